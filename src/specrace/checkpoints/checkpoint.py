@@ -1,0 +1,109 @@
+"""A model's files, opened in two steps.
+
+Opening reads the small files only, so the caller can refuse an unsupported or oversized model before gigabytes are
+downloaded. Asking for the tensors fetches the weights. A model that is already on disk never touches the network.
+"""
+
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from specrace.checkpoints import layout
+from specrace.checkpoints.snapshot import Snapshot
+from specrace.checkpoints.tensors import StoredTensor, list_tensors
+from specrace.errors import SpecraceError
+
+_ID_PART = r"\w([\w.-]{0,94}\w)?"
+_HUB_ID = re.compile(rf"(?!.*(--|\.\.))({_ID_PART}/)?{_ID_PART}", re.ASCII)
+_FILE_SUFFIXES = (".safetensors", ".gguf", ".json", *layout.PICKLE_SUFFIXES)
+_WHAT_TO_GIVE = "give a folder with config.json and safetensors weights, or a hub id such as owner/model"
+
+
+class Checkpoint:
+    """A model's settings and weights. Make one with `Checkpoint.open`."""
+
+    def __init__(self, name: str, folder: Path, files: Collection[str], snapshot: Snapshot | None = None) -> None:
+        """`files` names what the model has: on disk, or on the hub if a `snapshot` is there to be completed."""
+        layout.check_format(name, files)
+        self.name = name
+        self.folder = folder
+        self.config: dict[str, Any] = layout.read_json_object(folder / layout.CONFIG)
+        self.generation_config: dict[str, Any] = {}
+        if layout.GENERATION_CONFIG in files:
+            self.generation_config = layout.read_json_object(folder / layout.GENERATION_CONFIG)
+        self._shard_map = layout.read_shard_map(folder, files)
+        self._weight_files = layout.weight_files(self._shard_map)
+        self._snapshot = snapshot
+        if snapshot is not None:
+            self._check_nothing_lacks([file for file in self._weight_files if file not in files])
+
+    @classmethod
+    def open(cls, name: str | os.PathLike[str]) -> "Checkpoint":
+        """Open a folder or, if there is none of that name, a hub id. A path object always means a folder."""
+        text = os.fspath(name)
+        if not text.strip():
+            raise SpecraceError(f"the model's name is empty; {_WHAT_TO_GIVE}")
+        # Path.expanduser would raise on an unknown user; this leaves a path that doesn't exist.
+        path = Path(os.path.expanduser(text))  # noqa: PTH111
+        try:
+            if path.is_dir():
+                return cls(text, path.absolute(), layout.list_folder(path))
+            if path.exists():
+                raise SpecraceError(f"{text} is a file, not a folder; {_WHAT_TO_GIVE}")
+            if isinstance(name, str) and _HUB_ID.fullmatch(text) and not text.endswith(_FILE_SUFFIXES):
+                return cls._open_hub_id(text)
+        except OSError as error:
+            raise layout.unreadable(error.filename or text, error) from None
+        raise SpecraceError(f"there is no folder {text}; {_WHAT_TO_GIVE}")
+
+    @classmethod
+    def _open_hub_id(cls, repo_id: str) -> "Checkpoint":
+        cached = Snapshot.last_fetched(repo_id)
+        if cached is not None and cached.is_complete():
+            return cls(repo_id, cached.folder, layout.list_folder(cached.folder))
+
+        from specrace.checkpoints import hub
+
+        try:
+            snapshot, files = hub.fetch_small_files(repo_id)
+        except SpecraceError:
+            if cached is None or not cached.is_usable():
+                raise
+            # The model may never have had the files that we came for, and only the hub could say.
+            return cls(repo_id, cached.folder, layout.list_folder(cached.folder))
+        return cls(repo_id, snapshot.folder, files, snapshot)
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether every weight file is on disk already."""
+        return not self._absent_weight_files()
+
+    def tensors(self) -> dict[str, StoredTensor]:
+        """Every tensor by name, after downloading the weights if need be. Only the files' headers are read."""
+        if self._snapshot is not None and not self.has_weights:
+            from specrace.checkpoints import hub
+
+            hub.fetch(self._snapshot, self._absent_weight_files())
+        self._check_nothing_lacks(self._absent_weight_files())
+
+        shards = {file: list_tensors(self.folder / file) for file in self._weight_files}
+        tensors = {name: tensor for shard in shards.values() for name, tensor in shard.items()}
+        for name, file in self._shard_map.items():
+            if name not in shards[file]:
+                raise SpecraceError(
+                    f"{self.folder / file} lacks {name}, which the index puts there; download the model again"
+                )
+            tensors[name] = shards[file][name]  # the index decides if two shards hold one name
+        return tensors
+
+    def _absent_weight_files(self) -> list[str]:
+        # Unlike Path.is_file, this never raises.
+        return [file for file in self._weight_files if not os.path.isfile(self.folder / file)]  # noqa: PTH113
+
+    def _check_nothing_lacks(self, lacking: list[str]) -> None:
+        if lacking and self._shard_map:
+            raise SpecraceError(f"{self.name} lacks {lacking[0]}, a shard that its index names; get a complete copy")
+        if lacking:
+            raise layout.no_weights(self.name)

@@ -1,0 +1,104 @@
+"""Downloads from the Hugging Face hub, with each way of failing put into one line.
+
+The branch is resolved to a commit once and every file is fetched at that commit, so an upload between two downloads
+can't pair one revision's config with another's weights. This module is slow to import: load it only to download.
+"""
+
+import errno
+import logging
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from huggingface_hub import constants, errors, hf_hub_download, model_info
+
+from specrace.checkpoints import layout
+from specrace.checkpoints.snapshot import Snapshot, cache_folder
+from specrace.errors import SpecraceError
+
+_NO_ROOM_WARNING = "Not enough free disk space"
+
+
+def fetch_small_files(repo_id: str) -> tuple[Snapshot, set[str]]:
+    """Fetch all but the weights of the current revision. Returns it with the names of all its files."""
+    with _plain_errors(repo_id):
+        info = model_info(repo_id, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        if info.sha is None:
+            raise SpecraceError(f"the hub gave no revision for {repo_id}; check the name and HF_ENDPOINT")
+        snapshot = Snapshot(repo_id, info.sha)
+        files = {sibling.rfilename for sibling in info.siblings or ()}
+        layout.check_format(repo_id, files)
+        if layout.WEIGHTS not in files and layout.INDEX not in files:
+            raise layout.no_weights(repo_id)
+        fetch(snapshot, sorted(layout.small_files(files)))
+        snapshot.record(files)  # last, so that an interrupted run never looks finished
+    return snapshot, files
+
+
+def fetch(snapshot: Snapshot, files: Iterable[str]) -> None:
+    """Download into `snapshot.folder` those of `files` that aren't there yet."""
+    with _plain_errors(snapshot.repo_id):
+        for file in files:
+            hf_hub_download(snapshot.repo_id, file, revision=snapshot.commit, cache_dir=cache_folder())
+
+
+@contextmanager
+def _plain_errors(repo_id: str) -> Iterator[None]:
+    """Hold back the library's remarks on retries, but not its progress bars, and reword what it raises."""
+    logger = logging.getLogger("huggingface_hub")
+    level = logger.level
+    if level >= logging.WARNING:  # HF_HUB_VERBOSITY=info or debug asks for them
+        logger.setLevel(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings():
+            # Left as a warning, it would be followed by a download that fills the disk.
+            warnings.filterwarnings("error", _NO_ROOM_WARNING)
+            yield
+    except SpecraceError:
+        raise
+    except Exception as error:  # the HTTP client and the Xet client raise types of their own, which vary by version
+        raise SpecraceError(_explain(repo_id, error)) from None
+    finally:
+        logger.setLevel(level)
+
+
+def _explain(repo_id: str, error: BaseException) -> str:
+    # "Not in the cache" is how the library reports most failed requests; the reason is underneath.
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ is not None:
+        error = error.__cause__
+    detail = str(error).strip().partition("\n")[0] or type(error).__name__
+
+    if isinstance(error, errors.HfHubHTTPError):
+        return _explain_refusal(repo_id, error)
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return f"{repo_id} is not a folder or fully cached, and offline mode is on; unset HF_HUB_OFFLINE to download it"
+    # By text, since the Xet client passes on the system's message without its number.
+    if any(sign in str(error) for sign in (_NO_ROOM_WARNING, os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))):
+        return f"the disk is too full for {repo_id}; free space in {cache_folder()} or set HF_HOME to a larger disk"
+    if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR):
+        return f"cannot store {repo_id} in {cache_folder()} ({detail}); set HF_HOME to a folder that you can write to"
+    return (
+        f"{repo_id} is not a folder or fully cached, and downloading it failed ({detail}); "
+        "check your connection and try again"
+    )
+
+
+def _explain_refusal(repo_id: str, error: errors.HfHubHTTPError) -> str:
+    status = error.response.status_code
+    if isinstance(error, errors.GatedRepoError):
+        return f"{repo_id} is gated; accept its licence at {constants.ENDPOINT}/{repo_id}, then run `hf auth login`"
+    if isinstance(error, errors.EntryNotFoundError | errors.RevisionNotFoundError):
+        return f"the hub no longer has {error.response.url}; try again, or use another copy of {repo_id}"
+    # The hub answers alike for a private model and a missing one.
+    if isinstance(error, errors.RepositoryNotFoundError) or status == 404:
+        return (
+            f"{repo_id} is neither a folder nor a public model on the hub; "
+            "check the name, or run `hf auth login` if the model is private"
+        )
+    if status in (401, 403):
+        return (
+            f"the hub refused access to {repo_id} (HTTP {status}); "
+            "check the name, accept the model's licence if it has one, and run `hf auth login`"
+        )
+    return f"the hub could not serve {repo_id} (HTTP {status}); try again later"

@@ -1,0 +1,102 @@
+"""Which files make up a model, and how its JSON files are read.
+
+Only settings, the tokenizer and safetensors weights count. Whatever else a model ships with (code, pickles, second
+copies of the weights in other formats) is never fetched or opened.
+"""
+
+import json
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from specrace.errors import SpecraceError
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+SMALL_FILES = (
+    CONFIG,
+    GENERATION_CONFIG,
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    INDEX,
+)
+PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+
+
+def small_files(files: Collection[str]) -> list[str]:
+    """Those of `files` that describe the model, as opposed to holding its weights."""
+    return [file for file in files if file in SMALL_FILES or file.startswith("additional_chat_templates/")]
+
+
+def list_folder(folder: Path) -> set[str]:
+    return {path.name for path in folder.iterdir()}
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise unreadable(path, error) from None
+    except (ValueError, RecursionError) as error:
+        raise SpecraceError(f"{path} is not valid JSON ({error}); mend it or download it again") from None
+    if not isinstance(value, dict):
+        raise SpecraceError(f"{path} is not a JSON object; mend it or download it again")
+    return value
+
+
+def read_shard_map(folder: Path, files: Collection[str]) -> dict[str, str]:
+    """The shard that holds each tensor. Empty unless the model, whose files are `files`, is sharded."""
+    # A single file wins over an index, as in transformers: merging shards often leaves a stale index behind.
+    if WEIGHTS in files or INDEX not in files:
+        return {}
+    path = folder / INDEX
+    shard_map = read_json_object(path).get("weight_map")
+    if not isinstance(shard_map, dict) or not shard_map:
+        raise SpecraceError(f"{path} has no weight_map from tensors to files; mend it or download it again")
+    for shard in shard_map.values():
+        if not _is_shard_name(shard):
+            raise SpecraceError(
+                f"{path} names {shard!r}, which is not a .safetensors file inside the model's folder; "
+                "mend the index or use another copy of the model"
+            )
+    return shard_map
+
+
+def weight_files(shard_map: dict[str, str]) -> list[str]:
+    return sorted(set(shard_map.values())) or [WEIGHTS]
+
+
+def check_format(name: str, files: Collection[str]) -> None:
+    """Refuse a model whose weights are all in a format that we don't read, or that has no config."""
+    # training_args.bin holds no weights, and a Mistral-style consolidated.safetensors is no pickle.
+    if not any(file == INDEX or file.endswith(".safetensors") for file in files):
+        if any(file.endswith(PICKLE_SUFFIXES) and file != "training_args.bin" for file in files):
+            raise SpecraceError(
+                f"{name} has only pickle weights (.bin, .pt), which can run code and are never loaded; "
+                "convert them to safetensors"
+            )
+        if any(file.endswith(".gguf") for file in files):
+            raise SpecraceError(f"{name} has only GGUF weights; use the safetensors model that they were made from")
+    if CONFIG not in files:
+        raise SpecraceError(f"{name} has no {CONFIG}; give a model in the Hugging Face transformers layout")
+
+
+def no_weights(name: str) -> SpecraceError:
+    return SpecraceError(f"{name} has neither {WEIGHTS} nor {INDEX}; give a model with weights under those names")
+
+
+def unreadable(path: Path | str, error: OSError) -> SpecraceError:
+    return SpecraceError(f"cannot read {path} ({error.strerror or error}); check the path and its permissions")
+
+
+def _is_shard_name(shard: object) -> bool:
+    # Judged by name, not by where links lead: the hub's cache links every file to a blob outside the folder.
+    if not isinstance(shard, str) or not shard.isprintable():
+        return False
+    path = PurePosixPath(shard)
+    return path.suffix == ".safetensors" and not path.is_absolute() and ".." not in path.parts

@@ -1,0 +1,95 @@
+"""Tensors in a safetensors file, read a few rows at a time.
+
+The file is an 8-byte length, a JSON header of that length, then the tensors' bytes. The safetensors library checks
+it, but can't hand bfloat16 to NumPy, so we take the offsets from the header ourselves. Reads are plain reads: the
+pages of a mapped file would count towards the process's memory, on top of the packed copy of the weights.
+"""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from specrace.checkpoints.layout import unreadable
+from specrace.errors import SpecraceError
+
+_NUMPY_DTYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
+_LENGTH_BYTES = 8
+_LFS_POINTER_START = b"version https://git-lfs"
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """Where a tensor lies on disk. It keeps no file open, so any number of threads may read at once."""
+
+    name: str
+    dtype: str  # as safetensors spells it: "BF16", "F16", "F32", ...
+    shape: tuple[int, ...]
+    path: Path
+    offset_bytes: int
+
+    def read_rows(self, start: int, stop: int) -> NDArray[Any]:
+        """A fresh C-contiguous copy of `tensor[start:stop]`: float32, float16, or bfloat16's bits as uint16."""
+        rows = range(self.shape[0])[start:stop]
+        row_shape = self.shape[1:]
+        return self._read(rows.start * math.prod(row_shape), (len(rows), *row_shape))
+
+    def read_floats(self) -> NDArray[np.float32]:
+        """The whole tensor as float32, which holds every stored value exactly."""
+        stored = self._read(0, self.shape)
+        if self.dtype != "BF16":
+            return stored.astype(np.float32, copy=False)
+        bits = stored.astype(np.uint32)
+        bits <<= 16  # a bfloat16 is the upper half of a float32
+        return bits.view(np.float32)
+
+    def _read(self, first_element: int, shape: tuple[int, ...]) -> NDArray[Any]:
+        if self.dtype not in _NUMPY_DTYPES:
+            raise SpecraceError(
+                f"{self.name} in {self.path} is stored as {self.dtype}; use a model with BF16, F16 or F32 weights"
+            )
+        array = np.empty(shape, _NUMPY_DTYPES[self.dtype])
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.offset_bytes + first_element * array.itemsize)
+                num_bytes = file.readinto(array.reshape(-1).data)
+        except OSError as error:
+            raise unreadable(self.path, error) from None
+        if num_bytes != array.nbytes:
+            raise _damaged(self.path, f"it ends inside {self.name}")
+        return array
+
+
+def list_tensors(path: Path) -> dict[str, StoredTensor]:
+    """Check a safetensors file's header against its size, and say where each tensor lies."""
+    try:
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER_START)) == _LFS_POINTER_START:
+                raise SpecraceError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull` in its folder")
+            # Opening is the check: the tensors must match their shapes and fill the file with no gap or overlap.
+            with safe_open(path, framework="numpy"):
+                file.seek(0)
+                header_bytes = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+                header = json.loads(file.read(header_bytes))
+    except SafetensorError as error:
+        raise _damaged(path, str(error)) from None
+    except OSError as error:
+        raise unreadable(path, error) from None
+    data_start = _LENGTH_BYTES + header_bytes
+    return {
+        name: StoredTensor(name, entry["dtype"], tuple(entry["shape"]), path, data_start + entry["data_offsets"][0])
+        for name, entry in header.items()
+        if name != "__metadata__"
+    }
+
+
+def _damaged(path: Path, detail: str) -> SpecraceError:
+    return SpecraceError(
+        f"{path} is truncated or corrupt ({detail}); "
+        "download it again (for a hub model: `hf download --force-download MODEL`)"
+    )
