@@ -1,0 +1,99 @@
+"""How much of the machine this process may use.
+
+The hardware's totals mislead. Hyperthreads share one core's arithmetic units, efficiency cores lag behind the rest,
+and a container sees all of its host while being held to a share. Linux keeps that share in control groups (cgroups),
+where the limit of every enclosing group applies too. `root` is where /proc and /sys are found.
+"""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The default number of threads: one for each full-speed physical core that we may keep busy."""
+    if sys.platform == "darwin":
+        num_cores = _sysctl("hw.perflevel0.physicalcpu") or _sysctl("hw.physicalcpu")
+    else:
+        num_cores = min([_num_physical_cores(root), *_cpu_quotas(root)])
+    return max(1, (os.cpu_count() or 1) if num_cores is None else num_cores)
+
+
+def usable_memory_bytes(root: Path = Path("/")) -> int | None:
+    """How much more this process could hold without swapping or being killed; None if unknown."""
+    if sys.platform == "darwin":
+        # macOS compresses and swaps others' memory on demand, so what is free now says little.
+        return _sysctl("hw.memsize")
+    bounds = list(_memory_headrooms(root))
+    if (available_kib := _read_table(root / "proc/meminfo").get("MemAvailable:")) is not None:
+        bounds.append(available_kib * 1024)
+    return min(bounds, default=None)
+
+
+def _num_physical_cores(root: Path) -> int:
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    # Hyperthreads of one core give the same list of siblings. A CPU that gives none counts as a core.
+    return len({_read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus})
+
+
+def _cpu_quotas(root: Path) -> Iterator[int]:
+    """Each group's quota in cores, rounded down: one thread too many gets them all paused until the next period."""
+    for group in _cgroups(root, "cpu"):
+        v1_limit = f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
+        quota, _, period = (_read(group / "cpu.max") or v1_limit).partition(" ")
+        if quota.isdecimal() and period.isdecimal() and int(period) > 0:  # no limit is "max" in v2 and -1 in v1
+            yield int(quota) // int(period)
+
+
+def _memory_headrooms(root: Path) -> Iterator[int]:
+    """Each group's limit, less the part of its use that the kernel can't take back."""
+    for group in _cgroups(root, "memory"):
+        stats = _read_table(group / "memory.stat")
+        if limit := _read(group / "memory.max"):
+            used = _read(group / "memory.current")
+            reclaimable = ["active_file", "inactive_file", "slab_reclaimable"]
+        else:
+            limit, used = _read(group / "memory.limit_in_bytes"), _read(group / "memory.usage_in_bytes")
+            reclaimable = ["total_active_file", "total_inactive_file"]
+        if limit.isdecimal() and int(limit) < 2**62:  # no limit is "max" in v2 and nearly 2**63 in v1
+            held = (int(used) if used.isdecimal() else 0) - sum(stats.get(kind, 0) for kind in reclaimable)
+            yield max(0, int(limit) - max(0, held))
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of this process's groups and their ancestors.
+
+    Some may not exist: a container can be told its path on the host while its own group is mounted at the top.
+    """
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if not controllers:  # v2 has one tree for everything
+            mount = root / "sys/fs/cgroup"
+        elif controller in controllers.split(","):  # v1 has one for each controller
+            mount = root / "sys/fs/cgroup" / controller
+        else:
+            continue
+        own = PurePosixPath(path.lstrip("/"))
+        yield from (mount / group for group in (own, *own.parents))
+
+
+def _read(path: Path) -> str:
+    """A file's text, or nothing: which of these files exist varies with the kernel and the sandbox."""
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _read_table(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in _read(path).splitlines())
+    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}
+
+
+def _sysctl(name: str) -> int | None:
+    try:
+        return int(subprocess.check_output(["/usr/sbin/sysctl", "-n", name], stderr=subprocess.DEVNULL))
+    except (OSError, ValueError, subprocess.CalledProcessError):
+        return None
