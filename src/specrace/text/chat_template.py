@@ -1,0 +1,105 @@
+"""A model's chat template: the Jinja program that lays a conversation out as the text the model was trained on.
+
+Templates are compiled on first use, so a broken one doesn't stand in the way of raw prompts.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from jinja2 import Template, TemplateSyntaxError, meta
+from jinja2.exceptions import SecurityError
+
+from specrace.errors import SpecraceError
+from specrace.text.files import ModelFiles
+from specrace.text.messages import normalize_messages, plain_data
+from specrace.text.sandbox import Clock, TemplateRefusal, make_environment
+
+USE_RAW_TEXT = "pass a string, or --raw"
+
+
+class ChatTemplate:
+    def __init__(
+        self, files: ModelFiles, config: Mapping[str, Any], tokens_by_role: Mapping[str, str], clock: Clock
+    ) -> None:
+        self._model_name = files.model_name
+        self._sources = _sources_in_files(files) or _sources_in_config(files, config)
+        self._tokens_by_role = tokens_by_role
+        self._environment = make_environment(clock)
+        self._compiled: dict[str, Template] = {}
+
+    @property
+    def exists(self) -> bool:
+        return "default" in self._sources
+
+    def uses(self, variable: str) -> bool:
+        """Whether a template reads the variable, which is more than mentioning its name."""
+        with self._explain_errors():
+            return any(
+                variable in meta.find_undeclared_variables(self._environment.parse(source))
+                for name, source in self._sources.items()
+                if name in ("default", "tool_use")
+            )
+
+    def render(self, messages: object, template_kwargs: Mapping[str, Any]) -> str:
+        variables = {
+            **self._tokens_by_role,
+            "tools": None,
+            "documents": None,
+            "add_generation_prompt": True,
+            **_check_kwargs(template_kwargs),
+            "messages": normalize_messages(messages),
+        }
+        name = "tool_use" if variables["tools"] is not None and "tool_use" in self._sources else "default"
+        if name not in self._sources:
+            raise SpecraceError(f"{self._model_name} has no chat template; {USE_RAW_TEXT}, or use an instruct model")
+        with self._explain_errors():
+            if name not in self._compiled:
+                self._compiled[name] = self._environment.from_string(self._sources[name])
+            return self._compiled[name].render(variables)
+
+    @contextmanager
+    def _explain_errors(self) -> Iterator[None]:
+        template = f"the chat template of {self._model_name}"
+        try:
+            yield
+        except TemplateRefusal as error:
+            raise SpecraceError(f"{template} refuses this chat ({error}); change the messages") from error
+        except TemplateSyntaxError as error:
+            raise SpecraceError(
+                f"{template} has a syntax error in line {error.lineno} ({error.message}); {USE_RAW_TEXT}"
+            ) from error
+        except SecurityError as error:
+            raise SpecraceError(f"{template} does what the sandbox forbids ({error}); {USE_RAW_TEXT}") from error
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise SpecraceError(
+                f"{template} failed ({type(error).__name__}: {error}); check the messages, or {USE_RAW_TEXT}"
+            ) from error
+
+
+def _check_kwargs(template_kwargs: object) -> dict[str, Any]:
+    if not isinstance(template_kwargs, Mapping):
+        raise SpecraceError('the template arguments have no names; pass a dict such as {"enable_thinking": False}')
+    if "messages" in template_kwargs:
+        raise SpecraceError("the template argument 'messages' would replace the chat; remove it")
+    if template_kwargs.get("continue_final_message"):  # transformers acts on this one itself; no template reads it
+        raise SpecraceError(f"continue_final_message is not supported; to start the reply yourself, {USE_RAW_TEXT}")
+    return dict(plain_data(template_kwargs, "the template arguments"))
+
+
+def _sources_in_files(files: ModelFiles) -> dict[str, str]:
+    paths = {"default": "chat_template.jinja"}
+    for path in files.folder.glob("additional_chat_templates/*.jinja"):
+        paths[path.stem] = f"{path.parent.name}/{path.name}"
+    return {name: source for name, path in paths.items() if (source := files.text(path))}
+
+
+def _sources_in_config(files: ModelFiles, config: Mapping[str, Any]) -> dict[str, str]:
+    stored = config.get("chat_template") or {}
+    if isinstance(stored, str):
+        return {"default": stored}
+    if isinstance(stored, list) and all(isinstance(entry, dict) for entry in stored):
+        stored = {entry.get("name"): entry.get("template") for entry in stored}
+    if not isinstance(stored, dict) or not all(isinstance(source, str) for source in stored.values()):
+        raise files.broken("tokenizer_config.json", "chat_template is neither a string nor a list of named templates")
+    return stored

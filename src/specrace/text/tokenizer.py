@@ -1,0 +1,70 @@
+"""A model's tokenizer: the same ids as transformers' AutoTokenizer, without the seconds it takes to import."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from specrace.errors import SpecraceError
+from specrace.text.chat_template import ChatTemplate
+from specrace.text.detokenizer import STAND_IN
+from specrace.text.files import ModelFiles
+from specrace.text.loading import load_backend
+from specrace.text.sandbox import Clock
+from specrace.text.vocabulary import Vocabulary
+
+
+class Tokenizer:
+    """Reads the tokenizer in `folder`; error messages call the model `name`.
+
+    Some templates put today's date in the prompt. A fixed `clock` keeps a seed's text the same from day to day.
+    """
+
+    def __init__(self, folder: Path, name: str, *, clock: Clock = datetime.now) -> None:
+        files = ModelFiles(Path(folder), name)
+        config = files.settings("tokenizer_config.json")
+        self._backend, tokens_by_role = load_backend(files, config)
+        self._template = ChatTemplate(files, config, tokens_by_role, clock)
+        self.name = name
+        self.vocabulary = Vocabulary(self._backend)
+        self.has_chat_template = self._template.exists
+        eos_token = tokens_by_role.get("eos_token")
+        self.eos_token_id: int | None = None if eos_token is None else self._backend.token_to_id(eos_token)
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of raw text, after BOS if the model expects one."""
+        return self._encode(text, add_special_tokens=True)
+
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, Any]], template_kwargs: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """The ids of a conversation, up to where the reply starts. `template_kwargs` become template variables."""
+        text = self._template.render(messages, {} if template_kwargs is None else template_kwargs)
+        return self._encode(text, add_special_tokens=False)  # the template writes BOS itself
+
+    def template_uses(self, variable: str) -> bool:
+        """Whether the chat template reads this variable. If not, passing it does nothing."""
+        return self._template.uses(variable)
+
+    def token_text(self, token_id: int) -> str:
+        """One token as it reads in mid-text. Special tokens show, part of a character is U+FFFD, no token is ""."""
+        token = self.vocabulary.token(token_id)
+        return "" if token is None else self.vocabulary.decode([STAND_IN, token]).removeprefix(STAND_IN)
+
+    def mismatch(self, other: "Tokenizer") -> str | None:
+        """Why a model with the tokenizer `other` can't draft for this one, or None if it can."""
+        return self.vocabulary.mismatch(other.vocabulary)
+
+    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise SpecraceError(
+                f"the prompt holds the lone surrogate U+{ord(text[error.start]):04X}; pass valid Unicode text"
+            ) from error
+        try:
+            # The batch call skips character offsets, and lets other threads run during a long prompt.
+            [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        except Exception as error:  # such as a word outside a vocabulary that has no unknown token
+            raise SpecraceError(f"{self.name} cannot encode the prompt ({error}); change the text") from error
+        return list(encoding.ids)

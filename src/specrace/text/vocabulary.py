@@ -1,0 +1,65 @@
+"""What each token id stands for, and whether two models agree on it.
+
+A draft model hands the target bare ids. If the two read them differently the text is still right, since drafts
+can't change it, but nearly every guess is wasted. So such a pair is refused at the start.
+"""
+
+import re
+from collections.abc import Sequence
+
+import tokenizers
+
+from specrace.text.families import decodes_with
+
+# Releases of one family renumber their spare slots by the hundred, and rename a few control tokens.
+SPARE_SLOT = re.compile(r"reserved|unused|placeholder|(control|special|extra)_\d", re.IGNORECASE)
+MAX_RENAMED_TOKENS = 16
+
+
+class Vocabulary:
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        self._backend = backend
+        self._decoder = backend.decoder
+        added = backend.get_added_tokens_decoder()
+        self._added_ids = frozenset(added)
+        self._special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self.is_byte_level = decodes_with(backend, "ByteLevel")
+        self.has_byte_fallback = decodes_with(backend, "ByteFallback")
+
+    def token(self, token_id: int) -> str | None:
+        """The token as the vocabulary spells it, such as "Ġthe". Models often have more ids than there are tokens."""
+        token: str | None = self._backend.id_to_token(token_id) if 0 <= token_id < 2**32 else None
+        return token
+
+    def visible_token(self, token_id: int) -> str | None:
+        """The same, but None for a special token too."""
+        return None if token_id in self._special_ids else self.token(token_id)
+
+    def decode(self, tokens: Sequence[str]) -> str:
+        text: str = " ".join(tokens) if self._decoder is None else self._decoder.decode(tokens)
+        return text
+
+    def mismatch(self, draft: "Vocabulary") -> str | None:
+        """Why `draft` can't draft for this vocabulary, or None if it can."""
+        ours, theirs = self._tokens_by_id(), draft._tokens_by_id()
+        if ours == theirs:
+            return None
+        num_renamed = 0
+        for token_id in sorted(ours.keys() | theirs.keys()):
+            our, their = ours.get(token_id), theirs.get(token_id)
+            if our == their:
+                continue
+            if (our is None or token_id in self._added_ids) and (their is None or token_id in draft._added_ids):
+                if our is not None and their is not None and not SPARE_SLOT.search(our + their):
+                    num_renamed += 1
+                if num_renamed <= MAX_RENAMED_TOKENS:
+                    continue
+            return f"token {token_id} is {_quote(our)} for the target but {_quote(their)} for the draft"
+        return None
+
+    def _tokens_by_id(self) -> dict[int, str]:
+        return {token_id: token for token, token_id in self._backend.get_vocab().items()}
+
+
+def _quote(token: str | None) -> str:
+    return "missing" if token is None else repr(token)
