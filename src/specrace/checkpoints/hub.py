@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from huggingface_hub import constants, errors, hf_hub_download, model_info
+from huggingface_hub import HfApi, constants, errors, hf_hub_download
 
 from specrace.checkpoints import layout
 from specrace.checkpoints.snapshot import Snapshot, cache_folder
@@ -23,7 +23,7 @@ _NO_ROOM_WARNING = "Not enough free disk space"
 def fetch_small_files(repo_id: str) -> tuple[Snapshot, set[str]]:
     """Fetch all but the weights of the current revision. Returns it with the names of all its files."""
     with _plain_errors(repo_id):
-        info = model_info(repo_id, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        info = HfApi().model_info(repo_id, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         if info.sha is None:
             raise SpecraceError(f"the hub gave no revision for {repo_id}; check the name and HF_ENDPOINT")
         snapshot = Snapshot(repo_id, info.sha)

@@ -1,0 +1,277 @@
+"""The real huggingface_hub client, against a small hub on the loopback interface."""
+
+import errno
+import hashlib
+import json
+import logging
+import os
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
+from urllib.parse import urlsplit
+
+import numpy as np
+import pytest
+from huggingface_hub import constants, file_download, hf_hub_download
+from safetensors.numpy import save
+
+from specrace.checkpoints import Checkpoint
+from specrace.errors import SpecraceError
+
+MODEL = "owner/model"
+
+
+class Hub(HTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.commits = {}
+        self.requests = []
+        self.downloads = []
+        self.refusals = {}  # the end of a path -> (status, error code)
+        self.cut_off = None  # a file whose downloads break
+
+    def publish(self, files):
+        self.main = f"{len(self.commits) + 1:040x}"
+        self.commits[self.main] = files
+
+    def stop(self):
+        self.shutdown()
+        self.server_close()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, urlsplit(self.path).path
+        hub.requests.append(path)
+        for ending, (status, code) in hub.refusals.items():
+            if path.endswith(ending):
+                return self.reply(status, {"X-Error-Code": code})
+        if path == f"/api/models/{MODEL}":
+            siblings = [{"rfilename": name} for name in hub.commits[hub.main]]
+            return self.reply(200, {}, json.dumps({"id": MODEL, "sha": hub.main, "siblings": siblings}).encode())
+        if not path.startswith(f"/{MODEL}/resolve/"):
+            return self.reply(401, {"X-Error-Code": "RepoNotFound"})
+        revision, name = path.removeprefix(f"/{MODEL}/resolve/").split("/", 1)
+        commit = hub.main if revision == "main" else revision
+        data = hub.commits[commit][name]
+        if self.command == "GET":
+            hub.downloads.append(name)
+        headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(data).hexdigest()}
+        return self.reply(200, headers, data, cut=name == hub.cut_off)
+
+    do_HEAD = do_GET
+
+    def reply(self, status, headers, body=b"", cut=False):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body[:10] if cut else body)
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch, single_files):
+    hub = Hub()
+    hub.publish(single_files)
+    threading.Thread(target=hub.serve_forever, args=(0.005,), daemon=True).start()
+    url = f"http://127.0.0.1:{hub.server_port}"
+    settings = {
+        "ENDPOINT": url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # the client waits between retries
+    monkeypatch.chdir(tmp_path)
+    yield hub
+    hub.stop()
+
+
+@pytest.fixture
+def fails_with(hub, caplog, recwarn, monkeypatch):
+    """Check that loading gives this error and says nothing else."""
+    monkeypatch.setattr(logging.getLogger("huggingface_hub"), "handlers", [caplog.handler])
+
+    def check(message, name=MODEL):
+        with pytest.raises(SpecraceError, match=message):
+            Checkpoint.open(name).tensors()
+        assert not caplog.records
+        assert not [warning for warning in recwarn if warning.category is UserWarning]
+
+    return check
+
+
+@pytest.mark.parametrize("layout", ["single_files", "sharded_files"])
+def test_small_files_come_first_and_then_only_the_weights(hub, request, layout):
+    files = request.getfixturevalue(layout) | {"chat_template.jinja": b"1", "additional_chat_templates/t.jinja": b"2"}
+    unwanted = ["pytorch_model.bin", "modeling.py", "consolidated.safetensors", "onnx/model.onnx", "onnx/config.json"]
+    hub.publish(files | dict.fromkeys(unwanted, b"unwanted"))
+    checkpoint = Checkpoint.open(MODEL)
+    assert (checkpoint.name, checkpoint.config, checkpoint.has_weights) == (MODEL, {"model_type": "llama"}, False)
+    assert sorted(hub.downloads) == sorted(name for name in files if not name.endswith(".safetensors"))
+    assert checkpoint.tensors().keys() == {"a", "b"}
+    assert checkpoint.has_weights
+    assert sorted(hub.downloads) == sorted(files)
+
+
+def test_a_cached_model_opens_without_the_network_or_the_download_code(hub, sharded_files):
+    del sharded_files["generation_config.json"]  # its absence has to be remembered
+    hub.publish(sharded_files)
+    Checkpoint.open(MODEL).tensors()
+    hub.requests.clear()
+    script = (
+        "import sys; from specrace.checkpoints import Checkpoint;"
+        f"print(*Checkpoint.open({MODEL!r}).tensors(), 'huggingface_hub.file_download' in sys.modules)"
+    )
+    env = os.environ | {"HF_HUB_CACHE": constants.HF_HUB_CACHE, "HF_ENDPOINT": constants.ENDPOINT}
+    assert subprocess.check_output([sys.executable, "-c", script], env=env, text=True) == "a b False\n"
+    assert hub.requests == []
+
+
+def test_a_model_cached_by_another_program_needs_no_network(hub, single_files):
+    for name in single_files:
+        hf_hub_download(MODEL, name)
+    hub.requests.clear()
+    assert Checkpoint.open(MODEL).tensors().keys() == {"a", "b"}
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize("cached", [["config.json"], ["model.safetensors"], ["config.json", "model.safetensors"]])
+def test_a_partly_cached_model_is_completed(hub, single_files, cached):
+    for name in cached:
+        hf_hub_download(MODEL, name)
+    checkpoint = Checkpoint.open(MODEL)
+    assert checkpoint.generation_config == {"temperature": 0.5}
+    assert checkpoint.tensors().keys() == {"a", "b"}
+    assert sorted(hub.downloads) == sorted(single_files)
+
+
+def test_a_cached_listing_reveals_a_missing_template(hub, single_files, fails_with, monkeypatch):
+    hub.publish(single_files | {"chat_template.jinja": b"template"})
+    for name in single_files:
+        hf_hub_download(MODEL, name)
+    trees = Checkpoint.open(MODEL).folder.parent.with_name("trees")
+    trees.mkdir(exist_ok=True)
+    (trees / f"{hub.main}.json").write_text(json.dumps({"files": {name: {} for name in hub.commits[hub.main]}}))
+    with monkeypatch.context() as patch:
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        fails_with("fully cached")
+    assert (Checkpoint.open(MODEL).folder / "chat_template.jinja").read_text() == "template"
+
+
+def test_config_and_weights_come_from_one_revision(hub, single_files):
+    first = Checkpoint.open(MODEL)
+    hub.publish(single_files | {"config.json": b'{"new": 1}', "model.safetensors": save({"new": np.ones(1, "f4")})})
+    second = Checkpoint.open(MODEL)
+    assert (first.config, list(first.tensors())) == ({"model_type": "llama"}, ["a", "b"])
+    assert (second.config, list(second.tensors())) == ({"new": 1}, ["new"])
+
+
+def test_config_and_weights_suffice_when_the_hub_is_out_of_reach(hub):
+    for name in ("config.json", "model.safetensors"):
+        hf_hub_download(MODEL, name)
+    hub.stop()
+    assert Checkpoint.open(MODEL).tensors().keys() == {"a", "b"}
+
+
+@pytest.mark.parametrize(
+    ("instead", "message"),
+    [("pytorch_model.bin", "only pickle"), ("m.gguf", "only GGUF"), ("consolidated.safetensors", "has neither")],
+)
+def test_unusable_weights_are_refused_before_any_download(hub, fails_with, instead, message):
+    hub.publish({"config.json": b"{}", instead: b"weights"})
+    fails_with(message)
+    assert hub.downloads == []
+
+
+def test_a_missing_shard_is_noticed_before_the_others_are_downloaded(hub, sharded_files, fails_with):
+    del sharded_files["two.safetensors"]
+    hub.publish(sharded_files)
+    fails_with(r"lacks two\.safetensors")
+    assert "one.safetensors" not in hub.downloads
+
+
+def test_an_unknown_model(fails_with):
+    fails_with("owner/typo is neither a folder nor a public model.*hf auth login", name="owner/typo")
+
+
+@pytest.mark.parametrize(
+    ("path", "status", "code", "message"),
+    [
+        (MODEL, 404, "", "neither a folder nor a public model"),
+        (MODEL, 403, "", "refused access.*403.*hf auth login"),
+        (MODEL, 503, "", "503.*try again later"),
+        ("config.json", 401, "GatedRepo", "is gated; accept its licence.*hf auth login"),
+        ("model.safetensors", 403, "GatedRepo", "is gated; accept its licence.*hf auth login"),
+        ("model.safetensors", 403, "", "refused access.*403"),
+        ("model.safetensors", 404, "EntryNotFound", r"no longer has .*model\.safetensors"),
+        ("model.safetensors", 500, "", "500.*try again later"),
+    ],
+)
+def test_refusals(hub, fails_with, path, status, code, message):
+    hub.refusals[path] = (status, code)
+    fails_with(message)
+
+
+def test_no_connection(hub, fails_with):
+    hub.stop()
+    fails_with("check your connection")
+
+
+def test_offline_mode(hub, fails_with, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    fails_with("offline mode is on; unset HF_HUB_OFFLINE")
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize("file", ["tokenizer.json", "two.safetensors"])
+def test_a_cut_off_download_is_finished_by_the_next_run(hub, sharded_files, fails_with, file):
+    hub.publish(sharded_files)
+    hub.cut_off = file
+    fails_with("downloading it failed")
+    hub.cut_off = None
+    checkpoint = Checkpoint.open(MODEL)
+    assert checkpoint.tensors().keys() == {"a", "b"}
+    assert {path.name: path.read_bytes() for path in checkpoint.folder.iterdir()} == sharded_files
+    assert hub.downloads.count("one.safetensors") == 1
+
+
+def test_weights_that_cannot_fit_are_not_downloaded(hub, fails_with, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=50))
+    fails_with("disk is too full.*HF_HOME")
+    assert "config.json" in hub.downloads and "model.safetensors" not in hub.downloads
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)), "disk is too full"),
+        (RuntimeError(f"IO error:\n{os.strerror(errno.ENOSPC)}"), "disk is too full"),
+        (OSError(errno.EROFS, os.strerror(errno.EROFS)), "set HF_HOME to a folder that you can write to"),
+    ],
+)
+def test_a_write_that_fails(fails_with, monkeypatch, error, message):
+    def fail(*args, **kwargs):
+        raise error
+
+    monkeypatch.setattr(file_download, "http_get", fail)
+    fails_with(message)
+
+
+def test_the_librarys_logging_is_restored(fails_with):
+    level = logging.getLogger("huggingface_hub").level
+    fails_with("neither a folder", name="owner/typo")
+    assert logging.getLogger("huggingface_hub").level == level < logging.CRITICAL
