@@ -1,0 +1,113 @@
+// The Python module specrace._native. Its contract is in src/specrace/_native.pyi.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "cpu.h"
+#include "decoder.h"
+#include "sampler.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace specrace;
+
+namespace {
+
+using Floats = std::vector<float>;
+using Ints = std::vector<int>;
+using InRow = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using OutRow = nb::ndarray<float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Stored = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
+template <class Array>
+auto span(const Array& array) {
+  return std::span(array.data(), array.size());
+}
+
+void fill(Matrix& matrix, const std::string& isa, int first_output, Format format, const Stored& rows) {
+  const bool is_float = format != Format::q8 && format != Format::q4;
+  require(is_float && rows.itemsize() == (format == Format::f32 ? 4 : 2), "rows are not of the stated format");
+  require(std::max(rows.shape(0), rows.shape(1)) < 1 << 24, "too many rows or columns");
+  const StoredRows stored{format, static_cast<const std::byte*>(rows.data()), int(rows.shape(0)), int(rows.shape(1))};
+  const nb::gil_scoped_release release;
+  matrix.fill(kernels_named(isa), first_output, stored);
+}
+
+void score(Decoder& decoder, std::vector<std::tuple<Cache*, Ints, Ints, Ints>> tuples, const OutRow& logits) {
+  std::vector<Feed> feeds;
+  for (auto& [cache, tokens, parents, wanted] : tuples) {
+    feeds.push_back({cache, std::move(tokens), std::move(parents), std::move(wanted)});
+  }
+  const nb::gil_scoped_release release;
+  decoder.score(feeds, span(logits));
+}
+
+void bind_model(nb::module_& m) {
+  nb::enum_<Format>(m, "Format")
+      .value("f32", Format::f32)
+      .value("f16", Format::f16)
+      .value("bf16", Format::bf16)
+      .value("q8", Format::q8)
+      .value("q4", Format::q4);
+  m.def("block_bytes", [](Format format) { return kBlockBytes[int(format)]; });
+  nb::class_<ThreadPool>(m, "ThreadPool").def(nb::init<int>()).def_prop_ro("size", &ThreadPool::size);
+  nb::class_<Arena>(m, "Arena").def(nb::init<>());
+  nb::class_<Matrix>(m, "Matrix").def(nb::init<Arena&, Format, int, int, Floats>()).def("fill", fill);
+  nb::class_<Layer>(m, "Layer")
+      .def(nb::init<Floats, Matrix, Matrix, Matrix, Floats, Floats, Matrix, Floats, Matrix, Matrix, Matrix, int>(),
+           "attention_norm"_a, "query"_a, "key"_a, "value"_a, "query_norm"_a, "key_norm"_a, "output"_a,
+           "network_norm"_a, "gate"_a, "up"_a, "down"_a, "window"_a);
+  nb::class_<Model>(m, "Model")
+      .def(nb::init<Matrix, std::vector<Layer>, Floats, Matrix, Floats, float, float>(), "embedding"_a, "layers"_a,
+           "final_norm"_a, "head"_a, "frequencies"_a, "rotary_scale"_a, "norm_epsilon"_a);
+  nb::class_<Cache>(m, "Cache")
+      .def("__len__", &Cache::size)
+      .def_prop_ro("num_bytes", &Cache::num_bytes)
+      .def("fork", [](const Cache& cache) { return Cache(cache); })
+      .def("keep", &Cache::keep)
+      .def("trim", &Cache::trim);
+  nb::class_<Decoder>(m, "Decoder")
+      .def("__init__", [](Decoder* self, const Model& model, const std::string& isa,
+                          std::shared_ptr<ThreadPool> pool) { new (self) Decoder(model, kernels_named(isa), pool); })
+      .def_prop_ro("logits_stride", &Decoder::logits_stride)
+      .def("new_cache", &Decoder::new_cache)
+      .def("score", score, "feeds"_a, "logits"_a.noconvert());
+}
+
+void bind_sampler(nb::module_& m) {
+  nb::exception<NonFiniteLogits>(m, "NonFiniteLogits");
+  nb::class_<Sampler>(m, "Sampler")
+      .def("__init__", [](Sampler* self, const std::string& isa) { new (self) Sampler(kernels_named(isa)); })
+      .def("gumbel", [](const Sampler& self, uint64_t key, uint32_t position,
+                        const OutRow& noise) { self.gumbel(key, position, span(noise)); },
+           "key"_a, "position"_a, "noise"_a.noconvert())
+      .def("truncate", [](const Sampler& self, const OutRow& logits, float scale, int top_k, double top_p,
+                          float min_p) { self.truncate(span(logits), scale, top_k, top_p, min_p); },
+           "logits"_a.noconvert(), "scale"_a, "top_k"_a, "top_p"_a, "min_p"_a)
+      .def("race", [](const Sampler& self, const InRow& logits, const InRow& noise, float scale, int count,
+                      float sharpness) {
+        Candidates finishers = self.race(span(logits), span(noise), scale, count, sharpness);
+        return std::pair(std::move(finishers.tokens), std::move(finishers.chances));
+      })
+      .def("softmax", [](const Sampler& self, const InRow& logits, float scale,
+                         const OutRow& result) { self.softmax(span(logits), scale, span(result)); },
+           "logits"_a, "scale"_a, "result"_a.noconvert())
+      .def("log_sum_exp", [](const Sampler& self, const InRow& logits) { return self.log_sum_exp(span(logits)); });
+}
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+  nb::set_leak_warnings(false);  // an engine that lives until the interpreter exits is no leak
+  m.def("supported_isas", [] {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);
+    return names;
+  });
+  bind_model(m);
+  bind_sampler(m);
+}

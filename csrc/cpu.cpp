@@ -1,0 +1,66 @@
+#include "cpu.h"
+
+#include <stdexcept>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#include <immintrin.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+namespace specrace {
+
+#if defined(__x86_64__)
+
+std::vector<const Kernels*> supported_kernels() {
+  // The builtin also checks that the system saves the wide registers. Older compilers lack names for F16C and BF16.
+  unsigned a, b, c, d;
+  const bool has_f16c = __get_cpuid(1, &a, &b, &c, &d) && (c >> 29 & 1);
+  const bool has_bf16 = __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1);
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c;
+  const bool has_avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni") && has_bf16;
+  if (has_avx2 && has_avx512) return {&avx512::kTable, &avx2::kTable, &portable::kTable};
+  if (has_avx2) return {&avx2::kTable, &portable::kTable};
+  return {&portable::kTable};
+}
+
+constexpr uint64_t kFlushingMode = 0x9fc0;  // flush inputs and results, round to nearest, trap nothing
+static uint64_t float_mode() { return _mm_getcsr(); }
+static void set_float_mode(uint64_t mode) { _mm_setcsr(unsigned(mode)); }
+void relax() { _mm_pause(); }
+
+#elif defined(__aarch64__)
+
+std::vector<const Kernels*> supported_kernels() {
+#if defined(__linux__)
+  if (!(getauxval(AT_HWCAP) & HWCAP_ASIMDDP)) return {&portable::kTable};
+#endif
+  return {&neon::kTable, &portable::kTable};
+}
+
+constexpr uint64_t kFlushingMode = 1 << 24;
+static uint64_t float_mode() {
+  uint64_t mode;
+  asm volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
+}
+static void set_float_mode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+void relax() { asm volatile("yield"); }
+
+#else
+#error "specrace needs an x86-64 or a 64-bit Arm processor"
+#endif
+
+const Kernels& kernels_named(const std::string& name) {
+  for (const Kernels* kernels : supported_kernels()) {
+    if (name == kernels->name) return *kernels;
+  }
+  throw std::invalid_argument("this processor cannot run the " + name + " kernels");
+}
+
+FlushDenormals::FlushDenormals() : saved_(float_mode()) { set_float_mode(kFlushingMode); }
+FlushDenormals::~FlushDenormals() { set_float_mode(saved_); }
+
+}  // namespace specrace

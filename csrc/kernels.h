@@ -1,0 +1,101 @@
+// The table of vector kernels, and the memory layouts that they share.
+//
+// kernels/table.cpp is compiled once per instruction set. Every build gives the same bits, because each value is
+// summed in one fixed order, whatever the vector width, the row count or the thread count.
+//
+// This header holds no inline code: the linker could pick the AVX-512 copy of it for every caller.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace specrace {
+
+// Matrices are cut into panels of 32 outputs, and panels into blocks of 32 inputs. Edges are padded with zeros.
+constexpr int kBlock = 32;
+
+// Within a block, the weights of one output lie in one 32-bit lane (16 bits for f16), so no sum crosses lanes.
+enum class Format {
+  f32,   // [32 inputs][32 outputs]
+  f16,   // [32 inputs][32 outputs]
+  bf16,  // [16 pairs of inputs][32 outputs][2]
+  q8,    // [8 quads of inputs][32 outputs][4] bytes of weight + 128, then 32 fp16 scales
+  q4,    // [4 pairs of quads][32 outputs][4] bytes, two nibbles of weight + 8 each, then 32 fp16 scales
+};
+constexpr size_t kBlockBytes[] = {4096, 2048, 2048, 1024 + 64, 512 + 64};  // by Format
+
+struct Panel {
+  Format format;
+  std::byte* data;
+  int num_blocks;
+};
+
+// Up to 32 rows of a checkpoint's matrix, in f32, f16 or bf16.
+struct StoredRows {
+  Format format;
+  const std::byte* data;
+  int num_rows, num_columns;
+};
+
+// The activations of a product as [block][row], rounded the way that weights of this format take them.
+struct Inputs {
+  Format format;
+  std::byte* data;  // room for 32 floats per block and row
+  int num_rows;
+};
+
+// One key-value head of one layer in a sequence's cache. A page holds 32 slots, and for each head
+// the keys as one panel (slots are its outputs), then the values as one block per 32 dimensions (slots are inputs).
+struct CachedHead {
+  Format format;  // f16 or f32
+  std::byte* const* pages;
+  size_t offset;   // of this head within a page
+  int num_blocks;  // the head's size, in blocks
+};
+
+// The keys that a query sees: positions first to last. Those before `trunk` lie in the slot of the same number.
+// The others are the query's ancestors in a draft tree, and the query itself.
+struct Sight {
+  int first, trunk, last;
+  const int* branch_slots;  // of positions trunk to last
+};
+
+struct Query {
+  const float* vector;  // rotated, scaled and padded to whole blocks
+  float* result;        // head_dim values
+  Sight sight;
+};
+constexpr int kMaxQueries = 24;  // that share one read of the cache
+
+struct Kernels {
+  const char* name;
+
+  void (*pack)(const StoredRows&, const Panel&);
+  void (*unpack)(const Panel&, int output, float* weights);
+
+  void (*normalize)(const float* values, const float* gains, int size, float epsilon, float* result);
+  void (*encode)(const float* values, int first_block, int num_blocks, const Inputs&, int row);
+  void (*multiply)(const Panel&, const Inputs&, float* sums);  // adds to sums[row][32]
+  void (*swiglu)(float* gates, const float* ups, int size);    // in place; size is a multiple of 32
+
+  void (*rotate)(float* head, const float* cosines, const float* sines, int head_dim, float scale);
+  void (*remember)(const CachedHead&, int slot, const float* key, const float* value);
+  // scratch: 32 floats per query, for every page and twice for every block of the head
+  void (*attend)(const CachedHead&, const Query*, int num_queries, int head_dim, float* scratch);
+
+  void (*gumbel)(uint64_t key, uint32_t position, int size, float* noise);
+  float (*peak)(const float* values, int size);  // the largest value; NaN if any is NaN
+  // result = (logits - peak) * scale + noise
+  void (*race_scores)(const float* logits, const float* noise, int size, float peak, float scale, float* result);
+  // The sum of exp((values - peak) * scale). Stores the terms too, unless `terms` is null.
+  double (*sum_exp)(const float* values, int size, float peak, float scale, float* terms);
+  int (*next_above)(const float* values, int start, int size, float bar);  // size if there is none
+  float (*log)(float);
+};
+
+namespace portable { extern const Kernels kTable; }
+namespace avx2 { extern const Kernels kTable; }
+namespace avx512 { extern const Kernels kTable; }
+namespace neon { extern const Kernels kTable; }
+
+}  // namespace specrace

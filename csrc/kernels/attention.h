@@ -1,0 +1,155 @@
+// Tree attention over a paged cache, as two products that reuse the matrix tiles.
+//
+// A query's result must not depend on which slots hold its ancestors. So scores are computed by slot, moved to the
+// place of their position, and from there on everything is summed by position: the softmax in lane position % 32,
+// the values in position order. Keys that a query cannot see take no part, not even with weight zero.
+
+// One number per query and slot, as [page][query][32]: the sums of the first product and the inputs of the second.
+struct Scores {
+  float* data;
+  int first_page, num_queries;
+
+  INLINE float* page(int page, int query) const { return data + ((page - first_page) * num_queries + query) * kBlock; }
+  INLINE float& at(int slot, int query) const { return page(slot / kBlock, query)[slot % kBlock]; }
+};
+
+INLINE int slot_of(const Sight& sight, int position) {
+  return position < sight.trunk ? position : sight.branch_slots[position - sight.trunk];
+}
+
+// Turns one query's scores by slot into unnormalised weights by position, and returns their sum.
+float softmax_by_position(const Scores& scores, int query, const Sight& sight) {
+  for (int position = larger(sight.first, sight.trunk); position <= sight.last; ++position) {
+    scores.at(position, query) = scores.at(slot_of(sight, position), query);
+  }
+  const int first_page = sight.first / kBlock, last_page = sight.last / kBlock;
+  for (int i = 0; i < sight.first % kBlock; ++i) scores.page(first_page, query)[i] = -kInfinity;
+  for (int i = sight.last % kBlock + 1; i < kBlock; ++i) scores.page(last_page, query)[i] = -kInfinity;
+
+  F32 peaks = splat(-kInfinity);
+  for (int page = first_page; page <= last_page; ++page) {
+    UNROLL for (int i = 0; i < kBlock; i += kLanes) peaks = larger(peaks, load<F32>(scores.page(page, query) + i));
+  }
+  const float peak = largest_lane(peaks);
+  LaneSum sum;
+  for (int page = first_page; page <= last_page; ++page) {
+    UNROLL for (int v = 0; v < kBlockVectors; ++v) {
+      float* part = scores.page(page, query) + v * kLanes;
+      const F32 weights = exp(load<F32>(part) - peak);
+      store(part, weights);
+      sum.parts[v] += weights;
+    }
+  }
+  return sum.total();
+}
+
+template <class F>
+struct Head {
+  static constexpr size_t kBytes = kBlockBytes[int(F::kFormat)];
+  const CachedHead& cache;
+
+  INLINE std::byte* keys(int page) const { return cache.pages[page] + cache.offset; }
+  INLINE std::byte* values(int page, int block) const { return keys(page) + (cache.num_blocks + block) * kBytes; }
+
+  void remember(int slot, const float* key, const float* value) const {
+    const int page = slot / kBlock, lane = slot % kBlock;
+    for (int i = 0; i < cache.num_blocks * kBlock; i += kLanes) {
+      F::store_weights(values(page, i / kBlock), lane * kBlock + i % kBlock, load<F32>(value + i));
+      std::byte rounded[sizeof(F32)];
+      F::store_weights(rounded, 0, load<F32>(key + i));
+      UNROLL for (int j = 0; j < kLanes; ++j) {
+        std::byte* to = keys(page) + ((i + j) * kBlock + lane) * F::kWeightBytes;
+        __builtin_memcpy(to, rounded + j * F::kWeightBytes, F::kWeightBytes);
+      }
+    }
+  }
+
+  // Adds one query's weighted values of positions [begin, end) to its sums, which lie as [block][query][32].
+  void add_values(const Scores& weights, int query, const Sight& sight, int begin, int end, float* sums) const {
+    for (int b = 0; b < cache.num_blocks && begin < end; ++b) {
+      float* block_sums = sums + (b * weights.num_queries + query) * kBlock;
+      F32 parts[kBlockVectors];
+      UNROLL for (int v = 0; v < kBlockVectors; ++v) parts[v] = load<F32>(block_sums + v * kLanes);
+      for (int position = begin; position < end; ++position) {
+        const unsigned slot = slot_of(sight, position);
+        const std::byte* block = values(slot / kBlock, b);
+        const F32 weight = splat(weights.at(position, query));
+        UNROLL for (int v = 0; v < kBlockVectors; ++v) {
+          parts[v] = fma(F::load_weights(block, slot % kBlock * kBlock + v * kLanes), weight, parts[v]);
+        }
+      }
+      UNROLL for (int v = 0; v < kBlockVectors; ++v) store(block_sums + v * kLanes, parts[v]);
+    }
+  }
+
+  void attend(const Query* queries, int num_queries, int head_dim, float* scratch) const {
+    // Pages [first_page, last_page] hold a key of some query. Pages [shared_begin, shared_end) are seen whole by all.
+    int first_page = INT32_MAX, last_page = 0, shared_begin = 0, shared_end = INT32_MAX;
+    for (int q = 0; q < num_queries; ++q) {
+      const Sight& sight = queries[q].sight;
+      first_page = smaller(first_page, sight.first / kBlock);
+      last_page = larger(last_page, slot_of(sight, sight.last) / kBlock);
+      shared_begin = larger(shared_begin, (sight.first + kBlock - 1) / kBlock);
+      shared_end = smaller(shared_end, sight.trunk / kBlock);
+    }
+    if (shared_begin >= shared_end) shared_begin = shared_end = 0;
+
+    const int num_blocks = cache.num_blocks, page_floats = num_queries * kBlock;
+    auto* inputs = reinterpret_cast<typename F::Input*>(scratch);  // [block][query]
+    float* sums = scratch + num_blocks * page_floats;              // [block][query][32]
+    const Scores scores{sums + num_blocks * page_floats, first_page, num_queries};
+    for (int b = 0; b < num_blocks; ++b) {
+      for (int q = 0; q < num_queries; ++q) F::encode(queries[q].vector + b * kBlock, inputs[b * num_queries + q]);
+    }
+
+    // Pages lie far apart, so each product prefetches a later page. The last keys prefetch the first values.
+    constexpr int kPagesAhead = 2;
+    const auto upcoming = [&](int page, int block) {
+      const bool keys_done = page > last_page;
+      if (keys_done) page = smaller(first_page + page - last_page - 1, last_page);
+      return reinterpret_cast<uintptr_t>(keys_done ? values(page, block) : keys(page));
+    };
+    const Tiling tiling(num_queries);
+    for (int page = first_page; page <= last_page; ++page) {
+      for (int i = 0; i < page_floats; i += kLanes) store(scores.page(page, 0) + i, F32{});
+      const Stretch<F> stretch{keys(page), num_blocks, inputs, num_queries, scores.page(page, 0)};
+      tiling.add(stretch, upcoming(page + kPagesAhead, 0));
+    }
+
+    float totals[kMaxQueries];
+    for (int i = 0; i < num_blocks * page_floats; i += kLanes) store(sums + i, F32{});
+    for (int q = 0; q < num_queries; ++q) {
+      const Sight& sight = queries[q].sight;
+      totals[q] = softmax_by_position(scores, q, sight);
+      add_values(scores, q, sight, sight.first, shared_begin * kBlock, sums);
+    }
+    for (int page = shared_begin; page < shared_end; ++page) {
+      const auto* weights = reinterpret_cast<const typename F::Input*>(scores.page(page, 0));
+      for (int b = 0; b < num_blocks; ++b) {
+        const Stretch<F> stretch{values(page, b), 1, weights, num_queries, sums + b * page_floats};
+        tiling.add(stretch, reinterpret_cast<uintptr_t>(values(smaller(page + kPagesAhead, last_page), b)));
+      }
+    }
+    for (int q = 0; q < num_queries; ++q) {
+      const Sight& sight = queries[q].sight;
+      add_values(scores, q, sight, larger(sight.first, shared_end * kBlock), sight.last + 1, sums);
+      const float scale = 1 / totals[q];
+      for (int i = 0; i < head_dim; i += kLanes) {
+        const F32 sum = load<F32>(sums + i / kBlock * page_floats + q * kBlock + i % kBlock);
+        store_within(queries[q].result, i, head_dim, sum * scale);
+      }
+    }
+  }
+};
+
+void remember(const CachedHead& cache, int slot, const float* key, const float* value) {
+  if (cache.format == Format::f32) return Head<FloatFormat<Format::f32>>{cache}.remember(slot, key, value);
+  Head<FloatFormat<Format::f16>>{cache}.remember(slot, key, value);
+}
+
+void attend(const CachedHead& cache, const Query* queries, int num_queries, int head_dim, float* scratch) {
+  if (cache.format == Format::f32) {
+    return Head<FloatFormat<Format::f32>>{cache}.attend(queries, num_queries, head_dim, scratch);
+  }
+  Head<FloatFormat<Format::f16>>{cache}.attend(queries, num_queries, head_dim, scratch);
+}

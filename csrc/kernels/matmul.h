@@ -1,0 +1,105 @@
+// A panel of weights times any number of rows.
+//
+// Decoding is bound by memory, so the aim is to read each weight once, without a pause, and to hide the arithmetic
+// of all rows behind that read. A tile keeps the sums of a few rows in registers. More rows take more tiles, which
+// reread a short stretch of the panel from the L1 cache. Tiling decides only which outputs are computed together;
+// formats.h fixes the order in which each is summed.
+
+constexpr size_t kStretchBytes = 8192;
+constexpr size_t kPrefetchBytes = 4096;
+
+// Blocks of weights, with the inputs that they take and the sums ([row][32]) that they add to.
+template <class F>
+struct Stretch {
+  const std::byte* weights;
+  int num_blocks;
+  const typename F::Input* inputs;
+  int num_rows;
+  float* sums;
+};
+
+constexpr int tile_vectors(int num_rows) {
+  int vectors = kBlockVectors;
+  while (vectors * num_rows > kSumRegisters) vectors /= 2;
+  return vectors;
+}
+
+template <class F, int R>
+__attribute__((noinline)) void add_tile(const Stretch<F>& stretch, int row, Prefetcher& prefetcher) {
+  constexpr int V = tile_vectors(R);
+  constexpr size_t kBytes = kBlockBytes[int(F::kFormat)];
+  const auto [weights, num_blocks, inputs, num_rows, all_sums] = stretch;
+  float* sums = all_sums + row * kBlock;
+  Prefetcher ahead = prefetcher;
+  NO_UNROLL for (int column = 0; column < kBlock; column += V * kLanes) {
+    if constexpr (F::kFormat == Format::q8 || F::kFormat == Format::q4) {
+      for (int b = 0; b < num_blocks; ++b) {
+        F::template add_block<R, V>(sums, weights + b * kBytes, column, inputs + b * num_rows + row, ahead);
+      }
+    } else {
+      F32 tile[R][V];
+      UNROLL for (int r = 0; r < R; ++r) {
+        UNROLL for (int v = 0; v < V; ++v) tile[r][v] = load<F32>(sums + r * kBlock + column + v * kLanes);
+      }
+      for (int b = 0; b < num_blocks; ++b) {
+        F::add_block(tile, weights + b * kBytes, column, inputs + b * num_rows + row, ahead);
+      }
+      UNROLL for (int r = 0; r < R; ++r) {
+        UNROLL for (int v = 0; v < V; ++v) store(sums + r * kBlock + column + v * kLanes, tile[r][v]);
+      }
+    }
+  }
+  prefetcher = ahead;
+}
+
+template <class F, int R = kTileRows>
+INLINE void add_tile_of(int height, const Stretch<F>& stretch, int row, Prefetcher& ahead) {
+  if (height == R) return add_tile<F, R>(stretch, row, ahead);
+  if constexpr (R > 1) add_tile_of<F, R - 1>(height, stretch, row, ahead);
+}
+
+// Tiles of nearly equal height for some rows: 13 rows run better as 7 + 6 than as 12 + 1.
+struct Tiling {
+  int num_tiles, height, num_taller;
+  unsigned prefetch_stride;
+
+  explicit Tiling(int num_rows)
+      : num_tiles((num_rows + kTileRows - 1) / kTileRows), height(num_rows / num_tiles), num_taller(num_rows % num_tiles) {
+    const int num_passes = num_tiles * kBlockVectors / tile_vectors(height);
+    prefetch_stride = (64 + num_passes - 1) / num_passes;
+  }
+
+  // While it works, it prefetches as many bytes at `upcoming` as the stretch holds.
+  template <class F>
+  INLINE void add(const Stretch<F>& stretch, uintptr_t upcoming) const {
+    Prefetcher ahead{upcoming, prefetch_stride};
+    for (int tile = 0, row = 0; tile < num_tiles; ++tile) {
+      const int rows = height + (tile < num_taller);
+      add_tile_of(rows, stretch, row, ahead);
+      row += rows;
+    }
+  }
+};
+
+void multiply(const Panel& panel, const Inputs& inputs, float* sums) {
+  with_format(panel.format, [&]<class F>(F) {
+    constexpr size_t kBytes = kBlockBytes[int(F::kFormat)];
+    const Tiling tiling(inputs.num_rows);
+    const bool one_pass = tiling.prefetch_stride == 64;
+    const int step = one_pass ? panel.num_blocks : kStretchBytes / kBytes;
+    const size_t lead = one_pass ? kPrefetchBytes : kPrefetchBytes + kStretchBytes;
+    for (int b = 0; b < panel.num_blocks; b += step) {
+      const std::byte* weights = panel.data + b * kBytes;
+      const auto* x = reinterpret_cast<const typename F::Input*>(inputs.data) + b * inputs.num_rows;
+      const Stretch<F> stretch{weights, smaller(step, panel.num_blocks - b), x, inputs.num_rows, sums};
+      tiling.add(stretch, reinterpret_cast<uintptr_t>(weights) + lead);
+    }
+  });
+}
+
+void encode(const float* values, int first_block, int num_blocks, const Inputs& inputs, int row) {
+  with_format(inputs.format, [&]<class F>(F) {
+    auto* blocks = reinterpret_cast<typename F::Input*>(inputs.data) + first_block * inputs.num_rows + row;
+    for (int b = 0; b < num_blocks; ++b) F::encode(values + b * kBlock, blocks[b * inputs.num_rows]);
+  });
+}

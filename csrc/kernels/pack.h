@@ -1,0 +1,114 @@
+// From a checkpoint's rows to panels, quantising on the way if asked, and back for embedding look-ups.
+
+// Copies one block's worth of the stored rows, in units of T, so that each row becomes a lane.
+template <class T>
+INLINE void transpose(const StoredRows& rows, int block, int element_size, std::byte* result) {
+  const int num_columns = smaller(kBlock, rows.num_columns - block * kBlock);
+  const int num_units = kBlock * element_size / sizeof(T);
+  for (int output = 0; output < kBlock; ++output) {
+    T units[kBlock] = {};
+    if (output < rows.num_rows) {
+      const std::byte* from = rows.data + (size_t(output) * rows.num_columns + block * kBlock) * element_size;
+      num_columns == kBlock ? __builtin_memcpy(units, from, kBlock * element_size)
+                            : __builtin_memcpy(units, from, num_columns * element_size);
+    }
+    UNROLL for (int i = 0; i < num_units; ++i) store(result + (i * kBlock + output) * sizeof(T), units[i]);
+  }
+}
+
+void pack_as_stored(const StoredRows& rows, int block, std::byte* result) {
+  if (rows.format == Format::f32) return transpose<uint32_t>(rows, block, 4, result);
+  if (rows.format == Format::f16) return transpose<uint16_t>(rows, block, 2, result);
+  transpose<uint32_t>(rows, block, 2, result);
+}
+
+// The weights that one input has for a vector of outputs. For q8 and q4 too, as real numbers.
+INLINE F32 weights_at(Format format, const std::byte* block, int k, int column) {
+  if (format == Format::f32) return load<F32>(block + 4 * (k * kBlock + column));
+  if (format == Format::f16) return load_half(block + 2 * (k * kBlock + column));
+  const int per_lane = format == Format::bf16 ? 2 : format == Format::q8 ? 4 : 8;
+  const U32 lanes = load<U32>(block + 4 * (k / per_lane * kBlock + column));
+  if (format == Format::bf16) return (F32)(k % 2 ? lanes & 0xffff0000 : lanes << 16);
+  const U32 bytes = lanes >> 8 * (k % 4);
+  const I32 levels = format == Format::q8 ? (I32)(bytes & 255) - 128 : (I32)(bytes >> (k & 4) & 15) - 8;
+  return to_float(levels) * load_half(block + kBlockBytes[int(format)] - 2 * (kBlock - column));
+}
+
+INLINE F32 reciprocal_or_zero(F32 x) { return x == 0 ? F32{} : 1 / x; }
+
+INLINE F32 nearest_level(F32 scaled, float lowest, float highest) {
+  return nearest_integer(smaller(larger(scaled, splat(lowest)), splat(highest)));
+}
+
+// Sixteen levels are so few that clipping the extreme weight often pays. Try some scales, refit each by least
+// squares, and keep the one that leaves the least error.
+INLINE F32 best_q4_scale(const F32 (&weights)[kBlock], F32 extreme) {
+  F32 best_scale = extreme * -0.125f, best_fit = {};
+  const F32 inverse = reciprocal_or_zero(extreme);
+  for (float reach = 7; reach <= 9; reach += 0.5f) {
+    F32 overlap = {}, energy = {};
+    for (const F32& weight : weights) {
+      const F32 level = nearest_level(weight * (inverse * -reach), -8, 7);
+      overlap = fma(level, weight, overlap);
+      energy = fma(level, level, energy);
+    }
+    const F32 scale = overlap * reciprocal_or_zero(energy), fit = scale * overlap;
+    best_scale = fit > best_fit ? scale : best_scale;
+    best_fit = larger(best_fit, fit);
+  }
+  return best_scale;
+}
+
+void quantize(const F32 (&weights)[kBlock], Format format, std::byte* block, int column) {
+  const bool nibbles = format == Format::q4;
+  F32 extreme = {};
+  for (const F32& weight : weights) {
+    extreme = ((I32)weight & 0x7fffffff) > ((I32)extreme & 0x7fffffff) ? weight : extreme;  // a NaN wins
+  }
+  std::byte* scales = block + kBlockBytes[int(format)] - 2 * (kBlock - column);
+  store_half(scales, nibbles ? best_q4_scale(weights, extreme) : extreme * (1.f / 127));
+  const F32 inverse = reciprocal_or_zero(load_half(scales));
+
+  const int per_lane = nibbles ? 8 : 4;
+  for (int first = 0; first < kBlock; first += per_lane) {
+    U32 lanes = {};
+    for (int k = 0; k < per_lane; ++k) {
+      const F32 scaled = weights[first + k] * inverse;
+      const F32 level = nibbles ? nearest_level(scaled, -8, 7) + 8 : nearest_level(scaled, -127, 127) + 128;
+      lanes |= ((U32)(level + kRounder) & (nibbles ? 15 : 255)) << (8 * (k % 4) + (k & 4));
+    }
+    store(block + 4 * (first / per_lane * kBlock + column), lanes);
+  }
+}
+
+// The panel's format is the stored one, f32, q8 or q4.
+void pack(const StoredRows& rows, const Panel& panel) {
+  for (int b = 0; b < panel.num_blocks; ++b) {
+    std::byte* block = panel.data + b * kBlockBytes[int(panel.format)];
+    if (panel.format == rows.format) {
+      pack_as_stored(rows, b, block);
+      continue;
+    }
+    std::byte stored[kBlockBytes[int(Format::f32)]];
+    pack_as_stored(rows, b, stored);
+    for (int column = 0; column < kBlock; column += kLanes) {
+      F32 weights[kBlock];
+      UNROLL for (int k = 0; k < kBlock; ++k) weights[k] = weights_at(rows.format, stored, k, column);
+      if (panel.format != Format::f32) {
+        quantize(weights, panel.format, block, column);
+      } else {
+        for (int k = 0; k < kBlock; ++k) store(block + 4 * (k * kBlock + column), weights[k]);
+      }
+    }
+  }
+}
+
+void unpack(const Panel& panel, int output, float* weights) {
+  const int lane = output % kLanes;
+  with_format(panel.format, [&]<class F>(F) {
+    for (int b = 0; b < panel.num_blocks; ++b) {
+      const std::byte* block = panel.data + b * kBlockBytes[int(F::kFormat)];
+      for (int k = 0; k < kBlock; ++k) weights[b * kBlock + k] = weights_at(F::kFormat, block, k, output - lane)[lane];
+    }
+  });
+}

@@ -1,0 +1,87 @@
+// Passes over a whole vocabulary: the noise of a race, and the pieces of a softmax.
+
+// Threefry-2x32 with 20 rounds (Salmon et al. 2011), a counter-based generator: 64 random bits per (x, y).
+INLINE void threefry(uint64_t key, U32& x, U32& y) {
+  constexpr int kRotations[] = {13, 15, 26, 6, 17, 29, 16, 24};
+  const uint32_t low = uint32_t(key), high = uint32_t(key >> 32), keys[] = {low, high, low ^ high ^ 0x1bd11bda};
+  x += keys[0];
+  y += keys[1];
+  UNROLL for (int round = 0; round < 20; ++round) {
+    x += y;
+    y = (y << kRotations[round % 8] | y >> (32 - kRotations[round % 8])) ^ x;
+    if (round % 4 == 3) {
+      const uint32_t injection = round / 4 + 1;
+      x += keys[injection % 3];
+      y += keys[(injection + 1) % 3] + injection;
+    }
+  }
+}
+
+// noise[token] = -log(e), where e is exponential with rate 1 and depends on (key, token, position) alone.
+//
+// Races are won by the smallest e, so those need fine resolution. One bit picks the lower or the upper half of the
+// distribution. The other 62 give the distance to that half's end, which is never zero.
+void gumbel(uint64_t key, uint32_t position, int size, float* noise) {
+  U32 tokens;
+  for (int i = 0; i < kLanes; ++i) tokens[i] = i;
+  for (int start = 0; start < size; start += kLanes, tokens += kLanes) {
+    U32 x = tokens, y = splat_bits(position);
+    threefry(key, x, y);
+    const F32 fraction = (to_float((I32)(y >> 1)) + 0.5f) * 0x1p-31f;
+    const F32 distance = (to_float((I32)x & 0x7fffffff) + fraction) * 0x1p-32f;  // in (0, 1/2]
+    const F32 early = log_ratio(distance / (2 - distance));                      // -log(1 - distance)
+    store_within(noise, start, size, -log((I32)x < 0 ? -log(distance) : early));
+  }
+}
+
+float peak(const float* values, int size) {
+  F32 peaks[2] = {splat(-kInfinity), splat(-kInfinity)};
+  I32 not_numbers = {};
+  for (int start = 0; start < size; start += 2 * kLanes) {
+    UNROLL for (int v = 0; v < 2; ++v) {
+      const F32 x = load_within(values, start + v * kLanes, size, -kInfinity);
+      peaks[v] = larger(peaks[v], x);
+      not_numbers |= x != x;
+    }
+  }
+  for (int i = 0; i < kLanes; ++i) {
+    if (not_numbers[i]) return __builtin_nanf("");
+  }
+  return largest_lane(larger(peaks[0], peaks[1]));
+}
+
+void race_scores(const float* logits, const float* noise, int size, float peak, float scale, float* result) {
+  for (int i = 0; i < size; ++i) result[i] = (logits[i] - peak) * scale + noise[i];
+}
+
+// Float sums over short spans, added up as doubles: a large vocabulary's tail would vanish in one float sum.
+double sum_exp(const float* values, int size, float peak, float scale, float* terms) {
+  constexpr int kSpan = 1024;
+  double total = 0;
+  for (int span = 0; span < size; span += kSpan) {
+    LaneSum sum;
+    for (int start = span; start < smaller(span + kSpan, size); start += kBlock) {
+      UNROLL for (int v = 0; v < kBlockVectors; ++v) {
+        const F32 term = exp((load_within(values, start + v * kLanes, size, -kInfinity) - peak) * scale);
+        if (terms) store_within(terms, start + v * kLanes, size, term);
+        sum.parts[v] += term;
+      }
+    }
+    total += sum.total();
+  }
+  return total;
+}
+
+int next_above(const float* values, int start, int size, float bar) {
+  constexpr int kSpan = 64;
+  if (start < size && values[start] > bar) return start;
+  for (; start + kSpan <= size; start += kSpan) {
+    int found = 0;
+    NO_UNROLL for (int i = 0; i < kSpan; ++i) found |= values[start + i] > bar;
+    if (found) break;
+  }
+  while (start < size && !(values[start] > bar)) ++start;
+  return start;
+}
+
+float log_of(float x) { return log(splat(x))[0]; }

@@ -1,0 +1,42 @@
+// A weight matrix, packed into panels.
+#pragma once
+
+#include <stdexcept>
+#include <vector>
+
+#include "kernels.h"
+#include "memory.h"
+
+namespace specrace {
+
+inline void require(bool condition, const char* rule) {
+  if (!condition) throw std::invalid_argument(rule);
+}
+
+constexpr int blocks_for(int size) { return (size + kBlock - 1) / kBlock; }
+constexpr int padded(int size) { return blocks_for(size) * kBlock; }
+
+// Copies share the weights, which is how embeddings are tied.
+class Matrix {
+ public:
+  Matrix(Arena& arena, Format format, int num_outputs, int num_inputs, std::vector<float> bias = {});
+
+  // Fills the outputs from `first_output` on. Several threads may fill different panels at once.
+  void fill(const Kernels& kernels, int first_output, const StoredRows& rows);
+
+  Panel panel(int index) const { return {format, memory_.get() + index * panel_bytes(), blocks_for(num_inputs)}; }
+  int num_panels() const { return blocks_for(num_outputs); }
+  size_t panel_bytes() const { return blocks_for(num_inputs) * kBlockBytes[int(format)]; }
+
+  // sums[row][32] = one panel's bias + its weights times the inputs
+  void multiply(const Kernels& kernels, int panel_index, const Inputs& inputs, float* sums) const;
+
+  Format format;
+  int num_outputs, num_inputs;
+
+ private:
+  Memory memory_;
+  std::vector<float> bias_;  // padded, or empty
+};
+
+}  // namespace specrace

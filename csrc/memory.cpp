@@ -1,0 +1,61 @@
+#include "memory.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstdlib>
+#include <new>
+
+namespace specrace {
+
+constexpr size_t kHugePage = 2 << 20;
+
+// A sanitizer guards only what comes from malloc, and only each allocation's two ends.
+#ifdef SPECRACE_SANITIZE
+constexpr size_t kMapFrom = SIZE_MAX, kSlabBytes = 0;
+#else
+constexpr size_t kMapFrom = 256 << 10, kSlabBytes = 256 << 20;
+#endif
+
+// Mapped, so that it goes back to the system when freed, and takes no room until touched.
+static Memory map(size_t num_bytes) {
+  const size_t padded = num_bytes + kHugePage;
+  void* start = mmap(nullptr, padded, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+  if (start == MAP_FAILED) throw std::bad_alloc();
+  std::byte* aligned = static_cast<std::byte*>(start) + -reinterpret_cast<uintptr_t>(start) % kHugePage;
+#ifdef MADV_HUGEPAGE
+  madvise(aligned, num_bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
+  return Memory(aligned, [start, padded](std::byte*) { munmap(start, padded); });
+}
+
+Memory allocate(size_t num_bytes) {
+  if (num_bytes >= kMapFrom) return map(num_bytes);
+  void* start;
+  if (posix_memalign(&start, 64, num_bytes)) throw std::bad_alloc();
+  return Memory(static_cast<std::byte*>(start), std::free);
+}
+
+Memory Arena::take(size_t num_bytes) {
+  if (used_ + num_bytes > size_) {
+    // Slabs grow with the model, so a tiny one does not pay for a huge page.
+    const size_t size = std::max(num_bytes, std::min(64 * num_bytes, kSlabBytes));
+    slab_ = allocate(size);
+    size_ = size;
+    used_ = 0;
+  }
+  used_ += num_bytes;
+  return Memory(slab_, slab_.get() + used_ - num_bytes);
+}
+
+float* Scratch::floats(size_t count) {
+  if (count > capacity_) {
+    const size_t capacity = kSlabBytes ? count + count / 2 : count;
+    memory_ = allocate(capacity * sizeof(float));
+    capacity_ = capacity;
+  }
+  return reinterpret_cast<float*>(memory_.get());
+}
+
+}  // namespace specrace

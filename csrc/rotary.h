@@ -1,0 +1,28 @@
+// The angles of the rotary position embedding.
+#pragma once
+
+namespace specrace {
+
+struct CosineSine {
+  double cosine, sine;
+};
+
+// Written out because libm's last bit differs between systems. Good for any angle that a context can reach.
+inline CosineSine cosine_sine(double angle) {
+  constexpr double kTurnHigh = 0x1.921fb5p2, kTurnLow = 0x1.110b4611a6263p-24;  // 2 pi, split so that products are exact
+  const double turns = angle / (kTurnHigh + kTurnLow) + 0x1.8p52 - 0x1.8p52;
+  const double x = (angle - turns * kTurnHigh - turns * kTurnLow) / 4, square = x * x;
+  double cosine = 1, sine = 1;
+#pragma GCC unroll 8
+  for (int n = 12; n > 0; n -= 2) {
+    cosine = 1 - cosine * square * (1.0 / (n * (n - 1)));
+    sine = 1 - sine * square * (1.0 / (n * (n + 1)));
+  }
+  CosineSine result{cosine, sine * x};
+  for (int doubling = 0; doubling < 2; ++doubling) {
+    result = {1 - 2 * result.sine * result.sine, 2 * result.sine * result.cosine};
+  }
+  return result;
+}
+
+}  // namespace specrace

@@ -1,0 +1,137 @@
+#include "sampler.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "cpu.h"
+#include "matrix.h"
+
+namespace specrace {
+
+constexpr float kRemoved = -INFINITY;
+
+static auto ranking(Sampler::Row values) {
+  return [values](int a, int b) { return values[a] > values[b] || (values[a] == values[b] && a < b); };
+}
+
+// Removes every token that ranks after `last`.
+static void cut_after(std::span<float> logits, int last) {
+  const float bar = logits[last];
+  for (float& logit : logits.first(last)) logit = logit < bar ? kRemoved : logit;
+  for (float& logit : logits.subspan(last + 1)) logit = logit <= bar ? kRemoved : logit;
+}
+
+static std::span<float> work_row(size_t size) {
+  thread_local std::vector<float> row;
+  if (row.size() < size) row.resize(size);
+  return {row.data(), size};
+}
+
+float Sampler::finite_peak(Row logits) const {
+  const float peak = kernels_.peak(logits.data(), int(logits.size()));
+  if (!std::isfinite(peak)) throw NonFiniteLogits();
+  return peak;
+}
+
+void Sampler::gumbel(uint64_t key, uint32_t position, std::span<float> noise) const {
+  const FlushDenormals flush;
+  kernels_.gumbel(key, position, int(noise.size()), noise.data());
+}
+
+// One pass: collect what beats the bar, and whenever enough has come in, keep the best and raise the bar.
+std::vector<int> Sampler::top(Row values, int count) const {
+  require(count > 0, "count must be positive");
+  const FlushDenormals flush;
+  const int size = int(values.size());
+  std::vector<int> best;
+  float bar = kRemoved;
+  for (int token = 0; (token = kernels_.next_above(values.data(), token, size, bar)) < size; ++token) {
+    best.push_back(token);
+    if (best.size() == 2 * size_t(count)) {
+      std::nth_element(best.begin(), best.begin() + count - 1, best.end(), ranking(values));
+      best.resize(count);
+      bar = values[best.back()];
+    }
+  }
+  std::sort(best.begin(), best.end(), ranking(values));
+  best.resize(std::min<size_t>(best.size(), count));
+  return best;
+}
+
+// Keeps the best tokens until they hold top_p of the mass. A histogram finds the narrow band of logits in which
+// that happens, so only the band is sorted.
+void Sampler::keep_nucleus(std::span<float> logits, float peak, float scale, double top_p) const {
+  constexpr int kNumBands = 2048, kBandsPerNat = 64;
+  const int size = int(logits.size());
+  const std::span<float> weights = work_row(size);
+  double missing = top_p * kernels_.sum_exp(logits.data(), size, peak, scale, weights.data());
+  const auto band_of = [&](int token) { return int(std::min((peak - logits[token]) * scale * kBandsPerNat, kNumBands - 1.f)); };
+
+  // Tokens lighter than this cannot fill the tail between them, so they lie outside the nucleus.
+  const float negligible = float(missing / top_p * (1 - top_p) / size / 2);
+  std::vector<int> tokens;
+  std::vector<double> masses(kNumBands);
+  for (int token = 0; (token = kernels_.next_above(weights.data(), token, size, negligible)) < size; ++token) {
+    tokens.push_back(token);
+    masses[band_of(token)] += weights[token];
+  }
+  int band = 0;
+  for (; band < kNumBands && masses[band] < missing; ++band) missing -= masses[band];
+  std::erase_if(tokens, [&](int token) { return band_of(token) != band; });
+  if (tokens.empty()) return;  // top_p is within rounding of 1
+
+  std::sort(tokens.begin(), tokens.end(), ranking(logits));
+  auto last = tokens.begin();
+  while (last + 1 != tokens.end() && (missing -= weights[*last]) > 0) ++last;
+  cut_after(logits, *last);
+}
+
+void Sampler::truncate(std::span<float> logits, float scale, int top_k, double top_p, float min_p) const {
+  require(scale > 0 && top_k >= 0 && top_p > 0 && min_p >= 0 && min_p <= 1, "truncation settings are out of range");
+  const FlushDenormals flush;
+  const float peak = finite_peak(logits);
+  if (top_k > 0 && size_t(top_k) < logits.size()) cut_after(logits, top(logits, top_k).back());
+  if (top_p < 1) keep_nucleus(logits, peak, scale, std::max(top_p, 1e-30));
+  if (min_p > 0) {
+    const float bar = kernels_.log(min_p);
+    for (float& logit : logits) logit = (logit - peak) * scale < bar ? kRemoved : logit;
+  }
+}
+
+Candidates Sampler::race(Row logits, Row noise, float scale, int count, float sharpness) const {
+  require(noise.empty() || noise.size() >= logits.size(), "each token needs its noise");
+  const FlushDenormals flush;
+  const int size = int(logits.size());
+  const float peak = finite_peak(logits);
+  Row scores = logits;
+  if (!noise.empty()) {
+    const std::span<float> noisy = work_row(size);
+    kernels_.race_scores(logits.data(), noise.data(), size, peak, scale, noisy.data());
+    scores = noisy;
+  }
+  Candidates finishers{top(scores, count), {}};
+  if (finishers.tokens.empty()) throw NonFiniteLogits();
+  if (sharpness > 0) {
+    const float best = scores[finishers.tokens[0]];
+    const double total = kernels_.sum_exp(scores.data(), size, best, sharpness, nullptr);
+    for (const int token : finishers.tokens) {
+      finishers.chances.push_back(float(kernels_.sum_exp(&scores[token], 1, best, sharpness, nullptr) / total));
+    }
+  }
+  return finishers;
+}
+
+void Sampler::softmax(Row logits, float scale, std::span<float> result) const {
+  require(result.size() == logits.size(), "the result has the wrong size");
+  const FlushDenormals flush;
+  const double total = kernels_.sum_exp(logits.data(), int(logits.size()), finite_peak(logits), scale, result.data());
+  for (float& weight : result) weight *= float(1 / total);
+}
+
+double Sampler::log_sum_exp(Row logits) const {
+  const FlushDenormals flush;
+  const float peak = finite_peak(logits);
+  return double(peak) + kernels_.log(float(kernels_.sum_exp(logits.data(), int(logits.size()), peak, 1, nullptr)));
+}
+
+}  // namespace specrace

@@ -1,0 +1,21 @@
+// AVX2 with FMA and F16C: Haswell, Zen and later.
+constexpr int kLanes = 8, kSumRegisters = 12, kTileRows = 6, kByteOffset = 0;
+#include "vector.h"
+
+INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE F32 load_half(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+INLINE void store_half(void* to, F32 values) { store(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
+
+INLINE I32 add_shorts(__m256i pairs) { return (I32)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
+
+// vpmaddubsw saturates at 16 bits, which 255 * 127 * 2 would pass. Moving the weight's sign to x halves the range.
+INLINE I32 dot_bytes(I32 sum, U32 w, U32 x) {
+  const __m256i weights = (__m256i)(w ^ 0x80808080u);
+  return sum + add_shorts(_mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8((__m256i)x, weights)));
+}
+
+// A whole block fits 16-bit sums: 15 * 127 * 2 * 8 < 2^15.
+INLINE I32 dot_nibbles(I32 sum, U32 w, U32 x) {
+  return (I32)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)w, (__m256i)x));
+}
+INLINE I32 nibble_total(I32 sum) { return add_shorts((__m256i)sum); }

@@ -1,0 +1,49 @@
+// Vector types of kLanes lanes, and the operations that compilers supply on every instruction set.
+//
+// Each instruction set's header sets kLanes, includes this file, and adds the rest:
+//   fma(a, b, c)             a * b + c, rounded once
+//   load_half, store_half    fp16 conversions, to nearest even
+//   dot_bytes(sum, w, x)     adds four (w - 128 + kByteOffset) * x to each lane; w is unsigned, x signed
+//   dot_nibbles(sum, w, x)   adds four w * x for w in 0..15, in a form that nibble_total reads after up to 8 calls
+//   dot_pairs(sum, w, x)     where SPECRACE_BF16_PAIRS is defined: two bf16 fused multiply-adds, the odd one first
+//   kSumRegisters, kTileRows how many sums fit in registers, and the most rows to work on at once
+
+using F32 = float __attribute__((vector_size(4 * kLanes)));
+using I32 = int32_t __attribute__((vector_size(4 * kLanes)));
+using U32 = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
+
+template <class T>
+INLINE T load(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+INLINE void store(void* to, T value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+template <class To, class From>
+INLINE To bits_as(From value) {
+  static_assert(sizeof(To) == sizeof(From));
+  return load<To>(&value);
+}
+
+INLINE F32 splat(float value) { return value - F32{}; }
+INLINE U32 splat_bits(uint32_t value) { return value + U32{}; }
+INLINE F32 to_float(I32 values) { return __builtin_convertvector(values, F32); }
+
+// These keep a NaN in their first argument.
+template <class T>
+INLINE T larger(T a, T b) {
+  return b > a ? b : a;
+}
+
+template <class T>
+INLINE T smaller(T a, T b) {
+  return b < a ? b : a;
+}

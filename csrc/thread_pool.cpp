@@ -1,0 +1,105 @@
+#include "thread_pool.h"
+
+#include <unistd.h>
+
+#include <chrono>
+#include <stdexcept>
+
+#include "cpu.h"
+
+namespace specrace {
+
+// Long enough to span the Python between two model calls. Waking a thread costs more than a small job.
+constexpr auto kSpinTime = std::chrono::milliseconds(2);
+// Yielding now and then lets the awaited thread run when there are more threads than cores.
+constexpr unsigned kSpinsPerYield = 2048;
+
+ThreadPool::ThreadPool(int num_threads) : workers_(std::make_unique<Sleepers>()), owner_(getpid()) {
+  if (num_threads < 1) throw std::invalid_argument("a pool needs a thread");
+  shares_ = std::vector<Share>(num_threads);
+  try {
+    for (int thread = 1; thread < num_threads; ++thread) workers_->threads.emplace_back(&ThreadPool::serve, this, thread);
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+ThreadPool::~ThreadPool() {
+  if (getpid() == owner_) {
+    stop();
+  } else {
+    static_cast<void>(workers_.release());  // a forked child has no workers, and would wait for them forever
+  }
+}
+
+void ThreadPool::stop() {
+  stopping_ = true;
+  wake();
+  for (std::thread& thread : workers_->threads) thread.join();
+}
+
+void ThreadPool::wake() {
+  if (getpid() != owner_) return;
+  const std::lock_guard lock(workers_->mutex);
+  workers_->alarm.notify_all();
+}
+
+void ThreadPool::run(int num_items, const void* task, Call call) {
+  if (size() == 1 || num_items <= 1) {
+    for (int item = 0; item < num_items; ++item) call(task, item, 0);
+    return;
+  }
+  for (int thread = 0; thread < size(); ++thread) {
+    shares_[thread].next.store(int(int64_t(num_items) * thread / size()), std::memory_order_relaxed);
+    shares_[thread].end = int(int64_t(num_items) * (thread + 1) / size());
+  }
+  task_ = task;
+  call_ = call;
+  ++job_;
+  if (num_asleep_ > 0) wake();
+  take_items(0);
+  ++job_;
+  for (unsigned spins = 1; num_joined_ > 0; ++spins) spins % kSpinsPerYield ? relax() : std::this_thread::yield();
+}
+
+void ThreadPool::take_items(int thread) {
+  for (int offset = 0; offset < size(); ++offset) {
+    Share& share = shares_[(thread + offset) % size()];
+    while (share.next.load(std::memory_order_relaxed) < share.end) {
+      const int item = share.next.fetch_add(1, std::memory_order_relaxed);
+      if (item < share.end) call_(task_, item, thread);
+    }
+  }
+}
+
+uint64_t ThreadPool::await_job(uint64_t last_job) {
+  uint64_t job = last_job;
+  const auto called = [&] { return job = job_, stopping_ || (job % 2 == 1 && job != last_job); };
+  auto bedtime = std::chrono::steady_clock::now() + kSpinTime;
+  for (unsigned spins = 1; !called(); ++spins) {
+    if (spins % kSpinsPerYield) {
+      relax();
+    } else if (std::chrono::steady_clock::now() < bedtime) {
+      std::this_thread::yield();
+    } else {
+      std::unique_lock lock(workers_->mutex);
+      ++num_asleep_;
+      if (!called()) workers_->alarm.wait(lock);
+      --num_asleep_;
+      bedtime = std::chrono::steady_clock::now() + kSpinTime;  // the job that woke it may be over, but more follow
+    }
+  }
+  return job;
+}
+
+void ThreadPool::serve(int thread) {
+  const FlushDenormals flush;
+  for (uint64_t job = await_job(0); !stopping_; job = await_job(job)) {
+    ++num_joined_;
+    if (job_ == job) take_items(thread);  // still open, so run() will wait for this thread
+    --num_joined_;
+  }
+}
+
+}  // namespace specrace

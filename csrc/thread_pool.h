@@ -1,0 +1,65 @@
+// Threads for jobs that last microseconds.
+//
+// A job's items are dealt out in consecutive shares, so that each thread reads one long run of memory. A thread that
+// finishes early takes items from the others, and a job never waits for a thread that has not joined it. Between
+// jobs the workers spin briefly, then sleep.
+#pragma once
+
+#include <sys/types.h>
+
+#include <atomic>
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace specrace {
+
+class ThreadPool {
+ public:
+  explicit ThreadPool(int num_threads);  // the calling thread counts as one
+  ~ThreadPool();
+
+  int size() const { return int(shares_.size()); }
+
+  // Calls task(item, thread) for each item below num_items. Tasks must not throw, and callers must take turns.
+  template <class Task>
+  void run(int num_items, const Task& task) {
+    run(num_items, &task, [](const void* task, int item, int thread) { (*static_cast<const Task*>(task))(item, thread); });
+  }
+
+  std::mutex turn;
+
+ private:
+  using Call = void (*)(const void*, int, int);
+  struct alignas(128) Share {
+    std::atomic<int> next;
+    int end;
+  };
+  struct Sleepers {
+    std::vector<std::thread> threads;
+    std::mutex mutex;
+    std::condition_variable alarm;
+  };
+
+  void run(int num_items, const void* task, Call call);
+  void take_items(int thread);
+  void serve(int thread);
+  uint64_t await_job(uint64_t last_job);
+  void wake();
+  void stop();
+
+  std::vector<Share> shares_;
+  std::unique_ptr<Sleepers> workers_;
+  const pid_t owner_;
+
+  alignas(128) std::atomic<uint64_t> job_{0};  // odd while a job is open
+  const void* task_ = nullptr;
+  Call call_ = nullptr;
+  std::atomic<bool> stopping_{false};
+  std::atomic<int> num_asleep_{0};
+  alignas(128) std::atomic<int> num_joined_{0};
+};
+
+}  // namespace specrace
