@@ -80,6 +80,10 @@ class Checkpoint:
         """Whether every weight file is on disk already."""
         return not self._absent_weight_files()
 
+    @property
+    def needs_download(self) -> bool:
+        return self._snapshot is not None and not self.has_weights
+
     def tensors(self) -> dict[str, StoredTensor]:
         """Every tensor by name, after downloading the weights if need be. Only the files' headers are read."""
         if self._snapshot is not None and not self.has_weights:

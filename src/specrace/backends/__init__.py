@@ -1,0 +1,1 @@
+"""What runs a model. The engine and the drafters know only `contract`."""

@@ -1,0 +1,76 @@
+"""What a back end must do: score a forest, keep a path, trim.
+
+A *position* is a place in the text; a *slot* is a place in a cache. Tokens fill slots in the order in which they are
+fed, and each names the slot of its parent. A token sees its ancestors and itself, so a prompt is just a tree without
+forks, and a draft tree can be grown over several calls.
+"""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specrace.sampling.draw import Draw
+
+
+class Cache(Protocol):
+    """One sequence's keys and values. Dropping the last reference frees them."""
+
+    def __len__(self) -> int:
+        """The number of slots in use."""
+
+    def keep(self, slot: int, /) -> None:
+        """Drop all but the path that ends at `slot`, and move each of its tokens to the slot of its position."""
+
+    def trim(self, num_slots: int, /) -> None:
+        """Drop all but the first slots."""
+
+    def fork(self) -> "Cache":
+        """A copy that changes independently."""
+
+
+class Feed(NamedTuple):
+    """New tokens for one cache."""
+
+    cache: Cache
+    tokens: Sequence[int]
+    parents: Sequence[int]  # slots; the parent of slot 0 is -1
+    wanted: Sequence[int]  # ascending indexes of the tokens whose logits are needed
+
+
+class Logits(Protocol):
+    """The logits of one feed, a row per wanted token. They are valid until the back end's next `score`.
+
+    Methods that take a draw work on the processed logits. A row that is not finite raises NonFiniteLogitsError, but
+    only once it is used: a rejected draft must not be able to fail a request.
+    """
+
+    def race(self, row: int, draw: Draw) -> int:
+        """The token that wins the race."""
+
+    def finishers(self, row: int, draw: Draw, count: int, sharpness: float = 0.0) -> tuple[list[int], list[float]]:
+        """Up to `count` tokens in their order of finishing and, if `sharpness` is positive, a chance for each.
+
+        The chances are a softmax of sharpness * (logit / temperature + Gumbel noise) over the whole vocabulary.
+        """
+
+    def probabilities(self, row: int, draw: Draw) -> NDArray[np.float32]:
+        """The distribution that the winner follows."""
+
+    def logprobs(self, row: int, token: int, num_top: int) -> list[tuple[int, float]]:
+        """Unprocessed log-probabilities: of `token` first, and then of the likeliest tokens."""
+
+    def row(self, row: int) -> NDArray[np.float32]:
+        """The raw logits. Do not write to them."""
+
+
+class Backend(Protocol):
+    vocab_size: int  # rows of the embedding, padding included
+    max_positions: int
+    drafts: Literal["trees", "chains", "none"]  # what it can score and roll back
+
+    def new_cache(self) -> Cache: ...
+
+    def score(self, feeds: Sequence[Feed], vocab_size: int | None = None) -> Sequence[Logits]:
+        """Run all feeds in one forward pass, and return the logits of each, cut to the first `vocab_size` tokens."""

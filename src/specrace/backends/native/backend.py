@@ -1,0 +1,45 @@
+"""The back-end contract on top of the compiled decoder: one call into C++ per forward pass."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from specrace import _native
+from specrace.backends.contract import Cache, Feed, Logits
+from specrace.backends.native.architecture import Architecture
+from specrace.errors import SpecraceError
+from specrace.isa import sampler_kernels
+from specrace.sampling.host import HostLogits
+
+
+class NativeBackend:
+    drafts: Literal["trees", "chains", "none"] = "trees"
+
+    def __init__(
+        self, architecture: Architecture, model: _native.Model, isa: str, pool: _native.ThreadPool, weight_bytes: int
+    ) -> None:
+        self.vocab_size = architecture.vocab_size
+        self.max_positions = architecture.max_positions
+        self.weight_bytes = weight_bytes
+        self._decoder = _native.Decoder(model, isa, pool)
+        self._kernels = sampler_kernels(isa)
+        self._logits = np.empty((0, self._decoder.logits_stride), np.float32)
+
+    def new_cache(self) -> Cache:
+        return self._decoder.new_cache()
+
+    def score(self, feeds: Sequence[Feed], vocab_size: int | None = None) -> Sequence[Logits]:
+        num_rows = sum(len(feed.wanted) for feed in feeds)
+        try:
+            if num_rows > len(self._logits):
+                self._logits = np.empty((num_rows, self._decoder.logits_stride), np.float32)
+            self._decoder.score(feeds, self._logits.reshape(-1))
+        except MemoryError:
+            raise SpecraceError("out of memory for the cache; use a shorter text, or --weights q4") from None
+        width = min(vocab_size or self.vocab_size, self.vocab_size)
+        results, start = [], 0
+        for feed in feeds:
+            results.append(HostLogits(self._logits[start : start + len(feed.wanted), :width], self._kernels))
+            start += len(feed.wanted)
+        return results

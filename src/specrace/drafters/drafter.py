@@ -1,0 +1,50 @@
+"""What a drafter is. It only suggests: stops, limits and the output belong to the engine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from specrace.rules.rule import Rule
+from specrace.sampling.draw import Draw
+from specrace.trees.shape import Shape
+from specrace.trees.tree import TokenTree
+
+
+@dataclass(frozen=True)
+class DraftRequest:
+    """A request as it stands at one moment."""
+
+    id: int  # the same throughout the request
+    tokens: tuple[int, ...]  # the prompt, and the output so far
+    num_prompt_tokens: int
+    _draw: Draw  # of the next token
+    _rule: Rule
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The engine drops any guesses beyond it: first those that are too deep, then the latest."""
+
+    max_guesses: int
+    max_depth: int
+    _shape: Shape
+
+
+class Drafter(ABC):
+    """Subclass this to supply guesses of your own. Only `propose` is required."""
+
+    def start(self, request: DraftRequest) -> None:  # noqa: B027
+        """A request begins."""
+
+    @abstractmethod
+    def propose(self, requests: Sequence[DraftRequest], budgets: Sequence[Budget]) -> Sequence[TokenTree]:
+        """A tree for each request, rooted at its last token. Rounds without a draft may have passed since the last."""
+
+    def commit(self, request: DraftRequest) -> None:  # noqa: B027
+        """A round has added tokens to the request."""
+
+    def finish(self, request: DraftRequest) -> None:  # noqa: B027
+        """A request has ended, failed or been abandoned."""
+
+    def clear_cache(self) -> None:  # noqa: B027
+        """Forget what was kept from finished requests."""

@@ -1,0 +1,151 @@
+"""The library's front door. Its three ways to generate all drive the step in `loop`."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any
+
+from specrace.backends.native.weights import WEIGHT_CHOICES
+from specrace.checks import one_of, refusal, whole_number
+from specrace.drafters.drafter import Drafter
+from specrace.errors import SpecraceError
+from specrace.loop import Loop
+from specrace.machine import usable_cores
+from specrace.models import Progress
+from specrace.pairing import Pair, load_pair
+from specrace.planner import Planner
+from specrace.prompts import Prompt, encode_prompt
+from specrace.request import Request
+from specrace.results import Chunk, Completion
+from specrace.rules.race import Race
+from specrace.rules.rejection import Rejection
+from specrace.rules.rule import Rule
+from specrace.sampling.params import SamplingParams
+
+_RULES: dict[str, Rule] = {"race": Race(), "rejection": Rejection()}
+_MAX_BATCH = 16
+
+
+class Engine:
+    """A target model and its drafter. Threads may share an engine; their steps take turns.
+
+    A prompt is a string (raw text), a list of messages (a chat) or a list of token ids.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        draft: str | os.PathLike[str] | Drafter | None = "auto",
+        *,
+        rule: str = "race",
+        tree: str = "auto",
+        weights: str = "stored",
+        draft_weights: str = "q8",
+        backend: str = "auto",
+        threads: int | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        """`progress` is called with a model's name and the share of it that is loaded."""
+        self._rule = _RULES[one_of("rule", rule, _RULES)]
+        planner = Planner(tree, self._rule)
+        one_of("backend", backend, ["auto", "native"])
+        one_of("weights", weights, WEIGHT_CHOICES)
+        one_of("draft_weights", draft_weights, WEIGHT_CHOICES)
+        threads = usable_cores() if threads is None else whole_number("threads", threads, 1, 1024)
+        self._assemble(load_pair(model, draft, weights, draft_weights, threads, progress), planner)
+
+    @classmethod
+    def _from_pair(cls, pair: Pair, rule: str | Rule = "race", tree: str = "auto") -> "Engine":
+        """An engine over models that are loaded already. Engines that share a model must take turns."""
+        engine = cls.__new__(cls)
+        engine._rule = _RULES[rule] if isinstance(rule, str) else rule
+        engine._assemble(pair, Planner(tree, engine._rule))
+        return engine
+
+    def _assemble(self, pair: Pair, planner: Planner) -> None:
+        self._pair = pair
+        self._loop = Loop(pair.target.backend, pair.drafter, self._rule, planner)
+        # Reentrant, because the garbage collector may close an abandoned stream in the middle of a step.
+        self._lock = threading.RLock()
+
+    @property
+    def draft(self) -> str:
+        """The name of the drafter in use, or "none"."""
+        return self._pair.draft_name
+
+    def generate(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Completion:
+        *_, last = self.stream(prompt, params, chat_template_kwargs=chat_template_kwargs)
+        assert last.completion is not None
+        return last.completion
+
+    def stream(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Generator[Chunk, None, None]:
+        """A chunk per token. Bad input raises at once, and the stream may be dropped at any point."""
+        return self._run([self._request(prompt, params, chat_template_kwargs)])
+
+    def generate_many(
+        self,
+        prompts: Sequence[Prompt],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Completion]:
+        """Decode prompts together. Each gets the text that it would get alone."""
+        if not isinstance(prompts, list | tuple):
+            raise refusal("prompts", prompts, "a list of prompts")
+        each_params = params if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(each_params) != len(prompts):
+            raise SpecraceError(
+                f"there are {len(prompts)} prompts and {len(each_params)} params; pass one, or one each"
+            )
+        requests = []
+        for index, (prompt, own_params) in enumerate(zip(prompts, each_params, strict=True)):
+            try:
+                requests.append(self._request(prompt, own_params, chat_template_kwargs))
+            except SpecraceError as error:
+                raise SpecraceError(f"prompts[{index}]: {error}") from None
+        deque(self._run(requests), maxlen=0)
+        return [request.completion for request in requests if request.completion is not None]
+
+    def clear_cache(self) -> None:
+        """Forget what earlier requests left behind. This frees memory and costs time; it changes no text."""
+        with self._lock:
+            self._loop.clear_cache()
+
+    def _request(self, prompt: Prompt, params: object, template_kwargs: Mapping[str, Any] | None) -> Request:
+        if not isinstance(params, SamplingParams | None):
+            raise refusal("params", params, "a SamplingParams")
+        model = self._pair.target
+        return Request(encode_prompt(prompt, model, template_kwargs), params or SamplingParams(), model)
+
+    def _run(self, requests: Sequence[Request]) -> Generator[Chunk, None, None]:
+        waiting, running = deque(requests), list[Request]()
+        try:
+            while waiting or running:
+                while waiting and len(running) < _MAX_BATCH:
+                    running.append(waiting.popleft())
+                with self._lock:
+                    self._loop.step(running)
+                    stepped, running = running, [request for request in running if request.completion is None]
+                    for request in stepped:
+                        if request.completion is not None:
+                            self._loop.release(request)
+                for request in stepped:
+                    while request.chunks:
+                        yield request.chunks.popleft()
+        finally:
+            with self._lock:
+                for request in requests:
+                    self._loop.release(request)

@@ -1,0 +1,46 @@
+"""From what users pass as a prompt to checked token ids."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from specrace.checks import refusal, whole_number
+from specrace.errors import SpecraceError
+from specrace.models import Model
+
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+
+
+class EncodedPrompt(NamedTuple):
+    tokens: list[int]
+    is_chat: bool
+
+
+def encode_prompt(prompt: Prompt, model: Model, template_kwargs: Mapping[str, Any] | None) -> EncodedPrompt:
+    given: object = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
+    if not isinstance(given, str | list | tuple | range):
+        raise refusal("the prompt", given, "a string, a list of chat messages or a list of token ids")
+    if len(given) == 0:
+        raise SpecraceError("the prompt is empty; give some text")
+    is_chat = isinstance(given[0], Mapping)
+    if template_kwargs and not is_chat:
+        raise SpecraceError("template arguments do nothing for raw text or token ids; pass chat messages, or drop them")
+
+    tokens: Sequence[object] = given
+    if is_chat:
+        tokens = model.tokenizer.encode_chat(cast(Sequence[Mapping[str, Any]], given), template_kwargs)
+    elif isinstance(given, str):
+        tokens = model.tokenizer.encode(given)
+    limit = model.backend.max_positions
+    if not tokens:
+        raise SpecraceError("the prompt is empty once tokenised; give some text")
+    if len(tokens) >= limit:
+        raise SpecraceError(
+            f"the prompt has {len(tokens)} tokens, and {model.name} holds {limit} with the reply; shorten it"
+        )
+    return EncodedPrompt(checked_token_ids(tokens, "the prompt", model), is_chat)
+
+
+def checked_token_ids(tokens: Sequence[object], where: str, model: Model) -> list[int]:
+    return [whole_number(f"a token id in {where}", token, 0, model.backend.vocab_size - 1) for token in tokens]

@@ -1,0 +1,78 @@
+"""One request's state.
+
+Tokens enter one at a time, however many a round accepted, and every stop rule is applied to each. So nothing is
+emitted or counted past a stop.
+"""
+
+import math
+from collections import deque
+
+from specrace.backends.contract import Logits
+from specrace.errors import SpecraceError
+from specrace.models import Model
+from specrace.prompts import EncodedPrompt, checked_token_ids
+from specrace.results import Chunk, Completion, FinishReason, Logprob, Stats
+from specrace.sampling.draw import Draw, Sampling
+from specrace.sampling.params import SamplingParams, with_defaults
+from specrace.text import TextStream
+
+
+class Request:
+    def __init__(self, prompt: EncodedPrompt, params: SamplingParams, model: Model) -> None:
+        params = with_defaults(params, model.generation_config)
+        bias = params.logit_bias or {}
+        checked_token_ids(list(bias), "logit_bias", model)
+        if sum(value == -math.inf for value in bias.values()) == model.backend.vocab_size:
+            raise SpecraceError("logit_bias bans every token; leave some")
+        assert params.seed is not None
+
+        self.tokens = list(prompt.tokens)  # the prompt, then the output
+        self.stats = Stats(prompt_tokens=len(prompt.tokens))
+        self.chunks: deque[Chunk] = deque()  # not yet handed to the caller
+        self.completion: Completion | None = None
+
+        self._seed = params.seed
+        self._sampling = Sampling(params, prompt.tokens)
+        self._max_length = min(model.backend.max_positions, len(prompt.tokens) + (params.max_tokens or 2**63))
+        self._stop_tokens = set(checked_token_ids(params.stop_token_ids, "stop_token_ids", model))
+        if not params.ignore_eos:
+            self._stop_tokens |= model.eos_token_ids
+        self._tokenizer = model.tokenizer
+        self._text = TextStream(model.tokenizer, prompt.tokens, params.stop, continues_prompt=not prompt.is_chat)
+        self._pieces: list[str] = []
+        self._num_top = params.logprobs
+        self._logprobs: list[Logprob] = []
+
+    @property
+    def output(self) -> list[int]:
+        return self.tokens[self.stats.prompt_tokens :]
+
+    @property
+    def num_tokens_left(self) -> int:
+        return self._max_length - len(self.tokens)
+
+    def draw(self) -> Draw:
+        return self._sampling.draw(self.output)
+
+    def emit(self, token: int, logits: Logits, row: int, *, drafted: bool) -> None:
+        """Append a token that was drawn from this row, and finish if it is the last."""
+        logprob = None if self._num_top is None else self._logprob(token, logits, row, self._num_top)
+        self.tokens.append(token)
+        self.stats.new_tokens += 1
+        self.stats.accepted_tokens += drafted
+
+        text = "" if token in self._stop_tokens else self._text.push(token)
+        if token in self._stop_tokens or self._text.stopped or self.num_tokens_left == 0:
+            self._pieces.append(text := text + self._text.flush())
+            reason: FinishReason = "stop" if token in self._stop_tokens or self._text.stopped else "length"
+            logprobs = None if logprob is None else self._logprobs
+            self.completion = Completion("".join(self._pieces), self.output, reason, self._seed, self.stats, logprobs)
+        else:
+            self._pieces.append(text)
+        self.chunks.append(Chunk(text, token, drafted, logprob, self.completion))
+
+    def _logprob(self, token: int, logits: Logits, row: int, num_top: int) -> Logprob:
+        (_, own), *others = logits.logprobs(row, token, num_top)
+        top = tuple(Logprob(other, self._tokenizer.token_text(other), value) for other, value in others)
+        self._logprobs.append(Logprob(token, self._tokenizer.token_text(token), own, top))
+        return self._logprobs[-1]

@@ -1,0 +1,60 @@
+"""What a request gives back."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass
+class Stats:
+    """Times count the engine's work, not a stream's waits for its reader. In a batch, requests share them."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # of the prompt, which an earlier request had read
+    new_tokens: int = 0
+    target_calls: int = 0  # after the first token
+    drafted_tokens: int = 0  # guesses that the target checked
+    accepted_tokens: int = 0
+    prefill_s: float = 0.0  # up to the first token, for both models
+    decode_s: float = 0.0  # from there
+
+    @property
+    def tokens_per_s(self) -> float:
+        """While decoding."""
+        return (self.new_tokens - 1) / self.decode_s if self.decode_s else 0.0
+
+    @property
+    def tokens_per_call(self) -> float:
+        return (self.new_tokens - 1) / self.target_calls if self.target_calls else 1.0
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """The target's own log-probability of a token, before bias, penalties, temperature and truncation."""
+
+    token_id: int
+    text: str
+    logprob: float
+    top: tuple["Logprob", ...] = ()  # the likeliest tokens at this position
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    token_ids: list[int]  # with the token that stopped it, which `text` leaves out
+    finish_reason: FinishReason
+    seed: int
+    stats: Stats
+    logprobs: list[Logprob] | None = None
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """One token of a stream."""
+
+    text: str  # empty while a character or a possible stop string is incomplete
+    token_id: int
+    drafted: bool  # whether the drafter had guessed it
+    logprob: Logprob | None = None
+    completion: Completion | None = None  # on the last chunk

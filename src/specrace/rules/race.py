@@ -1,0 +1,31 @@
+"""Exponential races (Kobus & Gündüz 2025; the Gumbel coupling of Daliri, Musco & Suresh 2024).
+
+Every token has an exponential clock, and runs at the speed of its probability. The first to finish is a sample. The
+drafter runs the same race with its own probabilities and guesses its earliest finishers. The output is the target's
+winner whatever was guessed; a right guess only means that the next race's logits are already there.
+"""
+
+from collections.abc import Iterator
+
+from specrace.backends.contract import Logits
+from specrace.rules.rule import Candidates
+from specrace.sampling.draw import Draw
+from specrace.trees.tree import TokenTree
+
+# How far a lead in the draft's race predicts the target's winner.
+_SHARPNESS_GREEDY, _SHARPNESS_SAMPLED = 1.2, 1.0
+
+
+class Race:
+    keeps_text = True
+
+    def candidates(self, draft: Logits, row: int, draw: Draw, node: int, count: int, *, scored: bool) -> Candidates:
+        sharpness = _SHARPNESS_GREEDY if draw.sampling.greedy else _SHARPNESS_SAMPLED
+        return Candidates(*draft.finishers(row, draw, count, sharpness if scored else 0))
+
+    def verify(self, tree: TokenTree, target: Logits, draw: Draw) -> Iterator[tuple[int, int]]:
+        node: int | None = 0
+        while node is not None:
+            winner = target.race(node, draw)
+            yield node, winner
+            node, draw = tree.children[node].get(winner), draw.after([winner])

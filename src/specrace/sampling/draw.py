@@ -1,0 +1,56 @@
+"""All that decides a token besides the logits. It is plain data, so a back end can apply it wherever they lie."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from specrace.sampling.noise import Noise
+from specrace.sampling.params import SamplingParams
+
+
+class Sampling:
+    """One request's settings. `params` must have been through `with_defaults`."""
+
+    def __init__(self, params: SamplingParams, prompt: Sequence[int]) -> None:
+        assert params.temperature is not None and params.seed is not None
+        self.greedy = params.temperature == 0
+        # The limits keep 0 * infinity out of the kernels.
+        self.scale = 1.0 if self.greedy else min(max(1 / params.temperature, 1e-30), 1e30)
+        self.top_k = params.top_k or 0
+        self.top_p = params.top_p or 1.0
+        self.min_p = params.min_p or 0.0
+        self.repetition_penalty = params.repetition_penalty or 1.0
+        self.presence_penalty = params.presence_penalty
+        self.frequency_penalty = params.frequency_penalty
+        bias = params.logit_bias or {}
+        self.biased_tokens = np.array(list(bias), np.intp)
+        self.biases = np.array(list(bias.values()), np.float32)
+        self.prompt_tokens = np.unique(np.array(prompt, np.intp))
+        self.num_prompt_tokens = len(prompt)
+        self.noise = Noise.for_request(params.seed, prompt)
+
+        self.penalizes = self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+        self.truncates = not self.greedy and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
+
+    def draw(self, output: Sequence[int]) -> "Draw":
+        """The first draw of a round: of the token that follows the prompt and `output`."""
+        return Draw(self, self.noise, output, ())
+
+
+class Draw(NamedTuple):
+    sampling: Sampling
+    noise: Noise
+    output: Sequence[int]  # before this round
+    path: tuple[int, ...]  # the tokens since, accepted or guessed
+
+    @property
+    def round_position(self) -> int:
+        return self.sampling.num_prompt_tokens + len(self.output)
+
+    @property
+    def position(self) -> int:
+        return self.round_position + len(self.path)
+
+    def after(self, tokens: Sequence[int]) -> "Draw":
+        return Draw(self.sampling, self.noise, self.output, (*self.path, *tokens))

@@ -1,0 +1,99 @@
+"""Sampling from logits that lie in main memory.
+
+NumPy does only additions, multiplications and divisions here, which round alike on every machine. Anything with an
+exponential, a logarithm or a ranking goes to our own kernels.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specrace import _native
+from specrace.errors import NonFiniteLogitsError
+from specrace.sampling.draw import Draw
+
+Row = NDArray[np.float32]
+_NO_NOISE = np.empty(0, np.float32)
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def _needs_finite_logits(method: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    @functools.wraps(method)
+    def checked(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        try:
+            return method(*args, **kwargs)
+        except _native.NonFiniteLogits:
+            raise NonFiniteLogitsError from None
+
+    return checked
+
+
+class HostLogits:
+    """The `Logits` of the back-end contract, over an array of shape [row, token]."""
+
+    def __init__(self, rows: NDArray[np.float32], kernels: _native.Sampler) -> None:
+        self._rows = rows
+        self._kernels = kernels
+
+    def row(self, row: int) -> Row:
+        logits: Row = self._rows[row]
+        return logits
+
+    def race(self, row: int, draw: Draw) -> int:
+        return self.finishers(row, draw, 1)[0][0]
+
+    @_needs_finite_logits
+    def finishers(self, row: int, draw: Draw, count: int, sharpness: float = 0.0) -> tuple[list[int], list[float]]:
+        logits = self._processed(row, draw)
+        noise = _NO_NOISE if draw.sampling.greedy else draw.noise.gumbel(draw.position, len(logits), self._kernels)
+        return self._kernels.race(logits, noise, draw.sampling.scale, count, sharpness)
+
+    @_needs_finite_logits
+    def probabilities(self, row: int, draw: Draw) -> Row:
+        result = np.zeros(self._rows.shape[1], np.float32)
+        if draw.sampling.greedy:
+            result[self.race(row, draw)] = 1
+        else:
+            self._kernels.softmax(self._processed(row, draw), draw.sampling.scale, result)
+        return result
+
+    @_needs_finite_logits
+    def logprobs(self, row: int, token: int, num_top: int) -> list[tuple[int, float]]:
+        logits = self.row(row)
+        top = self._kernels.race(logits, _NO_NOISE, 1.0, min(num_top, len(logits)), 0.0)[0] if num_top else []
+        total = self._kernels.log_sum_exp(logits)
+        return [(each, float(logits[each]) - total) for each in [token, *top]]
+
+    def _processed(self, row: int, draw: Draw) -> Row:
+        sampling, logits = draw.sampling, self.row(row)
+        if sampling.penalizes or len(sampling.biases):
+            logits = _adjusted(logits, draw)
+        elif sampling.truncates:
+            logits = logits.copy()
+        if sampling.truncates:
+            top_k = min(sampling.top_k, len(logits))
+            self._kernels.truncate(logits, sampling.scale, top_k, sampling.top_p, sampling.min_p)
+        return logits
+
+
+@np.errstate(all="ignore")  # what is not finite gets its error from the kernels
+def _adjusted(logits: Row, draw: Draw) -> Row:
+    """A copy with the bias and the penalties. Tokens that a narrower draft model lacks are passed over."""
+    sampling, logits = draw.sampling, logits.copy()
+    known = sampling.biased_tokens < len(logits)
+    logits[sampling.biased_tokens[known]] += sampling.biases[known]
+    if not sampling.penalizes:
+        return logits
+
+    output = np.array([*draw.output, *draw.path], np.intp)
+    written, counts = np.unique(output[output < len(logits)], return_counts=True)
+    if sampling.repetition_penalty != 1:
+        seen = np.concatenate([sampling.prompt_tokens[sampling.prompt_tokens < len(logits)], written])
+        values, penalty = logits[seen], np.float32(sampling.repetition_penalty)
+        logits[seen] = np.where(values > 0, values / penalty, values * penalty)
+    logits[written] -= (sampling.presence_penalty + sampling.frequency_penalty * counts).astype(np.float32)
+    return logits

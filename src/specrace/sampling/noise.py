@@ -1,0 +1,49 @@
+"""Randomness as a pure function of (key, position, token).
+
+Nothing is consumed by being looked at. The drafter and the target can therefore read the same noise, in any order and
+any number of times, and no draft, batch or retry can shift what a later token gets.
+"""
+
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specrace import _native
+
+_MAX_KEPT_POSITIONS = 32
+
+
+def _hash(*parts: object) -> int:
+    text = " ".join(map(str, parts))
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+
+
+class Noise:
+    def __init__(self, key: int) -> None:
+        self.key = key
+        self._gumbels: dict[int, NDArray[np.float32]] = {}
+
+    @classmethod
+    def for_request(cls, seed: int, prompt: Sequence[int], choice: int = 0) -> "Noise":
+        """The prompt is part of the key, so that one seed does not steer different prompts the same way."""
+        return cls(_hash(seed, choice, *prompt))
+
+    def stream(self, purpose: str, *indexes: int) -> "Noise":
+        """Noise that is independent of this one and of every other stream."""
+        return Noise(_hash(self.key, purpose, *indexes))
+
+    def uniform(self, purpose: str, *indexes: int) -> float:
+        """A number strictly between 0 and 1."""
+        return ((_hash(self.key, purpose, *indexes) >> 12) + 0.5) / 2**52
+
+    def gumbel(self, position: int, num_tokens: int, kernels: _native.Sampler) -> NDArray[np.float32]:
+        """Minus the log of each token's exponential, for at least `num_tokens` tokens. Do not write to it."""
+        noise = self._gumbels.get(position)
+        if noise is None or len(noise) < num_tokens:
+            noise = self._gumbels[position] = np.empty(num_tokens, np.float32)
+            kernels.gumbel(self.key, position, noise)
+            if len(self._gumbels) > _MAX_KEPT_POSITIONS:
+                del self._gumbels[next(iter(self._gumbels))]
+        return noise

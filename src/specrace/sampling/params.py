@@ -1,0 +1,101 @@
+"""How one request samples and when it stops."""
+
+import dataclasses
+import math
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from specrace.checks import real_number, refusal, whole_number
+from specrace.errors import SpecraceError
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """Logits pass through bias, penalties, temperature, top-k, top-p and min-p, in that order.
+
+    The first five fields follow the model's generation_config.json when left at None, and are otherwise off.
+    """
+
+    temperature: float | None = None  # 0 is greedy
+    top_k: int | None = None  # 0 is off
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None  # for tokens in the prompt or the output; 1 is off
+    presence_penalty: float = 0.0  # taken from the logit of each token in the output
+    frequency_penalty: float = 0.0  # the same, once per occurrence
+    logit_bias: Mapping[int, float] | None = None  # by token id; -inf bans a token
+    seed: int | None = None  # None draws one, which the result reports
+    max_tokens: int | None = None  # None runs to the end of the text or of the context
+    stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = None  # report each token's log-probability, with this many of the likeliest tokens
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            checked = field.default if value is None else _CHECKS[field.name](field.name, value)
+            object.__setattr__(self, field.name, checked)
+
+
+def _bias(name: str, value: object) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        raise refusal(name, value, "a mapping from token ids to numbers")
+    return {
+        whole_number(f"a token id in {name}", token, 0): (
+            -math.inf if bias == -math.inf else real_number(f"{name}[{token}]", bias, -1e6, 1e6)
+        )
+        for token, bias in value.items()
+    }
+
+
+def _stop_strings(name: str, value: object) -> tuple[str, ...]:
+    stops = [value] if isinstance(value, str) else value
+    if not isinstance(stops, Sequence) or not all(isinstance(stop, str) and stop for stop in stops):
+        raise refusal(name, value, "a list of strings, none of them empty")
+    return tuple(stops)
+
+
+def _token_ids(name: str, value: object) -> tuple[int, ...]:
+    if not isinstance(value, list | tuple | set | frozenset | range):
+        raise refusal(name, value, "a list of token ids")
+    return tuple(whole_number(f"an id in {name}", token, 0) for token in value)
+
+
+def _flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise refusal(name, value, "True or False")
+    return value
+
+
+_CHECKS: dict[str, Callable[[str, object], object]] = {
+    "temperature": partial(real_number, least=0),
+    "top_k": partial(whole_number, least=0),
+    "top_p": partial(real_number, least=0, most=1, above=True),
+    "min_p": partial(real_number, least=0, most=1),
+    "repetition_penalty": partial(real_number, least=0.001, most=1000),
+    "presence_penalty": partial(real_number, least=-1000, most=1000),
+    "frequency_penalty": partial(real_number, least=-1000, most=1000),
+    "logit_bias": _bias,
+    "seed": partial(whole_number, least=-(2**63), most=2**64 - 1),
+    "max_tokens": partial(whole_number, least=1),
+    "stop": _stop_strings,
+    "stop_token_ids": _token_ids,
+    "ignore_eos": _flag,
+    "logprobs": partial(whole_number, least=0),
+}
+_OFF: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+def with_defaults(params: SamplingParams, generation_config: Mapping[str, Any]) -> SamplingParams:
+    """A copy in which the seed and the five fields that a model may set are no longer None."""
+    suggested = {name: generation_config[name] for name in _OFF if generation_config.get(name) is not None}
+    if generation_config.get("do_sample") is False:
+        suggested["temperature"] = 0.0
+    defaults: dict[str, Any] = _OFF | suggested | {"seed": secrets.randbits(32)}
+    try:
+        return dataclasses.replace(params, **{k: v for k, v in defaults.items() if getattr(params, k) is None})
+    except SpecraceError as error:
+        raise SpecraceError(f"in the model's generation_config.json, {error}. Pass a value of your own") from None

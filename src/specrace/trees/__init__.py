@@ -1,0 +1,1 @@
+"""Draft trees and the ways to grow them. This package sees only integers and probabilities."""

@@ -1,0 +1,56 @@
+"""A tree of guesses about how a text goes on."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class TokenTree:
+    """Node 0 is the root: the text's last token. Every other node is a guess, and comes after its parent."""
+
+    def __init__(self, root_token: int) -> None:
+        self.tokens = [root_token]
+        self.parents = [0]  # the root is its own
+        self.depths = [0]
+        self.children: list[dict[int, int]] = [{}]  # nodes by token, in the order in which they were added
+        # What a node's children were sampled from, in order and without replacement. Only rejection rules read it,
+        # and they take children without a distribution to be fixed guesses.
+        self.distributions: dict[int, NDArray[np.float32]] = {}
+
+    def __len__(self) -> int:
+        """The number of nodes with the root, which is the number of rows that it takes to verify them."""
+        return len(self.tokens)
+
+    def add(self, parent: int, token: int) -> int:
+        """The child of `parent` that guesses `token`. It is added unless it is there already."""
+        node = self.children[parent].setdefault(token, len(self.tokens))
+        if node == len(self.tokens):
+            self.tokens.append(token)
+            self.parents.append(parent)
+            self.depths.append(self.depths[parent] + 1)
+            self.children.append({})
+        return node
+
+    def add_chain(self, tokens: Iterable[int], parent: int = 0) -> int:
+        """Add tokens that follow one another, and return the last node."""
+        for token in tokens:
+            parent = self.add(parent, token)
+        return parent
+
+    def path(self, node: int) -> list[int]:
+        """The guesses that lead from the root to `node`."""
+        tokens = []
+        while node:
+            tokens.append(self.tokens[node])
+            node = self.parents[node]
+        return tokens[::-1]
+
+    def subtree(self, nodes: Iterable[int]) -> "TokenTree":
+        """The root and these ascending nodes, less any that has lost an ancestor."""
+        tree, renumbered = TokenTree(self.tokens[0]), {0: 0}
+        for node in nodes:
+            if self.parents[node] in renumbered:
+                renumbered[node] = tree.add(renumbered[self.parents[node]], int(self.tokens[node]))
+        tree.distributions = {renumbered[node]: each for node, each in self.distributions.items() if node in renumbered}
+        return tree
