@@ -1,0 +1,36 @@
+import dataclasses
+
+import pytest
+from support.engines import load
+from support.tables import TableBackend
+from support.tiny import write_model
+
+
+@pytest.fixture(scope="session")
+def folders(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    return {
+        "target": write_model(root / "target"),
+        "good": write_model(root / "good", blur=0.08),
+        "bad": write_model(root / "bad", seed=9, hidden_size=32, num_hidden_layers=1),
+    }
+
+
+@pytest.fixture(scope="session")
+def target(folders):
+    return load(folders["target"])
+
+
+@pytest.fixture(scope="session")
+def good(folders):
+    return load(folders["good"], "q8")
+
+
+@pytest.fixture(scope="session")
+def table_model(target):
+    """Makes a model from a function that gives logits. It has the tiny tokenizer and no EOS."""
+
+    def make(logits_after, **options):
+        return dataclasses.replace(target, backend=TableBackend(logits_after, **options), eos_token_ids=frozenset())
+
+    return make
