@@ -1,0 +1,47 @@
+import io
+
+import pytest
+
+from specrace import SpecraceError
+from specrace.user_files import decode_text, read_lines, read_text
+
+ENCODINGS = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
+TEXT = "Ċafé 你好 🙂\n\nthe last line\n"  # in UTF-16, Ċ has a newline byte
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_marked_encodings_and_line_ends(encoding, line_end):
+    data = ("\ufeff" + TEXT.replace("\n", line_end)).encode(encoding)
+    assert decode_text(data, "here") == TEXT
+    assert list(read_lines(io.BytesIO(data), "here")) == TEXT.splitlines()
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS[:3])
+@pytest.mark.parametrize("text", [TEXT, "", "a", "Привет, мир", "\n\nhi", "\t\n", "\x1b[31m log\f"])
+def test_unmarked_encodings(encoding, text):
+    assert decode_text(text.encode(encoding), "here") == text
+
+
+@pytest.mark.parametrize(
+    ("data", "line"),
+    [
+        ("one\r\ntwo\rcafé\n".encode("cp1252"), 3),
+        (b"\x89PNG\r\n\x1a\n\0\0", 1),
+        (b"one\ntwo\0", 2),
+        (bytes(100), 1),
+        ("one\ntwo".encode("utf-16")[:-1], 2),
+        ("one".encode("utf-32-le"), 1),
+    ],
+)
+def test_what_is_not_text_is_refused_by_line(data, line):
+    with pytest.raises(SpecraceError, match=f"line {line} of here .* save it as UTF-8"):
+        decode_text(data, "here")
+    with pytest.raises(SpecraceError, match=f"line {line} of here"):
+        list(read_lines(io.BytesIO(data), "here"))
+
+
+@pytest.mark.parametrize("name", ["missing.txt", "."])
+def test_what_cannot_be_read_is_named(tmp_path, name):
+    with pytest.raises(SpecraceError, match=f"cannot read {tmp_path}"):
+        read_text(tmp_path / name)
