@@ -1,0 +1,35 @@
+"""The options that choose the models and how they run: Engine's arguments, under the same names."""
+
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from specrace.cli import interrupts
+from specrace.cli.option_groups import naming_flags
+
+if TYPE_CHECKING:
+    from specrace.engine import Engine
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+_option = partial(typer.Option, rich_help_panel="Engine", metavar="NAME")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    model: Annotated[str, _option(help="The target: a hub id or a folder.")] = DEFAULT_MODEL
+    draft: Annotated[str, _option(help="auto (the target's small sibling), none, a hub id or a folder.")] = "auto"
+    rule: Annotated[str, _option(help="How guesses are checked: race or rejection.")] = "race"
+    tree: Annotated[str, _option(help="The guesses of a round: auto, chain:K, batch:K or dynamic:K.")] = "auto"
+    weights: Annotated[str, _option(help="The target's weights: stored, q8 or q4.")] = "stored"
+    draft_weights: Annotated[str, _option(help="The draft's weights: stored, q8 or q4.")] = "q8"
+    backend: Annotated[str, _option(help="What runs the models: auto or native.")] = "auto"
+    threads: Annotated[int | None, _option(metavar="N", help="Unset, one for each usable core.")] = None
+
+    def load(self) -> "Engine":
+        with interrupts.exiting_at_once():
+            from specrace.cli.progress import load_progress
+            from specrace.engine import Engine
+        with naming_flags(self), load_progress() as progress:
+            return Engine(**asdict(self), progress=progress)

@@ -1,0 +1,47 @@
+"""`specrace generate`: one prompt, one reply."""
+
+from typing import Annotated
+
+import typer
+
+from specrace.cli import notices, output
+from specrace.cli.engine_options import EngineOptions
+from specrace.cli.option_groups import switch
+from specrace.cli.prompt import read_prompt
+from specrace.cli.sampling_options import SamplingOptions
+from specrace.cli.template_options import TemplateOptions
+from specrace.errors import SpecraceError
+
+
+def generate(
+    prompt: Annotated[str | None, typer.Argument(help="The prompt. Without it, or with -, stdin is read.")] = None,
+    *,
+    prompt_file: Annotated[str | None, typer.Option(metavar="FILE", help="Read the prompt from a text file.")] = None,
+    raw: Annotated[bool, switch("--raw", "Continue the text as it is, with no chat template.")] = False,
+    as_json: Annotated[bool, switch("--json", "Print one JSON object instead of the text.")] = False,
+    show_drafts: output.ShowDrafts = False,
+    template: TemplateOptions,
+    engine_options: EngineOptions,
+    sampling: SamplingOptions,
+) -> None:
+    """Answer one prompt."""
+    if raw and template.flags_given:
+        raise SpecraceError(f"{template.flags_given[0]} needs the chat template, which --raw skips; drop one of them")
+    if show_drafts and as_json:
+        raise SpecraceError("--show-drafts colours the text, which --json replaces; drop one of them")
+    if sampling.logprobs is not None and not as_json:
+        raise SpecraceError("--logprobs shows only in the JSON; add --json")
+    params, variables, opening = sampling.params(), template.variables(), template.opening_messages()
+    text = read_prompt(prompt, prompt_file, raw=raw)
+
+    engine = engine_options.load()
+    if not raw:
+        template.check_against(engine)
+    request = text if raw else [*opening, {"role": "user", "content": text}]
+    if as_json:
+        completion = engine.generate(request, params, chat_template_kwargs=variables)
+        output.write_json(completion)
+    else:
+        reply = output.Reply(show_drafts=show_drafts)
+        completion = reply.print(engine.stream(request, params, chat_template_kwargs=variables))
+    notices.closing_line(completion)

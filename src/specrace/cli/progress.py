@@ -1,0 +1,54 @@
+"""Load progress on stderr: a bar on a terminal, and otherwise one line for each model."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+from specrace.cli import notices
+from specrace.cli.streams import harmless
+
+
+@contextmanager
+def load_progress() -> Iterator[Callable[[str, float], None]]:
+    """Gives the callback that Engine takes as `progress`."""
+    console = Console(stderr=True)
+    display = _Bar(console) if sys.stderr.isatty() and console.is_interactive else _Lines()
+    try:
+        yield display.update
+    finally:
+        display.close()
+
+
+class _Lines:
+    def __init__(self) -> None:
+        self._name: str | None = None
+
+    def update(self, name: str, share: float) -> None:
+        if name != self._name:
+            self._name = name
+            notices.say(f"Loading {name}")
+
+    def close(self) -> None:
+        pass
+
+
+class _Bar:
+    """It is up only while a model loads, since a download may come next, and draws bars of its own."""
+
+    def __init__(self, console: Console) -> None:
+        columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+        self._progress = Progress(*columns, console=console, transient=True, redirect_stdout=False)
+        self._task = self._progress.add_task("", total=1)
+
+    def update(self, name: str, share: float) -> None:
+        self._progress.update(self._task, description=f"Loading {harmless(name)}", completed=share)
+        if share < 1:
+            self._progress.start()
+        else:
+            self.close()
+
+    def close(self) -> None:
+        self._progress.stop()

@@ -1,0 +1,66 @@
+"""A flag for each field of SamplingParams. An unset flag is None, which leaves the choice to the model."""
+
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Annotated, Any
+
+import typer
+
+from specrace.cli.option_groups import naming_flags, switch
+from specrace.cli.prompt import typed_text
+from specrace.errors import SpecraceError
+from specrace.sampling.params import SamplingParams
+
+_PANEL = "Sampling (unset options follow the model's generation config)"
+_option = partial(typer.Option, rich_help_panel=_PANEL)
+_real = partial(_option, metavar="X")
+_whole = partial(_option, metavar="N")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingOptions:
+    temperature: Annotated[float | None, _real(help="0 is greedy.")] = None
+    top_k: Annotated[int | None, _whole(help="Keep the N likeliest tokens; 0 is off.")] = None
+    top_p: Annotated[float | None, _real(help="Keep the likeliest tokens, up to a total probability of X.")] = None
+    min_p: Annotated[float | None, _real(help="Keep tokens at least X times as likely as the best.")] = None
+    seed: Annotated[int | None, _whole(help="Unset, one is drawn and reported.")] = None
+    max_tokens: Annotated[int | None, _whole(help="Unset, run to the end of the text or of the context.")] = None
+    stop: Annotated[list[str] | None, _option(metavar="TEXT", help="End before this text. Repeatable.")] = None
+    stop_token_ids: Annotated[list[str] | None, _option(metavar="ID,...", help="End at any of these tokens.")] = None
+    ignore_eos: Annotated[bool, switch("--ignore-eos", "Go on past the end of the text.", rich_help_panel=_PANEL)] = (
+        False
+    )
+    repetition_penalty: Annotated[float | None, _real(help="Above 1, discourage the tokens seen so far.")] = None
+    presence_penalty: Annotated[float | None, _real(help="Lower the logit of each token in the reply by X.")] = None
+    frequency_penalty: Annotated[float | None, _real(help="The same, once for each occurrence.")] = None
+    logit_bias: Annotated[list[str] | None, _option(metavar="ID=X,...", help="Add X to a logit; -inf bans.")] = None
+    logprobs: Annotated[int | None, _whole(help="Put log-probabilities in the JSON, with N alternatives.")] = None
+
+    def params(self) -> SamplingParams:
+        parsed: dict[str, Any] = {
+            "stop": [typed_text(stop, "--stop") for stop in self.stop or []],
+            "stop_token_ids": [_token_id(item) for item in _items(self.stop_token_ids)],
+            "logit_bias": dict(_bias(item) for item in _items(self.logit_bias)) or None,
+        }
+        with naming_flags(self):
+            return SamplingParams(**asdict(self) | parsed)
+
+
+def _items(values: list[str] | None) -> list[str]:
+    """A list may be written with commas, by repeating the flag, or both."""
+    return [item for value in values or [] for item in value.split(",")]
+
+
+def _token_id(item: str) -> int:
+    try:
+        return int(item)
+    except ValueError:
+        raise SpecraceError(f"--stop-token-ids has {item!r}; write whole numbers, such as 2,198") from None
+
+
+def _bias(item: str) -> tuple[int, float]:
+    token, _, bias = item.partition("=")
+    try:
+        return int(token), float(bias)
+    except ValueError:
+        raise SpecraceError(f"--logit-bias has {item!r}; write token id=bias, such as 198=2.5,42=-inf") from None
