@@ -1,6 +1,7 @@
 import re
 import signal
 import subprocess
+from contextlib import suppress
 
 from specrace.cli import output
 
@@ -60,6 +61,18 @@ def test_a_pipe_gets_each_reply_before_it_sends_the_next_line(spawn):
     process.stdin.flush()
     assert process.stdout.readline() == b"dd\n"
     assert process.communicate(b"two\n", timeout=60)[0] == b"dd\n"
+
+
+def test_ctrl_c_at_the_prompt_exits(spawn, terminal):
+    process = spawn("chat", **terminal.streams)
+    terminal.read_through(b"> ")
+    terminal.type(b"half a line")
+    terminal.read_through(b"half a line")
+    for _ in range(60):  # readline misses a signal that comes while it handles a key
+        process.send_signal(signal.SIGINT)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(1)
+    assert process.returncode == 130
 
 
 def test_on_a_terminal_ctrl_c_stops_a_reply_and_ctrl_d_the_chat(spawn, terminal):

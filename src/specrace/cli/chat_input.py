@@ -20,11 +20,13 @@ def _typed_lines() -> Iterator[str]:
         import readline  # importing it is what gives input() editing and history
 
         readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines make one message
-    try:
+    with suppress(EOFError):
         while True:
-            yield _ask()
-    except EOFError:
-        notices.say("")
+            try:
+                yield _ask()
+            except (EOFError, KeyboardInterrupt):
+                notices.say("")  # so that the shell's prompt starts on a line of its own
+                raise
 
 
 def _ask() -> str:

@@ -18,7 +18,7 @@ def read_prompt(argument: str | None, file: str | None, *, raw: bool) -> str:
         raise SpecraceError(f"there is no prompt; {_HOW_TO_GIVE_ONE}")
 
     if argument in (None, "-") and file in (None, "-", "/dev/stdin"):
-        source, text = STDIN, decode_text(sys.stdin.buffer.read(), STDIN)
+        source, text = STDIN, _read_stdin()
     elif _input_is_waiting():
         raise SpecraceError(f"there is both a prompt and text on {STDIN}; drop one, or add </dev/null to ignore that")
     elif file is not None:
@@ -40,6 +40,13 @@ def typed_text(text: str, where: str) -> str:
     except UnicodeEncodeError:
         return decode_text(os.fsencode(text), where)
     return text
+
+
+def _read_stdin() -> str:
+    try:
+        return decode_text(sys.stdin.buffer.read(), STDIN)
+    except OSError as error:  # as under nohup
+        raise SpecraceError(f"cannot read a prompt from {STDIN} ({error.strerror}); {_HOW_TO_GIVE_ONE}") from None
 
 
 def _input_is_waiting() -> bool:
