@@ -10,6 +10,10 @@ namespace specrace {
 
 constexpr float kRemoved = -INFINITY;
 
+static void require_scale(float scale) {
+  require(scale > 0 && std::isnormal(scale), "scale must be positive and finite");
+}
+
 static auto ranking(Sampler::Row values) {
   return [values](int a, int b) { return values[a] > values[b] || (values[a] == values[b] && a < b); };
 }
@@ -87,7 +91,8 @@ void Sampler::keep_nucleus(std::span<float> logits, float peak, float scale, dou
 }
 
 void Sampler::truncate(std::span<float> logits, float scale, int top_k, double top_p, float min_p) const {
-  require(scale > 0 && top_k >= 0 && top_p > 0 && min_p >= 0 && min_p <= 1, "truncation settings are out of range");
+  require_scale(scale);
+  require(top_k >= 0 && top_p > 0 && min_p >= 0 && min_p <= 1, "truncation settings are out of range");
   const FlushDenormals flush;
   const float peak = finite_peak(logits);
   if (top_k > 0 && size_t(top_k) < logits.size()) cut_after(logits, top(logits, top_k).back());
@@ -99,6 +104,7 @@ void Sampler::truncate(std::span<float> logits, float scale, int top_k, double t
 }
 
 Candidates Sampler::race(Row logits, Row noise, float scale, int count, float sharpness) const {
+  require_scale(scale);
   require(noise.empty() || noise.size() >= logits.size(), "each token needs its noise");
   const FlushDenormals flush;
   const int size = int(logits.size());
@@ -122,6 +128,7 @@ Candidates Sampler::race(Row logits, Row noise, float scale, int count, float sh
 }
 
 void Sampler::softmax(Row logits, float scale, std::span<float> result) const {
+  require_scale(scale);
   require(result.size() == logits.size(), "the result has the wrong size");
   const FlushDenormals flush;
   const double total = kernels_.sum_exp(logits.data(), int(logits.size()), finite_peak(logits), scale, result.data());

@@ -18,6 +18,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
 }
+_FLAGS = "attention_bias", "mlp_bias", "tie_word_embeddings", "use_sliding_window"
 _QKV = frozenset({"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"})
 
 
@@ -79,6 +80,9 @@ def _read(family: str, config: Mapping[str, Any]) -> Architecture:
     def size(key: str, default: int | None = None, most: int = _MAX_SIZE) -> int:
         return whole_number(key, default if config.get(key) is None else config[key], 1, most)
 
+    for key in _FLAGS:
+        if config.get(key) not in (None, False, True):
+            raise refusal(key, config[key], "true or false")
     one_of("hidden_act", config.get("hidden_act", "silu"), ["silu", "swish"])
     width, num_heads = size("hidden_size"), size("num_attention_heads", most=4096)
     num_kv_heads, head_dim = size("num_key_value_heads", num_heads), size("head_dim", width // num_heads, 512)

@@ -25,7 +25,7 @@ def read_rotary(config: Mapping[str, Any], head_dim: int) -> Rotary:
     settings = {"original_max_position_embeddings": config["max_position_embeddings"], **config, **scaling}
 
     def number(key: str, default: float | None = None) -> float:
-        return real_number(key, default if settings.get(key) is None else settings[key], 0, above=True)
+        return real_number(key, default if settings.get(key) is None else settings[key], 1e-12, 1e12)
 
     if number("partial_rotary_factor", 1) != 1:
         raise refusal("partial_rotary_factor", settings["partial_rotary_factor"], "1")
