@@ -60,7 +60,15 @@ void ThreadPool::run(int num_items, const void* task, Call call) {
   if (num_asleep_ > 0) wake();
   take_items(0);
   ++job_;
-  for (unsigned spins = 1; num_joined_ > 0; ++spins) spins % kSpinsPerYield ? relax() : std::this_thread::yield();
+  for (unsigned spins = 1; num_joined_ > 0; ++spins) {
+    if (spins % kSpinsPerYield) {
+      relax();
+    } else if (getpid() == owner_) {
+      std::this_thread::yield();
+    } else {
+      num_joined_ = 0;  // a late worker had joined at the instant of a fork, and in this child it will never leave
+    }
+  }
 }
 
 void ThreadPool::take_items(int thread) {
