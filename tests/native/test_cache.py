@@ -1,0 +1,126 @@
+"""Whatever was done to a cache, it acts like a fresh one that has read the same path."""
+
+import random
+
+import numpy as np
+import pytest
+from support.native import (
+    FORMATS,
+    ISAS,
+    assert_same_bits,
+    feed,
+    score,
+    score_text,
+    score_together,
+    some_tokens,
+    tiny_backend,
+)
+
+SLIDING = {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
+PAGE = 32
+
+
+class Tracked:
+    """A cache, and the text that leads to each of its slots."""
+
+    def __init__(self, cache, texts=()):
+        self.cache, self.texts = cache, list(texts)
+
+    def grow(self, rng):
+        tokens, parents, reach = [], [], rng.choice([1, 1, 3, 50])
+        for _ in range(rng.choice([1, 2, 7, 20, 35])):
+            size = len(self.texts)
+            tokens.append(rng.randrange(64))
+            parents.append(rng.randrange(max(0, size - reach), size) if size else -1)
+            self.texts.append([*(self.texts[parents[-1]] if size else []), tokens[-1]])
+        return feed(self.cache, tokens, parents, sorted({rng.randrange(len(tokens)), len(tokens) - 1}))
+
+    def keep(self, slot):
+        self.cache.keep(slot)
+        self.texts = [self.texts[slot][: end + 1] for end in range(len(self.texts[slot]))]
+
+    def trim(self, num_slots):
+        self.cache.trim(num_slots)
+        del self.texts[num_slots:]
+
+
+@pytest.mark.parametrize("format", ["f32", "bf16"])  # the cache has 32 bits for the one and 16 for all others
+@pytest.mark.parametrize("seed", range(10))
+def test_random_extends_keeps_trims_and_forks_equal_a_fresh_cache(tmp_path, format, seed):
+    backend, rng = tiny_backend(tmp_path, format, head_dim=40, **SLIDING), random.Random(seed)
+    live = [Tracked(backend.new_cache())]
+    for _ in range(40):
+        growing = rng.sample(live, rng.randint(1, min(2, len(live))))
+        feeds = [each.grow(rng) for each in growing]
+        for each, fed, rows in zip(growing, feeds, score_together(backend, feeds), strict=True):
+            for index, row in zip(fed.wanted, rows, strict=True):
+                assert_same_bits(row, score_text(backend, each.texts[index - len(fed.tokens)])[-1])
+
+        for _ in range(rng.randrange(3)):
+            each, action = rng.choice(live), rng.choice(["keep", "keep", "trim", "fork"])
+            size = len(each.texts)
+            if action == "keep" and size:
+                each.keep(rng.randrange(max(0, size - 20), size))
+            elif action == "trim":
+                each.trim(rng.choice([rng.randint(0, size), size // PAGE * PAGE, size]))
+            elif action == "fork":
+                live = [*live[-2:], Tracked(each.cache.fork(), each.texts)]
+        assert [len(each.cache) for each in live] == [len(each.texts) for each in live]
+
+
+@pytest.mark.parametrize("length", [5, PAGE - 1, PAGE, PAGE + 1])
+def test_forks_keep_different_branches_and_outlive_their_origin(tmp_path, length):
+    backend, text = tiny_backend(tmp_path), some_tokens(length)
+    origin = backend.new_cache()
+    score(backend, origin, text)
+    score(backend, origin, [1, 2, 3], [length - 1] * 3)
+    forks = {token: origin.fork() for token in [3, 2, 1]}
+    for token, fork in forks.items():
+        fork.keep(length + token - 1)
+    origin.trim(2)
+    score(backend, origin, [9] * 40)
+    del origin
+    for token, fork in forks.items():
+        assert_same_bits(score(backend, fork, [4])[0], score_text(backend, [*text, token, 4])[-1])
+
+
+@pytest.mark.parametrize(("format", "element_bytes"), [("f32", 4), ("bf16", 2)])
+def test_memory_grows_a_page_at_a_time_and_shrinks_again(tmp_path, format, element_bytes):
+    backend = tiny_backend(tmp_path, format, head_dim=32, max_position_embeddings=10**6)
+    page_bytes = PAGE * element_bytes * 32 * 2 * 2 * 2  # keys and values of two heads in two layers
+    cache = backend.new_cache()
+    assert cache.num_bytes == 0
+    for count, num_pages in [(1, 1), (PAGE - 1, 1), (1, 2), (8 * PAGE, 10)]:
+        score(backend, cache, [1] * count, wanted=[])
+        assert cache.num_bytes == num_pages * page_bytes
+    cache.keep(4 * PAGE - 1)
+    assert cache.num_bytes <= 5 * page_bytes  # one may be spare
+    cache.trim(1)
+    assert cache.num_bytes <= 2 * page_bytes
+    cache.trim(0)
+    assert cache.num_bytes == 0
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("isa", ISAS)
+def test_a_nan_in_a_rejected_branch_harms_no_other_row(tmp_path, isa, format):
+    poison, text = 63, some_tokens(70, vocab_size=63)
+
+    def edit(tensors):
+        tensors["model.embed_tokens.weight"][poison, 0] = np.nan
+
+    backend = tiny_backend(tmp_path, format, isa, edit=edit, **SLIDING)
+    expected, cache = score_text(backend, text), backend.new_cache()
+    score(backend, cache, text[:30])
+    feeds = [
+        feed(cache, [poison, text[30], 5, text[31], poison], [29, 29, 30, 31, 33]),
+        feed(backend.new_cache(), text),
+    ]
+    tree, neighbour = score_together(backend, feeds)
+    assert np.isnan(tree[[0, 2, 4]]).all()
+    assert_same_bits(tree[[1, 3]], expected[30:32])
+    assert_same_bits(neighbour, expected)
+
+    cache.keep(33)  # the NaNs stay behind in the slots after the path
+    assert_same_bits(score(backend, cache, text[32:33]), expected[32:33])
+    assert_same_bits(score(backend, cache, text[33:]), expected[33:])

@@ -1,0 +1,81 @@
+"""Bits that every machine, compiler and instruction set must reproduce. A change here changes what seeds give.
+
+Built wheels run this file, so it needs only pytest and the core package.
+"""
+
+import hashlib
+
+import numpy as np
+import pytest
+from support.native import FORMATS, ISAS, ODD, forcing, score_text, tiny_backend
+from support.tiny import write_model
+
+from specrace import Engine, SamplingParams, _native
+from specrace.sampling.noise import Noise
+
+KEYS = {  # by seed, prompt and choice
+    (0, (1,), 0): 0x189EDCA580EBA9E6,
+    (0, (1,), 1): 0xA685D48596952C02,
+    (42, (1, 23), 0): 0xA9553C7434E95D05,
+    (42, (12, 3), 0): 0xC3856737AFC94449,
+    (-1, (5, 0, 5), 0): 0x0AC162AF5E8941E2,
+    (2**64 - 1, (5, 0, 5), 0): 0x1456CDBFB8F68A01,
+}
+FIRST_GUMBELS = ["0x1.398722p-1", "0x1.f24744p-1", "0x1.6369cap-1", "-0x1.a495ecp-2"]
+GUMBELS = {  # by key and position
+    (0, 0): "9cbf341676be2b65",
+    (0x0123456789ABCDEF, 77): "17ad68d6bdc3eba9",
+    (2**64 - 1, 2**24): "c894fd892745fa42",
+}
+LOGITS = {
+    "f32": "108e8f34b370a623",
+    "f16": "122a051380e45929",
+    "bf16": "a1fbd8a8f7d7ba2e",
+    "q8": "7eae9ee9a3be4427",
+    "q4": "1b99e498d2dd4610",
+}
+TEXTS = {
+    "race": [42, 22, 45, 5, 29, 16, 18, 63, 40, 31, 5, 5, 28, 4, 16, 50, 37, 42, 56, 37, 23, 11, 20, 34],
+    "rejection": [18, 61, 11, 28, 8, 60, 33, 54, 22, 31, 61, 50, 57, 0, 54, 27, 8, 28, 23, 31, 33, 54, 22, 9],
+}
+SETTINGS = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.01, "repetition_penalty": 1.1}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+
+
+def digest(values):
+    assert np.isfinite(values).all()
+    return hashlib.sha256(values.astype("<f4").tobytes()).hexdigest()[:16]
+
+
+def test_requests_get_the_known_keys():
+    assert {request: Noise.for_request(*request).key for request in KEYS} == KEYS
+
+
+def test_a_key_gives_the_known_streams_and_uniforms():
+    assert Noise(1).stream("draft", 2, 3).key == 0x33CFCE07F0CEB940
+    assert Noise(1).uniform("accept", 2, 3) == 0.2792349644784057
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_a_key_gives_the_known_gumbels(isa):
+    kernels = _native.Sampler(isa)
+    assert Noise(0).gumbel(0, 4, kernels).tolist() == [float.fromhex(each) for each in FIRST_GUMBELS]
+    assert {(key, at): digest(Noise(key).gumbel(at, 151_936, kernels)) for key, at in GUMBELS} == GUMBELS
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("isa", ISAS)
+def test_a_tiny_model_gives_the_known_logits(tmp_path, isa, format):
+    backend = tiny_backend(tmp_path, format, isa, 2, rope_scaling=YARN, **ODD)
+    assert digest(score_text(backend, [index * index % 77 for index in range(80)])) == LOGITS[format]
+
+
+@pytest.mark.parametrize(("rule", "tree"), [("race", "auto"), ("rejection", "chain:4")])
+@pytest.mark.parametrize("isa", ISAS)
+def test_a_seed_gives_the_known_text(tmp_path, isa, rule, tree):
+    params = SamplingParams(**SETTINGS, seed=7, max_tokens=24, ignore_eos=True)
+    with forcing(isa):
+        target, draft = write_model(tmp_path / "target"), write_model(tmp_path / "draft", blur=0.2)
+        done = Engine(target, draft, rule=rule, tree=tree, threads=2).generate("Once upon a time", params)
+    assert 0 < done.stats.accepted_tokens < done.stats.drafted_tokens
+    assert done.token_ids == TEXTS[rule]
