@@ -1,0 +1,54 @@
+"""On a real model, our rounding costs no more than transformers' own."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from support.native import load, score_text
+from support.tiny import SMOL_135M
+
+torch.set_num_threads(1)  # its threads spin, which is slow on a busy machine
+
+CHAT = [
+    {"role": "user", "content": "Why is the sky blue? Then write a Python function that reverses a string."},
+    {
+        "role": "assistant",
+        "content": "Air scatters short waves more than long ones, so blue light reaches us from all over the sky.\n"
+        "```python\ndef reverse(text):\n    return text[::-1]\n```",
+    },
+]
+
+
+@pytest.fixture(scope="module")
+def tokens():
+    return transformers.AutoTokenizer.from_pretrained(SMOL_135M).apply_chat_template(CHAT, return_dict=False)
+
+
+def reference_logits(tokens, dtype):
+    with torch.inference_mode():
+        model = transformers.AutoModelForCausalLM.from_pretrained(SMOL_135M, dtype=dtype)
+        return model(torch.tensor([tokens])).logits[0].float().numpy()
+
+
+@pytest.fixture(scope="module")
+def exact(tokens):
+    return reference_logits(tokens, torch.float32)
+
+
+def errors(logits, exact):
+    """The largest and the root-mean-square error of the logits, and the mean KL divergence in nats."""
+    truth, found = (torch.from_numpy(each).double().log_softmax(-1) for each in (exact, logits))
+    divergence = (truth.exp() * (truth - found)).sum(-1).mean().item()
+    return {"largest": np.abs(logits - exact).max(), "rms": np.sqrt(np.mean((logits - exact) ** 2)), "kl": divergence}
+
+
+def test_our_bf16_logits_are_no_further_from_float32_than_those_of_transformers(tokens, exact):
+    ours = errors(score_text(load(SMOL_135M, threads=2), tokens), exact)
+    theirs = errors(reference_logits(tokens, torch.bfloat16), exact)
+    for measure in ours:
+        assert ours[measure] <= theirs[measure], measure
+
+
+@pytest.mark.parametrize(("weights", "most_nats"), [("q8", 0.01), ("q4", 0.3)])
+def test_quantised_weights_keep_the_distribution_close(tokens, exact, weights, most_nats):
+    assert errors(score_text(load(SMOL_135M, weights, threads=2), tokens), exact)["kl"] < most_nats
