@@ -1,0 +1,214 @@
+// Checks that every kernel set gives the known bits. It needs no Python, so it also runs under an emulator.
+//
+// All inputs come from an integer generator, so they are the same on every machine. If a change is meant to alter
+// the bits, copy the new digests from the output into the tables below.
+#include <algorithm>
+#include <bit>
+#include <cinttypes>
+#include <cmath>
+#include <cstdio>
+#include <tuple>
+
+#include "csrc/cpu.h"
+#include "csrc/decoder.h"
+#include "csrc/sampler.h"
+
+using namespace specrace;
+using enum Format;
+
+namespace {
+
+struct Digest {
+  uint64_t value = 0xcbf29ce484222325;
+
+  void add(uint64_t word) { value = std::rotl((value ^ word) * 0x9e3779b97f4a7c15, 29); }
+  void add(std::span<const float> values) {
+    for (const float each : values) {
+      require(!std::isnan(each), "a result is NaN, so its digest would show nothing");
+      add(std::bit_cast<uint32_t>(each));
+    }
+  }
+};
+
+struct Random {
+  uint64_t state = 1;
+
+  uint32_t next() { return uint32_t((state = state * 6364136223846793005 + 1442695040888963407) >> 32); }
+  int below(int end) { return int(next() % end); }
+
+  // The bits of a number below 2^exponent in size. Those too small to be normal in the format become denormals.
+  uint32_t bits(Format format, int exponent) {
+    const int num_bits = format == f32 ? 32 : 16, fraction_bits = format == f32 ? 23 : format == f16 ? 10 : 7;
+    const uint32_t biased = std::max(0, exponent - 1 - below(4) + (format == f16 ? 15 : 127)), word = next();
+    return (word & 1) << (num_bits - 1) | biased << fraction_bits | word >> (32 - fraction_bits);
+  }
+
+  std::vector<float> floats(int size, int exponent) {
+    std::vector<float> values(size);
+    for (float& value : values) value = std::bit_cast<float>(bits(f32, exponent));
+    return values;
+  }
+};
+
+struct Shape {
+  int vocab_size, width, hidden_width, num_heads, num_kv_heads, head_dim;
+  bool biases, head_norms;
+};
+constexpr Shape kShapes[] = {{77, 70, 490, 6, 2, 6, true, false}, {33, 41, 50, 7, 1, 40, false, true}};
+
+// Powers of two that set the size of a model's numbers.
+struct Sizes {
+  int embedding = 0, gains = 1, weights = -2, final_gains = 1, head = -1;
+};
+
+struct Case {
+  const char* name;
+  Format stored, format;
+  Sizes sizes;
+  uint64_t known;
+};
+constexpr Case kCases[] = {
+    {"f32", f32, f32, {}, 0x39d129d3b4650590},
+    {"f16", f16, f16, {}, 0x18e44a83efb309a8},
+    {"bf16", bf16, bf16, {}, 0x5036f9a3a0faaa2c},
+    {"f32 from f16", f16, f32, {}, 0x97b65079f1623580},
+    {"f32 from bf16", bf16, f32, {}, 0x5a12f391e8813f8d},
+    {"q8 from f32", f32, q8, {}, 0x12a94b8a6096ebae},
+    {"q8 from f16", f16, q8, {}, 0xf1a69d926286b5fd},
+    {"q8 from bf16", bf16, q8, {}, 0xb4698d9c0a6cb209},
+    {"q4 from f32", f32, q4, {}, 0xdf57bc3015d8e89e},
+    {"q4 from f16", f16, q4, {}, 0xb7f132e9d99e9b4a},
+    {"q4 from bf16", bf16, q4, {}, 0x39ebc7179b4de284},
+    {"f32, denormal weights", f32, f32, {.final_gains = 100, .head = -124}, 0x84b82b1cd883011d},
+    {"bf16, denormal weights", bf16, bf16, {.final_gains = 100, .head = -124}, 0xb37feeb8e302f48d},
+    {"f16, denormal weights", f16, f16, {.gains = 11, .weights = -12}, 0x0054ae01eabd8c58},
+    {"q8, denormal scales", f16, q8, {.gains = 11, .weights = -12}, 0x33062e302edcbe81},
+    {"q4, denormal scales", f16, q4, {.gains = 11, .weights = -12}, 0xc108267fdcd1a76b},
+    {"f32, denormal activations", f32, f32, {.final_gains = -123, .head = 100}, 0xec7e31e68106e53a},
+    {"bf16, denormal activations", bf16, bf16, {.final_gains = -123, .head = 100}, 0xb22e277182c0fed9},
+    {"f32, denormal sums", f32, f32, {.final_gains = -60, .head = -62}, 0x51141f8b0f59f9bd},
+    {"bf16, denormal sums", bf16, bf16, {.final_gains = -60, .head = -62}, 0xc4cded1f7f63c4d1},
+    {"bf16, denormal cache", bf16, bf16, {.embedding = -16, .weights = -8}, 0x57001452eef26aae},
+    {"q8, vanishing activations", bf16, q8, {.final_gains = -100}, 0x2268edf4b03dff00},
+};
+constexpr uint64_t kKnownSampler = 0x68ede74b86275bfe;
+
+Model build_model(const Kernels& kernels, const Case& test, const Shape& shape, Random& random) {
+  Arena arena;
+  const auto matrix = [&](int num_outputs, int num_inputs, int exponent, bool biased) {
+    Matrix result(arena, test.format, num_outputs, num_inputs, random.floats(biased ? num_outputs : 0, -2));
+    std::vector<std::byte> bytes;
+    for (int i = 0; i < num_outputs * num_inputs; ++i) {
+      const uint32_t bits = random.bits(test.stored, exponent);
+      for (int shift = 0; shift < (test.stored == f32 ? 32 : 16); shift += 8) bytes.push_back(std::byte(bits >> shift));
+    }
+    result.fill(kernels, 0, {test.stored, bytes.data(), num_outputs, num_inputs});
+    return result;
+  };
+  const Sizes& sizes = test.sizes;
+  const auto linear = [&](int outputs, int inputs) { return matrix(outputs, inputs, sizes.weights, shape.biases); };
+  const auto head_norm = [&] { return random.floats(shape.head_norms ? shape.head_dim : 0, 1); };
+  const int width = shape.width, hidden = shape.hidden_width;
+  const int queries = shape.num_heads * shape.head_dim, keys = shape.num_kv_heads * shape.head_dim;
+
+  // Braces fix the order of evaluation, and so the order of the draws.
+  std::vector<Layer> layers;
+  for (const int window : {1 << 20, 70, 5}) {
+    layers.push_back(Layer{random.floats(width, sizes.gains), linear(queries, width), linear(keys, width),
+                           linear(keys, width), head_norm(), head_norm(), linear(width, queries),
+                           random.floats(width, sizes.gains), linear(hidden, width), linear(hidden, width),
+                           linear(width, hidden), window});
+  }
+  return Model{matrix(shape.vocab_size, width, sizes.embedding, false), std::move(layers),
+               random.floats(width, sizes.final_gains), matrix(shape.vocab_size, width, sizes.head, false),
+               random.floats(shape.head_dim / 2, 0), 1.125f, 0x1p-16f};
+}
+
+// Prompt chunks, then rounds of drafting: a tree grown over two calls beside a fork, of which one path is kept.
+void run_model(Decoder& decoder, int vocab_size, Random& random, Digest& digest) {
+  const auto feed = [&](Cache& cache, int count, int root, int wanted_every) {
+    Feed result{&cache, {}, {}, {}};
+    for (int i = 0, slot = cache.size(); i < count; ++i, ++slot) {
+      result.tokens.push_back(random.below(vocab_size));
+      result.parents.push_back(root < 0 ? slot - 1 : root + random.below(slot - root));
+      if ((i + 1) % wanted_every == 0) result.wanted.push_back(i);
+    }
+    return result;
+  };
+  const auto score = [&](const std::vector<Feed>& feeds) {
+    size_t num_rows = 0;
+    for (const Feed& each : feeds) num_rows += each.wanted.size();
+    const size_t stride = decoder.logits_stride();
+    std::vector<float> logits(num_rows * stride);
+    decoder.score(feeds, logits);
+    for (size_t at = 0; at < logits.size(); at += stride) digest.add({&logits[at], size_t(vocab_size)});
+  };
+
+  Cache cache = decoder.new_cache();
+  score({feed(cache, 1, -1, 1)});
+  score({feed(cache, 2, -1, 3)});
+  score({feed(cache, 118, -1, 9)});
+  Cache fork = cache;
+  fork.trim(60);
+  for (const int count : {12, 5, 7}) {
+    const int root = cache.size() - 1;
+    score({feed(cache, count, root, 1), feed(fork, 3, -1, 1)});
+    score({feed(cache, 4, root, 1)});
+    cache.keep(cache.size() - 1);
+  }
+}
+
+uint64_t digest_models(const Kernels& kernels, const Case& test, const std::shared_ptr<ThreadPool>& pool) {
+  Random random;
+  Digest digest;
+  for (const Shape& shape : kShapes) {
+    Decoder decoder(build_model(kernels, test, shape, random), kernels, pool);
+    run_model(decoder, shape.vocab_size, random, digest);
+  }
+  return digest.value;
+}
+
+uint64_t digest_sampler(const Kernels& kernels) {
+  const Sampler sampler(kernels);
+  Random random;
+  Digest digest;
+  for (const int size : {1, 7, 33, 1025, 20011}) {
+    for (const int exponent : {3, 8, -124}) {
+      std::vector<float> logits = random.floats(size, exponent), noise(size), chances(size);
+      for (int token = 5; token < size; token += 5) logits[token] = token % 2 ? -INFINITY : logits[token / 2];
+      digest.add(std::bit_cast<uint64_t>(sampler.log_sum_exp(logits)));
+      sampler.gumbel(random.state, random.state >> 40, noise);
+      digest.add(noise);
+      for (const auto& [top_k, top_p, min_p] : {std::tuple{0, 0.9, 0.f}, {40, 1.0, 0.f}, {20, 0.7, 0.25f}}) {
+        sampler.truncate(logits, 1.25f, top_k, top_p, min_p);
+        sampler.softmax(logits, 1.25f, chances);
+        digest.add(chances);
+        for (const Sampler::Row race_noise : {Sampler::Row(noise), Sampler::Row()}) {
+          const Candidates finishers = sampler.race(logits, race_noise, 1.25f, 4, 0.875f);
+          for (const int token : finishers.tokens) digest.add(token);
+          digest.add(finishers.chances);
+        }
+      }
+    }
+  }
+  return digest.value;
+}
+
+}  // namespace
+
+int main() {
+  const auto pool = std::make_shared<ThreadPool>(2);
+  int num_wrong = 0;
+  for (const Kernels* kernels : supported_kernels()) {
+    const int wrong_before = num_wrong;
+    const auto compare = [&](const char* name, uint64_t found, uint64_t known) {
+      if (found == known) return;
+      std::printf("%s: %s: 0x%016" PRIx64 " is not the known 0x%016" PRIx64 "\n", kernels->name, name, found, known);
+      ++num_wrong;
+    };
+    for (const Case& test : kCases) compare(test.name, digest_models(*kernels, test, pool), test.known);
+    compare("sampler", digest_sampler(*kernels), kKnownSampler);
+    std::printf("%s: %s\n", kernels->name, num_wrong == wrong_before ? "all digests match" : "FAILED");
+  }
+  return num_wrong > 0;
+}
