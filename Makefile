@@ -1,0 +1,66 @@
+# Every target sets up what it needs. Choose the interpreter with `make PYTHON=python3.12 ...`.
+PYTHON ?= python3
+NATIVE := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
+
+.PHONY: demo test lint sanitize check-clang check-arm check-packages clean
+
+demo: .venv-demo/.ready
+	.venv-demo/bin/specrace generate --temperature 0 --max-tokens 200 --show-drafts \
+	  "Write a Python function that checks whether a number is prime, and explain it."
+
+test: .venv/.ready
+	.venv/bin/pytest -q
+
+lint: .venv/.ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+# The native tests under AddressSanitizer and UndefinedBehaviorSanitizer. Needs Linux and GCC.
+sanitize: .venv-sanitize/.ready
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 .venv-sanitize/bin/pytest -q --capture=sys \
+	  --ignore-glob='*/test_transformers*' tests/native tests/test_known_bits.py tests/engine/test_same_text.py
+
+# The same bits from another compiler, and from the NEON kernels. These need cmake, and on Debian the packages
+# clang, or g++-aarch64-linux-gnu and qemu-user.
+DIGEST := cmake -S . -DCMAKE_BUILD_TYPE=Release -DSPECRACE_PYTHON=OFF -DSPECRACE_DIGEST=ON
+
+check-clang:
+	$(DIGEST) -B build/clang -DCMAKE_CXX_COMPILER=clang++
+	cmake --build build/clang --parallel 2
+	build/clang/digest
+
+check-arm:
+	$(DIGEST) -B build/arm -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+	cmake --build build/arm --parallel 2
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/digest
+
+# An sdist, a wheel built from it, and that wheel at work without torch or transformers.
+check-packages:
+	rm -rf dist build/packages
+	$(PYTHON) -m venv build/packages
+	build/packages/bin/pip install -q build pytest
+	build/packages/bin/python -m build
+	build/packages/bin/pip install -q dist/*.whl
+	build/packages/bin/pytest -q tests/test_known_bits.py
+	build/packages/bin/specrace --version
+
+clean:
+	rm -rf .venv .venv-demo .venv-sanitize build dist
+
+.venv-demo/.ready: $(NATIVE)
+	$(PYTHON) -m venv $(@D)
+	@echo "Installing specrace and compiling its kernels; this takes a minute or two."
+	$(@D)/bin/pip install -q -e .
+	touch $@
+
+.venv/.ready: $(NATIVE) requirements-test.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q -r requirements-test.txt -e .
+	touch $@
+
+.venv-sanitize/.ready: $(NATIVE) requirements-test.txt
+	$(PYTHON) -m venv $(@D)
+	CXX=g++ CMAKE_ARGS=-DSPECRACE_SANITIZE=ON $(@D)/bin/pip install -q -c requirements-test.txt -e . pytest scipy hypothesis
+	touch $@
