@@ -6,7 +6,7 @@ NATIVE := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
 
 demo: .venv-demo/.ready
 	.venv-demo/bin/specrace generate --temperature 0 --max-tokens 200 --show-drafts \
-	  "Write a Python function that checks whether a number is prime, and explain it."
+	  "Write a Python function that checks whether a number is prime, and explain it." </dev/null
 
 test: .venv/.ready
 	.venv/bin/pytest -q

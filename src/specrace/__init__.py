@@ -4,12 +4,41 @@ The names below are the public interface. Every submodule, and every name with a
 may change in any release.
 """
 
-from specrace.drafters.drafter import Budget, Drafter, DraftRequest
-from specrace.engine import Engine
-from specrace.errors import SpecraceError
-from specrace.results import Chunk, Completion, Logprob, Stats
-from specrace.sampling.params import SamplingParams
-from specrace.trees.tree import TokenTree
+import importlib
+from typing import TYPE_CHECKING
+
+# Names load on first use, so that the command line can answer --help, and catch Ctrl-C, before NumPy is imported.
+_HOMES = {
+    "Budget": "drafters.drafter",
+    "Chunk": "results",
+    "Completion": "results",
+    "DraftRequest": "drafters.drafter",
+    "Drafter": "drafters.drafter",
+    "Engine": "engine",
+    "Logprob": "results",
+    "SamplingParams": "sampling.params",
+    "SpecraceError": "errors",
+    "Stats": "results",
+    "TokenTree": "trees.tree",
+}
+
+if TYPE_CHECKING:
+    from specrace.drafters.drafter import Budget, Drafter, DraftRequest
+    from specrace.engine import Engine
+    from specrace.errors import SpecraceError
+    from specrace.results import Chunk, Completion, Logprob, Stats
+    from specrace.sampling.params import SamplingParams
+    from specrace.trees.tree import TokenTree
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'specrace' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"specrace.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_HOMES})
+
 
 __all__ = [
     "Budget",
