@@ -85,6 +85,7 @@ void bind_sampler(nb::module_& m) {
       .def("gumbel", [](const Sampler& self, uint64_t key, uint32_t position,
                         const OutRow& noise) { self.gumbel(key, position, span(noise)); },
            "key"_a, "position"_a, "noise"_a.noconvert())
+      .def("gumbel_of", &Sampler::gumbel_of)
       .def("truncate", [](const Sampler& self, const OutRow& logits, float scale, int top_k, double top_p,
                           float min_p) { self.truncate(span(logits), scale, top_k, top_p, min_p); },
            "logits"_a.noconvert(), "scale"_a, "top_k"_a, "top_p"_a, "min_p"_a)

@@ -83,7 +83,8 @@ struct Kernels {
   // scratch: 32 floats per query, for every page and twice for every block of the head
   void (*attend)(const CachedHead&, const Query*, int num_queries, int head_dim, float* scratch);
 
-  void (*gumbel)(uint64_t key, uint32_t position, int size, float* noise);
+  // For these tokens, or if `tokens` is null for the first `size`.
+  void (*gumbel)(uint64_t key, uint32_t position, const int* tokens, int size, float* noise);
   float (*peak)(const float* values, int size);  // the largest value; NaN if any is NaN
   // result = (logits - peak) * scale + noise
   void (*race_scores)(const float* logits, const float* noise, int size, float peak, float scale, float* result);

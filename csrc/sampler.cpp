@@ -39,7 +39,14 @@ float Sampler::finite_peak(Row logits) const {
 
 void Sampler::gumbel(uint64_t key, uint32_t position, std::span<float> noise) const {
   const FlushDenormals flush;
-  kernels_.gumbel(key, position, int(noise.size()), noise.data());
+  kernels_.gumbel(key, position, nullptr, int(noise.size()), noise.data());
+}
+
+std::vector<float> Sampler::gumbel_of(uint64_t key, uint32_t position, const std::vector<int>& tokens) const {
+  const FlushDenormals flush;
+  std::vector<float> noise(tokens.size());
+  kernels_.gumbel(key, position, tokens.data(), int(tokens.size()), noise.data());
+  return noise;
 }
 
 // One pass: collect what beats the bar, and whenever enough has come in, keep the best and raise the bar.

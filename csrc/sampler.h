@@ -27,6 +27,7 @@ class Sampler {
   explicit Sampler(const Kernels& kernels) : kernels_(kernels) {}
 
   void gumbel(uint64_t key, uint32_t position, std::span<float> noise) const;
+  std::vector<float> gumbel_of(uint64_t key, uint32_t position, const std::vector<int>& tokens) const;
 
   // Up to `count` of the best tokens, best first. Those at -infinity are left out.
   std::vector<int> top(Row values, int count) const;

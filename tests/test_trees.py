@@ -9,6 +9,7 @@ import pytest
 from specrace import TokenTree
 from specrace.trees.fixed import FixedShape
 from specrace.trees.names import shape_named
+from specrace.trees.shape import Offer
 
 
 def random_tree(rng):
@@ -25,7 +26,7 @@ def paths(tree):
 def grow(shape, chances_after, max_depth=99):
     """The tree, when a node's candidates are the tokens 0, 1, ... with these chances; and the number of draft calls."""
     growth, num_calls = shape.grow(7, max_depth), 0
-    while wanted := growth.wanted():
+    while wanted := growth.wanted(Offer(reach=1, price=0)):
         num_calls += 1
         for node, count in wanted:
             chances = chances_after(tuple(growth.tree.path(node)))[:count]
@@ -50,7 +51,7 @@ def test_a_subtree_keeps_the_nodes_whose_ancestors_are_all_kept(seed):
     tree.distributions = {node: tuple(tree.path(node)) for node in range(len(tree))}
     nodes = [node for node in range(1, len(tree)) if rng.random() < 0.8]
     chosen = [tuple(tree.path(node)) for node in nodes]
-    subtree = tree.subtree(nodes)
+    subtree = tree._subtree(nodes)
     assert paths(subtree) == [path for path in chosen if all(path[:n] in chosen for n in range(1, len(path)))]
     assert subtree.distributions == dict(enumerate([(), *paths(subtree)]))
 
@@ -89,7 +90,7 @@ def test_a_dynamic_tree_goes_deep_when_sure_and_wide_when_torn():
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_a_dynamic_tree_comes_close_to_the_heaviest_nodes(seed):
+def test_a_dynamic_tree_holds_the_heaviest_nodes(seed):
     def chances_after(path):
         rng = random.Random(f"{seed} {path}")
         weights = sorted((rng.random() ** 6 for _ in range(3)), reverse=True)
@@ -104,5 +105,5 @@ def test_a_dynamic_tree_comes_close_to_the_heaviest_nodes(seed):
     best = sum(sorted(map(weight, everything), reverse=True)[:size])
     assert len(tree) == size + 1
     assert max(tree.depths) <= max_depth
-    # It stops when under 0.15 of weight is left to expand, and each level below that can add no more.
-    assert best - 0.15 * (max_depth - 1) <= sum(map(weight, paths(tree))) <= best + 1e-12
+    assert sum(map(weight, paths(tree))) == pytest.approx(best)
+    assert tree._weights[1:] == pytest.approx(list(map(weight, paths(tree))))

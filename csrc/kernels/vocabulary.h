@@ -17,20 +17,26 @@ INLINE void threefry(uint64_t key, U32& x, U32& y) {
   }
 }
 
-// noise[token] = -log(e), where e is exponential with rate 1 and depends on (key, token, position) alone.
+// Minus the log of e, where e is exponential with rate 1 and depends on (key, token, position) alone.
 //
 // Races are won by the smallest e, so those need fine resolution. One bit picks the lower or the upper half of the
 // distribution. The other 62 give the distance to that half's end, which is never zero.
-void gumbel(uint64_t key, uint32_t position, int size, float* noise) {
-  U32 tokens;
-  for (int i = 0; i < kLanes; ++i) tokens[i] = i;
-  for (int start = 0; start < size; start += kLanes, tokens += kLanes) {
-    U32 x = tokens, y = splat_bits(position);
-    threefry(key, x, y);
-    const F32 fraction = (to_float((I32)(y >> 1)) + 0.5f) * 0x1p-31f;
-    const F32 distance = (to_float((I32)x & 0x7fffffff) + fraction) * 0x1p-32f;  // in (0, 1/2]
-    const F32 early = log_ratio(distance / (2 - distance));                      // -log(1 - distance)
-    store_within(noise, start, size, -log((I32)x < 0 ? -log(distance) : early));
+INLINE F32 gumbel_lanes(uint64_t key, uint32_t position, U32 tokens) {
+  U32 x = tokens, y = splat_bits(position);
+  threefry(key, x, y);
+  const F32 fraction = (to_float((I32)(y >> 1)) + 0.5f) * 0x1p-31f;
+  const F32 distance = (to_float((I32)x & 0x7fffffff) + fraction) * 0x1p-32f;  // in (0, 1/2]
+  const F32 early = log_ratio(distance / (2 - distance));                      // -log(1 - distance)
+  return -log((I32)x < 0 ? -log(distance) : early);
+}
+
+void gumbel(uint64_t key, uint32_t position, const int* tokens, int size, float* noise) {
+  U32 lanes;
+  for (int i = 0; i < kLanes; ++i) lanes[i] = i;
+  for (int start = 0; start < size; start += kLanes) {
+    U32 ids = lanes + start;
+    for (int i = 0; tokens && i < smaller(kLanes, size - start); ++i) ids[i] = tokens[start + i];
+    store_within(noise, start, size, gumbel_lanes(key, position, ids));
   }
 }
 

@@ -10,20 +10,15 @@ from specrace.backends.native.weights import WEIGHT_CHOICES
 from specrace.checks import one_of, refusal, whole_number
 from specrace.drafters.drafter import Drafter
 from specrace.errors import SpecraceError
-from specrace.loop import Loop
 from specrace.machine import usable_cores
 from specrace.models import Progress
 from specrace.pairing import Pair, load_pair
-from specrace.planner import Planner
 from specrace.prompts import Prompt, encode_prompt
 from specrace.request import Request
 from specrace.results import Chunk, Completion
-from specrace.rules.race import Race
-from specrace.rules.rejection import Rejection
-from specrace.rules.rule import Rule
 from specrace.sampling.params import SamplingParams
+from specrace.strategy import Strategy, rule_named
 
-_RULES: dict[str, Rule] = {"race": Race(), "rejection": Rejection()}
 _MAX_BATCH = 16
 
 
@@ -47,25 +42,24 @@ class Engine:
         progress: Progress | None = None,
     ) -> None:
         """`progress` is called with a model's name and the share of it that is loaded."""
-        self._rule = _RULES[one_of("rule", rule, _RULES)]
-        planner = Planner(tree, self._rule)
+        strategy = Strategy(rule_named(rule), tree)
         one_of("backend", backend, ["auto", "native"])
         one_of("weights", weights, WEIGHT_CHOICES)
         one_of("draft_weights", draft_weights, WEIGHT_CHOICES)
         threads = usable_cores() if threads is None else whole_number("threads", threads, 1, 1024)
-        self._assemble(load_pair(model, draft, weights, draft_weights, threads, progress), planner)
+        self._assemble(load_pair(model, draft, weights, draft_weights, threads, progress), strategy)
 
     @classmethod
-    def _from_pair(cls, pair: Pair, rule: str | Rule = "race", tree: str = "auto") -> "Engine":
+    def _from_pair(cls, pair: Pair, strategy: Strategy) -> "Engine":
         """An engine over models that are loaded already. Engines that share a model must take turns."""
         engine = cls.__new__(cls)
-        engine._rule = _RULES[rule] if isinstance(rule, str) else rule
-        engine._assemble(pair, Planner(tree, engine._rule))
+        engine._assemble(pair, strategy)
         return engine
 
-    def _assemble(self, pair: Pair, planner: Planner) -> None:
+    def _assemble(self, pair: Pair, strategy: Strategy) -> None:
         self._pair = pair
-        self._loop = Loop(pair.target.backend, pair.drafter, self._rule, planner)
+        self._loop = strategy.loop(pair)
+        self._takes_predictions = strategy.takes_predictions(pair)
         # Reentrant, because the garbage collector may close an abandoned stream in the middle of a step.
         self._lock = threading.RLock()
 
@@ -127,6 +121,8 @@ class Engine:
     def _request(self, prompt: Prompt, params: object, template_kwargs: Mapping[str, Any] | None) -> Request:
         if not isinstance(params, SamplingParams | None):
             raise refusal("params", params, "a SamplingParams")
+        if params is not None and params.prediction and not self._takes_predictions:
+            raise SpecraceError("a prediction needs lookup; use draft lookup, or draft auto with rule race")
         model = self._pair.target
         return Request(encode_prompt(prompt, model, template_kwargs), params or SamplingParams(), model)
 

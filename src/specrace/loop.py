@@ -12,14 +12,13 @@ from collections.abc import Sequence
 from specrace.backends.context import PROMPT_CHUNK_TOKENS, Context, Contexts
 from specrace.backends.contract import Backend, Feed, Logits
 from specrace.drafters.drafter import Budget, Drafter, DraftRequest
-from specrace.errors import SpecraceError
-from specrace.planner import Planner
+from specrace.planner.planner import Planner, Round
 from specrace.request import Request
 from specrace.rules.rule import Rule
 from specrace.trees.tree import TokenTree
 
 _log = logging.getLogger("specrace")
-_ROUNDS_TO_GIVE_UP_HOPE = 24
+_GUESSES_TO_GIVE_UP_HOPE = 24
 
 
 class Loop:
@@ -37,37 +36,50 @@ class Loop:
 
     def step(self, requests: Sequence[Request]) -> None:
         """Advance these requests by one target call. If this raises, release them: they cannot go on."""
-        started = time.perf_counter()
         decoding = [request for request in requests if request.stats.new_tokens]
         reading = [request for request in requests if not request.stats.new_tokens]
+        num_tokens_before = sum(len(request.tokens) for request in decoding)
 
-        trees = self._draft(decoding)
-        feeds = {request: self._feed_tree(request, tree) for request, tree in trees.items()}
-        feeds |= self._feed_prompts(reading)
-        for (request, feed), logits in zip(feeds.items(), self._backend.score(list(feeds.values())), strict=True):
+        started = time.perf_counter()
+        drafts = self._draft(decoding)
+        drafted = time.perf_counter()
+        trees = {request: drafts.get(request) or TokenTree(request.tokens[-1]) for request in requests}
+        feeds = {request: self._feed_tree(request, trees[request]) for request in decoding} | self._feed_prompts(
+            reading
+        )
+        all_logits = dict(zip(feeds, self._backend.score(list(feeds.values())), strict=True))
+        scored = time.perf_counter()
+        for request, feed in feeds.items():
             if feed.wanted:
-                self._verify(request, trees.get(request) or TokenTree(request.tokens[-1]), logits)
-            self._commit(request)
+                self._verify(request, trees[request], all_logits[request], was_drafted=request in drafts)
+            self._running[request].settle(request.tokens)
+        verified = time.perf_counter()
+        for request in drafts:
+            assert self._drafter is not None
+            self._drafter.commit(self._view(request))
+        ended = time.perf_counter()
 
+        draft_s = drafted - started + ended - verified
+        if decoding and not reading:
+            num_tokens = sum(len(request.tokens) for request in decoding) - num_tokens_before
+            self._planner.observe(Round(sum(map(len, trees.values())), num_tokens, draft_s, verified - drafted))
         elapsed_s = time.perf_counter() - started
         for request in reading:
             request.stats.prefill_s += elapsed_s
-        for request, tree in trees.items():
-            request.stats.decode_s += elapsed_s
-            request.stats.target_calls += 1
-            request.stats.drafted_tokens += len(tree) - 1
+        for request in decoding:
+            request.count_call(len(trees[request]) - 1, elapsed_s, draft_s, target_s=scored - drafted)
 
     def release(self, request: Request) -> None:
         """Free what a request holds, whether it finished, failed or was abandoned."""
         if (context := self._running.pop(request, None)) is None:
             return
         self._contexts.close(context)
-        view = self._view(request)
+        view, stats = self._view(request), request.stats
         del self._ids[request]
+        stats.plan = self._explain(request)
         if self._drafter is not None:
             self._drafter.finish(view)
-        stats = request.stats
-        if min(stats.target_calls, stats.drafted_tokens) >= _ROUNDS_TO_GIVE_UP_HOPE and not stats.accepted_tokens:
+        if min(stats.target_calls, stats.drafted_tokens) >= _GUESSES_TO_GIVE_UP_HOPE and not stats.accepted_tokens:
             _log.warning("None of %d guesses was accepted; try another --draft, or none", stats.drafted_tokens)
 
     def clear_cache(self) -> None:
@@ -76,31 +88,19 @@ class Loop:
             self._drafter.clear_cache()
 
     def _draft(self, requests: Sequence[Request]) -> dict[Request, TokenTree]:
-        trees = {request: TokenTree(request.tokens[-1]) for request in requests}
-        if self._drafter is None or not requests:
-            return trees
+        shape = self._planner.plan([len(request.tokens) for request in requests]) if requests else None
         # A round always adds one token of its own, so the last token is never worth a guess.
-        shapes = zip(requests, self._planner.plan(len(requests)), strict=True)
-        budgets = {request: Budget(shape.size, request.num_tokens_left - 1, shape) for request, shape in shapes}
-        budgets = {request: budget for request, budget in budgets.items() if budget.max_guesses and budget.max_depth}
-        if budgets:
-            proposed = self._drafter.propose([self._view(request) for request in budgets], list(budgets.values()))
-            if not isinstance(proposed, Sequence) or [type(tree) for tree in proposed] != [TokenTree] * len(budgets):
-                raise SpecraceError("the drafter's propose() must return a list with one TokenTree per request")
-            for (request, budget), tree in zip(budgets.items(), proposed, strict=True):
-                trees[request] = self._within(budget, tree)
-        return trees
-
-    def _within(self, budget: Budget, tree: TokenTree) -> TokenTree:
-        vocabulary = range(self._backend.vocab_size)
-        nodes = [n for n in range(1, len(tree)) if tree.depths[n] <= budget.max_depth and tree.tokens[n] in vocabulary]
-        return tree.subtree(nodes[: budget.max_guesses])
+        requests = [request for request in requests if request.num_tokens_left > 1]
+        if self._drafter is None or shape is None or not shape.size or not requests:
+            return {}
+        budgets = [Budget(shape.size, request.num_tokens_left - 1, shape) for request in requests]
+        trees = self._drafter.propose([self._view(request) for request in requests], budgets)
+        return dict(zip(requests, self._planner.choose(trees), strict=True))
 
     def _feed_tree(self, request: Request, tree: TokenTree) -> Feed:
         context = self._running[request]
         root = context.next_slot
-        parents = [root - 1] + [root + parent for parent in tree.parents[1:]]
-        return context.feed([request.tokens[-1], *tree.tokens[1:]], parents, range(len(tree)))
+        return context.feed(tree.tokens, [root - 1] + [root + parent for parent in tree.parents[1:]], range(len(tree)))
 
     def _feed_prompts(self, requests: Sequence[Request]) -> dict[Request, Feed]:
         feeds, room = {}, PROMPT_CHUNK_TOKENS
@@ -120,17 +120,23 @@ class Loop:
         if self._drafter is not None:
             self._drafter.start(self._view(request))
 
-    def _verify(self, request: Request, tree: TokenTree, logits: Logits) -> None:
+    def _verify(self, request: Request, tree: TokenTree, logits: Logits, *, was_drafted: bool) -> None:
+        if self._drafter is not None and was_drafted:
+            self._drafter._observe(self._view(request), tree, logits)
         for node, token in self._rule.verify(tree, logits, request.draw()):
             request.emit(token, logits, node, drafted=token in tree.children[node])
             if request.completion is not None:
                 break
 
-    def _commit(self, request: Request) -> None:
-        self._running[request].settle(request.tokens)
-        if self._drafter is not None and request.stats.new_tokens:
-            self._drafter.commit(self._view(request))
-
     def _view(self, request: Request) -> DraftRequest:
-        tokens = tuple(request.tokens)
-        return DraftRequest(self._ids[request], tokens, request.stats.prompt_tokens, request.draw(), self._rule)
+        text, num_prompt_tokens = tuple(request.tokens), request.stats.prompt_tokens
+        return DraftRequest(self._ids[request], text, num_prompt_tokens, request.prediction, request.draw(), self._rule)
+
+    def _explain(self, request: Request) -> str:
+        stats = request.stats
+        num_drafted = stats.target_calls - stats.plain_calls
+        choice = "plain decoding"
+        if num_drafted:
+            choice = f"{stats.drafted_tokens / num_drafted:.1f} guesses in {num_drafted} of {stats.target_calls} calls"
+        reasons = [self._planner.explain(), self._drafter._explain() if self._drafter else ""]
+        return f"{choice}: " + "; ".join(filter(None, reasons))

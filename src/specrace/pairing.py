@@ -5,9 +5,9 @@ import os
 from typing import NamedTuple
 
 from specrace import _native
+from specrace.backends.contract import Backend
 from specrace.checks import refusal
 from specrace.drafters.drafter import Drafter
-from specrace.drafters.model import ModelDrafter
 from specrace.drafters.siblings import small_sibling
 from specrace.errors import SpecraceError
 from specrace.models import Model, ModelSource, Progress
@@ -18,8 +18,9 @@ _HOW_TO_NAME_ONE = "name a small model with the same tokenizer in --draft (draft
 
 class Pair(NamedTuple):
     target: Model
-    drafter: Drafter | None
-    draft_name: str
+    draft: Backend | Drafter | None = None
+    draft_name: str = "none"
+    wants_lookup: bool = False
 
 
 def load_pair(
@@ -28,11 +29,15 @@ def load_pair(
     if not isinstance(model, str | os.PathLike):
         raise refusal("model", model, "a hub id or a folder")
     if not isinstance(draft, str | os.PathLike | Drafter | None):
-        raise refusal("draft", draft, "auto, none, a hub id, a folder or a Drafter")
+        raise refusal("draft", draft, "auto, none, lookup, self, a hub id, a folder or a Drafter")
     source = ModelSource(model, weights)
     source.check_fits()
     draft_source = None
-    if isinstance(draft, str | os.PathLike) and draft not in ("auto", "none"):
+    if draft == "self":
+        if weights == "q4":
+            raise SpecraceError("draft self is a q4 copy of the target, which is q4 already; use draft lookup")
+        draft_source = _open_draft(source, model, "q4")
+    elif isinstance(draft, str | os.PathLike) and draft not in ("auto", "none", "lookup"):
         draft_source = _open_draft(source, draft, draft_weights)
 
     try:
@@ -46,9 +51,10 @@ def load_pair(
         draft_model = _load_sibling(source, draft_weights, pool, progress)
     else:
         draft_model = None if draft_source is None else draft_source.load(pool, progress)
+    wants_lookup = draft in ("auto", "lookup")
     if draft_model is None:
-        return Pair(target, None, "none")
-    return Pair(target, ModelDrafter(draft_model.backend, target.backend.vocab_size), draft_model.name)
+        return Pair(target, None, "lookup" if wants_lookup else "none", wants_lookup)
+    return Pair(target, draft_model.backend, "self" if draft == "self" else draft_model.name, wants_lookup)
 
 
 def _open_draft(target: ModelSource, name: str | os.PathLike[str], weights: str, *, beside: bool = True) -> ModelSource:
@@ -68,12 +74,12 @@ def _load_sibling(
     family, chats = target.config["model_type"], target.tokenizer.has_chat_template
     name = small_sibling(family, target.architecture.vocab_size, target.num_weights, chats=chats)
     if name is None:
-        _log.warning("No smaller sibling of %s is known, so there is no draft; %s", target.name, _HOW_TO_NAME_ONE)
+        _log.warning("No smaller sibling of %s is known, so only lookup drafts; %s", target.name, _HOW_TO_NAME_ONE)
         return None
     try:
         sibling = _open_draft(target, name, weights, beside=False).load(pool, progress)
     except SpecraceError as error:
-        _log.warning("Going on without a draft: %s. Or %s", error, _HOW_TO_NAME_ONE)
+        _log.warning("Going on without a draft model: %s. Or %s", error, _HOW_TO_NAME_ONE)
         return None
     _log.info("Drafting with %s", name)
     return sibling

@@ -28,6 +28,8 @@ class Request:
 
         self.tokens = list(prompt.tokens)  # the prompt, then the output
         self.stats = Stats(prompt_tokens=len(prompt.tokens))
+        predicted = model.tokenizer.encode_fragment(params.prediction) if params.prediction else []
+        self.prediction = tuple(token for token in predicted if token < model.backend.vocab_size)
         self.chunks: deque[Chunk] = deque()  # not yet handed to the caller
         self.completion: Completion | None = None
 
@@ -70,6 +72,15 @@ class Request:
         else:
             self._pieces.append(text)
         self.chunks.append(Chunk(text, token, drafted, logprob, self.completion))
+
+    def count_call(self, num_guesses: int, elapsed_s: float, draft_s: float, target_s: float) -> None:
+        stats = self.stats
+        stats.target_calls += 1
+        stats.plain_calls += num_guesses == 0
+        stats.drafted_tokens += num_guesses
+        stats.decode_s += elapsed_s
+        stats.draft_s += draft_s
+        stats.target_s += target_s
 
     def _logprob(self, token: int, logits: Logits, row: int, num_top: int) -> Logprob:
         (_, own), *others = logits.logprobs(row, token, num_top)

@@ -18,6 +18,10 @@ class Stats:
     accepted_tokens: int = 0
     prefill_s: float = 0.0  # up to the first token, for both models
     decode_s: float = 0.0  # from there
+    draft_s: float = 0.0  # the part of decode_s spent on drafting
+    target_s: float = 0.0  # and in the target's forward passes
+    plain_calls: int = 0  # target calls without a guess
+    plan: str = ""  # what the planner chose, and why
 
     @property
     def tokens_per_s(self) -> float:

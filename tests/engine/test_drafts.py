@@ -68,8 +68,8 @@ def test_a_draft_with_non_finite_logits_costs_only_speed(target, tmp_path, caplo
     assert caplog.text.count("non-finite") == 1
 
 
-def test_auto_goes_on_without_a_draft_and_says_how_to_name_one(folders, caplog):
-    assert Engine(folders["target"]).draft == "none"
+def test_auto_goes_on_without_a_draft_model_and_says_how_to_name_one(folders, caplog):
+    assert Engine(folders["target"]).draft == "lookup"
     assert "--draft" in caplog.text
 
 

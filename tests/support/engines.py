@@ -1,22 +1,19 @@
 """Engines over models that are loaded already."""
 
-from specrace import Drafter, Engine, _native
-from specrace.drafters.model import ModelDrafter
+from specrace import Engine, _native
 from specrace.models import Model, ModelSource
 from specrace.pairing import Pair
+from specrace.strategy import Strategy, rule_named
 
 
 def load(name, weights="stored", threads=1):
     return ModelSource(name, weights).load(_native.ThreadPool(threads))
 
 
-def engine_of(target, draft=None, rule="race", tree="auto"):
+def engine_of(target, draft=None, rule="race", tree="auto", *, lookup=False):
     """`draft` is a Drafter, a Model or a back end."""
-    if isinstance(draft, Model):
-        draft = draft.backend
-    if draft is not None and not isinstance(draft, Drafter):
-        draft = ModelDrafter(draft, target.backend.vocab_size)
-    return Engine._from_pair(Pair(target, draft, "test"), rule, tree)
+    pair = Pair(target, draft.backend if isinstance(draft, Model) else draft, "test", lookup)
+    return Engine._from_pair(pair, Strategy(rule_named(rule) if isinstance(rule, str) else rule, tree))
 
 
 def visible(completion):

@@ -61,6 +61,9 @@ class Logits(Protocol):
     def logprobs(self, row: int, token: int, num_top: int) -> list[tuple[int, float]]:
         """Unprocessed log-probabilities: of `token` first, and then of the likeliest tokens."""
 
+    def likeliest(self, row: int, count: int) -> tuple[list[int], list[float]]:
+        """Up to `count` tokens with their unprocessed probabilities, likeliest first."""
+
     def row(self, row: int) -> NDArray[np.float32]:
         """The raw logits. Do not write to them."""
 

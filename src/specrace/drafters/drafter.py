@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from specrace.backends.contract import Logits
 from specrace.rules.rule import Rule
 from specrace.sampling.draw import Draw
 from specrace.trees.shape import Shape
@@ -17,6 +18,7 @@ class DraftRequest:
     id: int  # the same throughout the request
     tokens: tuple[int, ...]  # the prompt, and the output so far
     num_prompt_tokens: int
+    prediction: tuple[int, ...]  # what the user expects the output to be; often empty
     _draw: Draw  # of the next token
     _rule: Rule
 
@@ -41,10 +43,17 @@ class Drafter(ABC):
         """A tree for each request, rooted at its last token. Rounds without a draft may have passed since the last."""
 
     def commit(self, request: DraftRequest) -> None:  # noqa: B027
-        """A round has added tokens to the request."""
+        """The tokens of the round that was just drafted have been added to the request."""
 
     def finish(self, request: DraftRequest) -> None:  # noqa: B027
         """A request has ended, failed or been abandoned."""
 
     def clear_cache(self) -> None:  # noqa: B027
         """Forget what was kept from finished requests."""
+
+    def _observe(self, request: DraftRequest, tree: TokenTree, target: Logits) -> None:  # noqa: B027
+        """The target has scored this tree."""
+
+    def _explain(self) -> str:
+        """What the drafter has decided for itself, if anything."""
+        return ""

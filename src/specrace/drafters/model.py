@@ -1,102 +1,90 @@
-"""Guesses from a small model with the target's tokenizer.
+"""A small model with the target's tokenizer, as a source of candidates.
 
-Each call of the draft model expands the nodes that the shapes ask for, in all requests at once. Expanded nodes stay
-in the draft's cache as branches, so those that the target accepts need not be read again.
+Expanded nodes stay in its cache as branches, so those that the target accepts need not be read again. It also keeps
+track of what its calls cost and yield, so that a tree can tell whether another is worth making.
 """
 
-import logging
+import time
 from collections.abc import Sequence
 
 from specrace.backends.context import PROMPT_CHUNK_TOKENS, Context, Contexts
 from specrace.backends.contract import Backend, Feed, Logits
-from specrace.drafters.drafter import Budget, Drafter, DraftRequest
-from specrace.errors import NonFiniteLogitsError
+from specrace.trees.shape import Offer
 from specrace.trees.tree import TokenTree
 
-_log = logging.getLogger("specrace")
+_USUAL_OFFER = Offer(reach=0.75, price=0.1)  # for shapes that ignore the clock
+_PROBE = Offer(reach=100, price=0)
+_PROBING_SHARE = 0.01  # of the time, while the model does not pay
+_MEMORY_TOKENS = 30
 
 
-class ModelDrafter(Drafter):
+class DraftModel:
     def __init__(self, backend: Backend, target_vocab_size: int) -> None:
+        self.max_positions = backend.max_positions
+        self.contexts = Contexts(backend)
+        self.pays = True
+        self.call_s = 0.0
+        self.reach = _USUAL_OFFER.reach
         self._backend = backend
         self._vocab_size = target_vocab_size
-        self._contexts = Contexts(backend)
-        self._open: dict[int, Context] = {}
-        self._has_warned = False
+        self._num_judged = 2
+        self._token_s = 0.0  # to read one, when catching up
+        self._last_call = 0.0
+        self._probe_hit = False
 
-    def start(self, request: DraftRequest) -> None:
-        context = self._open[request.id] = self._contexts.open(request.tokens)
-        if len(request.tokens) < self._backend.max_positions:
-            self._catch_up(context, request.tokens, max_unread=1)
-
-    def propose(self, requests: Sequence[DraftRequest], budgets: Sequence[Budget]) -> Sequence[TokenTree]:
-        drafts = []
-        for request, budget in zip(requests, budgets, strict=True):
-            max_depth = min(budget.max_depth, self._backend.max_positions + 1 - len(request.tokens))
-            if max_depth > 0:
-                self._catch_up(self._open[request.id], request.tokens, max_unread=PROMPT_CHUNK_TOKENS // len(requests))
-            drafts.append(_Draft(request, budget, max_depth, self._open[request.id]))
-
-        growing = drafts
-        while growing := [draft for draft in growing if draft.wants_more()]:
-            feeds = [draft.feed() for draft in growing]
-            for draft, logits in zip(growing, self._backend.score(feeds, self._vocab_size), strict=True):
-                try:
-                    draft.extend(logits)
-                except NonFiniteLogitsError:
-                    self._warn_of_damage()
-        return [draft.growth.result() for draft in drafts]
-
-    def commit(self, request: DraftRequest) -> None:
-        self._open[request.id].settle(request.tokens)
-
-    def finish(self, request: DraftRequest) -> None:
-        if (context := self._open.pop(request.id, None)) is not None:
-            self._contexts.close(context)
-
-    def clear_cache(self) -> None:
-        self._contexts.clear()
-
-    def _catch_up(self, context: Context, text: Sequence[int], max_unread: int) -> None:
+    def catch_up(self, context: Context, text: Sequence[int], max_unread: int) -> None:
         while (num_unread := len(text) - len(context.settled)) > max(max_unread, 1):
-            self._backend.score([context.read(text, min(num_unread - 1, PROMPT_CHUNK_TOKENS))])
+            started, feed = time.perf_counter(), context.read(text, min(num_unread - 1, PROMPT_CHUNK_TOKENS))
+            self._backend.score([feed])
             context.settle(text)
+            if len(feed.tokens) >= 32:
+                self._token_s = (time.perf_counter() - started) / len(feed.tokens)
 
-    def _warn_of_damage(self) -> None:
-        if not self._has_warned:
-            _log.warning("The draft model gave non-finite logits, so it cannot help; download it again")
-        self._has_warned = True
+    def score(self, feeds: Sequence[Feed]) -> Sequence[Logits]:
+        return self._backend.score(feeds, self._vocab_size)
+
+    def offer(self, tokens_per_s: float | None, num_requests: int) -> Offer:
+        """The terms of a call whose cost some requests share."""
+        if tokens_per_s is None:
+            return _USUAL_OFFER
+        offer = Offer(self.reach, self.call_s * tokens_per_s / num_requests)
+        self.pays = offer.reach > offer.price
+        return offer
+
+    def probe(self, num_unread: int) -> Offer | None:
+        """An offer that no tree refuses, if it is time to check whether the model has become worth calling."""
+        cost_s = self.call_s + num_unread * self._token_s
+        is_due = self._probe_hit or (time.perf_counter() - self._last_call) * _PROBING_SHARE > cost_s
+        return _PROBE if is_due else None
+
+    def note_call(self, elapsed_s: float) -> None:
+        self._last_call = time.perf_counter()
+        if elapsed_s < self.call_s / 2 or not self.call_s:  # noise only ever adds time
+            self.call_s = elapsed_s
+        self.call_s += (min(elapsed_s, 2 * self.call_s) - self.call_s) / 8
+
+    def note_outcome(self, *, hit: bool) -> None:
+        """Whether the target's token was among the first two candidates of a node."""
+        self._num_judged = min(self._num_judged + 1, _MEMORY_TOKENS)
+        self.reach += (hit - self.reach) / self._num_judged
+        self._probe_hit = hit and self.reach < 0.5
 
 
-class _Draft:
-    """One request's tree while it grows."""
+class Branches:
+    """Where the nodes of one growing tree lie in the draft model's cache."""
 
-    def __init__(self, request: DraftRequest, budget: Budget, max_depth: int, context: Context) -> None:
-        self.growth = budget._shape.grow(request.tokens[-1], max_depth)
-        self._request = request
-        self._scored = budget._shape.adaptive
+    def __init__(self, context: Context, text: Sequence[int]) -> None:
         self._context = context
-        self._slots: dict[int, int] = {}  # of the expanded nodes
-        self._wanted: Sequence[tuple[int, int]] = []
+        self._text = text
+        self._slots: dict[int, int] = {}
 
-    def wants_more(self) -> bool:
-        self._wanted = self.growth.wanted()
-        return bool(self._wanted)
-
-    def feed(self) -> Feed:
-        if not self._slots:  # the root comes last of the tokens that the draft model has yet to read
-            self._slots[0] = len(self._request.tokens) - 1
-            return self._context.read(self._request.tokens)
-        tree, nodes = self.growth.tree, [node for node, _ in self._wanted]
-        self._slots.update((node, slot) for slot, node in enumerate(nodes, self._context.next_slot))
-        parents = [self._slots[tree.parents[node]] for node in nodes]
-        return self._context.feed([tree.tokens[node] for node in nodes], parents, range(len(nodes)))
-
-    def extend(self, logits: Logits) -> None:
-        tree, rule = self.growth.tree, self._request._rule
-        for row, (node, count) in enumerate(self._wanted):
-            draw = self._request._draw.after(tree.path(node))
-            tokens, chances, distribution = rule.candidates(logits, row, draw, node, count, scored=self._scored)
-            self.growth.extend(node, tokens, chances)
-            if distribution is not None:
-                tree.distributions[node] = distribution
+    def feed(self, tree: TokenTree, nodes: Sequence[int]) -> Feed:
+        """Ask for the logits of these nodes. The root brings along any tokens that the model has yet to read."""
+        start = self._context.next_slot
+        tokens = list(self._text[start:-1]) if nodes[0] == 0 else []
+        num_unread, parents = len(tokens), list(range(start - 1, start - 1 + len(tokens)))
+        for slot, node in enumerate(nodes, start + num_unread):
+            self._slots[node] = slot
+            tokens.append(tree.tokens[node])
+            parents.append(self._slots[tree.parents[node]] if node else slot - 1)
+        return self._context.feed(tokens, parents, range(num_unread, len(tokens)))

@@ -12,16 +12,13 @@ from specrace.rules.rule import Candidates
 from specrace.sampling.draw import Draw
 from specrace.trees.tree import TokenTree
 
-# How far a lead in the draft's race predicts the target's winner.
-_SHARPNESS_GREEDY, _SHARPNESS_SAMPLED = 1.2, 1.0
-
 
 class Race:
     keeps_text = True
 
     def candidates(self, draft: Logits, row: int, draw: Draw, node: int, count: int, *, scored: bool) -> Candidates:
-        sharpness = _SHARPNESS_GREEDY if draw.sampling.greedy else _SHARPNESS_SAMPLED
-        return Candidates(*draft.finishers(row, draw, count, sharpness if scored else 0))
+        # A wide lead in the draft's race is likely to survive in the target's, so the chances come from the scores.
+        return Candidates(*draft.finishers(row, draw, count, sharpness=1 if scored else 0))
 
     def verify(self, tree: TokenTree, target: Logits, draw: Draw) -> Iterator[tuple[int, int]]:
         node: int | None = 0

@@ -68,6 +68,10 @@ class HostLogits:
         total = self._kernels.log_sum_exp(logits)
         return [(each, float(logits[each]) - total) for each in [token, *top]]
 
+    @_needs_finite_logits
+    def likeliest(self, row: int, count: int) -> tuple[list[int], list[float]]:
+        return self._kernels.race(self.row(row), _NO_NOISE, 1.0, count, 1.0)
+
     def _processed(self, row: int, draw: Draw) -> Row:
         sampling, logits = draw.sampling, self.row(row)
         if sampling.penalizes or len(sampling.biases):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from specrace import _native
 
-_MAX_KEPT_POSITIONS = 32
+_MAX_KEPT_POSITIONS = 24
 
 
 def _hash(*parts: object) -> int:

@@ -32,6 +32,7 @@ class SamplingParams:
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     logprobs: int | None = None  # report each token's log-probability, with this many of the likeliest tokens
+    prediction: str | None = None  # text that the output should resemble; like any draft, it changes only the speed
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -64,6 +65,12 @@ def _token_ids(name: str, value: object) -> tuple[int, ...]:
     return tuple(whole_number(f"an id in {name}", token, 0) for token in value)
 
 
+def _text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise refusal(name, value, "a string")
+    return value
+
+
 def _flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise refusal(name, value, "True or False")
@@ -84,6 +91,7 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "stop": _stop_strings,
     "stop_token_ids": _token_ids,
     "ignore_eos": _flag,
+    "prediction": _text,
     "logprobs": partial(whole_number, least=0),
 }
 _OFF: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}

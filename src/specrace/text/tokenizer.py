@@ -35,6 +35,10 @@ class Tokenizer:
         """The ids of raw text, after BOS if the model expects one."""
         return self._encode(text, add_special_tokens=True)
 
+    def encode_fragment(self, text: str) -> list[int]:
+        """The ids of text that stands in the middle of a sequence."""
+        return self._encode(text, add_special_tokens=False)
+
     def encode_chat(
         self, messages: Sequence[Mapping[str, Any]], template_kwargs: Mapping[str, Any] | None = None
     ) -> list[int]:

@@ -6,6 +6,7 @@ A node is named by its ranks from the root: (1, 0) is the best candidate after t
 from collections import Counter
 from collections.abc import Collection, Sequence
 
+from specrace.trees.shape import Offer, Peek
 from specrace.trees.tree import TokenTree
 
 Ranks = tuple[int, ...]
@@ -13,13 +14,14 @@ Ranks = tuple[int, ...]
 
 class FixedShape:
     adaptive = False
+    tokens_per_s = None
 
     def __init__(self, nodes: Collection[Ranks]) -> None:
         """With each node, `nodes` holds its parent (the root aside) and its earlier siblings."""
         self.size = len(nodes)
         self._num_children = Counter(node[:-1] for node in nodes)
 
-    def grow(self, root_token: int, max_depth: int) -> "_FixedGrowth":
+    def grow(self, root_token: int, max_depth: int, peek: Peek | None = None) -> "_FixedGrowth":
         return _FixedGrowth(self._num_children, root_token, max_depth)
 
 
@@ -41,7 +43,7 @@ class _FixedGrowth:
         self._ranks: dict[int, Ranks] = {0: ()}
         self._newest = [0]
 
-    def wanted(self) -> Sequence[tuple[int, int]]:
+    def wanted(self, offer: Offer) -> Sequence[tuple[int, int]]:
         nodes, self._newest = self._newest, []
         counts = [(node, self._num_children[self._ranks[node]]) for node in nodes]
         return [(node, count) for node, count in counts if count and self.tree.depths[node] < self._max_depth]

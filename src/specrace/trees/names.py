@@ -4,12 +4,12 @@ import re
 from collections.abc import Callable
 
 from specrace.checks import refusal
-from specrace.trees.dynamic import DynamicShape
+from specrace.trees.dynamic import dynamic
 from specrace.trees.fixed import batch, chain
 from specrace.trees.shape import Shape
 
 MAX_TREE_SIZE = 255
-_SHAPES: dict[str, Callable[[int], Shape]] = {"chain": chain, "batch": batch, "dynamic": DynamicShape}
+_SHAPES: dict[str, Callable[[int], Shape]] = {"chain": chain, "batch": batch, "dynamic": dynamic}
 
 
 def shape_named(name: object) -> Shape:

@@ -1,9 +1,19 @@
 """What a tree shape is: a way to choose which of a drafter's candidates to pursue."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 from specrace.trees.tree import TokenTree
+
+# A node's candidates and their chances, likeliest first, from a source that costs next to nothing.
+Peek = Callable[[int], tuple[Sequence[int], Sequence[float]]]
+
+
+class Offer(NamedTuple):
+    """The terms of one more draft call."""
+
+    reach: float  # how much of a node's weight its candidates usually cover
+    price: float  # in tokens
 
 
 class Growth(Protocol):
@@ -11,8 +21,8 @@ class Growth(Protocol):
 
     tree: TokenTree  # all candidates so far
 
-    def wanted(self) -> Sequence[tuple[int, int]]:
-        """The nodes to expand next, each with the number of children that it should get. First of all, the root."""
+    def wanted(self, offer: Offer) -> Sequence[tuple[int, int]]:
+        """The nodes to expand next, each with the number of children to give it. Ancestors come first."""
 
     def extend(self, node: int, tokens: Sequence[int], chances: Sequence[float]) -> None:
         """Take a node's candidates, best first. There may be fewer than were asked for."""
@@ -30,4 +40,8 @@ class Shape(Protocol):
     def adaptive(self) -> bool:
         """Whether it looks at the candidates' chances. Only races stay exact if it does."""
 
-    def grow(self, root_token: int, max_depth: int) -> Growth: ...
+    @property
+    def tokens_per_s(self) -> float | None:
+        """What the drafter's time is worth, if it is to be weighed at all."""
+
+    def grow(self, root_token: int, max_depth: int, peek: Peek | None = None) -> Growth: ...

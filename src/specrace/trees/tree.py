@@ -17,6 +17,7 @@ class TokenTree:
         # What a node's children were sampled from, in order and without replacement. Only rejection rules read it,
         # and they take children without a distribution to be fixed guesses.
         self.distributions: dict[int, NDArray[np.float32]] = {}
+        self._weights = [1.0]  # for the planner: the chance that the target gets to each node
 
     def __len__(self) -> int:
         """The number of nodes with the root, which is the number of rows that it takes to verify them."""
@@ -46,11 +47,13 @@ class TokenTree:
             node = self.parents[node]
         return tokens[::-1]
 
-    def subtree(self, nodes: Iterable[int]) -> "TokenTree":
+    def _subtree(self, nodes: Iterable[int]) -> "TokenTree":
         """The root and these ascending nodes, less any that has lost an ancestor."""
         tree, renumbered = TokenTree(self.tokens[0]), {0: 0}
         for node in nodes:
             if self.parents[node] in renumbered:
                 renumbered[node] = tree.add(renumbered[self.parents[node]], int(self.tokens[node]))
         tree.distributions = {renumbered[node]: each for node, each in self.distributions.items() if node in renumbered}
+        if len(self._weights) == len(self):
+            tree._weights = [self._weights[node] for node in renumbered]
         return tree

@@ -1,0 +1,83 @@
+"""One request's tree while it grows, with the evidence for each node's candidates."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from specrace.backends.contract import Logits
+from specrace.drafters import clues
+from specrace.drafters.drafter import Budget, DraftRequest
+from specrace.drafters.lookup import RequestLookup, Spot
+from specrace.drafters.model import DraftModel
+from specrace.planner.odds import Evidence, Odds
+
+
+class Judges(NamedTuple):
+    """Lookup's evidence counts for less where the draft model has spoken, so each case has odds of its own."""
+
+    without_model: Odds
+    with_model: Odds
+
+
+class Draft:
+    def __init__(self, request: DraftRequest, budget: Budget, lookup: RequestLookup | None, judges: Judges) -> None:
+        self.request = request
+        self.growth = budget._shape.grow(request.tokens[-1], budget.max_depth, self.peek if lookup else None)
+        self._weighs = budget._shape.adaptive or lookup is not None
+        self._lookup = lookup
+        self._judges = judges
+        self._spots: dict[int, Spot] = {0: lookup.catch_up(request.tokens)} if lookup else {}
+        self._looked_up: dict[int, Evidence] = {}
+        self._merged: dict[int, Evidence] = {}
+        self._model_tokens: dict[int, list[int]] = {}
+
+    def peek(self, node: int) -> tuple[list[int], list[float]]:
+        """A node's candidates by lookup alone."""
+        return self._judges.without_model.rank(self._look_up(node))
+
+    def expand_by_lookup(self, wanted: Sequence[tuple[int, int]]) -> None:
+        for node, count in wanted:
+            tokens, chances = self.peek(node)
+            self.growth.extend(node, tokens[:count], chances[:count])
+
+    def expand_by_model(self, wanted: Sequence[tuple[int, int]], logits: Logits) -> None:
+        tree, rule = self.growth.tree, self.request._rule
+        for row, (node, count) in enumerate(wanted):
+            draw = self.request._draw.after(tree.path(node))
+            tokens, chances, distribution = rule.candidates(logits, row, draw, node, count, scored=self._weighs)
+            if distribution is not None:
+                tree.distributions[node] = distribution
+            if self._weighs:
+                self._model_tokens[node] = tokens
+                self._merged[node] = _merged(self._look_up(node), tokens, chances)
+                tokens, chances = self._judges.with_model.rank(self._merged[node])
+            self.growth.extend(node, tokens[:count], chances[:count])
+
+    def learn(self, text: Sequence[int], model: DraftModel | None) -> None:
+        """Judge the candidates along the path that the text took, whether or not they were verified."""
+        node: int | None = 0
+        for token in text[len(self.request.tokens) :]:
+            if node is None:
+                break
+            self._judges.without_model.learn(self._looked_up.get(node, {}), token)
+            if model is not None and node in self._merged:
+                self._judges.with_model.learn(self._merged[node], token)
+                model.note_outcome(hit=token in self._model_tokens[node][:2])
+            node = self.growth.tree.children[node].get(token)
+
+    def _look_up(self, node: int) -> Evidence:
+        if self._lookup is None:
+            return {}
+        if node not in self._looked_up:
+            if node:
+                tree = self.growth.tree
+                self._spots[node] = self._lookup.after(self._spots[tree.parents[node]], tree.tokens[node])
+            self._looked_up[node] = self._lookup.evidence(self._spots[node], self.request._draw)
+        return self._looked_up[node]
+
+
+def _merged(looked_up: Evidence, tokens: Sequence[int], chances: Sequence[float]) -> Evidence:
+    evidence = dict(looked_up)
+    for token, lead in zip(tokens, clues.leads(chances), strict=True):
+        others = [clue for clue in evidence.get(token, ()) if clue[0] != clues.STRAY]
+        evidence[token] = [*others, (clues.MODEL, 1), (clues.MODEL_LEAD, lead), (clues.MODEL_FIRST, token == tokens[0])]
+    return evidence

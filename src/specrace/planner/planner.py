@@ -1,0 +1,132 @@
+"""The planner: it turns time into tokens, so that every choice in a round can be made by comparing the two.
+
+At the speed that the engine is reaching, a second is worth so many tokens. A guess is verified if its chance of being
+accepted exceeds the worth of its row, and a draft call is made if what it should add exceeds the worth of its time.
+Choosing so in every round gives the most tokens per second in the long run.
+
+Whether to draft at all is a matter of credit. Drafting earns the tokens that it gains over plain decoding, and pays for
+the time that it takes. In debt, rounds are plain, and each brings a small allowance. Drafting that does not pay can
+therefore cost little more than that allowance, and is tried again whenever the debt is cleared.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from specrace.planner.costs import CallCosts
+from specrace.trees.dynamic import DynamicShape
+from specrace.trees.shape import Shape
+from specrace.trees.tree import TokenTree
+
+_MAX_GUESSES = 63  # in a call; past that, time grows in step with the rows on any CPU
+_PROBE_GUESSES = 7
+_FIRST_CREDIT, _MAX_CREDIT, _ALLOWANCE = 3.0, 6.0, 0.012  # in plain rounds
+_MEMORY_ROUNDS = 24
+
+
+class Round(NamedTuple):
+    """What a step did."""
+
+    num_rows: int
+    num_tokens: int
+    draft_s: float
+    target_s: float  # with everything else that is not drafting
+
+
+class Planner(Protocol):
+    def plan(self, lengths: Sequence[int]) -> Shape | None:
+        """The shape for each request, given the lengths of their texts. None makes it a plain round."""
+
+    def choose(self, trees: Sequence[TokenTree]) -> Sequence[TokenTree]:
+        """The parts of the drafted trees to verify."""
+
+    def observe(self, done: Round) -> None:
+        """Learn from the round that was just planned."""
+
+    def explain(self) -> str:
+        """Why it is doing what it does."""
+
+
+class FixedPlanner:
+    def __init__(self, shape: Shape | None, reason: str) -> None:
+        self._shape = shape
+        self._reason = reason
+
+    def plan(self, lengths: Sequence[int]) -> Shape | None:
+        return self._shape
+
+    def choose(self, trees: Sequence[TokenTree]) -> Sequence[TokenTree]:
+        return trees
+
+    def observe(self, done: Round) -> None:
+        pass
+
+    def explain(self) -> str:
+        return self._reason
+
+
+class MeasuringPlanner:
+    """Only for rules that keep the text whatever is drafted, because its choices depend on the clock."""
+
+    def __init__(self) -> None:
+        self._costs = CallCosts()
+        self._credit = _FIRST_CREDIT
+        self._gains: dict[int, tuple[float, float]] = {}  # by batch size: tokens per request, and time in plain rounds
+        self._last_draft_s = float("inf")
+        self._num_requests, self._mean_length = 1, 0.0
+        self._plain_s = 0.0
+        self._prices: list[float] = []  # of each further row, in tokens
+        self._drafting = self._probing = False
+
+    def plan(self, lengths: Sequence[int]) -> Shape | None:
+        count = self._num_requests = len(lengths)
+        self._mean_length = sum(lengths) / count
+        self._probing = not self._drafting
+        self._drafting = self._costs.measured and self._credit > 0  # the very first round measures a plain call
+        if not self._drafting:
+            return None
+        self._plain_s = self._costs.call_s(count, count, self._mean_length)
+        tokens_per_s = self._speed_up() * count / self._plain_s
+        row_costs_s = self._costs.row_costs_s(count, max(_MAX_GUESSES, 4 * count), self._mean_length)
+        self._prices = [cost_s * tokens_per_s for cost_s in row_costs_s]
+        # Each request may grow twice its even share of the rows. `choose` then lets them compete.
+        return DynamicShape(self._prices[:: (count + 1) // 2], tokens_per_s)
+
+    def choose(self, trees: Sequence[TokenTree]) -> Sequence[TokenTree]:
+        guesses = [(-tree._weights[n], index, n) for index, tree in enumerate(trees) for n in range(1, len(tree))]
+        kept: list[list[int]] = [[] for _ in trees]
+        for rank, ((minus_weight, index, node), price) in enumerate(zip(sorted(guesses), self._prices, strict=False)):
+            # After a rest, the weights are old news: let some guesses show whether they are still that poor.
+            if -minus_weight <= price and not (self._probing and rank < _PROBE_GUESSES):
+                break
+            kept[index].append(node)
+        return [tree._subtree(sorted(nodes)) for tree, nodes in zip(trees, kept, strict=True)]
+
+    def observe(self, done: Round) -> None:
+        count = self._num_requests
+        self._costs.observe(count, done.num_rows, self._mean_length, done.target_s)
+        if not self._drafting:
+            self._credit += _ALLOWANCE
+            return
+        # Estimates and a cap stand in for the clock, so that one stall cannot run up a debt.
+        draft_s, self._last_draft_s = min(done.draft_s, 3 * self._last_draft_s), done.draft_s
+        plain_s = self._costs.call_s(count, count, self._mean_length)
+        spent = (draft_s + self._costs.call_s(count, done.num_rows, self._mean_length)) / plain_s
+        earned = done.num_tokens / count
+        self._credit = min(self._credit + earned - spent, _MAX_CREDIT)
+        tokens, time = self._gains.get(count, (6.0, 4.0))
+        self._gains[count] = tokens - tokens / _MEMORY_ROUNDS + earned, time - time / _MEMORY_ROUNDS + spent
+
+    def explain(self) -> str:
+        if not self._prices:
+            return "the first round measures the target"
+        if self._credit <= 0:
+            return "drafts cost more time than they saved, so it decodes plainly and tries them now and then"
+        wide_s = self._costs.call_s(self._num_requests, self._num_requests + 11, self._mean_length)
+        return (
+            f"a target call takes {self._plain_s * 1e3:.3g} ms, and {wide_s * 1e3:.3g} ms with 11 guesses; "
+            f"drafting has lately given {self._speed_up():.1f} times the speed"
+        )
+
+    def _speed_up(self) -> float:
+        tokens, time = self._gains.get(self._num_requests, (6.0, 4.0))
+        return max(tokens / time, 1.0)
