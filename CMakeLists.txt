@@ -33,6 +33,10 @@ function(add_kernels isa)
   target_sources(core PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
 endfunction()
 
+if(CMAKE_OSX_ARCHITECTURES MATCHES ";")
+  message(FATAL_ERROR "specrace builds for one architecture at a time; set ARCHFLAGS to -arch arm64 or -arch x86_64")
+endif()
+
 # Ask the compiler what it targets: the host's name is wrong when a Mac builds for its other architecture.
 include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" SPECRACE_X86)

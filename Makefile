@@ -1,33 +1,40 @@
 # Every target sets up what it needs. Choose the interpreter with `make PYTHON=python3.12 ...`.
 PYTHON ?= python3
+VERSION := $(shell $(PYTHON) -c 'import sys; v = sys.version_info; print("%d.%d" % v[:2] if v >= (3, 11) else "")')
+READY := .ready-$(VERSION)
+ifeq ($(VERSION),)
+$(error $(PYTHON) is missing or older than 3.11; name another, as in make PYTHON=python3.12)
+endif
 NATIVE := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
+
+MAKEFLAGS += --no-print-directory
 
 .PHONY: demo test lint sanitize check-clang check-arm check-packages clean
 
-demo: .venv-demo/.ready
+demo: .venv-demo/$(READY)
 	.venv-demo/bin/specrace generate --temperature 0 --max-tokens 200 --show-drafts \
-	  "Write a Python function that checks whether a number is prime, and explain it." </dev/null
+	  "Write a Python function that checks whether a number is prime, and explain it."
 
-test: .venv/.ready
+test: .venv/$(READY)
 	.venv/bin/pytest -q
 
-lint: .venv/.ready
+lint: .venv/$(READY)
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 
 # The native tests under AddressSanitizer and UndefinedBehaviorSanitizer. Needs Linux and GCC.
-sanitize: .venv-sanitize/.ready
+sanitize: .venv-sanitize/$(READY)
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 .venv-sanitize/bin/pytest -q --capture=sys \
 	  --ignore-glob='*/test_transformers*' tests/native tests/test_known_bits.py tests/engine/test_same_text.py
 
 # The same bits from another compiler, and from the NEON kernels. These need cmake, and on Debian the packages
-# clang, or g++-aarch64-linux-gnu and qemu-user.
+# clang, libc++-dev and libc++abi-dev, or g++-aarch64-linux-gnu and qemu-user.
 DIGEST := cmake -S . -DCMAKE_BUILD_TYPE=Release -DSPECRACE_PYTHON=OFF -DSPECRACE_DIGEST=ON
 
 check-clang:
-	$(DIGEST) -B build/clang -DCMAKE_CXX_COMPILER=clang++
+	$(DIGEST) -B build/clang -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_CXX_FLAGS=-stdlib=libc++
 	cmake --build build/clang --parallel 2
 	build/clang/digest
 
@@ -49,18 +56,18 @@ check-packages:
 clean:
 	rm -rf .venv .venv-demo .venv-sanitize build dist
 
-.venv-demo/.ready: $(NATIVE)
-	$(PYTHON) -m venv $(@D)
+.venv-demo/$(READY): $(NATIVE)
+	$(PYTHON) -m venv $(if $(wildcard $@),,--clear) $(@D)
 	@echo "Installing specrace and compiling its kernels; this takes a minute or two."
 	$(@D)/bin/pip install -q -e .
 	touch $@
 
-.venv/.ready: $(NATIVE) requirements-test.txt
-	$(PYTHON) -m venv $(@D)
+.venv/$(READY): $(NATIVE) requirements-test.txt
+	$(PYTHON) -m venv $(if $(wildcard $@),,--clear) $(@D)
 	$(@D)/bin/pip install -q -r requirements-test.txt -e .
 	touch $@
 
-.venv-sanitize/.ready: $(NATIVE) requirements-test.txt
-	$(PYTHON) -m venv $(@D)
+.venv-sanitize/$(READY): $(NATIVE) requirements-test.txt
+	$(PYTHON) -m venv $(if $(wildcard $@),,--clear) $(@D)
 	CXX=g++ CMAKE_ARGS=-DSPECRACE_SANITIZE=ON $(@D)/bin/pip install -q -c requirements-test.txt -e . pytest scipy hypothesis
 	touch $@

@@ -217,7 +217,7 @@ void Decoder::check(std::span<const Feed> feeds, size_t num_logits) const {
   size_t num_rows = 0, num_wanted = 0;
   for (const Feed& feed : feeds) {
     require(feed.cache && feed.cache->layout == cache_layout_, "the cache belongs to another model");
-    require(std::ranges::count(feeds, feed.cache, &Feed::cache) == 1, "a cache may be fed once per call");
+    for (const Feed& other : feeds) require(&other == &feed || other.cache != feed.cache, "feed a cache once per call");
     require(!feed.tokens.empty() && feed.tokens.size() == feed.parents.size(), "each token needs a parent");
     for (const int token : feed.tokens) require(0 <= token && token < model_.embedding.num_outputs, "no such token");
     int previous = -1;

@@ -1,12 +1,13 @@
 """With float32 weights, what the engine reports under speculation is what transformers computes without."""
 
 import pytest
-import torch
-import transformers
 from support.native import some_tokens
 from support.tiny import write_model
 
 from specrace import Engine, SamplingParams
+
+torch = pytest.importorskip("torch", reason="there is no torch for Intel Macs")
+transformers = pytest.importorskip("transformers")
 
 torch.set_num_threads(1)  # its threads spin, which is slow on a busy machine
 

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-import torch
-import transformers
 from support.native import FORMATS, ODD, load, score_text, some_tokens
 from support.tiny import random_values, write_model, write_safetensors, write_tokenizer
+
+torch = pytest.importorskip("torch", reason="there is no torch for Intel Macs")
+transformers = pytest.importorskip("transformers")
 
 torch.set_num_threads(1)  # its threads spin, which is slow on a busy machine
 
