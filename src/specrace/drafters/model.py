@@ -53,7 +53,7 @@ class DraftModel:
 
     def probe(self, num_unread: int) -> Offer | None:
         """An offer that no tree refuses, if it is time to check whether the model has become worth calling."""
-        cost_s = self.call_s + num_unread * self._token_s
+        cost_s = self.call_s + num_unread * (self._token_s or self.call_s / 20)
         is_due = self._probe_hit or (time.perf_counter() - self._last_call) * _PROBING_SHARE > cost_s
         return _PROBE if is_due else None
 

@@ -1,82 +1,87 @@
 """What a target call costs, learnt from the calls that are made anyway.
 
-The time is a base, plus a cost per row that differs from one stretch of rows to the next, plus attention's reading and
-arithmetic. It is linear in those unknowns, so a Kalman filter can track them. The base may drift quickly, as it does
-when a neighbour takes memory bandwidth, without being mistaken for a cost of the rows that happened to be tried.
+The log of the time is a level, plus a curve over the log of the rows, plus terms for the length of the context. The
+curve's slope is near 0 where memory is the limit and near 1 where arithmetic is. All this is linear in the unknowns, so
+a Kalman filter can track them. The level may drift quickly, as it does when a neighbour takes memory bandwidth,
+without being mistaken for a cost of the rows that happened to be tried.
 """
+
+import math
 
 import numpy as np
 from numpy.typing import NDArray
 
-_STARTS = np.array([1, 4, 8, 12, 16, 24, 32, 48])  # of the stretches
-_LENGTHS = np.diff(_STARTS, append=10**6)
-_NUM_STRETCHES = len(_STARTS)
+_KNOTS = np.array([1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 2**20])  # rows, between which the slope is constant
+_LOG_STARTS, _LOG_LENGTHS = np.log(_KNOTS[:-1]), np.diff(np.log(_KNOTS))
+_SLOPES = slice(1, -3)
 
-# In units of the first call: [base, per row in each stretch, per 1000 cached positions, per 1000 scored pairs].
-_PRIOR = np.array([1, 0.01, 0.015, 0.02, 0.03, 0.035, 0.04, 0.045, 0.05, 0.05, 0.003])
-_PRIOR_SPREAD = np.array([0.5, *[0.05] * _NUM_STRETCHES, 0.05, 0.005])
-_DRIFT_PER_CALL = np.array([0.03, *[0.0004] * _NUM_STRETCHES, 0.001, 0.00005])
-_NEIGHBOUR_CORRELATION = 0.85
-_TIMING_NOISE = 0.08
-_LEAST_ROW_COST = 0.004
+# The level; the slopes; and the context's effect: alone, with the rows, and with the number of requests.
+_PRIOR = np.array([0, 0.04, 0.08, 0.15, 0.25, 0.4, 0.55, 0.7, 0.85, 0.9, 0.95, 0.15, 0.02, 0.15])
+_PRIOR_SPREAD = np.array([30, 0.1, 0.15, *[0.22] * 5, 0.15, 0.1, 0.05, 0.15, 0.05, 0.15])
+_DRIFT_PER_CALL = np.array([0.025, *[0.006] * 10, 0.002, 0.001, 0.002])
+_NEIGHBOUR_CORRELATION = 0.7
+_TIMING_NOISE = 0.07
+_DARING = 0.3  # how far from its best estimate it plans, in standard deviations
 
 
 class CallCosts:
     def __init__(self) -> None:
-        self._forget()
-
-    def _forget(self) -> None:
-        self._unit_s = 0.0
+        self.most_rows = 0  # in any call so far
         self._mean = _PRIOR.copy()
-        correlation = np.eye(len(_PRIOR))
-        stretches = np.arange(_NUM_STRETCHES)
-        correlation[1:-2, 1:-2] = _NEIGHBOUR_CORRELATION ** abs(stretches[:, None] - stretches)
+        correlation, stretches = np.eye(len(_PRIOR)), np.arange(len(_LOG_STARTS))
+        correlation[_SLOPES, _SLOPES] = _NEIGHBOUR_CORRELATION ** abs(stretches[:, None] - stretches)
         self._covariance = correlation * np.outer(_PRIOR_SPREAD, _PRIOR_SPREAD)
         self._drift = correlation * np.outer(_DRIFT_PER_CALL, _DRIFT_PER_CALL)
-
-    @property
-    def measured(self) -> bool:
-        return self._unit_s > 0
+        self._random = np.random.default_rng(0)
 
     def call_s(self, num_requests: int, num_rows: int, mean_length: float) -> float:
-        features = _features(num_requests, num_rows, mean_length)
-        return self._unit_s * max(float(features @ self._mean), 0.01)
+        return math.exp(_features(num_requests, num_rows, mean_length) @ self._mean)
 
     def observe(self, num_requests: int, num_rows: int, mean_length: float, elapsed_s: float) -> None:
-        if elapsed_s < self.call_s(num_requests, 1, 0) / 3:
-            self._forget()  # what was learnt came from a stall, or from a far busier machine
+        self.most_rows = max(self.most_rows, num_rows)
         features = _features(num_requests, num_rows, mean_length)
-        expected = max(float(features @ self._mean), 0.01)
-        if not self.measured:
-            self._unit_s = max(elapsed_s, 1e-9) / expected
-        self._covariance += self._drift * self._mean[0] ** 2
+        surprise = math.log(max(elapsed_s, 1e-9)) - float(features @ self._mean)
+        self._covariance += self._drift
+        variance = float(features @ self._covariance @ features) + _TIMING_NOISE**2
+        if surprise < -4 * variance**0.5:  # nothing speeds a call up by accident, so the level was wrong
+            self._covariance[0, 0] += surprise**2
+            variance += surprise**2
+        variance = max(variance, (surprise / 2) ** 2)  # a stall says little
         shared = self._covariance @ features
-        variance = float(features @ shared) + (_TIMING_NOISE * expected) ** 2
-        surprise = min(elapsed_s / self._unit_s - expected, 2.5 * variance**0.5)  # a stall says little
         self._mean += shared * (surprise / variance)
+        self._mean[_SLOPES] = _plausible(self._mean[_SLOPES])
         self._covariance -= np.outer(shared, shared / variance)
+        # What is never tried grows uncertain, but not more than it was at first.
+        shrinkage = np.minimum(_PRIOR_SPREAD / np.sqrt(self._covariance.diagonal()), 1)
+        self._covariance *= np.outer(shrinkage, shrinkage)
 
     def row_costs_s(self, first_row: int, num_rows: int, mean_length: float) -> list[float]:
         """What each further row adds to a call of `first_row` rows. The costs never fall.
 
-        They lean to the cheap side where little is known, or a size that once seemed dear would never be tried again.
+        The curve is a random draw from the plausible ones, or a size that once seemed dear would never be tried again.
         """
-        hopeful = self._mean[1:-2] - 0.5 * np.sqrt(self._covariance.diagonal()[1:-2])
-        attention = self._mean[-1] * mean_length / 1000
-        least = _LEAST_ROW_COST * max(self._mean[0], 0.01)
-        lengths = _rows_by_stretch(first_row + num_rows) - _rows_by_stretch(first_row)
-        costs = np.maximum(hopeful + attention, least) * self._unit_s
-        return _rising(costs.tolist(), lengths.tolist())
+        spread = np.linalg.cholesky(self._covariance[_SLOPES, _SLOPES])
+        slopes = self._mean[_SLOPES] + self._mean[-2] * _context(mean_length)
+        slopes = _plausible(slopes + _DARING * spread @ self._random.standard_normal(len(slopes)))
+        rows = np.minimum(np.maximum(_KNOTS, first_row), first_row + num_rows)
+        log_ratios = np.cumsum(slopes * np.diff(np.log(rows)))
+        times_s = [1.0, *np.exp(log_ratios).tolist()]
+        lengths, first_s = np.diff(rows).tolist(), self.call_s(first_row, first_row, mean_length)
+        return _rising([first_s * (times_s[i + 1] - times_s[i]) / max(n, 1) for i, n in enumerate(lengths)], lengths)
 
 
-def _rows_by_stretch(num_rows: int) -> NDArray[np.int_]:
-    rows: NDArray[np.int_] = np.minimum(np.maximum(num_rows - _STARTS, 0), _LENGTHS)
-    return rows
+def _plausible(slopes: NDArray[np.float64]) -> NDArray[np.float64]:
+    return np.minimum(np.maximum(slopes, 0.015), 1.1)
+
+
+def _context(mean_length: float) -> float:
+    return math.log1p(mean_length / 2000)
 
 
 def _features(num_requests: int, num_rows: int, mean_length: float) -> NDArray[np.float64]:
-    thousands = mean_length / 1000
-    return np.array([1, *_rows_by_stretch(num_rows).tolist(), num_requests * thousands, num_rows * thousands])
+    log_rows, context = math.log(num_rows), _context(mean_length)
+    covered = np.minimum(np.maximum(log_rows - _LOG_STARTS, 0), _LOG_LENGTHS).tolist()
+    return np.array([1, *covered, context, context * log_rows, context * math.log(num_requests)])
 
 
 def _rising(costs: list[float], lengths: list[int]) -> list[float]:

@@ -20,7 +20,7 @@ from specrace.trees.tree import TokenTree
 _MAX_GUESSES = 63  # in a call; past that, time grows in step with the rows on any CPU
 _PROBE_GUESSES = 7
 _FIRST_CREDIT, _MAX_CREDIT, _ALLOWANCE = 3.0, 6.0, 0.012  # in plain rounds
-_MEMORY_ROUNDS = 24
+_MEMORY_ROUNDS = 40
 
 
 class Round(NamedTuple):
@@ -81,12 +81,14 @@ class MeasuringPlanner:
         count = self._num_requests = len(lengths)
         self._mean_length = sum(lengths) / count
         self._probing = not self._drafting
-        self._drafting = self._costs.measured and self._credit > 0  # the very first round measures a plain call
+        self._drafting = self._costs.most_rows > 0 and self._credit > 0  # the very first round measures a plain call
         if not self._drafting:
             return None
         self._plain_s = self._costs.call_s(count, count, self._mean_length)
         tokens_per_s = self._speed_up() * count / self._plain_s
-        row_costs_s = self._costs.row_costs_s(count, max(_MAX_GUESSES, 4 * count), self._mean_length)
+        # Calls grow by steps, because one far larger than any so far might be very slow.
+        max_guesses = min(max(_MAX_GUESSES, 4 * count), 2 * max(self._costs.most_rows, count) + 5)
+        row_costs_s = self._costs.row_costs_s(count, max_guesses, self._mean_length)
         self._prices = [cost_s * tokens_per_s for cost_s in row_costs_s]
         # Each request may grow twice its even share of the rows. `choose` then lets them compete.
         return DynamicShape(self._prices[:: (count + 1) // 2], tokens_per_s)
