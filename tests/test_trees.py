@@ -48,12 +48,12 @@ def test_a_tree_holds_each_path_once(seed):
 def test_a_subtree_keeps_the_nodes_whose_ancestors_are_all_kept(seed):
     rng = random.Random(seed)
     tree = random_tree(rng)
-    tree.distributions = {node: tuple(tree.path(node)) for node in range(len(tree))}
+    tree._distributions = {node: tuple(tree.path(node)) for node in range(len(tree))}
     nodes = [node for node in range(1, len(tree)) if rng.random() < 0.8]
     chosen = [tuple(tree.path(node)) for node in nodes]
     subtree = tree._subtree(nodes)
     assert paths(subtree) == [path for path in chosen if all(path[:n] in chosen for n in range(1, len(path)))]
-    assert subtree.distributions == dict(enumerate([(), *paths(subtree)]))
+    assert subtree._distributions == dict(enumerate([(), *paths(subtree)]))
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Generator, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from specrace.backends.native.weights import WEIGHT_CHOICES
@@ -127,7 +128,7 @@ class Engine:
         return Request(encode_prompt(prompt, model, template_kwargs), params or SamplingParams(), model)
 
     def _run(self, requests: Sequence[Request]) -> Generator[Chunk, None, None]:
-        waiting, running = deque(requests), list[Request]()
+        waiting, running, stepped = deque(requests), list[Request](), list[Request]()
         try:
             while waiting or running:
                 while waiting and len(running) < _MAX_BATCH:
@@ -142,6 +143,6 @@ class Engine:
                     while request.chunks:
                         yield request.chunks.popleft()
         finally:
-            with self._lock:
-                for request in requests:
-                    self._loop.release(request)
+            with self._lock, ExitStack() as releases:  # all are released, even if a drafter's `finish` raises
+                for request in {*stepped, *running}:
+                    releases.callback(self._loop.release, request)

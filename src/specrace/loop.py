@@ -18,6 +18,7 @@ from specrace.rules.rule import Rule
 from specrace.trees.tree import TokenTree
 
 _log = logging.getLogger("specrace")
+_request_ids = itertools.count()  # unique across engines, which may share a drafter
 _GUESSES_TO_GIVE_UP_HOPE = 24
 
 
@@ -32,7 +33,6 @@ class Loop:
         self._contexts = Contexts(backend)
         self._running: dict[Request, Context] = {}
         self._ids: dict[Request, int] = {}
-        self._next_ids = itertools.count()
 
     def step(self, requests: Sequence[Request]) -> None:
         """Advance these requests by one target call. If this raises, release them: they cannot go on."""
@@ -89,13 +89,18 @@ class Loop:
 
     def _draft(self, requests: Sequence[Request]) -> dict[Request, TokenTree]:
         shape = self._planner.plan([len(request.tokens) for request in requests]) if requests else None
-        # A round always adds one token of its own, so the last token is never worth a guess.
-        requests = [request for request in requests if request.num_tokens_left > 1]
+        requests = [request for request in requests if self._max_depth(request) > 0]
         if self._drafter is None or shape is None or not shape.size or not requests:
             return {}
-        budgets = [Budget(shape.size, request.num_tokens_left - 1, shape) for request in requests]
+        budgets = [Budget(shape.size, self._max_depth(request), shape) for request in requests]
         trees = self._drafter.propose([self._view(request) for request in requests], budgets)
         return dict(zip(requests, self._planner.choose(trees), strict=True))
+
+    def _max_depth(self, request: Request) -> int:
+        """A round always adds one token of its own, so the last token is never worth a guess."""
+        if self._rule.keeps_text:
+            return request.num_tokens_left - 1
+        return self._backend.max_positions - len(request.tokens) - 1  # or max_tokens would rewrite a text's ending
 
     def _feed_tree(self, request: Request, tree: TokenTree) -> Feed:
         context = self._running[request]
@@ -114,7 +119,7 @@ class Loop:
         return feeds
 
     def _start(self, request: Request) -> None:
-        self._ids[request] = next(self._next_ids)
+        self._ids[request] = next(_request_ids)
         context = self._running[request] = self._contexts.open(request.tokens)
         request.stats.cached_tokens = len(context.settled)
         if self._drafter is not None:

@@ -13,6 +13,7 @@ from specrace.errors import SpecraceError
 from specrace.models import Model, ModelSource, Progress
 
 _log = logging.getLogger("specrace")
+_KEYWORDS = ("auto", "none", "lookup", "self")
 _HOW_TO_NAME_ONE = "name a small model with the same tokenizer in --draft (draft= in Python) to go faster"
 
 
@@ -30,6 +31,8 @@ def load_pair(
         raise refusal("model", model, "a hub id or a folder")
     if not isinstance(draft, str | os.PathLike | Drafter | None):
         raise refusal("draft", draft, "auto, none, lookup, self, a hub id, a folder or a Drafter")
+    if isinstance(draft, str) and draft.strip().lower() in _KEYWORDS:
+        draft = draft.strip().lower()  # or "None" would be looked for on the hub
     source = ModelSource(model, weights)
     source.check_fits()
     draft_source = None
@@ -37,7 +40,7 @@ def load_pair(
         if weights == "q4":
             raise SpecraceError("draft self is a q4 copy of the target, which is q4 already; use draft lookup")
         draft_source = _open_draft(source, model, "q4")
-    elif isinstance(draft, str | os.PathLike) and draft not in ("auto", "none", "lookup"):
+    elif isinstance(draft, str | os.PathLike) and draft not in _KEYWORDS:
         draft_source = _open_draft(source, draft, draft_weights)
 
     try:

@@ -67,11 +67,20 @@ class Request:
         if token in self._stop_tokens or self._text.stopped or self.num_tokens_left == 0:
             self._pieces.append(text := text + self._text.flush())
             reason: FinishReason = "stop" if token in self._stop_tokens or self._text.stopped else "length"
-            logprobs = None if logprob is None else self._logprobs
-            self.completion = Completion("".join(self._pieces), self.output, reason, self._seed, self.stats, logprobs)
+            self.completion = Completion(
+                text="".join(self._pieces),
+                token_ids=self.output,
+                finish_reason=reason,
+                seed=self._seed,
+                stats=self.stats,
+                logprobs=None if logprob is None else self._logprobs,
+            )
         else:
             self._pieces.append(text)
-        self.chunks.append(Chunk(text, token, drafted, logprob, self.completion))
+        self._sampling.noise.forget_before(math.inf if self.completion else len(self.tokens))
+        self.chunks.append(
+            Chunk(text=text, token_id=token, drafted=drafted, logprob=logprob, completion=self.completion)
+        )
 
     def count_call(self, num_guesses: int, elapsed_s: float, draft_s: float, target_s: float) -> None:
         stats = self.stats
@@ -84,6 +93,7 @@ class Request:
 
     def _logprob(self, token: int, logits: Logits, row: int, num_top: int) -> Logprob:
         (_, own), *others = logits.logprobs(row, token, num_top)
-        top = tuple(Logprob(other, self._tokenizer.token_text(other), value) for other, value in others)
-        self._logprobs.append(Logprob(token, self._tokenizer.token_text(token), own, top))
+        text_of = self._tokenizer.token_text
+        top = tuple(Logprob(token_id=other, text=text_of(other), logprob=value) for other, value in others)
+        self._logprobs.append(Logprob(token_id=token, text=text_of(token), logprob=own, top=top))
         return self._logprobs[-1]

@@ -6,7 +6,7 @@ from typing import Literal
 FinishReason = Literal["stop", "length"]
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Stats:
     """Times count the engine's work, not a stream's waits for its reader. In a batch, requests share them."""
 
@@ -33,7 +33,7 @@ class Stats:
         return (self.new_tokens - 1) / self.target_calls if self.target_calls else 1.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Logprob:
     """The target's own log-probability of a token, before bias, penalties, temperature and truncation."""
 
@@ -43,7 +43,7 @@ class Logprob:
     top: tuple["Logprob", ...] = ()  # the likeliest tokens at this position
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Completion:
     text: str
     token_ids: list[int]  # with the token that stopped it, which `text` leaves out
@@ -53,7 +53,7 @@ class Completion:
     logprobs: list[Logprob] | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Chunk:
     """One token of a stream."""
 

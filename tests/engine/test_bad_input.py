@@ -157,3 +157,30 @@ def test_a_drafter_that_breaks_its_contract_is_named(target, proposal):
 
     with pytest.raises(SpecraceError, match="one TokenTree per request"):
         engine_of(target, Broken(), tree="chain:2").generate("hello", PARAMS)
+
+
+def test_a_drafter_that_fails_to_finish_one_request_still_gets_the_others(target):
+    class Clumsy(Bookkeeper):
+        def finish(self, request):
+            super().finish(request)
+            raise RuntimeError("dropped it")
+
+    drafter = Clumsy()
+    with pytest.raises(RuntimeError, match="dropped it"):
+        engine_of(target, drafter, tree="chain:2").generate_many(["a", "b", "c", "d"], PARAMS)
+    assert not drafter.open
+
+
+def test_engines_that_share_a_drafter_give_it_distinct_request_ids(target):
+    drafter = Bookkeeper()
+    streams = [engine_of(target, drafter).stream("a", PARAMS) for _ in range(2)]
+    for stream in streams:
+        next(stream)
+    assert len(drafter.open) == 2
+
+
+def test_a_finished_request_keeps_no_noise(target, good):
+    engine = engine_of(target, good, tree="chain:8")
+    request = engine._request("hello", PARAMS, None)
+    held = [len(request.draw().noise._gumbels) for _ in engine._run([request])]
+    assert 0 < max(held) <= 8 and held[-1] == 0

@@ -112,7 +112,7 @@ class ReusesTheDraftsNoise(Rejection):
             return token
         noise = draw.noise.stream("draft", draw.round_position, node)
         gumbel = noise.gumbel(draw.position, len(target), sampler_kernels(chosen_isa()))
-        return int(np.argmax(np.maximum(target - tree.distributions[node], 0) * np.exp(gumbel)))
+        return int(np.argmax(np.maximum(target - tree._distributions[node], 0) * np.exp(gumbel)))
 
 
 class RedrawsAfterAMismatch(Race):
@@ -155,7 +155,7 @@ def one_step(rule, target, draft, num_candidates, num_seeds):
     tokens, num_guessed = [], 0
     for seed in range(num_seeds):
         draw, tree = sampling.draw([])._replace(noise=sampling.noise.for_request(seed, PROMPT)), TokenTree(0)
-        guesses, _, tree.distributions[0] = rule.candidates(draft_logits, 0, draw, 0, num_candidates, scored=False)
+        guesses, _, tree._distributions[0] = rule.candidates(draft_logits, 0, draw, 0, num_candidates, scored=False)
         for guess in guesses:
             tree.add(0, guess)
         _, token = next(rule.verify(tree, target_logits, draw))

@@ -124,3 +124,11 @@ def test_a_follow_up_reads_only_what_is_new_and_says_the_same(target, good):
         assert warm.token_ids == engine_of(target).generate(follow_up, LONG).token_ids
     engine.clear_cache()
     assert engine.generate([63, 1], LONG).stats.cached_tokens == 0
+
+
+@pytest.mark.parametrize("rule", ["race", "rejection"])
+def test_a_higher_limit_only_continues_a_text(target, good, rule):
+    engine = engine_of(target, good, rule)
+    for seed in range(20):
+        short, longer = (engine.generate("hello", long(seed=seed, max_tokens=limit)).token_ids for limit in (10, 20))
+        assert short == longer[:10]

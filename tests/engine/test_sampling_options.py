@@ -123,3 +123,9 @@ def test_huge_settings_are_harmless(target, good):
     params = SamplingParams(temperature=1e308, top_k=10**30, top_p=0.999, logprobs=10**30, max_tokens=5, seed=1)
     done = engine_of(target, good).generate("hello", params)
     assert [len(each.top) for each in done.logprobs] == [64] * 5
+
+
+def test_asking_for_truncation_overrides_a_greedy_generation_config(tmp_path, target):
+    engine = engine_of(load(write_model(tmp_path, generation={"do_sample": False})))
+    params = SamplingParams(top_p=0.9, seed=1, max_tokens=20)
+    assert engine.generate("hello", params).token_ids == engine_of(target).generate("hello", params).token_ids

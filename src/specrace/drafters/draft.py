@@ -45,7 +45,7 @@ class Draft:
             draw = self.request._draw.after(tree.path(node))
             tokens, chances, distribution = rule.candidates(logits, row, draw, node, count, scored=self._weighs)
             if distribution is not None:
-                tree.distributions[node] = distribution
+                tree._distributions[node] = distribution
             if self._weighs:
                 self._model_tokens[node] = tokens
                 self._merged[node] = _merged(self._look_up(node), tokens, chances)

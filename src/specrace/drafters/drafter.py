@@ -13,7 +13,7 @@ from specrace.trees.tree import TokenTree
 
 @dataclass(frozen=True)
 class DraftRequest:
-    """A request as it stands at one moment."""
+    """A request as it stands at one moment. Only the engine makes these, and budgets."""
 
     id: int  # the same throughout the request
     tokens: tuple[int, ...]  # the prompt, and the output so far

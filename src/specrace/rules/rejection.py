@@ -42,7 +42,7 @@ class Rejection:
             node, draw = tree.children[node].get(token), draw.after([token])
 
     def _next_token(self, tree: TokenTree, node: int, target: Weights, draw: Draw) -> int:
-        sampled_from = tree.distributions.get(node)
+        sampled_from = tree._distributions.get(node)
         unused = np.zeros_like(target)  # the draft's weights, less the siblings already judged
         if sampled_from is not None:
             unused[: len(sampled_from)] = sampled_from

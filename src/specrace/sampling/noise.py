@@ -12,8 +12,6 @@ from numpy.typing import NDArray
 
 from specrace import _native
 
-_MAX_KEPT_POSITIONS = 24
-
 
 def _hash(*parts: object) -> int:
     text = " ".join(map(str, parts))
@@ -44,6 +42,8 @@ class Noise:
         if noise is None or len(noise) < num_tokens:
             noise = self._gumbels[position] = np.empty(num_tokens, np.float32)
             kernels.gumbel(self.key, position, noise)
-            if len(self._gumbels) > _MAX_KEPT_POSITIONS:
-                del self._gumbels[next(iter(self._gumbels))]
         return noise
+
+    def forget_before(self, position: float) -> None:
+        """Free the rows that were kept for reuse. They can always be made again."""
+        self._gumbels = {at: noise for at, noise in self._gumbels.items() if at >= position}

@@ -25,7 +25,9 @@ class SamplingParams:
     repetition_penalty: float | None = None  # for tokens in the prompt or the output; 1 is off
     presence_penalty: float = 0.0  # taken from the logit of each token in the output
     frequency_penalty: float = 0.0  # the same, once per occurrence
-    logit_bias: Mapping[int, float] | None = None  # by token id; -inf bans a token
+    logit_bias: Mapping[int, float] | None = dataclasses.field(
+        default=None, hash=False
+    )  # by token id; -inf bans a token
     seed: int | None = None  # None draws one, which the result reports
     max_tokens: int | None = None  # None runs to the end of the text or of the context
     stop: str | Sequence[str] = ()
@@ -100,7 +102,8 @@ _OFF: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0
 def with_defaults(params: SamplingParams, generation_config: Mapping[str, Any]) -> SamplingParams:
     """A copy in which the seed and the five fields that a model may set are no longer None."""
     suggested = {name: generation_config[name] for name in _OFF if generation_config.get(name) is not None}
-    if generation_config.get("do_sample") is False:
+    asks_to_sample = any(getattr(params, name) is not None for name in ("top_k", "top_p", "min_p"))
+    if generation_config.get("do_sample") is False and not asks_to_sample:
         suggested["temperature"] = 0.0
     defaults: dict[str, Any] = _OFF | suggested | {"seed": secrets.randbits(32)}
     try:

@@ -1,5 +1,6 @@
 """A tree of guesses about how a text goes on."""
 
+import operator
 from collections.abc import Iterable
 
 import numpy as np
@@ -16,7 +17,7 @@ class TokenTree:
         self.children: list[dict[int, int]] = [{}]  # nodes by token, in the order in which they were added
         # What a node's children were sampled from, in order and without replacement. Only rejection rules read it,
         # and they take children without a distribution to be fixed guesses.
-        self.distributions: dict[int, NDArray[np.float32]] = {}
+        self._distributions: dict[int, NDArray[np.float32]] = {}
         self._weights = [1.0]  # for the planner: the chance that the target gets to each node
 
     def __len__(self) -> int:
@@ -25,6 +26,7 @@ class TokenTree:
 
     def add(self, parent: int, token: int) -> int:
         """The child of `parent` that guesses `token`. It is added unless it is there already."""
+        token = operator.index(token)  # NumPy's integers too
         node = self.children[parent].setdefault(token, len(self.tokens))
         if node == len(self.tokens):
             self.tokens.append(token)
@@ -52,8 +54,10 @@ class TokenTree:
         tree, renumbered = TokenTree(self.tokens[0]), {0: 0}
         for node in nodes:
             if self.parents[node] in renumbered:
-                renumbered[node] = tree.add(renumbered[self.parents[node]], int(self.tokens[node]))
-        tree.distributions = {renumbered[node]: each for node, each in self.distributions.items() if node in renumbered}
+                renumbered[node] = tree.add(renumbered[self.parents[node]], self.tokens[node])
+        tree._distributions = {
+            renumbered[node]: each for node, each in self._distributions.items() if node in renumbered
+        }
         if len(self._weights) == len(self):
             tree._weights = [self._weights[node] for node in renumbered]
         return tree
