@@ -55,6 +55,12 @@ def test_logprobs_are_refused(cli):
     assert err.startswith("specrace: a chat has nowhere to show --logprobs")
 
 
+def test_a_prediction_is_refused(cli):
+    status, _, err = cli("chat", "--prediction", "old.txt")
+    assert status == 1
+    assert err.startswith("specrace: --prediction suits only one reply")
+
+
 def test_a_pipe_gets_each_reply_before_it_sends_the_next_line(spawn):
     process = spawn("chat", "--max-tokens", "2", "--logit-bias", "4=99", stdin=subprocess.PIPE)
     process.stdin.write(b"one\n")

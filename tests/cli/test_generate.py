@@ -52,13 +52,16 @@ def test_each_library_setting_has_a_flag():
     assert field_names(EngineOptions) == set(inspect.signature(Engine).parameters) - {"progress"}
 
 
-def test_flags_reach_the_engine(cli, requests):
+def test_flags_reach_the_engine(cli, requests, tmp_path):
+    (tmp_path / "old.txt").write_bytes("one\r\ntwo\r\n".encode("utf-16"))
     flags = (
         "--temperature 0.5 --top-k 9 --top-p 0.9 --min-p 0.01 --seed -3 --max-tokens 4 --stop a,b --stop c "
         "--stop-token-ids 1,2 --stop-token-ids 3 --ignore-eos --repetition-penalty 1.1 --presence-penalty 0.2 "
         "--frequency-penalty -0.3 --logit-bias 5=2,6=-inf --logprobs 2 --json"
     )
-    assert cli("generate", "hello", *flags.split()).status == 0
+    assert (
+        cli("generate", "hello", *flags.split(), "--draft", "lookup", "--prediction", tmp_path / "old.txt").status == 0
+    )
     assert dataclasses.asdict(requests[0]["params"]) == {
         "temperature": 0.5,
         "top_k": 9,
@@ -74,6 +77,7 @@ def test_flags_reach_the_engine(cli, requests):
         "repetition_penalty": 1.1,
         "presence_penalty": 0.2,
         "frequency_penalty": -0.3,
+        "prediction": "one\ntwo\n",
     }
 
 
@@ -116,22 +120,37 @@ def test_json_has_the_fields_of_a_completion(cli, engine):
 
 
 def test_json_has_no_infinities(capsys):
-    output.write_json(Completion("a", [1], "stop", 0, Stats(), [Logprob(1, "a", -math.inf)]))
+    output.write_json(dataclasses.asdict(Completion("a", [1], "stop", 0, Stats(), [Logprob(1, "a", -math.inf)])))
     assert json.loads(capsys.readouterr().out)["logprobs"][0]["logprob"] is None
 
 
 def test_show_drafts_colours_just_the_guessed_tokens(cli, target, draft):
-    chunks = list(Engine(target, draft, threads=1).stream(CHAT, PARAMS))
+    chunks = list(Engine(target, draft, tree="dynamic:7", threads=1).stream(CHAT, PARAMS))
     assert {chunk.drafted for chunk in chunks} == {True, False}
     expected = "".join(
         f"\x1b[32m{chunk.text}\x1b[0m" if chunk.drafted and chunk.text else chunk.text for chunk in chunks
     )
-    assert cli("generate", "hello", "--draft", draft, "--show-drafts", *FLAGS).out == expected + "\n"
+    fixed_tree = ["--tree", "dynamic:7"]  # auto would guess by the clock
+    assert cli("generate", "hello", "--draft", draft, *fixed_tree, "--show-drafts", *FLAGS).out == expected + "\n"
 
 
 @pytest.mark.parametrize(("token", "text"), [(1, "\x1b"), (2, "é"), (3, "[/red]")])
 def test_a_pipe_gets_the_text_exactly(cli, odd_model, token, text):
     assert cli("generate", "hi", "--model", odd_model, "--logit-bias", f"{token}=99", *FLAGS).out == text * 30 + "\n"
+
+
+@pytest.mark.parametrize("name", ["auto", "lookup", "self"])
+def test_drafters_that_need_no_other_model(cli, engine, name):
+    assert cli("generate", "hello", "--draft", name, *FLAGS).out == engine.generate(CHAT, PARAMS).text + "\n"
+
+
+def test_a_prediction_is_guessed_from(cli, engine, tmp_path):
+    text = engine.generate(CHAT, PARAMS).text
+    (tmp_path / "expected.txt").write_text(text)
+    flags = ["generate", "hello", "--draft", "lookup", "--tree", "chain:4", "--json", *FLAGS]
+    unaided, aided = (json.loads(cli(*flags, *more).out) for more in ([], ["--prediction", tmp_path / "expected.txt"]))
+    assert aided["text"] == text
+    assert aided["stats"]["target_calls"] < unaided["stats"]["target_calls"] / 2
 
 
 def test_the_librarys_remarks_are_shown(cli):
@@ -158,6 +177,7 @@ def test_the_librarys_remarks_are_shown(cli):
         (["hi", "--raw", "--template-arg", "a=1"], 1, "--template-arg"),
         (["hi", "--logprobs", "0"], 1, "--json"),
         (["hi", "--json", "--show-drafts"], 1, "--show-drafts"),
+        (["hi", "--prediction", "missing.txt"], 1, "cannot read missing.txt"),
         (["hi", "--prompt-file", "other.txt"], 1, "both"),
         (["--prompt-file", "no\x1bsuch\nfile"], 1, "no\\x1bsuch file"),
         (["caf\udce9"], 1, "0xe9"),

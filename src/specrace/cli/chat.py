@@ -33,6 +33,8 @@ def chat(
     """Talk with a model, a line at a time."""
     if sampling.logprobs is not None:
         raise SpecraceError("a chat has nowhere to show --logprobs; use `specrace generate --json`")
+    if sampling.prediction is not None:
+        raise SpecraceError("--prediction suits only one reply; use `specrace generate`")
     params, variables, opening = sampling.params(), template.variables(), template.opening_messages()
     engine = engine_options.load()
     template.check_against(engine)

@@ -14,12 +14,16 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _option = partial(typer.Option, rich_help_panel="Engine", metavar="NAME")
+_DRAFT_HELP = (
+    "auto (lookup, and the target's small sibling if one is known), lookup (no second model), "
+    "self (a q4 copy of the target), none, a hub id or a folder."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
     model: Annotated[str, _option(help="The target: a hub id or a folder.")] = DEFAULT_MODEL
-    draft: Annotated[str, _option(help="auto (the target's small sibling), none, a hub id or a folder.")] = "auto"
+    draft: Annotated[str, _option(help=_DRAFT_HELP)] = "auto"
     rule: Annotated[str, _option(help="How guesses are checked: race or rejection.")] = "race"
     tree: Annotated[str, _option(help="The guesses of a round: auto, chain:K, batch:K or dynamic:K.")] = "auto"
     weights: Annotated[str, _option(help="The target's weights: stored, q8 or q4.")] = "stored"

@@ -1,5 +1,6 @@
 """`specrace generate`: one prompt, one reply."""
 
+from dataclasses import asdict
 from typing import Annotated
 
 import typer
@@ -25,8 +26,8 @@ def generate(
     sampling: SamplingOptions,
 ) -> None:
     """Answer one prompt."""
-    if raw and template.flags_given:
-        raise SpecraceError(f"{template.flags_given[0]} needs the chat template, which --raw skips; drop one of them")
+    if raw:
+        template.check_unused()
     if show_drafts and as_json:
         raise SpecraceError("--show-drafts colours the text, which --json replaces; drop one of them")
     if sampling.logprobs is not None and not as_json:
@@ -40,7 +41,7 @@ def generate(
     request = text if raw else [*opening, {"role": "user", "content": text}]
     if as_json:
         completion = engine.generate(request, params, chat_template_kwargs=variables)
-        output.write_json(completion)
+        output.write_json(asdict(completion))
     else:
         reply = output.Reply(show_drafts=show_drafts)
         completion = reply.print(engine.stream(request, params, chat_template_kwargs=variables))

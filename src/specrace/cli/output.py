@@ -1,11 +1,10 @@
 """What goes to stdout: the model's text or one JSON object, and nothing else."""
 
-import dataclasses
 import json
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from contextlib import closing, suppress
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -32,10 +31,10 @@ def write(text: str) -> None:
         raise OutputError(f"cannot write to standard output ({error.strerror}); send it somewhere else") from None
 
 
-def write_json(completion: Completion) -> None:
-    # JSON has no infinity, so the log of a probability too small for a float becomes null.
-    fields = json.loads(json.dumps(dataclasses.asdict(completion)), parse_constant=lambda _: None)
-    write(json.dumps(fields) + "\n")
+def write_json(fields: Mapping[str, Any]) -> None:
+    # JSON has no infinity, so a ban, or the log of a probability too small for a float, becomes null.
+    strict = json.loads(json.dumps(fields), parse_constant=lambda _: None)
+    write(json.dumps(strict) + "\n")
 
 
 class Reply:

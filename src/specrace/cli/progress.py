@@ -1,11 +1,12 @@
-"""Load progress on stderr: a bar on a terminal, and otherwise one line for each model."""
+"""Progress on stderr: a bar on a terminal, and otherwise a line for each model or step."""
 
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskProgressColumn, TextColumn
 
 from specrace.cli import notices
 from specrace.cli.streams import harmless
@@ -15,11 +16,30 @@ from specrace.cli.streams import harmless
 def load_progress() -> Iterator[Callable[[str, float], None]]:
     """Gives the callback that Engine takes as `progress`."""
     console = Console(stderr=True)
-    display = _Bar(console) if sys.stderr.isatty() and console.is_interactive else _Lines()
+    display = _Bar(console) if _can_draw(console) else _Lines()
     try:
         yield display.update
     finally:
         display.close()
+
+
+@contextmanager
+def step_progress(num_steps: int) -> Iterator[Callable[[str], None]]:
+    """Gives a callback to tell of each finished step."""
+    console = Console(stderr=True)
+    if not _can_draw(console):
+        numbers = itertools.count(1)
+        yield lambda outcome: notices.say(f"[{next(numbers)}/{num_steps}] {outcome}")
+        return
+    columns = BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
+    # A thread that redraws the bar would take time from steps that are being timed.
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False, auto_refresh=False) as bar:
+        task = bar.add_task("", total=num_steps)
+        yield lambda outcome: bar.update(task, advance=1, description=harmless(outcome), refresh=True)
+
+
+def _can_draw(console: Console) -> bool:
+    return sys.stderr.isatty() and console.is_interactive
 
 
 class _Lines:

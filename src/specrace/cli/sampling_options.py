@@ -10,6 +10,7 @@ from specrace.cli.option_groups import naming_flags, switch
 from specrace.cli.prompt import typed_text
 from specrace.errors import SpecraceError
 from specrace.sampling.params import SamplingParams
+from specrace.user_files import read_text
 
 _PANEL = "Sampling (unset options follow the model's generation config)"
 _option = partial(typer.Option, rich_help_panel=_PANEL)
@@ -35,12 +36,16 @@ class SamplingOptions:
     frequency_penalty: Annotated[float | None, _real(help="The same, once for each occurrence.")] = None
     logit_bias: Annotated[list[str] | None, _option(metavar="ID=X,...", help="Add X to a logit; -inf bans.")] = None
     logprobs: Annotated[int | None, _whole(help="Put log-probabilities in the JSON, with N alternatives.")] = None
+    prediction: Annotated[
+        str | None, _option(metavar="FILE", help="Text that the reply should resemble. It changes only the speed.")
+    ] = None
 
     def params(self) -> SamplingParams:
         parsed: dict[str, Any] = {
             "stop": [typed_text(stop, "--stop") for stop in self.stop or []],
             "stop_token_ids": [_token_id(item) for item in _items(self.stop_token_ids)],
             "logit_bias": dict(_bias(item) for item in _items(self.logit_bias)) or None,
+            "prediction": None if self.prediction is None else read_text(self.prediction),
         }
         with naming_flags(self):
             return SamplingParams(**asdict(self) | parsed)

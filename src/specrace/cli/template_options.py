@@ -31,10 +31,12 @@ class TemplateOptions:
         list[str] | None, _option(metavar="KEY=VALUE", help="A template variable: JSON, or else text. Repeatable.")
     ] = None
 
-    @property
-    def flags_given(self) -> list[str]:
+    def check_unused(self) -> None:
+        """For --raw."""
         given = {"--system": self.system is not None, "--no-think": self.no_think, "--template-arg": self.template_arg}
-        return [flag for flag, is_given in given.items() if is_given]
+        for flag, is_given in given.items():
+            if is_given:
+                raise SpecraceError(f"{flag} needs the chat template, which --raw skips; drop one of them")
 
     def opening_messages(self) -> list[Message]:
         return [] if self.system is None else [{"role": "system", "content": typed_text(self.system, "--system")}]
@@ -50,7 +52,7 @@ class TemplateOptions:
         tokenizer = engine._pair.target.tokenizer
         if not tokenizer.has_chat_template:
             raise SpecraceError(
-                f"{tokenizer.name} has no chat template; use an instruct model, or `specrace generate --raw`"
+                f"{tokenizer.name} has no chat template; use an instruct model, or --raw with generate or bench"
             )
         for name in self.variables():
             if not tokenizer.template_uses(name):

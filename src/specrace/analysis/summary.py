@@ -1,0 +1,102 @@
+"""From a benchmark's runs to its figures.
+
+Every rate is a total over a total, since a mean of rates would let short replies count as much as long ones. A figure
+is None where there was nothing to measure, as when every reply is a single token.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from specrace.analysis.bench import Run
+
+_Key = TypeVar("_Key")
+
+
+@dataclass(frozen=True)
+class Speeds:
+    """Of one mode."""
+
+    tokens_per_s: float | None  # while decoding
+    tokens_per_s_spread: tuple[float, float] | None  # the slowest repeat and the fastest
+    tokens_per_s_with_prompt: float | None
+    prompt_tokens_per_s: float | None
+    first_token_s: float | None  # the mean
+    tokens_per_call: float | None
+    round_s: float | None  # the mean, which the three shares divide
+    draft_share: float | None
+    target_share: float | None
+    rest_share: float | None
+    weight_bytes_per_s: float | None  # during the target's calls, each of which reads its weights once
+
+
+@dataclass(frozen=True)
+class Summary:
+    num_prompts: int
+    plain: Speeds
+    speculative: Speeds
+    speed_up: float | None
+    speed_up_with_prompt: float | None
+    identical: bool
+    differing_prompt_ids: list[int | str]  # those whose runs did not all give the same tokens
+
+
+def summarize(runs: Sequence[Run], weight_bytes: int) -> Summary:
+    plain = _speeds([run for run in runs if run.mode == "plain"], weight_bytes)
+    speculative = _speeds([run for run in runs if run.mode == "speculative"], weight_bytes)
+    by_prompt = _grouped(runs, lambda run: run.prompt_index).values()
+    differing = [first.prompt_id for first, *rest in by_prompt if any(run.token_ids != first.token_ids for run in rest)]
+    return Summary(
+        num_prompts=len(by_prompt),
+        plain=plain,
+        speculative=speculative,
+        speed_up=_ratio(speculative.tokens_per_s, plain.tokens_per_s),
+        speed_up_with_prompt=_ratio(speculative.tokens_per_s_with_prompt, plain.tokens_per_s_with_prompt),
+        identical=not differing,
+        differing_prompt_ids=differing,
+    )
+
+
+def summarize_categories(runs: Sequence[Run], weight_bytes: int) -> dict[str, Summary]:
+    return {name: summarize(own, weight_bytes) for name, own in _grouped(runs, lambda run: run.category).items()}
+
+
+def _speeds(runs: Sequence[Run], weight_bytes: int) -> Speeds:
+    stats = [run.stats for run in runs]
+    new_tokens, num_calls = sum(each.new_tokens for each in stats), sum(each.target_calls for each in stats)
+    prefill_s, decode_s = sum(each.prefill_s for each in stats), sum(each.decode_s for each in stats)
+    draft_s, target_s = sum(each.draft_s for each in stats), sum(each.target_s for each in stats)
+    rates = [rate for own in _grouped(runs, lambda run: run.repeat).values() if (rate := _decode_rate(own))]
+    return Speeds(
+        tokens_per_s=_decode_rate(runs),
+        tokens_per_s_spread=(min(rates), max(rates)) if len(rates) > 1 else None,
+        tokens_per_s_with_prompt=_ratio(new_tokens, prefill_s + decode_s),
+        prompt_tokens_per_s=_ratio(sum(each.prompt_tokens for each in stats), prefill_s),
+        first_token_s=_ratio(prefill_s, len(runs)),
+        tokens_per_call=_ratio(_num_decoded(runs), num_calls),
+        round_s=_ratio(decode_s, num_calls),
+        draft_share=_ratio(draft_s, decode_s),
+        target_share=_ratio(target_s, decode_s),
+        rest_share=_ratio(decode_s - draft_s - target_s, decode_s),
+        weight_bytes_per_s=_ratio(weight_bytes * num_calls, target_s),
+    )
+
+
+def _decode_rate(runs: Sequence[Run]) -> float | None:
+    return _ratio(_num_decoded(runs), sum(run.stats.decode_s for run in runs))
+
+
+def _num_decoded(runs: Sequence[Run]) -> int:
+    return sum(run.stats.new_tokens - 1 for run in runs)  # the first token comes with the prompt
+
+
+def _ratio(amount: float | None, per: float | None) -> float | None:
+    return amount / per if amount is not None and per else None
+
+
+def _grouped(runs: Iterable[Run], key: Callable[[Run], _Key]) -> dict[_Key, list[Run]]:
+    groups = defaultdict(list)
+    for run in runs:
+        groups[key(run)].append(run)
+    return groups
