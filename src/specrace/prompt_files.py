@@ -91,6 +91,8 @@ def _named_prompt(value: object, number: int) -> NamedPrompt:
         raise refusal("the entry", value, 'a string, or an object such as {"prompt": "..."}')
     fields = {name: field for name, field in value.items() if field is not None}
     prompt_id = fields.get("id", fields.get("question_id", number))
+    if isinstance(prompt_id, float) and prompt_id.is_integer():  # as pandas writes a column with gaps
+        prompt_id = int(prompt_id)
     category, prediction = fields.get("category", ""), fields.get("prediction")
     for name, label in ("id", prompt_id), ("category", category):
         if not isinstance(label, int | str) or isinstance(label, bool):

@@ -120,7 +120,7 @@ def test_json_has_the_fields_of_a_completion(cli, engine):
 
 
 def test_json_has_no_infinities(capsys):
-    output.write_json(dataclasses.asdict(Completion("a", [1], "stop", 0, Stats(), [Logprob(1, "a", -math.inf)])))
+    output.write_json({"logprobs": [dataclasses.asdict(Logprob(token_id=1, text="a", logprob=-math.inf))]})
     assert json.loads(capsys.readouterr().out)["logprobs"][0]["logprob"] is None
 
 

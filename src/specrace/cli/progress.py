@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskProgressColumn, TextColumn
+from rich.table import Column
 
 from specrace.cli import notices
 from specrace.cli.streams import harmless
@@ -31,11 +32,15 @@ def step_progress(num_steps: int) -> Iterator[Callable[[str], None]]:
         numbers = itertools.count(1)
         yield lambda outcome: notices.say(f"[{next(numbers)}/{num_steps}] {outcome}")
         return
-    columns = BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
+    # Long text must give way to the bar and the count.
+    text = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1))
+    columns = BarColumn(12), MofNCompleteColumn(), text
     # A thread that redraws the bar would take time from steps that are being timed.
-    with Progress(*columns, console=console, transient=True, redirect_stdout=False, auto_refresh=False) as bar:
+    with Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, auto_refresh=False, expand=True
+    ) as bar:
         task = bar.add_task("", total=num_steps)
-        yield lambda outcome: bar.update(task, advance=1, description=harmless(outcome), refresh=True)
+        yield lambda outcome: bar.update(task, advance=1, description=harmless(" ".join(outcome.split())), refresh=True)
 
 
 def _can_draw(console: Console) -> bool:
