@@ -99,6 +99,7 @@ struct Bf16Format {
     F32 weights[V];
     UNROLL for (int v = 0; v < V; ++v) weights[v] = (F32)(load<U32>(pairs + v * sizeof(U32)) & 0xffff0000);
     multiply_add(sums, weights, reinterpret_cast<const float*>(x) + k + 1);
+    asm("" : "+r"(pairs));  // load them again: AVX2 has no registers to spare for keeping them
     UNROLL for (int v = 0; v < V; ++v) weights[v] = (F32)(load<U32>(pairs + v * sizeof(U32)) << 16);
     multiply_add(sums, weights, reinterpret_cast<const float*>(x) + k);
   }

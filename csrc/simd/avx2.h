@@ -1,5 +1,5 @@
 // AVX2 with FMA and F16C: Haswell, Zen and later.
-constexpr int kLanes = 8, kSumRegisters = 12, kTileRows = 6, kByteOffset = 0;
+constexpr int kLanes = 8, kSumRegisters = 10, kTileRows = 5, kByteOffset = 0;
 #include "vector.h"
 
 INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }

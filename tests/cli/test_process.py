@@ -96,15 +96,17 @@ def test_no_prompt_on_a_terminal_is_an_error(spawn, terminal):
     assert "no prompt" in line
 
 
-def test_a_prompt_conflicts_with_piped_text_but_not_with_an_idle_pipe(spawn):
+def test_piped_text_beside_a_prompt_is_pointed_out_and_left_unread(spawn):
     reader, writer = os.pipe()
-    assert finish(spawn(*ENDLESS, "--max-tokens", "2", stdin=reader))[:2] == (0, b"dd\n")
-    os.write(writer, b"another prompt")
-    status, _, [line] = finish(spawn(*ENDLESS, "--max-tokens", "2", stdin=reader))
+    status, out, [_] = finish(spawn(*ENDLESS, "--max-tokens", "2", stdin=reader))
+    assert (status, out) == (0, b"dd\n")
+    os.write(writer, b"the next line of a script")
+    status, out, [line, _] = finish(spawn(*ENDLESS, "--max-tokens", "2", stdin=reader))
+    assert os.read(reader, 99) == b"the next line of a script"
     os.close(reader)
     os.close(writer)
-    assert status == 1
-    assert "both a prompt and text on standard input" in line
+    assert (status, out) == (0, b"dd\n")
+    assert "is not read, because" in line
 
 
 @pytest.mark.parametrize(

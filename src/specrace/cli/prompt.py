@@ -1,9 +1,11 @@
 """Where a prompt comes from: an argument, a file or standard input."""
 
+import fcntl
 import os
-import select
 import sys
+import termios
 
+from specrace.cli import notices
 from specrace.errors import SpecraceError
 from specrace.user_files import decode_text, read_text
 
@@ -19,13 +21,13 @@ def read_prompt(argument: str | None, file: str | None, *, raw: bool) -> str:
 
     if argument in (None, "-") and file in (None, "-", "/dev/stdin"):
         source, text = STDIN, _read_stdin()
-    elif _input_is_waiting():
-        raise SpecraceError(f"there is both a prompt and text on {STDIN}; drop one, or add </dev/null to ignore that")
     elif file is not None:
         source, text = file, read_text(file)
     else:
         source, text = "the argument", typed_text(argument or "", "the prompt")
 
+    if source != STDIN and _input_is_waiting():
+        notices.say(f"The text on {STDIN} is not read, because the prompt comes from {source}")
     if not raw:
         text = text.rstrip("\n")  # editors and `echo` end the last line, which should not change the reply
     if not (text if raw else text.strip()):
@@ -50,9 +52,8 @@ def _read_stdin() -> str:
 
 
 def _input_is_waiting() -> bool:
-    """This never waits, since scripts often inherit a pipe that nobody writes to."""
+    """This neither waits nor reads: the input may be meant for the script that called us."""
     try:
-        ready, _, _ = select.select([sys.stdin], [], [], 0)
-        return bool(ready) and not sys.stdin.isatty() and bool(os.read(sys.stdin.fileno(), 1))
+        return not sys.stdin.isatty() and any(fcntl.ioctl(sys.stdin.fileno(), termios.FIONREAD, bytes(4)))
     except OSError:
         return False

@@ -8,10 +8,8 @@ from specrace.planner.odds import Odds
 (
     MODEL,  # the draft model proposes it
     MODEL_LEAD,  # the log of its odds there, against all tokens that were not proposed
-    MODEL_FIRST,
-    TABLE,  # the target has lately rated it highly after the same token
-    TABLE_LEAD,
-    TABLE_PAIR_LEAD,  # the same, where the last two tokens agree
+    TABLE,  # the target has lately rated it highly after the same token or two
+    TABLE_LEAD,  # the log of its odds there, in the coming race
     MATCH,  # it followed an earlier occurrence of the text's ending
     MATCH_LENGTH,  # the log of that ending's length
     MATCH_REPEATS,  # the log of how many times in a row it followed
@@ -20,14 +18,13 @@ from specrace.planner.odds import Odds
     MATCH_OLD,  # the occurrence was in an earlier reply
     PREDICTED,  # it comes next in the user's prediction
     PREDICTED_LENGTH,  # the log of how long the text has followed that
-    NOISE,  # its Gumbel noise, for a candidate from a match or the prediction
     STRAY,  # any candidate that the draft model does not propose
-) = range(16)
+) = range(13)
 
 # Weights in the order above, rounded from what was learnt with SmolLM2-1.7B and the 135M.
-_WITHOUT_MODEL = [0, 0, 0, -0.5, 0.5, 0.2, -0.2, 1.3, 0.5, -0.5, -0.8, -0.5, 0.5, 1.4, 0.5, -1.3]
-_WITH_MODEL = [-0.3, 1.1, 0, 0, 0.1, 0.1, 0.3, 0.5, 0.2, -0.2, -0.2, 0, 1.0, 1.0, 0, -3.0]
-_SPREADS = [0.7, 0.2, 0.3, 0.4, 0.1, 0.1, 0.4, 0.2, 0.2, 0.2, 0.3, 0.3, 0.7, 0.3, 0.1, 0.7]
+_WITHOUT_MODEL = [0, 0, -0.7, 0.3, 0, 1.4, 0.9, -1.1, -0.8, -0.5, 0.5, 1.4, -1.1]
+_WITH_MODEL = [0.1, 0.85, 0.5, 0.3, 0.1, 0.45, 0, -0.6, -0.1, 0, 1.0, 1.0, -2.6]
+_SPREADS = [0.7, 0.2, 0.4, 0.1, 0.4, 0.2, 0.2, 0.2, 0.3, 0.3, 0.7, 0.3, 0.7]
 
 
 def fresh_odds(*, with_model: bool) -> Odds:

@@ -79,5 +79,5 @@ def _merged(looked_up: Evidence, tokens: Sequence[int], chances: Sequence[float]
     evidence = dict(looked_up)
     for token, lead in zip(tokens, clues.leads(chances), strict=True):
         others = [clue for clue in evidence.get(token, ()) if clue[0] != clues.STRAY]
-        evidence[token] = [*others, (clues.MODEL, 1), (clues.MODEL_LEAD, lead), (clues.MODEL_FIRST, token == tokens[0])]
+        evidence[token] = [*others, (clues.MODEL, 1), (clues.MODEL_LEAD, lead)]
     return evidence

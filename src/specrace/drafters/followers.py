@@ -38,5 +38,4 @@ class FollowerTable:
                 self._entries.popitem(last=False)
 
     def after(self, ending: tuple[int, ...]) -> Followers | None:
-        """The entry for exactly these one or two tokens."""
-        return self._entries.get(ending)
+        return self._entries.get(ending[-2:]) or self._entries.get(ending[-1:])

@@ -79,23 +79,9 @@ class RequestLookup:
             run = math.log(min(spot.place.run, 48))
             evidence.setdefault(token, []).extend([(clues.PREDICTED, 1), (clues.PREDICTED_LENGTH, run)])
 
-        table = self._shared.followers
-        pair = table.after(spot.ending[-2:])
-        followers = pair or table.after(spot.ending[-1:])
-        noise = {}
-        if not draw.sampling.greedy:
-            tokens = [*evidence, *(followers.tokens if followers else ())]
-            noise = dict(
-                zip(tokens, self._shared.kernels.gumbel_of(draw.noise.key, spot.position, tokens), strict=True)
-            )
-            for token, own in evidence.items():
-                own.append((clues.NOISE, noise[token]))
-        if followers:
-            for token, lead in zip(followers.tokens, _raced(followers, noise, draw.sampling.scale), strict=True):
-                own = evidence.setdefault(token, [])
-                own += (clues.TABLE, 1), (clues.TABLE_LEAD, lead)
-                if pair:
-                    own.append((clues.TABLE_PAIR_LEAD, lead))
+        if followers := self._shared.followers.after(spot.ending):
+            for token, lead in zip(followers.tokens, self._leads(followers, spot.position, draw), strict=True):
+                evidence.setdefault(token, []).extend([(clues.TABLE, 1), (clues.TABLE_LEAD, lead)])
         for own in evidence.values():
             own.append((clues.STRAY, 1))
         return evidence
@@ -118,10 +104,11 @@ class RequestLookup:
                 ]
         return evidence
 
-
-def _raced(followers: Followers, noise: dict[int, float], scale: float) -> list[float]:
-    """Each follower's lead in the coming race, over the tokens that the table does not hold."""
-    leads = clues.leads(followers.probabilities)
-    if not noise:
-        return leads
-    return [lead * min(scale, 1.5) + noise[token] for token, lead in zip(followers.tokens, leads, strict=True)]
+    def _leads(self, followers: Followers, position: int, draw: Draw) -> list[float]:
+        """Each follower's lead in the coming race, over the tokens that the table does not hold."""
+        leads = clues.leads(followers.probabilities)
+        if draw.sampling.greedy:
+            return leads
+        scale = min(draw.sampling.scale, 1.5)  # the table is too rough for a low temperature to make it sure
+        noise = self._shared.kernels.gumbel_of(draw.noise.key, position, followers.tokens)
+        return [lead * scale + luck for lead, luck in zip(leads, noise, strict=True)]

@@ -18,9 +18,10 @@ _SLOPES = slice(1, -3)
 # The level; the slopes; and the context's effect: alone, with the rows, and with the number of requests.
 _PRIOR = np.array([0, 0.04, 0.08, 0.15, 0.25, 0.4, 0.55, 0.7, 0.85, 0.9, 0.95, 0.15, 0.02, 0.15])
 _PRIOR_SPREAD = np.array([30, 0.1, 0.15, *[0.22] * 5, 0.15, 0.1, 0.05, 0.15, 0.05, 0.15])
-_DRIFT_PER_CALL = np.array([0.025, *[0.006] * 10, 0.002, 0.001, 0.002])
+_DRIFT_PER_CALL = np.array([0, *[0.004] * 10, 0.002, 0.001, 0.002])
 _NEIGHBOUR_CORRELATION = 0.7
-_TIMING_NOISE = 0.07
+_LEVEL_DRIFT = 0.12  # its variance per call, as a share of the timing noise's
+_LEAST_SLOPE, _MOST_SLOPE = 0.015, 1.1
 _DARING = 0.3  # how far from its best estimate it plans, in standard deviations
 
 
@@ -32,6 +33,7 @@ class CallCosts:
         correlation[_SLOPES, _SLOPES] = _NEIGHBOUR_CORRELATION ** abs(stretches[:, None] - stretches)
         self._covariance = correlation * np.outer(_PRIOR_SPREAD, _PRIOR_SPREAD)
         self._drift = correlation * np.outer(_DRIFT_PER_CALL, _DRIFT_PER_CALL)
+        self._noise = 0.12**2  # the variance of a log time
         self._random = np.random.default_rng(0)
 
     def call_s(self, num_requests: int, num_rows: int, mean_length: float) -> float:
@@ -42,15 +44,22 @@ class CallCosts:
         features = _features(num_requests, num_rows, mean_length)
         surprise = math.log(max(elapsed_s, 1e-9)) - float(features @ self._mean)
         self._covariance += self._drift
-        variance = float(features @ self._covariance @ features) + _TIMING_NOISE**2
+        self._covariance[0, 0] += _LEVEL_DRIFT * self._noise
+        variance = float(features @ self._covariance @ features) + self._noise
+        self._noise = max(self._noise * (1 + (min(surprise**2 / variance, 6) - 1) / 20), 0.02**2)
         if surprise < -4 * variance**0.5:  # nothing speeds a call up by accident, so the level was wrong
             self._covariance[0, 0] += surprise**2
             variance += surprise**2
         variance = max(variance, (surprise / 2) ** 2)  # a stall says little
         shared = self._covariance @ features
         self._mean += shared * (surprise / variance)
-        self._mean[_SLOPES] = _plausible(self._mean[_SLOPES])
         self._covariance -= np.outer(shared, shared / variance)
+
+        # Bring the least plausible slope back. The others move with it, so that what is well measured stays so.
+        errors = _plausible(self._mean[_SLOPES]) - self._mean[_SLOPES]
+        worst = int(abs(errors).argmax())
+        column = self._covariance[_SLOPES][worst]
+        self._mean += column * (errors[worst] / column[_SLOPES][worst])
         # What is never tried grows uncertain, but not more than it was at first.
         shrinkage = np.minimum(_PRIOR_SPREAD / np.sqrt(self._covariance.diagonal()), 1)
         self._covariance *= np.outer(shrinkage, shrinkage)
@@ -71,7 +80,7 @@ class CallCosts:
 
 
 def _plausible(slopes: NDArray[np.float64]) -> NDArray[np.float64]:
-    return np.minimum(np.maximum(slopes, 0.015), 1.1)
+    return np.minimum(np.maximum(slopes, _LEAST_SLOPE), _MOST_SLOPE)
 
 
 def _context(mean_length: float) -> float:
