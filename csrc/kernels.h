@@ -90,7 +90,9 @@ struct Kernels {
   void (*race_scores)(const float* logits, const float* noise, int size, float peak, float scale, float* result);
   // The sum of exp((values - peak) * scale). Stores the terms too, unless `terms` is null.
   double (*sum_exp)(const float* values, int size, float peak, float scale, float* terms);
-  int (*next_above)(const float* values, int start, int size, float bar);  // size if there is none
+  double (*sum_above)(const float* values, int size, float bar);
+  // The first index from `start` on with a value in (low, high], or else `size`.
+  int (*next_between)(const float* values, int start, int size, float low, float high);
   float (*log)(float);
 };
 

@@ -56,7 +56,7 @@ std::vector<int> Sampler::top(Row values, int count) const {
   const int size = int(values.size());
   std::vector<int> best;
   float bar = kRemoved;
-  for (int token = 0; (token = kernels_.next_above(values.data(), token, size, bar)) < size; ++token) {
+  for (int token = 0; (token = kernels_.next_between(values.data(), token, size, bar, INFINITY)) < size; ++token) {
     best.push_back(token);
     if (best.size() == 2 * size_t(count)) {
       std::nth_element(best.begin(), best.begin() + count - 1, best.end(), ranking(values));
@@ -69,26 +69,33 @@ std::vector<int> Sampler::top(Row values, int count) const {
   return best;
 }
 
-// Keeps the best tokens until they hold top_p of the mass. A histogram finds the narrow band of logits in which
-// that happens, so only the band is sorted.
+// Keeps the best tokens until they hold top_p of the mass. Bisection finds the narrow band of weights in which that
+// happens, so only the band is sorted.
 void Sampler::keep_nucleus(std::span<float> logits, float peak, float scale, double top_p) const {
-  constexpr int kNumBands = 2048, kBandsPerNat = 64;
+  constexpr int kFewTokens = 256;
   const int size = int(logits.size());
-  const std::span<float> weights = work_row(size);
-  double missing = top_p * kernels_.sum_exp(logits.data(), size, peak, scale, weights.data());
-  const auto band_of = [&](int token) { return int(std::min((peak - logits[token]) * scale * kBandsPerNat, kNumBands - 1.f)); };
+  float* weights = work_row(size).data();
+  const double total = kernels_.sum_exp(logits.data(), size, peak, scale, weights), wanted = top_p * total;
 
-  // Tokens lighter than this cannot fill the tail between them, so they lie outside the nucleus.
-  const float negligible = float(missing / top_p * (1 - top_p) / size / 2);
-  std::vector<int> tokens;
-  std::vector<double> masses(kNumBands);
-  for (int token = 0; (token = kernels_.next_above(weights.data(), token, size, negligible)) < size; ++token) {
-    tokens.push_back(token);
-    masses[band_of(token)] += weights[token];
+  // The tokens above `high` hold too little. Those below `low` are too light to fill the tail between them.
+  float low = float(total * (1 - top_p) / size / 2), high = 1;
+  double mass_above_low = total, mass_above_high = 0;
+  while (mass_above_low - mass_above_high > double(kFewTokens) * low) {
+    const float middle = std::sqrt(low * high);
+    if (middle <= low || middle >= high) break;  // the band is one large tie
+    if (const double mass = kernels_.sum_above(weights, size, middle); mass < wanted) {
+      high = middle;
+      mass_above_high = mass;
+    } else {
+      low = middle;
+      mass_above_low = mass;
+    }
   }
-  int band = 0;
-  for (; band < kNumBands && masses[band] < missing; ++band) missing -= masses[band];
-  std::erase_if(tokens, [&](int token) { return band_of(token) != band; });
+  std::vector<int> tokens;
+  for (int token = 0; (token = kernels_.next_between(weights, token, size, low, high)) < size; ++token) {
+    tokens.push_back(token);
+  }
+  double missing = wanted - mass_above_high;
   if (tokens.empty()) return;  // top_p is within rounding of 1
 
   std::sort(tokens.begin(), tokens.end(), ranking(logits));

@@ -37,7 +37,8 @@ const Kernels kTable = {
     .peak = peak,
     .race_scores = race_scores,
     .sum_exp = sum_exp,
-    .next_above = next_above,
+    .sum_above = sum_above,
+    .next_between = next_between,
     .log = log_of,
 };
 

@@ -60,33 +60,47 @@ void race_scores(const float* logits, const float* noise, int size, float peak, 
   for (int i = 0; i < size; ++i) result[i] = (logits[i] - peak) * scale + noise[i];
 }
 
-// Float sums over short spans, added up as doubles: a large vocabulary's tail would vanish in one float sum.
-double sum_exp(const float* values, int size, float peak, float scale, float* terms) {
+// The sum of term(start) over a row's vectors. Float sums over short spans are added up as doubles, because a large
+// vocabulary's tail would vanish in one float sum.
+template <class Term>
+INLINE double sum_row(int size, Term term) {
   constexpr int kSpan = 1024;
   double total = 0;
   for (int span = 0; span < size; span += kSpan) {
     LaneSum sum;
     for (int start = span; start < smaller(span + kSpan, size); start += kBlock) {
-      UNROLL for (int v = 0; v < kBlockVectors; ++v) {
-        const F32 term = exp((load_within(values, start + v * kLanes, size, -kInfinity) - peak) * scale);
-        if (terms) store_within(terms, start + v * kLanes, size, term);
-        sum.parts[v] += term;
-      }
+      UNROLL for (int v = 0; v < kBlockVectors; ++v) sum.parts[v] += term(start + v * kLanes);
     }
     total += sum.total();
   }
   return total;
 }
 
-int next_above(const float* values, int start, int size, float bar) {
+double sum_exp(const float* values, int size, float peak, float scale, float* terms) {
+  return sum_row(size, [=](int start) __attribute__((always_inline)) {
+    const F32 term = exp((load_within(values, start, size, -kInfinity) - peak) * scale);
+    if (terms) store_within(terms, start, size, term);
+    return term;
+  });
+}
+
+double sum_above(const float* values, int size, float bar) {
+  return sum_row(size, [=](int start) __attribute__((always_inline)) {
+    const F32 x = load_within(values, start, size, 0);
+    return x > bar ? x : F32{};
+  });
+}
+
+int next_between(const float* values, int start, int size, float low, float high) {
   constexpr int kSpan = 64;
-  if (start < size && values[start] > bar) return start;
+  const auto is_between = [=](int index) { return (values[index] > low) & (values[index] <= high); };
+  if (start < size && is_between(start)) return start;
   for (; start + kSpan <= size; start += kSpan) {
     int found = 0;
-    NO_UNROLL for (int i = 0; i < kSpan; ++i) found |= values[start + i] > bar;
+    NO_UNROLL for (int i = 0; i < kSpan; ++i) found |= is_between(start + i);
     if (found) break;
   }
-  while (start < size && !(values[start] > bar)) ++start;
+  while (start < size && !is_between(start)) ++start;
   return start;
 }
 

@@ -24,7 +24,7 @@ from specrace.planner.odds import Odds
 # Weights in the order above, rounded from what was learnt with SmolLM2-1.7B and the 135M.
 _WITHOUT_MODEL = [0, 0, -0.7, 0.3, 0, 1.4, 0.9, -1.1, -0.8, -0.5, 0.5, 1.4, -1.1]
 _WITH_MODEL = [0.1, 0.85, 0.5, 0.3, 0.1, 0.45, 0, -0.6, -0.1, 0, 1.0, 1.0, -2.6]
-_SPREADS = [0.7, 0.2, 0.4, 0.1, 0.4, 0.2, 0.2, 0.2, 0.3, 0.3, 0.7, 0.3, 0.7]
+_SPREADS = [0.7, 0.2, 0.4, 0.25, 0.4, 0.2, 0.2, 0.2, 0.3, 0.3, 0.7, 0.3, 0.7]
 
 
 def fresh_odds(*, with_model: bool) -> Odds:

@@ -17,8 +17,10 @@ class Race:
     keeps_text = True
 
     def candidates(self, draft: Logits, row: int, draw: Draw, node: int, count: int, *, scored: bool) -> Candidates:
+        if not scored:
+            return Candidates(*draft.finishers(row, draw, count))
         # A wide lead in the draft's race is likely to survive in the target's, so the chances come from the scores.
-        return Candidates(*draft.finishers(row, draw, count, sharpness=1 if scored else 0))
+        return Candidates(*draft.finishers(row, draw._replace(sampling=draw.sampling.rough), count, sharpness=1))
 
     def verify(self, tree: TokenTree, target: Logits, draw: Draw) -> Iterator[tuple[int, int]]:
         node: int | None = 0

@@ -1,5 +1,7 @@
 """All that decides a token besides the logits. It is plain data, so a back end can apply it wherever they lie."""
 
+import copy
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -32,6 +34,13 @@ class Sampling:
 
         self.penalizes = self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
         self.truncates = not self.greedy and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
+
+    @functools.cached_property
+    def rough(self) -> "Sampling":
+        """For guessing: top-p is replaced by a min-p that usually cuts a little less, at a fraction of the cost."""
+        rough = copy.copy(self)
+        rough.top_p, rough.min_p = 1.0, max(self.min_p, (1 - self.top_p) ** 2)
+        return rough
 
     def draw(self, output: Sequence[int]) -> "Draw":
         """The first draw of a round: of the token that follows the prompt and `output`."""
