@@ -11,6 +11,8 @@
 
 namespace specrace {
 
+constexpr int kMaxHeadDim = 512;
+
 struct Layer {
   std::vector<float> attention_norm;
   Matrix query, key, value;

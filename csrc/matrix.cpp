@@ -33,7 +33,8 @@ void Matrix::multiply(const Kernels& kernels, int panel_index, const Inputs& inp
   if (bias_.empty()) {
     std::fill_n(sums, inputs.num_rows * kBlock, 0.f);
   } else {
-    for (int row = 0; row < inputs.num_rows; ++row) std::copy_n(&bias_[panel_index * kBlock], kBlock, sums + row * kBlock);
+    const float* bias = &bias_[panel_index * kBlock];
+    for (int row = 0; row < inputs.num_rows; ++row) std::copy_n(bias, kBlock, sums + row * kBlock);
   }
   kernels.multiply(panel(panel_index), inputs, sums);
 }

@@ -18,7 +18,9 @@ ThreadPool::ThreadPool(int num_threads) : workers_(std::make_unique<Sleepers>())
   if (num_threads < 1) throw std::invalid_argument("a pool needs a thread");
   shares_ = std::vector<Share>(num_threads);
   try {
-    for (int thread = 1; thread < num_threads; ++thread) workers_->threads.emplace_back(&ThreadPool::serve, this, thread);
+    for (int thread = 1; thread < num_threads; ++thread) {
+      workers_->threads.emplace_back(&ThreadPool::serve, this, thread);
+    }
   } catch (...) {
     stop();
     throw;

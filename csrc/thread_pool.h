@@ -26,7 +26,8 @@ class ThreadPool {
   // Calls task(item, thread) for each item below num_items. Tasks must not throw, and callers must take turns.
   template <class Task>
   void run(int num_items, const Task& task) {
-    run(num_items, &task, [](const void* task, int item, int thread) { (*static_cast<const Task*>(task))(item, thread); });
+    const Call call = [](const void* task, int item, int thread) { (*static_cast<const Task*>(task))(item, thread); };
+    run(num_items, &task, call);
   }
 
   std::mutex turn;

@@ -50,7 +50,8 @@ struct FloatFormat {
   }
 
   template <int R, int V>
-  static INLINE void add_block(F32 (&sums)[R][V], const std::byte* block, int column, const Input* x, Prefetcher& ahead) {
+  static INLINE void add_block(F32 (&sums)[R][V], const std::byte* block, int column, const Input* x,
+                               Prefetcher& ahead) {
     NO_UNROLL for (int k = 0; k < kBlock; ++k) {
       ahead.lines(kWeightBytes / 2);
       F32 weights[V];
@@ -106,7 +107,8 @@ struct Bf16Format {
 #endif
 
   template <int R, int V>
-  static INLINE void add_block(F32 (&sums)[R][V], const std::byte* block, int column, const Input* x, Prefetcher& ahead) {
+  static INLINE void add_block(F32 (&sums)[R][V], const std::byte* block, int column, const Input* x,
+                               Prefetcher& ahead) {
     NO_UNROLL for (int k = 0; k < kBlock; k += 2) {
       ahead.lines(2);
       add_pair(sums, block + 2 * k * kBlock + 4 * column, x, k);

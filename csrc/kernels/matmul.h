@@ -64,7 +64,9 @@ struct Tiling {
   unsigned prefetch_stride;
 
   explicit Tiling(int num_rows)
-      : num_tiles((num_rows + kTileRows - 1) / kTileRows), height(num_rows / num_tiles), num_taller(num_rows % num_tiles) {
+      : num_tiles((num_rows + kTileRows - 1) / kTileRows),
+        height(num_rows / num_tiles),
+        num_taller(num_rows % num_tiles) {
     const int num_passes = num_tiles * kBlockVectors / tile_vectors(height);
     prefetch_stride = (64 + num_passes - 1) / num_passes;
   }
