@@ -1,0 +1,36 @@
+"""Perplexity at each weight format, over the first tokens of the longest prompts in a prompts file.
+
+python benchmarks/perplexity.py PROMPTS
+"""
+
+import argparse
+import math
+
+from specrace import Engine
+from specrace.backends.context import Contexts
+from specrace.prompt_files import read_prompts
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prompts")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--weights", nargs="+", default=["stored", "q8", "q4"])
+    parser.add_argument("--texts", type=int, default=12)
+    parser.add_argument("--tokens", type=int, default=256)
+    args = parser.parse_args()
+
+    texts = sorted((each.text for each in read_prompts(args.prompts)), key=len, reverse=True)[: args.texts]
+    for weights in args.weights:
+        model, logprobs = Engine(args.model, "none", weights=weights)._pair.target, []
+        for text in texts:
+            tokens = model.tokenizer.encode(text)[: args.tokens]
+            rows = range(len(tokens) - 1)
+            feed = Contexts(model.backend).open(tokens).feed(tokens[:-1], [row - 1 for row in rows], rows)
+            (logits,) = model.backend.score([feed])
+            logprobs += [logits.logprobs(row, tokens[row + 1], 0)[0][1] for row in rows]
+        print(f"{weights:7} {math.exp(-sum(logprobs) / len(logprobs)):.3f} over {len(logprobs)} tokens")
+
+
+if __name__ == "__main__":
+    main()
