@@ -19,7 +19,7 @@ from specrace import Engine, SamplingParams
 from specrace.checkpoints import Checkpoint
 from specrace.pairing import Pair
 from specrace.sampling.host import HostLogits
-from specrace.strategy import Strategy, rule_named
+from specrace.strategy import Strategy
 
 VOCAB_SIZE = 150_000
 
@@ -75,7 +75,7 @@ def main() -> None:
         ("chain:4", pair, "chain:4"),
     ]:
         log.clear()
-        stats = Engine._from_pair(models, Strategy(rule_named("race"), tree)).generate([1, 2, 3], params).stats
+        stats = Engine._from_pair(models, Strategy("race", tree)).generate([1, 2, 3], params).stats
         share, round_ms = sum(log) / stats.decode_s, 1e3 * stats.decode_s / stats.target_calls
         print(f"{label:8} {share:.1%} of {round_ms:.0f} ms a round, at {stats.tokens_per_call:.2f} tokens per call")
 

@@ -36,7 +36,9 @@ LOGITS = {
 }
 TEXTS = {
     "race": [42, 22, 45, 5, 29, 16, 18, 63, 40, 31, 5, 5, 28, 4, 16, 50, 37, 42, 56, 37, 23, 11, 20, 34],
-    "rejection": [18, 61, 11, 28, 8, 60, 33, 54, 22, 31, 61, 50, 57, 0, 54, 27, 8, 28, 23, 31, 33, 54, 22, 9],
+    "rejection": [10, 10, 46, 63, 60, 60, 35, 16, 33, 3, 26, 56, 58, 50, 12, 35, 40, 42, 9, 60, 45, 56, 29, 20],
+    "block": [29, 29, 25, 42, 46, 0, 62, 23, 50, 48, 60, 2, 46, 18, 31, 34, 58, 54, 50, 59, 18, 62, 59, 23],
+    "spectr": [10, 60, 34, 42, 5, 49, 61, 18, 8, 20, 49, 47, 44, 52, 49, 2, 42, 44, 49, 42, 63, 49, 63, 28],
 }
 SETTINGS = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.01, "repetition_penalty": 1.1}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
@@ -70,7 +72,9 @@ def test_a_tiny_model_gives_the_known_logits(tmp_path, isa, format):
     assert digest(score_text(backend, [index * index % 77 for index in range(80)])) == LOGITS[format]
 
 
-@pytest.mark.parametrize(("rule", "tree"), [("race", "auto"), ("rejection", "chain:4")])
+@pytest.mark.parametrize(
+    ("rule", "tree"), [("race", "auto"), ("rejection", "chain:4"), ("block", "chain:4"), ("spectr", "fanout:3x1")]
+)
 @pytest.mark.parametrize("isa", ISAS)
 def test_a_seed_gives_the_known_text(tmp_path, isa, rule, tree):
     params = SamplingParams(**SETTINGS, seed=7, max_tokens=24, ignore_eos=True)

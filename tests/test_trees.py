@@ -7,8 +7,7 @@ import random
 import pytest
 
 from specrace import TokenTree
-from specrace.trees.fixed import FixedShape
-from specrace.trees.names import shape_named
+from specrace.trees.names import shape_for
 from specrace.trees.shape import Offer
 
 
@@ -48,12 +47,12 @@ def test_a_tree_holds_each_path_once(seed):
 def test_a_subtree_keeps_the_nodes_whose_ancestors_are_all_kept(seed):
     rng = random.Random(seed)
     tree = random_tree(rng)
-    tree._distributions = {node: tuple(tree.path(node)) for node in range(len(tree))}
+    tree._samples = {node: tuple(tree.path(node)) for node in range(len(tree))}
     nodes = [node for node in range(1, len(tree)) if rng.random() < 0.8]
     chosen = [tuple(tree.path(node)) for node in nodes]
     subtree = tree._subtree(nodes)
     assert paths(subtree) == [path for path in chosen if all(path[:n] in chosen for n in range(1, len(path)))]
-    assert subtree._distributions == dict(enumerate([(), *paths(subtree)]))
+    assert subtree._samples == dict(enumerate([(), *paths(subtree)]))
 
 
 @pytest.mark.parametrize(
@@ -63,13 +62,15 @@ def test_a_subtree_keeps_the_nodes_whose_ancestors_are_all_kept(seed):
         ("chain:3", 2, [(0,), (0, 0)], 2),
         ("batch:3", 9, [(0,), (1,), (2,)], 1),
         ("batch:9", 9, [(0,), (1,), (2,), (3,)], 1),  # the drafter has no more
+        ("fanout:2x1x2", 2, [(0,), (1,), (0, 0), (1, 0)], 2),
+        ("fanout:1x3", 9, [(0,), (0, 0), (0, 1), (0, 2)], 2),
         ("chain:0", 9, [], 0),
         ("dynamic:0", 9, [], 0),
         ("dynamic:5", 0, [], 0),
     ],
 )
 def test_named_shapes(name, max_depth, expected, expected_calls):
-    tree, num_calls = grow(shape_named(name), lambda path: [0.4, 0.3, 0.2, 0.1], max_depth)
+    tree, num_calls = grow(shape_for(name), lambda path: [0.4, 0.3, 0.2, 0.1], max_depth)
     assert (paths(tree), num_calls) == (expected, expected_calls)
 
 
@@ -78,14 +79,14 @@ def test_a_fixed_shape_grows_exactly_its_nodes(seed):
     rng, nodes = random.Random(seed), []
     for _ in range(rng.randrange(20)):
         parent = rng.choice([(), *nodes])
-        nodes.append((*parent, sum(node[:-1] == parent for node in nodes)))
-    tree, _ = grow(FixedShape(nodes), lambda path: [0.0] * 20)
-    assert sorted(paths(tree)) == sorted(nodes)
+        nodes.append((*parent, sum(node[:-1] == parent for node in nodes) + 1))
+    tree, _ = grow(shape_for(nodes), lambda path: [0.0] * 20)
+    assert sorted(paths(tree)) == sorted(tuple(rank - 1 for rank in node) for node in nodes)
 
 
 def test_a_dynamic_tree_goes_deep_when_sure_and_wide_when_torn():
-    sure, _ = grow(shape_named("dynamic:4"), lambda path: [1.0, 0.0])
-    torn, _ = grow(shape_named("dynamic:4"), lambda path: [0.25] * 4)
+    sure, _ = grow(shape_for("dynamic:4"), lambda path: [1.0, 0.0])
+    torn, _ = grow(shape_for("dynamic:4"), lambda path: [0.25] * 4)
     assert (max(sure.depths), max(torn.depths)) == (4, 1)
 
 
@@ -100,7 +101,7 @@ def test_a_dynamic_tree_holds_the_heaviest_nodes(seed):
         return math.prod(chances_after(path[:depth])[token] for depth, token in enumerate(path))
 
     size, max_depth = seed % 12 + 1, 4
-    tree, _ = grow(shape_named(f"dynamic:{size}"), chances_after, max_depth)
+    tree, _ = grow(shape_for(f"dynamic:{size}"), chances_after, max_depth)
     everything = [path for depth in range(max_depth) for path in itertools.product(range(3), repeat=depth + 1)]
     best = sum(sorted(map(weight, everything), reverse=True)[:size])
     assert len(tree) == size + 1

@@ -7,7 +7,7 @@ from protocol import Stopwatch, serve
 
 from specrace import Engine, SamplingParams
 from specrace.pairing import Pair
-from specrace.strategy import Strategy, rule_named
+from specrace.strategy import Strategy
 
 
 def main(model: str, weights: str = "stored") -> None:
@@ -16,7 +16,7 @@ def main(model: str, weights: str = "stored") -> None:
 
     @functools.cache
     def engine_for(draft: str, tree: str, temperature: float) -> Engine:  # each with a planner of its own
-        return Engine._from_pair(pairs[draft], Strategy(rule_named("race"), tree))
+        return Engine._from_pair(pairs[draft], Strategy("race", tree))
 
     def generate(
         prompt: list[int],

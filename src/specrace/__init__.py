@@ -16,17 +16,21 @@ _HOMES = {
     "Drafter": "drafters.drafter",
     "Engine": "engine",
     "Logprob": "results",
+    "Node": "rules.rule",
+    "Rule": "rules.rule",
     "SamplingParams": "sampling.params",
     "SpecraceError": "errors",
     "Stats": "results",
     "TokenTree": "trees.tree",
+    "TracedRound": "results",
 }
 
 if TYPE_CHECKING:
     from specrace.drafters.drafter import Budget, Drafter, DraftRequest
     from specrace.engine import Engine
     from specrace.errors import SpecraceError
-    from specrace.results import Chunk, Completion, Logprob, Stats
+    from specrace.results import Chunk, Completion, Logprob, Stats, TracedRound
+    from specrace.rules.rule import Node, Rule
     from specrace.sampling.params import SamplingParams
     from specrace.trees.tree import TokenTree
 else:
@@ -48,8 +52,11 @@ __all__ = [
     "Drafter",
     "Engine",
     "Logprob",
+    "Node",
+    "Rule",
     "SamplingParams",
     "SpecraceError",
     "Stats",
     "TokenTree",
+    "TracedRound",
 ]

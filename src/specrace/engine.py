@@ -17,8 +17,9 @@ from specrace.pairing import Pair, load_pair
 from specrace.prompts import Prompt, encode_prompt
 from specrace.request import Request
 from specrace.results import Chunk, Completion
+from specrace.rules.rule import Rule
 from specrace.sampling.params import SamplingParams
-from specrace.strategy import Strategy, rule_named
+from specrace.strategy import Strategy
 
 _MAX_BATCH = 16
 
@@ -34,8 +35,9 @@ class Engine:
         model: str | os.PathLike[str],
         draft: str | os.PathLike[str] | Drafter | None = "auto",
         *,
-        rule: str = "race",
-        tree: str = "auto",
+        rule: str | Rule = "race",
+        tree: str | Sequence[Sequence[int]] = "auto",
+        acceptance: str | os.PathLike[str] | Sequence[float] | None = None,
         weights: str = "stored",
         draft_weights: str = "q8",
         backend: str = "auto",
@@ -43,7 +45,7 @@ class Engine:
         progress: Progress | None = None,
     ) -> None:
         """`progress` is called with a model's name and the share of it that is loaded."""
-        strategy = Strategy(rule_named(rule), tree)
+        strategy = Strategy(rule, tree, acceptance)
         one_of("backend", backend, ["auto", "native"])
         one_of("weights", weights, WEIGHT_CHOICES)
         one_of("draft_weights", draft_weights, WEIGHT_CHOICES)
@@ -59,7 +61,9 @@ class Engine:
 
     def _assemble(self, pair: Pair, strategy: Strategy) -> None:
         self._pair = pair
+        self._verifier = strategy.verifier
         self._loop = strategy.loop(pair)
+        self._calibration = strategy.calibration(pair)
         self._takes_predictions = strategy.takes_predictions(pair)
         # Reentrant, because the garbage collector may close an abandoned stream in the middle of a step.
         self._lock = threading.RLock()
@@ -125,7 +129,11 @@ class Engine:
         if params is not None and params.prediction and not self._takes_predictions:
             raise SpecraceError("a prediction needs lookup; use draft lookup, or draft auto with rule race")
         model = self._pair.target
-        return Request(encode_prompt(prompt, model, template_kwargs), params or SamplingParams(), model)
+        request = Request(encode_prompt(prompt, model, template_kwargs), params or SamplingParams(), model)
+        if self._calibration is not None:
+            with self._lock:
+                request.shape = self._calibration.shape_for(request.params)
+        return request
 
     def _run(self, requests: Sequence[Request]) -> Generator[Chunk, None, None]:
         waiting, running, stepped = deque(requests), list[Request](), list[Request]()

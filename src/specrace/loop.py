@@ -14,7 +14,7 @@ from specrace.backends.contract import Backend, Feed, Logits
 from specrace.drafters.drafter import Budget, Drafter, DraftRequest
 from specrace.planner.planner import Planner, Round
 from specrace.request import Request
-from specrace.rules.rule import Rule
+from specrace.rules.verifier import Verifier
 from specrace.trees.tree import TokenTree
 
 _log = logging.getLogger("specrace")
@@ -25,10 +25,10 @@ _GUESSES_TO_GIVE_UP_HOPE = 24
 class Loop:
     """Not safe for several threads at once."""
 
-    def __init__(self, backend: Backend, drafter: Drafter | None, rule: Rule, planner: Planner) -> None:
+    def __init__(self, backend: Backend, drafter: Drafter | None, verifier: Verifier, planner: Planner) -> None:
         self._backend = backend
         self._drafter = drafter
-        self._rule = rule
+        self._verifier = verifier
         self._planner = planner
         self._contexts = Contexts(backend)
         self._running: dict[Request, Context] = {}
@@ -38,15 +38,14 @@ class Loop:
         """Advance these requests by one target call. If this raises, release them: they cannot go on."""
         decoding = [request for request in requests if request.stats.new_tokens]
         reading = [request for request in requests if not request.stats.new_tokens]
-        num_tokens_before = sum(len(request.tokens) for request in decoding)
+        lengths = {request: len(request.tokens) for request in decoding}
 
         started = time.perf_counter()
         drafts = self._draft(decoding)
         drafted = time.perf_counter()
         trees = {request: drafts.get(request) or TokenTree(request.tokens[-1]) for request in requests}
-        feeds = {request: self._feed_tree(request, trees[request]) for request in decoding} | self._feed_prompts(
-            reading
-        )
+        feeds = {request: self._feed_tree(request, trees[request]) for request in decoding}
+        feeds |= self._feed_prompts(reading)
         all_logits = dict(zip(feeds, self._backend.score(list(feeds.values())), strict=True))
         scored = time.perf_counter()
         for request, feed in feeds.items():
@@ -61,13 +60,13 @@ class Loop:
 
         draft_s = drafted - started + ended - verified
         if decoding and not reading:
-            num_tokens = sum(len(request.tokens) for request in decoding) - num_tokens_before
+            num_tokens = sum(len(request.tokens) for request in decoding) - sum(lengths.values())
             self._planner.observe(Round(sum(map(len, trees.values())), num_tokens, draft_s, verified - drafted))
         elapsed_s = time.perf_counter() - started
         for request in reading:
             request.stats.prefill_s += elapsed_s
         for request in decoding:
-            request.count_call(len(trees[request]) - 1, elapsed_s, draft_s, target_s=scored - drafted)
+            request.count_round(trees[request], lengths[request], elapsed_s, draft_s, target_s=scored - drafted)
 
     def release(self, request: Request) -> None:
         """Free what a request holds, whether it finished, failed or was abandoned."""
@@ -88,17 +87,20 @@ class Loop:
             self._drafter.clear_cache()
 
     def _draft(self, requests: Sequence[Request]) -> dict[Request, TokenTree]:
-        shape = self._planner.plan([len(request.tokens) for request in requests]) if requests else None
-        requests = [request for request in requests if self._max_depth(request) > 0]
-        if self._drafter is None or shape is None or not shape.size or not requests:
+        planned = self._planner.plan([len(request.tokens) for request in requests]) if requests else None
+        budgets = {
+            request: Budget(shape.size, max_depth, shape)
+            for request in requests
+            if (shape := request.shape or planned) and shape.size and (max_depth := self._max_depth(request)) > 0
+        }
+        if self._drafter is None or not budgets:
             return {}
-        budgets = [Budget(shape.size, self._max_depth(request), shape) for request in requests]
-        trees = self._drafter.propose([self._view(request) for request in requests], budgets)
-        return dict(zip(requests, self._planner.choose(trees), strict=True))
+        trees = self._drafter.propose([self._view(request) for request in budgets], list(budgets.values()))
+        return dict(zip(budgets, self._planner.choose(trees), strict=True))
 
     def _max_depth(self, request: Request) -> int:
         """A round always adds one token of its own, so the last token is never worth a guess."""
-        if self._rule.keeps_text:
+        if self._verifier.keeps_text:
             return request.num_tokens_left - 1
         return self._backend.max_positions - len(request.tokens) - 1  # or max_tokens would rewrite a text's ending
 
@@ -128,14 +130,14 @@ class Loop:
     def _verify(self, request: Request, tree: TokenTree, logits: Logits, *, was_drafted: bool) -> None:
         if self._drafter is not None and was_drafted:
             self._drafter._observe(self._view(request), tree, logits)
-        for node, token in self._rule.verify(tree, logits, request.draw()):
+        for node, token in self._verifier.verify(tree, logits, request.draw()):
             request.emit(token, logits, node, drafted=token in tree.children[node])
             if request.completion is not None:
                 break
 
     def _view(self, request: Request) -> DraftRequest:
-        text, num_prompt_tokens = tuple(request.tokens), request.stats.prompt_tokens
-        return DraftRequest(self._ids[request], text, num_prompt_tokens, request.prediction, request.draw(), self._rule)
+        text, prompt_length, draw = tuple(request.tokens), request.stats.prompt_tokens, request.draw()
+        return DraftRequest(self._ids[request], text, prompt_length, request.prediction, draw, self._verifier)
 
     def _explain(self, request: Request) -> str:
         stats = request.stats

@@ -11,10 +11,12 @@ from specrace.backends.contract import Logits
 from specrace.errors import SpecraceError
 from specrace.models import Model
 from specrace.prompts import EncodedPrompt, checked_token_ids
-from specrace.results import Chunk, Completion, FinishReason, Logprob, Stats
+from specrace.results import Chunk, Completion, FinishReason, Logprob, Stats, TracedRound
 from specrace.sampling.draw import Draw, Sampling
 from specrace.sampling.params import SamplingParams, with_defaults
 from specrace.text import TextStream
+from specrace.trees.shape import Shape
+from specrace.trees.tree import TokenTree
 
 
 class Request:
@@ -32,6 +34,9 @@ class Request:
         self.prediction = tuple(token for token in predicted if token < model.backend.vocab_size)
         self.chunks: deque[Chunk] = deque()  # not yet handed to the caller
         self.completion: Completion | None = None
+        self.params = params
+        self.shape: Shape | None = None  # of its own, in place of the planner's
+        self.trace: list[TracedRound] | None = [] if params.trace else None
 
         self._seed = params.seed
         self._sampling = Sampling(params, prompt.tokens)
@@ -74,6 +79,7 @@ class Request:
                 seed=self._seed,
                 stats=self.stats,
                 logprobs=None if logprob is None else self._logprobs,
+                trace=self.trace,
             )
         else:
             self._pieces.append(text)
@@ -82,14 +88,26 @@ class Request:
             Chunk(text=text, token_id=token, drafted=drafted, logprob=logprob, completion=self.completion)
         )
 
-    def count_call(self, num_guesses: int, elapsed_s: float, draft_s: float, target_s: float) -> None:
-        stats = self.stats
+    def count_round(self, tree: TokenTree, position: int, elapsed_s: float, draft_s: float, target_s: float) -> None:
+        stats, num_guesses = self.stats, len(tree) - 1
         stats.target_calls += 1
         stats.plain_calls += num_guesses == 0
         stats.drafted_tokens += num_guesses
         stats.decode_s += elapsed_s
         stats.draft_s += draft_s
         stats.target_s += target_s
+        if self.trace is not None:
+            self.trace.append(
+                TracedRound(
+                    position=position,
+                    tokens=tree.tokens,
+                    parents=tree.parents,
+                    output=self.tokens[position:],
+                    elapsed_s=elapsed_s,
+                    draft_s=draft_s,
+                    target_s=target_s,
+                )
+            )
 
     def _logprob(self, token: int, logits: Logits, row: int, num_top: int) -> Logprob:
         (_, own), *others = logits.logprobs(row, token, num_top)

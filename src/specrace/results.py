@@ -44,6 +44,19 @@ class Logprob:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TracedRound:
+    """One target call after the first token."""
+
+    position: int  # of its first new token, in the prompt and the output together
+    tokens: list[int]  # of the tree: the text's last token, and then the guesses, with siblings in order of rank
+    parents: list[int]  # each node's, as an index into `tokens`; the root is its own
+    output: list[int]  # the accepted guesses and the target's own token, up to any stop
+    elapsed_s: float
+    draft_s: float
+    target_s: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class Completion:
     text: str
     token_ids: list[int]  # with the token that stopped it, which `text` leaves out
@@ -51,6 +64,7 @@ class Completion:
     seed: int
     stats: Stats
     logprobs: list[Logprob] | None = None
+    trace: list[TracedRound] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

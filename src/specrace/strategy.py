@@ -1,6 +1,7 @@
 """From the user's `draft`, `rule` and `tree` to the drafter and the planner that work together."""
 
-from specrace.checks import one_of
+from specrace.acceptance_files import Acceptance
+from specrace.calibration import Calibration
 from specrace.drafters.custom import CustomDrafter
 from specrace.drafters.drafter import Drafter
 from specrace.drafters.lookup import Lookup
@@ -10,54 +11,80 @@ from specrace.errors import SpecraceError
 from specrace.loop import Loop
 from specrace.pairing import Pair
 from specrace.planner.planner import FixedPlanner, MeasuringPlanner, Planner
-from specrace.rules.race import Race
-from specrace.rules.rejection import Rejection
-from specrace.rules.rule import Rule
-from specrace.trees.fixed import chain
-from specrace.trees.names import shape_named
-
-_RULES: dict[str, Rule] = {"race": Race(), "rejection": Rejection()}
-
-
-def rule_named(name: object) -> Rule:
-    return _RULES[one_of("rule", name, _RULES)]
+from specrace.rules.names import verifier_for
+from specrace.trees.fixed import FixedShape, chain
+from specrace.trees.names import Optimal, shape_for
+from specrace.trees.optimal import optimal
 
 
 class Strategy:
     """A rule and a tree that fit each other. It can be checked before any model is loaded."""
 
-    def __init__(self, rule: Rule, tree: str) -> None:
-        self._rule = rule
-        self._tree = tree
-        self._shape = None if tree == "auto" else shape_named(tree)
-        if self._shape is not None and self._shape.adaptive and not rule.keeps_text:
-            raise SpecraceError(f"tree {tree} prunes guesses, which would bias this rule; use rule race, or chain:K")
+    def __init__(self, rule: object = "race", tree: object = "auto", acceptance: object = None) -> None:
+        self.verifier = verifier_for(rule)
+        self._tree = f"tree {tree}" if isinstance(tree, str) else "the given tree"
+        self._shape = None if isinstance(tree, str) and tree == "auto" else shape_for(tree)
+        if misfit := self._misfit():
+            raise SpecraceError(f"{self._tree} does not fit rule {self.verifier.name}: {misfit}")
+        if acceptance is not None and not isinstance(self._shape, Optimal):
+            raise SpecraceError(f"an acceptance distribution does nothing for {self._tree}; use tree optimal:K")
+        self._acceptance = None if acceptance is None else Acceptance(acceptance, self.verifier.name)
 
     def loop(self, pair: Pair) -> Loop:
-        drafter = self._drafter(pair)
-        planner = FixedPlanner(None, "there is no drafter") if drafter is None else self._planner()
-        return Loop(pair.target.backend, drafter, self._rule, planner)
+        return self._loop(pair, self._planner(pair))
+
+    def calibration(self, pair: Pair) -> Calibration | None:
+        """The source of each request's shape, if that depends on its settings."""
+        needs_one = self._acceptance is None and self._has_drafter(pair)
+        if not isinstance(self._shape, Optimal) or not self._shape.size or not needs_one:
+            return None
+        return Calibration(self._shape.size, pair.target, lambda shape: self._loop(pair, FixedPlanner(shape, "")))
 
     def takes_predictions(self, pair: Pair) -> bool:
         return isinstance(pair.draft, Drafter) or self._uses_lookup(pair)
 
+    def _misfit(self) -> str | None:
+        shape, verifier = self._shape, self.verifier
+        if shape is None or verifier.keeps_text:
+            return None
+        if not isinstance(shape, FixedShape | Optimal):
+            return "it prunes guesses, which would bias the output; use rule race, or a fixed shape such as chain:K"
+        if verifier.chains_only and not (isinstance(shape, FixedShape) and shape.is_chain):
+            return "it has branches, and the rule judges one chain as a whole; use chain:K"
+        if verifier.with_replacement and isinstance(shape, Optimal):
+            return "it is built from the ranks of distinct guesses, and the rule's guesses repeat; use a fan-out"
+        return None
+
+    def _loop(self, pair: Pair, planner: Planner) -> Loop:
+        return Loop(pair.target.backend, self._drafter(pair), self.verifier, planner)
+
+    def _has_drafter(self, pair: Pair) -> bool:
+        return pair.draft is not None or pair.wants_lookup
+
     def _uses_lookup(self, pair: Pair) -> bool:
         if pair.draft is None:
             return pair.wants_lookup
-        # A named model with a named tree is somebody's experiment, and rejection takes a single drafter.
-        return self._rule.keeps_text and (pair.wants_lookup or self._shape is None)
+        # A named model with a named tree is somebody's experiment, and the other rules take a single drafter.
+        return self.verifier.keeps_text and (pair.wants_lookup or self._shape is None)
 
     def _drafter(self, pair: Pair) -> Drafter | None:
         vocab_size = pair.target.backend.vocab_size
         if isinstance(pair.draft, Drafter):
             return CustomDrafter(pair.draft, vocab_size)
         model = None if pair.draft is None else DraftModel(pair.draft, vocab_size)
-        lookup = Lookup(remembers=self._rule.keeps_text) if self._uses_lookup(pair) else None
+        lookup = Lookup(remembers=self.verifier.keeps_text) if self._uses_lookup(pair) else None
         return MergedDrafter(model, lookup) if model or lookup else None
 
-    def _planner(self) -> Planner:
-        if self._shape is not None:
-            return FixedPlanner(self._shape, f"{self._tree} was asked for")
-        if not self._rule.keeps_text:
+    def _planner(self, pair: Pair) -> Planner:
+        shape, reason = self._shape, f"{self._tree.removeprefix('tree ')} was asked for"
+        if not self._has_drafter(pair):
+            return FixedPlanner(None, "there is no drafter")
+        if isinstance(shape, Optimal):
+            if self._acceptance is None:
+                return FixedPlanner(None, reason)  # each request brings its calibrated shape
+            shape = optimal(shape.size, self._acceptance.of(pair.draft_name))
+        if shape is not None:
+            return FixedPlanner(shape, reason)
+        if not self.verifier.keeps_text:
             return FixedPlanner(chain(4), "this rule keeps to chain:4, so that a seed repeats")
         return MeasuringPlanner()

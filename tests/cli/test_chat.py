@@ -49,10 +49,11 @@ def test_a_stopped_reply_is_remembered_as_far_as_it_got(cli, requests, monkeypat
     assert contents(requests[1]) == ["one", "".join(written[:3]), "two"]
 
 
-def test_logprobs_are_refused(cli):
-    status, _, err = cli("chat", "--logprobs", "1")
-    assert status == 1
-    assert err.startswith("specrace: a chat has nowhere to show --logprobs")
+def test_details_with_nowhere_to_show_are_refused(cli):
+    for flags in ["--logprobs", "1"], ["--trace"]:
+        status, _, err = cli("chat", *flags)
+        assert status == 1
+        assert err.startswith(f"specrace: {flags[0]} shows only in the JSON")
 
 
 def test_a_prediction_is_refused(cli):

@@ -1,4 +1,4 @@
-"""Whole sequences follow the target's exact law under both rules, and the test that says so catches planted bugs."""
+"""Whole sequences follow the target's exact law under every rule, and the test that says so catches planted bugs."""
 
 import itertools
 from collections import Counter
@@ -7,17 +7,20 @@ import numpy as np
 import pytest
 from scipy import stats
 from support.drafters import Oracle
-from support.engines import engine_of, load
+from support.engines import engine_of, engine_with, load
 from support.tables import TableBackend, random_table
 from support.tiny import write_model
 
 from specrace import SamplingParams, TokenTree
 from specrace.backends.contract import Feed
 from specrace.isa import chosen_isa, sampler_kernels
+from specrace.rules.names import verifier_for
 from specrace.rules.race import Race
 from specrace.rules.rejection import Rejection
+from specrace.rules.sampled import SampledVerifier
 from specrace.sampling.draw import Sampling
 from specrace.sampling.host import HostLogits
+from specrace.trees.tree import Sample
 
 PROMPT = [1, 2]
 SETTINGS = {
@@ -71,7 +74,11 @@ def fit(engine, setting, logits_after=TARGET, num_samples=5000, length=4):
 
 @pytest.mark.parametrize("setting", SETTINGS)
 @pytest.mark.parametrize(
-    ("rule", "tree"), [*itertools.product(["race", "rejection"], ["chain:2", "batch:3"]), ("race", "dynamic:4")]
+    ("rule", "tree"),
+    [
+        *itertools.product(["race", "rejection"], ["chain:2", "batch:3"]),
+        *[("race", "dynamic:4"), ("block", "chain:3"), ("spectr", "fanout:3x1")],
+    ],
 )
 def test_sequences_follow_the_targets_law(table_model, rule, tree, setting):
     assert fit(engine_of(table_model(TARGET), TableBackend(DRAFT), rule, tree), SETTINGS[setting]) > FALSE_ALARM_RATE
@@ -99,20 +106,20 @@ def test_a_bf16_draft_does_not_bias_an_fp32_target(tmp_path):
     assert fit(engine_of(model, draft, "rejection", "chain:2"), setting, logits_after) > FALSE_ALARM_RATE
 
 
-class ReportsRawDraftProbabilities(Rejection):
+class ReportsRawDraftProbabilities(SampledVerifier):
     def candidates(self, draft, row, draw, node, count, *, scored):
         raw = next_token_law(draft.row(row), 1.0).astype(np.float32)
         return super().candidates(draft, row, draw, node, count, scored=scored)._replace(distribution=raw)
 
 
 class ReusesTheDraftsNoise(Rejection):
-    def _next_token(self, tree, node, target, draw):
-        token = super()._next_token(tree, node, target, draw)
-        if token in tree.children[node] or not tree.children[node]:
+    def next_token(self, node):
+        token, draw = super().next_token(node), node._draw
+        if token in node.guesses or not node.guesses:
             return token
-        noise = draw.noise.stream("draft", draw.round_position, node)
-        gumbel = noise.gumbel(draw.position, len(target), sampler_kernels(chosen_isa()))
-        return int(np.argmax(np.maximum(target - tree._distributions[node], 0) * np.exp(gumbel)))
+        noise = draw.noise.stream("draft", draw.round_position, node._index)
+        gumbel = noise.gumbel(draw.position, len(node.target), sampler_kernels(chosen_isa()))
+        return int(np.argmax(np.maximum(node.target - node.draft(0), 0) * np.exp(gumbel)))
 
 
 class RedrawsAfterAMismatch(Race):
@@ -126,13 +133,13 @@ class RedrawsAfterAMismatch(Race):
 @pytest.mark.parametrize(
     ("rule", "setting"),
     [
-        (ReportsRawDraftProbabilities(), "top_k"),
-        (ReportsRawDraftProbabilities(), "top_p"),
+        (ReportsRawDraftProbabilities(Rejection(), "raw"), "top_k"),
+        (ReportsRawDraftProbabilities(Rejection(), "raw"), "top_p"),
         (RedrawsAfterAMismatch(), "temperature"),
     ],
 )
 def test_planted_bugs_fail(table_model, rule, setting):
-    assert fit(engine_of(table_model(TARGET), TableBackend(DRAFT), rule, "chain:2"), SETTINGS[setting]) < 1e-9
+    assert fit(engine_with(rule, table_model(TARGET), TableBackend(DRAFT), "chain:2"), SETTINGS[setting]) < 1e-9
 
 
 @pytest.mark.parametrize(("rule", "is_sound"), [(Rejection(), True), (ReusesTheDraftsNoise(), False)])
@@ -148,14 +155,15 @@ def test_reused_noise_fails(table_model, rule, is_sound):
 
 def one_step(rule, target, draft, num_candidates, num_seeds):
     """Each seed's first token, and the share of them that were guessed."""
-    kernels = sampler_kernels(chosen_isa())
+    kernels, rule = sampler_kernels(chosen_isa()), verifier_for(rule)
     draft_logits = HostLogits(np.log([draft], dtype=np.float32), kernels)
     target_logits = HostLogits(np.log([target], dtype=np.float32), kernels)
     sampling = Sampling(SamplingParams(temperature=1, seed=0), PROMPT)
     tokens, num_guessed = [], 0
     for seed in range(num_seeds):
         draw, tree = sampling.draw([])._replace(noise=sampling.noise.for_request(seed, PROMPT)), TokenTree(0)
-        guesses, _, tree._distributions[0] = rule.candidates(draft_logits, 0, draw, 0, num_candidates, scored=False)
+        guesses, _, distribution = rule.candidates(draft_logits, 0, draw, 0, num_candidates, scored=False)
+        tree._samples[0] = Sample(guesses, distribution)
         for guess in guesses:
             tree.add(0, guess)
         _, token = next(rule.verify(tree, target_logits, draw))
@@ -164,7 +172,7 @@ def one_step(rule, target, draft, num_candidates, num_seeds):
     return tokens, num_guessed / num_seeds
 
 
-@pytest.mark.parametrize("rule", [Race(), Rejection()])
+@pytest.mark.parametrize("rule", ["race", "rejection"])
 def test_one_token_follows_the_target_against_a_distant_draft(rule):
     tokens, _ = one_step(rule, [0.1, 0.6, 0.3], [0.7, 0.02, 0.28], 1, 130_000)
     assert p_value(tokens, {0: 0.1, 1: 0.6, 2: 0.3}) > FALSE_ALARM_RATE
@@ -172,7 +180,7 @@ def test_one_token_follows_the_target_against_a_distant_draft(rule):
 
 @pytest.mark.parametrize(
     ("rule", "num_candidates", "exact"),
-    [(Rejection(), 1, 0.6), (Rejection(), 3, 0.905714), (Race(), 1, 0.562834), (Race(), 3, 0.964957)],
+    [("rejection", 1, 0.6), ("rejection", 3, 0.905714), ("race", 1, 0.562834), ("race", 3, 0.964957)],
 )
 def test_acceptance_matches_its_exact_value(rule, num_candidates, exact):
     _, share = one_step(rule, [0.5, 0.3, 0.15, 0.05], [0.2, 0.2, 0.3, 0.3], num_candidates, 10_000)

@@ -3,17 +3,24 @@
 from specrace import Engine, _native
 from specrace.models import Model, ModelSource
 from specrace.pairing import Pair
-from specrace.strategy import Strategy, rule_named
+from specrace.strategy import Strategy
 
 
 def load(name, weights="stored", threads=1):
     return ModelSource(name, weights).load(_native.ThreadPool(threads))
 
 
-def engine_of(target, draft=None, rule="race", tree="auto", *, lookup=False):
+def engine_of(target, draft=None, rule="race", tree="auto", *, lookup=False, acceptance=None):
     """`draft` is a Drafter, a Model or a back end."""
     pair = Pair(target, draft.backend if isinstance(draft, Model) else draft, "test", lookup)
-    return Engine._from_pair(pair, Strategy(rule_named(rule) if isinstance(rule, str) else rule, tree))
+    return Engine._from_pair(pair, Strategy(rule, tree, acceptance))
+
+
+def engine_with(verifier, target, draft, tree):
+    """For planting a fault below the public `Rule`."""
+    strategy = Strategy(tree=tree)
+    strategy.verifier = verifier
+    return Engine._from_pair(Pair(target, draft.backend if isinstance(draft, Model) else draft, "test"), strategy)
 
 
 def visible(completion):

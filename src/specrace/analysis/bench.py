@@ -15,7 +15,7 @@ from specrace.prompt_files import NamedPrompt
 from specrace.prompts import Prompt
 from specrace.results import Stats
 from specrace.sampling.params import SamplingParams, with_defaults
-from specrace.strategy import Strategy, rule_named
+from specrace.strategy import Strategy
 
 Mode = Literal["plain", "speculative"]
 MODES: tuple[Mode, Mode] = ("plain", "speculative")
@@ -49,20 +49,19 @@ class Bench:
     def __init__(
         self,
         engine: Engine,
-        rule: str,
         prompts: Sequence[NamedPrompt],
         params: SamplingParams,
         *,
         as_prompt: Callable[[str], Prompt] = str,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
-        """`rule` is the engine's. `as_prompt` may turn a prompt's text into a chat."""
+        """`as_prompt` may turn a prompt's text into a chat."""
         target = engine._pair.target
-        plain = Engine._from_pair(Pair(target), Strategy(rule_named(rule), "auto"))
+        plain = Engine._from_pair(Pair(target), Strategy())
         self._engines: dict[Mode, Engine] = {"plain": plain, "speculative": engine}
         self._template_kwargs = chat_template_kwargs
         self.params = with_defaults(params, target.generation_config)
-        self.expects_same_text = rule_named(rule).keeps_text or self.params.temperature == 0
+        self.expects_same_text = engine._verifier.keeps_text or self.params.temperature == 0
         self._cases = [self._checked_case(named, as_prompt(named.text)) for named in prompts]
         if not engine._takes_predictions and any(named.prediction for named in prompts):
             _log.warning("The prompts' predictions go unused, as they need lookup; try --draft lookup")

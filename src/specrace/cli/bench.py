@@ -61,7 +61,7 @@ def bench(
         from specrace.analysis.report import make_report
         from specrace.cli.bench_tables import render
 
-    timer = Bench(engine, engine_options.rule, chosen, params, as_prompt=as_prompt, chat_template_kwargs=variables)
+    timer = Bench(engine, chosen, params, as_prompt=as_prompt, chat_template_kwargs=variables)
     runs = _measure(timer, len(chosen), repeats)
     settings = {
         "prompts": prompts,
@@ -83,8 +83,7 @@ def bench(
 
 
 def _params(sampling: SamplingOptions) -> SamplingParams:
-    if sampling.logprobs is not None:
-        raise SpecraceError("a benchmark has nowhere to show --logprobs; use `specrace generate --json`")
+    sampling.check_no_details()
     if sampling.prediction is not None:
         raise SpecraceError('--prediction suits only one prompt; give each its own "prediction" in the --prompts file')
     unset: dict[str, Any] = {name: value for name, value in _DEFAULTS.items() if getattr(sampling, name) is None}

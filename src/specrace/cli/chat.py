@@ -31,8 +31,7 @@ def chat(
     sampling: SamplingOptions,
 ) -> None:
     """Talk with a model, a line at a time."""
-    if sampling.logprobs is not None:
-        raise SpecraceError("a chat has nowhere to show --logprobs; use `specrace generate --json`")
+    sampling.check_no_details()
     if sampling.prediction is not None:
         raise SpecraceError("--prediction suits only one reply; use `specrace generate`")
     params, variables, opening = sampling.params(), template.variables(), template.opening_messages()

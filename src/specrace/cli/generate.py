@@ -30,8 +30,8 @@ def generate(
         template.check_unused()
     if show_drafts and as_json:
         raise SpecraceError("--show-drafts colours the text, which --json replaces; drop one of them")
-    if sampling.logprobs is not None and not as_json:
-        raise SpecraceError("--logprobs shows only in the JSON; add --json")
+    if not as_json:
+        sampling.check_no_details("add --json")
     params, variables, opening = sampling.params(), template.variables(), template.opening_messages()
     text = read_prompt(prompt, prompt_file, raw=raw)
 

@@ -39,6 +39,13 @@ class SamplingOptions:
     prediction: Annotated[
         str | None, _option(metavar="FILE", help="Text that the reply should resemble. It changes only the speed.")
     ] = None
+    trace: Annotated[bool, switch("--trace", "Put each round's tree in the JSON.", rich_help_panel=_PANEL)] = False
+
+    def check_no_details(self, remedy: str = "use `specrace generate --json`") -> None:
+        """For output that has no place for them."""
+        for flag, is_given in ("--logprobs", self.logprobs is not None), ("--trace", self.trace):
+            if is_given:
+                raise SpecraceError(f"{flag} shows only in the JSON of a single reply; {remedy}")
 
     def params(self) -> SamplingParams:
         parsed: dict[str, Any] = {

@@ -9,6 +9,7 @@ from specrace.drafters.drafter import Budget, DraftRequest
 from specrace.drafters.lookup import RequestLookup, Spot
 from specrace.drafters.model import DraftModel
 from specrace.planner.odds import Evidence, Odds
+from specrace.trees.tree import Sample
 
 
 class Judges(NamedTuple):
@@ -40,12 +41,12 @@ class Draft:
             self.growth.extend(node, tokens[:count], chances[:count])
 
     def expand_by_model(self, wanted: Sequence[tuple[int, int]], logits: Logits) -> None:
-        tree, rule = self.growth.tree, self.request._rule
+        tree, verifier = self.growth.tree, self.request._verifier
         for row, (node, count) in enumerate(wanted):
             draw = self.request._draw.after(tree.path(node))
-            tokens, chances, distribution = rule.candidates(logits, row, draw, node, count, scored=self._weighs)
+            tokens, chances, distribution = verifier.candidates(logits, row, draw, node, count, scored=self._weighs)
             if distribution is not None:
-                tree._distributions[node] = distribution
+                tree._samples[node] = Sample(tokens, distribution)
             if self._weighs:
                 self._model_tokens[node] = tokens
                 self._merged[node] = _merged(self._look_up(node), tokens, chances)

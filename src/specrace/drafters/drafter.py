@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from specrace.backends.contract import Logits
-from specrace.rules.rule import Rule
+from specrace.rules.verifier import Verifier
 from specrace.sampling.draw import Draw
 from specrace.trees.shape import Shape
 from specrace.trees.tree import TokenTree
@@ -20,7 +20,7 @@ class DraftRequest:
     num_prompt_tokens: int
     prediction: tuple[int, ...]  # what the user expects the output to be; often empty
     _draw: Draw  # of the next token
-    _rule: Rule
+    _verifier: Verifier
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ class MergedDrafter(Drafter):
 
     def commit(self, request: DraftRequest) -> None:
         draft = self._drafts.pop(request.id)
-        if request._rule.keeps_text:  # otherwise what it learnt would change the text of later requests
+        if request._verifier.keeps_text:  # otherwise what it learnt would change the text of later requests
             draft.learn(request.tokens, self._model)
         if self._model is not None:
             self._contexts[request.id].settle(request.tokens)

@@ -8,13 +8,15 @@ winner whatever was guessed; a right guess only means that the next race's logit
 from collections.abc import Iterator
 
 from specrace.backends.contract import Logits
-from specrace.rules.rule import Candidates
+from specrace.rules.verifier import Candidates
 from specrace.sampling.draw import Draw
 from specrace.trees.tree import TokenTree
 
 
 class Race:
+    name = "race"
     keeps_text = True
+    chains_only = with_replacement = False
 
     def candidates(self, draft: Logits, row: int, draw: Draw, node: int, count: int, *, scored: bool) -> Candidates:
         if not scored:

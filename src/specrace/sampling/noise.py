@@ -36,6 +36,14 @@ class Noise:
         """A number strictly between 0 and 1."""
         return ((_hash(self.key, purpose, *indexes) >> 12) + 0.5) / 2**52
 
+    def flip(self, chance: float, purpose: str, *indexes: int) -> bool:
+        return bool(self.uniform(purpose, *indexes) < chance)
+
+    def choose(self, weights: NDArray[np.floating], purpose: str, *indexes: int) -> int:
+        """An index, drawn in proportion to the weights."""
+        totals = np.cumsum(weights, dtype=np.float64)
+        return int(np.searchsorted(totals / totals[-1], self.uniform(purpose, *indexes)))
+
     def gumbel(self, position: int, num_tokens: int, kernels: _native.Sampler) -> NDArray[np.float32]:
         """Minus the log of each token's exponential, for at least `num_tokens` tokens. Do not write to it."""
         noise = self._gumbels.get(position)

@@ -25,9 +25,7 @@ class SamplingParams:
     repetition_penalty: float | None = None  # for tokens in the prompt or the output; 1 is off
     presence_penalty: float = 0.0  # taken from the logit of each token in the output
     frequency_penalty: float = 0.0  # the same, once per occurrence
-    logit_bias: Mapping[int, float] | None = dataclasses.field(
-        default=None, hash=False
-    )  # by token id; -inf bans a token
+    logit_bias: Mapping[int, float] | None = dataclasses.field(default=None, hash=False)  # by id; -inf bans a token
     seed: int | None = None  # None draws one, which the result reports
     max_tokens: int | None = None  # None runs to the end of the text or of the context
     stop: str | Sequence[str] = ()
@@ -35,6 +33,7 @@ class SamplingParams:
     ignore_eos: bool = False
     logprobs: int | None = None  # report each token's log-probability, with this many of the likeliest tokens
     prediction: str | None = None  # text that the output should resemble; like any draft, it changes only the speed
+    trace: bool = False  # report each round's tree and outcome
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -94,6 +93,7 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "stop_token_ids": _token_ids,
     "ignore_eos": _flag,
     "prediction": _text,
+    "trace": _flag,
     "logprobs": partial(whole_number, least=0),
 }
 _OFF: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}

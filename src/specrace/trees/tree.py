@@ -2,9 +2,17 @@
 
 import operator
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+
+class Sample(NamedTuple):
+    """How a node's children were drawn."""
+
+    tokens: list[int]  # in order, with any repeats
+    distribution: NDArray[np.float32]
 
 
 class TokenTree:
@@ -15,9 +23,7 @@ class TokenTree:
         self.parents = [0]  # the root is its own
         self.depths = [0]
         self.children: list[dict[int, int]] = [{}]  # nodes by token, in the order in which they were added
-        # What a node's children were sampled from, in order and without replacement. Only rejection rules read it,
-        # and they take children without a distribution to be fixed guesses.
-        self._distributions: dict[int, NDArray[np.float32]] = {}
+        self._samples: dict[int, Sample] = {}  # by parent. Races need none; other rules take none to mean fixed guesses
         self._weights = [1.0]  # for the planner: the chance that the target gets to each node
 
     def __len__(self) -> int:
@@ -55,9 +61,7 @@ class TokenTree:
         for node in nodes:
             if self.parents[node] in renumbered:
                 renumbered[node] = tree.add(renumbered[self.parents[node]], self.tokens[node])
-        tree._distributions = {
-            renumbered[node]: each for node, each in self._distributions.items() if node in renumbered
-        }
+        tree._samples = {renumbered[node]: each for node, each in self._samples.items() if node in renumbered}
         if len(self._weights) == len(self):
             tree._weights = [self._weights[node] for node in renumbered]
         return tree
