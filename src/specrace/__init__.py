@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 # Names load on first use, so that the command line can answer --help, and catch Ctrl-C, before NumPy is imported.
 _HOMES = {
+    "AuditResult": "analysis.auditing",
     "Budget": "drafters.drafter",
     "Chunk": "results",
     "Completion": "results",
@@ -23,9 +24,11 @@ _HOMES = {
     "Stats": "results",
     "TokenTree": "trees.tree",
     "TracedRound": "results",
+    "audit": "analysis.auditing",
 }
 
 if TYPE_CHECKING:
+    from specrace.analysis.auditing import AuditResult, audit
     from specrace.drafters.drafter import Budget, Drafter, DraftRequest
     from specrace.engine import Engine
     from specrace.errors import SpecraceError
@@ -45,6 +48,7 @@ else:
 
 
 __all__ = [
+    "AuditResult",
     "Budget",
     "Chunk",
     "Completion",
@@ -59,4 +63,5 @@ __all__ = [
     "Stats",
     "TokenTree",
     "TracedRound",
+    "audit",
 ]

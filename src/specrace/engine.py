@@ -7,13 +7,11 @@ from collections.abc import Generator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from specrace.backends.native.weights import WEIGHT_CHOICES
-from specrace.checks import one_of, refusal, whole_number
+from specrace.checks import refusal
 from specrace.drafters.drafter import Drafter
 from specrace.errors import SpecraceError
-from specrace.machine import usable_cores
 from specrace.models import Progress
-from specrace.pairing import Pair, load_pair
+from specrace.pairing import Pair, load_pairs
 from specrace.prompts import Prompt, encode_prompt
 from specrace.request import Request
 from specrace.results import Chunk, Completion
@@ -46,11 +44,8 @@ class Engine:
     ) -> None:
         """`progress` is called with a model's name and the share of it that is loaded."""
         strategy = Strategy(rule, tree, acceptance)
-        one_of("backend", backend, ["auto", "native"])
-        one_of("weights", weights, WEIGHT_CHOICES)
-        one_of("draft_weights", draft_weights, WEIGHT_CHOICES)
-        threads = usable_cores() if threads is None else whole_number("threads", threads, 1, 1024)
-        self._assemble(load_pair(model, draft, weights, draft_weights, threads, progress), strategy)
+        (pair,) = load_pairs(model, [draft], weights, draft_weights, backend, threads, progress)
+        self._assemble(pair, strategy)
 
     @classmethod
     def _from_pair(cls, pair: Pair, strategy: Strategy) -> "Engine":
@@ -102,6 +97,16 @@ class Engine:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Completion]:
         """Decode prompts together. Each gets the text that it would get alone."""
+        requests = self._requests(prompts, params, chat_template_kwargs)
+        deque(self._run(requests), maxlen=0)
+        return [request.completion for request in requests if request.completion is not None]
+
+    def clear_cache(self) -> None:
+        """Forget what earlier requests left behind. This frees memory and costs time; it changes no text."""
+        with self._lock:
+            self._loop.clear_cache()
+
+    def _requests(self, prompts: object, params: object, template_kwargs: Mapping[str, Any] | None) -> list[Request]:
         if not isinstance(prompts, list | tuple):
             raise refusal("prompts", prompts, "a list of prompts")
         each_params = params if isinstance(params, Sequence) else [params] * len(prompts)
@@ -112,16 +117,10 @@ class Engine:
         requests = []
         for index, (prompt, own_params) in enumerate(zip(prompts, each_params, strict=True)):
             try:
-                requests.append(self._request(prompt, own_params, chat_template_kwargs))
+                requests.append(self._request(prompt, own_params, template_kwargs))
             except SpecraceError as error:
                 raise SpecraceError(f"prompts[{index}]: {error}") from None
-        deque(self._run(requests), maxlen=0)
-        return [request.completion for request in requests if request.completion is not None]
-
-    def clear_cache(self) -> None:
-        """Forget what earlier requests left behind. This frees memory and costs time; it changes no text."""
-        with self._lock:
-            self._loop.clear_cache()
+        return requests
 
     def _request(self, prompt: Prompt, params: object, template_kwargs: Mapping[str, Any] | None) -> Request:
         if not isinstance(params, SamplingParams | None):

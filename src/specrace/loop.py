@@ -30,7 +30,7 @@ class Loop:
         self._drafter = drafter
         self._verifier = verifier
         self._planner = planner
-        self._contexts = Contexts(backend)
+        self.contexts = Contexts(backend)
         self._running: dict[Request, Context] = {}
         self._ids: dict[Request, int] = {}
 
@@ -72,7 +72,7 @@ class Loop:
         """Free what a request holds, whether it finished, failed or was abandoned."""
         if (context := self._running.pop(request, None)) is None:
             return
-        self._contexts.close(context)
+        self.contexts.close(context)
         view, stats = self._view(request), request.stats
         del self._ids[request]
         stats.plan = self._explain(request)
@@ -82,7 +82,7 @@ class Loop:
             _log.warning("None of %d guesses was accepted; try another --draft, or none", stats.drafted_tokens)
 
     def clear_cache(self) -> None:
-        self._contexts.clear()
+        self.contexts.clear()
         if self._drafter is not None:
             self._drafter.clear_cache()
 
@@ -122,7 +122,7 @@ class Loop:
 
     def _start(self, request: Request) -> None:
         self._ids[request] = next(_request_ids)
-        context = self._running[request] = self._contexts.open(request.tokens)
+        context = self._running[request] = self.contexts.open(request.tokens)
         request.stats.cached_tokens = len(context.settled)
         if self._drafter is not None:
             self._drafter.start(self._view(request))

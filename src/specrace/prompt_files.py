@@ -32,7 +32,7 @@ class NamedPrompt(NamedTuple):
 
 def read_prompts(path: str | os.PathLike[str]) -> list[NamedPrompt]:
     prompts = []
-    for number, (place, value) in enumerate(_entries(read_text(path), os.fspath(path)), 1):
+    for number, (place, value) in enumerate(read_entries(read_text(path), os.fspath(path)), 1):
         try:
             prompts.append(_named_prompt(value, number))
         except SpecraceError as error:
@@ -42,7 +42,7 @@ def read_prompts(path: str | os.PathLike[str]) -> list[NamedPrompt]:
     return prompts
 
 
-def _entries(text: str, file: str) -> Iterator[_Entry]:
+def read_entries(text: str, file: str) -> Iterator[_Entry]:
     # Not splitlines, which also breaks at U+2028 and its like. Joining files leaves byte order marks in the middle.
     stripped = (line.lstrip("\ufeff").strip() for line in text.split("\n"))
     lines = {number: line for number, line in enumerate(stripped, 1) if line}

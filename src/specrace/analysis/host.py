@@ -6,7 +6,21 @@ import resource
 import subprocess
 import sys
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+
+from specrace.isa import chosen_isa
+
+
+@dataclass(frozen=True)
+class Machine:
+    processor: str
+    isa: str
+    threads: int
+
+
+def this_machine(threads: int) -> Machine:
+    return Machine(processor_name(), chosen_isa(), threads)
 
 
 def processor_name() -> str:

@@ -5,20 +5,12 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from specrace.analysis.bench import Run
-from specrace.analysis.host import peak_memory_bytes, processor_name
+from specrace.analysis.host import Machine, peak_memory_bytes, this_machine
 from specrace.analysis.summary import Summary, summarize, summarize_categories
 from specrace.backends.native.backend import NativeBackend
 from specrace.engine import Engine
-from specrace.isa import chosen_isa
 
 FORMAT_VERSION = 1
-
-
-@dataclass(frozen=True)
-class Machine:
-    processor: str
-    isa: str
-    threads: int
 
 
 @dataclass(frozen=True)
@@ -54,7 +46,7 @@ def make_report(
     return Report(
         settings=settings,
         drafter=engine.draft,
-        machine=Machine(processor_name(), chosen_isa(), threads),
+        machine=this_machine(threads),
         memory=memory,
         expects_identical=expects_identical,
         plan=next(run.stats.plan for run in reversed(runs) if run.mode == "speculative"),

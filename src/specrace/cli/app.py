@@ -7,6 +7,8 @@ from typing import Annotated
 import typer
 
 from specrace.cli import notices, output
+from specrace.cli.analyze import analyze
+from specrace.cli.audit import audit
 from specrace.cli.bench import bench
 from specrace.cli.chat import chat
 from specrace.cli.generate import generate
@@ -14,7 +16,7 @@ from specrace.cli.option_groups import switch, with_option_groups
 from specrace.errors import SpecraceError
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-for command in (generate, chat, bench):
+for command in (generate, chat, bench, analyze, audit):
     app.command()(with_option_groups(command))
 
 

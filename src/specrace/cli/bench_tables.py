@@ -1,17 +1,9 @@
-"""A benchmark's report as plain text, 100 columns wide at most."""
-
-import io
-from collections.abc import Iterable, Sequence
-
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
+"""A benchmark's report as plain text."""
 
 from specrace.analysis.report import Report
 from specrace.analysis.summary import Speeds, Summary
-from specrace.cli.streams import harmless
+from specrace.cli import layout
 
-_WIDTH = 100
 _NAME_WIDTH = 16
 _SPEED_HEADERS = [
     "Prompts",
@@ -43,11 +35,11 @@ def render(report: Report) -> str:
     for name, summary in summaries:
         time_rows += [[name, "plain", *_time_cells(summary.plain)], ["", "spec.", *_time_cells(summary.speculative)]]
 
-    page = io.StringIO()
-    console = Console(file=page, width=_WIDTH, color_system=None, force_terminal=False)
-    for part in _table(_SPEED_HEADERS, speed_rows), "", _table(_TIME_HEADERS, time_rows), "", _facts(report):
-        console.print(part)
-    return "".join(line.rstrip() + "\n" for line in page.getvalue().splitlines())
+    return layout.page(
+        layout.table(["Category", *_SPEED_HEADERS], speed_rows, _NAME_WIDTH),
+        layout.table(["Category", *_TIME_HEADERS], time_rows, _NAME_WIDTH),
+        layout.facts(_facts(report)),
+    )
 
 
 def _speed_cells(summary: Summary, expects_identical: bool) -> list[str]:
@@ -73,13 +65,9 @@ def _time_cells(speeds: Speeds) -> list[str]:
     ]
 
 
-def _facts(report: Report) -> Table:
-    engine, sampling, machine, memory = (
-        report.settings["engine"],
-        report.settings["sampling"],
-        report.machine,
-        report.memory,
-    )
+def _facts(report: Report) -> dict[str, str]:
+    engine, sampling = report.settings["engine"], report.settings["sampling"]
+    machine, memory = report.machine, report.memory
     facts = {
         "Model": f"{engine['model']} (weights {engine['weights']})",
         "Drafter": f"{report.drafter} (rule {engine['rule']}, tree {engine['tree']})",
@@ -94,24 +82,7 @@ def _facts(report: Report) -> Table:
         facts["Brackets"] = "the slowest repeat and the fastest"
     if not report.expects_identical:
         facts["Texts"] = "not expected to be the same: with sampling, this rule keeps only the distribution"
-    grid = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 2))
-    for name, fact in facts.items():
-        grid.add_row(name, _literal(fact))
-    return grid
-
-
-def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
-    names = Column("Category", max_width=_NAME_WIDTH, overflow="fold")
-    figures = [Column(header, justify="right", overflow="fold") for header in headers]
-    table = Table(names, *figures, box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*map(_literal, row))
-    return table
-
-
-def _literal(text: str) -> Text:
-    """Rich would read a string as markup."""
-    return Text(harmless(" ".join(text.split())))
+    return facts
 
 
 def _with_spread(speeds: Speeds) -> str:

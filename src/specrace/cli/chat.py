@@ -36,7 +36,7 @@ def chat(
         raise SpecraceError("--prediction suits only one reply; use `specrace generate`")
     params, variables, opening = sampling.params(), template.variables(), template.opening_messages()
     engine = engine_options.load()
-    template.check_against(engine)
+    template.check_against(engine._pair.target.tokenizer)
     stream = partial(engine.stream, params=params, chat_template_kwargs=variables)
     if sys.stdin.isatty():
         notices.say(_KEYS)

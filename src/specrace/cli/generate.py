@@ -37,7 +37,7 @@ def generate(
 
     engine = engine_options.load()
     if not raw:
-        template.check_against(engine)
+        template.check_against(engine._pair.target.tokenizer)
     request = text if raw else [*opening, {"role": "user", "content": text}]
     if as_json:
         completion = engine.generate(request, params, chat_template_kwargs=variables)

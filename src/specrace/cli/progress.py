@@ -1,6 +1,5 @@
 """Progress on stderr: a bar on a terminal, and otherwise a line for each model or step."""
 
-import itertools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,12 +24,17 @@ def load_progress() -> Iterator[Callable[[str, float], None]]:
 
 
 @contextmanager
-def step_progress(num_steps: int) -> Iterator[Callable[[str], None]]:
-    """Gives a callback to tell of each finished step."""
-    console = Console(stderr=True)
+def step_progress(num_steps: int) -> Iterator[Callable[..., None]]:
+    """Gives a callback to tell of finished steps: their outcome and, unless it is one, their number."""
+    console, num_done = Console(stderr=True), 0
+
+    def say(outcome: str, count: int = 1) -> None:
+        nonlocal num_done
+        num_done += count
+        notices.say(f"[{num_done}/{num_steps}] {outcome}")
+
     if not _can_draw(console):
-        numbers = itertools.count(1)
-        yield lambda outcome: notices.say(f"[{next(numbers)}/{num_steps}] {outcome}")
+        yield say
         return
     # Long text must give way to the bar and the count.
     text = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1))
@@ -40,7 +44,9 @@ def step_progress(num_steps: int) -> Iterator[Callable[[str], None]]:
         *columns, console=console, transient=True, redirect_stdout=False, auto_refresh=False, expand=True
     ) as bar:
         task = bar.add_task("", total=num_steps)
-        yield lambda outcome: bar.update(task, advance=1, description=harmless(" ".join(outcome.split())), refresh=True)
+        yield lambda outcome, count=1: bar.update(
+            task, advance=count, description=harmless(" ".join(outcome.split())), refresh=True
+        )
 
 
 def _can_draw(console: Console) -> bool:

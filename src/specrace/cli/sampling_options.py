@@ -1,6 +1,6 @@
 """A flag for each field of SamplingParams. An unset flag is None, which leaves the choice to the model."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Annotated, Any
 
@@ -46,6 +46,17 @@ class SamplingOptions:
         for flag, is_given in ("--logprobs", self.logprobs is not None), ("--trace", self.trace):
             if is_given:
                 raise SpecraceError(f"{flag} shows only in the JSON of a single reply; {remedy}")
+
+    def params_for_many(self, **defaults: Any) -> SamplingParams:
+        """For a command that runs a set of prompts and shows none of the replies."""
+        self.check_no_details()
+        if self.prediction is not None:
+            raise SpecraceError(
+                '--prediction suits only one prompt; for bench, put a "prediction" in the --prompts file'
+            )
+        return replace(
+            self.params(), **{name: value for name, value in defaults.items() if getattr(self, name) is None}
+        )
 
     def params(self) -> SamplingParams:
         parsed: dict[str, Any] = {

@@ -13,7 +13,7 @@ from specrace.cli.prompt import typed_text
 from specrace.errors import SpecraceError
 
 if TYPE_CHECKING:
-    from specrace.engine import Engine
+    from specrace.text import Tokenizer
 
 Message = dict[str, str]
 _PANEL = "Chat template"
@@ -47,12 +47,11 @@ class TemplateOptions:
             raise SpecraceError(f"--no-think contradicts --template-arg {_THINKING}; drop one of them")
         return variables
 
-    def check_against(self, engine: "Engine") -> None:
+    def check_against(self, tokenizer: "Tokenizer") -> None:
         """Refuse a model that has no template, and point out the options that its template ignores."""
-        tokenizer = engine._pair.target.tokenizer
         if not tokenizer.has_chat_template:
             raise SpecraceError(
-                f"{tokenizer.name} has no chat template; use an instruct model, or --raw with generate or bench"
+                f"{tokenizer.name} has no chat template; use an instruct model, or --raw with any command but chat"
             )
         for name in self.variables():
             if not tokenizer.template_uses(name):

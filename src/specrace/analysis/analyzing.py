@@ -1,0 +1,86 @@
+"""`analyze` from start to end: record the target's texts, time the models, and work out the figures."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from specrace.analysis import call_times
+from specrace.analysis.findings import Analysis, draft_findings
+from specrace.analysis.host import this_machine
+from specrace.analysis.recording import Recording, record
+from specrace.backends.contract import Backend
+from specrace.drafters.drafter import Drafter
+from specrace.engine import Engine
+from specrace.errors import SpecraceError
+from specrace.pairing import Pair
+from specrace.prompts import Prompt
+from specrace.request import Request
+from specrace.sampling.params import SamplingParams, with_defaults
+from specrace.strategy import Strategy
+
+
+class Analyzer:
+    """Making one checks every prompt. The n-th text gets the seed plus n, so that equal prompts differ."""
+
+    def __init__(
+        self,
+        pairs: Sequence[Pair],
+        prompts: Sequence[tuple[int | str, Prompt]],
+        params: SamplingParams,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._target = pairs[0].target
+        self._drafts = {pair.draft_name: _draft_model(pair) for pair in pairs}
+        self._engine = Engine._from_pair(pairs[0], Strategy())
+        self._params = with_defaults(params, self._target.generation_config)
+        self._requests = [self._request(index, *named, chat_template_kwargs) for index, named in enumerate(prompts)]
+
+    def run(self, max_size: int, threads: int, settings: Mapping[str, Any], tell: Callable[[str], None]) -> Analysis:
+        """`tell` hears of each text, and then of the timing."""
+        texts: list[dict[str, Recording]] = []
+        for request in self._requests:
+            recordings = record(self._engine, self._drafts, request)
+            tell(f"recorded {request.stats.new_tokens} tokens")
+            if request.stats.new_tokens > 1:
+                texts.append(recordings)
+        if not texts:
+            raise SpecraceError("every reply ended at its first token, so nothing was guessed; try --ignore-eos")
+
+        target, typical = self._target.backend, call_times.typical([request.tokens for request in self._requests])
+        target_s, drafts_s = call_times.measure(target, self._drafts, typical, self._params, max_size)
+        tell("timed the models")
+        return Analysis(
+            model=self._target.name,
+            settings={**settings, "sampling": asdict(self._params)},
+            machine=this_machine(threads),
+            num_texts=len(texts),
+            num_tokens=sum(request.stats.new_tokens - 1 for request in self._requests),
+            target_call_s=target_s,
+            drafts=[
+                draft_findings(name, [text[name] for text in texts], target_s, draft_s, max_size, target.vocab_size)
+                for name, draft_s in drafts_s.items()
+            ],
+        )
+
+    def _request(
+        self, index: int, prompt_id: int | str, prompt: Prompt, variables: Mapping[str, Any] | None
+    ) -> Request:
+        params = replace(self._params, seed=((self._params.seed or 0) + index) % 2**64)
+        try:
+            request = self._engine._request(prompt, params, variables)
+        except SpecraceError as error:
+            raise SpecraceError(f"prompt {prompt_id}: {error}") from None
+        length = len(request.tokens) + request.num_tokens_left
+        for name, draft in self._drafts.items():
+            if length > draft.max_positions:
+                raise SpecraceError(
+                    f"prompt {prompt_id} and its reply may take {length} tokens, and {name} holds "
+                    f"{draft.max_positions}; shorten it, or lower --max-tokens"
+                )
+        return request
+
+
+def _draft_model(pair: Pair) -> Backend:
+    if pair.draft is None or isinstance(pair.draft, Drafter):
+        raise SpecraceError(f"no draft model for {pair.target.name} is known; name one in --draft")
+    return pair.draft

@@ -1,0 +1,169 @@
+"""Checking that an engine is lossless, without taking its word for anything.
+
+The engine writes some texts. The target then reads them back as prompts, with no drafter, tree or rule involved, which
+gives each token's true probability for the test in `fit`. Where the rule promises a seed's text, plain decoding writes
+the texts again too.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from specrace.analysis.extra import require_extra
+from specrace.analysis.fit import Fit, Lens
+from specrace.analysis.replay import Step, replay
+from specrace.checks import real_number, refusal, whole_number
+from specrace.drafters.drafter import Drafter
+from specrace.engine import Engine
+from specrace.errors import SpecraceError
+from specrace.pairing import Pair
+from specrace.prompts import Prompt
+from specrace.sampling.params import SamplingParams, with_defaults
+from specrace.strategy import Strategy
+
+FALSE_ALARM_RATES = 1e-12, 0.5
+_DEFAULT_MAX_TOKENS = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fault:
+    """A token that should not be there."""
+
+    prompt_index: int
+    seed: int
+    position: int  # in the output
+    token_id: int
+    plain_token_id: int | None = None  # at a fork
+    margin: float | None = None  # at a fork: the plain token's lead in the race, in logits
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditResult:
+    passed: bool
+    num_texts: int
+    num_tokens: int
+    num_accepted: int  # guesses. If there were none, speculation was hardly put to the test.
+    forks: list[Fault] | None  # where texts part from plain decoding's; None if the rule does not promise the text
+    impossible_tokens: list[Fault]  # those of probability zero
+    false_alarm_rate: float
+    p_value: float | None  # of the fit; None when greedy, where there is no distribution to fit
+    fits: list[Fit]
+
+
+class _Text(NamedTuple):
+    prompt_index: int
+    prompt: list[int]
+    params: SamplingParams
+    output: list[int]
+    num_accepted: int
+
+    def fault(self, position: int) -> Fault:
+        seed, token = self.params.seed or 0, self.output[position]
+        return Fault(prompt_index=self.prompt_index, seed=seed, position=position, token_id=token)
+
+
+def audit(
+    engine: Engine,
+    prompts: Sequence[Prompt],
+    params: SamplingParams | None = None,
+    *,
+    num_tokens: int = 2048,
+    false_alarm_rate: float = 0.001,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    progress: Callable[[int], None] | None = None,
+) -> AuditResult:
+    """Prompts are taken in rotation, each text with the next seed, until there are `num_tokens` tokens.
+
+    `progress` is called with the length of each text that has been checked.
+    """
+    require_extra("audit", "scipy")
+    num_tokens = whole_number("num_tokens", num_tokens, 2)
+    false_alarm_rate = real_number("false_alarm_rate", false_alarm_rate, *FALSE_ALARM_RATES)
+    if not isinstance(engine, Engine):
+        raise refusal("engine", engine, "an Engine")
+    if not isinstance(params, SamplingParams | None):
+        raise refusal("params", params, "a SamplingParams")
+    encoded = [request.tokens for request in engine._requests(prompts, params, chat_template_kwargs)]
+    if not encoded:
+        raise SpecraceError("there are no prompts; give at least one")
+    params = with_defaults(params or SamplingParams(), engine._pair.target.generation_config)
+    if params.max_tokens == 1:
+        raise SpecraceError("max_tokens is 1, and a text's first token is never guessed; allow more")
+    checker, texts, count = _Checker(engine, params), list[_Text](), 0
+    # The count is fixed in advance, or a text's length could tell on its tokens and spoil the false-alarm rate.
+    while count < num_tokens:
+        index, limit = len(texts), min(params.max_tokens or _DEFAULT_MAX_TOKENS, num_tokens - count)
+        own = replace(params, seed=((params.seed or 0) + index) % 2**64, max_tokens=limit)
+        which = index % len(encoded)
+        done = engine.generate(encoded[which], own)
+        texts.append(_Text(which, encoded[which], own, done.token_ids, done.stats.accepted_tokens))
+        checker.read(texts[-1])
+        count += len(done.token_ids)
+        if progress is not None:
+            progress(len(done.token_ids))
+
+    forks = _forks(engine, texts) if engine._verifier.keeps_text or params.temperature == 0 else None
+    fits = [lens.fit(false_alarm_rate / len(checker.lenses)) for lens in checker.lenses]
+    p_value = min(1.0, len(fits) * min(fit.p_value for fit in fits)) if fits else None
+    return AuditResult(
+        passed=not forks and not checker.impossible and (p_value is None or p_value > false_alarm_rate),
+        num_texts=len(texts),
+        num_tokens=count,
+        num_accepted=sum(text.num_accepted for text in texts),
+        forks=forks,
+        impossible_tokens=checker.impossible,
+        false_alarm_rate=false_alarm_rate,
+        p_value=p_value,
+        fits=fits,
+    )
+
+
+class _Checker:
+    def __init__(self, engine: Engine, params: SamplingParams) -> None:
+        self._target, draft = engine._pair.target.backend, engine._pair.draft
+        self._draft = None if isinstance(draft, Drafter) else draft
+        rivals = ["the likeliest token", *(["the draft's distribution"] if self._draft else [])]
+        random = np.random.default_rng((params.seed or 0) % 2**64)
+        self.lenses = [Lens(rival, random) for rival in rivals] if params.temperature else []
+        self.impossible: list[Fault] = []
+
+    def read(self, text: _Text) -> None:
+        vocab_size = self._target.vocab_size
+        steps = replay(self._target, text.prompt, text.output[:-1], text.params, vocab_size)
+        draft_steps = iter(list[Step]())
+        if self._draft is not None and self.lenses and (room := self._draft.max_positions - len(text.prompt)) >= 0:
+            draft_steps = replay(self._draft, text.prompt, text.output[:-1][:room], text.params, vocab_size)
+        for position, (token, step) in enumerate(zip(text.output, steps, strict=True)):
+            target = step.probabilities(vocab_size)
+            if target[token] == 0:
+                self.impossible.append(text.fault(position))
+            for lens in self.lenses[:1]:
+                lens.add(token, target, np.eye(1, vocab_size, int(target.argmax()))[0], -target)
+            for lens in self.lenses[1:]:
+                draft = draft_step.probabilities(vocab_size) if (draft_step := next(draft_steps, None)) else target
+                lens.add(token, target, draft, -draft / np.maximum(target, 1e-100))
+
+
+def _forks(engine: Engine, texts: Sequence[_Text]) -> list[Fault]:
+    plain, target = Engine._from_pair(Pair(engine._pair.target), Strategy()), engine._pair.target.backend
+    each_params = [replace(text.params, prediction=None) for text in texts]
+    forks = []
+    for text, done in zip(texts, plain.generate_many([text.prompt for text in texts], each_params), strict=True):
+        pairs = enumerate(zip(text.output, done.token_ids, strict=False))
+        if (position := next((at for at, (ours, plains) in pairs if ours != plains), None)) is not None:
+            *_, step = replay(target, text.prompt, text.output[:position], text.params, target.vocab_size)
+            margin = _lead(step, done.token_ids[position], text.output[position])
+            forks.append(replace(text.fault(position), plain_token_id=done.token_ids[position], margin=margin))
+        elif len(text.output) != len(done.token_ids):  # one of them stopped where the other went on
+            forks.append(text.fault(min(len(text.output), len(done.token_ids)) - 1))
+    return forks
+
+
+def _lead(step: Step, winner: int, loser: int) -> float:
+    """A finisher's chance is the exponential of its score, so the scores' difference is the log of their ratio."""
+    finishers = step.logits.finishers(step.row, step.draw, len(step.logits.row(step.row)), sharpness=1)
+    chances = dict(zip(*finishers, strict=True))
+    with np.errstate(all="ignore"):
+        return float(np.log(chances.get(winner, 0)) - np.log(chances.get(loser, 0))) / step.draw.sampling.scale

@@ -1,0 +1,196 @@
+"""From recordings and call times to `analyze`'s figures. These classes are the analysis file's format."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any
+
+import numpy as np
+
+from specrace.acceptance_files import ANALYSIS_FORMAT, ANALYSIS_VERSION
+from specrace.analysis import bounds, channel
+from specrace.analysis.call_times import CallTimes, round_s
+from specrace.analysis.host import Machine
+from specrace.analysis.intervals import Estimate, Totals, jackknife, ratio
+from specrace.analysis.ranks import MAX_RANK, UNRANKED, count_calls
+from specrace.analysis.recording import Recording
+from specrace.trees.fixed import FixedShape, Ranks, batch, chain
+from specrace.trees.optimal import optimal
+
+RULES = ("race", "rejection")
+_LEAST_WORTHWHILE_SPEED_UP = 1.05
+
+
+@dataclass(frozen=True)
+class Point:
+    """One shape at one size."""
+
+    k: int
+    measured: Estimate  # tokens per target call, along the recorded texts
+    predicted: Estimate  # the same, were ranks independent draws from R
+    speed_up: Estimate  # from `measured` and the call times. The margin leaves out the noise in those times.
+
+
+@dataclass(frozen=True)
+class Limit:
+    k: int
+    tunstall_bound: float
+    vocabulary_bound: float
+    asymptote: float
+
+
+@dataclass(frozen=True)
+class RuleFindings:
+    acceptance: list[float]  # R, up to the last rank that occurred or MAX_RANK
+    acceptance_margins: list[float | None]
+    first_guess: Estimate  # R(1)
+    rank_entropy_bits: Estimate
+    shapes: dict[str, list[Point]]
+    limits: list[Limit]
+    optimal_tree: list[Ranks]  # of the size with the best speed-up
+
+
+@dataclass(frozen=True)
+class DraftFindings:
+    name: str
+    call_s: CallTimes
+    target_entropy_bits: Estimate
+    kl_bits: Estimate
+    total_variation: Estimate
+    harmonic_mean_bound: Estimate
+    race_formula: Estimate
+    code_bits: float  # per token, of all texts' ranks packed together
+    rank_entropy_bound_bits: float
+    rules: dict[str, RuleFindings]
+
+    def choices(self) -> Iterator["Choice"]:
+        for rule, found in self.rules.items():
+            for shape, points in found.shapes.items():
+                best = fastest(points)
+                yield Choice(self.name, rule, f"{shape}:{best.k}", best.measured, best.speed_up)
+
+
+@dataclass(frozen=True)
+class Choice:
+    draft: str
+    rule: str
+    tree: str
+    tokens_per_call: Estimate
+    speed_up: Estimate
+
+
+@dataclass(frozen=True)
+class Analysis:
+    model: str
+    settings: Mapping[str, Any]
+    machine: Machine
+    num_texts: int
+    num_tokens: int
+    target_call_s: CallTimes
+    drafts: list[DraftFindings]
+
+    @property
+    def best(self) -> Choice:
+        """A race if it is as fast within the margin, since it also keeps a seed's text."""
+        choices = [choice for draft in self.drafts for choice in draft.choices()]
+        top = max(choices, key=lambda choice: choice.speed_up.value)
+        race = max((choice for choice in choices if choice.rule == "race"), key=lambda choice: choice.speed_up.value)
+        return race if race.speed_up.value + (race.speed_up.margin or 0) >= top.speed_up.value else top
+
+    @property
+    def recommendation(self) -> str:
+        best = self.best
+        figure = f"{best.speed_up.value:.2f} times plain decoding's speed"
+        if best.speed_up.value < _LEAST_WORTHWHILE_SPEED_UP:
+            return f"No draft here is worth it: the best fixed tree should give {figure}. Use --draft lookup."
+        return (
+            f"Use --draft {best.draft}. The best fixed choice, --rule {best.rule} --tree {best.tree}, should give "
+            f"{figure}. The default, --rule race --tree auto, can do better, as it follows the draft's confidence."
+        )
+
+    def as_dict(self) -> dict[str, Any]:
+        head = {"format": ANALYSIS_FORMAT, "format_version": ANALYSIS_VERSION}
+        return head | _plain(self) | {"best": _plain(self.best), "recommendation": self.recommendation}  # type: ignore[no-any-return]
+
+
+def fastest(points: Sequence[Point]) -> Point:
+    return max(points, key=lambda point: point.speed_up.value)
+
+
+def draft_findings(
+    name: str, recordings: Sequence[Recording], target_s: CallTimes, draft_s: CallTimes, max_size: int, vocab_size: int
+) -> DraftFindings:
+    lengths = [len(each) for each in recordings]
+    means = {key: ratio([each.sums[key] for each in recordings], lengths) for key in recordings[0].sums}
+
+    def cost(shape: FixedShape) -> float:
+        return round_s(shape, target_s, draft_s) / target_s[1]
+
+    return DraftFindings(
+        name=name,
+        call_s=draft_s,
+        code_bits=8 * len(channel.pack([rank for each in recordings for rank in each.code_ranks])) / sum(lengths),
+        rank_entropy_bound_bits=bounds.entropy_bound(means["kl_bits"].value),
+        rules={
+            rule: rule_findings([each.ranks[rule] for each in recordings], cost, max_size, vocab_size) for rule in RULES
+        },
+        **means,
+    )
+
+
+def rule_findings(
+    texts: Sequence[Sequence[int]], cost: Callable[[FixedShape], float], max_size: int, vocab_size: int
+) -> RuleFindings:
+    """`texts` are strings of ranks, and `cost` is a round's time in plain rounds."""
+    counts = np.array([np.bincount(ranks, minlength=UNRANKED + 1)[1:] for ranks in texts])
+    lengths = counts.sum(axis=1)
+    whole = _acceptance(counts.sum(axis=0))
+    acceptance = whole[: 1 + max(np.flatnonzero(whole), default=0)]
+    by_rank = [ratio(counts[:, rank], lengths) for rank in range(len(acceptance))]
+
+    def point(shape: FixedShape) -> Point:
+        measured = ratio(lengths, [count_calls(ranks, shape) for ranks in texts])
+        uses = np.array([np.bincount(node, minlength=UNRANKED)[1:] for node in shape.nodes])  # [node, rank]
+        used = uses.any(axis=0)
+        predicted = jackknife(counts, lambda totals: 1 + (_acceptance(totals)[used] ** uses[:, used]).prod(1).sum())
+        return Point(shape.size, measured, predicted, measured.scaled(1 / cost(shape)))
+
+    sizes = range(1, max_size + 1)
+    trees = [optimal(size, acceptance.tolist()) for size in sizes]
+    shapes = {"chain": map(chain, sizes), "batch": map(batch, sizes), "optimal": iter(trees)}
+    points = {kind: [point(shape) for shape in own] for kind, own in shapes.items()}
+    return RuleFindings(
+        acceptance=acceptance.tolist(),
+        acceptance_margins=[each.margin for each in by_rank],
+        first_guess=by_rank[0],
+        rank_entropy_bits=jackknife(counts, lambda totals: bounds.rank_entropy(_acceptance(totals))),
+        shapes=points,
+        limits=[
+            Limit(
+                size,
+                bounds.tunstall_bound(size, acceptance),
+                bounds.vocabulary_bound(size, acceptance, vocab_size),
+                bounds.asymptote(size, acceptance),
+            )
+            for size in sizes
+        ],
+        optimal_tree=sorted(trees[fastest(points["optimal"]).k - 1].nodes),
+    )
+
+
+def _acceptance(counts: Totals) -> Totals:
+    shares: Totals = counts[:MAX_RANK] / counts.sum()
+    return shares
+
+
+def _plain(value: Any) -> Any:
+    """As JSON holds it, which has no infinity."""
+    if is_dataclass(value):
+        value = {each.name: getattr(value, each.name) for each in fields(value)}
+    if isinstance(value, Estimate):
+        value = value._asdict()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,35 @@
+"""95% confidence intervals. The tokens of one text are far from independent, so the unit of sampling is the text."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy import stats
+
+Totals = NDArray[np.float64]
+
+
+class Estimate(NamedTuple):
+    value: float
+    margin: float | None  # either way. One text gives none, and nor does an infinite value.
+
+    def scaled(self, factor: float) -> "Estimate":
+        return Estimate(self.value * factor, None if self.margin is None else self.margin * factor)
+
+
+def jackknife(totals_by_text: ArrayLike, statistic: Callable[[Totals], float]) -> Estimate:
+    """A statistic of the texts' summed totals. Its spread comes from leaving out one text at a time."""
+    rows = np.asarray(totals_by_text, np.float64)
+    whole = rows.sum(axis=0)
+    value = float(statistic(whole))
+    if len(rows) < 2 or not math.isfinite(value):
+        return Estimate(value, None)
+    error = math.sqrt(np.var([statistic(whole - row) for row in rows]) * (len(rows) - 1))
+    return Estimate(value, error * float(stats.t.ppf(0.975, len(rows) - 1)))
+
+
+def ratio(amounts: ArrayLike, counts: ArrayLike) -> Estimate:
+    """A total over a total, given each text's part of both."""
+    return jackknife(np.transpose([amounts, counts]), lambda totals: totals[0] / totals[1])

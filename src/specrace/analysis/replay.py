@@ -1,0 +1,54 @@
+"""A model's logits along a text that is already known. Reading it in chunks is far faster than writing it was."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from specrace.backends.context import Contexts
+from specrace.backends.contract import Backend, Logits
+from specrace.rules.rule import Weights, normalized
+from specrace.sampling.draw import Draw, Sampling
+from specrace.sampling.params import SamplingParams
+
+_ROWS_PER_CALL = 120
+
+
+class Step(NamedTuple):
+    """One model's view of the next token. It is valid until the next step is taken."""
+
+    logits: Logits
+    row: int
+    draw: Draw
+
+    def probabilities(self, vocab_size: int) -> Weights:
+        weights = self.logits.probabilities(self.row, self.draw)
+        return normalized(np.pad(weights, (0, vocab_size - len(weights))))
+
+
+def replay(
+    backend: Backend,
+    prompt: Sequence[int],
+    output: Sequence[int],
+    params: SamplingParams,
+    vocab_size: int,
+    contexts: Contexts | None = None,
+) -> Iterator[Step]:
+    """The step before each token of `output`. If tokens are appended to it between steps, the steps go on.
+
+    `params` are the request's, with their defaults filled in. `contexts` may hold the prompt from an earlier request.
+    """
+    sampling, context = Sampling(params, prompt), (contexts or Contexts(backend)).open(prompt)
+    while len(context.settled) < len(prompt) - 1:
+        backend.score([context.read(prompt[:-1])._replace(wanted=[])])
+        context.settle(prompt)
+    done = 0
+    while done <= len(output):
+        text = [*prompt, *output]
+        feed = context.read(text, _ROWS_PER_CALL)
+        (logits,) = backend.score([feed._replace(wanted=range(len(feed.tokens)))], vocab_size)
+        for row in range(len(feed.tokens)):
+            yield Step(logits, row, sampling.draw(output[: done + row]))
+            sampling.noise.forget_before(len(prompt) + done + row)
+        done += len(feed.tokens)
+        context.settle([*prompt, *output, 0][: len(prompt) + done])

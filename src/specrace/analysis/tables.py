@@ -1,0 +1,77 @@
+"""An analysis in words and tables, the same for the terminal and the report."""
+
+import math
+from typing import NamedTuple
+
+from specrace.analysis.findings import Analysis, DraftFindings, fastest
+from specrace.analysis.intervals import Estimate
+
+_SIZES_SHOWN = (1, 2, 4, 8, 16, 32, 64, 128)
+
+
+class Table(NamedTuple):
+    headers: list[str]
+    rows: list[list[str]]
+
+
+def facts(analysis: Analysis) -> dict[str, str]:
+    sampling, machine = analysis.settings["sampling"], analysis.machine
+    settings = ", ".join(f"{name} {sampling[name]}" for name in ("temperature", "top_k", "top_p", "min_p", "seed"))
+    margins = "margins are 95% intervals over texts" if analysis.num_texts > 1 else "it takes two texts to give margins"
+    return {
+        "Target": f"{analysis.model}, {analysis.target_call_s[1] * 1e3:.3g} ms a call",
+        "Settings": settings,
+        "Sample": f"{analysis.num_tokens} tokens in {analysis.num_texts} text(s); {margins}",
+        "Machine": f"{machine.processor}, {machine.isa}, threads {machine.threads}",
+    }
+
+
+def first_guess(draft: DraftFindings) -> Table:
+    ceiling = Estimate(1 - draft.total_variation.value, draft.total_variation.margin)
+    figures = {
+        "Lower bound for races, D_HM": draft.harmonic_mean_bound,
+        "Race, by the exact formula": draft.race_formula,
+        "Race, measured": draft.rules["race"].first_guess,
+        "Rejection, measured": draft.rules["rejection"].first_guess,
+        "Upper bound for any rule, 1 - TV": ceiling,
+    }
+    return Table(["The first guess", "is accepted"], [[name, shown(each, 3)] for name, each in figures.items()])
+
+
+def information(draft: DraftFindings) -> Table:
+    figures = {
+        "The target's entropy": draft.target_entropy_bits,
+        "KL(target, draft)": draft.kl_bits,
+        "H[R], rejection": draft.rules["rejection"].rank_entropy_bits,
+        "H[R], race": draft.rules["race"].rank_entropy_bits,
+        "The text, coded as race ranks": Estimate(draft.code_bits, None),
+        "Upper bound on a race's H[R]": Estimate(draft.rank_entropy_bound_bits, None),
+    }
+    return Table(["Information", "bits a token"], [[name, shown(each)] for name, each in figures.items()])
+
+
+def tokens_per_call(draft: DraftFindings, rule: str) -> Table:
+    found = draft.rules[rule]
+    rows = []
+    for index, limit in enumerate(found.limits):
+        if limit.k in _SIZES_SHOWN or limit.k == len(found.limits):
+            points = [points[index] for points in found.shapes.values()]
+            cells = [f"{shown(point.measured)} ({point.predicted.value:.2f})" for point in points]
+            limits = [shown(Estimate(each, None)) for each in (limit.tunstall_bound, limit.asymptote)]
+            rows.append([f"k = {limit.k}", *cells, *limits])
+    return Table([rule, *found.shapes, "bound", "asymptote"], rows)
+
+
+def speed_ups(draft: DraftFindings) -> Table:
+    rows = []
+    for rule, found in draft.rules.items():
+        for shape, points in found.shapes.items():
+            best = fastest(points)
+            rows.append([rule, f"{shape}:{best.k}", shown(best.measured), shown(best.speed_up)])
+    return Table(["Rule", "Best size", "Tokens a call", "Predicted speed-up"], rows)
+
+
+def shown(estimate: Estimate, digits: int = 2) -> str:
+    if not math.isfinite(estimate.value):
+        return "infinite"
+    return f"{estimate.value:.{digits}f}" + ("" if estimate.margin is None else f" ± {estimate.margin:.{digits}f}")

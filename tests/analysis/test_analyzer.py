@@ -1,0 +1,92 @@
+"""What `analyze` finds by replay is what the engine does."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from support.engines import engine_of
+from support.tables import TableBackend
+
+from specrace import SamplingParams, SpecraceError
+from specrace.analysis import call_times
+from specrace.analysis.analyzing import Analyzer
+from specrace.analysis.intervals import ratio
+from specrace.pairing import Pair
+from specrace.trees.fixed import batch, chain, fanout
+
+PROMPTS = [[1 + index, 2, 3] for index in range(24)]
+PARAMS = SamplingParams(temperature=0.9, top_p=0.95, seed=10, max_tokens=130, ignore_eos=True)
+TREES = [("chain", 1), ("chain", 5), ("batch", 4), ("optimal", 3), ("optimal", 16)]
+
+
+def analyze(target, drafts, prompts=PROMPTS, params=PARAMS):
+    pairs = [Pair(target, backend, name) for name, backend in drafts.items()]
+    return Analyzer(pairs, list(enumerate(prompts)), params).run(16, 1, {}, lambda outcome: None)
+
+
+@pytest.fixture(scope="module")
+def analysis(target, draft):
+    return analyze(target, {"draft": draft.backend})
+
+
+def engine_run(target, draft, rule, shape, size, found):
+    engine = engine_of(
+        target, draft, rule, f"{shape}:{size}", acceptance=found.acceptance if shape == "optimal" else None
+    )
+    each = [dataclasses.replace(PARAMS, seed=PARAMS.seed + index) for index in range(len(PROMPTS))]
+    stats = [done.stats for done in engine.generate_many(PROMPTS, each)]
+    return ratio([each.new_tokens - 1 for each in stats], [each.target_calls for each in stats])
+
+
+@pytest.mark.parametrize(("shape", "size"), TREES)
+def test_tokens_per_call_are_exactly_the_engines_under_races(target, draft, analysis, shape, size):
+    found = analysis.drafts[0].rules["race"]
+    assert found.shapes[shape][size - 1].measured == engine_run(target, draft, "race", shape, size, found)
+
+
+@pytest.mark.parametrize(("shape", "size"), TREES)
+def test_tokens_per_call_agree_with_the_engines_under_rejection(target, draft, analysis, shape, size):
+    found = analysis.drafts[0].rules["rejection"]
+    replayed, real = found.shapes[shape][size - 1].measured, engine_run(target, draft, "rejection", shape, size, found)
+    assert abs(replayed.value - real.value) <= np.hypot(replayed.margin, real.margin) < 0.08 * real.value
+
+
+def test_the_toy_pair_gives_its_known_figures(table_model):
+    toy, far = (
+        TableBackend(lambda text, own=own: np.log(own)) for own in ([0.2, 0.2, 0.3, 0.3], [1e-4, 1e-4, 1e-4, 1])
+    )
+    params = SamplingParams(temperature=1, seed=0, max_tokens=200)
+    target = table_model(lambda text: np.log([0.5, 0.3, 0.15, 0.05]))
+    found, other = analyze(target, {"toy": toy, "far": far}, [[1]] * 20, params).drafts
+    exact = found.total_variation, found.harmonic_mean_bound, found.race_formula, found.kl_bits
+    assert [each.value for each in exact] == pytest.approx([0.4, 0.405714, 0.562834, 0.557205], abs=1e-5)
+    for rule, first, bits in ("race", 0.562834, 1.5378), ("rejection", 0.6, 1.5552):
+        own = found.rules[rule]
+        assert 0 < own.first_guess.margin < 0.03
+        assert abs(own.first_guess.value - first) < 1.5 * own.first_guess.margin
+        assert abs(own.rank_entropy_bits.value - bits) < 1.5 * own.rank_entropy_bits.margin
+        for point, limit in zip(own.shapes["optimal"], own.limits, strict=True):
+            assert point.measured.value == pytest.approx(point.predicted.value, rel=0.03)
+            assert point.predicted.value <= limit.tunstall_bound <= limit.vocabulary_bound
+    assert 0 < found.code_bits - found.rules["race"].rank_entropy_bits.value < 0.2
+    assert other.rules["race"].first_guess.value == pytest.approx(0.05, abs=0.015)
+
+
+@pytest.mark.parametrize(("draft_s", "start"), [(0.01, "Use --draft draft."), (2.0, "No draft here is worth it")])
+def test_the_recommendation_follows_the_costs(target, draft, monkeypatch, draft_s, start):
+    times = {1: 1.0, 8: 1.0, 17: 3.0}, {"draft": {1: draft_s, 17: draft_s}}
+    monkeypatch.setattr(call_times, "measure", lambda *args: times)
+    analysis = analyze(target, {"draft": draft.backend}, PROMPTS[:4])
+    assert analysis.recommendation.startswith(start)
+    assert analysis.best.tree == "optimal:7" or draft_s > 1
+
+
+def test_a_round_takes_one_target_call_and_a_draft_call_per_depth():
+    target_s, draft_s = {1: 100, 21: 140}, {1: 3, 5: 7}
+    times_s = [call_times.round_s(shape, target_s, draft_s) for shape in (chain(4), batch(4), fanout([2, 2, 1]))]
+    assert times_s == [108 + 4 * 3, 108 + 3, 120 + 3 + 4 + 6]
+
+
+def test_a_draft_with_too_short_a_context_is_refused_at_once(target):
+    with pytest.raises(SpecraceError, match="may take 133 tokens, and short holds 100"):
+        analyze(target, {"short": TableBackend(lambda text: np.zeros(64), max_positions=100)})

@@ -1,0 +1,128 @@
+"""The formulas and bounds, against known values and against simulation."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+
+from specrace.analysis import bounds, distances
+from specrace.analysis.intervals import ratio
+from specrace.analysis.ranks import UNRANKED, count_calls, race_rank, rejection_rank
+from specrace.analysis.replay import Step
+from specrace.isa import chosen_isa, sampler_kernels
+from specrace.sampling.draw import Sampling
+from specrace.sampling.host import HostLogits
+from specrace.sampling.params import SamplingParams
+from specrace.trees.fixed import batch, chain
+from specrace.trees.optimal import expected_tokens, optimal
+
+TARGET, DRAFT = np.array([0.5, 0.3, 0.15, 0.05]), np.array([0.2, 0.2, 0.3, 0.3])
+ACCEPTANCE = np.array([0.6, 0.2, 0.1, 0.05, 0.03, 0.02])
+TOY_RANKS = {"rejection": [0.6, 0.214286, 0.091429, 0.094286], "race": [0.562834, 0.264077, 0.138046, 0.035043]}
+
+
+def random_pair(seed):
+    rng = np.random.default_rng(seed)
+    weights = rng.random((2, 7)) ** 3 * (rng.random((2, 7)) < 0.75) + np.eye(2, 7, seed % 5) * 0.01
+    return weights / weights.sum(axis=1, keepdims=True)
+
+
+def test_distances_have_their_known_values():
+    assert distances.total_variation(TARGET, DRAFT) == pytest.approx(0.4)
+    assert distances.harmonic_mean_bound(TARGET, DRAFT) == pytest.approx(0.405714, abs=1e-6)
+    assert distances.race_acceptance(TARGET, DRAFT) == pytest.approx(0.562834, abs=1e-6)
+    assert distances.kl_divergence(np.array([0.01, 0.99]), np.array([0.99, 0.01])) == pytest.approx(6.50, abs=0.005)
+    assert distances.kl_divergence(np.array([0.5, 0.5]), np.array([1.0, 0.0])) == math.inf
+    assert (distances.harmonic_mean_bound(DRAFT, DRAFT), distances.race_acceptance(DRAFT, DRAFT)) == pytest.approx(
+        (0.5, 1)
+    )
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_races_acceptance_is_its_formula_and_lies_within_its_bounds(seed):
+    target, draft = random_pair(seed)
+    found, variation = distances.race_acceptance(target, draft), distances.total_variation(target, draft)
+    terms = [1 / np.maximum(target / target[i], draft / draft[i]).sum() for i in np.flatnonzero(target * draft)]
+    assert found == pytest.approx(sum(terms))
+    lower = max(distances.harmonic_mean_bound(target, draft), (1 - variation) / (1 + variation))
+    assert lower - 1e-12 <= found <= 1 - variation + 1e-12
+
+
+def sampled_ranks(rule, target, draft, count):
+    kernels, rng = sampler_kernels(chosen_isa()), np.random.default_rng(0)
+    with np.errstate(divide="ignore"):
+        logits = HostLogits(np.log([target, draft], dtype=np.float32), kernels)
+    for seed in range(count):
+        draw = Sampling(SamplingParams(temperature=1, seed=seed), [0]).draw([])
+        token = logits.race(0, draw)
+        yield race_rank(Step(logits, 1, draw), token) if rule == "race" else rejection_rank(target, draft, token, rng)
+
+
+@pytest.mark.parametrize(("rule", "bits"), [("rejection", 1.5552), ("race", 1.5378)])
+def test_ranks_follow_their_known_distribution(rule, bits):
+    count, exact = 20_000, np.array(TOY_RANKS[rule])
+    shares = np.bincount(list(sampled_ranks(rule, TARGET, DRAFT, count)))[1:] / count
+    assert (abs(shares - exact) < 4 * np.sqrt(exact * (1 - exact) / count)).all()
+    assert bounds.rank_entropy(exact) == pytest.approx(bits, abs=1e-4)
+    assert bounds.rank_entropy(exact) <= bounds.entropy_bound(distances.kl_divergence(TARGET, DRAFT))
+
+
+@pytest.mark.parametrize("rule", TOY_RANKS)
+def test_a_token_that_the_draft_cannot_give_has_no_rank(rule):
+    assert set(sampled_ranks(rule, np.array([0, 0.5, 0.5]), np.array([1.0, 0, 0]), 20)) == {UNRANKED}
+    assert set(sampled_ranks(rule, DRAFT, DRAFT, 20)) == {1}
+
+
+@pytest.mark.parametrize(
+    ("size", "expected"),
+    [
+        (1, (1.6324, 2.0849, 0.58)),
+        (4, (2.5234, 2.8537, 1.35)),
+        (16, (3.6287, 3.8804, 2.38)),
+        (64, (4.8044, 5.0057, 3.50)),
+        (1024, (7.1670, 7.3198, 5.82)),
+    ],
+)
+def test_bounds_have_their_known_values(size, expected):
+    found = bounds.tunstall_bound(size, ACCEPTANCE), bounds.vocabulary_bound(size, ACCEPTANCE, 6)
+    assert found == pytest.approx(expected[:2], abs=5e-5)
+    assert bounds.asymptote(size, ACCEPTANCE) == pytest.approx(expected[2], abs=5e-3)
+
+
+def test_certain_ranks_have_no_bound():
+    assert bounds.tunstall_bound(4, np.array([1.0])) == math.inf
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_independent_ranks_give_the_prediction_and_stay_under_the_bound(seed):
+    rng = np.random.default_rng(seed)
+    chances = rng.dirichlet([3, 1, 1, 0.5, 0.5, 1])
+    acceptance, ranks = chances[:-1], rng.choice([1, 2, 3, 4, 5, UNRANKED], 30_000, p=chances).tolist()
+    for size in (1, 4, 16, 64):
+        bound = bounds.tunstall_bound(size, acceptance)
+        for shape in chain(size), batch(min(size, 5)), optimal(size, acceptance.tolist()):
+            simulated, predicted = len(ranks) / count_calls(ranks, shape), expected_tokens(shape, acceptance)
+            assert simulated == pytest.approx(predicted, rel=0.025)
+            assert predicted <= bound and simulated <= bound * 1.025
+
+
+@pytest.mark.parametrize("size", [1, 4, 16, 64, 256])
+def test_the_optimal_tree_keeps_up_with_the_asymptote(size):
+    tokens = expected_tokens(optimal(size, ACCEPTANCE.tolist()), ACCEPTANCE)
+    assert tokens + math.log2(tokens) / bounds.rank_entropy(ACCEPTANCE) >= bounds.asymptote(size, ACCEPTANCE)
+
+
+def test_calls_are_counted_as_the_loop_makes_them():
+    assert [count_calls([1, 1, 1, 2, 1, 3, 1], shape) for shape in (chain(0), chain(2), batch(2))] == [7, 4, 4]
+    assert count_calls(list(itertools.repeat(1, 10)), chain(4)) == 2
+
+
+def test_intervals_cover_the_truth_nineteen_times_in_twenty():
+    rng, covered = np.random.default_rng(0), 0
+    for _ in range(1000):
+        lengths = rng.integers(30, 128, 8)
+        value, margin = ratio(rng.binomial(lengths, rng.beta(14, 6, 8)), lengths)  # texts differ among themselves
+        covered += abs(value - 0.7) <= margin
+    assert 925 <= covered <= 975
+    assert ratio([3], [4]) == (0.75, None)
