@@ -60,18 +60,18 @@ class Sampler:
         return {k: [self._done[setting.name, index, k] for index in range(self._args.samples)] for k in lookaheads}
 
     @functools.cached_property
-    def _pair(self) -> Pair:
+    def _engine(self) -> Engine:
         engine = Engine(self._args.model, self._args.draft)
         engine.generate([0], SamplingParams(max_tokens=8, ignore_eos=True))  # first calls allocate buffers
-        return engine._pair
+        return engine
 
     def _make(self, setting: Setting, index: int, k: int, digest: str) -> Sample:
         seed = int(_digest([self._args.seed, setting.name, index, k]), 16)
         params = SamplingParams(**{**setting.sampling, **self._fixed, "seed": seed})
-        pair = self._pair if k else Pair(self._pair.target)
-        done = Engine._from_pair(pair, Strategy(self._args.rule, f"chain:{k}")).generate(
-            self.problem(setting, index).prompt, params
-        )
+        pair = self._engine._pair if k else Pair(self._engine._pair.target)
+        engine = Engine._from_pair(pair, Strategy(self._args.rule, f"chain:{k}"))
+        engine._loop.contexts = self._engine._loop.contexts  # only decoding is timed, so a prompt is read just once
+        done = engine.generate(self.problem(setting, index).prompt, params)
         stats = done.stats
         print(f"{setting.name}, sample {index + 1}, K = {k}: {stats.tokens_per_s:.1f} tokens/s", file=sys.stderr)
         return Sample(

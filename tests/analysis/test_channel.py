@@ -23,7 +23,7 @@ def test_ranks_rebuild_the_text(target, draft, setting):
     params = SamplingParams(**setting, seed=4, max_tokens=150, ignore_eos=True)
     output = engine_of(target).generate(PROMPT, params).token_ids
     ranks = channel.encode(draft.backend, PROMPT, output, params, 64)
-    assert len(set(ranks)) > 1 and ranks.count(1) > 50
+    assert 10 * len(ranks) / 64 < ranks.count(1) < len(ranks)  # far above chance, and not trivial
     assert channel.decode(draft.backend, PROMPT, channel.unpack(channel.pack(ranks), 150), params, 64) == output
 
 

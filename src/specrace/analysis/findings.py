@@ -1,6 +1,7 @@
 """From recordings and call times to `analyze`'s figures. These classes are the analysis file's format."""
 
 import math
+import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
@@ -104,13 +105,13 @@ class Analysis:
         if best.speed_up.value < _LEAST_WORTHWHILE_SPEED_UP:
             return f"No draft here is worth it: the best fixed tree should give {figure}. Use --draft lookup."
         return (
-            f"Use --draft {best.draft}. The best fixed choice, --rule {best.rule} --tree {best.tree}, should give "
+            f"Use --draft {shlex.quote(best.draft)}. The best fixed choice, --rule {best.rule} --tree {best.tree}, should give "
             f"{figure}. The default, --rule race --tree auto, can do better, as it follows the draft's confidence."
         )
 
     def as_dict(self) -> dict[str, Any]:
         head = {"format": ANALYSIS_FORMAT, "format_version": ANALYSIS_VERSION}
-        return head | _plain(self) | {"best": _plain(self.best), "recommendation": self.recommendation}  # type: ignore[no-any-return]
+        return {**head, **_plain(self), "best": _plain(self.best), "recommendation": self.recommendation}
 
 
 def fastest(points: Sequence[Point]) -> Point:
