@@ -5,7 +5,7 @@
 // reread a short stretch of the panel from the L1 cache. Tiling decides only which outputs are computed together;
 // formats.h fixes the order in which each is summed.
 
-constexpr size_t kStretchBytes = 8192;
+constexpr size_t kStretchBytes = kLanes == 16 ? 16384 : 8192;  // wide vectors get through a stretch sooner
 constexpr size_t kPrefetchBytes = 4096;
 
 // Blocks of weights, with the inputs that they take and the sums ([row][32]) that they add to.
