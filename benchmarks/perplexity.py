@@ -4,7 +4,9 @@ python benchmarks/perplexity.py PROMPTS
 """
 
 import argparse
+import json
 import math
+from pathlib import Path
 
 from specrace import Engine
 from specrace.backends.context import Contexts
@@ -18,13 +20,16 @@ def main() -> None:
     parser.add_argument("--weights", nargs="+", default=["stored", "q8", "q4"])
     parser.add_argument("--texts", type=int, default=12)
     parser.add_argument("--tokens", type=int, default=256)
+    parser.add_argument("--save-ids", type=Path, metavar="FILE", help="for peers/perplexity_llama_cpp.py")
     args = parser.parse_args()
 
     texts = sorted((each.text for each in read_prompts(args.prompts)), key=len, reverse=True)[: args.texts]
     for weights in args.weights:
         model, logprobs = Engine(args.model, "none", weights=weights)._pair.target, []
-        for text in texts:
-            tokens = model.tokenizer.encode(text)[: args.tokens]
+        encoded = [model.tokenizer.encode(text)[: args.tokens] for text in texts]
+        if args.save_ids:
+            args.save_ids.write_text(json.dumps(encoded))
+        for tokens in encoded:
             rows = range(len(tokens) - 1)
             feed = Contexts(model.backend).open(tokens).feed(tokens[:-1], [row - 1 for row in rows], rows)
             (logits,) = model.backend.score([feed])

@@ -105,8 +105,9 @@ class Analysis:
         if best.speed_up.value < _LEAST_WORTHWHILE_SPEED_UP:
             return f"No draft here is worth it: the best fixed tree should give {figure}. Use --draft lookup."
         return (
-            f"Use --draft {shlex.quote(best.draft)}. The best fixed choice, --rule {best.rule} --tree {best.tree}, should give "
-            f"{figure}. The default, --rule race --tree auto, can do better, as it follows the draft's confidence."
+            f"Use --draft {shlex.quote(best.draft)}. The best fixed choice, --rule {best.rule} --tree {best.tree}, "
+            f"should give {figure}. The default, --rule race --tree auto, can do better, as it follows the draft's "
+            "confidence."
         )
 
     def as_dict(self) -> dict[str, Any]:

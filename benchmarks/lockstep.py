@@ -1,0 +1,125 @@
+"""Ratios between our own settings. They write their replies in step, so that a drifting machine slows all alike.
+
+python benchmarks/lockstep.py worst PROMPTS --limit 2 --max-tokens 256
+"""
+
+import argparse
+import bisect
+import inspect
+import random
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from specrace import Budget, Drafter, DraftRequest, Engine, SamplingParams, Stats, TokenTree
+from specrace.analysis.host import peak_memory_bytes
+from specrace.pairing import Pair
+from specrace.prompt_files import read_prompts
+from specrace.strategy import Strategy
+
+FIXED_TREES = ["chain:5", "optimal:15", "dynamic:7", "dynamic:11", "dynamic:15", "dynamic:23"]
+CONTEXT_TOKENS = 4000
+FILE = "".join(inspect.getsourcelines(bisect)[0][:60])
+
+
+class Useless(Drafter):
+    def __init__(self, delay_s: float = 0) -> None:
+        self._delay_s = delay_s
+
+    def propose(self, requests: Sequence[DraftRequest], budgets: Sequence[Budget]) -> list[TokenTree]:
+        time.sleep(self._delay_s)
+        trees = [TokenTree(request.tokens[-1]) for request in requests]
+        for tree in trees:
+            tree.add_chain(random.sample(range(1000, 2000), 8))
+        return trees
+
+
+class Setting(NamedTuple):
+    pair: Pair
+    params: SamplingParams
+    tree: str = "auto"
+
+
+def settings_for(case: str, pair: Pair, params: SamplingParams) -> dict[str, Setting]:
+    """Ratios are to the first."""
+    plain = Setting(Pair(pair.target), params)
+    if case == "trees":
+        return {tree: Setting(pair, params, tree) for tree in ["auto", *FIXED_TREES]}
+    if case == "rewrite":
+        return {"plain": plain, "auto": Setting(pair, replace(params, prediction=FILE))}
+    if case == "worst":
+        params = replace(params, temperature=1.5, ignore_eos=True)
+        return {
+            "plain": plain._replace(params=params),
+            "auto": Setting(pair, params),
+            "useless": Setting(Pair(pair.target, Useless()), params),
+            "useless, slow": Setting(Pair(pair.target, Useless(0.1)), params),
+        }
+    return {"plain": plain, "auto": Setting(pair, params)}
+
+
+def texts_for(case: str, pair: Pair, prompts: Sequence[str], limit: int) -> list[str]:
+    if case == "rewrite":
+        return [f"Rename the variable `lo` to `low` in this file, and reply with the whole file.\n\n```\n{FILE}```"]
+    if case != "context":
+        return list(prompts[:limit])
+    texts, longest = [], iter(sorted(prompts, key=len, reverse=True))
+    for _ in range(limit):
+        text = ""
+        while (length := len(pair.target.tokenizer.encode(text))) < CONTEXT_TOKENS:
+            text += next(longest).removeprefix("Summarize: ") + "\n\n"
+        texts.append(text[: len(text) * CONTEXT_TOKENS // length] + "\n\nDescribe each of these stories in detail.")
+    return texts
+
+
+def run_in_step(engines: Mapping[str, Engine], settings: Mapping[str, Setting], text: str) -> dict[str, Stats]:
+    chat, (first, *_) = [{"role": "user", "content": text}], engines.values()
+    for engine in engines.values():
+        engine.clear_cache()
+        engine._loop.contexts = first._loop.contexts  # the target reads the prompt just once
+    reading = first.generate(chat, SamplingParams(max_tokens=1)).stats
+    print(
+        f"a prompt of {reading.prompt_tokens} tokens, read at {reading.prompt_tokens / reading.prefill_s:.0f} a second"
+    )
+    streams = [engines[name].stream(chat, setting.params) for name, setting in settings.items()]
+    *_, last_chunks = zip(*streams, strict=True)
+    done = [chunk.completion for chunk in last_chunks if chunk.completion]
+    assert all(each.token_ids == done[0].token_ids for each in done), "the texts differ"
+    return {name: each.stats for name, each in zip(settings, done, strict=True)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("case", choices=["usual", "trees", "worst", "context", "rewrite"])
+    parser.add_argument("prompts")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--weights", default="stored")
+    parser.add_argument("--draft", default="auto")
+    parser.add_argument("--temperature", type=float, default=0)
+    parser.add_argument("--limit", type=int, default=7)
+    parser.add_argument("--max-tokens", type=int, default=128)
+    args = parser.parse_args()
+
+    pair = Engine(args.model, args.draft, weights=args.weights)._pair
+    params = SamplingParams(temperature=args.temperature, seed=0, max_tokens=args.max_tokens)
+    settings = settings_for(args.case, pair, params)
+    engines = {name: Engine._from_pair(each.pair, Strategy(tree=each.tree)) for name, each in settings.items()}
+    texts = texts_for(args.case, pair, [each.text for each in read_prompts(args.prompts)], args.limit)
+    runs = [run_in_step(engines, settings, text) for text in texts]
+
+    tokens, first_s = sum(next(iter(run.values())).new_tokens - 1 for run in runs), None
+    print(f"{'':14} tokens/s  ratio  tokens a call  ms a round: drafting, target, rest")
+    for name in settings:
+        calls, decode_s, draft_s, target_s = (
+            sum(getattr(run[name], field) for run in runs)
+            for field in ("target_calls", "decode_s", "draft_s", "target_s")
+        )
+        first_s = first_s or decode_s
+        parts = ", ".join(f"{each / calls * 1e3:.1f}" for each in (draft_s, target_s, decode_s - draft_s - target_s))
+        print(f"{name:14} {tokens / decode_s:8.1f} {first_s / decode_s:6.2f} {tokens / calls:14.2f}  {parts}")
+    print(f"{tokens} tokens each, the same in all; peak memory {peak_memory_bytes() / 1e9:.2f} GB")
+
+
+if __name__ == "__main__":
+    main()
