@@ -79,6 +79,17 @@ def test_a_row_without_its_fields_is_named(run):
         run("table_1")
 
 
+def test_an_article_that_is_too_long_is_named_before_any_work(run):
+    Path("xsum.jsonl").write_text("\n".join(json.dumps({"document": "a" * size, "summary": "b"}) for size in (1, 200)))
+    with pytest.raises(SpecraceError, match=r"in line 2 of xsum\.jsonl, the prompt has"):
+        run("table_1")
+    assert samples() == []
+
+
+def test_no_passes_still_leave_an_interval(script):
+    assert script("table_1").pass_rate([0] * 20, 164) == "0% (0% to 16%)"
+
+
 def test_the_figure_covers_every_lookahead(run):
     out, _ = run("figure_1", "--plot", "figure.svg")
     assert {each["k"] for each in samples()} == set(range(8))
@@ -86,7 +97,7 @@ def test_the_figure_covers_every_lookahead(run):
 
 
 def test_rouge_2_counts_shared_pairs_of_words(script):
-    problem = script("tasks").Problem("", {"reference": "the cat sat down"})
+    problem = script("tasks").Problem("", {"reference": "the cat sat down"}, "")
     assert script("table_1").rouge_2(problem, "the cat sat up") == pytest.approx(2 / 3)
 
 
@@ -102,7 +113,7 @@ def test_rouge_2_counts_shared_pairs_of_words(script):
     ],
 )
 def test_only_code_that_gets_through_its_test_passes(script, body, score):
-    assert script("table_1").passes(script("tasks").Problem("", PROBLEM), body) == score
+    assert script("table_1").passes(script("tasks").Problem("", PROBLEM, ""), body) == score
 
 
 @needs_sandbox

@@ -62,6 +62,12 @@ class Sampler:
     @functools.cached_property
     def _engine(self) -> Engine:
         engine = Engine(self._args.model, self._args.draft)
+        for problems in self._problems.values():  # so that a bad one cannot end a long run halfway
+            for problem in problems[: self._args.samples]:
+                try:
+                    engine.stream(problem.prompt)
+                except SpecraceError as error:
+                    raise SpecraceError(f"in {problem.where}, {error}") from None
         engine.generate([0], SamplingParams(max_tokens=8, ignore_eos=True))  # first calls allocate buffers
         return engine
 

@@ -10,10 +10,11 @@ import numpy as np
 import sandbox
 from rouge_score.rouge_scorer import RougeScorer
 from samples import Sample, Sampler
+from scipy.stats import binomtest
 from tasks import CODE, SUMMARIES_GREEDY, SUMMARIES_NUCLEUS, Problem, parser_for, read_problems
 
 from specrace import SpecraceError
-from specrace.analysis.intervals import Estimate, jackknife, ratio
+from specrace.analysis.intervals import jackknife, ratio
 from specrace.analysis.tables import shown
 
 LOOKAHEAD = 4
@@ -47,10 +48,17 @@ def timing_cells(samples: Sequence[Sample], plain: Sequence[Sample]) -> list[str
     ]
 
 
-def mean_by_problem(scores: Sequence[float], num_problems: int) -> Estimate:
+def mean_score(scores: Sequence[float], num_problems: int) -> str:
     """Samples of one problem are alike, so they count as one in the margin."""
     problems = np.arange(len(scores)) % num_problems
-    return ratio(np.bincount(problems, scores), np.bincount(problems))
+    return shown(ratio(np.bincount(problems, scores), np.bincount(problems)), 3)
+
+
+def pass_rate(scores: Sequence[float], num_problems: int) -> str:
+    """With Wilson's interval, which holds near 0 and 1 too."""
+    count, rate = min(len(scores), num_problems), sum(scores) / len(scores)
+    interval = binomtest(round(rate * count), count).proportion_ci(method="wilson")
+    return f"{rate:.0%} ({interval.low:.0%} to {interval.high:.0%})"
 
 
 def main() -> None:
@@ -68,9 +76,9 @@ def main() -> None:
         for k, samples in by_k.items():
             score = "needs --run-code"
             if setting is not CODE or args.run_code:
-                scorer = passes if setting is CODE else rouge_2
+                scorer, summary = (passes, pass_rate) if setting is CODE else (rouge_2, mean_score)
                 scores = [scorer(sampler.problem(setting, each.index), each.text) for each in samples]
-                score = shown(mean_by_problem(scores, len(problems[setting.task])), 3)
+                score = summary(scores, len(problems[setting.task]))
             rows.append([setting.name, f"K = {k}" if k else "plain", score, *timing_cells(samples, by_k[0])])
     print("".join(f"| {' | '.join(row)} |\n" for row in rows))
     print(f"{args.samples} samples a row, with 95% intervals. Scores are ROUGE-2 and the pass rate.")

@@ -23,6 +23,7 @@ data:
 class Problem(NamedTuple):
     prompt: str | list[dict[str, str]]
     row: Mapping[str, str]
+    where: str
 
 
 @dataclass(frozen=True)
@@ -57,12 +58,13 @@ def parser_for(description: str | None, num_samples: int) -> argparse.ArgumentPa
 def read_problems(args: argparse.Namespace) -> dict[str, list[Problem]]:
     if args.samples < 2:
         raise SpecraceError(f"--samples is {args.samples}; it takes at least 2 to give error bars")
+    if args.draft.strip().lower() in ("none", "auto"):
+        raise SpecraceError(f"--draft is {args.draft}; name the draft model")
     problems = {}
     if args.summaries:
         problems["summaries"] = [_article(row, where) for where, row in _rows(args.summaries)]
     if args.humaneval:
-        rows = [_checked(row, where, "prompt", "test", "entry_point") for where, row in _rows(args.humaneval)]
-        problems["humaneval"] = [Problem(row["prompt"], row) for row in rows]
+        problems["humaneval"] = [_function(row, where) for where, row in _rows(args.humaneval)]
     if not problems:
         raise SpecraceError("there is no data; give --summaries, --humaneval or both (--help says where to get them)")
     return problems
@@ -73,7 +75,12 @@ def _article(row: Any, where: str) -> Problem:
         row = _checked(row, where, "document", "summary")
         row = {"prompt": f"Summarize this article in one sentence.\n\n{row['document']}", "reference": row["summary"]}
     row = _checked(row, where, "prompt", "reference")
-    return Problem([{"role": "user", "content": row["prompt"]}], row)
+    return Problem([{"role": "user", "content": row["prompt"]}], row, where)
+
+
+def _function(row: Any, where: str) -> Problem:
+    row = _checked(row, where, "prompt", "test", "entry_point")
+    return Problem(row["prompt"], row, where)
 
 
 def _checked(row: Any, where: str, *names: str) -> dict[str, str]:

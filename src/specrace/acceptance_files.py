@@ -1,6 +1,7 @@
 """The acceptance distribution R as users give it: as numbers, or in a file that `specrace analyze` wrote."""
 
 import json
+import logging
 import os
 from collections.abc import Sequence
 
@@ -10,6 +11,7 @@ from specrace.user_files import read_text
 
 ANALYSIS_FORMAT = "specrace-analysis"
 ANALYSIS_VERSION = 1
+_log = logging.getLogger("specrace")
 _REMEDY = "write one with `specrace analyze --output FILE`"
 
 
@@ -22,7 +24,10 @@ class Acceptance:
 
     def of(self, draft: str) -> list[float]:
         if len(self._by_draft) == 1:  # a folder may have moved since
-            return next(iter(self._by_draft.values()))
+            ((name, acceptance),) = self._by_draft.items()
+            if self._path is not None and name != draft:
+                _log.warning("%s was made with draft %s, not %s, so its tree may not suit", self._path, name, draft)
+            return acceptance
         if draft not in self._by_draft:
             raise SpecraceError(f"{self._path} does not cover draft {draft}; use one of {', '.join(self._by_draft)}")
         return self._by_draft[draft]

@@ -16,6 +16,7 @@ from specrace.trees.fixed import batch, chain, fanout
 
 PROMPTS = [[1 + index, 2, 3] for index in range(24)]
 PARAMS = SamplingParams(temperature=0.9, top_p=0.95, seed=10, max_tokens=130, ignore_eos=True)
+FREE = {"race": 0, "rejection": 0}
 TREES = [("chain", 1), ("chain", 5), ("batch", 4), ("optimal", 3), ("optimal", 16)]
 
 
@@ -74,7 +75,7 @@ def test_the_toy_pair_gives_its_known_figures(table_model):
 
 @pytest.mark.parametrize(("draft_s", "start"), [(0.01, "Use --draft draft."), (2.0, "No draft here is worth it")])
 def test_the_recommendation_follows_the_costs(target, draft, monkeypatch, draft_s, start):
-    times = {1: 1.0, 8: 1.0, 17: 3.0}, {"draft": {1: draft_s, 17: draft_s}}
+    times = {"draft": call_times.Times({1: 1.0, 8: 1.0, 17: 3.0}, {1: draft_s, 17: draft_s}, FREE, FREE)}
     monkeypatch.setattr(call_times, "measure", lambda *args: times)
     analysis = analyze(target, {"draft": draft.backend}, PROMPTS[:4])
     assert analysis.recommendation.startswith(start)
@@ -82,9 +83,10 @@ def test_the_recommendation_follows_the_costs(target, draft, monkeypatch, draft_
 
 
 def test_a_round_takes_one_target_call_and_a_draft_call_per_depth():
-    target_s, draft_s = {1: 100, 21: 140}, {1: 3, 5: 7}
-    times_s = [call_times.round_s(shape, target_s, draft_s) for shape in (chain(4), batch(4), fanout([2, 2, 1]))]
-    assert times_s == [108 + 4 * 3, 108 + 3, 120 + 3 + 4 + 6]
+    times = call_times.Times({1: 100, 21: 140}, {1: 3, 5: 7}, FREE | {"rejection": 2}, FREE | {"rejection": 5})
+    speed_ups = [times.speed_up(shape, "race", 2) for shape in (chain(4), batch(4), fanout([2, 2, 1]))]
+    assert speed_ups == [200 / (108 + 4 * 3), 200 / (108 + 3), 200 / (120 + 3 + 4 + 6)]
+    assert times.speed_up(chain(4), "rejection", 2) == 200 / (108 + 4 * (3 + 2) + 2 * 5)
 
 
 def test_a_draft_with_too_short_a_context_is_refused_at_once(target):

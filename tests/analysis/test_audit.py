@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.drafters import Rubbish
+from support.drafters import Oracle, Rubbish
 from support.engines import engine_of, engine_with
 from support.tables import TableBackend, TableCache, random_table
 
@@ -58,6 +58,21 @@ def test_a_biased_rule_fails_the_fit(table_model, rule):
     engine = engine_of(table_model(TARGET), TableBackend(DRAFT), rule, "chain:4")
     result = audit(engine, PROMPTS, PARAMS, num_tokens=4096)
     assert not result.passed and result.p_value < 1e-4 and not result.impossible_tokens
+
+
+@pytest.mark.parametrize("drafter", ["lookup", "own"])
+@pytest.mark.parametrize(("rule", "is_sound"), [("rejection", True), ("block", True), (Lenient(), False)], ids=str)
+def test_a_leak_from_fixed_guesses_fails_the_fit(table_model, drafter, rule, is_sound):
+    draft = Oracle([index % 12 for index in range(100)]) if drafter == "own" else None
+    engine = engine_of(table_model(TARGET), draft, rule, "chain:3", lookup=draft is None)
+    result = audit(engine, PROMPTS, PARAMS)
+    assert result.passed == is_sound and result.num_accepted > 100
+    assert [fit.rival for fit in result.fits if fit.p_value < 1e-4][-1:] == ([] if is_sound else ["the first guess"])
+
+
+def test_an_engine_that_guesses_nothing_gets_no_verdict(target, draft):
+    with pytest.raises(SpecraceError, match="no speculation to audit"):
+        audit(engine_of(target, draft, tree="chain:0"), PROMPTS, num_tokens=20)
 
 
 def test_a_token_outside_the_nucleus_fails_at_once(table_model):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from specrace.analysis import bounds, distances
-from specrace.analysis.intervals import ratio
+from specrace.analysis.intervals import jackknife, ratio
 from specrace.analysis.ranks import UNRANKED, count_calls, race_rank, rejection_rank
 from specrace.analysis.replay import Step
 from specrace.isa import chosen_isa, sampler_kernels
@@ -116,6 +116,18 @@ def test_the_optimal_tree_keeps_up_with_the_asymptote(size):
 def test_calls_are_counted_as_the_loop_makes_them():
     assert [count_calls([1, 1, 1, 2, 1, 3, 1], shape) for shape in (chain(0), chain(2), batch(2))] == [7, 4, 4]
     assert count_calls(list(itertools.repeat(1, 10)), chain(4)) == 2
+
+
+def test_an_entropy_is_not_underestimated_for_the_ranks_that_a_sample_misses():
+    chances, rng = 1 / np.arange(1, 257) ** 2, np.random.default_rng(0)
+    chances /= chances.sum()
+
+    def mean_error(**options):
+        samples = rng.multinomial(127, chances, (200, 14))
+        found = [jackknife(counts, lambda sums: distances.entropy(sums / sums.sum()), **options) for counts in samples]
+        return np.mean([each.value for each in found]) - distances.entropy(chances)
+
+    assert mean_error() < -0.03 and abs(mean_error(debias=True)) < 0.025
 
 
 def test_intervals_cover_the_truth_nineteen_times_in_twenty():

@@ -135,6 +135,7 @@ def test_audit_fails_a_lossy_rule_of_ones_own(cli, far_draft, prompts):
         (["--rule", f"{EXAMPLE}:Mine"], "does not define"),
         (["--rule", f"{EXAMPLE}:Echo"], "an instance of Rule"),
         (["--draft", f"{EXAMPLE}:Lenient"], "or a Drafter"),
+        (["--limit", 1], "with draft none"),
         (["--tokens", 1], "--tokens is 1"),
         (["--false-alarm-rate", 1], "--false-alarm-rate is 1"),
     ],

@@ -1,10 +1,12 @@
 """The planner on a simulated machine: the clock moves only by what the scripted models say they cost."""
 
 import random
+import re
 import time
 
 import numpy as np
 import pytest
+from support.drafters import Oracle
 from support.engines import engine_of
 from support.tables import TableBackend
 
@@ -177,3 +179,10 @@ def test_odds_learn_how_often_each_clue_is_right():
     for _ in range(2000):
         odds.learn(evidence, rng.choices([7, 9, 0], [0.1, 0.6, 0.3])[0])
     assert odds.rank(evidence) == ([9, 7], pytest.approx([0.6, 0.1], abs=0.05))
+
+
+def test_the_plan_claims_no_gain_that_was_not_measured(target):
+    done = engine_of(target, Oracle([])).generate([1, 2], SamplingParams(seed=0, max_tokens=5, ignore_eos=True))
+    assert done.stats.drafted_tokens == 0
+    assert all(float(gain) <= 1 for gain in re.findall(r"given (\S+) times", done.stats.plan))
+    assert "times the speed" in done.stats.plan or "cost more time" in done.stats.plan

@@ -69,6 +69,12 @@ def test_races_keep_the_text_with_these_shapes_too(target, good, tree):
     assert visible(done) == visible(engine_of(target).generate(PROMPT, params()))
 
 
+@pytest.mark.parametrize(("rule", "tree"), [*FITTING, ("rejection", "fanout:4x2x2")])
+def test_probabilities_that_underflow_do_no_harm(target, good, rule, tree):
+    done = engine_of(target, good, rule, tree).generate(PROMPT, params(temperature=1e-5))
+    assert done.token_ids == engine_of(target).generate(PROMPT, params(temperature=0)).token_ids
+
+
 def first_parents(engine, **changes):
     return engine.generate(PROMPT, params(trace=True, **changes)).trace[0].parents
 
@@ -102,6 +108,12 @@ def test_a_given_distribution_decides_the_tree(target, good, tmp_path):
     assert first_parents(engine_of(target, good, tree="optimal:3", acceptance=[0.35, 0.05, 0.6])) == [0, 0, 0, 0]
 
 
+def test_another_drafts_analysis_is_used_with_a_warning(target, good, tmp_path, caplog):
+    engine = engine_of(target, good, tree="optimal:3", acceptance=analysis(tmp_path, {"moved": [0.9, 0.05]}))
+    assert first_parents(engine) == [0, 0, 1, 2]
+    assert "was made with draft moved, not test" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("by_draft", "changes", "rule", "reason"),
     [
@@ -122,7 +134,8 @@ def test_an_unusable_analysis_is_refused(target, good, tmp_path, by_draft, chang
     ("verify", "reason"),
     [
         (lambda root: [], "gave no token"),
-        (lambda root: None, "gave no token"),
+        (lambda root: None, "a list or a generator"),
+        (lambda root: 5, "a list or a generator"),
         (lambda root: [64], "from 0 to 63"),
         (lambda root: [0.5], "whole number"),
         (lambda root: [min({0, 1} - {*root.guesses}), 5], "went on after a token that was not guessed"),

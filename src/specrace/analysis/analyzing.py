@@ -47,7 +47,7 @@ class Analyzer:
             raise SpecraceError("every reply ended at its first token, so nothing was guessed; try --ignore-eos")
 
         target, typical = self._target.backend, call_times.typical([request.tokens for request in self._requests])
-        target_s, drafts_s = call_times.measure(target, self._drafts, typical, self._params, max_size)
+        times = call_times.measure(target, self._drafts, typical, self._params, max_size)
         tell("timed the models")
         return Analysis(
             model=self._target.name,
@@ -55,10 +55,9 @@ class Analyzer:
             machine=this_machine(threads),
             num_texts=len(texts),
             num_tokens=sum(request.stats.new_tokens - 1 for request in self._requests),
-            target_call_s=target_s,
             drafts=[
-                draft_findings(name, [text[name] for text in texts], target_s, draft_s, max_size, target.vocab_size)
-                for name, draft_s in drafts_s.items()
+                draft_findings(name, [text[name] for text in texts], times[name], max_size, target.vocab_size)
+                for name in self._drafts
             ],
         )
 

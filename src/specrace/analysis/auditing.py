@@ -5,7 +5,7 @@ gives each token's true probability for the test in `fit`. Where the rule promis
 the texts again too.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -20,6 +20,8 @@ from specrace.engine import Engine
 from specrace.errors import SpecraceError
 from specrace.pairing import Pair
 from specrace.prompts import Prompt
+from specrace.results import Completion, TracedRound
+from specrace.rules.rule import Weights
 from specrace.sampling.params import SamplingParams, with_defaults
 from specrace.strategy import Strategy
 
@@ -44,7 +46,7 @@ class AuditResult:
     passed: bool
     num_texts: int
     num_tokens: int
-    num_accepted: int  # guesses. If there were none, speculation was hardly put to the test.
+    num_accepted: int  # guesses
     forks: list[Fault] | None  # where texts part from plain decoding's; None if the rule does not promise the text
     impossible_tokens: list[Fault]  # those of probability zero
     false_alarm_rate: float
@@ -56,8 +58,11 @@ class _Text(NamedTuple):
     prompt_index: int
     prompt: list[int]
     params: SamplingParams
-    output: list[int]
-    num_accepted: int
+    done: Completion
+
+    @property
+    def output(self) -> list[int]:
+        return self.done.token_ids
 
     def fault(self, position: int) -> Fault:
         seed, token = self.params.seed or 0, self.output[position]
@@ -91,18 +96,24 @@ def audit(
     params = with_defaults(params or SamplingParams(), engine._pair.target.generation_config)
     if params.max_tokens == 1:
         raise SpecraceError("max_tokens is 1, and a text's first token is never guessed; allow more")
+    if engine.draft == "none":
+        raise SpecraceError("with draft none there is no speculation to audit; use a drafter")
     checker, texts, count = _Checker(engine, params), list[_Text](), 0
     # The count is fixed in advance, or a text's length could tell on its tokens and spoil the false-alarm rate.
     while count < num_tokens:
         index, limit = len(texts), min(params.max_tokens or _DEFAULT_MAX_TOKENS, num_tokens - count)
-        own = replace(params, seed=((params.seed or 0) + index) % 2**64, max_tokens=limit)
+        own = replace(params, seed=((params.seed or 0) + index) % 2**64, max_tokens=limit, trace=True)
         which = index % len(encoded)
         done = engine.generate(encoded[which], own)
-        texts.append(_Text(which, encoded[which], own, done.token_ids, done.stats.accepted_tokens))
+        texts.append(_Text(which, encoded[which], own, done))
         checker.read(texts[-1])
         count += len(done.token_ids)
         if progress is not None:
             progress(len(done.token_ids))
+    if not any(text.done.stats.drafted_tokens for text in texts):
+        raise SpecraceError(
+            "nothing was guessed, so there was no speculation to audit; use a larger tree, or more tokens"
+        )
 
     forks = _forks(engine, texts) if engine._verifier.keeps_text or params.temperature == 0 else None
     fits = [lens.fit(false_alarm_rate / len(checker.lenses)) for lens in checker.lenses]
@@ -111,7 +122,7 @@ def audit(
         passed=not forks and not checker.impossible and (p_value is None or p_value > false_alarm_rate),
         num_texts=len(texts),
         num_tokens=count,
-        num_accepted=sum(text.num_accepted for text in texts),
+        num_accepted=sum(text.done.stats.accepted_tokens for text in texts),
         forks=forks,
         impossible_tokens=checker.impossible,
         false_alarm_rate=false_alarm_rate,
@@ -121,10 +132,16 @@ def audit(
 
 
 class _Checker:
+    """One lens looks for too much of the likeliest token, and one for too much of what the drafter wanted."""
+
     def __init__(self, engine: Engine, params: SamplingParams) -> None:
         self._target, draft = engine._pair.target.backend, engine._pair.draft
         self._draft = None if isinstance(draft, Drafter) else draft
-        rivals = ["the likeliest token", *(["the draft's distribution"] if self._draft else [])]
+        rivals = ["the likeliest token"]
+        if self._draft is not None:
+            rivals.append("the draft's distribution")
+        elif not engine._verifier.keeps_text:  # a race's guesses know its noise, so they may not set the order
+            rivals.append("the first guess")
         random = np.random.default_rng((params.seed or 0) % 2**64)
         self.lenses = [Lens(rival, random) for rival in rivals] if params.temperature else []
         self.impossible: list[Fault] = []
@@ -132,23 +149,49 @@ class _Checker:
     def read(self, text: _Text) -> None:
         vocab_size = self._target.vocab_size
         steps = replay(self._target, text.prompt, text.output[:-1], text.params, vocab_size)
-        draft_steps = iter(list[Step]())
-        if self._draft is not None and self.lenses and (room := self._draft.max_positions - len(text.prompt)) >= 0:
-            draft_steps = replay(self._draft, text.prompt, text.output[:-1][:room], text.params, vocab_size)
+        wishes = self._wishes(text)
         for position, (token, step) in enumerate(zip(text.output, steps, strict=True)):
             target = step.probabilities(vocab_size)
             if target[token] == 0:
                 self.impossible.append(text.fault(position))
             for lens in self.lenses[:1]:
-                lens.add(token, target, np.eye(1, vocab_size, int(target.argmax()))[0], -target)
+                lens.add(token, target, self._point_mass(int(target.argmax())), -target)
             for lens in self.lenses[1:]:
-                draft = draft_step.probabilities(vocab_size) if (draft_step := next(draft_steps, None)) else target
-                lens.add(token, target, draft, -draft / np.maximum(target, 1e-100))
+                wish = next(wishes, None)
+                rival = target if wish is None else wish
+                lens.add(token, target, rival, -rival / np.maximum(target, 1e-100))
+
+    def _wishes(self, text: _Text) -> Iterator[Weights | None]:
+        """The drafter's distribution at each position, as far as it has one."""
+        vocab_size = self._target.vocab_size
+        if self._draft is None:
+            yield None  # the first token comes with the prompt
+            for each in text.done.trace or []:
+                yield from (None if guess is None else self._point_mass(guess) for guess in _first_guesses(each))
+        elif (room := self._draft.max_positions - len(text.prompt)) >= 0:
+            for step in replay(self._draft, text.prompt, text.output[:-1][:room], text.params, vocab_size):
+                yield step.probabilities(vocab_size)
+
+    def _point_mass(self, token: int) -> Weights:
+        weights = np.zeros(self._target.vocab_size)
+        weights[token] = 1
+        return weights
+
+
+def _first_guesses(traced: TracedRound) -> Iterator[int | None]:
+    """For each token of the round's output."""
+    node = 0
+    for token in traced.output:
+        children = {
+            traced.tokens[child]: child for child, parent in enumerate(traced.parents) if child and parent == node
+        }
+        yield next(iter(children), None)
+        node = children.get(token, node)
 
 
 def _forks(engine: Engine, texts: Sequence[_Text]) -> list[Fault]:
     plain, target = Engine._from_pair(Pair(engine._pair.target), Strategy()), engine._pair.target.backend
-    each_params = [replace(text.params, prediction=None) for text in texts]
+    each_params = [replace(text.params, prediction=None, trace=False) for text in texts]
     forks = []
     for text, done in zip(texts, plain.generate_many([text.prompt for text in texts], each_params), strict=True):
         pairs = enumerate(zip(text.output, done.token_ids, strict=False))

@@ -3,66 +3,101 @@
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from specrace.backends.context import Contexts
-from specrace.backends.contract import Backend
+from specrace.backends.contract import Backend, Logits
+from specrace.rules.names import verifier_for
 from specrace.sampling.draw import Sampling
 from specrace.sampling.params import SamplingParams
 from specrace.trees.fixed import FixedShape
+from specrace.trees.tree import Sample, TokenTree
 
-CallTimes = dict[int, float]  # seconds, by the number of rows
-_ROWS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 128, 256)
+RULES = ("race", "rejection")
+_ROWS = (2, 4, 8, 12, 16, 24, 32, 48, 64, 128)
 _REPEATS = 5
+
+
+@dataclass(frozen=True)
+class Times:
+    """Of one pair of models, in seconds."""
+
+    target_call: dict[int, float]  # by the number of rows
+    draft_call: dict[int, float]
+    guessing: dict[str, float]  # by rule: drawing one node's children
+    verifying: dict[str, float]  # and drawing one token
+
+    def speed_up(self, shape: FixedShape, rule: str, tokens_per_call: float) -> float:
+        """The draft is called once per depth, with a row for each node there that has children."""
+        rows_by_depth = Counter(len(node) for node in shape.num_children)
+        round_s = _between(self.target_call, shape.size + 1) + tokens_per_call * self.verifying[rule]
+        round_s += sum(_between(self.draft_call, rows) + rows * self.guessing[rule] for rows in rows_by_depth.values())
+        return tokens_per_call * (self.target_call[1] + self.verifying["race"]) / round_s
 
 
 def measure(
     target: Backend, drafts: Mapping[str, Backend], text: Sequence[int], params: SamplingParams, max_size: int
-) -> tuple[CallTimes, dict[str, CallTimes]]:
+) -> dict[str, Times]:
     """Calls that follow `text`. Models and sizes take turns, since a machine's speed drifts."""
-    sizes = [*(rows for rows in _ROWS if rows == 1 or rows < max_size), max_size + 1]
-    timers = [_timer(target, text, params, races=1), *(_timer(each, text, params) for each in drafts.values())]
-    rounds = [[[timer(rows) for rows in sizes] for timer in timers] for _ in range(_REPEATS)]
+    sizes = [1, *(rows for rows in _ROWS if rows < max_size), max_size + 1]
+    readers = [_Reader(backend, text) for backend in (target, *drafts.values())]
+    rounds = [[[reader.time_call(rows) for rows in sizes] for reader in readers] for _ in range(_REPEATS)]
     # A further row never saves time, so a dip is noise.
     medians = np.maximum.accumulate(np.median(rounds, axis=0), axis=1).tolist()
-    of_target, *of_drafts = (dict(zip(sizes, times_s, strict=True)) for times_s in medians)
-    return of_target, dict(zip(drafts, of_drafts, strict=True))
+    target_s, *drafts_s = (dict(zip(sizes, times_s, strict=True)) for times_s in medians)
 
-
-def round_s(shape: FixedShape, target: CallTimes, draft: CallTimes) -> float:
-    """The draft is called once per depth, with a row for each node there that has children."""
-    rows_by_depth = Counter(len(node) for node in shape.num_children)
-    return _between(target, shape.size + 1) + sum(_between(draft, rows) for rows in rows_by_depth.values())
-
-
-def _between(times_s: CallTimes, rows: int) -> float:
-    return float(np.interp(rows, list(times_s), list(times_s.values())))
-
-
-def _timer(
-    backend: Backend, text: Sequence[int], params: SamplingParams, races: int | None = None
-) -> Callable[[int], float]:
-    text = text[: backend.max_positions - 2]
-    context, draw = Contexts(backend).open(text), Sampling(params, text).draw([])
-    while len(context.settled) < len(text):
-        backend.score([context.read(text)])
-        context.settle([*text, 0])
-
-    def time_call(rows: int) -> float:
-        tokens, parents = [text[row % len(text)] for row in range(rows)], [len(text) - 1] + [len(text)] * (rows - 1)
-        started = time.perf_counter()
-        (logits,) = backend.score([context.feed(tokens, parents, range(rows))])
-        for row in range(races or rows):
-            logits.race(row, draw)
-        elapsed_s = time.perf_counter() - started
-        context.cache.trim(len(text))
-        return elapsed_s
-
-    return time_call
+    found, sampling = {}, Sampling(params, text)
+    for name, reader, draft_s in zip(drafts, readers[1:], drafts_s, strict=True):
+        logits = readers[0].call(1, target.vocab_size), reader.call(1, target.vocab_size)
+        guessing, verifying = zip(*(_time_rule(rule, *logits, sampling) for rule in RULES), strict=True)
+        found[name] = Times(target_s, draft_s, *(dict(zip(RULES, each, strict=True)) for each in (guessing, verifying)))
+    return found
 
 
 def typical(texts: Sequence[Sequence[int]]) -> Sequence[int]:
     length = statistics.median_low(map(len, texts))
     return next(text for text in texts if len(text) == length)
+
+
+class _Reader:
+    def __init__(self, backend: Backend, text: Sequence[int]) -> None:
+        self._backend = backend
+        self._text = text[:-1]  # which leaves room for guesses, however long the text
+        self._context = Contexts(backend).open(self._text)
+        while len(self._context.settled) < len(self._text) - 1:
+            backend.score([self._context.read(self._text)])
+            self._context.settle(self._text)
+
+    def call(self, rows: int, vocab_size: int | None = None) -> Logits:
+        root = len(self._text) - 1
+        self._context.cache.trim(root)
+        feed = self._context.feed([self._text[-1]] * rows, [root - 1] + [root] * (rows - 1), range(rows))
+        return self._backend.score([feed], vocab_size)[0]
+
+    def time_call(self, rows: int) -> float:
+        started = time.perf_counter()
+        self.call(rows)
+        return time.perf_counter() - started
+
+
+def _time_rule(rule: str, target: Logits, draft: Logits, sampling: Sampling) -> tuple[float, float]:
+    verifier, times_s = verifier_for(rule), []
+    for repeat in range(4 * _REPEATS):
+        draw, tree, started = sampling.draw([0] * repeat), TokenTree(0), time.perf_counter()
+        guesses, _, distribution = verifier.candidates(draft, 0, draw, 0, 2, scored=False)
+        for guess in guesses:
+            tree.add(0, guess)
+        if distribution is not None:
+            tree._samples[0] = Sample(guesses, distribution)
+        guessed = time.perf_counter()
+        next(verifier.verify(tree, target, draw))
+        times_s.append((guessed - started, time.perf_counter() - guessed))
+    guessing_s, verifying_s = np.median(times_s, axis=0).tolist()
+    return guessing_s, verifying_s
+
+
+def _between(times_s: Mapping[int, float], rows: int) -> float:
+    return float(np.interp(rows, list(times_s), list(times_s.values())))

@@ -2,7 +2,7 @@
 
 import math
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from specrace.acceptance_files import ANALYSIS_FORMAT, ANALYSIS_VERSION
 from specrace.analysis import bounds, channel
-from specrace.analysis.call_times import CallTimes, round_s
+from specrace.analysis.call_times import RULES, Times
 from specrace.analysis.host import Machine
 from specrace.analysis.intervals import Estimate, Totals, jackknife, ratio
 from specrace.analysis.ranks import MAX_RANK, UNRANKED, count_calls
@@ -18,7 +18,6 @@ from specrace.analysis.recording import Recording
 from specrace.trees.fixed import FixedShape, Ranks, batch, chain
 from specrace.trees.optimal import optimal
 
-RULES = ("race", "rejection")
 _LEAST_WORTHWHILE_SPEED_UP = 1.05
 
 
@@ -54,7 +53,7 @@ class RuleFindings:
 @dataclass(frozen=True)
 class DraftFindings:
     name: str
-    call_s: CallTimes
+    times_s: Times
     target_entropy_bits: Estimate
     kl_bits: Estimate
     total_variation: Estimate
@@ -87,7 +86,6 @@ class Analysis:
     machine: Machine
     num_texts: int
     num_tokens: int
-    target_call_s: CallTimes
     drafts: list[DraftFindings]
 
     @property
@@ -104,10 +102,15 @@ class Analysis:
         figure = f"{best.speed_up.value:.2f} times plain decoding's speed"
         if best.speed_up.value < _LEAST_WORTHWHILE_SPEED_UP:
             return f"No draft here is worth it: the best fixed tree should give {figure}. Use --draft lookup."
+        draft, fixed = f"--draft {shlex.quote(best.draft)}", f"--rule {best.rule} --tree {best.tree}"
+        for name, default in ("weights", "stored"), ("draft_weights", "q8"):
+            if self.settings.get(name, default) != default:
+                draft += f" --{name.replace('_', '-')} {self.settings[name]}"
+        if best.tree.startswith("optimal"):
+            fixed += f" --acceptance {shlex.quote(self.settings.get('output') or 'FILE')}"
         return (
-            f"Use --draft {shlex.quote(best.draft)}. The best fixed choice, --rule {best.rule} --tree {best.tree}, "
-            f"should give {figure}. The default, --rule race --tree auto, can do better, as it follows the draft's "
-            "confidence."
+            f"Use {draft}. The best fixed choice, {fixed}, should give {figure}. The default, --rule race --tree auto, "
+            "can do better, as it follows the draft's confidence."
         )
 
     def as_dict(self) -> dict[str, Any]:
@@ -120,30 +123,28 @@ def fastest(points: Sequence[Point]) -> Point:
 
 
 def draft_findings(
-    name: str, recordings: Sequence[Recording], target_s: CallTimes, draft_s: CallTimes, max_size: int, vocab_size: int
+    name: str, recordings: Sequence[Recording], times: Times, max_size: int, vocab_size: int
 ) -> DraftFindings:
     lengths = [len(each) for each in recordings]
     means = {key: ratio([each.sums[key] for each in recordings], lengths) for key in recordings[0].sums}
 
-    def cost(shape: FixedShape) -> float:
-        return round_s(shape, target_s, draft_s) / target_s[1]
-
     return DraftFindings(
         name=name,
-        call_s=draft_s,
+        times_s=times,
         code_bits=8 * len(channel.pack([rank for each in recordings for rank in each.code_ranks])) / sum(lengths),
         rank_entropy_bound_bits=bounds.entropy_bound(means["kl_bits"].value),
         rules={
-            rule: rule_findings([each.ranks[rule] for each in recordings], cost, max_size, vocab_size) for rule in RULES
+            rule: rule_findings(rule, [each.ranks[rule] for each in recordings], times, max_size, vocab_size)
+            for rule in RULES
         },
         **means,
     )
 
 
 def rule_findings(
-    texts: Sequence[Sequence[int]], cost: Callable[[FixedShape], float], max_size: int, vocab_size: int
+    rule: str, texts: Sequence[Sequence[int]], times: Times, max_size: int, vocab_size: int
 ) -> RuleFindings:
-    """`texts` are strings of ranks, and `cost` is a round's time in plain rounds."""
+    """`texts` are strings of ranks."""
     counts = np.array([np.bincount(ranks, minlength=UNRANKED + 1)[1:] for ranks in texts])
     lengths = counts.sum(axis=1)
     whole = _acceptance(counts.sum(axis=0))
@@ -155,7 +156,12 @@ def rule_findings(
         uses = np.array([np.bincount(node, minlength=UNRANKED)[1:] for node in shape.nodes])  # [node, rank]
         used = uses.any(axis=0)
         predicted = jackknife(counts, lambda totals: 1 + (_acceptance(totals)[used] ** uses[:, used]).prod(1).sum())
-        return Point(shape.size, measured, predicted, measured.scaled(1 / cost(shape)))
+        return Point(
+            shape.size,
+            measured,
+            predicted,
+            measured.scaled(times.speed_up(shape, rule, measured.value) / measured.value),
+        )
 
     sizes = range(1, max_size + 1)
     trees = [optimal(size, acceptance.tolist()) for size in sizes]
@@ -165,7 +171,7 @@ def rule_findings(
         acceptance=acceptance.tolist(),
         acceptance_margins=[each.margin for each in by_rank],
         first_guess=by_rank[0],
-        rank_entropy_bits=jackknife(counts, lambda totals: bounds.rank_entropy(_acceptance(totals))),
+        rank_entropy_bits=jackknife(counts, lambda totals: bounds.rank_entropy(_acceptance(totals)), debias=True),
         shapes=points,
         limits=[
             Limit(

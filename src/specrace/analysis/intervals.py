@@ -19,14 +19,20 @@ class Estimate(NamedTuple):
         return Estimate(self.value * factor, None if self.margin is None else self.margin * factor)
 
 
-def jackknife(totals_by_text: ArrayLike, statistic: Callable[[Totals], float]) -> Estimate:
-    """A statistic of the texts' summed totals. Its spread comes from leaving out one text at a time."""
+def jackknife(totals_by_text: ArrayLike, statistic: Callable[[Totals], float], *, debias: bool = False) -> Estimate:
+    """A statistic of the texts' summed totals. Its spread comes from leaving out one text at a time.
+
+    So does its bias, which is worth removing from an entropy: a sample always misses some rare outcomes.
+    """
     rows = np.asarray(totals_by_text, np.float64)
     whole = rows.sum(axis=0)
     value = float(statistic(whole))
     if len(rows) < 2 or not math.isfinite(value):
         return Estimate(value, None)
-    error = math.sqrt(np.var([statistic(whole - row) for row in rows]) * (len(rows) - 1))
+    others = [statistic(whole - row) for row in rows]
+    if debias:
+        value += (len(rows) - 1) * (value - float(np.mean(others)))
+    error = math.sqrt(np.var(others) * (len(rows) - 1))
     return Estimate(value, error * float(stats.t.ppf(0.975, len(rows) - 1)))
 
 

@@ -19,7 +19,9 @@ def facts(analysis: Analysis) -> dict[str, str]:
     settings = ", ".join(f"{name} {sampling[name]}" for name in ("temperature", "top_k", "top_p", "min_p", "seed"))
     margins = "margins are 95% intervals over texts" if analysis.num_texts > 1 else "it takes two texts to give margins"
     return {
-        "Target": f"{analysis.model}, {analysis.target_call_s[1] * 1e3:.3g} ms a call",
+        "Target": f"{analysis.model}, {analysis.drafts[0].times_s.target_call[1] * 1e3:.3g} ms a call",
+        "Weights": "the target's are {weights}, and the drafts' {draft_weights}".format_map(analysis.settings)
+        + " (self is q4)" * any(draft.name == "self" for draft in analysis.drafts),
         "Settings": settings,
         "Sample": f"{analysis.num_tokens} tokens in {analysis.num_texts} text(s); {margins}",
         "Machine": f"{machine.processor}, {machine.isa}, threads {machine.threads}",
@@ -39,7 +41,7 @@ def first_guess(draft: DraftFindings) -> Table:
 
 
 def information(draft: DraftFindings) -> Table:
-    figures = {
+    figures: dict[str, Estimate | None] = {
         "The target's entropy": draft.target_entropy_bits,
         "KL(target, draft)": draft.kl_bits,
         "H[R], rejection": draft.rules["rejection"].rank_entropy_bits,
@@ -47,7 +49,10 @@ def information(draft: DraftFindings) -> Table:
         "The text, coded as race ranks": Estimate(draft.code_bits, None),
         "Upper bound on a race's H[R]": Estimate(draft.rank_entropy_bound_bits, None),
     }
-    return Table(["Information", "bits a token"], [[name, shown(each)] for name, each in figures.items()])
+    if math.isinf(draft.kl_bits.value):
+        figures["(The draft's truncation cuts tokens that the target keeps.)"] = None
+    rows = [[name, shown(each) if each else ""] for name, each in figures.items()]
+    return Table(["Information", "bits a token"], rows)
 
 
 def tokens_per_call(draft: DraftFindings, rule: str) -> Table:

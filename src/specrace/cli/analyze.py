@@ -66,7 +66,8 @@ def analyze(
     if not prompt_set.raw:
         template.check_against(pairs[0].target.tokenizer)
     analyzer = Analyzer(pairs, prompts, params, variables)
-    settings = asdict(prompt_set) | asdict(models) | {"template": {"messages": opening, "variables": variables}}
+    settings = asdict(prompt_set) | asdict(models) | {"output": saved}
+    settings |= {"template": {"messages": opening, "variables": variables}}
     with notices.holding_log(), step_progress(len(prompts) + 1) as advance:
         analysis = analyzer.run(max_k, models.num_threads, settings, advance)
 
@@ -85,7 +86,7 @@ def _summary(analysis: "Analysis") -> str:
     text = layout.page(layout.facts(tables.facts(analysis)))
     for draft in analysis.drafts:
         text += "\n" + layout.page(
-            f"Draft {draft.name}, {draft.call_s[1] * 1e3:.3g} ms a call",
+            f"Draft {draft.name}, {draft.times_s.draft_call[1] * 1e3:.3g} ms a call",
             layout.table(*tables.first_guess(draft)),
             layout.table(*tables.information(draft)),
             "Tokens per target call: measured (and predicted from R), with the Tunstall bound",

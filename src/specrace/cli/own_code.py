@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ def resolved(value: str, flag: str) -> Any:
     file, name = match.groups()
     if not Path(file).is_file():
         raise SpecraceError(f"{flag} names {file}, which is not a file; write FILE.py:NAME")
+    sys.path.append(str(Path(file).resolve().parent))  # for the modules beside it
     names = runpy.run_path(file)  # a fault in it is the user's own, and keeps its traceback
     if name not in names:
         raise SpecraceError(f"{flag} names {name}, which {file} does not define; write FILE.py:NAME")

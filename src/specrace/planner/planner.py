@@ -71,6 +71,7 @@ class MeasuringPlanner:
         self._costs = CallCosts()
         self._credit = _FIRST_CREDIT
         self._gains: dict[int, tuple[float, float]] = {}  # by batch size: tokens per request, and time in plain rounds
+        self._earned = self._spent = 0.0  # the same of all sizes, without the prior
         self._last_draft_s = float("inf")
         self._num_requests, self._mean_length = 1, 0.0
         self._plain_s = 0.0
@@ -117,16 +118,18 @@ class MeasuringPlanner:
         self._credit = min(self._credit + earned - spent, _MAX_CREDIT)
         tokens, time = self._gains.get(count, (6.0, 4.0))
         self._gains[count] = tokens - tokens / _MEMORY_ROUNDS + earned, time - time / _MEMORY_ROUNDS + spent
+        self._earned += earned - self._earned / _MEMORY_ROUNDS
+        self._spent += spent - self._spent / _MEMORY_ROUNDS
 
     def explain(self) -> str:
-        if not self._prices:
+        if not self._spent:
             return "the first round measures the target"
         if self._credit <= 0:
             return "drafts cost more time than they saved, so it decodes plainly and tries them now and then"
         wide_s = self._costs.call_s(self._num_requests, self._num_requests + 11, self._mean_length)
         return (
             f"a target call takes {self._plain_s * 1e3:.3g} ms, and {wide_s * 1e3:.3g} ms with 11 guesses; "
-            f"drafting has lately given {self._speed_up():.1f} times the speed"
+            f"drafting has lately given {self._earned / self._spent:.1f} times the speed"
         )
 
     def _speed_up(self) -> float:
