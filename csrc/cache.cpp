@@ -15,9 +15,9 @@ void Cache::own_pages(int first_slot, int end_slot) {
   for (int page = first_slot / kBlock; page < blocks_for(end_slot); ++page) {
     if (page == int(pages_.size())) {
       addresses_.resize(page + 1);
-      pages_.push_back(allocate(layout.page_bytes()));
+      pages_.push_back(source_->take());
     } else if (pages_[page].use_count() > 1) {
-      Memory copy = allocate(layout.page_bytes());
+      Memory copy = source_->take();
       std::memcpy(copy.get(), pages_[page].get(), layout.page_bytes());
       pages_[page] = std::move(copy);
     }

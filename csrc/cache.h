@@ -24,7 +24,7 @@ struct CacheLayout {
 
 class Cache {
  public:
-  explicit Cache(CacheLayout layout) : layout(layout) {}
+  Cache(CacheLayout layout, std::shared_ptr<Recycler> source) : layout(layout), source_(std::move(source)) {}
 
   int size() const { return int(parents_.size()); }
   size_t num_bytes() const { return pages_.size() * layout.page_bytes(); }
@@ -44,6 +44,7 @@ class Cache {
  private:
   void own_pages(int first_slot, int end_slot);
 
+  std::shared_ptr<Recycler> source_;  // of pages
   std::vector<Memory> pages_;
   std::vector<std::byte*> addresses_;  // of the pages, for the kernels
   std::vector<int> parents_, positions_;

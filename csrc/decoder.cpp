@@ -48,6 +48,7 @@ Decoder::Decoder(Model model, const Kernels& kernels, std::shared_ptr<ThreadPool
   projected_stride_ = attended_stride_ + 2 * padded(num_kv_heads_ * head_dim_);
   cache_layout_ = {model_.layers[0].key.format == Format::f32 ? Format::f32 : Format::f16,
                    int(model_.layers.size()) * num_kv_heads_, blocks_for(head_dim_)};
+  cache_pages_ = std::make_shared<Recycler>(cache_layout_.page_bytes());
 }
 
 void Decoder::check(std::span<const Feed> feeds, size_t num_logits) const {

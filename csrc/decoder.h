@@ -44,7 +44,7 @@ class Decoder {
  public:
   Decoder(Model model, const Kernels& kernels, std::shared_ptr<ThreadPool> pool);
 
-  Cache new_cache() const { return Cache(cache_layout_); }
+  Cache new_cache() const { return Cache(cache_layout_, cache_pages_); }
   int logits_stride() const { return padded(model_.head.num_outputs); }
 
   // Writes a row of logits per wanted token, logits_stride() apart. If it throws, the caches are as they were.
@@ -90,6 +90,7 @@ class Decoder {
   int width_, head_dim_, num_heads_, num_kv_heads_;
   int residual_stride_, attended_stride_, projected_stride_;
   CacheLayout cache_layout_;
+  std::shared_ptr<Recycler> cache_pages_;
 
   // The call in progress.
   int num_rows_ = 0;

@@ -13,9 +13,9 @@ constexpr size_t kHugePage = 2 << 20;
 
 // A sanitizer guards only what comes from malloc, and only each allocation's two ends.
 #ifdef SPECRACE_SANITIZE
-constexpr size_t kMapFrom = SIZE_MAX, kSlabBytes = 0;
+constexpr size_t kMapFrom = SIZE_MAX, kSlabBytes = 0, kSpareBytes = 0;
 #else
-constexpr size_t kMapFrom = 256 << 10, kSlabBytes = 256 << 20;
+constexpr size_t kMapFrom = 256 << 10, kSlabBytes = 256 << 20, kSpareBytes = 256 << 20;
 #endif
 
 // Mapped, so that it goes back to the system when freed, and takes no room until touched.
@@ -47,6 +47,23 @@ Memory Arena::take(size_t num_bytes) {
   }
   used_ += num_bytes;
   return Memory(slab_, slab_.get() + used_ - num_bytes);
+}
+
+Recycler::Recycler(size_t block_bytes) : block_bytes_(block_bytes) {
+  spare_.reserve(kSpareBytes / std::max(block_bytes, kHugePage));
+}
+
+Memory Recycler::take() {
+  Memory block;
+  if (const std::lock_guard lock(mutex_); !spare_.empty()) {
+    block = std::move(spare_.back());
+    spare_.pop_back();
+  }
+  if (!block) block = allocate(block_bytes_);
+  return Memory(block.get(), [block, self = shared_from_this()](std::byte*) {
+    const std::lock_guard lock(self->mutex_);
+    if (self->spare_.size() < self->spare_.capacity()) self->spare_.push_back(block);
+  });
 }
 
 float* Scratch::floats(size_t count) {

@@ -3,6 +3,8 @@
 
 #include <cstddef>
 #include <memory>
+#include <mutex>
+#include <vector>
 
 namespace specrace {
 
@@ -19,6 +21,18 @@ class Arena {
  private:
   Memory slab_;
   size_t used_ = 0, size_ = 0;
+};
+
+// Blocks of one size. Some that are freed are kept for reuse, as the system is slow to clear fresh ones.
+class Recycler : public std::enable_shared_from_this<Recycler> {
+ public:
+  explicit Recycler(size_t block_bytes);
+  Memory take();
+
+ private:
+  const size_t block_bytes_;
+  std::mutex mutex_;  // a block may be freed on any thread
+  std::vector<Memory> spare_;
 };
 
 // A work buffer that only grows. Its contents are lost when it does.

@@ -102,7 +102,7 @@ class Engine:
         return [request.completion for request in requests if request.completion is not None]
 
     def clear_cache(self) -> None:
-        """Forget what earlier requests left behind. This frees memory and costs time; it changes no text."""
+        """Forget what earlier requests left behind. This costs time, and changes no text."""
         with self._lock:
             self._loop.clear_cache()
 

@@ -124,3 +124,10 @@ def test_a_nan_in_a_rejected_branch_harms_no_other_row(tmp_path, isa, format):
     cache.keep(33)  # the NaNs stay behind in the slots after the path
     assert_same_bits(score(backend, cache, text[32:33]), expected[32:33])
     assert_same_bits(score(backend, cache, text[33:]), expected[33:])
+
+
+def test_pages_that_another_text_left_behind_change_nothing(tmp_path):
+    backend, text = tiny_backend(tmp_path), some_tokens(PAGE + 3)
+    expected = score_text(backend, text)
+    score_text(backend, some_tokens(5 * PAGE, seed=1))
+    assert_same_bits(score_text(backend, text), expected)
