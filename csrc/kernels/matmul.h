@@ -60,11 +60,13 @@ INLINE void add_tile_of(int height, const Stretch<F>& stretch, int row, Prefetch
 
 // Tiles of nearly equal height for some rows: 13 rows run better as 7 + 6 than as 12 + 1.
 struct Tiling {
+  // The tallest tiles fill every register and run slower per row, so they pay only where they make a single pass.
+  static constexpr int kSplitRows = kTileRows < 10 ? kTileRows : 10;
   int num_tiles, height, num_taller;
   unsigned prefetch_stride;
 
   explicit Tiling(int num_rows)
-      : num_tiles((num_rows + kTileRows - 1) / kTileRows),
+      : num_tiles(num_rows <= kTileRows ? 1 : (num_rows + kSplitRows - 1) / kSplitRows),
         height(num_rows / num_tiles),
         num_taller(num_rows % num_tiles) {
     const int num_passes = num_tiles * kBlockVectors / tile_vectors(height);
