@@ -40,17 +40,19 @@ INLINE F32 nearest_level(F32 scaled, float lowest, float highest) {
   return nearest_integer(smaller(larger(scaled, splat(lowest)), splat(highest)));
 }
 
-// Sixteen levels are so few that clipping the extreme weight often pays. Try some scales, refit each by least
-// squares, and keep the one that leaves the least error.
+// Sixteen levels are so few that the scale is worth a search. Try some, refit each by least squares, and keep the one
+// that leaves the least error. Errors count by the square of their weight: clipping the large ones costs a model far
+// more than their share of the plain error suggests.
 INLINE F32 best_q4_scale(const F32 (&weights)[kBlock], F32 extreme) {
   F32 best_scale = extreme * -0.125f, best_fit = {};
   const F32 inverse = reciprocal_or_zero(extreme);
   for (float reach = 7; reach <= 9; reach += 0.5f) {
     F32 overlap = {}, energy = {};
     for (const F32& weight : weights) {
-      const F32 level = nearest_level(weight * (inverse * -reach), -8, 7);
-      overlap = fma(level, weight, overlap);
-      energy = fma(level, level, energy);
+      const F32 share = weight * inverse, level = nearest_level(share * -reach, -8, 7);
+      const F32 stressed = level * share * share;
+      overlap = fma(stressed, weight, overlap);
+      energy = fma(stressed, level, energy);
     }
     const F32 scale = overlap * reciprocal_or_zero(energy), fit = scale * overlap;
     best_scale = fit > best_fit ? scale : best_scale;
