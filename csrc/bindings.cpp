@@ -90,10 +90,10 @@ void bind_sampler(nb::module_& m) {
                           float min_p) { self.truncate(span(logits), scale, top_k, top_p, min_p); },
            "logits"_a.noconvert(), "scale"_a, "top_k"_a, "top_p"_a, "min_p"_a)
       .def("race", [](const Sampler& self, const InRow& logits, const InRow& noise, float scale, int count,
-                      float sharpness) {
-        Candidates finishers = self.race(span(logits), span(noise), scale, count, sharpness);
+                      float sharpness, float min_p) {
+        Candidates finishers = self.race(span(logits), span(noise), scale, count, sharpness, min_p);
         return std::pair(std::move(finishers.tokens), std::move(finishers.chances));
-      })
+      }, "logits"_a, "noise"_a, "scale"_a, "count"_a, "sharpness"_a, "min_p"_a = 0.f)
       .def("softmax", [](const Sampler& self, const InRow& logits, float scale,
                          const OutRow& result) { self.softmax(span(logits), scale, span(result)); },
            "logits"_a, "scale"_a, "result"_a.noconvert())

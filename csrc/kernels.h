@@ -86,8 +86,9 @@ struct Kernels {
   // For these tokens, or if `tokens` is null for the first `size`.
   void (*gumbel)(uint64_t key, uint32_t position, const int* tokens, int size, float* noise);
   float (*peak)(const float* values, int size);  // the largest value; NaN if any is NaN
-  // result = (logits - peak) * scale + noise
-  void (*race_scores)(const float* logits, const float* noise, int size, float peak, float scale, float* result);
+  // result = (logits - peak) * scale + noise, or -infinity where the first term is below `bar`
+  void (*race_scores)(const float* logits, const float* noise, int size, float peak, float scale, float bar,
+                      float* result);
   // The sum of exp((values - peak) * scale). Stores the terms too, unless `terms` is null.
   double (*sum_exp)(const float* values, int size, float peak, float scale, float* terms);
   double (*sum_above)(const float* values, int size, float bar);

@@ -117,16 +117,18 @@ void Sampler::truncate(std::span<float> logits, float scale, int top_k, double t
   }
 }
 
-Candidates Sampler::race(Row logits, Row noise, float scale, int count, float sharpness) const {
+Candidates Sampler::race(Row logits, Row noise, float scale, int count, float sharpness, float min_p) const {
   require_scale(scale);
   require(noise.empty() || noise.size() >= logits.size(), "each token needs its noise");
+  require(min_p == 0 || (min_p > 0 && min_p <= 1 && !noise.empty()), "min-p must be in range, and needs noise");
   const FlushDenormals flush;
   const int size = int(logits.size());
   const float peak = finite_peak(logits);
   Row scores = logits;
   if (!noise.empty()) {
     const std::span<float> noisy = work_row(size);
-    kernels_.race_scores(logits.data(), noise.data(), size, peak, scale, noisy.data());
+    const float bar = min_p > 0 ? kernels_.log(min_p) : kRemoved;
+    kernels_.race_scores(logits.data(), noise.data(), size, peak, scale, bar, noisy.data());
     scores = noisy;
   }
   Candidates finishers{top(scores, count), {}};

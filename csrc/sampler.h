@@ -37,7 +37,8 @@ class Sampler {
 
   // The first `count` finishers of the race, which is greedy if `noise` is empty.
   // With a positive sharpness each gets a chance: softmax(sharpness * its score) over all tokens.
-  Candidates race(Row logits, Row noise, float scale, int count, float sharpness) const;
+  // A race with noise can apply min-p on the way, which spares `truncate` its copy and its passes.
+  Candidates race(Row logits, Row noise, float scale, int count, float sharpness, float min_p = 0) const;
 
   void softmax(Row logits, float scale, std::span<float> result) const;
   // The log-probability of token i is logits[i] minus this.

@@ -56,8 +56,11 @@ float peak(const float* values, int size) {
   return largest_lane(larger(peaks[0], peaks[1]));
 }
 
-void race_scores(const float* logits, const float* noise, int size, float peak, float scale, float* result) {
-  for (int i = 0; i < size; ++i) result[i] = (logits[i] - peak) * scale + noise[i];
+void race_scores(const float* logits, const float* noise, int size, float peak, float scale, float bar, float* result) {
+  for (int start = 0; start < size; start += kLanes) {
+    const F32 scaled = (load_within(logits, start, size, 0) - peak) * scale;
+    store_within(result, start, size, scaled < bar ? splat(-kInfinity) : scaled + load_within(noise, start, size, 0));
+  }
 }
 
 // The sum of term(start) over a row's vectors. Float sums over short spans are added up as doubles, because a large

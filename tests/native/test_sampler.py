@@ -94,6 +94,15 @@ def test_min_p_keeps_tokens_that_are_likely_enough_beside_the_best(sampler, row,
         assert least <= num_kept(sampler, row, order, scale, min_p=min_p) <= most
 
 
+@pytest.mark.parametrize("scale", SCALES)
+def test_a_race_applies_min_p_just_as_truncation_does(sampler, row, scale):
+    noise = np.random.default_rng(0).gumbel(size=len(row)).astype(np.float32)
+    for min_p in [1e-20, 0.05, 1.0]:
+        truncated = row.copy()
+        sampler.truncate(truncated, scale, 0, 1.0, min_p)
+        assert sampler.race(row, noise, scale, 9, 1.0, min_p) == sampler.race(truncated, noise, scale, 9, 1.0)
+
+
 def test_top_p_counts_only_the_mass_that_top_k_left_and_min_p_comes_last(sampler):
     row = np.log(np.array([0.1, 0.4, 0.2, 0.3], np.float32))
     assert num_kept(sampler, row, ranked(row), top_p=0.75) == 3

@@ -48,9 +48,12 @@ class HostLogits:
 
     @_needs_finite_logits
     def finishers(self, row: int, draw: Draw, count: int, sharpness: float = 0.0) -> tuple[list[int], list[float]]:
-        logits = self._processed(row, draw)
-        noise = _NO_NOISE if draw.sampling.greedy else draw.noise.gumbel(draw.position, len(logits), self._kernels)
-        return self._kernels.race(logits, noise, draw.sampling.scale, count, sharpness)
+        sampling = draw.sampling
+        # The race can apply min-p by itself, and that is all that most guesses need.
+        only_min_p = sampling.truncates and not sampling.top_k and sampling.top_p == 1
+        logits = self._processed(row, draw, truncate=not only_min_p)
+        noise = _NO_NOISE if sampling.greedy else draw.noise.gumbel(draw.position, len(logits), self._kernels)
+        return self._kernels.race(logits, noise, sampling.scale, count, sharpness, sampling.min_p if only_min_p else 0)
 
     @_needs_finite_logits
     def probabilities(self, row: int, draw: Draw) -> Row:
@@ -72,13 +75,14 @@ class HostLogits:
     def likeliest(self, row: int, count: int) -> tuple[list[int], list[float]]:
         return self._kernels.race(self.row(row), _NO_NOISE, 1.0, count, 1.0)
 
-    def _processed(self, row: int, draw: Draw) -> Row:
+    def _processed(self, row: int, draw: Draw, *, truncate: bool = True) -> Row:
         sampling, logits = draw.sampling, self.row(row)
+        truncate = truncate and sampling.truncates
         if sampling.penalizes or len(sampling.biases):
             logits = _adjusted(logits, draw)
-        elif sampling.truncates:
+        elif truncate:
             logits = logits.copy()
-        if sampling.truncates:
+        if truncate:
             top_k = min(sampling.top_k, len(logits))
             self._kernels.truncate(logits, sampling.scale, top_k, sampling.top_p, sampling.min_p)
         return logits
