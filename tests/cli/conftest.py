@@ -2,8 +2,10 @@ import io
 import os
 import pty
 import select
+import signal
 import subprocess
 import sys
+import time
 from collections import namedtuple
 
 import pytest
@@ -14,6 +16,14 @@ from specrace.cli.app import run
 
 Result = namedtuple("Result", "status out err")
 PATIENCE_S = 60  # only a hang takes this long
+
+
+@pytest.fixture(autouse=True)
+def _heeding_ctrl_c():
+    """A shell starts background jobs with Ctrl-C ignored, and our processes would inherit that."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture(scope="session")
@@ -80,8 +90,10 @@ class Terminal:
         os.write(self.ours, keys)
 
     def read_through(self, expected):
+        deadline = time.monotonic() + PATIENCE_S  # an endless reply is a hang too
         while expected not in self._unread:
-            assert select.select([self.ours], [], [], PATIENCE_S)[0], f"no {expected} in {self._unread[-500:]}"
+            left_s = deadline - time.monotonic()
+            assert left_s > 0 and select.select([self.ours], [], [], left_s)[0], f"no {expected} in {self._unread[-500:]}"
             self._unread += os.read(self.ours, 65536)
         before, _, self._unread = self._unread.partition(expected)
         return before + expected
