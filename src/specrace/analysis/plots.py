@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter, ScalarFormatter
+from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
 from specrace.analysis.findings import DraftFindings, RuleFindings
 from specrace.analysis.intervals import Estimate
@@ -97,7 +97,7 @@ def _by_rule(draft: DraftFindings, measure: str) -> tuple[Figure, list[tuple[Axe
     for (axes, _), rule in zip(panels, draft.rules, strict=True):
         _plain(axes).set(title=rule, xlabel="Guesses per round, k")
         axes.set_xscale("log", base=2)
-        axes.xaxis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
+        axes.xaxis.set(major_formatter=StrMethodFormatter("{x:g}"), minor_formatter=NullFormatter())
     panels[0][0].set_ylabel(measure)
     return figure, panels
 
