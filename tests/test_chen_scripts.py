@@ -96,6 +96,11 @@ def test_the_figure_covers_every_lookahead(run):
     assert "| 0 | " in out and "1.00 ± 0.00" in out and "</svg>" in Path("figure.svg").read_text()
 
 
+def test_a_function_is_continued_from_before_its_last_newline(script):
+    problem = script("tasks")._function(PROBLEM, "")
+    assert problem.prompt == problem.row["prompt"] == "def double(x):"
+
+
 def test_rouge_2_counts_shared_pairs_of_words(script):
     problem = script("tasks").Problem("", {"reference": "the cat sat down"}, "")
     assert script("table_1").rouge_2(problem, "the cat sat up") == pytest.approx(2 / 3)

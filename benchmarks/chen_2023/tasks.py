@@ -80,6 +80,8 @@ def _article(row: Any, where: str) -> Problem:
 
 def _function(row: Any, where: str) -> Problem:
     row = _checked(row, where, "prompt", "test", "entry_point")
+    # Tokenizers join a newline to the indentation after it, so a bare newline says that the function has ended.
+    row["prompt"] = row["prompt"].rstrip()
     return Problem(row["prompt"], row, where)
 
 
