@@ -93,7 +93,9 @@ class Terminal:
         deadline = time.monotonic() + PATIENCE_S  # an endless reply is a hang too
         while expected not in self._unread:
             left_s = deadline - time.monotonic()
-            assert left_s > 0 and select.select([self.ours], [], [], left_s)[0], f"no {expected} in {self._unread[-500:]}"
+            assert left_s > 0 and select.select([self.ours], [], [], left_s)[0], (
+                f"no {expected} in {self._unread[-500:]}"
+            )
             self._unread += os.read(self.ours, 65536)
         before, _, self._unread = self._unread.partition(expected)
         return before + expected
