@@ -9,7 +9,7 @@ from typing import Any
 
 from specrace.checks import refusal
 from specrace.drafters.drafter import Drafter
-from specrace.errors import SpecraceError
+from specrace.errors import SpecraceError, errors_about
 from specrace.models import Progress
 from specrace.pairing import Pair, load_pairs
 from specrace.prompts import Prompt, encode_prompt
@@ -116,10 +116,8 @@ class Engine:
             )
         requests = []
         for index, (prompt, own_params) in enumerate(zip(prompts, each_params, strict=True)):
-            try:
+            with errors_about(f"prompts[{index}]"):
                 requests.append(self._request(prompt, own_params, template_kwargs))
-            except SpecraceError as error:
-                raise SpecraceError(f"prompts[{index}]: {error}") from None
         return requests
 
     def _request(self, prompt: Prompt, params: object, template_kwargs: Mapping[str, Any] | None) -> Request:

@@ -1,5 +1,8 @@
 """What bad input raises."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class SpecraceError(Exception):
     """Something the caller can mend. The message is one line: the cause, then the remedy."""
@@ -16,3 +19,12 @@ class NonFiniteLogitsError(SpecraceError):
             or "the model gave non-finite logits (NaN or infinity), so its weights are damaged or overflow; "
             "download it again, or try a copy stored in float32"
         )
+
+
+@contextmanager
+def errors_about(subject: str) -> Iterator[None]:
+    """Says which of several inputs was refused."""
+    try:
+        yield
+    except SpecraceError as error:
+        raise SpecraceError(f"{subject}: {error}") from None

@@ -11,7 +11,7 @@ from specrace.analysis.recording import Recording, record
 from specrace.backends.contract import Backend
 from specrace.drafters.drafter import Drafter
 from specrace.engine import Engine
-from specrace.errors import SpecraceError
+from specrace.errors import SpecraceError, errors_about
 from specrace.pairing import Pair
 from specrace.prompts import Prompt
 from specrace.request import Request
@@ -65,10 +65,8 @@ class Analyzer:
         self, index: int, prompt_id: int | str, prompt: Prompt, variables: Mapping[str, Any] | None
     ) -> Request:
         params = replace(self._params, seed=((self._params.seed or 0) + index) % 2**64)
-        try:
+        with errors_about(f"prompt {prompt_id}"):
             request = self._engine._request(prompt, params, variables)
-        except SpecraceError as error:
-            raise SpecraceError(f"prompt {prompt_id}: {error}") from None
         length = len(request.tokens) + request.num_tokens_left
         for name, draft in self._drafts.items():
             if length > draft.max_positions:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from specrace.engine import Engine
-from specrace.errors import SpecraceError
+from specrace.errors import errors_about
 from specrace.pairing import Pair
 from specrace.prompt_files import NamedPrompt
 from specrace.prompts import Prompt
@@ -84,10 +84,8 @@ class Bench:
     def _checked_case(self, named: NamedPrompt, prompt: Prompt) -> _Case:
         engine = self._engines["speculative"]
         predicting = replace(self.params, prediction=named.prediction if engine._takes_predictions else None)
-        try:
+        with errors_about(f"prompt {named.id}"):
             engine._request(prompt, predicting, self._template_kwargs)
-        except SpecraceError as error:
-            raise SpecraceError(f"prompt {named.id}: {error}") from None
         return _Case(named, prompt, {"plain": replace(self.params, prediction=None), "speculative": predicting})
 
     def _time(self, index: int, mode: Mode, repeat: int) -> Run:

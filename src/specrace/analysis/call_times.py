@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from specrace.backends.context import Contexts
+from specrace.analysis.replay import read_all_but_last
 from specrace.backends.contract import Backend, Logits
 from specrace.rules.names import verifier_for
 from specrace.sampling.draw import Sampling
@@ -66,10 +66,7 @@ class _Reader:
     def __init__(self, backend: Backend, text: Sequence[int]) -> None:
         self._backend = backend
         self._text = text[:-1]  # which leaves room for guesses, however long the text
-        self._context = Contexts(backend).open(self._text)
-        while len(self._context.settled) < len(self._text) - 1:
-            backend.score([self._context.read(self._text)])
-            self._context.settle(self._text)
+        self._context = read_all_but_last(backend, self._text)
 
     def call(self, rows: int, vocab_size: int | None = None) -> Logits:
         root = len(self._text) - 1

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from specrace.backends.context import Contexts
+from specrace.backends.context import Context, Contexts
 from specrace.backends.contract import Backend, Logits
 from specrace.rules.rule import Weights, normalized
 from specrace.sampling.draw import Draw, Sampling
@@ -26,6 +26,14 @@ class Step(NamedTuple):
         return normalized(np.pad(weights, (0, vocab_size - len(weights))))
 
 
+def read_all_but_last(backend: Backend, text: Sequence[int], contexts: Contexts | None = None) -> Context:
+    context = (contexts or Contexts(backend)).open(text)
+    while len(context.settled) < len(text) - 1:
+        backend.score([context.read(text[:-1])._replace(wanted=[])])
+        context.settle(text)
+    return context
+
+
 def replay(
     backend: Backend,
     prompt: Sequence[int],
@@ -38,10 +46,7 @@ def replay(
 
     `params` are the request's, with their defaults filled in. `contexts` may hold the prompt from an earlier request.
     """
-    sampling, context = Sampling(params, prompt), (contexts or Contexts(backend)).open(prompt)
-    while len(context.settled) < len(prompt) - 1:
-        backend.score([context.read(prompt[:-1])._replace(wanted=[])])
-        context.settle(prompt)
+    sampling, context = Sampling(params, prompt), read_all_but_last(backend, prompt, contexts)
     done = 0
     while done <= len(output):
         text = [*prompt, *output]

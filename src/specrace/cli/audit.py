@@ -14,7 +14,7 @@ from specrace.cli.option_groups import switch
 from specrace.cli.prompt_set import PromptSet
 from specrace.cli.sampling_options import SamplingOptions
 from specrace.cli.template_options import TemplateOptions
-from specrace.errors import SpecraceError
+from specrace.errors import errors_about
 from specrace.prompt_files import NamedPrompt
 
 if TYPE_CHECKING:
@@ -56,10 +56,8 @@ def audit(
     if not prompt_set.raw:
         template.check_against(engine._pair.target.tokenizer)
     for each, prompt in zip(named, prompts, strict=True):
-        try:
+        with errors_about(f"prompt {each.id}"):
             engine._request(prompt, params, variables)
-        except SpecraceError as error:
-            raise SpecraceError(f"prompt {each.id}: {error}") from None
     with notices.holding_log(), step_progress(tokens) as advance:
         result = auditing.audit(
             engine,
