@@ -1,30 +1,14 @@
-"""From a model's name to something that runs.
+"""A model that is ready to run, whichever back end runs it."""
 
-It takes two steps, so that whatever can be refused is refused before gigabytes are downloaded.
-"""
-
-import logging
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from specrace import _native
-from specrace._native import Format
 from specrace.backends.contract import Backend
-from specrace.backends.native.architecture import read_architecture
-from specrace.backends.native.backend import NativeBackend
-from specrace.backends.native.weights import Formats, Loader, stored_format
-from specrace.checkpoints import Checkpoint
 from specrace.checks import whole_number
-from specrace.errors import SpecraceError
-from specrace.isa import chosen_isa
-from specrace.machine import usable_memory_bytes
 from specrace.text import Tokenizer
 
 Progress = Callable[[str, float], None]  # a model's name, and the share of it that is loaded
-_log = logging.getLogger("specrace")
-_WORKING_BYTES = 200 * 2**20  # for activations and the start of a cache
 
 
 @dataclass(frozen=True)
@@ -36,66 +20,9 @@ class Model:
     eos_token_ids: frozenset[int]
 
 
-class ModelSource:
-    """A model that we can run, of which only the small files have been read."""
-
-    def __init__(self, name: str | os.PathLike[str], weights: str) -> None:
-        self._checkpoint = Checkpoint.open(name)
-        self._weights = weights
-        self.name = self._checkpoint.name
-        self.config = self._checkpoint.config
-        self.architecture = read_architecture(self.config, self.name)
-        self.tokenizer = Tokenizer(self._checkpoint.folder, self.name)
-        self._eos_token_ids = self._read_eos_token_ids()
-        is_float32 = self.config.get("dtype", self.config.get("torch_dtype")) == "float32"
-        self._stored = Format.f32 if is_float32 else Format.bf16  # for its size, until the files themselves can say
-        if self._checkpoint.has_weights:
-            self._stored = stored_format(self._checkpoint.tensors())
-
-    @property
-    def num_weights(self) -> int:
-        return self.architecture.num_layer_weights + self.architecture.num_embedding_weights
-
-    @property
-    def num_bytes(self) -> int:
-        return self._num_bytes_as(self._weights)
-
-    def check_fits(self, beside_bytes: int = 0) -> None:
-        usable = usable_memory_bytes()
-        if usable is None or self.num_bytes + beside_bytes + _WORKING_BYTES <= usable:
-            return
-        room, smallest = max(0, usable - beside_bytes - _WORKING_BYTES), self._num_bytes_as("q4")
-        remedy = "free some memory, or use a smaller model"
-        if self._weights != "q4":
-            flag = "--draft-weights q4" if beside_bytes else "--weights q4"
-            needs = f"needs {smallest / 1e9:.1f} GB"
-            remedy = f"{flag} {needs}" if smallest <= room else f"even {flag} {needs}, so {remedy}"
-        raise SpecraceError(
-            f"{self.name} needs {self.num_bytes / 1e9:.1f} GB of memory and {room / 1e9:.1f} GB is free; {remedy}"
-        )
-
-    def load(self, pool: _native.ThreadPool, progress: Progress | None = None) -> Model:
-        isa = chosen_isa()
-        if self._checkpoint.needs_download:
-            _log.info("Downloading %s", self.name)
-        tensors = self._checkpoint.tensors()
-        self._stored = stored_format(tensors)
-        self.check_fits()
-        loader = Loader(self.name, self.architecture, tensors)
-        try:
-            model = loader.assemble(Formats.choose(self._weights, self._stored))
-            loader.fill(isa, pool.size, lambda share: progress(self.name, share) if progress else None)
-        except MemoryError:
-            raise SpecraceError(f"out of memory while loading {self.name}; try --weights q4") from None
-        backend = NativeBackend(self.architecture, model, isa, pool, self.num_bytes)
-        return Model(self.name, backend, self.tokenizer, self._checkpoint.generation_config, self._eos_token_ids)
-
-    def _num_bytes_as(self, weights: str) -> int:
-        return Formats.choose(weights, self._stored).num_bytes(self.architecture)
-
-    def _read_eos_token_ids(self) -> frozenset[int]:
-        files = self._checkpoint.generation_config, self.config
-        listed = [file.get("eos_token_id") for file in files] + [self.tokenizer.eos_token_id, []]
-        ids = next(each for each in listed if each is not None)
-        name = f"an eos_token_id in the config of {self.name}"
-        return frozenset(whole_number(name, each, 0) for each in (ids if isinstance(ids, list) else [ids]))
+def eos_token_ids(name: str, tokenizer: Tokenizer, *configs: Mapping[str, Any]) -> frozenset[int]:
+    """Those of the first config that names any, or else the tokenizer's."""
+    listed = [config.get("eos_token_id") for config in configs] + [tokenizer.eos_token_id, []]
+    ids = next(each for each in listed if each is not None)
+    where = f"an eos_token_id in the config of {name}"
+    return frozenset(whole_number(where, each, 0) for each in (ids if isinstance(ids, list) else [ids]))

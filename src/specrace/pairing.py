@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from specrace import _native
 from specrace.backends.contract import Backend
+from specrace.backends.native.source import NativeSource
 from specrace.backends.native.weights import WEIGHT_CHOICES
 from specrace.checks import one_of, refusal, whole_number
 from specrace.drafters.drafter import Drafter
 from specrace.drafters.siblings import small_sibling
 from specrace.errors import SpecraceError
 from specrace.machine import usable_cores
-from specrace.models import Model, ModelSource, Progress
+from specrace.models import Model, Progress
 
 _log = logging.getLogger("specrace")
 _KEYWORDS = ("auto", "none", "lookup", "self")
@@ -45,7 +46,7 @@ def load_pairs(
     if not isinstance(model, str | os.PathLike):
         raise refusal("model", model, "a hub id or a folder")
     choices = [_checked_draft(draft) for draft in drafts]
-    source = ModelSource(model, weights)
+    source = NativeSource(model, weights)
     source.check_fits()
     draft_sources = [_draft_source(source, model, draft, weights, draft_weights) for draft in choices]
 
@@ -72,8 +73,8 @@ def _checked_draft(draft: object) -> _DraftChoice:
 
 
 def _draft_source(
-    target: ModelSource, model: str | os.PathLike[str], draft: _DraftChoice, weights: str, draft_weights: str
-) -> ModelSource | None:
+    target: NativeSource, model: str | os.PathLike[str], draft: _DraftChoice, weights: str, draft_weights: str
+) -> NativeSource | None:
     if draft == "self":
         if weights == "q4":
             raise SpecraceError("draft self is a q4 copy of the target, which is q4 already; use draft lookup")
@@ -92,8 +93,10 @@ def _paired(target: Model, draft: _DraftChoice, draft_model: Model | None) -> Pa
     return Pair(target, draft_model.backend, "self" if draft == "self" else draft_model.name, wants_lookup)
 
 
-def _open_draft(target: ModelSource, name: str | os.PathLike[str], weights: str, *, beside: bool = True) -> ModelSource:
-    draft = ModelSource(name, weights)
+def _open_draft(
+    target: NativeSource, name: str | os.PathLike[str], weights: str, *, beside: bool = True
+) -> NativeSource:
+    draft = NativeSource(name, weights)
     if mismatch := target.tokenizer.mismatch(draft.tokenizer):
         raise SpecraceError(
             f"{draft.name} cannot draft for {target.name}: {mismatch}; use a draft with the same tokenizer"
@@ -103,7 +106,7 @@ def _open_draft(target: ModelSource, name: str | os.PathLike[str], weights: str,
 
 
 def _load_sibling(
-    target: ModelSource, weights: str, pool: _native.ThreadPool, progress: Progress | None
+    target: NativeSource, weights: str, pool: _native.ThreadPool, progress: Progress | None
 ) -> Model | None:
     """Nobody asked for this model by name, so whatever is wrong with it costs only speed."""
     family, chats = target.config["model_type"], target.tokenizer.has_chat_template

@@ -109,7 +109,7 @@ LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8}
     ],
 )
 def test_a_model_too_big_for_memory_is_refused_from_its_config(tmp_path, monkeypatch, free_gb, weights, message):
-    monkeypatch.setattr("specrace.models.usable_memory_bytes", lambda: free_gb * 10**9)
+    monkeypatch.setattr("specrace.backends.native.source.usable_memory_bytes", lambda: free_gb * 10**9)
     (with_config(tmp_path, LLAMA_8B) / "model.safetensors").unlink()
     refusal(tmp_path, message, weights=weights)
 

@@ -1,13 +1,14 @@
 """Engines over models that are loaded already."""
 
 from specrace import Engine, _native
-from specrace.models import Model, ModelSource
+from specrace.backends.native.source import NativeSource
+from specrace.models import Model
 from specrace.pairing import Pair
 from specrace.strategy import Strategy
 
 
 def load(name, weights="stored", threads=1):
-    return ModelSource(name, weights).load(_native.ThreadPool(threads))
+    return NativeSource(name, weights).load(_native.ThreadPool(threads))
 
 
 def engine_of(target, draft=None, rule="race", tree="auto", *, lookup=False, acceptance=None):

@@ -8,7 +8,7 @@ from support.tiny import write_model
 
 from specrace import _native
 from specrace.backends.contract import Feed
-from specrace.models import ModelSource
+from specrace.backends.native.source import NativeSource
 
 ISAS = _native.supported_isas()
 # By format: the dtype to store, and the `weights` to ask for.
@@ -40,7 +40,7 @@ def forcing(isa):
 
 def load(model, weights="stored", isa=ISAS[0], threads=1):
     with forcing(isa):
-        return ModelSource(model, weights).load(_native.ThreadPool(threads)).backend
+        return NativeSource(model, weights).load(_native.ThreadPool(threads)).backend
 
 
 def tiny_backend(folder, format="f32", isa=ISAS[0], threads=1, **changes):

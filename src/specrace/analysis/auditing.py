@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from specrace.analysis.extra import require_extra
 from specrace.analysis.fit import Fit, Lens
 from specrace.analysis.replay import Step, replay
 from specrace.checks import real_number, refusal, whole_number
 from specrace.drafters.drafter import Drafter
 from specrace.engine import Engine
 from specrace.errors import SpecraceError
+from specrace.extras import require_extra
 from specrace.pairing import Pair
 from specrace.prompts import Prompt
 from specrace.results import Completion, TracedRound

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from specrace.analysis.extra import require_extra
 from specrace.checks import whole_number
 from specrace.cli import interrupts, notices, output, saving
 from specrace.cli.engine_options import ModelOptions
@@ -16,6 +15,7 @@ from specrace.cli.prompt_set import PromptSet
 from specrace.cli.sampling_options import SamplingOptions
 from specrace.cli.template_options import TemplateOptions
 from specrace.errors import SpecraceError
+from specrace.extras import require_extra
 
 if TYPE_CHECKING:
     from specrace.analysis.findings import Analysis

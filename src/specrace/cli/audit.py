@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from specrace.analysis.extra import require_extra
 from specrace.checks import real_number, whole_number
 from specrace.cli import interrupts, notices, output
 from specrace.cli.engine_options import EngineOptions
@@ -15,6 +14,7 @@ from specrace.cli.prompt_set import PromptSet
 from specrace.cli.sampling_options import SamplingOptions
 from specrace.cli.template_options import TemplateOptions
 from specrace.errors import errors_about
+from specrace.extras import require_extra
 from specrace.prompt_files import NamedPrompt
 
 if TYPE_CHECKING:

@@ -1,0 +1,1 @@
+"""The back end on transformers and PyTorch: any causal language model, on any device."""
