@@ -43,6 +43,10 @@ class HostLogits:
         logits: Row = self._rows[row]
         return logits
 
+    def reindexed(self, sources: NDArray[np.intp]) -> "HostLogits":
+        removed = np.full((len(self._rows), 1), -np.inf, np.float32)
+        return HostLogits(np.hstack([self._rows, removed]).take(sources, axis=1), self._kernels)
+
     def race(self, row: int, draw: Draw) -> int:
         return self.finishers(row, draw, 1)[0][0]
 
