@@ -5,7 +5,8 @@ any number of times, and no draft, batch or retry can shift what a later token g
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +22,7 @@ def _hash(*parts: object) -> int:
 class Noise:
     def __init__(self, key: int) -> None:
         self.key = key
-        self._gumbels: dict[int, NDArray[np.float32]] = {}
+        self._gumbels: dict[int, dict[Hashable, Any]] = {}
 
     @classmethod
     def for_request(cls, seed: int, prompt: Sequence[int], choice: int = 0) -> "Noise":
@@ -46,12 +47,17 @@ class Noise:
 
     def gumbel(self, position: int, num_tokens: int, kernels: _native.Sampler) -> NDArray[np.float32]:
         """Minus the log of each token's exponential, for at least `num_tokens` tokens. Do not write to it."""
-        noise = self._gumbels.get(position)
+        kept = self.kept(position)
+        noise: NDArray[np.float32] | None = kept.get("host")
         if noise is None or len(noise) < num_tokens:
-            noise = self._gumbels[position] = np.empty(num_tokens, np.float32)
+            noise = kept["host"] = np.empty(num_tokens, np.float32)
             kernels.gumbel(self.key, position, noise)
         return noise
 
+    def kept(self, position: int) -> dict[Hashable, Any]:
+        """The position's Gumbel rows, by the device that holds them. Draft and target both look here first."""
+        return self._gumbels.setdefault(position, {})
+
     def forget_before(self, position: float) -> None:
         """Free the rows that were kept for reuse. They can always be made again."""
-        self._gumbels = {at: noise for at, noise in self._gumbels.items() if at >= position}
+        self._gumbels = {at: rows for at, rows in self._gumbels.items() if at >= position}

@@ -1,0 +1,256 @@
+"""Sampling from logits that stay on a torch device, with the results of `HostLogits` up to rounding.
+
+The host must wait for the device whenever it reads from it, so each method gathers its few numbers in one tensor and
+reads that once. Nothing branches on a tensor's value: a row that is not finite shows in the numbers that come back.
+"""
+
+import functools
+import math
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from specrace.backends.contract import Logits
+from specrace.backends.transformers import device_noise
+from specrace.errors import NonFiniteLogitsError
+from specrace.sampling.draw import Draw, Sampling
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_POSITIONS_AT_ONCE = 8  # uncompiled, noise takes some 160 launches however many positions it is for
+
+
+class DeviceSampler:
+    """What one model's logits share: the passes over a vocabulary, compiled if asked, and their constants.
+
+    The passes are compiled without CUDA graphs. Each fuses into a kernel or two anyway, and a replay would overwrite
+    earlier results that are still in use, such as the noise.
+    """
+
+    def __init__(self, device: torch.device, *, compile: bool) -> None:
+        self.device = device
+        self.gumbel = _compiled(device_noise.gumbel) if compile else device_noise.gumbel
+        self.truncated = _compiled(_truncated) if compile else _truncated
+        self.scaled = _compiled(_scaled) if compile else _scaled
+        self.standings = _compiled(_standings) if compile else _standings
+        # Settings go in as tensors, so that a new value is not a new program.
+        self.constants = functools.lru_cache(256)(lambda *values: self.upload(np.array(values, np.float32)))
+        self._sources: tuple[NDArray[np.intp], Tensor] | None = None
+
+    @torch.inference_mode()
+    def logits(self, rows: Tensor) -> Logits:
+        """`rows` is [row, token]. It is copied, so it may be the output of a CUDA graph."""
+        return DeviceLogits(rows.to(self.device, torch.float32, copy=True, memory_format=torch.contiguous_format), self)
+
+    def upload(self, values: NDArray[Any]) -> Tensor:
+        # CUDA stages the bytes before it returns, so there is no need to wait for the work that is queued.
+        return torch.from_numpy(values).to(self.device, non_blocking=self.device.type == "cuda")
+
+    def upload_sources(self, sources: NDArray[np.intp]) -> Tensor:
+        """A draft model is reindexed by the same table at every call, so the last one stays on the device."""
+        if self._sources is None or self._sources[0] is not sources:
+            self._sources = sources, self.upload(sources)
+        return self._sources[1]
+
+    def noise(self, draw: Draw, num_tokens: int) -> Tensor:
+        """It is kept with the request's `Noise`, which both models see and which drops positions as they pass."""
+        noise, position = draw.noise, draw.position
+        row: Tensor | None = noise.kept(position).get(self.device)
+        if row is None or len(row) < num_tokens:
+            # A stream other than the request's own serves a single node.
+            positions = range(position, position + (_POSITIONS_AT_ONCE if noise is draw.sampling.noise else 1))
+            words = self.upload(np.array([*device_noise.key_words(noise.key), *positions], np.int64))
+            rows = self.gumbel(words[:3], words[3:], num_tokens)
+            for at, each in zip(positions, rows, strict=True):
+                noise.kept(at)[self.device] = each
+            row = rows[0]
+        return row[:num_tokens]
+
+
+class _Leaders(NamedTuple):
+    """The best few of a row of scores, on the host."""
+
+    tokens: list[int]
+    scores: list[float]
+    best: float
+    total: float  # of exp(sharpness * (score - best)) over the whole row
+
+    def check(self) -> "_Leaders":
+        _require_finite(self.best)
+        return self
+
+    def chances(self, sharpness: float) -> list[float]:
+        return [math.exp(sharpness * (score - self.best)) / self.total for score in self.scores]
+
+
+class DeviceLogits:
+    """The `Logits` of the back-end contract, over a float32 tensor of shape [row, token]."""
+
+    def __init__(self, rows: Tensor, sampler: DeviceSampler) -> None:
+        self._rows = rows
+        self._sampler = sampler
+        self._num_tokens = rows.shape[1]
+        self._on_host: dict[int, NDArray[np.float32]] = {}
+        self._likeliest: dict[int, list[_Leaders]] = {}  # of every row, by count
+
+    def row(self, row: int) -> NDArray[np.float32]:
+        if row not in self._on_host:
+            self._on_host[row] = _download(self._rows[row])
+        return self._on_host[row]
+
+    @torch.inference_mode()
+    def reindexed(self, sources: NDArray[np.intp]) -> "DeviceLogits":
+        padded = torch.nn.functional.pad(self._rows, (0, 1), value=-math.inf)  # which is where -1 points
+        return DeviceLogits(padded[:, self._sampler.upload_sources(sources)], self._sampler)
+
+    @torch.inference_mode()
+    def race(self, row: int, draw: Draw) -> int:
+        best, winner = self._scores(row, draw).max(0)  # unlike topk, max promises the first of a tie
+        best_score, token = _download(torch.stack([best, winner.float()]))
+        _require_finite(best_score)
+        return int(token)
+
+    @torch.inference_mode()
+    def finishers(self, row: int, draw: Draw, count: int, sharpness: float = 0.0) -> tuple[list[int], list[float]]:
+        scores = self._scores(row, draw)
+        ranks, summary = self._sampler.standings(scores, self._sampler.constants(sharpness))
+        leaders = _unpacked(_download(_packed(scores, ranks, summary, count))).check()
+        return leaders.tokens, leaders.chances(sharpness) if sharpness > 0 else []
+
+    @torch.inference_mode()
+    def probabilities(self, row: int, draw: Draw) -> NDArray[np.float32]:
+        if draw.sampling.greedy:
+            result = np.zeros(self._num_tokens, np.float32)
+            result[self.race(row, draw)] = 1
+            return result
+        result = _download(self._processed(row, draw).softmax(0))
+        _require_finite(result.sum())
+        return result
+
+    @torch.inference_mode()
+    def logprobs(self, row: int, token: int, num_top: int) -> list[tuple[int, float]]:
+        logits = self._rows[row]
+        ranks, summary = self._sampler.standings(logits, self._sampler.constants(1.0))
+        numbers = _download(torch.cat([logits[token, None], _packed(logits, ranks, summary, num_top)]))
+        top = _unpacked(numbers[1:]).check()
+        log_total = top.best + math.log(top.total)
+        pairs = zip([token, *top.tokens], [float(numbers[0]), *top.scores], strict=True)
+        return [(each, logit - log_total) for each, logit in pairs]
+
+    def likeliest(self, row: int, count: int) -> tuple[list[int], list[float]]:
+        if count not in self._likeliest:
+            self._likeliest[count] = self._leaders_of_all_rows(count)
+        leaders = self._likeliest[count][row].check()
+        return leaders.tokens, leaders.chances(1.0)
+
+    @torch.inference_mode()
+    def _leaders_of_all_rows(self, count: int) -> list[_Leaders]:
+        # Not compiled: it runs once a round, on a number of rows that keeps changing.
+        ranks, summaries = _standings(self._rows, self._sampler.constants(1.0))
+        return [_unpacked(numbers) for numbers in _download(_packed(self._rows, ranks, summaries, count))]
+
+    def _scores(self, row: int, draw: Draw) -> Tensor:
+        logits = self._processed(row, draw)
+        return logits if draw.sampling.greedy else logits + self._sampler.noise(draw, self._num_tokens)
+
+    def _processed(self, row: int, draw: Draw) -> Tensor:
+        sampling, sampler, logits = draw.sampling, self._sampler, self._rows[row]
+        if sampling.penalizes or len(sampling.biases):
+            logits = self._adjusted(logits, draw)
+        if sampling.greedy:
+            return logits
+        settings = sampler.constants(*_settings(sampling, self._num_tokens))
+        if sampling.top_k or sampling.top_p < 1:
+            logits = sampler.truncated(logits, settings)
+        return sampler.scaled(logits, settings)
+
+    def _adjusted(self, logits: Tensor, draw: Draw) -> Tensor:
+        tokens, amounts = _adjustments(draw, self._num_tokens)
+        where, (bias, divisor, deduction) = self._sampler.upload(tokens), self._sampler.upload(amounts)
+        values = logits[where] + bias
+        return logits.index_copy(0, where, torch.where(values > 0, values / divisor, values * divisor) - deduction)
+
+
+def _adjustments(draw: Draw, num_tokens: int) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
+    """The tokens whose logits change, and three rows: their biases, repetition penalties and other penalties."""
+    sampling = draw.sampling
+    written, counts = np.unique(np.array([*draw.output, *draw.path], np.intp), return_counts=True)
+    seen = np.concatenate([sampling.prompt_tokens, written])
+    tokens = np.union1d(sampling.biased_tokens, seen)
+    bias, divisor, deduction = amounts = np.zeros((3, len(tokens)), np.float32)
+    bias[tokens.searchsorted(sampling.biased_tokens)] = sampling.biases
+    divisor[:] = 1
+    divisor[tokens.searchsorted(seen)] = sampling.repetition_penalty
+    deduction[tokens.searchsorted(written)] = sampling.presence_penalty + sampling.frequency_penalty * counts
+    known = tokens < num_tokens  # a draft model may be narrower than its target
+    return tokens[known], amounts[:, known]
+
+
+def _settings(sampling: Sampling, num_tokens: int) -> tuple[float, float, float, float]:
+    """The scale, top-k, top-p and log of min-p. One that is off has a value that removes nothing."""
+    top_k = min(sampling.top_k or num_tokens, num_tokens)
+    top_p = max(sampling.top_p, 1e-30) if sampling.top_p < 1 else math.inf
+    return sampling.scale, top_k, top_p, math.log(sampling.min_p) if sampling.min_p else -math.inf
+
+
+def _truncated(logits: Tensor, settings: Tensor) -> Tensor:
+    """Top-k and then top-p. One sort serves both, and lets k be a tensor."""
+    scale, top_k, top_p, _ = settings.unbind()
+    descending, tokens = logits.sort(descending=True, stable=True)
+    in_top_k = torch.arange(len(logits), device=logits.device) < top_k
+    # In fixed point, because a GPU's running sum of floats loses the tail and varies from run to run.
+    weights = (torch.exp((descending - descending[0]) * scale) * 2.0**40).long() * in_top_k
+    running = weights.cumsum(0)
+    kept = in_top_k & (running - weights < top_p * running[-1])
+    # Adding -inf, where writing it would do, leaves a NaN there to be noticed.
+    return logits + torch.empty_like(logits).scatter(0, tokens, torch.where(kept, 0.0, -math.inf))
+
+
+def _scaled(logits: Tensor, settings: Tensor) -> Tensor:
+    """Temperature and min-p. Unless the largest logit is finite, the result holds a NaN."""
+    scale, _, _, log_min_p = settings.unbind()
+    scaled = (logits - logits.amax()) * scale
+    return scaled.masked_fill(scaled < log_min_p, -math.inf)
+
+
+def _standings(scores: Tensor, sharpness: Tensor) -> tuple[Tensor, Tensor]:
+    """For each token, an integer that ranks it by score and then by lowest id. For each row, its best and its total.
+
+    topk breaks ties as it likes, and bfloat16 logits tie all the time. These integers never do.
+    """
+    magnitude = scores.view(torch.int32) & 0x7FFFFFFF  # the bits of floats of one sign sort as the floats do
+    ordered = torch.where(scores < 0, -magnitude, magnitude)
+    ranks = ordered.long() * 2**32 - torch.arange(scores.shape[-1], device=scores.device)
+    best = scores.amax(-1, keepdim=True)
+    return ranks, torch.cat([best, torch.exp((scores - best) * sharpness).sum(-1, keepdim=True)], -1)
+
+
+def _packed(scores: Tensor, ranks: Tensor, summary: Tensor, count: int) -> Tensor:
+    """All that `_Leaders` needs, in one tensor. A float32 holds any token id exactly, up to 16 million."""
+    tokens = ranks.topk(min(count, scores.shape[-1])).indices
+    return torch.cat([summary, tokens.float(), scores.gather(-1, tokens)], -1)
+
+
+def _unpacked(numbers: NDArray[np.float32]) -> _Leaders:
+    tokens, scores = numbers[2:].reshape(2, -1)
+    finishes = scores > -np.inf
+    return _Leaders(tokens[finishes].astype(int).tolist(), scores[finishes].tolist(), *numbers[:2].tolist())
+
+
+def _download(values: Tensor) -> NDArray[np.float32]:
+    return values.cpu().numpy()
+
+
+def _require_finite(value: float) -> None:
+    if not math.isfinite(value):
+        raise NonFiniteLogitsError
+
+
+def _compiled(function: _Function) -> _Function:
+    # Dynamo allows each code object only a few programs. With copies, models do not use up each other's allowance.
+    own = types.FunctionType(function.__code__.replace(), function.__globals__)
+    return cast(_Function, torch.compile(own, fullgraph=True, dynamic=False))
