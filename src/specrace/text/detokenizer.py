@@ -8,18 +8,10 @@ and raises when a stray byte changes text that it has already given out. Samplin
 """
 
 import codecs
-import re
 from typing import Protocol
 
-from specrace.text.vocabulary import Vocabulary
-
-STAND_IN = "a"  # a token to decode others after, so that they are not at the start of a text
-BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-
-# Byte-level vocabularies spell a printable byte as its Latin-1 character, and the others from U+0100 on.
-_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and chr(byte) != " "]
-_UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
-BYTE_OF_CHAR = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + n): byte for n, byte in enumerate(_UNPRINTABLE)}
+from specrace.text.vocabulary import STAND_IN as STAND_IN
+from specrace.text.vocabulary import Vocabulary, byte_level_bytes
 
 Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
@@ -47,11 +39,7 @@ class ByteLevelDetokenizer:
         self._utf8 = Utf8Decoder(errors="replace")
 
     def push(self, token: str) -> str:
-        try:
-            data = bytes(BYTE_OF_CHAR[char] for char in token)
-        except KeyError:  # an added token, spelt as plain text
-            data = token.encode()
-        return self._utf8.decode(data)
+        return self._utf8.decode(byte_level_bytes(token))
 
     def unsettled_tail(self, num_chars: int) -> str:
         return ""
@@ -71,11 +59,11 @@ class PieceDetokenizer:
         self._vocabulary = vocabulary
         self._context: list[str] = []
         if previous_token is not None:
-            self._context = [previous_token if self._byte(previous_token) is None else STAND_IN]
+            self._context = [previous_token if vocabulary.fallback_byte(previous_token) is None else STAND_IN]
         self._run = _ByteRun()
 
     def push(self, token: str) -> str:
-        byte = self._byte(token)
+        byte = self._vocabulary.fallback_byte(token)
         if byte is not None:
             self._run.append(token, byte)
             return ""
@@ -95,10 +83,6 @@ class PieceDetokenizer:
     def _decode(self, tokens: list[str]) -> str:
         shown = self._vocabulary.decode(self._context)
         return self._vocabulary.decode(self._context + tokens)[len(shown) :]
-
-    def _byte(self, token: str) -> int | None:
-        match = BYTE_TOKEN.fullmatch(token) if self._vocabulary.has_byte_fallback else None
-        return int(match[1], 16) if match else None
 
 
 class _ByteRun:

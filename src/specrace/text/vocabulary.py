@@ -1,7 +1,7 @@
 """What each token id stands for, and whether two models agree on it.
 
-A draft model hands the target bare ids. If the two read them differently the text is still right, since drafts
-can't change it, but nearly every guess is wasted. So such a pair is refused at the start.
+A draft model hands the target bare ids. If the two read them differently, nearly every guess would be wasted, so the
+draft's tokens are translated into the target's by the bytes that they stand for.
 """
 
 import re
@@ -10,6 +10,14 @@ from collections.abc import Sequence
 import tokenizers
 
 from specrace.text.families import decodes_with
+
+STAND_IN = "a"  # a token to decode others after, so that they are not at the start of a text
+BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+# Byte-level vocabularies spell a printable byte as its Latin-1 character, and the others from U+0100 on.
+_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and chr(byte) != " "]
+_UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
+BYTE_OF_CHAR = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + n): byte for n, byte in enumerate(_UNPRINTABLE)}
 
 # Releases of one family renumber their spare slots by the hundred, and rename a few control tokens.
 SPARE_SLOT = re.compile(r"reserved|unused|placeholder|(control|special|extra)_\d", re.IGNORECASE)
@@ -35,12 +43,28 @@ class Vocabulary:
         """The same, but None for a special token too."""
         return None if token_id in self._special_ids else self.token(token_id)
 
+    def token_bytes(self, token_id: int) -> bytes | None:
+        """What the token stands for in mid-text, which may be part of a character. None if special or unknown."""
+        token = self.visible_token(token_id)
+        if token is None:
+            return None
+        if self.is_byte_level:
+            return byte_level_bytes(token)
+        if (byte := self.fallback_byte(token)) is not None:
+            return bytes([byte])
+        return self.decode([STAND_IN, token]).removeprefix(STAND_IN).encode()
+
+    def fallback_byte(self, token: str) -> int | None:
+        """The byte of a token like <0xE2>, with which SentencePiece spells characters that have no piece."""
+        match = BYTE_TOKEN.fullmatch(token) if self.has_byte_fallback else None
+        return int(match[1], 16) if match else None
+
     def decode(self, tokens: Sequence[str]) -> str:
         text: str = " ".join(tokens) if self._decoder is None else self._decoder.decode(tokens)
         return text
 
     def mismatch(self, draft: "Vocabulary") -> str | None:
-        """Why `draft` can't draft for this vocabulary, or None if it can."""
+        """Why the ids of `draft` need translating into this vocabulary, or None if they don't."""
         ours, theirs = self._tokens_by_id(), draft._tokens_by_id()
         if ours == theirs:
             return None
@@ -59,6 +83,13 @@ class Vocabulary:
 
     def _tokens_by_id(self) -> dict[int, str]:
         return {token_id: token for token, token_id in self._backend.get_vocab().items()}
+
+
+def byte_level_bytes(token: str) -> bytes:
+    try:
+        return bytes([BYTE_OF_CHAR[char] for char in token])
+    except KeyError:  # an added token, spelt as plain text
+        return token.encode()
 
 
 def _quote(token: str | None) -> str:
