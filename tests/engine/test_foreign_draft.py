@@ -13,7 +13,7 @@ from support.engines import engine_of, load, visible
 from support.enumeration import exact_law
 from support.native import feed, score, score_together, some_tokens
 from support.tables import TableBackend
-from support.tiny import LETTERS, write_model, write_tokenizer
+from support.tiny import LETTERS, TEMPLATE, write_model, write_tokenizer
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from specrace import SamplingParams, SpecraceError
@@ -151,16 +151,16 @@ def test_more_rows_than_a_native_call_takes(wordy, good):
     assert np.ptp(bush[:, :31], axis=1).all()
 
 
-def saved(folder, backend, eos):
+def saved(folder, backend, **config):
     folder.mkdir()
     backend.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": eos}))
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return Tokenizer(folder, folder.name)
 
 
 @pytest.fixture
 def families(tmp_path):
-    """The tokens and the tokenizer of a SentencePiece model with BOS, and of a byte-level one without."""
+    """The tokens and the tokenizer of a SentencePiece chat model with BOS, and of a byte-level base model without."""
     pieces = ["<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "é", "▁ba"]
     one = tokenizers.Tokenizer(models.BPE({t: i for i, t in enumerate(pieces)}, [("▁", "a")], byte_fallback=True))
     one.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
@@ -175,8 +175,8 @@ def families(tmp_path):
     other.pre_tokenizer, other.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     other.add_special_tokens(spans[:2])
     return {
-        "pieces": (pieces, saved(tmp_path / "pieces", one, "</s>")),
-        "bytes": (spans, saved(tmp_path / "bytes", other, "<end>")),
+        "pieces": (pieces, saved(tmp_path / "pieces", one, eos_token="</s>", chat_template=TEMPLATE)),
+        "bytes": (spans, saved(tmp_path / "bytes", other, eos_token="<end>")),
     }
 
 
@@ -194,7 +194,7 @@ def families(tmp_path):
             "pieces",
             "bytes",
             "<s> ▁a ▁ba é <0x0A> <0x61> </s>",
-            "<end> Ġa Ġ ba Ã © Ċ a <end>",
+            "<end> Ġa Ġ ba Ã © Ċ a < / s >",
             {"▁a": "Ġa", "a": "a", "<0x0A>": "Ċ", "</s>": "<end>", "<0x61>": None, "é": None},
         ),
         ("pieces", "pieces", "<s> a <0x61>", "<s> a <0x61>", {"a": "a", "<0x61>": "<0x61>", "<s>": "<s>"}),

@@ -97,11 +97,14 @@ class _Translation:
         return spelling if bos is None or spelling == [bos] else [bos, *spelling]
 
     def _spell(self, token: int) -> list[int]:
-        if self.sources[token] >= 0:
+        vocabulary, draft = self._target.tokenizer.vocabulary, self._draft
+        name = vocabulary.token(token) or ""
+        # In a prompt, EOS ends a turn. To a base model its own EOS ends a document, and it would ignore the question.
+        ends_turn = token == self._target.eos and name not in draft.specials and not draft.tokenizer.has_chat_template
+        if self.sources[token] >= 0 and not ends_turn:
             return [int(self.sources[token])]
-        vocabulary = self._target.tokenizer.vocabulary
-        # A control token that the draft lacks is spelt by its name, which at least marks the spot.
-        return self._draft.spell(vocabulary.token_bytes(token) or (vocabulary.token(token) or "").encode())
+        # A control token is spelt by its name, which at least marks the spot.
+        return draft.spell(vocabulary.token_bytes(token) or name.encode())
 
 
 class _Slot(NamedTuple):
