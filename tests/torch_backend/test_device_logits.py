@@ -18,8 +18,8 @@ torch = pytest.importorskip("torch")
 from torch._dynamo.testing import CompileCounter  # noqa: E402
 from torch.overrides import TorchFunctionMode  # noqa: E402
 
-from specrace.backends.transformers import device_noise  # noqa: E402
 from specrace.backends.transformers.device_logits import DeviceSampler  # noqa: E402
+from specrace.backends.transformers.device_noise import DeviceNoise, gumbel_from_bits  # noqa: E402
 
 KERNELS = sampler_kernels(chosen_isa())
 WIDTH = 1003
@@ -51,6 +51,11 @@ def device(request):
 @pytest.fixture
 def sampler(device):
     return DeviceSampler(device, compile=False)
+
+
+@pytest.fixture
+def noise(sampler):
+    return DeviceNoise(sampler.upload, compiled=lambda function: function)
 
 
 def draw_of(seed=0, **settings):
@@ -87,25 +92,23 @@ def assert_same_samples(found, expected, row, draw):
     ("key", "counter", "expected"),
     [(0, 0, [0x6B200159, 0x99BA4EFE]), (2**64 - 1, 2**32 - 1, [0x1CB996FC, 0xBB002BE7])],
 )
-def test_threefry_gives_its_published_vectors(device, key, counter, expected):
-    keys, word = torch.tensor(device_noise.key_words(key), device=device), torch.tensor(counter, device=device)
-    assert [int(each) for each in device_noise.threefry(keys, word, word)] == expected
+def test_threefry_gives_its_published_vectors(device, noise, key, counter, expected):
+    word = torch.tensor(counter, device=device)
+    assert [int(each) for each in noise.threefry(key, word, word)] == expected
 
 
 @pytest.mark.parametrize("key", [0, 2**64 - 1, 0x9E3779B97F4A7C15])
-def test_the_noise_is_the_hosts(device, key):
+def test_the_noise_is_the_hosts(noise, key):
     positions, expected = [0, 77, 2**32 - 1], np.empty((3, 50_000), np.float32)
     for position, row in zip(positions, expected, strict=True):
         KERNELS.gumbel(key, position, row)
-    keys = torch.tensor(device_noise.key_words(key), device=device)
-    found = device_noise.gumbel(keys, torch.tensor(positions, device=device), 50_000)
-    np.testing.assert_allclose(found.cpu().numpy(), expected, rtol=3e-7, atol=4e-7)
+    np.testing.assert_allclose(noise.gumbel(key, positions, 50_000).cpu().numpy(), expected, rtol=3e-7, atol=4e-7)
 
 
 def test_the_most_extreme_bits_give_distinct_finite_noise(device):
     x, y = torch.tensor([[0, 0, 1, 2**31], [0, 2, 0, 0]], device=device)
     exponentials = [2.0**-64, 3 * 2.0**-64, 2.0**-32, 64 * math.log(2)]
-    assert device_noise.gumbel_from_bits(x, y).tolist() == pytest.approx(-np.log(exponentials), rel=1e-6)
+    assert gumbel_from_bits(x, y).tolist() == pytest.approx(-np.log(exponentials), rel=1e-6)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -201,8 +204,8 @@ def test_each_call_reads_a_few_numbers_once(sampler, settings):
 
 
 def test_noise_is_made_once_for_both_models_and_dropped_when_passed(device, monkeypatch):
-    made, gumbel = [], device_noise.gumbel
-    monkeypatch.setattr(device_noise, "gumbel", lambda *args: made.append(args[2]) or gumbel(*args))
+    made, gumbel = [], DeviceNoise.gumbel
+    monkeypatch.setattr(DeviceNoise, "gumbel", lambda *args: made.append(args[-1]) or gumbel(*args))
     draft, target = (DeviceSampler(device, compile=False).logits(some_rows(device)) for _ in range(2))
     draw = draw_of()
     for logits in (draft, target):
@@ -233,7 +236,8 @@ def test_new_settings_keys_and_shapes_never_recompile(device, compiler):
             assert_same_samples(found, expected, seed, each)
         assert found.logprobs(0, 0, seed)[-1][0] == expected.logprobs(0, 0, seed)[-1][0]
         assert_same_ranking(found.likeliest(0, 1 + seed), expected.likeliest(0, 1 + seed))
-    assert compiler.frame_count == 5  # truncation, scaling, ranking, and noise for one position and for several
+    # Truncation, scaling and ranking; then the two parts of the noise, for one position and for several.
+    assert compiler.frame_count == 3 + 2 * 2
 
 
 def test_many_models_do_not_reach_the_recompile_limit(device, compiler):

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from specrace.backends.contract import Logits
-from specrace.backends.transformers import device_noise
+from specrace.backends.transformers.device_noise import DeviceNoise
 from specrace.errors import NonFiniteLogitsError
 from specrace.sampling.draw import Draw, Sampling
 
@@ -33,10 +33,11 @@ class DeviceSampler:
 
     def __init__(self, device: torch.device, *, compile: bool) -> None:
         self.device = device
-        self.gumbel = _compiled(device_noise.gumbel) if compile else device_noise.gumbel
-        self.truncated = _compiled(_truncated) if compile else _truncated
-        self.scaled = _compiled(_scaled) if compile else _scaled
-        self.standings = _compiled(_standings) if compile else _standings
+        compiled = _compiled if compile else _uncompiled
+        self.truncated = compiled(_truncated)
+        self.scaled = compiled(_scaled)
+        self.standings = compiled(_standings)
+        self._noise = DeviceNoise(self.upload, compiled)
         # Settings go in as tensors, so that a new value is not a new program.
         self.constants = functools.lru_cache(256)(lambda *values: self.upload(np.array(values, np.float32)))
         self._sources: tuple[NDArray[np.intp], Tensor] | None = None
@@ -63,8 +64,7 @@ class DeviceSampler:
         if row is None or len(row) < num_tokens:
             # A stream other than the request's own serves a single node.
             positions = range(position, position + (_POSITIONS_AT_ONCE if noise is draw.sampling.noise else 1))
-            words = self.upload(np.array([*device_noise.key_words(noise.key), *positions], np.int64))
-            rows = self.gumbel(words[:3], words[3:], num_tokens)
+            rows = self._noise.gumbel(noise.key, positions, num_tokens)
             for at, each in zip(positions, rows, strict=True):
                 noise.kept(at)[self.device] = each
             row = rows[0]
@@ -254,3 +254,7 @@ def _compiled(function: _Function) -> _Function:
     # Dynamo allows each code object only a few programs. With copies, models do not use up each other's allowance.
     own = types.FunctionType(function.__code__.replace(), function.__globals__)
     return cast(_Function, torch.compile(own, fullgraph=True, dynamic=False))
+
+
+def _uncompiled(function: _Function) -> _Function:
+    return function

@@ -4,31 +4,53 @@ It follows csrc/kernels/vocabulary.h. The random bits are the same; the floats d
 logarithm. Only int64 and float32 are used, since MPS has no float64 and torch has little arithmetic for uint32.
 """
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 _WORD = 2**32 - 1
-_ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 
 
-def key_words(key: int) -> list[int]:
-    """Threefry's key schedule: the two halves of a 64-bit key, and their parity word."""
-    low, high = key & _WORD, key >> 32
-    return [low, high, low ^ high ^ 0x1BD11BDA]
+class DeviceNoise:
+    """`compiled` is applied to the parts that are worth fusing.
+
+    As a single graph, Threefry's 20 rounds take a minute to compile. So four rounds are compiled, and run five times.
+    """
+
+    def __init__(self, upload: Callable[[NDArray[np.int64]], Tensor], compiled: Callable[[Any], Any]) -> None:
+        self._upload = upload
+        self._four_rounds: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] = compiled(_four_rounds)
+        self._gumbel_from_bits: Callable[[Tensor, Tensor], Tensor] = compiled(gumbel_from_bits)
+
+    def gumbel(self, key: int, positions: Sequence[int], num_tokens: int) -> Tensor:
+        """The noise as [position, token]."""
+        y = self._upload(np.array(positions, np.int64))[:, None].expand(-1, num_tokens)
+        x = torch.arange(num_tokens, device=y.device).expand_as(y)
+        return self._gumbel_from_bits(*self.threefry(key, x, y))
+
+    def threefry(self, key: int, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """Threefry-2x32 with 20 rounds (Salmon et al. 2011). Each word lies in an int64, where nothing overflows."""
+        low, high = key & _WORD, key >> 32
+        keys = [low, high, low ^ high ^ 0x1BD11BDA]
+        schedule = [[*_ROTATIONS[(n - 1) % 2], keys[n % 3], keys[(n + 1) % 3] + n] for n in range(1, 6)]
+        x, y = (x + low) & _WORD, (y + high) & _WORD
+        for constants in self._upload(np.array(schedule, np.int64)):
+            x, y = self._four_rounds(x, y, constants)
+        return x, y
 
 
-def threefry(keys: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """Threefry-2x32 with 20 rounds (Salmon et al. 2011). Each 32-bit word lies in an int64, where nothing overflows."""
-    x, y = x + keys[0], (y + keys[1]) & _WORD
-    for step in range(20):
-        rotation = _ROTATIONS[step % 8]
+def _four_rounds(x: Tensor, y: Tensor, constants: Tensor) -> tuple[Tensor, Tensor]:
+    *rotations, x_key, y_key = constants.unbind()
+    for rotation in rotations:
         x = x + y  # x is never rotated, so its carries can wait until the end
-        y = ((y << rotation | y >> (32 - rotation)) ^ x) & _WORD
-        if step % 4 == 3:
-            injection = step // 4 + 1
-            x = x + keys[injection % 3]
-            y = (y + (keys[(injection + 1) % 3] + injection)) & _WORD
-    return x & _WORD, y
+        shifted = y << rotation
+        y = ((shifted | shifted >> 32) ^ x) & _WORD
+    return (x + x_key) & _WORD, (y + y_key) & _WORD
 
 
 def gumbel_from_bits(x: Tensor, y: Tensor) -> Tensor:
@@ -40,9 +62,3 @@ def gumbel_from_bits(x: Tensor, y: Tensor) -> Tensor:
     fraction = ((y >> 1).float() + 0.5) * 2**-31
     distance = ((x & 0x7FFFFFFF).float() + fraction) * 2**-32
     return -torch.log(-torch.where(x >= 2**31, torch.log(distance), torch.log1p(-distance)))
-
-
-def gumbel(keys: Tensor, positions: Tensor, num_tokens: int) -> Tensor:
-    """The noise as [position, token]. `keys` holds the `key_words`."""
-    tokens = torch.arange(num_tokens, device=keys.device)
-    return gumbel_from_bits(*threefry(keys, tokens[None, :], positions[:, None]))
