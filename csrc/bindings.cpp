@@ -22,6 +22,8 @@ using Ints = std::vector<int>;
 using InRow = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using OutRow = nb::ndarray<float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Stored = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+template <class T>
+using Part = nb::ndarray<const T, nb::c_contig, nb::device::cpu>;
 
 template <class Array>
 auto span(const Array& array) {
@@ -29,12 +31,20 @@ auto span(const Array& array) {
 }
 
 void fill(Matrix& matrix, const std::string& isa, int first_output, Format format, const Stored& rows) {
-  const bool is_float = format != Format::q8 && format != Format::q4;
-  require(is_float && rows.itemsize() == (format == Format::f32 ? 4 : 2), "rows are not of the stated format");
+  require(!is_integer(format) && rows.itemsize() == (format == Format::f32 ? 4 : 2),
+          "rows are not of the stated format");
   require(std::max(rows.shape(0), rows.shape(1)) < 1 << 24, "too many rows or columns");
   const StoredRows stored{format, static_cast<const std::byte*>(rows.data()), int(rows.shape(0)), int(rows.shape(1))};
   const nb::gil_scoped_release release;
   matrix.fill(kernels_named(isa), first_output, stored);
+}
+
+void fill_quantized(Matrix& matrix, int first_output, const Part<uint8_t>& levels, const Part<uint16_t>& factors,
+                    const Part<int8_t>& multipliers) {
+  require(levels.ndim() == 2 && levels.shape(0) < 1 << 24, "levels must be rows of a matrix");
+  const QuantizedRows rows{span(levels), span(factors), span(multipliers), int(levels.shape(0))};
+  const nb::gil_scoped_release release;
+  matrix.fill(first_output, rows);
 }
 
 void score(Decoder& decoder, std::vector<std::tuple<Cache*, Ints, Ints, Ints>> tuples, const OutRow& logits) {
@@ -52,11 +62,24 @@ void bind_model(nb::module_& m) {
       .value("f16", Format::f16)
       .value("bf16", Format::bf16)
       .value("q8", Format::q8)
-      .value("q4", Format::q4);
-  m.def("block_bytes", [](Format format) { return kBlockBytes[int(format)]; });
+      .value("q4", Format::q4)
+      .value("q4_1", Format::q4_1)
+      .value("q5_0", Format::q5_0)
+      .value("q5_1", Format::q5_1)
+      .value("q2_k", Format::q2_k)
+      .value("q3_k", Format::q3_k)
+      .value("q4_k", Format::q4_k)
+      .value("q5_k", Format::q5_k)
+      .value("q6_k", Format::q6_k);
+  m.def("block_bytes", block_bytes);
+  m.def("take_same_inputs", take_same_inputs);
   nb::class_<ThreadPool>(m, "ThreadPool").def(nb::init<int>()).def_prop_ro("size", &ThreadPool::size);
   nb::class_<Arena>(m, "Arena").def(nb::init<>());
-  nb::class_<Matrix>(m, "Matrix").def(nb::init<Arena&, Format, int, int, Floats>()).def("fill", fill);
+  nb::class_<Matrix>(m, "Matrix")
+      .def(nb::init<Arena&, Format, int, int, Floats>())
+      .def("fill", fill)
+      .def("fill_quantized", fill_quantized, "first_output"_a, "levels"_a.noconvert(), "factors"_a.noconvert(),
+           "multipliers"_a.noconvert());
   nb::class_<Layer>(m, "Layer")
       .def(nb::init<Floats, Matrix, Matrix, Matrix, Floats, Floats, Matrix, Floats, Matrix, Matrix, Matrix, int>(),
            "attention_norm"_a, "query"_a, "key"_a, "value"_a, "query_norm"_a, "key_norm"_a, "output"_a,

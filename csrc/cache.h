@@ -17,7 +17,7 @@ struct CacheLayout {
   int num_heads;   // key-value heads of all layers together
   int num_blocks;  // per head
 
-  size_t head_bytes() const { return 2 * num_blocks * kBlockBytes[int(format)]; }
+  size_t head_bytes() const { return 2 * num_blocks * block_bytes(format); }
   size_t page_bytes() const { return num_heads * head_bytes(); }
   bool operator==(const CacheLayout&) const = default;
 };

@@ -36,9 +36,10 @@ Decoder::Decoder(Model model, const Kernels& kernels, std::shared_ptr<ThreadPool
     for (const auto* gains : {&layer.query_norm, &layer.key_norm}) {
       require(gains->empty() || int(gains->size()) == head_dim_, "head norm size");
     }
-    require(layer.key.format == layer.query.format && layer.value.format == layer.query.format &&
-                layer.up.format == layer.gate.format,
-            "matrices that share inputs must share a format");
+    require(take_same_inputs(layer.key.format, layer.query.format) &&
+                take_same_inputs(layer.value.format, layer.query.format) &&
+                take_same_inputs(layer.up.format, layer.gate.format),
+            "matrices that share inputs must take them in the same form");
     require(layer.window > 0, "a window must hold the token itself");
   }
   // An extra cache line keeps rows from competing for the same cache sets when widths are powers of two.

@@ -9,20 +9,9 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "codings.h"
+
 namespace specrace {
-
-// Matrices are cut into panels of 32 outputs, and panels into blocks of 32 inputs. Edges are padded with zeros.
-constexpr int kBlock = 32;
-
-// Within a block, the weights of one output lie in one 32-bit lane (16 bits for f16), so no sum crosses lanes.
-enum class Format {
-  f32,   // [32 inputs][32 outputs]
-  f16,   // [32 inputs][32 outputs]
-  bf16,  // [16 pairs of inputs][32 outputs][2]
-  q8,    // [8 quads of inputs][32 outputs][4] bytes of weight + 128, then 32 fp16 scales
-  q4,    // [4 pairs of quads][32 outputs][4] bytes, two nibbles of weight + 8 each, then 32 fp16 scales
-};
-constexpr size_t kBlockBytes[] = {4096, 2048, 2048, 1024 + 64, 512 + 64};  // by Format
 
 struct Panel {
   Format format;

@@ -1,6 +1,7 @@
 // A weight matrix, packed into panels.
 #pragma once
 
+#include <span>
 #include <stdexcept>
 #include <vector>
 
@@ -16,6 +17,14 @@ inline void require(bool condition, const char* rule) {
 constexpr int blocks_for(int size) { return (size + kBlock - 1) / kBlock; }
 constexpr int padded(int size) { return blocks_for(size) * kBlock; }
 
+// Rows that are quantised already, in the parts that Coding names.
+struct QuantizedRows {
+  std::span<const uint8_t> levels;      // [row][input]
+  std::span<const uint16_t> factors;    // [row][group][term], the bits of fp16
+  std::span<const int8_t> multipliers;  // [row][group][term][run]
+  int num_rows;
+};
+
 // Copies share the weights, which is how embeddings are tied.
 class Matrix {
  public:
@@ -23,10 +32,11 @@ class Matrix {
 
   // Fills the outputs from `first_output` on. Several threads may fill different panels at once.
   void fill(const Kernels& kernels, int first_output, const StoredRows& rows);
+  void fill(int first_output, const QuantizedRows& rows);
 
   Panel panel(int index) const { return {format, memory_.get() + index * panel_bytes(), blocks_for(num_inputs)}; }
   int num_panels() const { return blocks_for(num_outputs); }
-  size_t panel_bytes() const { return blocks_for(num_inputs) * kBlockBytes[int(format)]; }
+  size_t panel_bytes() const { return blocks_for(num_inputs) * block_bytes(format); }
 
   // sums[row][32] = one panel's bias + its weights times the inputs
   void multiply(const Kernels& kernels, int panel_index, const Inputs& inputs, float* sums) const;
@@ -35,6 +45,8 @@ class Matrix {
   int num_outputs, num_inputs;
 
  private:
+  void require_whole_panels(int first_output, int num_rows) const;
+
   Memory memory_;
   std::vector<float> bias_;  // padded, or empty
 };

@@ -45,7 +45,7 @@ float softmax_by_position(const Scores& scores, int query, const Sight& sight) {
 
 template <class F>
 struct Head {
-  static constexpr size_t kBytes = kBlockBytes[int(F::kFormat)];
+  static constexpr size_t kBytes = block_bytes(F::kFormat);
   const CachedHead& cache;
 
   INLINE std::byte* keys(int page) const { return cache.pages[page] + cache.offset; }

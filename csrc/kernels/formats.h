@@ -3,9 +3,9 @@
 // Order of summation, for every output:
 //   f32, f16   one fused multiply-add per input, in input order
 //   bf16       the same, but the odd input of each pair goes first, as in vdpbf16ps
-//   q8, q4     each block's exact integer sum, times (weight scale * input scale), in block order
+//   integers   run by run: the exact integer sum times (step * input scale), then the minimum times the inputs' sum
 //
-// `add_block<R, V>` works on R rows and V vectors of outputs, starting at output `column`.
+// `add_block<R, V>` and `add_group<R, V>` work on R rows and V vectors of outputs, starting at output `column`.
 
 // Asks memory for weights well before they are used, at the pace at which the tiles work.
 struct Prefetcher {
@@ -116,71 +116,130 @@ struct Bf16Format {
   }
 };
 
+// All integer formats take their inputs in this form, so matrices that share inputs may differ in format.
+struct IntegerInput {
+  int8_t values[kBlock];
+  float scale;
+  float sums[3];  // of the values: all, the first half, the second half
+};
+
+INLINE void encode_as_integers(const float* values, IntegerInput& input) {
+  // Magnitudes compare as integers, with NaN on top, so a NaN reaches the scale and is not lost.
+  int32_t top = 0;
+  for (int k = 0; k < kBlock; ++k) top = larger(top, load<int32_t>(values + k) & 0x7fffffff);
+  const float largest = bits_as<float>(top);
+  const float inverse = largest > 1e-30f ? 127 / largest : 0;
+  int8_t rounded[kBlock];
+  for (int k = 0; k < kBlock; ++k) rounded[k] = int8_t(bits_as<uint32_t>(values[k] * inverse + kRounder));
+  int32_t first = 0, second = 0;
+  for (int k = 0; k < kBlock / 2; ++k) {
+    first += rounded[k];
+    second += rounded[k + kBlock / 2];
+  }
+  __builtin_memcpy(input.values, rounded, kBlock);
+  input.scale = largest * (1.f / 127);
+  input.sums[0] = float(first + second);
+  input.sums[1] = float(first);
+  input.sums[2] = float(second);
+}
+
+// Four values of kBits bits in each lane, one to a byte.
+template <int kBits>
+INLINE U32 quad_in_plane(const std::byte* plane, unsigned quad, int column) {
+  constexpr unsigned kQuadsPerWord = 8 / kBits, kMask = 0x01010101u * ((1 << kBits) - 1);
+  return load<U32>(plane + quad / kQuadsPerWord * kWordBytes + 4 * column) >> quad % kQuadsPerWord * kBits & kMask;
+}
+
+// Runs count from the start of their group.
 template <Format F>
 struct IntegerFormat {
   static constexpr Format kFormat = F;
-  static constexpr bool kNibbles = F == Format::q4;
-  static constexpr size_t kScalesAt = kBlockBytes[int(F)] - 2 * kBlock;
-  struct Input {
-    int8_t values[kBlock];
-    float scale;
-    int32_t correction;  // cancels the offset that makes the weights unsigned
-  };
+  static constexpr Coding kCoding = coding_of(F);
+  static constexpr int kLowBits = kCoding.low_bits, kHighBits = kCoding.high_bits, kBits = kLowBits + kHighBits;
+  static constexpr unsigned kRunsPerBlock = kCoding.runs_per_block;
+  static constexpr unsigned kRunsPerGroup = kRunsPerBlock * kCoding.blocks_per_group;
+  static constexpr bool kHasMinimum = kCoding.num_terms == 2;
+  enum Term { kStep, kMinimum };
+  using Input = IntegerInput;
 
-  static INLINE void encode(const float* values, Input& input) {
-    // Magnitudes compare as integers, with NaN on top, so a NaN reaches the scale and is not lost.
-    int32_t top = 0;
-    for (int k = 0; k < kBlock; ++k) top = larger(top, load<int32_t>(values + k) & 0x7fffffff);
-    const float largest = bits_as<float>(top);
-    const float inverse = largest > 1e-30f ? 127 / largest : 0;
-    int8_t rounded[kBlock];
-    int32_t sum = 0;
-    for (int k = 0; k < kBlock; ++k) {
-      rounded[k] = int8_t(bits_as<uint32_t>(values[k] * inverse + kRounder));
-      sum += rounded[k];
+  static INLINE void encode(const float* values, Input& input) { encode_as_integers(values, input); }
+
+  static INLINE U32 levels(const std::byte* planes, unsigned quad, int column) {
+    U32 result = quad_in_plane<kLowBits>(planes, quad, column);
+    if constexpr (kHighBits > 0) {
+      result |= quad_in_plane<kHighBits>(planes + kLowBits * kWordBytes, quad, column) << kLowBits;
     }
-    __builtin_memcpy(input.values, rounded, kBlock);
-    input.scale = largest * (1.f / 127);
-    input.correction = -sum * (kNibbles ? 8 : kByteOffset);
+    return result;
+  }
+
+  // Exact, as 11 bits times 8 fit a float.
+  static INLINE F32 term(Term which, const std::byte* group, unsigned run, int column) {
+    const F32 factor = load_half(group + 2 * (which * kBlock + column));
+    if (num_multipliers(kCoding) == 0) return factor;
+    const unsigned index = which * kRunsPerGroup + run;
+    const U32 quad = quad_in_plane<8>(group + multipliers_at(kCoding), index / 4, column);
+    return factor * to_float((I32)(quad << (24 - 8 * (index % 4))) >> 24);
+  }
+
+  // The weights that input k of a group has for a vector of outputs, as real numbers.
+  static INLINE F32 weights(const std::byte* group, unsigned k, int column) {
+    const unsigned run = k * kRunsPerBlock / kBlock;
+    const U32 quad = levels(group + levels_at(kCoding, k / kBlock), k % kBlock / 4, column);
+    const F32 steps = to_float((I32)(quad >> 8 * (k % 4) & 255) - kCoding.zero) * term(kStep, group, run, column);
+    return kHasMinimum ? steps + term(kMinimum, group, run, column) : steps;
+  }
+
+  static INLINE I32 dot(I32 sum, U32 w, U32 x) {
+    return kBits <= 4 ? dot_nibbles(sum, w, x) : kBits < 8 ? dot_small(sum, w, x) : dot_bytes(sum, w, x);
   }
 
   template <int R, int V>
-  static INLINE void add_quad(I32 (&sums)[R][V], const std::byte* quads, int shift, const Input* x, int k) {
+  static INLINE void add_quad(I32 (&sums)[R][V], const std::byte* planes, unsigned quad, int column, const Input* x) {
     U32 weights[V];
-    UNROLL for (int v = 0; v < V; ++v) {
-      weights[v] = load<U32>(quads + v * sizeof(U32));
-      if (kNibbles) weights[v] = weights[v] >> shift & 0x0f0f0f0f;
-    }
+    UNROLL for (int v = 0; v < V; ++v) weights[v] = levels(planes, quad, column + v * kLanes);
     UNROLL for (int r = 0; r < R; ++r) {
-      const U32 input = splat_bits(load<uint32_t>(x[r].values + k));
-      UNROLL for (int v = 0; v < V; ++v) {
-        sums[r][v] = kNibbles ? dot_nibbles(sums[r][v], weights[v], input) : dot_bytes(sums[r][v], weights[v], input);
-      }
+      const U32 input = splat_bits(load<uint32_t>(x[r].values + size_t(4) * quad));
+      UNROLL for (int v = 0; v < V; ++v) sums[r][v] = dot(sums[r][v], weights[v], input);
     }
   }
 
   // The integer sums take the registers, so `sums` ([row][32]) stays in memory.
   template <int R, int V>
-  static INLINE void add_block(float* sums, const std::byte* block, int column, const Input* x, Prefetcher& ahead) {
+  static INLINE void add_run(float* sums, const std::byte* group, unsigned run, int column, const Input* x,
+                             Prefetcher& ahead) {
+    constexpr unsigned kQuadsPerWord = 8 / kLowBits, kWordsPerRun = kLowBits / kRunsPerBlock;
+    const unsigned part = run % kRunsPerBlock;
+    const std::byte* planes = group + levels_at(kCoding, run / kRunsPerBlock);
     I32 exact[R][V] = {};
-    const std::byte* quads = block + 4 * column;
-    NO_UNROLL for (int k = 0; k < kBlock; k += kNibbles ? 8 : 4, quads += 4 * kBlock) {
+    NO_UNROLL for (unsigned word = part * kWordsPerRun; word < (part + 1) * kWordsPerRun; ++word) {
       ahead.lines(2);
-      add_quad(exact, quads, 0, x, k);
-      if (kNibbles) add_quad(exact, quads, 4, x, k + 4);
+      UNROLL for (unsigned i = 0; i < kQuadsPerWord; ++i) add_quad(exact, planes, word * kQuadsPerWord + i, column, x);
     }
-    ahead.lines(1);
-    F32 scales[V];
-    UNROLL for (int v = 0; v < V; ++v) scales[v] = load_half(block + kScalesAt + 2 * (column + v * kLanes));
-    UNROLL for (int r = 0; r < R; ++r) {
-      const Input& input = x[r];
-      const int32_t correction = kNibbles || kByteOffset ? input.correction : 0;
-      const float scale = input.scale;
-      UNROLL for (int v = 0; v < V; ++v) {
-        const I32 total = (kNibbles ? nibble_total(exact[r][v]) : exact[r][v]) + correction;
-        float* sum = sums + r * kBlock + column + v * kLanes;
-        store(sum, fma(to_float(total), scales[v] * scale, load<F32>(sum)));
+    ahead.lines(2 * kHighBits / kRunsPerBlock);
+
+    // The products took the levels as unsigned. Every number that undoes this is below 2^24, so floats are exact.
+    constexpr float kZero = kBits == 8 ? kByteOffset : kCoding.zero;
+    UNROLL for (int v = 0; v < V; ++v) {
+      const int at = column + v * kLanes;
+      const F32 step = term(kStep, group, run, at), minimum = kHasMinimum ? term(kMinimum, group, run, at) : F32{};
+      UNROLL for (int r = 0; r < R; ++r) {
+        const float scale = x[r].scale, input_sum = x[r].sums[kRunsPerBlock - 1 + part];
+        F32 total = to_float(kBits <= 4 ? nibble_total(exact[r][v]) : exact[r][v]);
+        if (kZero != 0) total = fma(splat(-kZero), splat(input_sum), total);
+        F32 sum = fma(total, step * scale, load<F32>(sums + r * kBlock + at));
+        if (kHasMinimum) sum = fma(minimum * scale, splat(input_sum), sum);
+        store(sums + r * kBlock + at, sum);
       }
+    }
+  }
+
+  // The inputs of successive blocks lie `stride` apart.
+  template <int R, int V>
+  static INLINE void add_group(float* sums, const std::byte* group, int column, const Input* x, int stride,
+                               Prefetcher& ahead) {
+    ahead.lines(levels_at(kCoding, 0) / 64);
+    NO_UNROLL for (unsigned run = 0; run < kRunsPerGroup; ++run) {
+      add_run<R, V>(sums, group, run, column, x + run / kRunsPerBlock * stride, ahead);
     }
   }
 };
@@ -194,5 +253,13 @@ INLINE void with_format(Format format, Action action) {
     case Format::bf16: return action(Bf16Format{});
     case Format::q8: return action(IntegerFormat<Format::q8>{});
     case Format::q4: return action(IntegerFormat<Format::q4>{});
+    case Format::q4_1: return action(IntegerFormat<Format::q4_1>{});
+    case Format::q5_0: return action(IntegerFormat<Format::q5_0>{});
+    case Format::q5_1: return action(IntegerFormat<Format::q5_1>{});
+    case Format::q2_k: return action(IntegerFormat<Format::q2_k>{});
+    case Format::q3_k: return action(IntegerFormat<Format::q3_k>{});
+    case Format::q4_k: return action(IntegerFormat<Format::q4_k>{});
+    case Format::q5_k: return action(IntegerFormat<Format::q5_k>{});
+    case Format::q6_k: return action(IntegerFormat<Format::q6_k>{});
   }
 }

@@ -27,14 +27,14 @@ constexpr int tile_vectors(int num_rows) {
 template <class F, int R>
 __attribute__((noinline)) void add_tile(const Stretch<F>& stretch, int row, Prefetcher& prefetcher) {
   constexpr int V = tile_vectors(R);
-  constexpr size_t kBytes = kBlockBytes[int(F::kFormat)];
+  constexpr size_t kBytes = block_bytes(F::kFormat);
   const auto [weights, num_blocks, inputs, num_rows, all_sums] = stretch;
   float* sums = all_sums + row * kBlock;
   Prefetcher ahead = prefetcher;
   NO_UNROLL for (int column = 0; column < kBlock; column += V * kLanes) {
-    if constexpr (F::kFormat == Format::q8 || F::kFormat == Format::q4) {
-      for (int b = 0; b < num_blocks; ++b) {
-        F::template add_block<R, V>(sums, weights + b * kBytes, column, inputs + b * num_rows + row, ahead);
+    if constexpr (is_integer(F::kFormat)) {
+      for (int b = 0; b < num_blocks; b += blocks_per_group(F::kFormat)) {
+        F::template add_group<R, V>(sums, weights + b * kBytes, column, inputs + b * num_rows + row, num_rows, ahead);
       }
     } else {
       F32 tile[R][V];
@@ -87,10 +87,12 @@ struct Tiling {
 
 void multiply(const Panel& panel, const Inputs& inputs, float* sums) {
   with_format(panel.format, [&]<class F>(F) {
-    constexpr size_t kBytes = kBlockBytes[int(F::kFormat)];
+    constexpr size_t kBytes = block_bytes(F::kFormat);
+    constexpr int kGroup = blocks_per_group(F::kFormat), kStretchBlocks = kStretchBytes / kBytes / kGroup * kGroup;
+    static_assert(kStretchBlocks > 0);
     const Tiling tiling(inputs.num_rows);
     const bool one_pass = tiling.prefetch_stride == 64;
-    const int step = one_pass ? panel.num_blocks : kStretchBytes / kBytes;
+    const int step = one_pass ? panel.num_blocks : kStretchBlocks;
     const size_t lead = one_pass ? kPrefetchBytes : kPrefetchBytes + kStretchBytes;
     for (int b = 0; b < panel.num_blocks; b += step) {
       const std::byte* weights = panel.data + b * kBytes;

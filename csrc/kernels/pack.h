@@ -22,16 +22,12 @@ void pack_as_stored(const StoredRows& rows, int block, std::byte* result) {
   transpose<uint32_t>(rows, block, 2, result);
 }
 
-// The weights that one input has for a vector of outputs. For q8 and q4 too, as real numbers.
+// The weights that one input has for a vector of outputs, in a block of f32, f16 or bf16.
 INLINE F32 weights_at(Format format, const std::byte* block, int k, int column) {
   if (format == Format::f32) return load<F32>(block + 4 * (k * kBlock + column));
   if (format == Format::f16) return load_half(block + 2 * (k * kBlock + column));
-  const int per_lane = format == Format::bf16 ? 2 : format == Format::q8 ? 4 : 8;
-  const U32 lanes = load<U32>(block + 4 * (k / per_lane * kBlock + column));
-  if (format == Format::bf16) return (F32)(k % 2 ? lanes & 0xffff0000 : lanes << 16);
-  const U32 bytes = lanes >> 8 * (k % 4);
-  const I32 levels = format == Format::q8 ? (I32)(bytes & 255) - 128 : (I32)(bytes >> (k & 4) & 15) - 8;
-  return to_float(levels) * load_half(block + kBlockBytes[int(format)] - 2 * (kBlock - column));
+  const U32 pairs = load<U32>(block + 4 * (k / 2 * kBlock + column));
+  return (F32)(k % 2 ? pairs & 0xffff0000 : pairs << 16);
 }
 
 INLINE F32 reciprocal_or_zero(F32 x) { return x == 0 ? F32{} : 1 / x; }
@@ -67,7 +63,7 @@ void quantize(const F32 (&weights)[kBlock], Format format, std::byte* block, int
   for (const F32& weight : weights) {
     extreme = ((I32)weight & 0x7fffffff) > ((I32)extreme & 0x7fffffff) ? weight : extreme;  // a NaN wins
   }
-  std::byte* scales = block + kBlockBytes[int(format)] - 2 * (kBlock - column);
+  std::byte* scales = block + 2 * column;
   store_half(scales, nibbles ? best_q4_scale(weights, extreme) : extreme * (1.f / 127));
   const F32 inverse = reciprocal_or_zero(load_half(scales));
 
@@ -79,19 +75,19 @@ void quantize(const F32 (&weights)[kBlock], Format format, std::byte* block, int
       const F32 level = nibbles ? nearest_level(scaled, -8, 7) + 8 : nearest_level(scaled, -127, 127) + 128;
       lanes |= ((U32)(level + kRounder) & (nibbles ? 15 : 255)) << (8 * (k % 4) + (k & 4));
     }
-    store(block + 4 * (first / per_lane * kBlock + column), lanes);
+    store(block + levels_at(coding_of(format), 0) + first / per_lane * kWordBytes + 4 * column, lanes);
   }
 }
 
 // The panel's format is the stored one, f32, q8 or q4.
 void pack(const StoredRows& rows, const Panel& panel) {
   for (int b = 0; b < panel.num_blocks; ++b) {
-    std::byte* block = panel.data + b * kBlockBytes[int(panel.format)];
+    std::byte* block = panel.data + b * block_bytes(panel.format);
     if (panel.format == rows.format) {
       pack_as_stored(rows, b, block);
       continue;
     }
-    std::byte stored[kBlockBytes[int(Format::f32)]];
+    std::byte stored[block_bytes(Format::f32)];
     pack_as_stored(rows, b, stored);
     for (int column = 0; column < kBlock; column += kLanes) {
       F32 weights[kBlock];
@@ -106,11 +102,18 @@ void pack(const StoredRows& rows, const Panel& panel) {
 }
 
 void unpack(const Panel& panel, int output, float* weights) {
-  const int lane = output % kLanes;
+  const int lane = output % kLanes, column = output - lane;
   with_format(panel.format, [&]<class F>(F) {
-    for (int b = 0; b < panel.num_blocks; ++b) {
-      const std::byte* block = panel.data + b * kBlockBytes[int(F::kFormat)];
-      for (int k = 0; k < kBlock; ++k) weights[b * kBlock + k] = weights_at(F::kFormat, block, k, output - lane)[lane];
+    constexpr int kGroup = blocks_per_group(F::kFormat);
+    for (int b = 0; b < panel.num_blocks; b += kGroup) {
+      const std::byte* group = panel.data + b * block_bytes(F::kFormat);
+      NO_UNROLL for (int k = 0; k < kGroup * kBlock; ++k) {
+        if constexpr (is_integer(F::kFormat)) {
+          weights[b * kBlock + k] = F::weights(group, k, column)[lane];
+        } else {
+          weights[b * kBlock + k] = weights_at(F::kFormat, group, k, column)[lane];
+        }
+      }
     }
   });
 }

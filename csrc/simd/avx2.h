@@ -14,6 +14,8 @@ INLINE I32 dot_bytes(I32 sum, U32 w, U32 x) {
   return sum + add_shorts(_mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8((__m256i)x, weights)));
 }
 
+INLINE I32 dot_small(I32 sum, U32 w, U32 x) { return sum + add_shorts(_mm256_maddubs_epi16((__m256i)w, (__m256i)x)); }
+
 // A whole block fits 16-bit sums: 15 * 127 * 2 * 8 < 2^15.
 INLINE I32 dot_nibbles(I32 sum, U32 w, U32 x) {
   return (I32)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)w, (__m256i)x));

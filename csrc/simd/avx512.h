@@ -9,6 +9,7 @@ INLINE void store_half(void* to, F32 values) {
 }
 
 INLINE I32 dot_bytes(I32 sum, U32 w, U32 x) { return (I32)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x); }
+INLINE I32 dot_small(I32 sum, U32 w, U32 x) { return dot_bytes(sum, w, x); }
 INLINE I32 dot_nibbles(I32 sum, U32 w, U32 x) { return dot_bytes(sum, w, x); }
 INLINE I32 nibble_total(I32 sum) { return sum; }
 

@@ -7,6 +7,7 @@ INLINE F32 fma(F32 a, F32 b, F32 c) { return (F32)vfmaq_f32((float32x4_t)c, (flo
 INLINE F32 load_half(const void* from) { return (F32)vcvt_f32_f16(load<float16x4_t>(from)); }
 INLINE void store_half(void* to, F32 values) { store(to, vcvt_f16_f32((float32x4_t)values)); }
 
-INLINE I32 dot_nibbles(I32 sum, U32 w, U32 x) { return (I32)vdotq_s32((int32x4_t)sum, (int8x16_t)w, (int8x16_t)x); }
-INLINE I32 dot_bytes(I32 sum, U32 w, U32 x) { return dot_nibbles(sum, w ^ 0x80808080u, x); }
+INLINE I32 dot_small(I32 sum, U32 w, U32 x) { return (I32)vdotq_s32((int32x4_t)sum, (int8x16_t)w, (int8x16_t)x); }
+INLINE I32 dot_bytes(I32 sum, U32 w, U32 x) { return dot_small(sum, w ^ 0x80808080u, x); }
+INLINE I32 dot_nibbles(I32 sum, U32 w, U32 x) { return dot_small(sum, w, x); }
 INLINE I32 nibble_total(I32 sum) { return sum; }

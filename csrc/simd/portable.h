@@ -30,5 +30,6 @@ INLINE I32 dot_bytes(I32 sum, U32 w, U32 x) {
   UNROLL for (int shift = 0; shift < 32; shift += 8) sum += (I32)(w >> shift & 255) * ((I32)(x << (24 - shift)) >> 24);
   return sum;
 }
+INLINE I32 dot_small(I32 sum, U32 w, U32 x) { return dot_bytes(sum, w, x); }
 INLINE I32 dot_nibbles(I32 sum, U32 w, U32 x) { return dot_bytes(sum, w, x); }
 INLINE I32 nibble_total(I32 sum) { return sum; }

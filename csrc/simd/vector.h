@@ -4,6 +4,7 @@
 //   fma(a, b, c)             a * b + c, rounded once
 //   load_half, store_half    fp16 conversions, to nearest even
 //   dot_bytes(sum, w, x)     adds four (w - 128 + kByteOffset) * x to each lane; w is unsigned, x signed
+//   dot_small(sum, w, x)     adds four w * x for w in 0..127
 //   dot_nibbles(sum, w, x)   adds four w * x for w in 0..15, in a form that nibble_total reads after up to 8 calls
 //   dot_pairs(sum, w, x)     where SPECRACE_BF16_PAIRS is defined: two bf16 fused multiply-adds, the odd one first
 //   kSumRegisters, kTileRows how many sums fit in registers, and the most rows to work on at once

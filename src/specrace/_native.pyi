@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 def supported_isas() -> list[str]: ...
 def block_bytes(format: Format, /) -> int: ...
+def take_same_inputs(a: Format, b: Format, /) -> bool: ...
 
 class NonFiniteLogits(Exception): ...
 
@@ -18,6 +19,14 @@ class Format(enum.Enum):
     bf16 = 2
     q8 = 3
     q4 = 4
+    q4_1 = 5
+    q5_0 = 6
+    q5_1 = 7
+    q2_k = 8
+    q3_k = 9
+    q4_k = 10
+    q5_k = 11
+    q6_k = 12
 
 class ThreadPool:
     def __init__(self, num_threads: int, /) -> None: ...
@@ -31,6 +40,9 @@ class Matrix:
         self, arena: Arena, format: Format, num_outputs: int, num_inputs: int, bias: Sequence[float], /
     ) -> None: ...
     def fill(self, isa: str, first_output: int, stored_format: Format, rows: NDArray[Any], /) -> None: ...
+    def fill_quantized(
+        self, first_output: int, levels: NDArray[np.uint8], factors: NDArray[np.uint16], multipliers: NDArray[np.int8]
+    ) -> None: ...
 
 class Layer:
     def __init__(

@@ -55,6 +55,7 @@ struct Shape {
   bool biases, head_norms;
 };
 constexpr Shape kShapes[] = {{77, 70, 490, 6, 2, 6, true, false}, {33, 41, 50, 7, 1, 40, false, true}};
+constexpr Shape kWholeGroups = {45, 256, 768, 4, 1, 64, true, false};  // as ready-made formats need
 
 // Powers of two that set the size of a model's numbers.
 struct Sizes {
@@ -90,13 +91,41 @@ constexpr Case kCases[] = {
     {"bf16, denormal sums", bf16, bf16, {.final_gains = -60, .head = -62}, 0xc4cded1f7f63c4d1},
     {"bf16, denormal cache", bf16, bf16, {.embedding = -16, .weights = -8}, 0x57001452eef26aae},
     {"q8, vanishing activations", bf16, q8, {.final_gains = -100}, 0x2268edf4b03dff00},
+    {"ready-made q8", q8, q8, {}, 0x47e75d228c8e5d5e},
+    {"ready-made q4", q4, q4, {}, 0x09b6902ff879dbd5},
+    {"ready-made q4_1", q4_1, q4_1, {}, 0x734f2794c2d85dc2},
+    {"ready-made q5_0", q5_0, q5_0, {}, 0xf5f8d471d96d74e4},
+    {"ready-made q5_1", q5_1, q5_1, {}, 0x1edb6ceee088a5f5},
+    {"ready-made q2_k", q2_k, q2_k, {}, 0x718cb3148521626f},
+    {"ready-made q3_k", q3_k, q3_k, {}, 0xe060aa8501645b2c},
+    {"ready-made q4_k", q4_k, q4_k, {}, 0x6ab2cc28625910ee},
+    {"ready-made q5_k", q5_k, q5_k, {}, 0xaffe5c68b8607b18},
+    {"ready-made q6_k", q6_k, q6_k, {}, 0x0fcdbaebf61ecac4},
 };
 constexpr uint64_t kKnownSampler = 0x68ede74b86275bfe;
+
+// Every level and every multiplier occurs. The factors keep the weights below 2^exponent.
+void fill_with_levels(Matrix& matrix, int exponent, Random& random) {
+  const Coding coding = coding_of(matrix.format);
+  const int num_bits = coding.low_bits + coding.high_bits;
+  std::vector<uint8_t> levels(matrix.num_outputs * matrix.num_inputs);
+  const size_t num_groups = levels.size() / kBlock / coding.blocks_per_group;
+  std::vector<uint16_t> factors(num_groups * coding.num_terms);
+  std::vector<int8_t> multipliers(num_groups * num_multipliers(coding));
+  for (uint8_t& level : levels) level = uint8_t(random.below(1 << num_bits));
+  for (uint16_t& factor : factors) factor = uint16_t(random.bits(f16, exponent - num_bits - 7 * !multipliers.empty()));
+  for (int8_t& multiplier : multipliers) multiplier = int8_t(random.below(256) - 128);
+  matrix.fill(0, {levels, factors, multipliers, matrix.num_outputs});
+}
 
 Model build_model(const Kernels& kernels, const Case& test, const Shape& shape, Random& random) {
   Arena arena;
   const auto matrix = [&](int num_outputs, int num_inputs, int exponent, bool biased) {
     Matrix result(arena, test.format, num_outputs, num_inputs, random.floats(biased ? num_outputs : 0, -2));
+    if (is_integer(test.stored)) {
+      fill_with_levels(result, exponent, random);
+      return result;
+    }
     std::vector<std::byte> bytes;
     for (int i = 0; i < num_outputs * num_inputs; ++i) {
       const uint32_t bits = random.bits(test.stored, exponent);
@@ -161,7 +190,7 @@ void run_model(Decoder& decoder, int vocab_size, Random& random, Digest& digest)
 uint64_t digest_models(const Kernels& kernels, const Case& test, const std::shared_ptr<ThreadPool>& pool) {
   Random random;
   Digest digest;
-  for (const Shape& shape : kShapes) {
+  for (const Shape& shape : is_integer(test.stored) ? std::span(&kWholeGroups, 1) : std::span<const Shape>(kShapes)) {
     Decoder decoder(build_model(kernels, test, shape, random), kernels, pool);
     run_model(decoder, shape.vocab_size, random, digest);
   }

@@ -107,13 +107,22 @@ def fill(first_output, stored, rows, format=Format.f32, isa="portable"):
     _native.Matrix(_native.Arena(), format, 40, 8, []).fill(isa, first_output, stored, rows)
 
 
+def fill_quantized(format=Format.q4_k, first_output=0, levels=(8, 256), factors=16, multipliers=128, dtype=np.uint16):
+    parts = np.zeros(levels, np.uint8), np.zeros(factors, dtype), np.zeros(multipliers, np.int8)
+    _native.Matrix(_native.Arena(), format, 8, 256, []).fill_quantized(first_output, *parts)
+
+
+def test_the_quantized_rows_that_the_bad_calls_vary_are_accepted():
+    fill_quantized()
+
+
 SAMPLER = _native.Sampler(ISAS[0])
 BAD_CALLS = {
     "no threads": lambda: _native.ThreadPool(0),
     "empty matrix": lambda: matrix(0, 8),
     "huge matrix": lambda: _native.Matrix(_native.Arena(), Format.f32, 2**30, 2**30, []),
     "short bias": lambda: _native.Matrix(_native.Arena(), Format.f32, 8, 8, [1.0]),
-    "no such format": lambda: _native.block_bytes(5),
+    "no such format": lambda: _native.block_bytes(len(Format)),
     "rows before the start": lambda: fill(-32, Format.f32, floats(32, 8)),
     "rows past the end": lambda: fill(32, Format.f32, floats(32, 8)),
     "rows off a panel's edge": lambda: fill(8, Format.f32, floats(32, 8)),
@@ -123,6 +132,16 @@ BAD_CALLS = {
     "quantised rows": lambda: fill(0, Format.q8, np.zeros((40, 8), np.uint16), Format.q8),
     "narrowing to bf16": lambda: fill(0, Format.f32, floats(40, 8), Format.bf16),
     "unknown kernels to fill": lambda: fill(0, Format.f32, floats(40, 8), isa="sse9"),
+    "part of a group": lambda: _native.Matrix(_native.Arena(), Format.q4_k, 8, 288, []),
+    "quantising to a ready-made format": lambda: fill(0, Format.f32, floats(40, 8), Format.q5_0),
+    "levels for floats": lambda: fill_quantized(Format.f32),
+    "levels of another format": lambda: fill_quantized(Format.q6_k),
+    "levels past the end": lambda: fill_quantized(first_output=32),
+    "levels that are not rows": lambda: fill_quantized(levels=2048),
+    "too few levels": lambda: fill_quantized(levels=(8, 224)),
+    "too few factors": lambda: fill_quantized(factors=15),
+    "too few multipliers": lambda: fill_quantized(multipliers=127),
+    "factors that are not bits": lambda: fill_quantized(dtype=np.float32),
     "no layers": lambda: decoder(layers=[]),
     "a layer that is None": lambda: decoder(layers=[None]),
     "no frequencies": lambda: decoder(frequencies=[]),
