@@ -97,6 +97,7 @@ void bind_model(nb::module_& m) {
       .def("__init__", [](Decoder* self, const Model& model, const std::string& isa,
                           std::shared_ptr<ThreadPool> pool) { new (self) Decoder(model, kernels_named(isa), pool); })
       .def_prop_ro("logits_stride", &Decoder::logits_stride)
+      .def_prop_ro("cache_bytes_per_token", &Decoder::cache_bytes_per_token)
       .def("new_cache", &Decoder::new_cache)
       .def("score", score, "feeds"_a, "logits"_a.noconvert());
 }

@@ -45,6 +45,7 @@ class Decoder {
   Decoder(Model model, const Kernels& kernels, std::shared_ptr<ThreadPool> pool);
 
   Cache new_cache() const { return Cache(cache_layout_, cache_pages_); }
+  size_t cache_bytes_per_token() const { return cache_layout_.page_bytes() / kBlock; }
   int logits_stride() const { return padded(model_.head.num_outputs); }
 
   // Writes a row of logits per wanted token, logits_stride() apart. If it throws, the caches are as they were.

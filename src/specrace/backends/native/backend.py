@@ -1,12 +1,11 @@
 """The back-end contract on top of the compiled decoder: one call into C++ per forward pass."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 import numpy as np
 
 from specrace import _native
-from specrace.backends.contract import Cache, Feed, Logits
+from specrace.backends.contract import Cache, Drafts, Feed, Logits
 from specrace.backends.native.architecture import Architecture
 from specrace.errors import SpecraceError
 from specrace.isa import sampler_kernels
@@ -14,7 +13,9 @@ from specrace.sampling.host import HostLogits
 
 
 class NativeBackend:
-    drafts: Literal["trees", "chains", "none"] = "trees"
+    drafts: Drafts = "trees"
+    rounding = 0.0
+    rounding = 0.0
 
     def __init__(
         self, architecture: Architecture, model: _native.Model, isa: str, pool: _native.ThreadPool, weight_bytes: int
@@ -23,6 +24,7 @@ class NativeBackend:
         self.max_positions = architecture.max_positions
         self.weight_bytes = weight_bytes
         self._decoder = _native.Decoder(model, isa, pool)
+        self.cache_bytes_per_token = self._decoder.cache_bytes_per_token
         self._kernels = sampler_kernels(isa)
         self._logits = np.empty((0, self._decoder.logits_stride), np.float32)
 
