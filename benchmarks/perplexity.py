@@ -1,6 +1,7 @@
 """Perplexity at each weight format, over the first tokens of the longest prompts in a prompts file.
 
 python benchmarks/perplexity.py PROMPTS
+python benchmarks/perplexity.py PROMPTS --model MODEL.gguf --weights stored
 """
 
 import argparse
@@ -8,8 +9,10 @@ import json
 import math
 from pathlib import Path
 
-from specrace import Engine
+from specrace import _native
 from specrace.backends.context import Contexts
+from specrace.backends.native.source import NativeSource
+from specrace.machine import usable_cores
 from specrace.prompt_files import read_prompts
 
 
@@ -25,7 +28,7 @@ def main() -> None:
 
     texts = sorted((each.text for each in read_prompts(args.prompts)), key=len, reverse=True)[: args.texts]
     for weights in args.weights:
-        model, logprobs = Engine(args.model, "none", weights=weights)._pair.target, []
+        model, logprobs = NativeSource(args.model, weights).load(_native.ThreadPool(usable_cores())), []
         encoded = [model.tokenizer.encode(text)[: args.tokens] for text in texts]
         if args.save_ids:
             args.save_ids.write_text(json.dumps(encoded))

@@ -19,7 +19,8 @@ import pytest
 from huggingface_hub import constants, file_download, hf_hub_download
 from safetensors.numpy import save
 
-from specrace.checkpoints import Checkpoint
+from specrace.checkpoints import Checkpoint, tokenizer_folder
+from specrace.checkpoints.gguf.names import find_files
 from specrace.errors import SpecraceError
 
 MODEL = "owner/model"
@@ -275,3 +276,45 @@ def test_the_librarys_logging_is_restored(fails_with):
     level = logging.getLogger("huggingface_hub").level
     fails_with("neither a folder", name="owner/typo")
     assert logging.getLogger("huggingface_hub").level == level < logging.CRITICAL
+
+
+GGUF_PARTS = [f"Q8_0/m-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
+GGUF_FILES = {name: name.encode() for name in ["README.md", "m-Q4_K_M.gguf", "m-Q4_K_S.gguf", *GGUF_PARTS]}
+
+
+def test_only_the_chosen_gguf_files_are_downloaded_and_only_once(hub):
+    hub.publish(GGUF_FILES)
+    single = find_files(f"{MODEL}:q4_k_m")
+    hub.publish(GGUF_FILES)  # a later revision must not hide what came from the first
+    split = find_files(f"{MODEL}:Q8_0")
+    assert [path.read_text() for path in single + split] == hub.downloads == ["m-Q4_K_M.gguf", *GGUF_PARTS]
+    hub.requests.clear()
+    assert find_files(f"{MODEL}:Q4_K_M") == find_files(f"{MODEL}:m-Q4_K_M.gguf") == single
+    assert find_files(f"{MODEL}:Q8_0") == split
+    assert hub.requests == []
+
+
+def test_a_split_gguf_download_that_broke_off_is_finished(hub):
+    hub.publish(GGUF_FILES)
+    hub.cut_off = GGUF_PARTS[1]
+    with pytest.raises(SpecraceError, match="downloading it failed"):
+        find_files(f"{MODEL}:Q8_0")
+    hub.cut_off = None
+    assert [path.read_text() for path in find_files(f"{MODEL}:Q8_0")] == GGUF_PARTS
+
+
+def test_a_gguf_repository_lists_its_quantisations(hub, fails_with):
+    hub.publish(GGUF_FILES)
+    choices = f"name one of Q8_0, Q4_K_M, Q4_K_S, as in {MODEL}:Q4_K_M"
+    fails_with(f"only GGUF weights; {choices}")
+    with pytest.raises(SpecraceError, match=f"no GGUF file for Q6_K; {choices}"):
+        find_files(f"{MODEL}:Q6_K")
+    assert hub.downloads == []
+
+
+def test_a_tokenizer_is_fetched_without_weights_and_only_once(hub):
+    hub.publish({"tokenizer.json": b"{}", "chat_template.jinja": b"1", "pytorch_model.bin": b"weights"})
+    folder = tokenizer_folder(MODEL)
+    assert sorted(path.name for path in folder.iterdir()) == hub.downloads == ["chat_template.jinja", "tokenizer.json"]
+    hub.requests.clear()
+    assert (tokenizer_folder(MODEL), hub.requests) == (folder, [])

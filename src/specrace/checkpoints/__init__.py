@@ -1,6 +1,8 @@
-"""Models in the Hugging Face layout, from a folder or the hub: the settings at once, the weights on demand."""
+"""A model's files, from a folder or the hub: the settings at once, the weights on demand."""
 
 from specrace.checkpoints.checkpoint import Checkpoint
+from specrace.checkpoints.gguf.names import is_gguf
 from specrace.checkpoints.tensors import StoredTensor
+from specrace.checkpoints.tokenizer_files import tokenizer_folder
 
-__all__ = ["Checkpoint", "StoredTensor"]
+__all__ = ["Checkpoint", "StoredTensor", "is_gguf", "tokenizer_folder"]

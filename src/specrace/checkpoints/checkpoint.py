@@ -5,28 +5,27 @@ downloaded. Asking for the tensors fetches the weights. A model that is already 
 """
 
 import os
-import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from specrace.checkpoints import layout
+from specrace.checkpoints.gguf.names import how_to_choose
 from specrace.checkpoints.snapshot import Snapshot
 from specrace.checkpoints.tensors import StoredTensor, list_tensors
 from specrace.errors import SpecraceError
 
-_ID_PART = r"\w([\w.-]{0,94}\w)?"
-_HUB_ID = re.compile(rf"(?!.*(--|\.\.))({_ID_PART}/)?{_ID_PART}", re.ASCII)
-_FILE_SUFFIXES = (".safetensors", ".gguf", ".json", *layout.PICKLE_SUFFIXES)
 _WHAT_TO_GIVE = "give a folder with config.json and safetensors weights, or a hub id such as owner/model"
 
 
 class Checkpoint:
     """A model's settings and weights. Make one with `Checkpoint.open`."""
 
+    config_name = layout.CONFIG
+
     def __init__(self, name: str, folder: Path, files: Collection[str], snapshot: Snapshot | None = None) -> None:
         """`files` names what the model has: on disk, or on the hub if a `snapshot` is there to be completed."""
-        layout.check_format(name, files)
+        _check_format(name, files)
         self.name = name
         self.folder = folder
         self.config: dict[str, Any] = layout.read_json_object(folder / layout.CONFIG)
@@ -45,14 +44,13 @@ class Checkpoint:
         text = os.fspath(name)
         if not text.strip():
             raise SpecraceError(f"the model's name is empty; {_WHAT_TO_GIVE}")
-        # Path.expanduser would raise on an unknown user; this leaves a path that doesn't exist.
-        path = Path(os.path.expanduser(text))  # noqa: PTH111
+        path = layout.expanded(text)
         try:
             if path.is_dir():
                 return cls(text, path.absolute(), layout.list_folder(path))
             if path.exists():
                 raise SpecraceError(f"{text} is a file, not a folder; {_WHAT_TO_GIVE}")
-            if isinstance(name, str) and _HUB_ID.fullmatch(text) and not text.endswith(_FILE_SUFFIXES):
+            if isinstance(name, str) and layout.is_hub_id(text):
                 return cls._open_hub_id(text)
         except OSError as error:
             raise layout.unreadable(error.filename or text, error) from None
@@ -67,7 +65,11 @@ class Checkpoint:
         from specrace.checkpoints import hub
 
         try:
-            snapshot, files = hub.fetch_small_files(repo_id)
+            snapshot, files = hub.list_files(repo_id)
+            _check_format(repo_id, files)
+            if layout.WEIGHTS not in files and layout.INDEX not in files:
+                raise layout.no_weights(repo_id)
+            hub.fetch_settings(snapshot, files)
         except SpecraceError:
             if cached is None or not cached.is_usable():
                 raise
@@ -111,3 +113,18 @@ class Checkpoint:
             raise SpecraceError(f"{self.name} lacks {lacking[0]}, a shard that its index names; get a complete copy")
         if lacking:
             raise layout.no_weights(self.name)
+
+
+def _check_format(name: str, files: Collection[str]) -> None:
+    """Refuse a model whose weights are all in another format, or that has no config."""
+    # training_args.bin holds no weights, and a Mistral-style consolidated.safetensors is no pickle.
+    if not any(file == layout.INDEX or file.endswith(".safetensors") for file in files):
+        if any(file.lower().endswith(".gguf") for file in files):
+            raise SpecraceError(f"{name} has only GGUF weights; {how_to_choose(name, files)}")
+        if any(file.endswith(layout.PICKLE_SUFFIXES) and file != "training_args.bin" for file in files):
+            raise SpecraceError(
+                f"{name} has only pickle weights (.bin, .pt), which can run code and are never loaded; "
+                "convert them to safetensors"
+            )
+    if layout.CONFIG not in files:
+        raise SpecraceError(f"{name} has no {layout.CONFIG}; give a model in the Hugging Face transformers layout")

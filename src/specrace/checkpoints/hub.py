@@ -8,7 +8,7 @@ import errno
 import logging
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download
@@ -20,20 +20,20 @@ from specrace.errors import SpecraceError
 _NO_ROOM_WARNING = "Not enough free disk space"
 
 
-def fetch_small_files(repo_id: str) -> tuple[Snapshot, set[str]]:
-    """Fetch all but the weights of the current revision. Returns it with the names of all its files."""
+def list_files(repo_id: str) -> tuple[Snapshot, set[str]]:
+    """The current revision, and the names of all its files."""
     with _plain_errors(repo_id):
         info = HfApi().model_info(repo_id, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-        if info.sha is None:
-            raise SpecraceError(f"the hub gave no revision for {repo_id}; check the name and HF_ENDPOINT")
-        snapshot = Snapshot(repo_id, info.sha)
-        files = {sibling.rfilename for sibling in info.siblings or ()}
-        layout.check_format(repo_id, files)
-        if layout.WEIGHTS not in files and layout.INDEX not in files:
-            raise layout.no_weights(repo_id)
-        fetch(snapshot, sorted(layout.small_files(files)))
+    if info.sha is None:
+        raise SpecraceError(f"the hub gave no revision for {repo_id}; check the name and HF_ENDPOINT")
+    return Snapshot(repo_id, info.sha), {sibling.rfilename for sibling in info.siblings or ()}
+
+
+def fetch_settings(snapshot: Snapshot, files: Collection[str]) -> None:
+    """Fetch those of a revision's `files` that are not weights, and make it the one that later runs open."""
+    fetch(snapshot, sorted(layout.small_files(files)))
+    with _plain_errors(snapshot.repo_id):
         snapshot.record(files)  # last, so that an interrupted run never looks finished
-    return snapshot, files
 
 
 def fetch(snapshot: Snapshot, files: Iterable[str]) -> None:

@@ -5,6 +5,8 @@ copies of the weights in other formats) is never fetched or opened.
 """
 
 import json
+import os
+import re
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -26,6 +28,18 @@ SMALL_FILES = (
     INDEX,
 )
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+_FILE_SUFFIXES = (".safetensors", ".gguf", ".json", *PICKLE_SUFFIXES)
+_ID_PART = r"\w([\w.-]{0,94}\w)?"
+_HUB_ID = re.compile(rf"(?!.*(--|\.\.))({_ID_PART}/)?{_ID_PART}", re.ASCII)
+
+
+def is_hub_id(name: str) -> bool:
+    return _HUB_ID.fullmatch(name) is not None and not name.endswith(_FILE_SUFFIXES)
+
+
+def expanded(name: str) -> Path:
+    # Path.expanduser would raise on an unknown user; this leaves a path that doesn't exist.
+    return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 def small_files(files: Collection[str]) -> list[str]:
@@ -69,21 +83,6 @@ def read_shard_map(folder: Path, files: Collection[str]) -> dict[str, str]:
 
 def weight_files(shard_map: dict[str, str]) -> list[str]:
     return sorted(set(shard_map.values())) or [WEIGHTS]
-
-
-def check_format(name: str, files: Collection[str]) -> None:
-    """Refuse a model whose weights are all in a format that we don't read, or that has no config."""
-    # training_args.bin holds no weights, and a Mistral-style consolidated.safetensors is no pickle.
-    if not any(file == INDEX or file.endswith(".safetensors") for file in files):
-        if any(file.endswith(PICKLE_SUFFIXES) and file != "training_args.bin" for file in files):
-            raise SpecraceError(
-                f"{name} has only pickle weights (.bin, .pt), which can run code and are never loaded; "
-                "convert them to safetensors"
-            )
-        if any(file.endswith(".gguf") for file in files):
-            raise SpecraceError(f"{name} has only GGUF weights; use the safetensors model that they were made from")
-    if CONFIG not in files:
-        raise SpecraceError(f"{name} has no {CONFIG}; give a model in the Hugging Face transformers layout")
 
 
 def no_weights(name: str) -> SpecraceError:

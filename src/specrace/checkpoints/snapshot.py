@@ -33,6 +33,12 @@ class Snapshot:
         except (OSError, ValueError):
             return None
 
+    @staticmethod
+    def all_fetched(repo_id: str) -> list["Snapshot"]:
+        """Every revision of which some files are here, the newest first."""
+        folders = sorted(_model_folder(repo_id).glob("snapshots/*"), key=lambda folder: -folder.stat().st_mtime)
+        return [Snapshot(repo_id, folder.name) for folder in folders]
+
     @property
     def folder(self) -> Path:
         return _model_folder(self.repo_id) / "snapshots" / self.commit
@@ -50,9 +56,11 @@ class Snapshot:
         """Whether the hub has nothing to add."""
         if not self.is_usable():
             return False
-        return bool(self._listing()) or all(
-            (self.folder / file).is_file() or self._absence_mark(file).exists() for file in _USUAL_FILES
-        )
+        return bool(self._listing()) or self._knows_of(_USUAL_FILES)
+
+    def has_tokenizer(self) -> bool:
+        """Whether the hub has nothing to add to the tokenizer."""
+        return self._knows_of(layout.small_files(self._listing()) or ["tokenizer.json", "tokenizer_config.json"])
 
     def record(self, files: Collection[str]) -> None:
         """Make this the revision that later runs open. The library does so only for downloads by branch name."""
@@ -60,6 +68,9 @@ class Snapshot:
             if file not in files:
                 _write_atomically(self._absence_mark(file), "")
         _write_atomically(_model_folder(self.repo_id) / "refs" / "main", self.commit)
+
+    def _knows_of(self, files: Collection[str]) -> bool:
+        return all((self.folder / file).is_file() or self._absence_mark(file).exists() for file in files)
 
     def _listing(self) -> Collection[str]:
         try:

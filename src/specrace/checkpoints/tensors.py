@@ -18,7 +18,7 @@ from safetensors import SafetensorError, safe_open
 from specrace.checkpoints.layout import unreadable
 from specrace.errors import SpecraceError
 
-_NUMPY_DTYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
+NUMPY_DTYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
 _LENGTH_BYTES = 8
 _LFS_POINTER_START = b"version https://git-lfs"
 
@@ -49,35 +49,37 @@ class StoredTensor:
         return bits.view(np.float32)
 
     def _read(self, first_element: int, shape: tuple[int, ...]) -> NDArray[Any]:
-        if self.dtype not in _NUMPY_DTYPES:
+        if self.dtype not in NUMPY_DTYPES:
             raise SpecraceError(
                 f"{self.name} in {self.path} is stored as {self.dtype}; use a model with BF16, F16 or F32 weights"
             )
-        array = np.empty(shape, _NUMPY_DTYPES[self.dtype])
+        array = np.empty(shape, NUMPY_DTYPES[self.dtype])
+        self._read_into(array, first_element * array.itemsize)
+        return array
+
+    def _read_into(self, array: NDArray[Any], first_byte: int) -> None:
         try:
             with self.path.open("rb") as file:
-                file.seek(self.offset_bytes + first_element * array.itemsize)
+                file.seek(self.offset_bytes + first_byte)
                 num_bytes = file.readinto(array.reshape(-1).data)
         except OSError as error:
             raise unreadable(self.path, error) from None
         if num_bytes != array.nbytes:
-            raise _damaged(self.path, f"it ends inside {self.name}")
-        return array
+            raise damaged(self.path, f"it ends inside {self.name}")
 
 
 def list_tensors(path: Path) -> dict[str, StoredTensor]:
     """Check a safetensors file's header against its size, and say where each tensor lies."""
     try:
         with path.open("rb") as file:
-            if file.read(len(_LFS_POINTER_START)) == _LFS_POINTER_START:
-                raise SpecraceError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull` in its folder")
+            refuse_lfs_pointer(path, file.read(len(_LFS_POINTER_START)))
             # Opening is the check: the tensors must match their shapes and fill the file with no gap or overlap.
             with safe_open(path, framework="numpy"):
                 file.seek(0)
                 header_bytes = int.from_bytes(file.read(_LENGTH_BYTES), "little")
                 header = json.loads(file.read(header_bytes))
     except SafetensorError as error:
-        raise _damaged(path, str(error)) from None
+        raise damaged(path, str(error)) from None
     except OSError as error:
         raise unreadable(path, error) from None
     data_start = _LENGTH_BYTES + header_bytes
@@ -88,7 +90,12 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
     }
 
 
-def _damaged(path: Path, detail: str) -> SpecraceError:
+def refuse_lfs_pointer(path: Path, start: bytes) -> None:
+    if start.startswith(_LFS_POINTER_START):
+        raise SpecraceError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull` in its folder")
+
+
+def damaged(path: Path, detail: str) -> SpecraceError:
     return SpecraceError(
         f"{path} is truncated or corrupt ({detail}); "
         "download it again (for a hub model: `hf download --force-download MODEL`)"

@@ -20,10 +20,10 @@ USE_RAW_TEXT = "pass a string, or --raw"
 
 class ChatTemplate:
     def __init__(
-        self, files: ModelFiles, config: Mapping[str, Any], tokens_by_role: Mapping[str, str], clock: Clock
+        self, model_name: str, sources: Mapping[str, str], tokens_by_role: Mapping[str, str], clock: Clock
     ) -> None:
-        self._model_name = files.model_name
-        self._sources = _sources_in_files(files) or _sources_in_config(files, config)
+        self._model_name = model_name
+        self._sources = sources
         self._tokens_by_role = tokens_by_role
         self._environment = make_environment(clock)
         self._compiled: dict[str, Template] = {}
@@ -75,6 +75,11 @@ class ChatTemplate:
             raise SpecraceError(
                 f"{template} failed ({type(error).__name__}: {error}); check the messages, or {USE_RAW_TEXT}"
             ) from error
+
+
+def read_templates(files: ModelFiles, config: Mapping[str, Any]) -> dict[str, str]:
+    """A folder's templates by name. `config` is tokenizer_config.json."""
+    return _sources_in_files(files) or _sources_in_config(files, config)
 
 
 def _check_kwargs(template_kwargs: object) -> dict[str, Any]:

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from specrace.errors import SpecraceError
-from specrace.text.chat_template import ChatTemplate
+from specrace.text import from_gguf
+from specrace.text.chat_template import ChatTemplate, read_templates
 from specrace.text.detokenizer import STAND_IN
 from specrace.text.files import ModelFiles
 from specrace.text.loading import load_backend
@@ -15,16 +16,21 @@ from specrace.text.vocabulary import Vocabulary
 
 
 class Tokenizer:
-    """Reads the tokenizer in `folder`; error messages call the model `name`.
+    """Reads the tokenizer in `source`, a folder or a GGUF file's metadata; error messages call the model `name`.
 
     Some templates put today's date in the prompt. A fixed `clock` keeps a seed's text the same from day to day.
     """
 
-    def __init__(self, folder: Path, name: str, *, clock: Clock = datetime.now) -> None:
-        files = ModelFiles(Path(folder), name)
-        config = files.settings("tokenizer_config.json")
-        self._backend, tokens_by_role = load_backend(files, config)
-        self._template = ChatTemplate(files, config, tokens_by_role, clock)
+    def __init__(self, source: Path | Mapping[str, Any], name: str, *, clock: Clock = datetime.now) -> None:
+        if isinstance(source, Mapping):
+            self._backend, tokens_by_role = from_gguf.build_backend(source, name)
+            templates = from_gguf.chat_templates(source)
+        else:
+            files = ModelFiles(Path(source), name)
+            config = files.settings("tokenizer_config.json")
+            self._backend, tokens_by_role = load_backend(files, config)
+            templates = read_templates(files, config)
+        self._template = ChatTemplate(name, templates, tokens_by_role, clock)
         self.name = name
         self.vocabulary = Vocabulary(self._backend)
         self.has_chat_template = self._template.exists
@@ -45,6 +51,14 @@ class Tokenizer:
         """The ids of a conversation, up to where the reply starts. `template_kwargs` become template variables."""
         text = self._template.render(messages, {} if template_kwargs is None else template_kwargs)
         return self._encode(text, add_special_tokens=False)  # the template writes BOS itself
+
+    def check_fits(self, vocab_size: int, model_name: str) -> None:
+        """Refuse a model with too few ids. Added tokens don't count, as some models never got rows for theirs."""
+        if (size := self._backend.get_vocab_size(with_added_tokens=False)) > vocab_size:
+            raise SpecraceError(
+                f"the tokenizer of {self.name} has {size} tokens and {model_name} only {vocab_size}; "
+                "use the tokenizer of the model that it was made from"
+            )
 
     def template_uses(self, variable: str) -> bool:
         """Whether the chat template reads this variable. If not, passing it does nothing."""

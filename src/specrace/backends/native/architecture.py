@@ -62,7 +62,7 @@ class Architecture:
         return self.vocab_size * self.width * (1 if self.ties_embeddings else 2)
 
 
-def read_architecture(config: Mapping[str, Any], name: str) -> Architecture:
+def read_architecture(config: Mapping[str, Any], name: str, config_name: str = "config.json") -> Architecture:
     family = config.get("model_type")
     if not isinstance(family, str) or family not in _DEFAULTS:
         raise SpecraceError(
@@ -73,7 +73,7 @@ def read_architecture(config: Mapping[str, Any], name: str) -> Architecture:
     try:
         return _read(family, _DEFAULTS[family] | dict(config))
     except SpecraceError as error:
-        raise SpecraceError(f"{name} is unsupported: in its config.json, {error}") from None
+        raise SpecraceError(f"{name} is unsupported: in its {config_name}, {error}") from None
 
 
 def _read(family: str, config: Mapping[str, Any]) -> Architecture:

@@ -29,9 +29,17 @@ def read_rotary(config: Mapping[str, Any], head_dim: int) -> Rotary:
 
     if number("partial_rotary_factor", 1) != 1:
         raise refusal("partial_rotary_factor", settings["partial_rotary_factor"], "1")
+    if settings.get("rotary_dim") not in (None, head_dim):
+        raise refusal("rotary_dim", settings["rotary_dim"], f"the whole head, {head_dim}")
     log_base = _log(real_number("rope_theta", settings.get("rope_theta", 10000), 1, above=True))
     plain = [float(_EXACT.exp(Decimal(-log_base * pair / head_dim))) for pair in range(0, head_dim, 2)]
     kind = scaling.get("rope_type", scaling.get("type", "default"))
+    if kind == "listed":  # GGUF files give each frequency's factor in place of the rule behind it
+        factors = scaling.get("factors")
+        if not isinstance(factors, list) or len(factors) != len(plain):
+            raise refusal("rope_freqs", factors, f"a list of {len(plain)} numbers")
+        factors = [real_number("a factor in rope_freqs", factor, 1e-12) for factor in factors]
+        return Rotary([each / factor for each, factor in zip(plain, factors, strict=True)], 1.0)
     # Dynamic scaling starts only past the model's context, where we stop.
     if one_of("rope_type", kind, ["default", "dynamic", "linear", "llama3", "yarn"]) in ("default", "dynamic"):
         return Rotary(plain, 1.0)

@@ -5,38 +5,54 @@ It takes two steps, so that whatever can be refused is refused before gigabytes 
 
 import logging
 import os
+from typing import TYPE_CHECKING
 
 from specrace import _native
 from specrace._native import Format
 from specrace.backends.native.architecture import read_architecture
 from specrace.backends.native.backend import NativeBackend
-from specrace.backends.native.weights import Formats, Loader, stored_format
-from specrace.checkpoints import Checkpoint
+from specrace.backends.native.formats import choose_formats, count_bytes, same_formats, stored_formats
+from specrace.backends.native.weights import Loader
+from specrace.checkpoints import Checkpoint, is_gguf
 from specrace.errors import SpecraceError
 from specrace.isa import chosen_isa
 from specrace.machine import usable_memory_bytes
 from specrace.models import Model, Progress, eos_token_ids
-from specrace.text import Tokenizer
+from specrace.text import Tokenizer, open_tokenizer
+
+if TYPE_CHECKING:
+    from specrace.checkpoints.gguf.checkpoint import GgufCheckpoint
 
 _log = logging.getLogger("specrace")
 _WORKING_BYTES = 200 * 2**20  # for activations and the start of a cache
 
 
 class NativeSource:
-    """A model that we can run, of which only the small files have been read."""
+    """A model that we can run, of which only the settings have been read.
 
-    def __init__(self, name: str | os.PathLike[str], weights: str) -> None:
-        self._checkpoint = Checkpoint.open(name)
+    `tokenizer` names a folder or hub id whose tokenizer and chat template replace the model's own.
+    """
+
+    def __init__(
+        self, name: str | os.PathLike[str], weights: str, tokenizer: str | os.PathLike[str] | None = None
+    ) -> None:
+        replacement = None if tokenizer is None else open_tokenizer(tokenizer)  # first: a GGUF file downloads at once
+        checkpoint = self._checkpoint = _open_checkpoint(name)
         self._weights = weights
-        self.name = self._checkpoint.name
-        self.config = self._checkpoint.config
-        self.architecture = read_architecture(self.config, self.name)
-        self.tokenizer = Tokenizer(self._checkpoint.folder, self.name)
-        self._eos_token_ids = eos_token_ids(self.name, self.tokenizer, self._checkpoint.generation_config, self.config)
-        is_float32 = self.config.get("dtype", self.config.get("torch_dtype")) == "float32"
-        self._stored = Format.f32 if is_float32 else Format.bf16  # for its size, until the files themselves can say
-        if self._checkpoint.has_weights:
-            self._stored = stored_format(self._checkpoint.tensors())
+        self.name = checkpoint.name
+        self.config = checkpoint.config
+        self.architecture = read_architecture(self.config, self.name, checkpoint.config_name)
+        own = checkpoint.folder if isinstance(checkpoint, Checkpoint) else checkpoint.metadata
+        self.tokenizer = replacement or Tokenizer(own, self.name)
+        self._eos_token_ids = eos_token_ids(self.name, self.tokenizer, checkpoint.generation_config, self.config)
+        if replacement is not None:
+            replacement.check_fits(self.architecture.vocab_size, self.name)
+            self._eos_token_ids |= eos_token_ids(self.name, replacement)  # its template ends turns with that token
+        if checkpoint.has_weights:
+            self._stored = stored_formats(self.architecture, checkpoint.tensors())
+        else:  # for its size, until the files themselves can say
+            is_float32 = self.config.get("dtype", self.config.get("torch_dtype")) == "float32"
+            self._stored = same_formats(self.architecture, Format.f32 if is_float32 else Format.bf16)
 
     @property
     def num_weights(self) -> int:
@@ -52,7 +68,7 @@ class NativeSource:
             return
         room, smallest = max(0, usable - beside_bytes - _WORKING_BYTES), self._num_bytes_as("q4")
         remedy = "free some memory, or use a smaller model"
-        if self._weights != "q4":
+        if smallest < self.num_bytes:
             flag = "--draft-weights q4" if beside_bytes else "--weights q4"
             needs = f"needs {smallest / 1e9:.1f} GB"
             remedy = f"{flag} {needs}" if smallest <= room else f"even {flag} {needs}, so {remedy}"
@@ -65,11 +81,12 @@ class NativeSource:
         if self._checkpoint.needs_download:
             _log.info("Downloading %s", self.name)
         tensors = self._checkpoint.tensors()
-        self._stored = stored_format(tensors)
+        self._stored = stored_formats(self.architecture, tensors)
         self.check_fits()
-        loader = Loader(self.name, self.architecture, tensors)
+        formats = choose_formats(self.architecture, self._stored, self._weights)
+        loader = Loader(self.name, self._checkpoint.config_name, self.architecture, tensors, formats)
         try:
-            model = loader.assemble(Formats.choose(self._weights, self._stored))
+            model = loader.assemble()
             loader.fill(isa, pool.size, lambda share: progress(self.name, share) if progress else None)
         except MemoryError:
             raise SpecraceError(f"out of memory while loading {self.name}; try --weights q4") from None
@@ -77,4 +94,13 @@ class NativeSource:
         return Model(self.name, backend, self.tokenizer, self._checkpoint.generation_config, self._eos_token_ids)
 
     def _num_bytes_as(self, weights: str) -> int:
-        return Formats.choose(weights, self._stored).num_bytes(self.architecture)
+        return count_bytes(self.architecture, choose_formats(self.architecture, self._stored, weights))
+
+
+def _open_checkpoint(name: str | os.PathLike[str]) -> "Checkpoint | GgufCheckpoint":
+    if not is_gguf(name):
+        return Checkpoint.open(name)
+
+    from specrace.checkpoints.gguf.checkpoint import GgufCheckpoint
+
+    return GgufCheckpoint(name)

@@ -5,80 +5,74 @@ Tensors are read and converted a few rows at a time, so loading needs hardly mor
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from specrace import _native
 from specrace._native import Format
 from specrace.backends.native.architecture import Architecture
+from specrace.backends.native.formats import EXACT_FORMATS, FLOAT_FORMATS, Formats
 from specrace.checkpoints import StoredTensor
 from specrace.errors import SpecraceError
 
+if TYPE_CHECKING:
+    from specrace.checkpoints.gguf.tensors import GgufTensor
+
 WEIGHT_CHOICES = ("stored", "q8", "q4")
-_STORED_FORMATS = {"F32": Format.f32, "F16": Format.f16, "BF16": Format.bf16}
 _PANEL_ROWS = 32
 _SLICE_WEIGHTS = 2**18  # stays in the L2 cache between reading and packing
-
-
-class Formats(NamedTuple):
-    layers: Format
-    embeddings: Format  # and the output layer
-
-    @classmethod
-    def choose(cls, weights: str, stored: Format) -> "Formats":
-        if weights == "stored":
-            return cls(stored, stored)
-        return cls(Format[weights], Format.q8)  # four bits there would cost far more quality than they save memory
-
-    def num_bytes(self, architecture: Architecture) -> int:
-        layers = architecture.num_layer_weights * _native.block_bytes(self.layers)
-        embeddings = architecture.num_embedding_weights * _native.block_bytes(self.embeddings)
-        return (layers + embeddings) // _PANEL_ROWS**2
-
-
-def stored_format(tensors: Mapping[str, StoredTensor]) -> Format:
-    """The format of the matrices. If they differ, fp32 holds them all exactly."""
-    dtypes = {tensor.dtype for tensor in tensors.values() if len(tensor.shape) == 2} & set(_STORED_FORMATS)
-    return _STORED_FORMATS[dtypes.pop()] if len(dtypes) == 1 else Format.f32
 
 
 class Loader:
     """`assemble` checks every tensor and sets memory aside. `fill` then does the slow part."""
 
-    def __init__(self, name: str, architecture: Architecture, tensors: Mapping[str, StoredTensor]) -> None:
+    def __init__(
+        self,
+        name: str,
+        config_name: str,
+        architecture: Architecture,
+        tensors: Mapping[str, StoredTensor],
+        formats: Formats,
+    ) -> None:
         self._name = name
+        self._config_name = config_name
+        self._formats = formats
         self._architecture = architecture
         self._tensors = tensors
         self._arena = _native.Arena()
-        self._unfilled: list[tuple[_native.Matrix, StoredTensor]] = []
+        self._unfilled: list[tuple[_native.Matrix, Format, StoredTensor]] = []
 
-    def assemble(self, formats: Formats) -> _native.Model:
+    def assemble(self) -> _native.Model:
         architecture = self._architecture
-        layers = [self._layer(index, formats.layers) for index in range(len(architecture.windows))]
+        layers = [self._layer(index) for index in range(len(architecture.windows))]
         if any(name.startswith(f"model.layers.{len(layers)}.") for name in self._tensors):
-            raise self._damaged(f"it has more than the {len(layers)} layers of its config.json")
+            raise self._damaged(f"it has more than the {len(layers)} layers of its {self._config_name}")
         shape = architecture.vocab_size, architecture.width
-        embedding = self._matrix("model.embed_tokens", shape, formats.embeddings)
+        embedding = self._matrix("model.embed_tokens", shape)
         return _native.Model(
             embedding=embedding,
             layers=layers,
             final_norm=self._vector("model.norm.weight", architecture.width),
-            head=embedding if self._is_tied() else self._matrix("lm_head", shape, formats.embeddings),
+            head=embedding if self._is_tied() else self._matrix("lm_head", shape),
             frequencies=architecture.rotary.frequencies,
             rotary_scale=architecture.rotary.scale,
             norm_epsilon=architecture.norm_epsilon,
         )
 
     def fill(self, isa: str, num_threads: int, progress: Callable[[float], None]) -> None:
-        def fill_one(matrix: _native.Matrix, tensor: StoredTensor) -> int:
+        def fill_one(matrix: _native.Matrix, format: Format, tensor: StoredTensor) -> int:
             num_rows, num_columns = tensor.shape
             step = max(1, _SLICE_WEIGHTS // num_columns // _PANEL_ROWS) * _PANEL_ROWS
             for row in range(0, num_rows, step):
-                matrix.fill(isa, row, _STORED_FORMATS[tensor.dtype], tensor.read_rows(row, row + step))
+                if tensor.dtype not in FLOAT_FORMATS and format == EXACT_FORMATS[tensor.dtype]:
+                    matrix.fill_quantized(row, *cast("GgufTensor", tensor).read_parts(row, row + step))
+                else:
+                    read_as = FLOAT_FORMATS.get(tensor.dtype, Format.f32)
+                    matrix.fill(isa, row, read_as, tensor.read_rows(row, row + step))
             return num_rows * num_columns
 
-        done, total = 0, sum(tensor.shape[0] * tensor.shape[1] for _, tensor in self._unfilled)
+        done, total = 0, sum(tensor.shape[0] * tensor.shape[1] for *_, tensor in self._unfilled)
         threads = ThreadPoolExecutor(min(num_threads, 8))
         try:
             for num_weights in threads.map(fill_one, *zip(*self._unfilled, strict=True)):
@@ -87,10 +81,10 @@ class Loader:
         finally:
             threads.shutdown(cancel_futures=True)
 
-    def _layer(self, index: int, format: Format) -> _native.Layer:
+    def _layer(self, index: int) -> _native.Layer:
         architecture, prefix = self._architecture, f"model.layers.{index}."
         query, key, value, output, gate, up, down = (
-            self._matrix(prefix + name, shape, format, biased=name in architecture.biased)
+            self._matrix(prefix + name, shape, biased=name in architecture.biased)
             for name, shape in architecture.layer_shapes.items()
         )
 
@@ -122,10 +116,10 @@ class Loader:
             for row in range(0, head.shape[0], 1024)
         )
 
-    def _matrix(self, name: str, shape: tuple[int, int], format: Format, *, biased: bool = False) -> _native.Matrix:
-        tensor = self._tensor(name + ".weight", shape)
+    def _matrix(self, name: str, shape: tuple[int, int], *, biased: bool = False) -> _native.Matrix:
+        tensor, format = self._tensor(name + ".weight", shape), self._formats[name]
         matrix = _native.Matrix(self._arena, format, *shape, self._vector(name + ".bias", shape[0]) if biased else [])
-        self._unfilled.append((matrix, tensor))
+        self._unfilled.append((matrix, format, tensor))
         return matrix
 
     def _vector(self, name: str, size: int) -> list[float]:
@@ -137,10 +131,13 @@ class Loader:
         if tensor is None:
             raise self._damaged(f"it lacks the tensor {name}")
         if tensor.shape != shape:
-            raise self._damaged(f"{name} has the shape {list(tensor.shape)}, where config.json implies {list(shape)}")
-        if tensor.dtype not in _STORED_FORMATS:
+            implied = f"{self._config_name} implies {list(shape)}"
+            raise self._damaged(f"{name} has the shape {list(tensor.shape)}, where {implied}")
+        if tensor.dtype not in EXACT_FORMATS:
             raise SpecraceError(f"{self._name} stores {name} as {tensor.dtype}; use a bf16, fp16 or fp32 copy")
         return tensor
 
     def _damaged(self, cause: str) -> SpecraceError:
-        return SpecraceError(f"cannot load {self._name}: {cause}; use weights and a config.json of the same model")
+        return SpecraceError(
+            f"cannot load {self._name}: {cause}; use weights and a {self._config_name} of the same model"
+        )
