@@ -37,6 +37,12 @@ def real_number(name: str, value: object, least: float, most: float = math.inf, 
     raise refusal(name, value, f"a finite number, {lower}" + ("" if most == math.inf else f" and at most {most:g}"))
 
 
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise refusal(name, value, "True or False")
+    return value
+
+
 def one_of(name: str, value: object, choices: Collection[str]) -> str:
     if isinstance(value, str) and value in choices:
         return value

@@ -21,6 +21,11 @@ class NonFiniteLogitsError(SpecraceError):
         )
 
 
+def first_line(error: BaseException) -> str:
+    """Of another library's error, for quoting."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 @contextmanager
 def errors_about(subject: str) -> Iterator[None]:
     """Says which of several inputs was refused."""

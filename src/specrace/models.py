@@ -18,6 +18,8 @@ class Model:
     tokenizer: Tokenizer
     generation_config: Mapping[str, Any]
     eos_token_ids: frozenset[int]
+    limitation: str = ""  # why its back end takes no trees
+    follow: Callable[[], None] | None = None  # under tensor parallelism, the work of every rank but the first
 
 
 def eos_token_ids(name: str, tokenizer: Tokenizer, *configs: Mapping[str, Any]) -> frozenset[int]:

@@ -1,5 +1,7 @@
 """From the user's `draft`, `rule` and `tree` to the drafter and the planner that work together."""
 
+from dataclasses import replace
+
 from specrace.acceptance_files import Acceptance
 from specrace.calibration import Calibration
 from specrace.drafters.custom import CustomDrafter
@@ -12,9 +14,11 @@ from specrace.loop import Loop
 from specrace.pairing import Pair
 from specrace.planner.planner import FixedPlanner, MeasuringPlanner, Planner
 from specrace.rules.names import verifier_for
+from specrace.trees.dynamic import DynamicShape
 from specrace.trees.fixed import FixedShape, chain
 from specrace.trees.names import Optimal, shape_for
 from specrace.trees.optimal import optimal
+from specrace.trees.shape import Shape
 
 
 class Strategy:
@@ -36,12 +40,13 @@ class Strategy:
     def calibration(self, pair: Pair) -> Calibration | None:
         """The source of each request's shape, if that depends on its settings."""
         needs_one = self._acceptance is None and self._has_drafter(pair)
-        if not isinstance(self._shape, Optimal) or not self._shape.size or not needs_one:
+        if not isinstance(self._shape, Optimal) or not self._shape.size or not needs_one or not _takes_trees(pair):
             return None
         return Calibration(self._shape.size, pair.target, lambda shape: self._loop(pair, FixedPlanner(shape, "")))
 
     def takes_predictions(self, pair: Pair) -> bool:
-        return isinstance(pair.draft, Drafter) or self._uses_lookup(pair)
+        is_bound = pair.target.backend.drafts == "none"  # the user has been told, and can do nothing about it
+        return isinstance(pair.draft, Drafter) or self._uses_lookup(pair) or is_bound
 
     def _misfit(self) -> str | None:
         shape, verifier = self._shape, self.verifier
@@ -70,7 +75,7 @@ class Strategy:
     def _drafter(self, pair: Pair) -> Drafter | None:
         vocab_size = pair.target.backend.vocab_size
         if isinstance(pair.draft, Drafter):
-            return CustomDrafter(pair.draft, vocab_size)
+            return CustomDrafter(pair.draft, vocab_size, branches=_takes_trees(pair))
         model = None if pair.draft is None else DraftModel(pair.draft, vocab_size)
         lookup = Lookup(remembers=self.verifier.keeps_text) if self._uses_lookup(pair) else None
         return MergedDrafter(model, lookup) if model or lookup else None
@@ -78,7 +83,11 @@ class Strategy:
     def _planner(self, pair: Pair) -> Planner:
         shape, reason = self._shape, f"{self._tree.removeprefix('tree ')} was asked for"
         if not self._has_drafter(pair):
-            return FixedPlanner(None, "there is no drafter")
+            is_bound = pair.target.backend.drafts == "none"
+            return FixedPlanner(None, pair.target.limitation if is_bound else "there is no drafter")
+        if shape is not None and not _takes_trees(pair):
+            shape = _as_chain(shape)
+            reason += f", and a model here takes only chains ({pair.target.limitation or 'the draft'})"
         if isinstance(shape, Optimal):
             if self._acceptance is None:
                 return FixedPlanner(None, reason)  # each request brings its calibrated shape
@@ -87,4 +96,15 @@ class Strategy:
             return FixedPlanner(shape, reason)
         if not self.verifier.keeps_text:
             return FixedPlanner(chain(4), "this rule keeps to chain:4, so that a seed repeats")
-        return MeasuringPlanner()
+        return MeasuringPlanner(branches=_takes_trees(pair))
+
+
+def _takes_trees(pair: Pair) -> bool:
+    backends = [pair.target.backend] if isinstance(pair.draft, Drafter | None) else [pair.target.backend, pair.draft]
+    return all(backend.drafts == "trees" for backend in backends)
+
+
+def _as_chain(shape: Shape | Optimal) -> Shape:
+    if isinstance(shape, DynamicShape):
+        return replace(shape, branches=False)
+    return chain(max(map(len, shape.nodes), default=0) if isinstance(shape, FixedShape) else shape.size)

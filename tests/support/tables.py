@@ -29,6 +29,8 @@ class TableCache:
 
 class TableBackend:
     drafts = "trees"
+    rounding = weight_bytes = 0
+    cache_bytes_per_token = 1
 
     def __init__(self, logits_after, max_positions=4096):
         """`logits_after` maps a tuple of tokens to a row of logits."""

@@ -1,11 +1,18 @@
 """What a model has read of a text, and the reuse of it by the next request."""
 
+import bisect
 from collections.abc import Sequence
 
 from specrace.backends.contract import Backend, Cache, Feed
 
 # Long enough to use the weights well, and short enough to keep buffers small and Ctrl-C prompt.
 PROMPT_CHUNK_TOKENS = 240
+
+
+def common_length(first: list[int], second: list[int]) -> int:
+    """Of their longest common start. Slices are compared in C, which a loop over tokens is not."""
+    lengths = range(1, min(len(first), len(second)) + 1)
+    return bisect.bisect_left(lengths, True, key=lambda length: first[:length] != second[:length])
 
 
 class Context:
@@ -62,11 +69,13 @@ class Contexts:
     def open(self, text: Sequence[int]) -> Context:
         last, num_shared = self._last, 0
         if last is not None:
-            while num_shared < min(len(last.settled), len(text) - 1) and last.settled[num_shared] == text[num_shared]:
-                num_shared += 1
+            num_shared = common_length(last.settled, list(text[:-1]))
+            drafts = self._backend.drafts
+            if drafts == "none" or (drafts == "chains" and num_shared < len(last.settled)):
+                num_shared = 0  # its state cannot go back that far
             if 2 * num_shared < len(last.settled):
                 self._last = None  # the subject has changed, so the memory is better spent on the new one
-        cache = self._backend.new_cache() if last is None else last.cache.fork()
+        cache = last.cache.fork() if last is not None and num_shared else self._backend.new_cache()
         cache.trim(num_shared)
         return Context(cache, list(text[:num_shared]), self._backend.vocab_size)
 

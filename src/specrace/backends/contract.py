@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 
 from specrace.sampling.draw import Draw
 
+Drafts = Literal["trees", "chains", "none"]
+
 
 class Cache(Protocol):
     """One sequence's keys and values. Dropping the last reference frees them."""
@@ -74,7 +76,10 @@ class Logits(Protocol):
 class Backend(Protocol):
     vocab_size: int  # rows of the embedding, padding included
     max_positions: int
-    drafts: Literal["trees", "chains", "none"]  # what it can score and roll back
+    drafts: Drafts  # what it can score in one call, and take back cheaply
+    rounding: float  # how far logits vary with the rest of a call, over the size of a row's largest; 0 for not at all
+    weight_bytes: int
+    cache_bytes_per_token: int
 
     def new_cache(self) -> Cache: ...
 

@@ -180,19 +180,14 @@ class TranslatedBackend:
         self.vocab_size = target_vocab_size
         self.max_positions = inner.max_positions  # at best: the inner text is the longer one
         self.drafts = inner.drafts
+        self.rounding = inner.rounding
+        self.weight_bytes = inner.weight_bytes
+        self.cache_bytes_per_token = inner.cache_bytes_per_token
         self._inner = inner
         self._translation = _Translation(
             _Lexicon(draft_tokenizer, inner.vocab_size), _Lexicon(target_tokenizer, target_vocab_size)
         )
         self._kernels = sampler_kernels(chosen_isa())
-
-    @property
-    def weight_bytes(self) -> int:
-        return self._inner.weight_bytes
-
-    @property
-    def cache_bytes_per_token(self) -> int:
-        return self._inner.cache_bytes_per_token
 
     def new_cache(self) -> Cache:
         return TranslatedCache(self._inner.new_cache())

@@ -13,8 +13,9 @@ _PRIOR = [(0.7, 1.0), (-0.7, 1.0), (-1.0, 0.5), (0.3, 0.7)]
 
 
 class CustomDrafter(Drafter):
-    def __init__(self, inner: Drafter, vocab_size: int) -> None:
+    def __init__(self, inner: Drafter, vocab_size: int, *, branches: bool = True) -> None:
         self._inner = inner
+        self._branches = branches
         self._vocabulary = range(vocab_size)
         self._odds = Odds(_PRIOR)
         self._proposals: dict[int, tuple[int, TokenTree]] = {}  # with the length of the text that they follow
@@ -51,6 +52,8 @@ class CustomDrafter(Drafter):
 
     def _within(self, budget: Budget, tree: TokenTree) -> TokenTree:
         nodes = [node for node in range(1, len(tree)) if tree.depths[node] <= budget.max_depth]
+        if not self._branches:
+            nodes = [node for node in nodes if node == min(tree.children[tree.parents[node]].values())]
         return tree._subtree([node for node in nodes if tree.tokens[node] in self._vocabulary][: budget.max_guesses])
 
     def _weighed(self, tree: TokenTree) -> TokenTree:

@@ -1,4 +1,4 @@
-"""A small model with the target's tokenizer, as a source of candidates.
+"""A small model, as a source of candidates.
 
 Expanded nodes stay in its cache as branches, so those that the target accepts need not be read again. It also keeps
 track of what its calls cost and yield, so that a tree can tell whether another is worth making.

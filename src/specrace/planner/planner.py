@@ -67,7 +67,8 @@ class FixedPlanner:
 class MeasuringPlanner:
     """Only for rules that keep the text whatever is drafted, because its choices depend on the clock."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, branches: bool = True) -> None:
+        self._branches = branches
         self._costs = CallCosts()
         self._credit = _FIRST_CREDIT
         self._gains: dict[int, tuple[float, float]] = {}  # by batch size: tokens per request, and time in plain rounds
@@ -92,7 +93,7 @@ class MeasuringPlanner:
         row_costs_s = self._costs.row_costs_s(count, max_guesses, self._mean_length)
         self._prices = [cost_s * tokens_per_s for cost_s in row_costs_s]
         # Each request may grow twice its even share of the rows. `choose` then lets them compete.
-        return DynamicShape(self._prices[:: (count + 1) // 2], tokens_per_s)
+        return DynamicShape(self._prices[:: (count + 1) // 2], tokens_per_s, self._branches)
 
     def choose(self, trees: Sequence[TokenTree]) -> Sequence[TokenTree]:
         guesses = [(-tree._weights[n], index, n) for index, tree in enumerate(trees) for n in range(1, len(tree))]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from specrace.checks import real_number, refusal, whole_number
+from specrace.checks import flag, real_number, refusal, whole_number
 from specrace.errors import SpecraceError
 
 
@@ -72,12 +72,6 @@ def _text(name: str, value: object) -> str:
     return value
 
 
-def _flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise refusal(name, value, "True or False")
-    return value
-
-
 _CHECKS: dict[str, Callable[[str, object], object]] = {
     "temperature": partial(real_number, least=0),
     "top_k": partial(whole_number, least=0),
@@ -91,9 +85,9 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "max_tokens": partial(whole_number, least=1),
     "stop": _stop_strings,
     "stop_token_ids": _token_ids,
-    "ignore_eos": _flag,
+    "ignore_eos": flag,
     "prediction": _text,
-    "trace": _flag,
+    "trace": flag,
     "logprobs": partial(whole_number, least=0),
 }
 _OFF: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}

@@ -22,6 +22,7 @@ _OUTLOOK = 1.3  # children are worth more than their weight, because they can be
 class DynamicShape:
     prices: Sequence[float]  # in tokens, of the first guess, the second and so on; never falling
     tokens_per_s: float | None = None
+    branches: bool = True  # or else it is a chain, of whatever length pays
     adaptive = True
 
     @property
@@ -29,7 +30,7 @@ class DynamicShape:
         return len(self.prices)
 
     def grow(self, root_token: int, max_depth: int, peek: Peek | None = None) -> "_DynamicGrowth":
-        return _DynamicGrowth(self.prices, root_token, max_depth, peek)
+        return _DynamicGrowth(self, root_token, max_depth, peek)
 
 
 def dynamic(size: int) -> DynamicShape:
@@ -38,9 +39,10 @@ def dynamic(size: int) -> DynamicShape:
 
 
 class _DynamicGrowth:
-    def __init__(self, prices: Sequence[float], root_token: int, max_depth: int, peek: Peek | None) -> None:
+    def __init__(self, shape: DynamicShape, root_token: int, max_depth: int, peek: Peek | None) -> None:
         self.tree = TokenTree(root_token)
-        self._prices = prices
+        self._prices = shape.prices
+        self._branches = shape.branches
         self._max_depth = max_depth
         self._peek = peek
         self._candidates: dict[int, tuple[Sequence[int], Sequence[float]]] = {}
@@ -55,7 +57,8 @@ class _DynamicGrowth:
         for node, weight in weights.items():
             if node not in self._expanded and self.tree.depths[node] < self._max_depth:
                 # What a peek has covered already, a draft call cannot add.
-                gain = weight * (1 - sum(self._candidates[node][1])) * offer.reach - bar
+                covered = sum(self._candidates[node][1][: None if self._branches else 1])
+                gain = weight * (1 - covered) * offer.reach - bar
                 if gain > 0:
                     gains.append((gain, node))
         gains = heapq.nlargest(max(_NODES_PER_CALL, size // 8), gains)
@@ -70,6 +73,9 @@ class _DynamicGrowth:
         return [(node, min(size, _CHILDREN_PER_NODE)) for node in sorted(nodes)]
 
     def extend(self, node: int, tokens: Sequence[int], chances: Sequence[float]) -> None:
+        if not self._branches and (read := [t for t, n in self.tree.children[node].items() if n in self._expanded]):
+            # The draft model has read on from here, and may be unable to go back.
+            tokens, chances = read, [dict(zip(tokens, chances, strict=True)).get(read[0], 0.0)]
         self._candidates[node] = tokens, chances
         self._weights = {}
 
@@ -110,6 +116,7 @@ class _DynamicGrowth:
             node = self.tree.add(parent, self._candidates[parent][0][rank])
             weights[node] = -minus_weight
             push(node, 0)
-            push(parent, rank + 1)
+            if self._branches:
+                push(parent, rank + 1)
         self._weights = weights
         return weights

@@ -15,7 +15,6 @@ from specrace.sampling.host import HostLogits
 class NativeBackend:
     drafts: Drafts = "trees"
     rounding = 0.0
-    rounding = 0.0
 
     def __init__(
         self, architecture: Architecture, model: _native.Model, isa: str, pool: _native.ThreadPool, weight_bytes: int
