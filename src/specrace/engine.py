@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from specrace.checks import refusal
 from specrace.drafters.drafter import Drafter
@@ -19,6 +19,11 @@ from specrace.rules.rule import Rule
 from specrace.sampling.params import SamplingParams
 from specrace.strategy import Strategy
 
+if TYPE_CHECKING:
+    from torch import device as Device
+    from torch import dtype as DType
+    from torch.nn import Module
+
 _MAX_BATCH = 16
 
 
@@ -30,8 +35,8 @@ class Engine:
 
     def __init__(
         self,
-        model: str | os.PathLike[str],
-        draft: str | os.PathLike[str] | Drafter | None = "auto",
+        model: "str | os.PathLike[str] | Module",
+        draft: "str | os.PathLike[str] | Module | Drafter | None" = "auto",
         *,
         rule: str | Rule = "race",
         tree: str | Sequence[Sequence[int]] = "auto",
@@ -39,12 +44,36 @@ class Engine:
         weights: str = "stored",
         draft_weights: str = "q8",
         backend: str = "auto",
+        draft_backend: str | None = None,
+        device: "str | Device | None" = None,
+        draft_device: "str | Device | None" = None,
+        dtype: "str | DType | None" = None,
+        device_map: str | Mapping[str, Any] | None = None,
+        compile: bool = False,
+        tensor_parallel: bool = False,
+        tokenizer: object = None,
         threads: int | None = None,
         progress: Progress | None = None,
     ) -> None:
         """`progress` is called with a model's name and the share of it that is loaded."""
         strategy = Strategy(rule, tree, acceptance)
-        (pair,) = load_pairs(model, [draft], weights, draft_weights, backend, threads, progress)
+        (pair,) = load_pairs(
+            model,
+            [draft],
+            weights=weights,
+            draft_weights=draft_weights,
+            backend=backend,
+            draft_backend=draft_backend,
+            device=device,
+            draft_device=draft_device,
+            dtype=dtype,
+            device_map=device_map,
+            compile=compile,
+            tensor_parallel=tensor_parallel,
+            tokenizer=tokenizer,
+            threads=threads,
+            progress=progress,
+        )
         self._assemble(pair, strategy)
 
     @classmethod
@@ -67,6 +96,12 @@ class Engine:
     def draft(self) -> str:
         """The name of the drafter in use, or "none"."""
         return self._pair.draft_name
+
+    def follow(self) -> bool:
+        """Under tensor parallelism, all ranks but the first work here until that one ends, and then get True."""
+        if (follow := self._pair.target.follow) is not None:
+            follow()
+        return follow is not None
 
     def generate(
         self,

@@ -1,25 +1,28 @@
 """Loading a target together with the drafter that the user asked for."""
 
+import functools
 import logging
 import os
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from specrace import _native
 from specrace.backends.contract import Backend
 from specrace.backends.native.source import NativeSource
-from specrace.backends.native.weights import WEIGHT_CHOICES
-from specrace.checks import one_of, refusal, whole_number
+from specrace.backends.placement import Placement, placements
+from specrace.backends.translated import TranslatedBackend
+from specrace.checks import refusal, whole_number
 from specrace.drafters.drafter import Drafter
 from specrace.drafters.siblings import small_sibling
 from specrace.errors import SpecraceError
 from specrace.machine import usable_cores
 from specrace.models import Model, Progress
+from specrace.sources import Source, is_loaded, open_source
 
 _log = logging.getLogger("specrace")
 _KEYWORDS = ("auto", "none", "lookup", "self")
-_HOW_TO_NAME_ONE = "name a small model with the same tokenizer in --draft (draft= in Python) to go faster"
-_DraftChoice = str | os.PathLike[str] | Drafter | None
+_HOW_TO_NAME_ONE = "name a small model in --draft (draft= in Python) to go faster"
 
 
 class Pair(NamedTuple):
@@ -32,92 +35,119 @@ class Pair(NamedTuple):
 def load_pairs(
     model: object,
     drafts: Sequence[object],
-    weights: str,
-    draft_weights: str,
-    backend: str,
-    threads: int | None,
-    progress: Progress | None,
+    *,
+    tokenizer: object = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
+    **placing: Any,
 ) -> list[Pair]:
     """The pairs share one target. Whatever can be refused is refused before any weights are loaded."""
-    one_of("backend", backend, ["auto", "native"])
-    one_of("weights", weights, WEIGHT_CHOICES)
-    one_of("draft_weights", draft_weights, WEIGHT_CHOICES)
-    num_threads = usable_cores() if threads is None else whole_number("threads", threads, 1, 1024)
-    if not isinstance(model, str | os.PathLike):
-        raise refusal("model", model, "a hub id or a folder")
+    placement, draft_placement = placements(**placing)
+    if is_loaded(model) and (placement.device or placement.dtype or placement.device_map or placement.tensor_parallel):
+        raise SpecraceError(
+            "a loaded model stays where and as it is; drop device, dtype, device_map and tensor_parallel"
+        )
+    loader = _Loader(None if threads is None else whole_number("threads", threads, 1, 1024), progress)
     choices = [_checked_draft(draft) for draft in drafts]
-    source = NativeSource(model, weights)
-    source.check_fits()
-    draft_sources = [_draft_source(source, model, draft, weights, draft_weights) for draft in choices]
+    source = open_source(model, placement, tokenizer)
+    if isinstance(source, NativeSource):
+        source.check_fits()
+    elif placement.insists_on_weights:
+        raise refusal("weights", placement.weights, f"stored, since {source.name} runs on transformers")
+    else:
+        draft_placement = replace(draft_placement, device=source.device_for(draft_placement))
+        if source.is_follower:
+            return [Pair(loader.load(source)) for _ in choices]
+    draft_sources = [_draft_source(source, model, each, placement, draft_placement, tokenizer) for each in choices]
 
-    try:
-        pool = _native.ThreadPool(num_threads)
-    except RuntimeError as error:
-        raise SpecraceError(f"cannot start {num_threads} threads ({error}); ask for fewer") from None
-    target, pairs = source.load(pool, progress), []
+    target, pairs = loader.load(source), []
+    if target.backend.drafts == "none" and any(choice not in (None, "none") for choice in choices):
+        _log.warning("Decoding %s plainly: %s", target.name, target.limitation)
+        return [Pair(target) for _ in choices]
     for draft, draft_source in zip(choices, draft_sources, strict=True):
         if draft == "auto":
-            draft_model = _load_sibling(source, draft_weights, pool, progress)
+            pairs.append(_with_sibling(source, target, draft_placement, loader))
+        elif draft_source is not None:
+            pairs.append(_with_model(target, loader.load(draft_source), "self" if draft == "self" else None))
+        elif isinstance(draft, Drafter):
+            pairs.append(Pair(target, draft, type(draft).__name__))
         else:
-            draft_model = None if draft_source is None else draft_source.load(pool, progress)
-        pairs.append(_paired(target, draft, draft_model))
+            pairs.append(Pair(target, None, "lookup", wants_lookup=True) if draft == "lookup" else Pair(target))
     return pairs
 
 
-def _checked_draft(draft: object) -> _DraftChoice:
-    if not isinstance(draft, str | os.PathLike | Drafter | None):
-        raise refusal("draft", draft, "auto, none, lookup, self, a hub id, a folder or a Drafter")
+class _Loader:
+    def __init__(self, threads: int | None, progress: Progress | None) -> None:
+        self._threads = threads
+        self._progress = progress
+
+    def load(self, source: Source) -> Model:
+        if isinstance(source, NativeSource):
+            return source.load(self._pool, self._progress)
+        return source.load(self._threads, self._progress)
+
+    @functools.cached_property
+    def _pool(self) -> _native.ThreadPool:
+        num_threads = self._threads or usable_cores()
+        try:
+            return _native.ThreadPool(num_threads)
+        except RuntimeError as error:
+            raise SpecraceError(f"cannot start {num_threads} threads ({error}); ask for fewer") from None
+
+
+def _checked_draft(draft: object) -> object:
+    if not isinstance(draft, str | os.PathLike | Drafter | None) and not is_loaded(draft):
+        raise refusal("draft", draft, "auto, none, lookup, self, a model or a Drafter")
     if isinstance(draft, str) and draft.strip().lower() in _KEYWORDS:
         return draft.strip().lower()  # or "None" would be looked for on the hub
     return draft
 
 
 def _draft_source(
-    target: NativeSource, model: str | os.PathLike[str], draft: _DraftChoice, weights: str, draft_weights: str
-) -> NativeSource | None:
+    target: Source, model: object, draft: object, placement: Placement, draft_placement: Placement, tokenizer: object
+) -> "Source | None":
     if draft == "self":
-        if weights == "q4":
+        if placement.weights == "q4":
             raise SpecraceError("draft self is a q4 copy of the target, which is q4 already; use draft lookup")
-        return _open_draft(target, model, "q4")
-    if isinstance(draft, str | os.PathLike) and draft not in _KEYWORDS:
-        return _open_draft(target, draft, draft_weights)
-    return None
+        if not isinstance(target, NativeSource):
+            raise SpecraceError("draft self is a q4 copy of the target, which only the native back end can make")
+        source = open_source(model, Placement(backend="native", weights="q4"), tokenizer)
+    elif isinstance(draft, Drafter | None) or draft in _KEYWORDS:
+        return None
+    else:
+        source = open_source(draft, draft_placement)
+    if isinstance(source, NativeSource):
+        source.check_fits(target.num_bytes if isinstance(target, NativeSource) else 0)
+    return source
 
 
-def _paired(target: Model, draft: _DraftChoice, draft_model: Model | None) -> Pair:
-    if isinstance(draft, Drafter):
-        return Pair(target, draft, type(draft).__name__)
-    wants_lookup = draft in ("auto", "lookup")
-    if draft_model is None:
-        return Pair(target, None, "lookup" if wants_lookup else "none", wants_lookup)
-    return Pair(target, draft_model.backend, "self" if draft == "self" else draft_model.name, wants_lookup)
-
-
-def _open_draft(
-    target: NativeSource, name: str | os.PathLike[str], weights: str, *, beside: bool = True
-) -> NativeSource:
-    draft = NativeSource(name, weights)
+def _with_model(target: Model, draft: Model, name: str | None = None) -> Pair:
+    backend = draft.backend
+    if backend.drafts == "none":
+        raise SpecraceError(f"{draft.name} cannot draft: {draft.limitation}; use another draft, or lookup")
     if mismatch := target.tokenizer.mismatch(draft.tokenizer):
-        raise SpecraceError(
-            f"{draft.name} cannot draft for {target.name}: {mismatch}; use a draft with the same tokenizer"
-        )
-    draft.check_fits(target.num_bytes if beside else 0)
-    return draft
+        backend = TranslatedBackend(backend, draft.tokenizer, target.tokenizer, target.backend.vocab_size)
+        _log.info("Translating the guesses of %s, whose tokenizer differs: %s", draft.name, mismatch)
+    return Pair(target, backend, name or draft.name)
 
 
-def _load_sibling(
-    target: NativeSource, weights: str, pool: _native.ThreadPool, progress: Progress | None
-) -> Model | None:
+def _with_sibling(source: Source, target: Model, placement: Placement, loader: _Loader) -> Pair:
     """Nobody asked for this model by name, so whatever is wrong with it costs only speed."""
-    family, chats = target.config["model_type"], target.tokenizer.has_chat_template
-    name = small_sibling(family, target.architecture.vocab_size, target.num_weights, chats=chats)
+    family = source.config["model_type"] if isinstance(source, NativeSource) else source.model_type
+    name = small_sibling(
+        family, target.backend.vocab_size, source.num_weights, chats=target.tokenizer.has_chat_template
+    )
     if name is None:
         _log.warning("No smaller sibling of %s is known, so only lookup drafts; %s", target.name, _HOW_TO_NAME_ONE)
-        return None
-    try:
-        sibling = _open_draft(target, name, weights, beside=False).load(pool, progress)
-    except SpecraceError as error:
-        _log.warning("Going on without a draft model: %s. Or %s", error, _HOW_TO_NAME_ONE)
-        return None
-    _log.info("Drafting with %s", name)
-    return sibling
+    else:
+        try:
+            sibling = open_source(name, placement)
+            if mismatch := target.tokenizer.mismatch(sibling.tokenizer):
+                raise SpecraceError(f"{name} is no sibling of {target.name}: {mismatch}")
+            pair = _with_model(target, loader.load(sibling))
+        except SpecraceError as error:
+            _log.warning("Going on without a draft model: %s. Or %s", error, _HOW_TO_NAME_ONE)
+        else:
+            _log.info("Drafting with %s", name)
+            return pair._replace(wants_lookup=True)
+    return Pair(target, None, "lookup", wants_lookup=True)

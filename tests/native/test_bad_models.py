@@ -62,7 +62,7 @@ NAMES = ["model.embed_tokens.weight", "model.layers.1.mlp.up_proj.weight", "mode
 
 def refusal(folder, cause, **options):
     with pytest.raises(SpecraceError, match=cause) as caught:
-        Engine(folder, "none", threads=1, **options)
+        Engine(folder, "none", backend="native", threads=1, **options)
     assert len(str(caught.value).splitlines()) == 1
     return str(caught.value)
 

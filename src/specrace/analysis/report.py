@@ -7,7 +7,6 @@ from typing import Any
 from specrace.analysis.bench import Run
 from specrace.analysis.host import Machine, peak_memory_bytes, this_machine
 from specrace.analysis.summary import Summary, summarize, summarize_categories
-from specrace.backends.native.backend import NativeBackend
 from specrace.engine import Engine
 
 FORMAT_VERSION = 1
@@ -57,4 +56,4 @@ def make_report(
 
 
 def _weight_bytes(model: object) -> int:
-    return model.weight_bytes if isinstance(model, NativeBackend) else 0
+    return getattr(model, "weight_bytes", 0)  # a draft may be a Drafter, or None

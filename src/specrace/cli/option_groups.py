@@ -36,6 +36,8 @@ def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
     def flattened(**values: Any) -> None:
         for name, group in groups.items():
             values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
+            if hasattr(values[name], "follow_if_asked"):
+                values[name].follow_if_asked()
         command(**values)
 
     signature = inspect.Signature([parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters])

@@ -66,7 +66,7 @@ class Vocabulary:
     def mismatch(self, draft: "Vocabulary") -> str | None:
         """Why the ids of `draft` need translating into this vocabulary, or None if they don't."""
         ours, theirs = self._tokens_by_id(), draft._tokens_by_id()
-        if ours == theirs:
+        if ours == theirs or not ours or not theirs:  # a loaded model may have come without its tokenizer
             return None
         num_renamed = 0
         for token_id in sorted(ours.keys() | theirs.keys()):

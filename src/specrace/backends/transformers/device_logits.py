@@ -91,7 +91,7 @@ class DeviceLogits:
     """The `Logits` of the back-end contract, over a float32 tensor of shape [row, token]."""
 
     def __init__(self, rows: Tensor, sampler: DeviceSampler) -> None:
-        self._rows = rows
+        self.tensor = rows
         self._sampler = sampler
         self._num_tokens = rows.shape[1]
         self._on_host: dict[int, NDArray[np.float32]] = {}
@@ -99,12 +99,12 @@ class DeviceLogits:
 
     def row(self, row: int) -> NDArray[np.float32]:
         if row not in self._on_host:
-            self._on_host[row] = _download(self._rows[row])
+            self._on_host[row] = _download(self.tensor[row])
         return self._on_host[row]
 
     @torch.inference_mode()
     def reindexed(self, sources: NDArray[np.intp]) -> "DeviceLogits":
-        padded = torch.nn.functional.pad(self._rows, (0, 1), value=-math.inf)  # which is where -1 points
+        padded = torch.nn.functional.pad(self.tensor, (0, 1), value=-math.inf)  # which is where -1 points
         return DeviceLogits(padded[:, self._sampler.upload_sources(sources)], self._sampler)
 
     @torch.inference_mode()
@@ -133,7 +133,7 @@ class DeviceLogits:
 
     @torch.inference_mode()
     def logprobs(self, row: int, token: int, num_top: int) -> list[tuple[int, float]]:
-        logits = self._rows[row]
+        logits = self.tensor[row]
         ranks, summary = self._sampler.standings(logits, self._sampler.constants(1.0))
         numbers = _download(torch.cat([logits[token, None], _packed(logits, ranks, summary, num_top)]))
         top = _unpacked(numbers[1:]).check()
@@ -150,15 +150,15 @@ class DeviceLogits:
     @torch.inference_mode()
     def _leaders_of_all_rows(self, count: int) -> list[_Leaders]:
         # Not compiled: it runs once a round, on a number of rows that keeps changing.
-        ranks, summaries = _standings(self._rows, self._sampler.constants(1.0))
-        return [_unpacked(numbers) for numbers in _download(_packed(self._rows, ranks, summaries, count))]
+        ranks, summaries = _standings(self.tensor, self._sampler.constants(1.0))
+        return [_unpacked(numbers) for numbers in _download(_packed(self.tensor, ranks, summaries, count))]
 
     def _scores(self, row: int, draw: Draw) -> Tensor:
         logits = self._processed(row, draw)
         return logits if draw.sampling.greedy else logits + self._sampler.noise(draw, self._num_tokens)
 
     def _processed(self, row: int, draw: Draw) -> Tensor:
-        sampling, sampler, logits = draw.sampling, self._sampler, self._rows[row]
+        sampling, sampler, logits = draw.sampling, self._sampler, self.tensor[row]
         if sampling.penalizes or len(sampling.biases):
             logits = self._adjusted(logits, draw)
         if sampling.greedy:

@@ -1,0 +1,108 @@
+"""Finding the fastest way to run a model that still gives the right logits.
+
+transformers has hundreds of architectures, and one that misreads a tree or a rollback raises no error. So each way is
+tried on a few tokens, and must agree with the model's own forward pass over the plain text.
+"""
+
+import logging
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from specrace.backends.contract import Drafts, Feed
+from specrace.backends.transformers.chains import ChainReader
+from specrace.backends.transformers.compiled import CompiledTreeReader
+from specrace.backends.transformers.long_rope import LongRopeReader
+from specrace.backends.transformers.reader import Reader
+from specrace.backends.transformers.trees import TreeReader, why_no_trees
+from specrace.backends.transformers.wrapped import WrappedModel
+from specrace.errors import NonFiniteLogitsError, SpecraceError, first_line
+
+_log = logging.getLogger("specrace")
+_TEXT_LENGTH = 7
+
+
+class Choice(NamedTuple):
+    reader: Reader
+    drafts: Drafts
+    limitation: str  # why it can do no more
+
+
+def choose_reader(model: WrappedModel, name: str, *, compile: bool) -> Choice:
+    tokens = [(37 * index + 11) % model.vocab_size for index in range(2 * _TEXT_LENGTH)]
+    text, wrong = tokens[:_TEXT_LENGTH], tokens[_TEXT_LENGTH:]
+    stateless = ChainReader(model, "none")
+    try:
+        (expected,) = stateless.read([Feed(stateless.new_cache(), text, range(-1, len(text) - 1), range(2, len(text)))])
+    except Exception as error:
+        raise SpecraceError(f"{name} cannot run on token ids alone ({first_line(error)}); use a text model") from error
+    if not (expected < torch.inf).all():
+        raise NonFiniteLogitsError
+
+    def fault(reader: Reader, exercise: Callable[[Reader, list[int], list[int]], Iterator[torch.Tensor]]) -> str | None:
+        try:
+            logits = torch.cat(list(exercise(reader, text, wrong)))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # a model may fail in any way
+            return first_line(error)
+        return None if _agree(logits, expected, model) else "its logits came out wrong in a trial"
+
+    limitation, start = why_no_trees(model), model.long_rope_start
+    if compile:
+        failure = limitation or ("it uses LongRoPE" if start else fault(compiled := CompiledTreeReader(model), _tree))
+        if failure is None:
+            return Choice(compiled, "trees", "")
+        _log.warning("Running %s without compiling it: %s", name, failure)
+    if limitation is None:
+        trees = TreeReader(model) if start is None else LongRopeReader(model, start)
+        if (limitation := fault(trees, _tree)) is None:
+            return Choice(trees, "trees", "")
+    if (failure := fault(chains := ChainReader(model, "rollback"), _chain)) is None:
+        return Choice(chains, "chains", limitation)
+    steps = ChainReader(model, "steps")
+    return Choice(stateless if fault(steps, _steps) else steps, "none", f"its state cannot be rolled back ({failure})")
+
+
+def _agree(logits: torch.Tensor, expected: torch.Tensor, model: WrappedModel) -> bool:
+    """Whether the errors are small beside the spread of the logits. A misread tree makes it nearly as large."""
+    allowed = expected.isfinite().all(dim=0)  # some models ban tokens
+    logits, expected = logits[:, allowed].float(), expected[:, allowed].float()
+    error = ((logits - expected).std(dim=1) / expected.std(dim=1)).nan_to_num(1).mean()
+    return bool(error <= min(20 * model.rounding, 0.2))
+
+
+# Each exercise yields the logits after text[2] to text[6].
+
+
+def _tree(reader: Reader, text: list[int], wrong: list[int]) -> Iterator[torch.Tensor]:
+    """The text's next tokens lie behind wrong branches, and behind another sequence."""
+    cache = reader.new_cache()
+    yield reader.read([Feed(cache, text[:3], [-1, 0, 1], [2])])[0]
+    other = Feed(reader.new_cache(), wrong[:3], [-1, 0, 1], [])
+    tree = Feed(cache, [text[3], *wrong[3:6], text[4], wrong[6], text[5]], [2, 3, 4, 5, 3, 7, 7], [0, 4, 6])
+    yield reader.read([other, tree])[1]
+    cache.keep(9)
+    yield reader.read([Feed(cache, text[6:], [5], [0])])[0]
+
+
+def _chain(reader: Reader, text: list[int], wrong: list[int]) -> Iterator[torch.Tensor]:
+    """Wrong guesses are taken back: the end of a call, and then two whole calls."""
+    cache = reader.new_cache()
+    yield reader.read([Feed(cache, text[:3], [-1, 0, 1], [2])])[0]
+    cache.keep(2)
+    yield reader.read([Feed(cache, [*text[3:5], *wrong[:3]], range(2, 7), range(5))])[0][:2]
+    cache.keep(4)
+    yield reader.read([Feed(cache, text[5:6], [4], [0])])[0]
+    for slot in (5, 6):
+        reader.read([Feed(cache, [wrong[slot]], [slot], [0])])
+    cache.keep(5)
+    yield reader.read([Feed(cache, text[6:], [5], [0])])[0]
+
+
+def _steps(reader: Reader, text: list[int], wrong: list[int]) -> Iterator[torch.Tensor]:
+    cache = reader.new_cache()
+    yield reader.read([Feed(cache, text[:3], [-1, 0, 1], [2])])[0]
+    for slot in range(3, len(text)):
+        yield reader.read([Feed(cache, [text[slot]], [slot - 1], [0])])[0]

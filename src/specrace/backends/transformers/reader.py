@@ -1,0 +1,15 @@
+"""A way of running a PyTorch model over feeds. It is the back-end contract, with tensors in place of `Logits`."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+
+from specrace.backends.contract import Cache, Feed
+
+
+class Reader(Protocol):
+    def new_cache(self) -> Cache: ...
+
+    def read(self, feeds: Sequence[Feed]) -> list[torch.Tensor]:
+        """For each feed, the logits of its wanted tokens as [row, token]."""

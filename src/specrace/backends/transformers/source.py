@@ -1,0 +1,178 @@
+"""From a model's name, or a model that is loaded already, to something that runs on PyTorch."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedModel
+
+from specrace.backends.placement import Placement
+from specrace.backends.transformers import parallel
+from specrace.backends.transformers.backend import TransformersBackend
+from specrace.backends.transformers.probe import choose_reader
+from specrace.backends.transformers.text import NoTokenizer, auto_tokenizer
+from specrace.backends.transformers.wrapped import WrappedModel
+from specrace.checkpoints import Checkpoint
+from specrace.checks import refusal, whole_number
+from specrace.errors import SpecraceError, first_line
+from specrace.extras import require_extra
+from specrace.models import Model, Progress, eos_token_ids
+from specrace.text import Tokenizer
+
+_log = logging.getLogger("specrace")
+
+
+class NamedSource:
+    """Only the small files have been read. As for the native back end, no pickle or repository's code is ever run."""
+
+    def __init__(self, name: str | os.PathLike[str], placement: Placement, tokenizer: Tokenizer | None) -> None:
+        self._checkpoint = checkpoint = Checkpoint.open(name)
+        self._placement = placement
+        self._device = checked_device(placement.device)
+        self.name = checkpoint.name
+        if placement.device_map is not None:
+            require_extra("device_map", "accelerate", "torch")
+        with self._explaining():
+            config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or not _is_causal(config):
+            raise SpecraceError(f"{self.name} is a {config.model_type} model, not a causal language model; use one")
+        num_layers = getattr(config.get_text_config(decoder=True), "num_hidden_layers", 1)
+        whole_number(f"num_hidden_layers of {self.name}", num_layers, 1, 4096)  # or building them might never end
+        self.model_type: str = config.get_text_config(decoder=True).model_type
+        has_json = (checkpoint.folder / "tokenizer.json").exists()  # the older files are not among the small ones
+        self.tokenizer = tokenizer or auto_tokenizer(checkpoint.folder if has_json else self.name, self.name)
+        if placement.tensor_parallel:
+            parallel.check_shardable(self.name, config)
+        self.is_follower = placement.tensor_parallel and parallel.rank() > 0
+        self.num_weights = 0  # until it is loaded
+
+    def device_for(self, draft: Placement) -> str | None:
+        return draft.device
+
+    def load(self, threads: int | None, progress: Progress | None) -> Model:
+        placement, checkpoint = self._placement, self._checkpoint
+        if checkpoint.needs_download:
+            _log.info("Downloading %s", self.name)
+        checkpoint.tensors()
+        options: dict[str, Any] = {"device_map": placement.device_map}
+        if placement.tensor_parallel:
+            options = {"distributed_config": parallel.join(self._device)}
+        elif placement.device_map is None and self._device.type != "cpu":
+            require_extra("a GPU", "accelerate", "torch")
+            options = {"device_map": self._device}
+        if progress is not None:
+            progress(self.name, 0.0)
+        with self._explaining():
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                checkpoint.folder,
+                dtype=placement.dtype or "auto",
+                use_safetensors=True,
+                trust_remote_code=False,
+                output_loading_info=True,
+                **options,
+            )
+        module, report = loaded
+        if report["missing_keys"]:  # transformers would fill them with random numbers
+            raise SpecraceError(f"{self.name} lacks the tensor {min(report['missing_keys'])}; get a complete copy")
+        self.num_weights = module.num_parameters()
+        model = _model(self.name, module, self.tokenizer, checkpoint.generation_config, placement, threads)
+        if progress is not None:
+            progress(self.name, 1.0)
+        return model
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        """transformers' bars and reports stay off the terminal, and its errors become one line."""
+        logs = transformers.utils.logging
+        verbosity, had_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
+        logs.set_verbosity_error()
+        logs.disable_progress_bar()
+        try:
+            yield
+        except (torch.OutOfMemoryError, MemoryError):
+            raise SpecraceError(f"out of memory while loading {self.name}; try --device-map auto") from None
+        except Exception as error:
+            raise SpecraceError(
+                f"transformers cannot load {self.name} ({first_line(error)}); "
+                "load it in Python yourself, and pass the model to Engine"
+            ) from error
+        finally:
+            logs.set_verbosity(verbosity)
+            if had_bars:
+                logs.enable_progress_bar()
+
+
+class LoadedSource:
+    """The caller's model. It stays where and as it is."""
+
+    def __init__(self, module: object, placement: Placement, tokenizer: Tokenizer | None) -> None:
+        module = getattr(module, "_orig_mod", module)  # from torch.compile
+        if not isinstance(module, PreTrainedModel) and hasattr(module, "get_base_model"):
+            module = module.get_base_model()  # PEFT's adapters lie within it
+        if not isinstance(module, PreTrainedModel) or not module.can_generate() or not _is_causal(module.config):
+            raise SpecraceError(f"{type(module).__name__} is not a causal language model; use AutoModelForCausalLM")
+        self._module = module
+        self._placement = placement
+        self.name = module.name_or_path or type(module).__name__
+        self.model_type: str = module.config.get_text_config(decoder=True).model_type
+        self.tokenizer = tokenizer or self._own_tokenizer()
+        self.is_follower = False
+        self.num_weights = module.num_parameters()
+
+    def device_for(self, draft: Placement) -> str | None:
+        """A draft goes where its target is."""
+        return draft.device or (None if draft.backend == "native" else str(WrappedModel(self._module).device))
+
+    def load(self, threads: int | None, progress: Progress | None) -> Model:
+        generation_config = self._module.generation_config.to_diff_dict()
+        return _model(self.name, self._module, self.tokenizer, generation_config, self._placement, threads)
+
+    def _own_tokenizer(self) -> Tokenizer:
+        with contextlib.suppress(SpecraceError):
+            if self._module.name_or_path:
+                return auto_tokenizer(self._module.name_or_path, self.name)
+        return NoTokenizer(self.name)
+
+
+def _is_causal(config: Any) -> bool:
+    # XLM and XLNet generate by filling in a mask token.
+    return not getattr(config, "is_encoder_decoder", False) and config.model_type not in ("xlm", "xlnet")
+
+
+def checked_device(name: str | None) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except RuntimeError:
+        device = None
+    if device is None or device.type not in ("cpu", "cuda", "mps"):
+        raise refusal("device", name, "cpu, cuda, cuda:N or mps")
+    if (device.index or 0) >= (count := getattr(torch, device.type).device_count()):
+        raise refusal("device", name, f"one that torch {torch.__version__} can use, and it finds {count} of that kind")
+    return device
+
+
+def _model(
+    name: str,
+    module: Any,
+    tokenizer: Tokenizer,
+    generation_config: dict[str, Any],
+    placement: Placement,
+    threads: int | None,
+) -> Model:
+    if threads is not None:
+        torch.set_num_threads(threads)
+    wrapped = WrappedModel(module)
+    choice = choose_reader(wrapped, name, compile=placement.compile)
+    follow = None
+    if placement.tensor_parallel:
+        choice = choice._replace(reader=(shared := parallel.SharedReader(choice.reader)))
+        follow = shared.follow if shared.rank else None
+    backend = TransformersBackend(wrapped, choice, compile=placement.compile)
+    eos = eos_token_ids(
+        name, tokenizer, generation_config, {"eos_token_id": getattr(wrapped.config, "eos_token_id", None)}
+    )
+    return Model(name, backend, tokenizer, generation_config, eos, choice.limitation, follow)

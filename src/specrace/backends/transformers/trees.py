@@ -1,0 +1,100 @@
+"""Scoring a forest in one call, for models whose only state is keys and values."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from transformers.cache_utils import get_layer_types_and_kwargs
+
+from specrace.backends.contract import Feed
+from specrace.backends.transformers.attention import taking_tree_masks
+from specrace.backends.transformers.forest import CHUNKED, SLIDING, Forest, lay_out
+from specrace.backends.transformers.pool import Pool, PoolCache, PoolView
+from specrace.backends.transformers.wrapped import WrappedModel
+
+# Every row is compared with every column, if only to be masked. Beyond this many, a second call is cheaper.
+_MAX_COLUMNS = 8192
+_Inputs = tuple[torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]  # tokens, positions, and a mask by kind of layer
+
+
+def why_no_trees(model: WrappedModel) -> str | None:
+    """What can be told without running it."""
+    kinds, _ = get_layer_types_and_kwargs(model.config)
+    if others := sorted(set(kinds) - {"full_attention", SLIDING, CHUNKED, "dummy"}):
+        return f"its {others[0]} layers ignore a tree's mask"
+    if not model.takes("position_ids") or getattr(model.config, "alibi", False):
+        return "it takes no positions"
+    if not model.module._can_set_attn_implementation():
+        return "it has attention code of its own"
+    return None
+
+
+class TreeReader:
+    first_capacity = 512
+
+    def __init__(self, model: WrappedModel) -> None:
+        self._model = model
+        self._pool = Pool(self.first_capacity)
+        kinds, settings = get_layer_types_and_kwargs(model.config)
+        self._windows = {kind: each.get("sliding_window") for kind, each in zip(kinds, settings, strict=True)}
+        self._windows.pop("dummy", None)  # such a layer borrows another's keys and values
+        self._view = PoolView(self._pool, kinds)
+
+    def new_cache(self) -> PoolCache:
+        return PoolCache(self._pool)
+
+    def read(self, feeds: Sequence[Feed]) -> list[torch.Tensor]:
+        with self._model.inferring(), taking_tree_masks(self._model.module, self._model.config):
+            return [rows for group in _groups(feeds) for rows in self._read_together(group)]
+
+    def _read_together(self, feeds: Sequence[Feed]) -> Sequence[torch.Tensor]:
+        parts, wanted, num_rows = [], list[int](), 0
+        for cache, tokens, parents, indexes in feeds:
+            assert isinstance(cache, PoolCache)
+            parts.append((cache, cache.extend(tokens, parents)))
+            cache.take_columns()
+            wanted += [num_rows + index for index in indexes]
+            num_rows += len(tokens)
+        logits = self._logits(lay_out(parts, self._windows), wanted or [0])
+        return logits[: len(wanted)].split_with_sizes([len(feed.wanted) for feed in feeds])
+
+    def _logits(self, forest: Forest, wanted: Sequence[int]) -> torch.Tensor:
+        inputs, rows = self._to_device(forest), torch.tensor(wanted, device=self._model.device)
+        if self._model.takes("logits_to_keep"):
+            return self._forward(*inputs, logits_to_keep=rows)
+        return self._forward(*inputs)[wanted]
+
+    def _to_device(self, forest: Forest) -> _Inputs:
+        def moved(array: np.ndarray) -> torch.Tensor:
+            return torch.from_numpy(np.ascontiguousarray(array)).to(self._model.device)
+
+        self._view.written = moved(forest.columns)
+        self._view.seen = {kind: moved(sight.columns) for kind, sight in forest.sights.items()}
+        # Masks are added to the scores. Eager attention would add a boolean one too, and be silently wrong.
+        dtype, masks = self._model.dtype, {}
+        for kind, sight in forest.sights.items():
+            masks[kind] = moved(~sight.visible[None, None]).to(dtype).mul_(torch.finfo(dtype).min)
+        return moved(forest.tokens[None]), moved(forest.positions[None]), masks
+
+    def _forward(
+        self, tokens: torch.Tensor, positions: torch.Tensor, masks: dict[str, torch.Tensor], **options: Any
+    ) -> torch.Tensor:
+        mask = dict(masks) if len(masks) > 1 else next(iter(masks.values()))
+        output = self._model.module(
+            input_ids=tokens, position_ids=positions, attention_mask=mask, cache=self._view, use_cache=True, **options
+        )
+        logits: torch.Tensor = output.logits[0]
+        return logits
+
+
+def _groups(feeds: Sequence[Feed]) -> Iterator[list[Feed]]:
+    group, num_columns = list[Feed](), 0
+    for feed in feeds:
+        size = len(feed.cache) + len(feed.tokens)
+        if group and num_columns + size > _MAX_COLUMNS:
+            yield group
+            group, num_columns = [], 0
+        group.append(feed)
+        num_columns += size
+    yield group
