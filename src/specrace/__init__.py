@@ -21,6 +21,7 @@ _HOMES = {
     "Rule": "rules.rule",
     "SamplingParams": "sampling.params",
     "SpecraceError": "errors",
+    "Speculative": "drop_in.speculative",
     "Stats": "results",
     "TokenTree": "trees.tree",
     "TracedRound": "results",
@@ -30,6 +31,7 @@ _HOMES = {
 if TYPE_CHECKING:
     from specrace.analysis.auditing import AuditResult, audit
     from specrace.drafters.drafter import Budget, Drafter, DraftRequest
+    from specrace.drop_in.speculative import Speculative
     from specrace.engine import Engine
     from specrace.errors import SpecraceError
     from specrace.results import Chunk, Completion, Logprob, Stats, TracedRound
@@ -60,6 +62,7 @@ __all__ = [
     "Rule",
     "SamplingParams",
     "SpecraceError",
+    "Speculative",
     "Stats",
     "TokenTree",
     "TracedRound",

@@ -41,9 +41,9 @@ class Request:
         self._seed = params.seed
         self._sampling = Sampling(params, prompt.tokens)
         self._max_length = min(model.backend.max_positions, len(prompt.tokens) + (params.max_tokens or 2**63))
-        self._stop_tokens = set(checked_token_ids(params.stop_token_ids, "stop_token_ids", model))
+        self.stop_tokens = set(checked_token_ids(params.stop_token_ids, "stop_token_ids", model))
         if not params.ignore_eos:
-            self._stop_tokens |= model.eos_token_ids
+            self.stop_tokens |= model.eos_token_ids
         self._tokenizer = model.tokenizer
         self._text = TextStream(model.tokenizer, prompt.tokens, params.stop, continues_prompt=not prompt.is_chat)
         self._pieces: list[str] = []
@@ -68,10 +68,10 @@ class Request:
         self.stats.new_tokens += 1
         self.stats.accepted_tokens += drafted
 
-        text = "" if token in self._stop_tokens else self._text.push(token)
-        if token in self._stop_tokens or self._text.stopped or self.num_tokens_left == 0:
+        text = "" if token in self.stop_tokens else self._text.push(token)
+        if token in self.stop_tokens or self._text.stopped or self.num_tokens_left == 0:
             self._pieces.append(text := text + self._text.flush())
-            reason: FinishReason = "stop" if token in self._stop_tokens or self._text.stopped else "length"
+            reason: FinishReason = "stop" if token in self.stop_tokens or self._text.stopped else "length"
             self.completion = Completion(
                 text="".join(self._pieces),
                 token_ids=self.output,

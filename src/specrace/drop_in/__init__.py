@@ -1,0 +1,1 @@
+"""Speculation inside transformers' own `generate`."""
