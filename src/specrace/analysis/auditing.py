@@ -3,10 +3,14 @@
 The engine writes some texts. The target then reads them back as prompts, with no drafter, tree or rule involved, which
 gives each token's true probability for the test in `fit`. Where the rule promises a seed's text, plain decoding writes
 the texts again too.
+
+A back end whose logits vary with the shape of a call may give a close race to the other token. There, a token is a
+fault only if no change of the logits within that back end's rounding would make it win.
 """
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +26,7 @@ from specrace.pairing import Pair
 from specrace.prompts import Prompt
 from specrace.results import Completion, TracedRound
 from specrace.rules.rule import Weights
+from specrace.sampling.draw import Draw
 from specrace.sampling.params import SamplingParams, with_defaults
 from specrace.strategy import Strategy
 
@@ -48,6 +53,7 @@ class AuditResult:
     num_tokens: int
     num_accepted: int  # guesses
     forks: list[Fault] | None  # where texts part from plain decoding's; None if the rule does not promise the text
+    rounding_forks: list[Fault] = field(default_factory=list)  # those that rounding explains, which do not fail it
     impossible_tokens: list[Fault]  # those of probability zero
     false_alarm_rate: float
     p_value: float | None  # of the fit; None when greedy, where there is no distribution to fit
@@ -115,7 +121,7 @@ def audit(
             "nothing was guessed, so there was no speculation to audit; use a larger tree, or more tokens"
         )
 
-    forks = _forks(engine, texts) if engine._verifier.keeps_text or params.temperature == 0 else None
+    forks, rounding_forks = _forks(engine, texts, checker.losers) if checker.races else (None, [])
     fits = [lens.fit(false_alarm_rate / len(checker.lenses)) for lens in checker.lenses]
     p_value = min(1.0, len(fits) * min(fit.p_value for fit in fits)) if fits else None
     return AuditResult(
@@ -124,6 +130,7 @@ def audit(
         num_tokens=count,
         num_accepted=sum(text.done.stats.accepted_tokens for text in texts),
         forks=forks,
+        rounding_forks=rounding_forks,
         impossible_tokens=checker.impossible,
         false_alarm_rate=false_alarm_rate,
         p_value=p_value,
@@ -145,6 +152,8 @@ class _Checker:
         random = np.random.default_rng((params.seed or 0) % 2**64)
         self.lenses = [Lens(rival, random) for rival in rivals] if params.temperature else []
         self.impossible: list[Fault] = []
+        self.races = engine._verifier.keeps_text or params.temperature == 0
+        self.losers: dict[int, Fault] = {}  # by seed, a text's first token that loses by more than rounding
 
     def read(self, text: _Text) -> None:
         vocab_size = self._target.vocab_size
@@ -152,8 +161,15 @@ class _Checker:
         wishes = self._wishes(text)
         for position, (token, step) in enumerate(zip(text.output, steps, strict=True)):
             target = step.probabilities(vocab_size)
+            winner = step.logits.race(step.row, step.draw) if self._target.rounding and self.races else token
+            if winner != token and not _could_win(step, token, winner, self._target.rounding):
+                self.losers.setdefault(text.done.seed, _fork(text, position, step, winner))
             if target[token] == 0:
-                self.impossible.append(text.fault(position))
+                if not step.logits.probabilities(step.row, _favouring(step, token, None, self._target.rounding))[token]:
+                    self.impossible.append(text.fault(position))
+                else:  # rounding moved the edge of a truncation, and the fit has no place for that
+                    next(wishes, None)
+                    continue
             for lens in self.lenses[:1]:
                 lens.add(token, target, self._point_mass(int(target.argmax())), -target)
             for lens in self.lenses[1:]:
@@ -189,19 +205,44 @@ def _first_guesses(traced: TracedRound) -> Iterator[int | None]:
         node = children.get(token, node)
 
 
-def _forks(engine: Engine, texts: Sequence[_Text]) -> list[Fault]:
+def _forks(engine: Engine, texts: Sequence[_Text], losers: Mapping[int, Fault]) -> tuple[list[Fault], list[Fault]]:
+    """The faults, and the forks that rounding explains."""
     plain, target = Engine._from_pair(Pair(engine._pair.target), Strategy()), engine._pair.target.backend
     each_params = [replace(text.params, prediction=None, trace=False) for text in texts]
-    forks = []
+    forks, rounding_forks = list[Fault](), list[Fault]()
     for text, done in zip(texts, plain.generate_many([text.prompt for text in texts], each_params), strict=True):
         pairs = enumerate(zip(text.output, done.token_ids, strict=False))
         if (position := next((at for at, (ours, plains) in pairs if ours != plains), None)) is not None:
             *_, step = replay(target, text.prompt, text.output[:position], text.params, target.vocab_size)
-            margin = _lead(step, done.token_ids[position], text.output[position])
-            forks.append(replace(text.fault(position), plain_token_id=done.token_ids[position], margin=margin))
+            ours, plains = text.output[position], done.token_ids[position]
+            is_close = _could_win(step, ours, plains, target.rounding) and _could_win(
+                step, plains, ours, target.rounding
+            )
+            (rounding_forks if is_close else forks).append(_fork(text, position, step, plains))
         elif len(text.output) != len(done.token_ids):  # one of them stopped where the other went on
             forks.append(text.fault(min(len(text.output), len(done.token_ids)) - 1))
-    return forks
+    # Past a fork, plain decoding has nothing to say, but the reading back does.
+    faulty_seeds = {fork.seed for fork in forks}
+    return forks + [fault for seed, fault in losers.items() if seed not in faulty_seeds], rounding_forks
+
+
+def _fork(text: _Text, position: int, step: Step, winner: int) -> Fault:
+    return replace(text.fault(position), plain_token_id=winner, margin=_lead(step, winner, text.output[position]))
+
+
+def _could_win(step: Step, token: int, rival: int, rounding: float) -> bool:
+    return step.logits.race(step.row, _favouring(step, token, rival, rounding)) == token
+
+
+def _favouring(step: Step, token: int, rival: int | None, rounding: float) -> Draw:
+    """The draw, with all that rounding could do for a token."""
+    logits, sampling = step.logits.row(step.row), copy.copy(step.draw.sampling)
+    reach = rounding * float(np.abs(logits[np.isfinite(logits)]).max())
+    biases = dict(zip(sampling.biased_tokens.tolist(), sampling.biases.tolist(), strict=True))
+    for each, change in {token: reach}.items() if rival is None else {token: reach / 2, rival: -reach / 2}.items():
+        biases[each] = biases.get(each, 0.0) + change
+    sampling.biased_tokens, sampling.biases = np.array(list(biases), np.intp), np.array([*biases.values()], np.float32)
+    return step.draw._replace(sampling=sampling)
 
 
 def _lead(step: Step, winner: int, loser: int) -> float:

@@ -87,6 +87,8 @@ def _summary(result: "AuditResult", prompts: Sequence[NamedPrompt], drafter: str
         facts["Same text"] = "not checked: with sampling, this rule keeps only the distribution"
     else:
         facts["Same text"] = f"NO: {len(result.forks)} text(s) part from plain decoding's" if result.forks else "yes"
+        if result.rounding_forks:
+            facts["Same text"] += f"; {len(result.rounding_forks)} part in a race that is within rounding"
     facts["Impossible tokens"] = str(len(result.impossible_tokens) or "none")
     if result.p_value is None:
         facts["Distribution"] = "not checked: greedy decoding has none"
