@@ -3,7 +3,7 @@
     python benchmarks/against_transformers.py --limit 7
     python benchmarks/against_transformers.py --device cuda --compile
 
-Decoding is greedy and ignores EOS. The modes take turns on each prompt, and a time includes reading the prompt.
+Decoding is greedy and ignores EOS. The modes take turns on each prompt, and speeds count from the first token on.
 """
 
 import argparse
@@ -17,22 +17,39 @@ from transformers import AutoModelForCausalLM
 from specrace import Engine, SamplingParams, analysis
 from specrace.prompt_files import read_prompts
 
-Mode = Callable[[list[int], int], list[int]]  # from a prompt and a length to the output
+Mode = Callable[[list[int], int], tuple[int, float]]  # from a prompt and a length, to the tokens timed and their time
+
+
+class Clock:
+    """A streamer. It is shown the prompt, and then each round's tokens."""
+
+    def __init__(self) -> None:
+        self.counts: list[int] = []
+        self.times_s: list[float] = []
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self.counts.append(tokens.numel())
+        self.times_s.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
 
 
 def of_transformers(model: Any, **options: Any) -> Mode:
-    def run(prompt: list[int], length: int) -> list[int]:
-        ids = torch.tensor([prompt], device=model.device)
-        output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=length, **options)
-        return list(output[0, len(prompt) :].tolist())
+    def run(prompt: list[int], length: int) -> tuple[int, float]:
+        ids, clock = torch.tensor([prompt], device=model.device), Clock()
+        model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=length, streamer=clock, **options)
+        return sum(clock.counts[2:]), clock.times_s[-1] - clock.times_s[1]
 
     return run
 
 
 def of_specrace(engine: Engine) -> Mode:
-    def run(prompt: list[int], length: int) -> list[int]:
+    def run(prompt: list[int], length: int) -> tuple[int, float]:
         engine.clear_cache()
-        return engine.generate(prompt, SamplingParams(temperature=0, max_tokens=length, ignore_eos=True)).token_ids
+        stream = engine.stream(prompt, SamplingParams(temperature=0, max_tokens=length, ignore_eos=True))
+        times_s = [time.perf_counter() for _ in stream]
+        return len(times_s) - 1, times_s[-1] - times_s[0]
 
     return run
 
@@ -45,11 +62,13 @@ def main() -> None:
     parser.add_argument("--limit", type=int)
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--dtype", default="auto")
     parser.add_argument("--compile", action="store_true")
     args = parser.parse_args()
 
     target, draft = (
-        AutoModelForCausalLM.from_pretrained(name, device_map=args.device) for name in (args.model, args.draft)
+        AutoModelForCausalLM.from_pretrained(name, device_map=args.device, dtype=args.dtype)
+        for name in (args.model, args.draft)
     )
     for model in (target, draft):
         model.generation_config.update(do_sample=False, eos_token_id=None)
@@ -63,20 +82,20 @@ def main() -> None:
     encode = engine._pair.target.tokenizer.encode_chat
     prompts = [encode([{"role": "user", "content": each.text}]) for each in read_prompts(args.prompts)[: args.limit]]
     for run in modes.values():
-        run(encode([{"role": "user", "content": "Describe a river."}]), 16)
+        run(encode([{"role": "user", "content": "Describe a river."}])[-8:], 8)
 
-    times_s = dict.fromkeys(modes, 0.0)
+    counts, times_s = dict.fromkeys(modes, 0), dict.fromkeys(modes, 0.0)
     for index, prompt in enumerate(prompts):
         for name in list(modes)[:: -1 if index % 2 else 1]:
-            started = time.perf_counter()
-            output = modes[name](prompt, args.max_tokens)
-            times_s[name] += (elapsed_s := time.perf_counter() - started)
-            assert len(output) == args.max_tokens
-            print(f"prompt {index}, {name}: {len(output) / elapsed_s:.2f} tokens/s", flush=True)
-    for name, total_s in times_s.items():
-        print(f"{name:<24}{len(prompts) * args.max_tokens / total_s:8.2f} tokens/s")
-    print(f"plain over plain: {times_s['transformers, plain'] / times_s['specrace, plain']:.2f}")
-    print(f"specrace over assisted: {times_s['transformers, assisted'] / times_s['specrace']:.2f}")
+            count, elapsed_s = modes[name](prompt, args.max_tokens)
+            counts[name] += count
+            times_s[name] += elapsed_s
+            print(f"prompt {index}, {name}: {count / elapsed_s:.2f} tokens/s", flush=True)
+    speeds = {name: counts[name] / times_s[name] for name in modes}
+    for name, speed in speeds.items():
+        print(f"{name:<24}{speed:8.2f} tokens/s")
+    print(f"plain over plain: {speeds['specrace, plain'] / speeds['transformers, plain']:.2f}")
+    print(f"specrace over assisted: {speeds['specrace'] / speeds['transformers, assisted']:.2f}")
 
 
 if __name__ == "__main__":

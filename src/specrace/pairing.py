@@ -49,6 +49,8 @@ def load_pairs(
         )
     loader = _Loader(None if threads is None else whole_number("threads", threads, 1, 1024), progress)
     choices = [_checked_draft(draft) for draft in drafts]
+    if placing.get("draft_device") is not None and any(map(is_loaded, choices)):
+        raise SpecraceError("a loaded draft stays where it is; drop draft_device, and move it yourself")
     source = open_source(model, placement, tokenizer)
     if isinstance(source, NativeSource):
         source.check_fits()

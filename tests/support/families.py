@@ -67,6 +67,16 @@ def tiny_model(family, *, blur=0.0, **changes):
     return model
 
 
+def tiny_multimodal_model():
+    text = _COMMON | FAMILIES["gemma3"][1]
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(
+        "gemma3", text_config=text, vision_config=vision | {"image_size": 16, "patch_size": 8}, mm_tokens_per_image=4
+    )
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
 def greedy_tokens(model, prompt, count):
     ids = torch.tensor([prompt], device=model.device)
     return model.generate(ids, do_sample=False, max_new_tokens=count)[0, len(prompt) :].tolist()

@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 import torch
 from scipy.stats import chisquare
-from support.families import random_prompt, tiny_model
-from transformers import DynamicCache, LogitsProcessor, StoppingCriteria, TextIteratorStreamer
+from support.families import random_prompt, tiny_model, tiny_multimodal_model
+from transformers import DynamicCache, LogitsProcessor, StoppingCriteria, StopStringCriteria, TextIteratorStreamer
 
 from specrace import SpecraceError, Speculative
 
@@ -138,6 +138,27 @@ def test_it_sees_weights_that_changed_between_calls():
     assert torch.equal(model.generate(**ONE, **GREEDY, custom_generate=speculative), model.generate(**ONE, **GREEDY))
 
 
+def test_a_multimodal_model_takes_text():
+    model, inputs = tiny_multimodal_model(), ONE | {"token_type_ids": torch.zeros_like(ONE["input_ids"])}
+    result = model.generate(**inputs, **GREEDY, custom_generate=Speculative(model, tree="fanout:2x2"))
+    assert torch.equal(result, model.generate(**inputs, **GREEDY))
+
+
+def test_the_callers_modes_do_not_reach_the_caches(model):
+    expected = model.generate(**ONE, **GREEDY)
+    for mode in (torch.inference_mode, lambda: torch.autocast("cpu")):
+        speculative = Speculative(model, tree="chain:2")
+        for each in (mode, torch.enable_grad, mode):
+            with each():
+                assert torch.equal(model.generate(**ONE, **GREEDY, custom_generate=speculative), expected)
+            assert speculative.stats[0].accepted_tokens
+
+
+def test_running_past_the_context_raises():
+    with pytest.raises(SpecraceError, match="limit of 20 tokens"):
+        tiny_model("llama", max_position_embeddings=20).generate(**ONE, **GREEDY, custom_generate=Speculative("none"))
+
+
 def test_an_iterator_streamer_gets_real_text():
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -145,6 +166,7 @@ def test_an_iterator_streamer_gets_real_text():
     model, tokenizer = AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
     inputs, streamer = tokenizer("One, two, three,", return_tensors="pt"), TextIteratorStreamer(tokenizer, timeout=60)
     options = {**inputs, **GREEDY, "max_new_tokens": 12}
+    options["stopping_criteria"] = [StopStringCriteria(tokenizer, [" six"])]
     speculating = options | {"streamer": streamer, "custom_generate": Speculative("lookup")}
     threading.Thread(target=model.generate, kwargs=speculating).start()
     assert "".join(streamer) == tokenizer.decode(model.generate(**options)[0])

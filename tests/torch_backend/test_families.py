@@ -122,6 +122,11 @@ def test_a_model_that_misreads_trees_without_an_error_gets_chains():
     assert (target.backend.drafts, target.limitation) == ("chains", "its logits came out wrong in a trial")
 
 
+def test_a_window_that_the_architecture_ignores_is_left_to_the_model():
+    model = tiny_model("llama", sliding_window=8)
+    assert Engine(model, "none").generate(PROMPTS[2], GREEDY).token_ids == greedy_tokens(model, PROMPTS[2], 28)
+
+
 def test_the_pool_grows_and_reuses_its_columns():
     model, prompts = tiny_model("llama"), [random_prompt(300, seed) for seed in range(3)]
     engine = Engine(model, "lookup", tree="dynamic:8")

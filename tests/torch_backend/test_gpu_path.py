@@ -9,6 +9,7 @@ from torch._dynamo.utils import counters
 
 from specrace import Engine, SamplingParams
 from specrace.backends.transformers import device_logits
+from specrace.backends.transformers.compiled import CompiledTreeReader
 from specrace.backends.transformers.device_logits import DeviceSampler
 
 PROMPTS = [random_prompt(length, seed=length) for length in (3, 20, 250)]
@@ -62,6 +63,7 @@ def test_no_row_of_logits_crosses_to_the_host(monkeypatch, device):
 def test_each_model_is_one_graph_that_is_never_compiled_again(monkeypatch, graphs, device, family):
     expected = outputs(Engine(tiny_model(family), "none"))
     sample_on_the_device(monkeypatch)
+    monkeypatch.setattr(CompiledTreeReader, "first_capacity", 100)  # so that the pool has to grow
     engine = Engine(tiny_model(family).to(device), tiny_model(family, blur=0.01).to(device), compile=True)
     assert graphs.count("_forward") == 2
     reader, row_counts = engine._pair.target.backend._reader, set()

@@ -105,6 +105,7 @@ def test_a_loaded_model_finds_its_tokenizer_or_takes_one(llama):
         ({"tokenizer": 5}, "tokenizer is 5"),
         ({"model": torch.nn.Linear(2, 2)}, "Linear is not a causal language model"),
         ({"model": tiny_model("llama"), "dtype": "float16"}, "stays where and as it is"),
+        ({"draft": tiny_model("llama"), "draft_device": "cpu"}, "a loaded draft stays where it is"),
         ({"model": tiny_model("llama"), "backend": "native"}, "a loaded model needs transformers"),
     ],
 )
@@ -131,9 +132,7 @@ def test_damaged_and_foreign_models_are_refused(tmp_path, changes, cause):
 
 
 def test_without_torch_the_extra_is_named_and_native_still_runs(llama, bloom):
-    hide = (
-        "import sys; sys.modules['torch'] = None; from specrace.cli import main; main()"
-    )
+    hide = "import sys; sys.modules['torch'] = None; from specrace.cli import main; main()"
     command = [sys.executable, "-c", hide, "generate", "hi", "--max-tokens=2", "--draft=lookup", "--model"]
     assert subprocess.run([*command, llama], capture_output=True).returncode == 0
     refused = subprocess.run([*command, bloom], capture_output=True, text=True)

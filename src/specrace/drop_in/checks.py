@@ -25,7 +25,7 @@ def plain_prompts(model: Any, input_ids: torch.Tensor, config: Any, model_kwargs
     if getattr(model_kwargs.get("cache"), "_is_user_defined", False):
         raise _unsupported("a cache of your own")
     for name, value in model_kwargs.items():
-        if name not in _UNDERSTOOD and value is not None and value is not False and not _marks_all_as_text(name, value):
+        if name not in _UNDERSTOOD and not _says_nothing(model, name, value):
             raise _unsupported(name)
 
     mask = model_kwargs.get("attention_mask")
@@ -38,8 +38,10 @@ def plain_prompts(model: Any, input_ids: torch.Tensor, config: Any, model_kwargs
     return [row[real].tolist() for row, real in zip(input_ids, is_real, strict=True)]
 
 
-def _marks_all_as_text(name: str, value: Any) -> bool:
-    return name == "mm_token_type_ids" and not value.any()
+def _says_nothing(model: Any, name: str, value: Any) -> bool:
+    if name.endswith("token_type_ids") and value is not None:  # they mark images, except that GPT-2 embeds them
+        return model.config.get_text_config(decoder=True) is not model.config and not value.any()
+    return value is None or value is False or (isinstance(value, Mapping) and not any(value.values()))
 
 
 def _unsupported(what: str) -> SpecraceError:

@@ -6,7 +6,6 @@ temperature, truncation and penalty.
 """
 
 import copy
-import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Literal
@@ -25,7 +24,6 @@ from specrace.sampling.draw import Draw, Sampling
 from specrace.sampling.params import SamplingParams
 from specrace.trees.tree import TokenTree
 
-_log = logging.getLogger("specrace")
 _OFF: dict[str, Any] = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
@@ -72,7 +70,7 @@ class Batch:
             for sampling in own:
                 del race.rows[sampling]
         if not all(row.is_stopped for row in self._rows):
-            _log.warning("Stopped at the end of the model's context of %d tokens", backend.max_positions)
+            raise SpecraceError(f"a row reached the model's limit of {backend.max_positions} tokens; ask for fewer")
         return [row.request.stats for row in self._rows]
 
     def output(self) -> Any:

@@ -36,6 +36,7 @@ class CompiledTreeReader(TreeReader):
             for stores in self._pool.stores.values():
                 for store in stores:
                     torch._dynamo.mark_static_address(store, guard=False)
+                    torch._dynamo.mark_dynamic(store, 0)
 
         sizes = {kind: max(_LEAST_COLUMNS, 1 << len(each.columns).bit_length()) for kind, each in forest.sights.items()}
         tokens, positions, masks = self._to_device(forest.padded(num_rows, sizes))

@@ -112,7 +112,11 @@ class LoadedSource:
     def __init__(self, module: object, placement: Placement, tokenizer: Tokenizer | None) -> None:
         module = getattr(module, "_orig_mod", module)  # from torch.compile
         if not isinstance(module, PreTrainedModel) and hasattr(module, "get_base_model"):
-            module = module.get_base_model()  # PEFT's adapters lie within it
+            if getattr(getattr(module, "active_peft_config", None), "is_prompt_learning", False):
+                raise SpecraceError(
+                    "a learnt prompt lies outside the model, and would be lost; use LoRA, or no adapter"
+                )
+            module = module.get_base_model()  # PEFT's other adapters lie within it
         if not isinstance(module, PreTrainedModel) or not module.can_generate() or not _is_causal(module.config):
             raise SpecraceError(f"{type(module).__name__} is not a causal language model; use AutoModelForCausalLM")
         self._module = module

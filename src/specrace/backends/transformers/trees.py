@@ -1,5 +1,7 @@
 """Scoring a forest in one call, for models whose only state is keys and values."""
 
+import inspect
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -27,7 +29,14 @@ def why_no_trees(model: WrappedModel) -> str | None:
         return "it takes no positions"
     if not model.module._can_set_attn_implementation():
         return "it has attention code of its own"
+    # A trial is too short to reach a window's edge, and some configs carry a window over from another architecture.
+    if SLIDING in kinds and "sliding_window_causal_mask" not in _source_of(model.module.get_decoder()):
+        return "its config has a sliding window that its masks do not draw"
     return None
+
+
+def _source_of(module: torch.nn.Module) -> str:
+    return inspect.getsource(sys.modules[type(module).__module__])
 
 
 class TreeReader:

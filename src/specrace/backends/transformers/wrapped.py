@@ -1,6 +1,8 @@
 """A transformers model, with what its config and signature say about how it can be called."""
 
 import inspect
+import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +11,8 @@ import torch
 from transformers import PreTrainedModel
 
 _NO_LIMIT = 2**24 - 1  # for models without positions of their own, such as those with ALiBi
+# A call changes some of the model's settings for its length, so engines that share a model take turns.
+_turns: "weakref.WeakKeyDictionary[PreTrainedModel, threading.RLock]" = weakref.WeakKeyDictionary()
 
 
 class WrappedModel:
@@ -18,6 +22,7 @@ class WrappedModel:
         self.vocab_size: int = self.config.vocab_size
         limit = getattr(self.config, "max_position_embeddings", None) or getattr(self.config, "max_seq_len", None)
         self.max_positions: int = limit if limit is not None and limit > 0 else _NO_LIMIT
+        self._turn = _turns.setdefault(model, threading.RLock())
         self._arguments = set(inspect.signature(model.forward).parameters)
 
     @property
@@ -64,13 +69,13 @@ class WrappedModel:
 
     @contextmanager
     def inferring(self) -> Iterator[None]:
-        """A model that its owner is training is handed back as it was."""
-        training = [each for each in self.module.modules() if each.training] if self.module.training else []
-        for each in training:
-            each.training = False
-        try:
-            with torch.no_grad():
-                yield
-        finally:
+        """Caches outlive a call, so every call runs in the same modes, whatever the caller's are."""
+        with self._turn, torch.inference_mode(False), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            training = [each for each in self.module.modules() if each.training] if self.module.training else []
             for each in training:
-                each.training = True
+                each.training = False
+            try:
+                yield
+            finally:
+                for each in training:
+                    each.training = True
