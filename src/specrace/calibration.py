@@ -55,6 +55,8 @@ class Calibration:
         try:
             while running := [request for request in requests if request.completion is None]:
                 loop.step(running)
+                if error := next((request.error for request in running if request.error), None):
+                    raise error
         finally:
             for request in requests:
                 loop.release(request)

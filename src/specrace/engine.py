@@ -4,10 +4,9 @@ import os
 import threading
 from collections import deque
 from collections.abc import Generator, Mapping, Sequence
-from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from specrace.checks import refusal
+from specrace.checks import real_number, refusal, whole_number
 from specrace.drafters.drafter import Drafter
 from specrace.errors import SpecraceError, errors_about
 from specrace.models import Progress
@@ -17,6 +16,7 @@ from specrace.request import Request
 from specrace.results import Chunk, Completion
 from specrace.rules.rule import Rule
 from specrace.sampling.params import SamplingParams
+from specrace.scheduler import SPARE_TOKENS, Scheduler
 from specrace.strategy import Strategy
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from torch.nn import Module
 
 _MAX_BATCH = 16
+_BYTES_IF_UNKNOWN = 8 * 10**9
 
 
 class Engine:
@@ -52,11 +53,16 @@ class Engine:
         compile: bool = False,
         tensor_parallel: bool = False,
         tokenizer: object = None,
+        max_batch: int = _MAX_BATCH,
+        cache_gb: float | None = None,
+        reuse: bool = True,
         threads: int | None = None,
         progress: Progress | None = None,
     ) -> None:
         """`progress` is called with a model's name and the share of it that is loaded."""
-        strategy = Strategy(rule, tree, acceptance)
+        strategy = Strategy(rule, tree, acceptance, reuse=reuse)
+        max_batch = whole_number("max_batch", max_batch, 1, 256)
+        cache_gb = None if cache_gb is None else real_number("cache_gb", cache_gb, 0, 1e6, above=True)
         (pair,) = load_pairs(
             model,
             [draft],
@@ -74,7 +80,7 @@ class Engine:
             threads=threads,
             progress=progress,
         )
-        self._assemble(pair, strategy)
+        self._assemble(pair, strategy, max_batch, cache_gb)
 
     @classmethod
     def _from_pair(cls, pair: Pair, strategy: Strategy) -> "Engine":
@@ -83,8 +89,14 @@ class Engine:
         engine._assemble(pair, strategy)
         return engine
 
-    def _assemble(self, pair: Pair, strategy: Strategy) -> None:
+    def _assemble(
+        self, pair: Pair, strategy: Strategy, max_batch: int = _MAX_BATCH, cache_gb: float | None = None
+    ) -> None:
         self._pair = pair
+        self._max_batch = max_batch
+        self._max_cached_tokens = _max_cached_tokens(pair, cache_gb)
+        # A lone request may overrun a budget that nobody asked for, or its text would depend on the free memory.
+        self._max_length = None if cache_gb is None else self._max_cached_tokens - SPARE_TOKENS
         self._verifier = strategy.verifier
         self._loop = strategy.loop(pair)
         self._calibration = strategy.calibration(pair)
@@ -155,34 +167,53 @@ class Engine:
                 requests.append(self._request(prompt, own_params, template_kwargs))
         return requests
 
-    def _request(self, prompt: Prompt, params: object, template_kwargs: Mapping[str, Any] | None) -> Request:
+    def _request(
+        self, prompt: Prompt, params: object, template_kwargs: Mapping[str, Any] | None, choice: int = 0
+    ) -> Request:
         if not isinstance(params, SamplingParams | None):
             raise refusal("params", params, "a SamplingParams")
         if params is not None and params.prediction and not self._takes_predictions:
             raise SpecraceError("a prediction needs lookup; use draft lookup, or draft auto with rule race")
         model = self._pair.target
-        request = Request(encode_prompt(prompt, model, template_kwargs), params or SamplingParams(), model)
+        request = Request(encode_prompt(prompt, model, template_kwargs), params or SamplingParams(), model, choice)
+        if self._max_length is not None:
+            if len(request.tokens) >= self._max_length:
+                raise SpecraceError(
+                    f"the prompt has {len(request.tokens)} tokens, and the cache's budget holds {self._max_length} "
+                    "with the reply; shorten it"
+                )
+            request.limit_length(self._max_length)
         if self._calibration is not None:
             with self._lock:
                 request.shape = self._calibration.shape_for(request.params)
         return request
 
+    def _scheduler(self, *, isolates: bool) -> Scheduler:
+        """Hold the lock while using it."""
+        return Scheduler(self._loop, self._max_batch, self._max_cached_tokens, isolates=isolates)
+
     def _run(self, requests: Sequence[Request]) -> Generator[Chunk, None, None]:
-        waiting, running, stepped = deque(requests), list[Request](), list[Request]()
+        scheduler = self._scheduler(isolates=False)
+        for request in requests:
+            scheduler.add(request)
         try:
-            while waiting or running:
-                while waiting and len(running) < _MAX_BATCH:
-                    running.append(waiting.popleft())
+            while scheduler:
                 with self._lock:
-                    self._loop.step(running)
-                    stepped, running = running, [request for request in running if request.completion is None]
-                    for request in stepped:
-                        if request.completion is not None:
-                            self._loop.release(request)
+                    stepped = scheduler.step()
                 for request in stepped:
                     while request.chunks:
                         yield request.chunks.popleft()
+                    if request.error is not None:
+                        raise request.error
         finally:
-            with self._lock, ExitStack() as releases:  # all are released, even if a drafter's `finish` raises
-                for request in {*stepped, *running}:
-                    releases.callback(self._loop.release, request)
+            with self._lock:
+                scheduler.clear()
+
+
+def _max_cached_tokens(pair: Pair, cache_gb: float | None) -> int:
+    backends = [pair.target.backend] if isinstance(pair.draft, Drafter | None) else [pair.target.backend, pair.draft]
+    bytes_per_token = sum(backend.cache_bytes_per_token for backend in backends)
+    if cache_gb is not None and cache_gb * 1e9 < (least := (SPARE_TOKENS + 2) * bytes_per_token):
+        raise refusal("cache_gb", cache_gb, f"at least {least / 1e9:.2g}, or no request could run")
+    num_bytes = (pair.target.free_bytes() or _BYTES_IF_UNKNOWN) / 2 if cache_gb is None else cache_gb * 1e9
+    return int(num_bytes / bytes_per_token)

@@ -7,9 +7,9 @@ its prompt takes part with a chunk of it.
 import itertools
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from specrace.backends.context import PROMPT_CHUNK_TOKENS, Context, Contexts
+from specrace.backends.context import PROMPT_CHUNK_TOKENS, Context, Contexts, common_length
 from specrace.backends.contract import Backend, Feed, Logits
 from specrace.drafters.drafter import Budget, Drafter, DraftRequest
 from specrace.planner.planner import Planner, Round
@@ -20,37 +20,45 @@ from specrace.trees.tree import TokenTree
 _log = logging.getLogger("specrace")
 _request_ids = itertools.count()  # unique across engines, which may share a drafter
 _GUESSES_TO_GIVE_UP_HOPE = 24
+_SHARED_CHUNK_TOKENS = 72  # of prompts, in a step that others are waiting on for their next token
 
 
 class Loop:
     """Not safe for several threads at once."""
 
-    def __init__(self, backend: Backend, drafter: Drafter | None, verifier: Verifier, planner: Planner) -> None:
+    def __init__(
+        self, backend: Backend, drafter: Drafter | None, verifier: Verifier, planner: Planner, *, reuses: bool = True
+    ) -> None:
         self._backend = backend
         self._drafter = drafter
         self._verifier = verifier
         self._planner = planner
-        self.contexts = Contexts(backend)
+        self.contexts = Contexts(backend, reuses=reuses)
         self._running: dict[Request, Context] = {}
         self._ids: dict[Request, int] = {}
 
     def step(self, requests: Sequence[Request]) -> None:
-        """Advance these requests by one target call. If this raises, release them: they cannot go on."""
-        decoding = [request for request in requests if request.stats.new_tokens]
-        reading = [request for request in requests if not request.stats.new_tokens]
+        """Advance these requests by one target call. If this raises, release them: their caches cannot go on."""
+        decoding = [request for request in requests if self._is_decoding(request)]
+        reading = [request for request in requests if request not in decoding]
         lengths = {request: len(request.tokens) for request in decoding}
 
         started = time.perf_counter()
-        drafts = self._draft(decoding)
+        feeds = self._feed_prompts(reading, _SHARED_CHUNK_TOKENS if decoding else PROMPT_CHUNK_TOKENS)
+        drafts = self._draft(decoding, sum(len(feed.tokens) for feed in feeds.values()))
         drafted = time.perf_counter()
-        trees = {request: drafts.get(request) or TokenTree(request.tokens[-1]) for request in requests}
-        feeds = {request: self._feed_tree(request, trees[request]) for request in decoding}
-        feeds |= self._feed_prompts(reading)
-        all_logits = dict(zip(feeds, self._backend.score(list(feeds.values())), strict=True))
+        trees = {request: drafts.get(request) or TokenTree(request.tokens[-1]) for request in decoding}
+        feeds |= {request: self._feed_tree(request, trees[request]) for request in decoding}
+        all_logits = dict(zip(feeds, self._backend.score(list(feeds.values())) if feeds else [], strict=True))
         scored = time.perf_counter()
         for request, feed in feeds.items():
-            if feed.wanted:
-                self._verify(request, trees[request], all_logits[request], was_drafted=request in drafts)
+            try:
+                if request in lengths:
+                    self._verify(request, trees[request], all_logits[request], was_drafted=request in drafts)
+                elif feed.wanted:
+                    self._end_chunk(request, feed, all_logits[request])
+            except Exception as error:  # it is this request's own, so the others go on
+                request.error = error
             self._running[request].settle(request.tokens)
         verified = time.perf_counter()
         for request in drafts:
@@ -81,13 +89,24 @@ class Loop:
         if min(stats.target_calls, stats.drafted_tokens) >= _GUESSES_TO_GIVE_UP_HOPE and not stats.accepted_tokens:
             _log.warning("None of %d guesses was accepted; try another --draft, or none", stats.drafted_tokens)
 
+    def limit_prefix_cache(self, num_tokens: int) -> None:
+        self.contexts.limit(num_tokens)
+        if self._drafter is not None:
+            self._drafter._limit_prefix_cache(num_tokens)
+
     def clear_cache(self) -> None:
         self.contexts.clear()
         if self._drafter is not None:
             self._drafter.clear_cache()
 
-    def _draft(self, requests: Sequence[Request]) -> dict[Request, TokenTree]:
-        planned = self._planner.plan([len(request.tokens) for request in requests]) if requests else None
+    def _is_decoding(self, request: Request) -> bool:
+        """One that was released and has come back must first read its text again."""
+        context = self._running.get(request)
+        return bool(request.stats.new_tokens and context and len(context.settled) == len(request.tokens) - 1)
+
+    def _draft(self, requests: Sequence[Request], num_prompt_rows: int) -> dict[Request, TokenTree]:
+        lengths = [len(request.tokens) for request in requests]
+        planned = self._planner.plan(lengths, num_prompt_rows) if requests else None
         budgets = {
             request: Budget(shape.size, max_depth, shape)
             for request in requests
@@ -109,21 +128,50 @@ class Loop:
         root = context.next_slot
         return context.feed(tree.tokens, [root - 1] + [root + parent for parent in tree.parents[1:]], range(len(tree)))
 
-    def _feed_prompts(self, requests: Sequence[Request]) -> dict[Request, Feed]:
-        feeds, room = {}, PROMPT_CHUNK_TOKENS
-        for request in requests:
-            if request not in self._running:
-                self._start(request)
-            feeds[request] = self._running[request].read(request.tokens, room)
-            room -= len(feeds[request].tokens)
-            if room == 0:
-                break
+    def _feed_prompts(self, requests: Sequence[Request], room: int) -> dict[Request, Feed]:
+        """Short prompts go first, up to half of the room, so that they need not wait for the end of a long one."""
+        feeds: dict[Request, Feed] = {}
+        short = [request for request in requests if len(request.tokens) <= PROMPT_CHUNK_TOKENS]
+        long = [request for request in requests if request not in short]
+        for group, kept_back in ((short, room // 2 if long else 0), (long, 0)):
+            for request in group:
+                if room > kept_back and (feed := self._next_chunk(request, room - kept_back, feeds)):
+                    feeds[request] = feed
+                    room -= len(feed.tokens)
         return feeds
+
+    def _next_chunk(self, request: Request, room: int, others: Iterable[Request]) -> Feed | None:
+        if request not in self._running:
+            if self.contexts.reuses and any(self._is_about_to_read(other, request) for other in others):
+                return None
+            self._start(request)
+        context, has_output = self._running[request], request.stats.new_tokens > 0
+        feed = context.read(request.tokens[:-1] if has_output else request.tokens, room)
+        if self._drafter is not None:
+            self._drafter._read(self._view(request), len(context.settled) + len(feed.tokens))
+        if has_output:
+            return feed._replace(wanted=[]) if feed.tokens else None
+        return feed._replace(wanted=range(len(feed.tokens))) if request.prompt_logprobs is not None else feed
+
+    def _is_about_to_read(self, other: Request, request: Request) -> bool:
+        """Whether waiting a step would let a request take much of its prompt from another's cache."""
+        gain = common_length(other.tokens, request.tokens) - len(self._running[other].settled)
+        return gain >= 16 and self._backend.drafts == "trees"
+
+    def _end_chunk(self, request: Request, feed: Feed, logits: Logits) -> None:
+        start = len(self._running[request].settled)
+        if request.prompt_logprobs is not None:
+            request.score_prompt(logits, start, len(feed.tokens))
+        if start + len(feed.tokens) == len(request.tokens):
+            last = logits if len(feed.wanted) == 1 else logits.from_row(len(feed.wanted) - 1)
+            self._verify(request, TokenTree(request.tokens[-1]), last, was_drafted=False)
 
     def _start(self, request: Request) -> None:
         self._ids[request] = next(_request_ids)
-        context = self._running[request] = self.contexts.open(request.tokens)
-        request.stats.cached_tokens = len(context.settled)
+        needs_every_row = request.prompt_logprobs is not None and not request.stats.new_tokens
+        context = self._running[request] = self.contexts.open(request.tokens[:1] if needs_every_row else request.tokens)
+        if not request.stats.new_tokens:
+            request.stats.cached_tokens = len(context.settled)
         if self._drafter is not None:
             self._drafter.start(self._view(request))
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from specrace.backends.contract import Backend
 from specrace.checks import whole_number
+from specrace.machine import usable_memory_bytes
 from specrace.text import Tokenizer
 
 Progress = Callable[[str, float], None]  # a model's name, and the share of it that is loaded
@@ -20,6 +21,7 @@ class Model:
     eos_token_ids: frozenset[int]
     limitation: str = ""  # why its back end takes no trees
     follow: Callable[[], None] | None = None  # under tensor parallelism, the work of every rank but the first
+    free_bytes: Callable[[], int | None] = usable_memory_bytes  # where its keys and values go
 
 
 def eos_token_ids(name: str, tokenizer: Tokenizer, *configs: Mapping[str, Any]) -> frozenset[int]:

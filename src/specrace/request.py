@@ -5,7 +5,7 @@ emitted or counted past a stop.
 """
 
 import math
-from collections import deque
+from collections import Counter, deque
 
 from specrace.backends.contract import Logits
 from specrace.errors import SpecraceError
@@ -20,7 +20,8 @@ from specrace.trees.tree import TokenTree
 
 
 class Request:
-    def __init__(self, prompt: EncodedPrompt, params: SamplingParams, model: Model) -> None:
+    def __init__(self, prompt: EncodedPrompt, params: SamplingParams, model: Model, choice: int = 0) -> None:
+        """Requests that differ only in `choice` have independent noise."""
         params = with_defaults(params, model.generation_config)
         bias = params.logit_bias or {}
         checked_token_ids(list(bias), "logit_bias", model)
@@ -34,12 +35,15 @@ class Request:
         self.prediction = tuple(token for token in predicted if token < model.backend.vocab_size)
         self.chunks: deque[Chunk] = deque()  # not yet handed to the caller
         self.completion: Completion | None = None
+        self.error: Exception | None = None  # in place of a completion
+        self.prompt_logprobs: list[Logprob] | None = [] if params.prompt_logprobs else None
+        self.rounds: Counter[tuple[int, int]] = Counter()  # by the depth of the tree, and the number of tokens gained
         self.params = params
         self.shape: Shape | None = None  # of its own, in place of the planner's
         self.trace: list[TracedRound] | None = [] if params.trace else None
 
         self._seed = params.seed
-        self._sampling = Sampling(params, prompt.tokens)
+        self._sampling = Sampling(params, prompt.tokens, choice)
         self._max_length = min(model.backend.max_positions, len(prompt.tokens) + (params.max_tokens or 2**63))
         self.stop_tokens = set(checked_token_ids(params.stop_token_ids, "stop_token_ids", model))
         if not params.ignore_eos:
@@ -64,6 +68,8 @@ class Request:
     def emit(self, token: int, logits: Logits, row: int, *, drafted: bool) -> None:
         """Append a token that was drawn from this row, and finish if it is the last."""
         logprob = None if self._num_top is None else self._logprob(token, logits, row, self._num_top)
+        if logprob is not None:
+            self._logprobs.append(logprob)
         self.tokens.append(token)
         self.stats.new_tokens += 1
         self.stats.accepted_tokens += drafted
@@ -79,6 +85,7 @@ class Request:
                 seed=self._seed,
                 stats=self.stats,
                 logprobs=None if logprob is None else self._logprobs,
+                prompt_logprobs=self.prompt_logprobs,
                 trace=self.trace,
             )
         else:
@@ -88,8 +95,20 @@ class Request:
             Chunk(text=text, token_id=token, drafted=drafted, logprob=logprob, completion=self.completion)
         )
 
+    def score_prompt(self, logits: Logits, start: int, num_rows: int) -> None:
+        """The rows are those of the prompt's tokens from `start` on."""
+        assert self.prompt_logprobs is not None
+        following = enumerate(self.tokens[start + 1 : start + 1 + num_rows])
+        self.prompt_logprobs[start:] = [
+            self._logprob(token, logits, row, self._num_top or 0) for row, token in following
+        ]
+
+    def limit_length(self, num_tokens: int) -> None:
+        self._max_length = min(self._max_length, num_tokens)
+
     def count_round(self, tree: TokenTree, position: int, elapsed_s: float, draft_s: float, target_s: float) -> None:
         stats, num_guesses = self.stats, len(tree) - 1
+        self.rounds[max(tree.depths), len(self.tokens) - position] += 1
         stats.target_calls += 1
         stats.plain_calls += num_guesses == 0
         stats.drafted_tokens += num_guesses
@@ -113,5 +132,4 @@ class Request:
         (_, own), *others = logits.logprobs(row, token, num_top)
         text_of = self._tokenizer.token_text
         top = tuple(Logprob(token_id=other, text=text_of(other), logprob=value) for other, value in others)
-        self._logprobs.append(Logprob(token_id=token, text=text_of(token), logprob=own, top=top))
-        return self._logprobs[-1]
+        return Logprob(token_id=token, text=text_of(token), logprob=own, top=top)

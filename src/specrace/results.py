@@ -64,6 +64,7 @@ class Completion:
     seed: int
     stats: Stats
     logprobs: list[Logprob] | None = None
+    prompt_logprobs: list[Logprob] | None = None  # from its second token on
     trace: list[TracedRound] | None = None
 
 

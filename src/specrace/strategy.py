@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from specrace.acceptance_files import Acceptance
 from specrace.calibration import Calibration
+from specrace.checks import flag
 from specrace.drafters.custom import CustomDrafter
 from specrace.drafters.drafter import Drafter
 from specrace.drafters.lookup import Lookup
@@ -24,7 +25,10 @@ from specrace.trees.shape import Shape
 class Strategy:
     """A rule and a tree that fit each other. It can be checked before any model is loaded."""
 
-    def __init__(self, rule: object = "race", tree: object = "auto", acceptance: object = None) -> None:
+    def __init__(
+        self, rule: object = "race", tree: object = "auto", acceptance: object = None, *, reuse: object = True
+    ) -> None:
+        self._reuses = flag("reuse", reuse)
         self.verifier = verifier_for(rule)
         self._tree = f"tree {tree}" if isinstance(tree, str) else "the given tree"
         self._shape = None if isinstance(tree, str) and tree == "auto" else shape_for(tree)
@@ -61,7 +65,7 @@ class Strategy:
         return None
 
     def _loop(self, pair: Pair, planner: Planner) -> Loop:
-        return Loop(pair.target.backend, self._drafter(pair), self.verifier, planner)
+        return Loop(pair.target.backend, self._drafter(pair), self.verifier, planner, reuses=self._reuses)
 
     def _has_drafter(self, pair: Pair) -> bool:
         return pair.draft is not None or pair.wants_lookup
@@ -76,8 +80,8 @@ class Strategy:
         vocab_size = pair.target.backend.vocab_size
         if isinstance(pair.draft, Drafter):
             return CustomDrafter(pair.draft, vocab_size, branches=_takes_trees(pair))
-        model = None if pair.draft is None else DraftModel(pair.draft, vocab_size)
-        lookup = Lookup(remembers=self.verifier.keeps_text) if self._uses_lookup(pair) else None
+        model = None if pair.draft is None else DraftModel(pair.draft, vocab_size, reuses=self._reuses)
+        lookup = Lookup(remembers=self.verifier.keeps_text and self._reuses) if self._uses_lookup(pair) else None
         return MergedDrafter(model, lookup) if model or lookup else None
 
     def _planner(self, pair: Pair) -> Planner:

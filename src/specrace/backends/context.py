@@ -1,12 +1,15 @@
-"""What a model has read of a text, and the reuse of it by the next request."""
+"""What a model has read of a text, and the reuse of it by other requests."""
 
 import bisect
+import weakref
 from collections.abc import Sequence
 
 from specrace.backends.contract import Backend, Cache, Feed
 
 # Long enough to use the weights well, and short enough to keep buffers small and Ctrl-C prompt.
 PROMPT_CHUNK_TOKENS = 240
+PAGE_TOKENS = 32
+_MAX_KEPT = 32
 
 
 def common_length(first: list[int], second: list[int]) -> int:
@@ -60,28 +63,45 @@ class Context:
 
 
 class Contexts:
-    """Opens one model's contexts. The last one to close is kept, so a chat's next turn reads only what is new."""
+    """Opens one model's contexts. It is also the prefix cache: a new one starts from whichever shares the most with it.
 
-    def __init__(self, backend: Backend) -> None:
+    That may be one that is still open, as for several replies to one prompt, or one of the last that were closed.
+    """
+
+    def __init__(self, backend: Backend, *, reuses: bool = True) -> None:
         self._backend = backend
-        self._last: Context | None = None
+        self.reuses = reuses
+        self._open: weakref.WeakSet[Context] = weakref.WeakSet()
+        self._kept: list[Context] = []  # the least recently used first
 
     def open(self, text: Sequence[int]) -> Context:
-        last, num_shared = self._last, 0
-        if last is not None:
-            num_shared = common_length(last.settled, list(text[:-1]))
-            drafts = self._backend.drafts
-            if drafts == "none" or (drafts == "chains" and num_shared < len(last.settled)):
-                num_shared = 0  # its state cannot go back that far
-            if 2 * num_shared < len(last.settled):
-                self._last = None  # the subject has changed, so the memory is better spent on the new one
-        cache = last.cache.fork() if last is not None and num_shared else self._backend.new_cache()
+        start = list(text[:-1])
+        shares = [(self._num_shared(each, start), each) for each in [*self._open, *self._kept] if self.reuses]
+        num_shared, source = max(shares, key=lambda pair: pair[0], default=(0, None))
+        cache = source.cache.fork() if source is not None and num_shared else self._backend.new_cache()
         cache.trim(num_shared)
-        return Context(cache, list(text[:num_shared]), self._backend.vocab_size)
+        if source in self._kept and 2 * num_shared > len(source.settled):
+            self._kept.sort(key=lambda each: each is source)
+        context = Context(cache, start[:num_shared], self._backend.vocab_size)
+        self._open.add(context)
+        return context
 
     def close(self, context: Context) -> None:
         """Whatever cut a request short, its settled tokens are sound, and `open` uses no others."""
-        self._last = context
+        self._open.discard(context)
+        if self.reuses:
+            others = [each for each in self._kept if each.settled != context.settled[: len(each.settled)]]
+            self._kept = [*others, context][-_MAX_KEPT:]
+
+    def limit(self, num_tokens: float) -> None:
+        """Forget closed contexts until they hold no more. Shared pages count once for each."""
+        while self._kept and sum(len(each.cache) + PAGE_TOKENS for each in self._kept) > num_tokens:
+            del self._kept[0]
 
     def clear(self) -> None:
-        self._last = None
+        self._kept = []
+        self._open.clear()
+
+    def _num_shared(self, context: Context, text: list[int]) -> int:
+        count, drafts = common_length(context.settled, text), self._backend.drafts
+        return count if drafts == "trees" or (drafts == "chains" and count == len(context.settled)) else 0

@@ -69,6 +69,9 @@ class Logits(Protocol):
     def row(self, row: int) -> NDArray[np.float32]:
         """The raw logits. Do not write to them."""
 
+    def from_row(self, row: int) -> "Logits":
+        """The same without the earlier rows."""
+
     def reindexed(self, sources: NDArray[np.intp]) -> "Logits":
         """A lasting copy in another vocabulary: token t has the logit of `sources[t]`, or -inf if that is -1."""
 

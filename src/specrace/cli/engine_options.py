@@ -25,6 +25,8 @@ _DRAFT_HELP = (
 )
 _RULE_HELP = "How guesses are checked: race, rejection, block, spectr, or FILE.py:NAME."
 _TREE_HELP = "The guesses of a round: auto, chain:K, batch:K, dynamic:K, optimal:K, fanout:4x2x2, or FILE.py:NAME."
+_CACHE_HELP = "The memory for keys and values, in GB. Unset, half of what is free."
+_REUSE_HELP = "Whether a request may gain speed from earlier ones, which shows in its timing."
 _ACCEPTANCE_HELP = "For optimal:K: the output of analyze, in place of a short calibration."
 
 
@@ -71,6 +73,9 @@ class EngineOptions(ModelOptions):
     rule: Annotated[str, _option(help=_RULE_HELP)] = "race"
     tree: Annotated[str, _option(help=_TREE_HELP)] = "auto"
     acceptance: Annotated[str | None, _option(metavar="FILE", help=_ACCEPTANCE_HELP)] = None
+    max_batch: Annotated[int, _option(metavar="N", help="The most requests to decode at once.")] = 16
+    cache_gb: Annotated[float | None, _option(metavar="X", help=_CACHE_HELP)] = None
+    reuse: Annotated[bool, typer.Option("--reuse/--no-reuse", help=_REUSE_HELP, rich_help_panel="Engine")] = True
 
     def load(self) -> "Engine":
         with interrupts.exiting_at_once():

@@ -36,6 +36,7 @@ class SamplingOptions:
     frequency_penalty: Annotated[float | None, _real(help="The same, once for each occurrence.")] = None
     logit_bias: Annotated[list[str] | None, _option(metavar="ID=X,...", help="Add X to a logit; -inf bans.")] = None
     logprobs: Annotated[int | None, _whole(help="Put log-probabilities in the JSON, with N alternatives.")] = None
+    prompt_logprobs: Annotated[bool, switch("--prompt-logprobs", "The prompt's too.", rich_help_panel=_PANEL)] = False
     prediction: Annotated[
         str | None, _option(metavar="FILE", help="Text that the reply should resemble. It changes only the speed.")
     ] = None
@@ -43,7 +44,8 @@ class SamplingOptions:
 
     def check_no_details(self, remedy: str = "use `specrace generate --json`") -> None:
         """For output that has no place for them."""
-        for flag, is_given in ("--logprobs", self.logprobs is not None), ("--trace", self.trace):
+        given = {"--logprobs": self.logprobs is not None, "--prompt-logprobs": self.prompt_logprobs}
+        for flag, is_given in (given | {"--trace": self.trace}).items():
             if is_given:
                 raise SpecraceError(f"{flag} shows only in the JSON of a single reply; {remedy}")
 

@@ -51,6 +51,12 @@ class Drafter(ABC):
     def clear_cache(self) -> None:  # noqa: B027
         """Forget what was kept from finished requests."""
 
+    def _read(self, request: DraftRequest, num_tokens: int) -> None:  # noqa: B027
+        """The target is reading this much of the request's text."""
+
+    def _limit_prefix_cache(self, num_tokens: int) -> None:  # noqa: B027
+        """Keep the keys and values of no more tokens of finished requests."""
+
     def _observe(self, request: DraftRequest, tree: TokenTree, target: Logits) -> None:  # noqa: B027
         """The target has scored this tree."""
 

@@ -40,9 +40,7 @@ class MergedDrafter(Drafter):
         if self._lookup is not None:
             self._lookups[request.id] = RequestLookup(self._lookup, request)
         if self._model is not None:
-            context = self._contexts[request.id] = self._model.contexts.open(request.tokens)
-            if self._model.pays and len(request.tokens) < self._model.max_positions:
-                self._model.catch_up(context, request.tokens, max_unread=1)
+            self._contexts[request.id] = self._model.contexts.open(request.tokens)
 
     def propose(self, requests: Sequence[DraftRequest], budgets: Sequence[Budget]) -> Sequence[TokenTree]:
         by_model = []
@@ -80,6 +78,14 @@ class MergedDrafter(Drafter):
             self._lookup.clear()
         if self._model is not None:
             self._model.contexts.clear()
+
+    def _read(self, request: DraftRequest, num_tokens: int) -> None:
+        if self._model is not None and self._model.pays and len(request.tokens) < self._model.max_positions:
+            self._model.catch_up(self._contexts[request.id], request.tokens[: num_tokens + 1], max_unread=1)
+
+    def _limit_prefix_cache(self, num_tokens: int) -> None:
+        if self._model is not None:
+            self._model.contexts.limit(num_tokens)
 
     def _observe(self, request: DraftRequest, tree: TokenTree, target: Logits) -> None:
         if self._lookup is not None:

@@ -19,9 +19,9 @@ _MEMORY_TOKENS = 30
 
 
 class DraftModel:
-    def __init__(self, backend: Backend, target_vocab_size: int) -> None:
+    def __init__(self, backend: Backend, target_vocab_size: int, *, reuses: bool = True) -> None:
         self.max_positions = backend.max_positions
-        self.contexts = Contexts(backend)
+        self.contexts = Contexts(backend, reuses=reuses)
         self.pays = True
         self.call_s = 0.0
         self.reach = _USUAL_OFFER.reach

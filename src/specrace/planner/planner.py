@@ -33,7 +33,7 @@ class Round(NamedTuple):
 
 
 class Planner(Protocol):
-    def plan(self, lengths: Sequence[int]) -> Shape | None:
+    def plan(self, lengths: Sequence[int], num_prompt_rows: int = 0) -> Shape | None:
         """The shape for each request, given the lengths of their texts. None makes it a plain round."""
 
     def choose(self, trees: Sequence[TokenTree]) -> Sequence[TokenTree]:
@@ -51,7 +51,7 @@ class FixedPlanner:
         self._shape = shape
         self._reason = reason
 
-    def plan(self, lengths: Sequence[int]) -> Shape | None:
+    def plan(self, lengths: Sequence[int], num_prompt_rows: int = 0) -> Shape | None:
         return self._shape
 
     def choose(self, trees: Sequence[TokenTree]) -> Sequence[TokenTree]:
@@ -79,7 +79,7 @@ class MeasuringPlanner:
         self._prices: list[float] = []  # of each further row, in tokens
         self._drafting = self._probing = False
 
-    def plan(self, lengths: Sequence[int]) -> Shape | None:
+    def plan(self, lengths: Sequence[int], num_prompt_rows: int = 0) -> Shape | None:
         count = self._num_requests = len(lengths)
         self._mean_length = sum(lengths) / count
         self._probing = not self._drafting
@@ -90,7 +90,7 @@ class MeasuringPlanner:
         tokens_per_s = self._speed_up() * count / self._plain_s
         # Calls grow by steps, because one far larger than any so far might be very slow.
         max_guesses = min(max(_MAX_GUESSES, 4 * count), 2 * max(self._costs.most_rows, count) + 5)
-        row_costs_s = self._costs.row_costs_s(count, max_guesses, self._mean_length)
+        row_costs_s = self._costs.row_costs_s(count + num_prompt_rows, max_guesses, self._mean_length)
         self._prices = [cost_s * tokens_per_s for cost_s in row_costs_s]
         # Each request may grow twice its even share of the rows. `choose` then lets them compete.
         return DynamicShape(self._prices[:: (count + 1) // 2], tokens_per_s, self._branches)

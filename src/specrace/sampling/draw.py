@@ -14,7 +14,7 @@ from specrace.sampling.params import SamplingParams
 class Sampling:
     """One request's settings. `params` must have been through `with_defaults`."""
 
-    def __init__(self, params: SamplingParams, prompt: Sequence[int]) -> None:
+    def __init__(self, params: SamplingParams, prompt: Sequence[int], choice: int = 0) -> None:
         assert params.temperature is not None and params.seed is not None
         self.greedy = params.temperature == 0
         # The limits keep 0 * infinity out of the kernels.
@@ -30,7 +30,7 @@ class Sampling:
         self.biases = np.array(list(bias.values()), np.float32)
         self.prompt_tokens = np.unique(np.array(prompt, np.intp))
         self.num_prompt_tokens = len(prompt)
-        self.noise = Noise.for_request(params.seed, prompt)
+        self.noise = Noise.for_request(params.seed, prompt, choice)
 
         self.penalizes = self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
         self.truncates = not self.greedy and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)

@@ -47,6 +47,9 @@ class HostLogits:
         removed = np.full((len(self._rows), 1), -np.inf, np.float32)
         return HostLogits(np.hstack([self._rows, removed]).take(sources, axis=1), self._kernels)
 
+    def from_row(self, row: int) -> "HostLogits":
+        return HostLogits(self._rows[row:], self._kernels)
+
     def race(self, row: int, draw: Draw) -> int:
         return self.finishers(row, draw, 1)[0][0]
 

@@ -32,6 +32,7 @@ class SamplingParams:
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     logprobs: int | None = None  # report each token's log-probability, with this many of the likeliest tokens
+    prompt_logprobs: bool = False  # the same for the prompt's tokens, which rules out taking them from a cache
     prediction: str | None = None  # text that the output should resemble; like any draft, it changes only the speed
     trace: bool = False  # report each round's tree and outcome
 
@@ -88,6 +89,7 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "ignore_eos": flag,
     "prediction": _text,
     "trace": flag,
+    "prompt_logprobs": flag,
     "logprobs": partial(whole_number, least=0),
 }
 _OFF: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}

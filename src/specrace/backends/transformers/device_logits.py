@@ -102,6 +102,9 @@ class DeviceLogits:
             self._on_host[row] = _download(self.tensor[row])
         return self._on_host[row]
 
+    def from_row(self, row: int) -> "DeviceLogits":
+        return DeviceLogits(self.tensor[row:], self._sampler)
+
     @torch.inference_mode()
     def reindexed(self, sources: NDArray[np.intp]) -> "DeviceLogits":
         padded = torch.nn.functional.pad(self.tensor, (0, 1), value=-math.inf)  # which is where -1 points

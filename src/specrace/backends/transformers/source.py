@@ -179,4 +179,4 @@ def _model(
     eos = eos_token_ids(
         name, tokenizer, generation_config, {"eos_token_id": getattr(wrapped.config, "eos_token_id", None)}
     )
-    return Model(name, backend, tokenizer, generation_config, eos, choice.limitation, follow)
+    return Model(name, backend, tokenizer, generation_config, eos, choice.limitation, follow, wrapped.free_bytes)

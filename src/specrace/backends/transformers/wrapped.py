@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from specrace.machine import usable_memory_bytes
+
 _NO_LIMIT = 2**24 - 1  # for models without positions of their own, such as those with ALiBi
 # A call changes some of the model's settings for its length, so engines that share a model take turns.
 _turns: "weakref.WeakKeyDictionary[PreTrainedModel, threading.RLock]" = weakref.WeakKeyDictionary()
@@ -60,6 +62,9 @@ class WrappedModel:
             if isinstance(settings, dict) and settings.get("rope_type") == "longrope":
                 return int(settings["original_max_position_embeddings"])
         return None
+
+    def free_bytes(self) -> int | None:
+        return torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else usable_memory_bytes()
 
     def takes(self, argument: str) -> bool:
         return argument in self._arguments
