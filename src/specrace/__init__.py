@@ -24,6 +24,7 @@ _HOMES = {
     "Speculative": "drop_in.speculative",
     "Stats": "results",
     "TokenTree": "trees.tree",
+    "ToolCall": "results",
     "TracedRound": "results",
     "audit": "analysis.auditing",
 }
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
     from specrace.drop_in.speculative import Speculative
     from specrace.engine import Engine
     from specrace.errors import SpecraceError
-    from specrace.results import Chunk, Completion, Logprob, Stats, TracedRound
+    from specrace.results import Chunk, Completion, Logprob, Stats, ToolCall, TracedRound
     from specrace.rules.rule import Node, Rule
     from specrace.sampling.params import SamplingParams
     from specrace.trees.tree import TokenTree
@@ -65,6 +66,7 @@ __all__ = [
     "Speculative",
     "Stats",
     "TokenTree",
+    "ToolCall",
     "TracedRound",
     "audit",
 ]

@@ -23,6 +23,8 @@ class Request:
     def __init__(self, prompt: EncodedPrompt, params: SamplingParams, model: Model, choice: int = 0) -> None:
         """Requests that differ only in `choice` have independent noise."""
         params = with_defaults(params, model.generation_config)
+        if params.response_format or params.tools:
+            raise SpecraceError("response_format and tools are not supported yet; leave them out")
         bias = params.logit_bias or {}
         checked_token_ids(list(bias), "logit_bias", model)
         if sum(value == -math.inf for value in bias.values()) == model.backend.vocab_size:
@@ -80,6 +82,9 @@ class Request:
             reason: FinishReason = "stop" if token in self.stop_tokens or self._text.stopped else "length"
             self.completion = Completion(
                 text="".join(self._pieces),
+                content="".join(self._pieces),
+                reasoning=None,
+                tool_calls=[],
                 token_ids=self.output,
                 finish_reason=reason,
                 seed=self._seed,
@@ -92,7 +97,16 @@ class Request:
             self._pieces.append(text)
         self._sampling.noise.forget_before(math.inf if self.completion else len(self.tokens))
         self.chunks.append(
-            Chunk(text=text, token_id=token, drafted=drafted, logprob=logprob, completion=self.completion)
+            Chunk(
+                text=text,
+                content=text,
+                reasoning="",
+                tool_calls=(),
+                token_id=token,
+                drafted=drafted,
+                logprob=logprob,
+                completion=self.completion,
+            )
         )
 
     def score_prompt(self, logits: Logits, start: int, num_rows: int) -> None:

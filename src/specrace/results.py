@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(kw_only=True)
@@ -56,9 +56,18 @@ class TracedRound:
     target_s: float
 
 
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: str  # a JSON object, as text
+
+
 @dataclass(frozen=True, kw_only=True)
 class Completion:
-    text: str
+    text: str  # all that the model wrote, less special tokens. The next three fields are its parts.
+    content: str
+    reasoning: str | None  # None if it did not think
+    tool_calls: list[ToolCall]
     token_ids: list[int]  # with the token that stopped it, which `text` leaves out
     finish_reason: FinishReason
     seed: int
@@ -73,6 +82,9 @@ class Chunk:
     """One token of a stream."""
 
     text: str  # empty while a character or a possible stop string is incomplete
+    content: str  # this and the next two hold what became certain with this token
+    reasoning: str
+    tool_calls: tuple[ToolCall, ...]  # each comes whole
     token_id: int
     drafted: bool  # whether the drafter had guessed it
     logprob: Logprob | None = None

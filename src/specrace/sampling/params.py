@@ -9,11 +9,12 @@ from typing import Any
 
 from specrace.checks import flag, real_number, refusal, whole_number
 from specrace.errors import SpecraceError
+from specrace.sampling import reply_forms
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """Logits pass through bias, penalties, temperature, top-k, top-p and min-p, in that order.
+    """Logits pass through bias, penalties, grammar, temperature, top-k, top-p and min-p, in that order.
 
     The first five fields follow the model's generation_config.json when left at None, and are otherwise off.
     """
@@ -35,12 +36,18 @@ class SamplingParams:
     prompt_logprobs: bool = False  # the same for the prompt's tokens, which rules out taking them from a cache
     prediction: str | None = None  # text that the output should resemble; like any draft, it changes only the speed
     trace: bool = False  # report each round's tree and outcome
+    # These four take what OpenAI's API takes.
+    response_format: Mapping[str, Any] | None = dataclasses.field(default=None, hash=False)
+    tools: Sequence[Mapping[str, Any]] | None = dataclasses.field(default=None, hash=False)
+    tool_choice: str | Mapping[str, Any] | None = dataclasses.field(default=None, hash=False)  # None is "auto"
+    parallel_tool_calls: bool = True
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             checked = field.default if value is None else _CHECKS[field.name](field.name, value)
             object.__setattr__(self, field.name, checked)
+        reply_forms.check_choice_is_offered(self.tool_choice, self.tools or ())
 
 
 def _bias(name: str, value: object) -> dict[int, float]:
@@ -91,6 +98,10 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "trace": flag,
     "prompt_logprobs": flag,
     "logprobs": partial(whole_number, least=0),
+    "response_format": reply_forms.response_format,
+    "tools": reply_forms.tools,
+    "tool_choice": reply_forms.tool_choice,
+    "parallel_tool_calls": flag,
 }
 _OFF: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
