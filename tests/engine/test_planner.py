@@ -186,3 +186,17 @@ def test_the_plan_claims_no_gain_that_was_not_measured(target):
     assert done.stats.drafted_tokens == 0
     assert all(float(gain) <= 1 for gain in re.findall(r"given (\S+) times", done.stats.plan))
     assert "times the speed" in done.stats.plan or "cost more time" in done.stats.plan
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_where_every_row_costs_a_call_it_soon_decodes_plainly(run, clock, monkeypatch, seed):
+    """As with PyTorch's bf16 on a processor that lacks it."""
+    monkeypatch.setitem(MACHINES, "linear", lambda rows: 0.06 + 0.22 * rows)
+    clock.random.seed(seed)
+    assert run("linear", num_tokens=200)[0] / run("linear", near, 0.06, num_tokens=200)[0] > 0.95
+
+
+def test_one_stall_on_the_first_tree_is_not_taken_for_its_cost(run, monkeypatch):
+    usual, stalls = MACHINES["memory-bound"], [0.4]
+    monkeypatch.setitem(MACHINES, "slow start", lambda rows: usual(rows) + (stalls.pop() if rows > 1 and stalls else 0))
+    assert run("slow start", near)[0] < 1.03 * run("memory-bound", near)[0] + 0.4

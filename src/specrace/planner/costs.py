@@ -28,6 +28,7 @@ _DARING = 0.3  # how far from its best estimate it plans, in standard deviations
 class CallCosts:
     def __init__(self) -> None:
         self.most_rows = 0  # in any call so far
+        self._is_alarmed = False
         self._mean = _PRIOR.copy()
         correlation, stretches = np.eye(len(_PRIOR)), np.arange(len(_LOG_STARTS))
         correlation[_SLOPES, _SLOPES] = _NEIGHBOUR_CORRELATION ** abs(stretches[:, None] - stretches)
@@ -40,9 +41,18 @@ class CallCosts:
         return math.exp(_features(num_requests, num_rows, mean_length) @ self._mean)
 
     def observe(self, num_requests: int, num_rows: int, mean_length: float, elapsed_s: float) -> None:
-        self.most_rows = max(self.most_rows, num_rows)
         features = _features(num_requests, num_rows, mean_length)
         surprise = math.log(max(elapsed_s, 1e-9)) - float(features @ self._mean)
+        if 0 < 2 * self.most_rows <= num_rows and surprise > math.log(2):
+            self._is_alarmed = not self._is_alarmed
+            if self._is_alarmed:
+                return  # it may have been a stall
+            # Twice, new ground was far dearer than the prior says: arithmetic is the limit much sooner here.
+            self._mean[_SLOPES] += surprise / math.log(num_rows / self.most_rows) * (_KNOTS[1:] > self.most_rows)
+            self._mean[_SLOPES] = _plausible(self._mean[_SLOPES])
+            surprise = math.log(elapsed_s) - float(features @ self._mean)
+        if num_rows > self.most_rows:
+            self.most_rows, self._is_alarmed = num_rows, False
         self._covariance += self._drift
         self._covariance[0, 0] += _LEVEL_DRIFT * self._noise
         variance = float(features @ self._covariance @ features) + self._noise

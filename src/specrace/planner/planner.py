@@ -6,7 +6,8 @@ Choosing so in every round gives the most tokens per second in the long run.
 
 Whether to draft at all is a matter of credit. Drafting earns the tokens that it gains over plain decoding, and pays for
 the time that it takes. In debt, rounds are plain, and each brings a small allowance. Drafting that does not pay can
-therefore cost little more than that allowance, and is tried again whenever the debt is cleared.
+therefore cost little more than that allowance, and is tried again whenever the debt is cleared. All of this is
+reckoned in plain rounds, so now and then one is made just to time it: the more often, the more the last one surprised.
 """
 
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ _MAX_GUESSES = 63  # in a call; past that, time grows in step with the rows on a
 _PROBE_GUESSES = 7
 _FIRST_CREDIT, _MAX_CREDIT, _ALLOWANCE = 3.0, 6.0, 0.012  # in plain rounds
 _MEMORY_ROUNDS = 40
+_MAX_CHECK_INTERVAL = 512
 
 
 class Round(NamedTuple):
@@ -77,13 +79,15 @@ class MeasuringPlanner:
         self._num_requests, self._mean_length = 1, 0.0
         self._plain_s = 0.0
         self._prices: list[float] = []  # of each further row, in tokens
-        self._drafting = self._probing = False
+        self._drafting = self._probing = self._was_in_debt = False
+        self._rounds_to_check, self._check_interval = 0, 1  # the very first round measures a plain call
 
     def plan(self, lengths: Sequence[int], num_prompt_rows: int = 0) -> Shape | None:
         count = self._num_requests = len(lengths)
         self._mean_length = sum(lengths) / count
-        self._probing = not self._drafting
-        self._drafting = self._costs.most_rows > 0 and self._credit > 0  # the very first round measures a plain call
+        self._probing = self._was_in_debt or self._earned == 0
+        self._was_in_debt = self._credit <= 0
+        self._drafting = self._rounds_to_check > 0 and not self._was_in_debt
         if not self._drafting:
             return None
         self._plain_s = self._costs.call_s(count, count, self._mean_length)
@@ -107,6 +111,11 @@ class MeasuringPlanner:
 
     def observe(self, done: Round) -> None:
         count = self._num_requests
+        self._rounds_to_check -= 1
+        if done.num_rows == count:
+            is_as_expected = done.target_s > 0.8 * self._costs.call_s(count, count, self._mean_length)
+            self._check_interval = min(4 * self._check_interval, _MAX_CHECK_INTERVAL) if is_as_expected else 2
+            self._rounds_to_check = self._check_interval
         self._costs.observe(count, done.num_rows, self._mean_length, done.target_s)
         if not self._drafting:
             self._credit += _ALLOWANCE

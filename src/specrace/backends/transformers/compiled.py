@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from specrace.backends.contract import Feed
 from specrace.backends.transformers.forest import Forest
 from specrace.backends.transformers.trees import TreeReader
 from specrace.backends.transformers.wrapped import WrappedModel
@@ -26,6 +27,11 @@ class CompiledTreeReader(TreeReader):
         options: dict[str, Any] = {"fullgraph": True, "mode": "reduce-overhead", "isolate_recompiles": True}
         self._compiled: Callable[..., torch.Tensor] = torch.compile(self._forward, **options)
         self._compiled_capacity = 0
+
+    def warm_up(self) -> None:
+        """A CUDA graph is recorded on a size's second call. Left for later, the planner would take that for its cost."""
+        for num_rows in _ROW_COUNTS * 2:
+            self.read([Feed(self.new_cache(), [0] * num_rows, range(-1, num_rows - 1), [0])])
 
     def _logits(self, forest: Forest, wanted: Sequence[int]) -> torch.Tensor:
         num_rows = next((count for count in _ROW_COUNTS if count >= len(forest.tokens)), None)

@@ -53,6 +53,7 @@ def choose_reader(model: WrappedModel, name: str, *, compile: bool) -> Choice:
     if compile:
         failure = limitation or ("it uses LongRoPE" if start else fault(compiled := CompiledTreeReader(model), _tree))
         if failure is None:
+            compiled.warm_up()
             return Choice(compiled, "trees", "")
         _log.warning("Running %s without compiling it: %s", name, failure)
     if limitation is None:
