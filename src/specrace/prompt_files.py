@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from specrace.checks import refusal
 from specrace.errors import SpecraceError
-from specrace.user_files import read_text
+from specrace.user_files import read_file_lines, read_text
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _OPENS_OBJECT = re.compile(r"""\{\s*(["'\u201c]|(id|question_id|category|prompt|turns)\s*:|\}?$)""")
@@ -52,13 +52,35 @@ def read_entries(text: str, file: str) -> Iterator[_Entry]:
         or _is_meant_as_json(first, _OPENS_ARRAY)
         or any(_is_meant_as_json(line, _OPENS_OBJECT) for line in lines.values())
     )
-    if is_json and (first == "{" or _OPENS_ARRAY.match(first)):
-        document = _parse(text, file, first_line=1)
-        items = document if isinstance(document, list) else [document]
-        yield from ((f"item {number}", item) for number, item in enumerate(items, 1))
+    if is_json and _opens_document(first):
+        yield from _document_entries(text, file)
     else:
         for number, line in lines.items():
             yield f"line {number}", _parse(line, file, first_line=number) if is_json else line
+
+
+def stream_json_entries(file: str) -> Iterator[_Entry]:
+    """For JSON Lines of any length. A line that doesn't parse has its SpecraceError for a value."""
+    stripped = (line.lstrip("\ufeff").strip() for line in read_file_lines(file))
+    for index, (number, line) in enumerate((number, line) for number, line in enumerate(stripped, 1) if line):
+        if index == 0 and _opens_document(line):
+            yield from _document_entries(read_text(file), file)
+            return
+        try:
+            value = _parse(line, file, first_line=number)
+        except SpecraceError as error:
+            value = error
+        yield f"line {number}", value
+
+
+def _opens_document(first_line: str) -> bool:
+    return first_line == "{" or bool(_OPENS_ARRAY.match(first_line))
+
+
+def _document_entries(text: str, file: str) -> Iterator[_Entry]:
+    document = _parse(text, file, first_line=1)
+    items = document if isinstance(document, list) else [document]
+    return ((f"item {number}", item) for number, item in enumerate(items, 1))
 
 
 def _is_meant_as_json(line: str, opening: re.Pattern[str]) -> bool:

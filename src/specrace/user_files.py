@@ -28,8 +28,17 @@ def read_text(path: str | os.PathLike[str]) -> str:
     try:
         data = Path(path).read_bytes()
     except OSError as error:
-        raise SpecraceError(f"cannot read {path} ({error.strerror}); name a text file that you can read") from None
+        raise _unreadable(path, error) from None
     return decode_text(data, os.fspath(path))
+
+
+def read_file_lines(path: str) -> Iterator[str]:
+    """For a file that may be too large to hold."""
+    try:
+        with Path(path).open("rb") as stream:
+            yield from read_lines(stream, path)
+    except OSError as error:
+        raise _unreadable(path, error) from None
 
 
 def decode_text(data: bytes, where: str, *, first_line: int = 1) -> str:
@@ -57,6 +66,10 @@ def read_lines(stream: BinaryIO, where: str) -> Iterator[str]:
         lines = decode_text(data, where, first_line=number).removesuffix("\n").split("\n")
         number += len(lines)
         yield from lines
+
+
+def _unreadable(path: str | os.PathLike[str], error: OSError) -> SpecraceError:
+    return SpecraceError(f"cannot read {path} ({error.strerror}); name a text file that you can read")
 
 
 def _encoding_of(data: bytes) -> str:

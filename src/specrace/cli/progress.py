@@ -1,15 +1,18 @@
-"""Progress on stderr: a bar on a terminal, and otherwise a line for each model or step."""
+"""Progress on stderr: a bar on a terminal, and otherwise a line for each model or step, or now and then."""
 
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskProgressColumn, TextColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.table import Column
 
 from specrace.cli import notices
 from specrace.cli.streams import harmless
+
+_LINE_INTERVAL_S = 10
 
 
 @contextmanager
@@ -47,6 +50,34 @@ def step_progress(num_steps: int) -> Iterator[Callable[..., None]]:
         yield lambda outcome, count=1: bar.update(
             task, advance=count, description=harmless(" ".join(outcome.split())), refresh=True
         )
+
+
+@contextmanager
+def row_progress(num_rows: int, num_done: int) -> Iterator[Callable[[str], None]]:
+    """Gives a callback to tell of each finished row, with a remark. Rows are too many to get a line each."""
+    console, next_line_at = Console(stderr=True), time.monotonic()
+
+    def say(remark: str) -> None:
+        nonlocal num_done, next_line_at
+        num_done += 1
+        if time.monotonic() >= next_line_at:
+            next_line_at = time.monotonic() + _LINE_INTERVAL_S
+            notices.say(f"[{num_done}/{num_rows}] {remark}")
+
+    if not _can_draw(console):
+        yield say
+        return
+    columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
+    with Progress(
+        *columns,
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=2,
+        speed_estimate_period=600,
+    ) as bar:
+        task = bar.add_task("", total=num_rows, completed=num_done)
+        yield lambda remark: bar.update(task, advance=1, description=remark)
 
 
 def _can_draw(console: Console) -> bool:
