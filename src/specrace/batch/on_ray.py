@@ -9,8 +9,9 @@ import logging
 import math
 import os
 import pickle
+import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
     from specrace.engine import Engine
 
 _BATCHES_PER_BLOCK = 4  # the batch thins out at the end of a block, but a whole block is lost with its worker
-_RETRIES_PER_BLOCK = 5  # Ray's default is no limit, even for a block that kills every worker
 
 
 @contextmanager
@@ -43,9 +43,11 @@ def connected() -> Iterator[None]:
     try:
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars = context.print_on_execution_start = False
-        context.execution_no_progress_timeout_s = -1  # a block of long replies may take any time
+        if "RAY_DATA_EXECUTION_NO_PROGRESS_TIMEOUT_S" not in os.environ:
+            context.execution_no_progress_timeout_s = -1  # a block of long replies may take hours
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-        yield
+        with redirect_stdout(sys.stderr):  # Ray reports a dead worker with print
+            yield
     finally:
         ray.shutdown()
 
@@ -81,7 +83,6 @@ def decode_on_ray(
             batch_format="pyarrow",
             num_cpus=crew.num_threads,
             num_gpus=crew.num_gpus,
-            max_task_retries=_RETRIES_PER_BLOCK,
         )
         for table in results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
             for result in _items_of(table):
