@@ -174,8 +174,8 @@ class Engine:
             raise refusal("params", params, "a SamplingParams")
         if params is not None and params.prediction and not self._takes_predictions:
             raise SpecraceError("a prediction needs lookup; use draft lookup, or draft auto with rule race")
-        model = self._pair.target
-        request = Request(encode_prompt(prompt, model, template_kwargs), params or SamplingParams(), model, choice)
+        model, params = self._pair.target, params or SamplingParams()
+        request = Request(encode_prompt(prompt, params, model, template_kwargs), params, model, choice)
         if self._max_length is not None:
             if len(request.tokens) >= self._max_length:
                 raise SpecraceError(

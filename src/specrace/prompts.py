@@ -8,6 +8,9 @@ import numpy as np
 from specrace.checks import refusal, whole_number
 from specrace.errors import SpecraceError
 from specrace.models import Model
+from specrace.sampling.params import SamplingParams
+from specrace.structured.form import offered_tools
+from specrace.structured.tool_prompt import encode_chat_with_tools
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
@@ -17,7 +20,9 @@ class EncodedPrompt(NamedTuple):
     is_chat: bool
 
 
-def encode_prompt(prompt: Prompt, model: Model, template_kwargs: Mapping[str, Any] | None) -> EncodedPrompt:
+def encode_prompt(
+    prompt: Prompt, params: SamplingParams, model: Model, template_kwargs: Mapping[str, Any] | None
+) -> EncodedPrompt:
     given: object = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
     if not isinstance(given, str | list | tuple | range):
         raise refusal("the prompt", given, "a string, a list of chat messages or a list of token ids")
@@ -26,10 +31,13 @@ def encode_prompt(prompt: Prompt, model: Model, template_kwargs: Mapping[str, An
     is_chat = isinstance(given[0], Mapping)
     if template_kwargs and not is_chat:
         raise SpecraceError("template arguments do nothing for raw text or token ids; pass chat messages, or drop them")
+    if params.tools and not is_chat:
+        raise SpecraceError("tools is for chats, and the prompt is raw text or token ids; pass chat messages")
 
     tokens: Sequence[object] = given
     if is_chat:
-        tokens = model.tokenizer.encode_chat(cast(Sequence[Mapping[str, Any]], given), template_kwargs)
+        messages = cast(Sequence[Mapping[str, Any]], given)
+        tokens = encode_chat_with_tools(messages, offered_tools(params), model.tokenizer, template_kwargs)
     elif isinstance(given, str):
         tokens = model.tokenizer.encode(given)
     limit = model.backend.max_positions

@@ -9,11 +9,15 @@ from collections import Counter, deque
 
 from specrace.backends.contract import Logits
 from specrace.errors import SpecraceError
+from specrace.extras import require_extra
 from specrace.models import Model
 from specrace.prompts import EncodedPrompt, checked_token_ids
 from specrace.results import Chunk, Completion, FinishReason, Logprob, Stats, TracedRound
 from specrace.sampling.draw import Draw, Sampling
+from specrace.sampling.grammar import Grammar
 from specrace.sampling.params import SamplingParams, with_defaults
+from specrace.structured.form import Form, reply_form
+from specrace.structured.reply import Reply
 from specrace.text import TextStream
 from specrace.trees.shape import Shape
 from specrace.trees.tree import TokenTree
@@ -23,8 +27,6 @@ class Request:
     def __init__(self, prompt: EncodedPrompt, params: SamplingParams, model: Model, choice: int = 0) -> None:
         """Requests that differ only in `choice` have independent noise."""
         params = with_defaults(params, model.generation_config)
-        if params.response_format or params.tools:
-            raise SpecraceError("response_format and tools are not supported yet; leave them out")
         bias = params.logit_bias or {}
         checked_token_ids(list(bias), "logit_bias", model)
         if sum(value == -math.inf for value in bias.values()) == model.backend.vocab_size:
@@ -51,8 +53,10 @@ class Request:
         if not params.ignore_eos:
             self.stop_tokens |= model.eos_token_ids
         self._tokenizer = model.tokenizer
-        self._text = TextStream(model.tokenizer, prompt.tokens, params.stop, continues_prompt=not prompt.is_chat)
-        self._pieces: list[str] = []
+        form = reply_form(params, prompt.tokens, model.tokenizer, is_chat=prompt.is_chat)
+        self._grammar = _grammar(form, model) if form.needs_grammar else None
+        text = TextStream(model.tokenizer, prompt.tokens, params.stop, continues_prompt=not prompt.is_chat)
+        self._reply = Reply(text, form)
         self._num_top = params.logprobs
         self._logprobs: list[Logprob] = []
 
@@ -65,10 +69,11 @@ class Request:
         return self._max_length - len(self.tokens)
 
     def draw(self) -> Draw:
-        return self._sampling.draw(self.output)
+        return self._sampling.draw(self.output, self._grammar)
 
     def emit(self, token: int, logits: Logits, row: int, *, drafted: bool) -> None:
         """Append a token that was drawn from this row, and finish if it is the last."""
+        fills_grammar = self._grammar is not None and not self._grammar.is_open(self.output, [token])
         logprob = None if self._num_top is None else self._logprob(token, logits, row, self._num_top)
         if logprob is not None:
             self._logprobs.append(logprob)
@@ -76,32 +81,32 @@ class Request:
         self.stats.new_tokens += 1
         self.stats.accepted_tokens += drafted
 
-        text = "" if token in self.stop_tokens else self._text.push(token)
-        if token in self.stop_tokens or self._text.stopped or self.num_tokens_left == 0:
-            self._pieces.append(text := text + self._text.flush())
-            reason: FinishReason = "stop" if token in self.stop_tokens or self._text.stopped else "length"
+        reply = self._reply
+        reply.push(None if token in self.stop_tokens else token)
+        ends_itself = token in self.stop_tokens or reply.is_complete or fills_grammar
+        if ends_itself or reply.met_stop_string or self.num_tokens_left == 0:
+            reply.finish()
             self.completion = Completion(
-                text="".join(self._pieces),
-                content="".join(self._pieces),
-                reasoning=None,
-                tool_calls=[],
+                text=reply.text,
+                content=reply.content,
+                reasoning=reply.reasoning,
+                tool_calls=reply.tool_calls,
                 token_ids=self.output,
-                finish_reason=reason,
+                finish_reason=self._finish_reason(ends_itself=ends_itself),
                 seed=self._seed,
                 stats=self.stats,
                 logprobs=None if logprob is None else self._logprobs,
                 prompt_logprobs=self.prompt_logprobs,
                 trace=self.trace,
             )
-        else:
-            self._pieces.append(text)
         self._sampling.noise.forget_before(math.inf if self.completion else len(self.tokens))
+        text, parts = reply.latest()
         self.chunks.append(
             Chunk(
                 text=text,
-                content=text,
-                reasoning="",
-                tool_calls=(),
+                content=parts.content,
+                reasoning=parts.reasoning,
+                tool_calls=parts.tool_calls,
                 token_id=token,
                 drafted=drafted,
                 logprob=logprob,
@@ -142,8 +147,22 @@ class Request:
                 )
             )
 
+    def _finish_reason(self, *, ends_itself: bool) -> FinishReason:
+        if self._reply.met_stop_string:
+            return "stop"
+        if not ends_itself:
+            return "length"
+        return "tool_calls" if self._reply.tool_calls else "stop"
+
     def _logprob(self, token: int, logits: Logits, row: int, num_top: int) -> Logprob:
         (_, own), *others = logits.logprobs(row, token, num_top)
         text_of = self._tokenizer.token_text
         top = tuple(Logprob(token_id=other, text=text_of(other), logprob=value) for other, value in others)
         return Logprob(token_id=token, text=text_of(token), logprob=own, top=top)
+
+
+def _grammar(form: Form, model: Model) -> Grammar:
+    require_extra("a response_format, or a tool call that is required or strict,", "llguidance", "serve")
+    from specrace.structured.compiler import compile_form
+
+    return compile_form(form, model)

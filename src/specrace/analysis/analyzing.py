@@ -8,6 +8,7 @@ from specrace.analysis import call_times
 from specrace.analysis.findings import Analysis, draft_findings
 from specrace.analysis.host import this_machine
 from specrace.analysis.recording import Recording, record
+from specrace.analysis.replay import check_replayable
 from specrace.backends.contract import Backend
 from specrace.drafters.drafter import Drafter
 from specrace.engine import Engine
@@ -29,6 +30,7 @@ class Analyzer:
         params: SamplingParams,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
+        check_replayable(params, "analyze")
         self._target = pairs[0].target
         self._drafts = {pair.draft_name: _draft_model(pair) for pair in pairs}
         self._engine = Engine._from_pair(pairs[0], Strategy())

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from specrace.analysis.fit import Fit, Lens
-from specrace.analysis.replay import Step, replay
+from specrace.analysis.replay import Step, check_replayable, replay
 from specrace.checks import real_number, refusal, whole_number
 from specrace.drafters.drafter import Drafter
 from specrace.engine import Engine
@@ -96,6 +96,7 @@ def audit(
         raise refusal("engine", engine, "an Engine")
     if not isinstance(params, SamplingParams | None):
         raise refusal("params", params, "a SamplingParams")
+    check_replayable(params or SamplingParams(), "audit")
     encoded = [request.tokens for request in engine._requests(prompts, params, chat_template_kwargs)]
     if not encoded:
         raise SpecraceError("there are no prompts; give at least one")

@@ -7,6 +7,7 @@ import numpy as np
 
 from specrace.backends.context import Context, Contexts
 from specrace.backends.contract import Backend, Logits
+from specrace.errors import SpecraceError
 from specrace.rules.rule import Weights, normalized
 from specrace.sampling.draw import Draw, Sampling
 from specrace.sampling.params import SamplingParams
@@ -24,6 +25,13 @@ class Step(NamedTuple):
     def probabilities(self, vocab_size: int) -> Weights:
         weights = self.logits.probabilities(self.row, self.draw)
         return normalized(np.pad(weights, (0, vocab_size - len(weights))))
+
+
+def check_replayable(params: SamplingParams, command: str) -> None:
+    """Steps know no grammar, so they would give the wrong probabilities for a text that had one."""
+    if params.tools or (params.response_format or {}).get("type", "text") != "text":
+        name = "tools" if params.tools else "response_format"
+        raise SpecraceError(f"{name} is not supported by {command}, which replays texts without a grammar; drop it")
 
 
 def read_all_but_last(backend: Backend, text: Sequence[int], contexts: Contexts | None = None) -> Context:

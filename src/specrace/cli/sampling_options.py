@@ -1,5 +1,6 @@
 """A flag for each field of SamplingParams. An unset flag is None, which leaves the choice to the model."""
 
+import json
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Annotated, Any
@@ -41,6 +42,17 @@ class SamplingOptions:
         str | None, _option(metavar="FILE", help="Text that the reply should resemble. It changes only the speed.")
     ] = None
     trace: Annotated[bool, switch("--trace", "Put each round's tree in the JSON.", rich_help_panel=_PANEL)] = False
+    response_format: Annotated[
+        str | None, _option(metavar="FILE", help="Reply in JSON that fits this schema. The word json is any object.")
+    ] = None
+    tools: Annotated[str | None, _option(metavar="FILE", help="Functions that the model may call, in JSON.")] = None
+    tool_choice: Annotated[str | None, _option(metavar="CHOICE", help="auto, none, required or a function's name.")] = (
+        None
+    )
+    parallel_tool_calls: Annotated[
+        bool,
+        switch(" /--no-parallel-tool-calls", "Allow one call at most.", show_default=False, rich_help_panel=_PANEL),
+    ] = True
 
     def check_no_details(self, remedy: str = "use `specrace generate --json`") -> None:
         """For output that has no place for them."""
@@ -66,6 +78,9 @@ class SamplingOptions:
             "stop_token_ids": [_token_id(item) for item in _items(self.stop_token_ids)],
             "logit_bias": dict(_bias(item) for item in _items(self.logit_bias)) or None,
             "prediction": None if self.prediction is None else read_text(self.prediction),
+            "response_format": None if self.response_format is None else _response_format(self.response_format),
+            "tools": None if self.tools is None else _read_json(self.tools),
+            "tool_choice": _tool_choice(self.tool_choice),
         }
         with naming_flags(self):
             return SamplingParams(**asdict(self) | parsed)
@@ -89,3 +104,33 @@ def _bias(item: str) -> tuple[int, float]:
         return int(token), float(bias)
     except ValueError:
         raise SpecraceError(f"--logit-bias has {item!r}; write token id=bias, such as 198=2.5,42=-inf") from None
+
+
+def _response_format(path: str) -> object:
+    """The file holds a bare schema, or OpenAI's object around one."""
+    if path == "json":
+        return {"type": "json_object"}
+    given = _read_json(path)
+    if isinstance(given, dict) and given.get("type") in ("text", "json_object", "json_schema"):
+        return given
+    if not isinstance(given, dict):
+        raise SpecraceError(f'{path} holds no JSON schema; write an object, such as {{"type": "array"}}')
+    return {"type": "json_schema", "json_schema": {"schema": given}}
+
+
+def _tool_choice(choice: str | None) -> object:
+    return (
+        choice if choice in (None, "auto", "none", "required") else {"type": "function", "function": {"name": choice}}
+    )
+
+
+def _read_json(path: str) -> object:
+    try:
+        value = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise SpecraceError(f"line {error.lineno} of {path} is not JSON ({error.msg}); correct it") from None
+    except (ValueError, RecursionError):
+        raise SpecraceError(f"{path} is nested too deep, or has too long a number; simplify it") from None
+    if value is None:
+        raise SpecraceError(f"{path} holds only null; fill it in, or drop the option")
+    return value

@@ -19,12 +19,14 @@ from specrace.planner.odds import Odds
     PREDICTED,  # it comes next in the user's prediction
     PREDICTED_LENGTH,  # the log of how long the text has followed that
     STRAY,  # any candidate that the draft model does not propose
-) = range(13)
+    FORCED,  # the grammar allows no other token
+    FORCED_TEXT,  # it spells what the grammar dictates, as other tokens could
+) = range(15)
 
-# Weights in the order above, rounded from what was learnt with SmolLM2-1.7B and the 135M.
-_WITHOUT_MODEL = [0, 0, -0.7, 0.3, 0, 1.4, 0.9, -1.1, -0.8, -0.5, 0.5, 1.4, -1.1]
-_WITH_MODEL = [0.1, 0.85, 0.5, 0.3, 0.1, 0.45, 0, -0.6, -0.1, 0, 1.0, 1.0, -2.6]
-_SPREADS = [0.7, 0.2, 0.4, 0.25, 0.4, 0.2, 0.2, 0.2, 0.3, 0.3, 0.7, 0.3, 0.7]
+# Weights in the order above, rounded from what was learnt with SmolLM2-1.7B and the 135M. The last two are set.
+_WITHOUT_MODEL = [0, 0, -0.7, 0.3, 0, 1.4, 0.9, -1.1, -0.8, -0.5, 0.5, 1.4, -1.1, 6, 1.5]
+_WITH_MODEL = [0.1, 0.85, 0.5, 0.3, 0.1, 0.45, 0, -0.6, -0.1, 0, 1.0, 1.0, -2.6, 6, 0.5]
+_SPREADS = [0.7, 0.2, 0.4, 0.25, 0.4, 0.2, 0.2, 0.2, 0.3, 0.3, 0.7, 0.3, 0.7, 0.5, 0.7]
 
 
 def fresh_odds(*, with_model: bool) -> Odds:

@@ -6,9 +6,13 @@ from typing import NamedTuple
 from specrace.backends.contract import Logits
 from specrace.drafters import clues
 from specrace.drafters.drafter import Budget, DraftRequest
+from specrace.drafters.forced import within_grammar
 from specrace.drafters.lookup import RequestLookup, Spot
 from specrace.drafters.model import DraftModel
+from specrace.errors import NonFiniteLogitsError
 from specrace.planner.odds import Evidence, Odds
+from specrace.rules.verifier import Candidates
+from specrace.sampling.grammar import GrammarError
 from specrace.trees.tree import Sample
 
 
@@ -22,6 +26,8 @@ class Judges(NamedTuple):
 class Draft:
     def __init__(self, request: DraftRequest, budget: Budget, lookup: RequestLookup | None, judges: Judges) -> None:
         self.request = request
+        grammar = request._draw.grammar
+        self._draw = request._draw if grammar is None else request._draw._replace(grammar=grammar.scout)
         self.growth = budget._shape.grow(request.tokens[-1], budget.max_depth, self.peek if lookup else None)
         self._weighs = budget._shape.adaptive or lookup is not None
         self._lookup = lookup
@@ -41,10 +47,11 @@ class Draft:
             self.growth.extend(node, tokens[:count], chances[:count])
 
     def expand_by_model(self, wanted: Sequence[tuple[int, int]], logits: Logits) -> None:
-        tree, verifier = self.growth.tree, self.request._verifier
+        tree = self.growth.tree
         for row, (node, count) in enumerate(wanted):
-            draw = self.request._draw.after(tree.path(node))
-            tokens, chances, distribution = verifier.candidates(logits, row, draw, node, count, scored=self._weighs)
+            if (candidates := self._candidates(logits, row, node, count)) is None:
+                continue
+            tokens, chances, distribution = candidates
             if distribution is not None:
                 tree._samples[node] = Sample(tokens, distribution)
             if self._weighs:
@@ -65,6 +72,21 @@ class Draft:
                 model.note_outcome(hit=token in self._model_tokens[node][:2])
             node = self.growth.tree.children[node].get(token)
 
+    def _candidates(self, logits: Logits, row: int, node: int, count: int) -> Candidates | None:
+        """None where a grammar leaves the draft model nothing to say."""
+        draw = self._draw.after(self.growth.tree.path(node))
+        try:
+            if draw.grammar is not None and not draw.grammar.is_open(draw.output, draw.path):
+                return None
+            return self.request._verifier.candidates(logits, row, draw, node, count, scored=self._weighs)
+        except GrammarError:
+            return None
+        except NonFiniteLogitsError:
+            if draw.grammar is None:
+                raise
+            logits.likeliest(row, 1)  # raises if the model is damaged; otherwise it only lacks the allowed tokens
+            return None
+
     def _look_up(self, node: int) -> Evidence:
         if self._lookup is None:
             return {}
@@ -72,7 +94,10 @@ class Draft:
             if node:
                 tree = self.growth.tree
                 self._spots[node] = self._lookup.after(self._spots[tree.parents[node]], tree.tokens[node])
-            self._looked_up[node] = self._lookup.evidence(self._spots[node], self.request._draw)
+            evidence = self._lookup.evidence(self._spots[node], self._draw)
+            if self._draw.grammar is not None:
+                evidence = within_grammar(evidence, self._draw.after(self.growth.tree.path(node)))
+            self._looked_up[node] = evidence
         return self._looked_up[node]
 
 

@@ -1,4 +1,4 @@
-"""All that decides a token besides the logits. It is plain data, so a back end can apply it wherever they lie."""
+"""All that decides a token besides the logits. It comes as arrays, so a back end can apply it wherever they lie."""
 
 import copy
 import functools
@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from specrace.sampling.grammar import Grammar, GrammarError
 from specrace.sampling.noise import Noise
 from specrace.sampling.params import SamplingParams
 
@@ -42,9 +44,9 @@ class Sampling:
         rough.top_p, rough.min_p = 1.0, max(self.min_p, (1 - self.top_p) ** 2)
         return rough
 
-    def draw(self, output: Sequence[int]) -> "Draw":
+    def draw(self, output: Sequence[int], grammar: Grammar | None = None) -> "Draw":
         """The first draw of a round: of the token that follows the prompt and `output`."""
-        return Draw(self, self.noise, output, ())
+        return Draw(self, self.noise, output, (), grammar)
 
 
 class Draw(NamedTuple):
@@ -52,6 +54,7 @@ class Draw(NamedTuple):
     noise: Noise
     output: Sequence[int]  # before this round
     path: tuple[int, ...]  # the tokens since, accepted or guessed
+    grammar: Grammar | None = None
 
     @property
     def round_position(self) -> int:
@@ -62,4 +65,16 @@ class Draw(NamedTuple):
         return self.round_position + len(self.path)
 
     def after(self, tokens: Sequence[int]) -> "Draw":
-        return Draw(self.sampling, self.noise, self.output, (*self.path, *tokens))
+        return Draw(self.sampling, self.noise, self.output, (*self.path, *tokens), self.grammar)
+
+    def allowed(self, num_tokens: int) -> NDArray[np.bool_] | None:
+        """The grammar's mask over a model's tokens, if there is one."""
+        if self.grammar is None or (mask := self.grammar.allowed(self.output, self.path)) is None:
+            return None
+        mask, sampling = mask[:num_tokens], self.sampling
+        banned = sampling.biased_tokens[(sampling.biases == -np.inf) & (sampling.biased_tokens < num_tokens)]
+        if not mask.any():
+            raise GrammarError("the model has no token for what the grammar needs next; change the schema")
+        if len(banned) and np.count_nonzero(mask[banned]) == np.count_nonzero(mask):
+            raise GrammarError("logit_bias bans every token that the grammar allows next; ban fewer")
+        return mask

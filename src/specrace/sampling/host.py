@@ -85,9 +85,12 @@ class HostLogits:
     def _processed(self, row: int, draw: Draw, *, truncate: bool = True) -> Row:
         sampling, logits = draw.sampling, self.row(row)
         truncate = truncate and sampling.truncates
-        if sampling.penalizes or len(sampling.biases):
+        is_adjusted = sampling.penalizes or len(sampling.biases)
+        if is_adjusted:
             logits = _adjusted(logits, draw)
-        elif truncate:
+        if (allowed := draw.allowed(len(logits))) is not None:
+            logits = np.where(allowed, logits, np.float32(-np.inf))
+        elif truncate and not is_adjusted:
             logits = logits.copy()
         if truncate:
             top_k = min(sampling.top_k, len(logits))

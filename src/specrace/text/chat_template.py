@@ -3,6 +3,7 @@
 Templates are compiled on first use, so a broken one doesn't stand in the way of raw prompts.
 """
 
+import functools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -34,12 +35,10 @@ class ChatTemplate:
 
     def uses(self, variable: str) -> bool:
         """Whether a template reads the variable, which is more than mentioning its name."""
-        with self._explain_errors():
-            return any(
-                variable in meta.find_undeclared_variables(self._environment.parse(source))
-                for name, source in self._sources.items()
-                if name in ("default", "tool_use")
-            )
+        return variable in self._variables
+
+    def mentions(self, text: str) -> bool:
+        return any(text in source for source in self._sources_in_use)
 
     def render(self, messages: object, template_kwargs: Mapping[str, Any]) -> str:
         variables = {
@@ -57,6 +56,16 @@ class ChatTemplate:
             if name not in self._compiled:
                 self._compiled[name] = self._environment.from_string(self._sources[name])
             return self._compiled[name].render(variables)
+
+    @property
+    def _sources_in_use(self) -> list[str]:
+        return [source for name, source in self._sources.items() if name in ("default", "tool_use")]
+
+    @functools.cached_property
+    def _variables(self) -> set[str]:
+        with self._explain_errors():
+            trees = map(self._environment.parse, self._sources_in_use)
+            return {variable for tree in trees for variable in meta.find_undeclared_variables(tree)}
 
     @contextmanager
     def _explain_errors(self) -> Iterator[None]:

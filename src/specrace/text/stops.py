@@ -18,6 +18,10 @@ class StopScanner:
         self.max_stop_chars = max(map(len, stops), default=0)
         self.stopped = False
 
+    @property
+    def num_chars_held(self) -> int:
+        return len(self._held)
+
     def push(self, piece: str) -> str:
         """The new text that is sure to lie before any stop string."""
         if self.stopped:
@@ -26,7 +30,7 @@ class StopScanner:
         if starts := [text.index(stop) for stop in self._stops if stop in text]:
             self.stopped, self._held = True, ""
             return text[: min(starts)]
-        cut = min((_start_of_partial_match(text, stop) for stop in self._stops), default=len(text))
+        cut = min((start_of_partial_match(text, stop) for stop in self._stops), default=len(text))
         self._held = text[cut:]
         return text[:cut]
 
@@ -39,7 +43,7 @@ class StopScanner:
         return held
 
 
-def _start_of_partial_match(text: str, stop: str) -> int:
+def start_of_partial_match(text: str, stop: str) -> int:
     """Where the longest tail of `text` that begins `stop` starts; the end of `text` if there is none."""
     for start in range(max(0, len(text) - len(stop) + 1), len(text)):
         if text[start] == stop[0] and stop.startswith(text[start:]):

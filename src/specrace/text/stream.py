@@ -4,6 +4,7 @@ The engine pushes an accepted run of tokens one at a time and ends at the token 
 reply ends doesn't depend on how many tokens a step accepted.
 """
 
+import sys
 from collections.abc import Sequence
 
 from specrace.text.detokenizer import make_detokenizer
@@ -30,6 +31,11 @@ class TextStream:
     def stopped(self) -> bool:
         """Whether a stop string is complete. From then on, `push` and `flush` return nothing."""
         return self._scanner.stopped
+
+    @property
+    def num_chars_held(self) -> int:
+        """How many whole characters have been pushed and not yet shown."""
+        return self._scanner.num_chars_held + len(self._detokenizer.unsettled_tail(sys.maxsize))
 
     def push(self, token_id: int) -> str:
         """The text that this token makes safe to show. Special tokens and unknown ids have none."""

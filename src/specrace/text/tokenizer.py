@@ -64,6 +64,9 @@ class Tokenizer:
         """Whether the chat template reads this variable. If not, passing it does nothing."""
         return self._template.uses(variable)
 
+    def template_mentions(self, text: str) -> bool:
+        return self.has_chat_template and self._template.mentions(text)
+
     def token_text(self, token_id: int) -> str:
         """One token as it reads in mid-text. Special tokens show, part of a character is U+FFFD, no token is ""."""
         token = self.vocabulary.token(token_id)

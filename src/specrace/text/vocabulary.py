@@ -39,6 +39,10 @@ class Vocabulary:
         token: str | None = self._backend.id_to_token(token_id) if 0 <= token_id < 2**32 else None
         return token
 
+    def token_id(self, token: str) -> int | None:
+        token_id: int | None = self._backend.token_to_id(token)
+        return token_id
+
     def visible_token(self, token_id: int) -> str | None:
         """The same, but None for a special token too."""
         return None if token_id in self._special_ids else self.token(token_id)

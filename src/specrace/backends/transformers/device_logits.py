@@ -164,6 +164,8 @@ class DeviceLogits:
         sampling, sampler, logits = draw.sampling, self._sampler, self.tensor[row]
         if sampling.penalizes or len(sampling.biases):
             logits = self._adjusted(logits, draw)
+        if (allowed := draw.allowed(self._num_tokens)) is not None:
+            logits = torch.where(sampler.upload(allowed), logits, -math.inf)
         if sampling.greedy:
             return logits
         settings = sampler.constants(*_settings(sampling, self._num_tokens))

@@ -1,0 +1,80 @@
+"""One request's place in its grammar: the `Grammar` of `sampling.grammar`, on llguidance.
+
+An illegal token would leave llguidance's matcher in an error state for good, so each is checked before it goes in.
+"""
+
+import functools
+import re
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+from numpy.typing import NDArray
+
+from specrace.sampling.grammar import Forced, GrammarError
+
+
+class Matcher:
+    def __init__(self, compiled: LLMatcher, tokenizer: LLTokenizer) -> None:
+        self._compiled = compiled
+        self._tokenizer = tokenizer
+        self._eos_tokens = frozenset(tokenizer.eos_tokens)
+        self._matcher = compiled.deep_copy()
+        self._tokens: list[int] = []  # that the matcher has consumed
+        self._num_sure = 0  # of those, how many are output and not guesses
+
+    @functools.cached_property
+    def scout(self) -> "Matcher":
+        return Matcher(self._compiled, self._tokenizer)
+
+    def is_open(self, output: Sequence[int], path: Sequence[int]) -> bool:
+        self._check()
+        start = min(self._num_sure, len(output))
+        wanted = [*output[start:], *path]
+        num_shared = _num_shared(self._tokens[start:], wanted)
+        if num_extra := len(self._tokens) - start - num_shared:
+            self._matcher.rollback(num_extra)
+            del self._tokens[-num_extra:]
+        for token in wanted[num_shared:]:
+            if token in self._eos_tokens or not self._takes(token) or not self._matcher.consume_token(token):
+                break
+            self._tokens.append(token)
+        self._num_sure = min(len(output), len(self._tokens))
+        self._check()
+        return len(self._tokens) == len(output) + len(path) and not self._matcher.is_stopped()
+
+    def allowed(self, output: Sequence[int], path: Sequence[int]) -> NDArray[np.bool_] | None:
+        if not self.is_open(output, path):
+            return None
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        return np.unpackbits(bits, bitorder="little").view(np.bool_)
+
+    def sift(
+        self, output: Sequence[int], path: Sequence[int], tokens: Iterable[int]
+    ) -> tuple[list[int], Forced | None]:
+        if not self.is_open(output, path):
+            return [], None
+        if certain := self._matcher.compute_ff_tokens():
+            return [], Forced(certain[0], is_certain=True)
+        # The end of a forced text may share a token with what follows, so there llguidance leaves a choice.
+        likely = self._tokenizer.tokenize_bytes(text) if (text := self._matcher.compute_ff_bytes()) else []
+        return list(filter(self._takes, tokens)), Forced(likely[0], is_certain=False) if likely else None
+
+    def _takes(self, token: int) -> bool:
+        return not self._matcher.is_stopped() and self._matcher.validate_tokens([token]) == 1
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            cause = cause_of(self._matcher.get_error())
+            raise GrammarError(f"the grammar cannot go on with this reply ({cause}); simplify the schema")
+
+
+def cause_of(error: str) -> str:
+    """llguidance's message, less its place in a grammar that the user never saw."""
+    return re.sub(r"^at \d+\(\d+\): |failed to compile JSON schema: ", "", error.strip().partition("\n")[0])[:300]
+
+
+def _num_shared(ours: Sequence[int], theirs: Sequence[int]) -> int:
+    pairs = enumerate(zip(ours, theirs, strict=False))
+    return next((index for index, (our, their) in pairs if our != their), min(len(ours), len(theirs)))

@@ -1,0 +1,70 @@
+"""Table models with a small real tokenizer, in the manner of each family."""
+
+import functools
+import json
+
+import numpy as np
+import pytest
+import tokenizers
+from support.tables import TableBackend
+from tokenizers import decoders, models, pre_tokenizers, trainers
+
+from specrace.models import Model
+from specrace.text import Tokenizer
+
+TURNS = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
+KNOWS_TOOLS = "{% if tools %}{{ tools | tojson }} go in <tool_call> tags{% endif %}" + TURNS
+THINKS = KNOWS_TOOLS + "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% elif begun %}<think>\n{% endif %}"
+MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+FAMILIES = {  # a template, added tokens that show, and special tokens
+    "smol": (TURNS, [], []),
+    "spelt": (THINKS, [], []),
+    "qwen": (THINKS, MARKERS, []),
+    "special": (THINKS, [], MARKERS),
+    "llama": ("<|start_header_id|>{% if tools %}{{ tools | tojson }}{% endif %}" + TURNS, [], ["<|python_tag|>"]),
+    "pieces": (TURNS, [], []),
+}
+CORPUS = ['{"name": "weather", "arguments": {"city": "Paris", "days": [1, 2], "metric": true}} and then\n\n'] * 2
+
+
+def trained(family):
+    backend = tokenizers.Tokenizer(models.BPE())
+    if family == "pieces":  # as SentencePiece does, it puts a space before every text
+        backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+        alphabet = [chr(code) for code in range(33, 127)]
+    else:
+        backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+        alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(initial_alphabet=alphabet, special_tokens=["<eos>"], show_progress=False)
+    backend.train_from_iterator(CORPUS, trainer)
+    return backend
+
+
+@pytest.fixture(scope="session")
+def model_of(tmp_path_factory):
+    @functools.cache
+    def tokenizer_of(family):
+        folder, backend, (template, shown, special) = tmp_path_factory.mktemp(family), trained(family), FAMILIES[family]
+        backend.add_tokens(shown)
+        backend.add_special_tokens(special)
+        backend.save(str(folder / "tokenizer.json"))
+        (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<eos>", "chat_template": template}))
+        return Tokenizer(folder, family), backend.get_vocab_size() + 3  # with ids that have no token
+
+    def make(family="smol", *, says=None, blur=0.0):
+        """Its logits are random. With `says`, it writes that and then EOS, as far as a grammar lets it."""
+        tokenizer, vocab_size = tokenizer_of(family)
+        rng = np.random.default_rng(0)
+        table = rng.normal(size=(vocab_size, vocab_size)) + blur * rng.normal(size=(vocab_size, vocab_size))
+        script, starts = [*tokenizer.encode_fragment(says or ""), 0], []
+
+        def logits_after(text):
+            row = table[text[-1]].copy()
+            if says is not None and len(text) > 1:
+                starts.append(len(text))  # the first row that is asked for is that of the prompt's last token
+                row[script[min(len(text) - starts[0], len(script) - 1)]] += 50
+            return row
+
+        return Model(family, TableBackend(logits_after), tokenizer, {}, frozenset([0]))
+
+    return make

@@ -1,0 +1,128 @@
+import json
+
+import jsonschema
+import pytest
+from support.engines import engine_of, visible
+from support.forms import ARGUMENTS, CHAT, SCHEMA, TOOLS, json_format, tool
+
+from specrace import SamplingParams, SpecraceError, ToolCall
+
+WEATHER = ToolCall("weather", ARGUMENTS)
+TAGGED = f'<tool_call>\n{{"name": "weather", "arguments": {ARGUMENTS}}}\n</tool_call>'
+LLAMA = f'{{"name": "weather", "parameters": {ARGUMENTS}}}'
+CALLS = [(family, TAGGED) for family in ("smol", "qwen", "special")] + [
+    ("llama", LLAMA),
+    ("llama", "<|python_tag|>" + LLAMA),
+]
+STRICT = [tool("weather", parameters=SCHEMA, strict=True), tool("time")]
+
+
+def reply(model, **fields):
+    """The completion, once it is known to be the sum of its chunks."""
+    chunks = list(
+        engine_of(model).stream(CHAT, SamplingParams(**{"seed": 0, "tools": TOOLS, "max_tokens": 300} | fields))
+    )
+    done = chunks[-1].completion
+    for part in ("text", "content", "reasoning"):
+        assert "".join(getattr(chunk, part) for chunk in chunks) == (getattr(done, part) or "")
+    assert [call for chunk in chunks for call in chunk.tool_calls] == done.tool_calls
+    return done
+
+
+def prompt_text(model, messages, **fields):
+    tokens = engine_of(model)._request(messages, SamplingParams(**fields), None).tokens
+    return model.tokenizer.vocabulary.decode(list(map(model.tokenizer.vocabulary.token, tokens)))
+
+
+@pytest.mark.parametrize(("family", "call"), CALLS)
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"tool_choice": "required"},
+        {"tool_choice": tool("weather")},
+        {"tools": STRICT},
+        {"response_format": json_format()},
+    ],
+)
+def test_a_call_is_read_in_each_convention(model_of, family, call, fields):
+    done = reply(model_of(family, says=call), **fields)
+    assert (done.content, done.tool_calls, done.finish_reason) == ("", [WEATHER], "tool_calls")
+
+
+@pytest.mark.parametrize("family", ["smol", "special", "llama"])
+def test_a_required_call_is_enforced_whatever_is_drafted(model_of, family):
+    target, draft = model_of(family), model_of(family, blur=0.3)
+    for seed in range(3):
+        params = SamplingParams(seed=seed, tools=TOOLS, tool_choice="required", parallel_tool_calls=False)
+        done = engine_of(target).generate(CHAT, params, chat_template_kwargs={"enable_thinking": False})
+        (call,) = done.tool_calls
+        jsonschema.validate(json.loads(call.arguments), SCHEMA if call.name == "weather" else {"const": {}})
+        drafting = engine_of(target, draft, tree="dynamic:12", lookup=True)
+        assert visible(drafting.generate(CHAT, params, chat_template_kwargs={"enable_thinking": False})) == visible(
+            done
+        )
+
+
+@pytest.mark.parametrize(("family", "call"), CALLS)
+def test_strict_functions_are_held_to_their_schemas_and_text_stays_free(model_of, family, call):
+    wrong = call.replace("[1, 2]", "[1, x]")
+    assert reply(model_of(family, says=wrong)).tool_calls == []
+    done = reply(model_of(family, says=wrong), tools=STRICT, parallel_tool_calls=False)
+    jsonschema.validate(json.loads(done.tool_calls[0].arguments), SCHEMA)
+    done = reply(model_of(family, says="It is <b>sunny</b> {today}."), tools=STRICT)
+    assert (done.content, done.finish_reason) == ("It is <b>sunny</b> {today}.", "stop")
+
+
+def test_with_a_format_too_the_reply_may_be_json(model_of):
+    assert reply(model_of(says=ARGUMENTS), response_format=json_format()).content == ARGUMENTS
+
+
+@pytest.mark.parametrize("fields", [{}, {"tool_choice": "required"}, {"tools": STRICT}])
+def test_several_calls_or_only_one(model_of, fields):
+    says = f"<think>Both.</think>\n{TAGGED}\n{TAGGED}"
+    done = reply(model_of("qwen", says=says), **fields)
+    assert (done.reasoning, done.content, done.tool_calls) == ("Both.", "", [WEATHER] * 2)
+    done = reply(model_of("qwen", says=says), parallel_tool_calls=False, **fields)
+    assert (done.content, done.tool_calls, done.finish_reason) == ("", [WEATHER], "tool_calls")
+
+
+def test_none_yields_no_calls_and_a_cut_off_call_is_content(model_of):
+    done = reply(model_of(says=TAGGED), tool_choice="none")
+    assert (done.content, done.tool_calls, done.finish_reason) == (TAGGED, [], "stop")
+    done = reply(model_of(says=TAGGED), max_tokens=20)
+    assert (done.content, done.tool_calls, done.finish_reason) == (done.text, [], "length")
+
+
+def test_a_hidden_marker_keeps_its_place_while_a_stop_string_is_in_doubt(model_of):
+    done = reply(model_of("special", says="<think>one ST</think>O two"), stop="STOP")
+    assert (done.text, done.reasoning, done.content) == ("one STO two", "one ST", "O two")
+
+
+def test_raw_text_is_not_parsed_and_takes_no_tools(model_of):
+    engine = engine_of(model_of("qwen", says="<think>a</think>b"))
+    done = engine.generate("Go on", SamplingParams(seed=0))
+    assert (done.content, done.reasoning) == ("<think>a</think>b", None)
+    with pytest.raises(SpecraceError, match="tools is for chats"):
+        engine.stream("Go on", SamplingParams(tools=TOOLS))
+
+
+def test_a_template_that_knows_tools_gets_them(model_of):
+    for family in ("qwen", "llama"):
+        text = prompt_text(model_of(family), CHAT, tools=TOOLS)
+        assert json.dumps(TOOLS) in text
+        assert "[system]" not in text
+
+
+def test_other_templates_get_tools_and_history_as_text(model_of):
+    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": ARGUMENTS}}
+    results = [{"role": "tool", "tool_call_id": "1", "content": each} for each in ("sun", "rain")]
+    chat = [{"role": "system", "content": "Be brief."}, *CHAT, {"role": "assistant", "tool_calls": [call]}, *results]
+    history = (
+        f"[assistant]{TAGGED}[user]<tool_response>\nsun\n</tool_response>\n<tool_response>\nrain\n</tool_response>"
+    )
+    text = prompt_text(model_of(), chat, tools=TOOLS)
+    assert text.startswith("[system]Be brief.\n\n")
+    assert json.dumps(TOOLS[0]["function"]) in text
+    assert history in text
+    assert history in prompt_text(model_of(), chat)
