@@ -20,11 +20,12 @@ endif()
 
 find_package(Threads REQUIRED)
 add_library(core STATIC
+  csrc/borrowed.cpp
   csrc/cache.cpp csrc/cpu.cpp csrc/decoder.cpp csrc/forward.cpp csrc/matrix.cpp csrc/memory.cpp csrc/sampler.cpp
   csrc/thread_pool.cpp)
 target_include_directories(core INTERFACE ${PROJECT_SOURCE_DIR})
 target_compile_options(core PRIVATE -Wall -Wextra)
-target_link_libraries(core PUBLIC Threads::Threads)
+target_link_libraries(core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 function(add_kernels isa)
   add_library(kernels_${isa} OBJECT csrc/kernels/table.cpp)

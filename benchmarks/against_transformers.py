@@ -82,7 +82,7 @@ def main() -> None:
     encode = engine._pair.target.tokenizer.encode_chat
     prompts = [encode([{"role": "user", "content": each.text}]) for each in read_prompts(args.prompts)[: args.limit]]
     for run in modes.values():
-        run(encode([{"role": "user", "content": "Describe a river."}])[-8:], 8)
+        run(encode([{"role": "user", "content": "Describe a river."}])[-8:], 16)
 
     counts, times_s = dict.fromkeys(modes, 0), dict.fromkeys(modes, 0.0)
     for index, prompt in enumerate(prompts):

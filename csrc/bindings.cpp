@@ -7,6 +7,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "borrowed.h"
 #include "cpu.h"
 #include "decoder.h"
 #include "sampler.h"
@@ -54,6 +55,16 @@ void score(Decoder& decoder, std::vector<std::tuple<Cache*, Ints, Ints, Ints>> t
   }
   const nb::gil_scoped_release release;
   decoder.score(feeds, span(logits));
+}
+
+using Bf16Rows = nb::ndarray<const uint16_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Results = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
+void multiply_rows(const std::string& isa, int num_threads, Bf16Rows weights, Bf16Rows inputs, Results results) {
+  const size_t num_outputs = weights.shape(0), size = weights.shape(1), num_rows = inputs.shape(0);
+  require(inputs.shape(1) == size && results.shape(0) == num_rows && results.shape(1) == num_outputs, "shapes differ");
+  const nb::gil_scoped_release release;
+  multiply_borrowed(kernels_named(isa), num_threads, {span(weights), span(inputs), size, results.data()});
 }
 
 void bind_model(nb::module_& m) {
@@ -133,6 +144,8 @@ NB_MODULE(_native, m) {
     for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);
     return names;
   });
+  m.def("multiply_borrowed", multiply_rows, "isa"_a, "num_threads"_a, "weights"_a.noconvert(), "inputs"_a.noconvert(),
+        "results"_a.noconvert());
   bind_model(m);
   bind_sampler(m);
 }

@@ -56,6 +56,8 @@ struct Query {
 };
 constexpr int kMaxQueries = 24;  // that share one read of the cache
 
+constexpr int kBorrowedOutputs = 4;
+
 struct Kernels {
   const char* name;
 
@@ -65,6 +67,10 @@ struct Kernels {
   void (*normalize)(const float* values, const float* gains, int size, float epsilon, float* result);
   void (*encode)(const float* values, int first_block, int num_blocks, const Inputs&, int row);
   void (*multiply)(const Panel&, const Inputs&, float* sums);  // adds to sums[row][32]
+  // For rows of `size` bf16 values, a multiple of 32: results[row][0..3] = widened inputs times four rows of weights.
+  void (*widen)(const uint16_t* values, size_t size, float* result);
+  void (*multiply_borrowed)(const uint16_t* weights, const float* inputs, int num_rows, size_t size, float* results,
+                            size_t stride);
   void (*swiglu)(float* gates, const float* ups, int size);    // in place; size is a multiple of 32
 
   void (*rotate)(float* head, const float* cosines, const float* sines, int head_dim, float scale);

@@ -15,6 +15,7 @@ namespace {
 #include "arithmetic.h"
 #include "formats.h"
 #include "matmul.h"
+#include "borrowed.h"
 #include "pack.h"
 #include "elementwise.h"
 #include "attention.h"
@@ -29,6 +30,8 @@ const Kernels kTable = {
     .normalize = normalize,
     .encode = encode,
     .multiply = multiply,
+    .widen = widen,
+    .multiply_borrowed = multiply_borrowed,
     .swiglu = swiglu,
     .rotate = rotate,
     .remember = remember,

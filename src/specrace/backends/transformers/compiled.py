@@ -29,7 +29,7 @@ class CompiledTreeReader(TreeReader):
         self._compiled_capacity = 0
 
     def warm_up(self) -> None:
-        """A CUDA graph is recorded on a size's second call. Left for later, the planner would take that for its cost."""
+        """A CUDA graph is recorded on a size's second call. Later, the planner would take that for its cost."""
         for num_rows in _ROW_COUNTS * 2:
             self.read([Feed(self.new_cache(), [0] * num_rows, range(-1, num_rows - 1), [0])])
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from specrace.backends.transformers.linear import FastLinears
 from specrace.machine import usable_memory_bytes
 
 _NO_LIMIT = 2**24 - 1  # for models without positions of their own, such as those with ALiBi
@@ -25,6 +26,7 @@ class WrappedModel:
         limit = getattr(self.config, "max_position_embeddings", None) or getattr(self.config, "max_seq_len", None)
         self.max_positions: int = limit if limit is not None and limit > 0 else _NO_LIMIT
         self._turn = _turns.setdefault(model, threading.RLock())
+        self._linears = FastLinears(model)
         self._arguments = set(inspect.signature(model.forward).parameters)
 
     @property
@@ -80,7 +82,8 @@ class WrappedModel:
             for each in training:
                 each.training = False
             try:
-                yield
+                with self._linears.in_use():
+                    yield
             finally:
                 for each in training:
                     each.training = True

@@ -1,0 +1,48 @@
+#include "borrowed.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <atomic>
+#include <vector>
+
+#include "cpu.h"
+#include "matrix.h"
+
+namespace specrace {
+
+// Between PyTorch's operations its OpenMP threads spin, and would fight a pool of ours for the cores. So we ask the
+// OpenMP that it has loaded to run the task on each of them. Without one, the calling thread does it all.
+template <class Task>
+static void on_each_thread(int num_threads, Task& task) {
+  using Parallel = void (*)(void (*)(void*), void*, unsigned, unsigned);
+  static const auto parallel = reinterpret_cast<Parallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+  parallel ? parallel([](void* task) { (*static_cast<Task*>(task))(); }, &task, num_threads, 0) : task();
+}
+
+void multiply_borrowed(const Kernels& kernels, int num_threads, const BorrowedProduct& product) {
+  constexpr size_t kOutputsAtOnce = 32, kRowsAtOnce = 16;  // together, they stay in the L2 cache
+  const size_t size = product.size;
+  require(num_threads > 0 && size > 0 && size % kBlock == 0, "rows must be whole blocks");
+  const size_t num_outputs = product.weights.size() / size, num_rows = product.inputs.size() / size;
+  require(num_outputs % kOutputsAtOnce == 0, "outputs must be whole blocks");
+  std::vector<float> inputs(product.inputs.size());
+  kernels.widen(product.inputs.data(), inputs.size(), inputs.data());
+
+  std::atomic<size_t> next{0};
+  auto task = [&] {
+    const FlushDenormals flush;
+    for (size_t first; (first = next.fetch_add(kOutputsAtOnce)) < num_outputs;) {
+      for (size_t row = 0; row < num_rows; row += kRowsAtOnce) {
+        for (size_t output = first; output < first + kOutputsAtOnce; output += kBorrowedOutputs) {
+          kernels.multiply_borrowed(&product.weights[output * size], &inputs[row * size],
+                                    int(std::min(kRowsAtOnce, num_rows - row)), size,
+                                    product.results + row * num_outputs + output, num_outputs);
+        }
+      }
+    }
+  };
+  on_each_thread(num_threads, task);
+}
+
+}  // namespace specrace
