@@ -21,15 +21,21 @@ class NonFiniteLogitsError(SpecraceError):
         )
 
 
+class OutOfMemoryError(SpecraceError):
+    """A server must not blame this on the request."""
+
+
 def first_line(error: BaseException) -> str:
     """Of another library's error, for quoting."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 @contextmanager
-def errors_about(subject: str) -> Iterator[None]:
+def errors_about(subject: str | None) -> Iterator[None]:
     """Says which of several inputs was refused."""
     try:
         yield
     except SpecraceError as error:
+        if subject is None:
+            raise
         raise SpecraceError(f"{subject}: {error}") from None

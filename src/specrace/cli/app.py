@@ -9,14 +9,16 @@ import typer
 from specrace.cli import notices, output
 from specrace.cli.analyze import analyze
 from specrace.cli.audit import audit
+from specrace.cli.batch import batch
 from specrace.cli.bench import bench
 from specrace.cli.chat import chat
 from specrace.cli.generate import generate
 from specrace.cli.option_groups import switch, with_option_groups
+from specrace.cli.serve import serve
 from specrace.errors import SpecraceError
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-for command in (generate, chat, bench, analyze, audit):
+for command in (generate, chat, batch, bench, analyze, audit, serve):
     app.command()(with_option_groups(command))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from specrace import _native
 from specrace.backends.contract import Cache, Drafts, Feed, Logits
 from specrace.backends.native.architecture import Architecture
-from specrace.errors import SpecraceError
+from specrace.errors import OutOfMemoryError
 from specrace.isa import sampler_kernels
 from specrace.sampling.host import HostLogits
 
@@ -37,7 +37,7 @@ class NativeBackend:
                 self._logits = np.empty((num_rows, self._decoder.logits_stride), np.float32)
             self._decoder.score(feeds, self._logits.reshape(-1))
         except MemoryError:
-            raise SpecraceError("out of memory for the cache; use a shorter text, or --weights q4") from None
+            raise OutOfMemoryError("out of memory for the cache; use a shorter text, or --weights q4") from None
         width = min(vocab_size or self.vocab_size, self.vocab_size)
         results, start = [], 0
         for feed in feeds:

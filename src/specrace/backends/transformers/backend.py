@@ -8,7 +8,7 @@ from specrace.backends.contract import Cache, Feed, Logits
 from specrace.backends.transformers.device_logits import DeviceLogits, DeviceSampler
 from specrace.backends.transformers.probe import Choice
 from specrace.backends.transformers.wrapped import WrappedModel
-from specrace.errors import SpecraceError
+from specrace.errors import OutOfMemoryError
 from specrace.isa import chosen_isa, sampler_kernels
 from specrace.sampling.host import HostLogits
 
@@ -45,4 +45,4 @@ class TransformersBackend:
         try:
             return [self.logits_of(rows[:, :vocab_size]) for rows in self._reader.read(feeds)]
         except torch.OutOfMemoryError:
-            raise SpecraceError("the device is out of memory; use a shorter text, or --device-map auto") from None
+            raise OutOfMemoryError("the device is out of memory; use a shorter text, or --device-map auto") from None

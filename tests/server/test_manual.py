@@ -1,0 +1,24 @@
+"""The examples of docs/server.md, against a real model."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+PAGE = (Path(__file__).parents[2] / "docs/server.md").read_text().replace('"smol"', '"m"')
+
+
+def test_curl_and_the_client_get_one_text(smol, capsys):
+    exec(re.search(r"```py\n(.*?)```", PAGE, re.DOTALL)[1].replace(":8000", f":{smol.port}"), {})
+    _, url, _, header, *_, body = shlex.split(re.search(r"```sh\n(curl .*?)```", PAGE, re.DOTALL)[1])
+    text = smol.call(url.partition(":8000")[2], body, dict([header.split(": ")]))[1]
+    assert json.loads(text)["choices"][0]["message"]["content"] == capsys.readouterr().out != ""
+
+
+def test_the_page_lists_every_field_and_metric(server):
+    from specrace.server.bodies import ChatBody, CompletionBody
+
+    refused_unless_idle = {"best_of", "suffix", "modalities"}
+    fields = {*ChatBody.model_fields, *CompletionBody.model_fields} - refused_unless_idle
+    metrics = re.findall(r"# TYPE specrace_(\w+)", server.call("/metrics")[1])
+    assert [name for name in [*fields, *metrics] if f"`{name}" not in PAGE and "_created" not in name] == []

@@ -1,0 +1,74 @@
+"""A real server process on loopback."""
+
+import contextlib
+import http.client
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+PATIENCE_S = 60  # only a hang takes this long
+JSON = {"Content-Type": "application/json"}
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE_S
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return result
+
+
+class Server:
+    def __init__(self, process, log_path, key):
+        self.process, self._log_path = process, log_path
+        found = eventually(lambda: re.search(r"at http://127.0.0.1:(\d+)/v1", self.log) or process.poll() is not None)
+        assert process.poll() is None, self.log
+        self.port, self._headers = int(found[1]), {"Authorization": f"Bearer {key}"}
+        self.url = f"http://127.0.0.1:{self.port}/v1"
+        # Strictly, the client checks each response against its types.
+        self.client = openai.OpenAI(
+            base_url=self.url, api_key=key, max_retries=0, timeout=PATIENCE_S, _strict_response_validation=True
+        )
+
+    @property
+    def log(self):
+        return self._log_path.read_text()
+
+    def send(self, path, body=None, headers=None, method=None):
+        """A connection whose response has not been read."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE_S)
+        data = json.dumps(body) if isinstance(body, dict) else body
+        connection.request(method or ("POST" if data else "GET"), path, data, JSON | self._headers | (headers or {}))
+        return connection
+
+    def call(self, *args, **kwargs):
+        with contextlib.closing(self.send(*args, **kwargs)) as connection:
+            response = connection.getresponse()
+            return response.status, response.read().decode(), response.headers
+
+    def metric(self, name, **labels):
+        samples = (
+            each for family in text_string_to_metric_families(self.call("/metrics")[1]) for each in family.samples
+        )
+        return sum(
+            each.value for each in samples if each.name == f"specrace_{name}" and labels.items() <= each.labels.items()
+        )
+
+
+@contextlib.contextmanager
+def serving(*flags, key="unused", env=None):
+    with tempfile.TemporaryDirectory() as folder, (Path(folder) / "log").open("w") as log:
+        command = [sys.executable, "-m", "specrace", "serve", "--port=0", "--served-model-name=m", *map(str, flags)]
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=env)
+        try:
+            yield Server(process, Path(log.name), key)
+        finally:
+            process.kill()
+            process.wait()
