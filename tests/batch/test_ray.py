@@ -98,7 +98,7 @@ def test_a_job_resumes_on_ray_and_outlives_a_killed_worker(job, on_ray):
 def test_a_worker_that_cannot_load_gives_the_usual_line(job, on_ray):
     status, err = on_ray(job.arguments("--ray", "--model", "/absent"))
     assert (status, job.rows()) == (1, {})
-    assert err.splitlines()[1:] == job.run("--model", "/absent").err.splitlines()
+    assert err.endswith("\n" + job.run("--model", "/absent").err) and "Traceback" not in err
 
 
 @pytest.mark.parametrize(

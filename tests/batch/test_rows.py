@@ -148,6 +148,7 @@ SAVED = {
     "array": json.dumps(CLEAN).encode(),
     "indented array, sorted": json.dumps(CLEAN, indent=2, sort_keys=True).encode("utf-16"),
     "quoted": "\n".join(map(json.dumps, QUOTED)).encode(),
+    "padded role": LINES.replace('"user"', '" user "').encode(),
     "pandas": "\n".join(map(json.dumps, FROM_PANDAS)).encode(),
 }
 

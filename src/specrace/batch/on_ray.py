@@ -67,7 +67,7 @@ def decode_on_ray(
     crew: Crew,
 ) -> Generator[Result, None, None]:
     block_size = min(_BATCHES_PER_BLOCK * max_batch, math.ceil(num_rows / crew.num_workers))
-    unread, blocks = iter(rows), []
+    unread, blocks = iter(rows), list[Any]()
     while block := list(islice(unread, block_size)):
         blocks.append(ray.put(_table_of(block)))  # Ray's object store spills to disk what memory can't hold
     if not blocks:

@@ -34,7 +34,7 @@ def record_settings(engine_options: Mapping[str, Any], defaults: Defaults) -> di
 def differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
     """Each in words."""
     found = []
-    for name in stored | current:
+    for name in {**stored, **current}:
         if name.endswith("_digest"):
             continue
         before, now = stored.get(name), current.get(name)

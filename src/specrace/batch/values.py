@@ -66,7 +66,12 @@ def _bias(value: object) -> object:
 def _messages(value: object) -> object:
     if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
         return value
-    return [dict(sorted(message.items())) for message in value]
+    # A template would write a padded role into the prompt as it is.
+    return [{key: _unpadded(each[key]) if key == "role" else each[key] for key in sorted(each)} for each in value]
+
+
+def _unpadded(value: object) -> object:
+    return value.strip() if isinstance(value, str) else value
 
 
 def _tidier_for(annotation: object) -> Callable[[object], object]:
