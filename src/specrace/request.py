@@ -73,7 +73,7 @@ class Request:
 
     def emit(self, token: int, logits: Logits, row: int, *, drafted: bool) -> None:
         """Append a token that was drawn from this row, and finish if it is the last."""
-        fills_grammar = self._grammar is not None and not self._grammar.is_open(self.output, [token])
+        fills_grammar = self._grammar is not None and self._grammar.ends_with(self.output, token)
         logprob = None if self._num_top is None else self._logprob(token, logits, row, self._num_top)
         if logprob is not None:
             self._logprobs.append(logprob)

@@ -57,7 +57,8 @@ def test_flags_reach_the_engine(cli, requests, tmp_path):
     flags = (
         "--temperature 0.5 --top-k 9 --top-p 0.9 --min-p 0.01 --seed -3 --max-tokens 4 --stop a,b --stop c "
         "--stop-token-ids 1,2 --stop-token-ids 3 --ignore-eos --repetition-penalty 1.1 --presence-penalty 0.2 "
-        "--frequency-penalty -0.3 --logit-bias 5=2,6=-inf --logprobs 2 --trace --json"
+        "--frequency-penalty -0.3 --logit-bias 5=2,6=-inf --logprobs 2 --trace --json "
+        "--tool-choice none --no-parallel-tool-calls"
     )
     assert (
         cli("generate", "hello", *flags.split(), "--draft", "lookup", "--prediction", tmp_path / "old.txt").status == 0
@@ -79,6 +80,11 @@ def test_flags_reach_the_engine(cli, requests, tmp_path):
         "frequency_penalty": -0.3,
         "prediction": "one\ntwo\n",
         "trace": True,
+        "prompt_logprobs": False,
+        "response_format": None,
+        "tools": None,
+        "tool_choice": "none",
+        "parallel_tool_calls": False,
     }
 
 

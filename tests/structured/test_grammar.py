@@ -15,7 +15,7 @@ from support.forms import ARGUMENTS, CHAT, SCHEMA, TOOLS, json_format, tool
 from support.tables import TableBackend
 from support.tiny import SMOL_135M
 
-from specrace import SamplingParams, SpecraceError, audit
+from specrace import Rule, SamplingParams, SpecraceError, audit
 
 PARAMS = SamplingParams(seed=1, response_format=json_format(), max_tokens=150)
 SETTINGS = [{"temperature": 0}, {"top_k": 5, "top_p": 0.9}, {"min_p": 0.2, "repetition_penalty": 1.3, "logprobs": 2}]
@@ -68,6 +68,15 @@ def test_the_other_rules_keep_the_masked_distribution(model_of, rule, tree):
     params = with_schema({"type": "string", "pattern": "^[123]{100}$"})
     text = "".join(engine.generate("a", dataclasses.replace(params, seed=seed)).text[1:-1] for seed in range(6))
     assert [text.count(digit) / 600 for digit in "123"] == pytest.approx([0.1, 0.6, 0.3], abs=0.07)
+
+
+def test_a_rule_that_keeps_an_illegal_guess_does_not_pass_for_the_end(model_of):
+    class Lenient(Rule):
+        def verify(self, root):
+            return root.guesses[:1] or [root.choose(root.target)]
+
+    with pytest.raises(SpecraceError, match="which the grammar forbids"):
+        engine_of(model_of(), Oracle([1] * 9), Lenient(), "chain:2").generate(CHAT, PARAMS)
 
 
 def test_forced_text_is_drafted_for_free(model_of):
@@ -148,6 +157,23 @@ def test_the_mask_is_applied_on_a_device_too(model_of, settings):
     assert engine_of(target).generate(CHAT, params).token_ids == expected.token_ids
 
 
+def test_references_and_old_drafts_are_followed(model_of):
+    schema = {"$schema": "http://json-schema.org/draft-04/schema#", "$ref": "#/$defs/a~1%20b"}
+    assert engine_of(model_of()).generate(CHAT, with_schema(schema | {"$defs": {"a/ b": {"const": 5}}})).text == "5"
+
+
+@pytest.mark.parametrize(
+    ("item", "cause"),
+    [({"const": "ab " * 2000}, "dictates more than"), ({"type": "string", "pattern": "^a{999999}$"}, "the schema")],
+)
+def test_a_grammar_that_turns_costly_fails_with_the_cause(model_of, item, cause):
+    schema = {"type": "array", "prefixItems": [{"type": "boolean"}, item], "minItems": 2}
+    stream = engine_of(model_of(), lookup=True, tree="dynamic:8").stream(CHAT, with_schema(schema))
+    assert next(stream).text == "["
+    with pytest.raises(SpecraceError, match=cause):
+        list(stream)
+
+
 def chain_of_references(length):
     links = {f"d{index}": {"$ref": f"#/$defs/d{index + 1}"} for index in range(length)}
     return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "null"}}}
@@ -158,15 +184,20 @@ def chain_of_references(length):
     [
         ({"properties": {"a": {"requird": ["b"]}}}, "#/properties/a/requird"),
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
-        ({"$ref": "other.json"}, "leads outside"),
+        ({"$ref": "other.json"}, "other.json leads to no part"),
         ({"$ref": "#/$defs/missing"}, "missing"),
         ({"type": "string", "format": "colour"}, "colour"),
         ({"type": "string", "format": "colour", "x-guidance": {"lenient": True}}, "colour"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
         ({"type": "string", "pattern": "("}, "regex"),
         ({"type": "thing"}, "thing"),
-        ({"properties": {"a": 3}}, "not a JSON schema at #/properties/a"),
+        ({"properties": {"a": 3}}, "#/properties/a is not a schema"),
         ({"enum": list(range(50_000))}, "too large"),
+        (chain_of_references(1500), "levels of .ref"),
+        ({"$ref": "#/const", "const": {"requird": []}}, "leads to no part"),
+        ({"type": "integer", "allOf": [{"multipleOf": 9973}, {"multipleOf": 9967}]}, "too complex"),
+        ({"anyOf": [{"items": {"$ref": "#"}, "maxItems": index} for index in range(900)]}, "options"),
+        ({"$ref": "#"}, "no text fits it"),
     ],
 )
 def test_a_schema_that_cannot_be_enforced_is_refused_at_once(model_of, schema, cause):

@@ -28,6 +28,9 @@ class Grammar(Protocol):
     def is_open(self, output: Sequence[int], path: Sequence[int]) -> bool:
         """Whether the tokens are legal, and more can follow."""
 
+    def ends_with(self, output: Sequence[int], token: int) -> bool:
+        """Whether the token that is being emitted completes the grammar. It raises if that token is illegal."""
+
     def allowed(self, output: Sequence[int], path: Sequence[int]) -> NDArray[np.bool_] | None:
         """By token, whether it may come next. None unless `is_open`: what is drawn there is never emitted."""
 

@@ -1,5 +1,6 @@
 """From a reply's form to a matcher over one model's tokens. Any thread may call `compile_form`."""
 
+import dataclasses
 import functools
 import threading
 from weakref import WeakKeyDictionary
@@ -13,6 +14,7 @@ from specrace.structured.form import Form
 from specrace.structured.lark import lark_grammar
 from specrace.structured.matcher import Matcher, cause_of
 from specrace.structured.token_table import TokenTable
+from specrace.structured.trial import compiles_in_time
 
 _MAX_GRAMMAR_CHARS = 100_000
 _LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
@@ -41,6 +43,8 @@ def compile_form(form: Form, model: Model) -> Matcher:
             f"{subject} is too large: its grammar has {len(grammar)} characters, and the limit is "
             f"{_MAX_GRAMMAR_CHARS}; use a smaller schema"
         )
+    if not compiles_in_time(lark_grammar(dataclasses.replace(form, hidden_markers={}))):
+        raise SpecraceError(f"{subject} is too complex to compile in time; simplify the schema")
     with _lock:
         if model.backend not in _compilers:
             _compilers[model.backend] = _Compiler(model)
@@ -53,5 +57,7 @@ def compile_form(form: Form, model: Model) -> Matcher:
 
 def _compile(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
-    matcher.compute_bitmask()  # some faults show only now
+    # Some faults show only once it is used.
+    matcher.compute_ff_bytes()
+    matcher.compute_bitmask()
     return matcher

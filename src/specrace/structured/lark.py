@@ -1,12 +1,11 @@
 """A reply's form as a grammar, in llguidance's dialect of Lark. Whatever it allows, `parser` must read the same way."""
 
 import json
-from collections.abc import Mapping
 from typing import Any
 
 from specrace.structured.conventions import CALL, END_CALL, END_THINK, PYTHON_TAG, THINK, CallStyle, Thinking
 from specrace.structured.form import Form
-from specrace.structured.schemas import enforceable
+from specrace.structured.schemas import SchemaChecker
 
 # One layout, that of json.dumps: a model cannot lose itself in white space, and more of the text is forced.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -16,14 +15,15 @@ _TERMINALS = {"TEXT": "/(?s:.*)/", "GAP": r"/[ \n]{1,4}/"}
 
 def lark_grammar(form: Form) -> str:
     rules = _TERMINALS | _thinking_rules(form)
-    answers = []
+    answers, checker = [], SchemaChecker()
     if form.schema is not None:
-        content = _json(form.schema, "response_format")
+        content = _json(checker.enforceable(form.schema, "response_format is not supported"))
         if not form.must_call:
             rules["content"] = content
             answers.append("content")
     if form.functions:
-        rules |= _function_rules(form) | (_llama_rules(form) if form.style is CallStyle.LLAMA else _tagged_rules(form))
+        rules |= _function_rules(form, checker)
+        rules |= _llama_rules(form) if form.style is CallStyle.LLAMA else _tagged_rules(form)
         answers.append("calls" if form.must_call or form.schema is not None else "text_or_calls")
     thought = {Thinking.NEVER: "", Thinking.OPTIONAL: "(think thought)?", Thinking.BEGUN: "thought"}[form.thinking]
     rules["start"] = f"{thought} ({' | '.join(answers)})"
@@ -36,14 +36,15 @@ def _thinking_rules(form: Form) -> dict[str, str]:
     return _up_to("think", "GAP?", THINK, form) | _up_to("musing", "TEXT", END_THINK, form) | {"thought": "musing GAP?"}
 
 
-def _function_rules(form: Form) -> dict[str, str]:
+def _function_rules(form: Form, checker: SchemaChecker) -> dict[str, str]:
     key = "parameters" if form.style is CallStyle.LLAMA else "arguments"
     rules = {}
     for index, (name, function) in enumerate(form.functions.items()):
         is_enforced = form.must_call or function.get("strict")
         parameters = {"type": "object", **(function.get("parameters", _NO_PARAMETERS) if is_enforced else {})}
+        arguments = _json(checker.enforceable(parameters, f"tools is not supported, in the parameters of {name}"))
         opening = json.dumps(f'{{"name": "{name}", "{key}": ')
-        rules[f"function_{index}"] = f'{opening} {_json(parameters, f"the schema of tool {name}")} "}}"'
+        rules[f"function_{index}"] = f'{opening} {arguments} "}}"'
     return rules | {"function": " | ".join(rules)}
 
 
@@ -75,5 +76,5 @@ def _marker(marker: str, form: Form) -> str:
     return f"<[{form.hidden_markers[marker]}]>" if marker in form.hidden_markers else f'"{marker}"'
 
 
-def _json(schema: Mapping[str, Any], name: str) -> str:
-    return "%json " + json.dumps(enforceable(schema, name) | {"x-guidance": _LAYOUT})
+def _json(schema: dict[str, Any]) -> str:
+    return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT})

@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 
 from specrace.sampling.grammar import Forced, GrammarError
 
+_MAX_FORCED_BYTES = 4096
+
 
 class Matcher:
     def __init__(self, compiled: LLMatcher, tokenizer: LLTokenizer) -> None:
@@ -43,9 +45,17 @@ class Matcher:
         self._check()
         return len(self._tokens) == len(output) + len(path) and not self._matcher.is_stopped()
 
+    def ends_with(self, output: Sequence[int], token: int) -> bool:
+        if self.is_open(output, [token]):
+            return False
+        if not self._matcher.is_accepting() or (len(self._tokens) == len(output) and token not in self._eos_tokens):
+            raise GrammarError(f"the rule gave token {token}, which the grammar forbids; use rule race")
+        return True
+
     def allowed(self, output: Sequence[int], path: Sequence[int]) -> NDArray[np.bool_] | None:
         if not self.is_open(output, path):
             return None
+        self._forced_text()
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         return np.unpackbits(bits, bitorder="little").view(np.bool_)
@@ -55,11 +65,19 @@ class Matcher:
     ) -> tuple[list[int], Forced | None]:
         if not self.is_open(output, path):
             return [], None
+        text = self._forced_text()
         if certain := self._matcher.compute_ff_tokens():
             return [], Forced(certain[0], is_certain=True)
         # The end of a forced text may share a token with what follows, so there llguidance leaves a choice.
-        likely = self._tokenizer.tokenize_bytes(text) if (text := self._matcher.compute_ff_bytes()) else []
+        likely = self._tokenizer.tokenize_bytes(text) if text else []
         return list(filter(self._takes, tokens)), Forced(likely[0], is_certain=False) if likely else None
+
+    def _forced_text(self) -> bytes:
+        """llguidance tokenises all of it again at every token, so a long one would hold up the whole batch."""
+        text = self._matcher.compute_ff_bytes()
+        if len(text) > _MAX_FORCED_BYTES:
+            raise GrammarError(f"the schema dictates more than {_MAX_FORCED_BYTES} bytes in a row; shorten that part")
+        return text
 
     def _takes(self, token: int) -> bool:
         return not self._matcher.is_stopped() and self._matcher.validate_tokens([token]) == 1
@@ -72,6 +90,7 @@ class Matcher:
 
 def cause_of(error: str) -> str:
     """llguidance's message, less its place in a grammar that the user never saw."""
+    error = error.replace("NoExtensionBias", "no text fits it").replace("regex parse error:", "a bad regex")
     return re.sub(r"^at \d+\(\d+\): |failed to compile JSON schema: ", "", error.strip().partition("\n")[0])[:300]
 
 

@@ -1,0 +1,34 @@
+import json
+
+import pytest
+from support.forms import SCHEMA, TOOLS, json_format, tool
+
+from specrace import SpecraceError
+from specrace.cli.sampling_options import SamplingOptions
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(text):
+        (tmp_path / "file.json").write_text(text, encoding="utf-16")
+        return str(tmp_path / "file.json")
+
+    return save
+
+
+@pytest.mark.parametrize("content", [SCHEMA, json_format()])
+def test_a_format_file_holds_a_schema_or_the_object_around_one(saved, content):
+    params = SamplingOptions(response_format=saved(json.dumps(content))).params()
+    assert params.response_format["json_schema"]["schema"] == SCHEMA
+
+
+def test_words_stand_for_objects(saved):
+    params = SamplingOptions(response_format="json", tools=saved(json.dumps(TOOLS)), tool_choice="time").params()
+    assert (params.response_format, params.tool_choice) == ({"type": "json_object"}, tool("time"))
+    assert params.tools == tuple(TOOLS)
+
+
+@pytest.mark.parametrize(("text", "cause"), [("[\n{,}]", "line 2 of"), ("null", "only null"), ("{}", "--tools is")])
+def test_a_bad_file_is_explained(saved, text, cause):
+    with pytest.raises(SpecraceError, match=cause):
+        SamplingOptions(tools=saved(text)).params()
