@@ -60,7 +60,7 @@ def load_pairs(
         draft_placement = replace(draft_placement, device=source.device_for(draft_placement))
         if source.is_follower:
             return [Pair(loader.load(source)) for _ in choices]
-    draft_sources = [_draft_source(source, model, each, placement, draft_placement, tokenizer) for each in choices]
+    draft_sources = [_draft_source(source, model, each, draft_placement, tokenizer) for each in choices]
 
     target, pairs = loader.load(source), []
     if target.backend.drafts == "none" and any(choice not in (None, "none") for choice in choices):
@@ -106,14 +106,14 @@ def _checked_draft(draft: object) -> object:
 
 
 def _draft_source(
-    target: Source, model: object, draft: object, placement: Placement, draft_placement: Placement, tokenizer: object
+    target: Source, model: object, draft: object, draft_placement: Placement, tokenizer: object
 ) -> "Source | None":
     if draft == "self":
-        if placement.weights == "q4":
-            raise SpecraceError("draft self is a q4 copy of the target, which is q4 already; use draft lookup")
         if not isinstance(target, NativeSource):
             raise SpecraceError("draft self is a q4 copy of the target, which only the native back end can make")
         source = open_source(model, Placement(backend="native", weights="q4"), tokenizer)
+        if isinstance(source, NativeSource) and source.num_bytes > 0.95 * target.num_bytes:
+            raise SpecraceError("draft self is a q4 copy of the target, which is q4 already; use draft lookup")
     elif isinstance(draft, Drafter | None) or draft in _KEYWORDS:
         return None
     else:

@@ -8,7 +8,7 @@ from support.drafters import Oracle
 from support.engines import engine_of, load
 from support.tiny import LETTERS, write_model, write_tokenizer
 
-from specrace import Engine, SamplingParams, SpecraceError, pairing
+from specrace import Engine, SamplingParams, pairing
 from specrace.drafters.siblings import small_sibling
 
 PARAMS = SamplingParams(seed=2, max_tokens=41, ignore_eos=True)
@@ -54,10 +54,16 @@ def test_padded_vocabularies_of_one_tokenizer_work(tmp_path, target_size, draft_
     assert done.stats.accepted_tokens > 10
 
 
-def test_a_permuted_vocabulary_of_equal_size_is_refused(folders, tmp_path):
-    write_tokenizer(write_model(tmp_path), LETTERS[::-1])
-    with pytest.raises(SpecraceError, match=r"cannot draft for .* same tokenizer"):
-        Engine(folders["target"], tmp_path)
+def test_a_permuted_vocabulary_of_equal_size_is_translated(folders, tmp_path, caplog):
+    def reverse_letters(tensors):
+        for name in ("model.embed_tokens.weight", "lm_head.weight"):
+            tensors[name][1:] = tensors[name][:0:-1].copy()
+
+    write_tokenizer(write_model(tmp_path, edit=reverse_letters), LETTERS[::-1])
+    with caplog.at_level(logging.INFO, "specrace"):
+        engine = Engine(folders["target"], tmp_path, tree="chain:4", draft_weights="stored")
+    stats = engine.generate("hello", PARAMS).stats
+    assert 0 < stats.accepted_tokens == stats.drafted_tokens and "Translating" in caplog.text
 
 
 @pytest.mark.parametrize("rule", ["race", "rejection"])

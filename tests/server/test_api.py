@@ -5,6 +5,7 @@ import math
 
 import openai
 import pytest
+from support.serving import serving
 
 from specrace import SamplingParams
 from specrace.server import limits
@@ -114,11 +115,13 @@ def test_echo_scores_the_prompt_as_generating_it_did(server, plain):
     assert streamed == "abc" + plain.generate("abc", params()).text
 
 
-def test_a_prediction_saves_calls_and_is_counted(server, plain):
+def test_a_prediction_saves_calls_and_is_counted(flags, plain):
     fields = SEEDED | {"messages": CHAT, "max_tokens": 120, "logit_bias": {"0": -100}, "seed": 99}
     text = plain.generate(CHAT, params(max_tokens=120, logit_bias={0: -100}, seed=99)).text
     prediction = {"type": "content", "content": text[:60] + "55555" + text[60:]}
-    reply = server.client.chat.completions.create(**fields, prediction=prediction)
+    with serving(*flags, "--draft=lookup", "--tree=dynamic:15") as server:
+        reply = server.client.chat.completions.create(**fields, prediction=prediction)
+        assert server.metric("tokens_per_target_call_count") < 30
     counts = reply.usage.completion_tokens_details
     assert reply.choices[0].message.content == text
     assert (counts.accepted_prediction_tokens, counts.rejected_prediction_tokens) == (120, 5)
