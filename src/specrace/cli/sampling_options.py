@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from specrace.checks import one_of
 from specrace.cli.option_groups import naming_flags, switch
 from specrace.cli.prompt import typed_text
 from specrace.errors import SpecraceError
@@ -49,10 +50,7 @@ class SamplingOptions:
     tool_choice: Annotated[str | None, _option(metavar="CHOICE", help="auto, none, required or a function's name.")] = (
         None
     )
-    parallel_tool_calls: Annotated[
-        bool,
-        switch(" /--no-parallel-tool-calls", "Allow one call at most.", show_default=False, rich_help_panel=_PANEL),
-    ] = True
+    parallel_tool_calls: Annotated[str, _option(metavar="yes|no", help="Allow several calls in a reply.")] = "yes"
 
     def check_no_details(self, remedy: str = "use `specrace generate --json`") -> None:
         """For output that has no place for them."""
@@ -81,6 +79,7 @@ class SamplingOptions:
             "response_format": None if self.response_format is None else _response_format(self.response_format),
             "tools": None if self.tools is None else _read_json(self.tools),
             "tool_choice": _tool_choice(self.tool_choice),
+            "parallel_tool_calls": one_of("--parallel-tool-calls", self.parallel_tool_calls, ("yes", "no")) == "yes",
         }
         with naming_flags(self):
             return SamplingParams(**asdict(self) | parsed)
