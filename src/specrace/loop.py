@@ -131,7 +131,7 @@ class Loop:
     def _feed_prompts(self, requests: Sequence[Request], room: int) -> dict[Request, Feed]:
         """Short prompts go first, up to half of the room, so that they need not wait for the end of a long one."""
         feeds: dict[Request, Feed] = {}
-        short = [request for request in requests if len(request.tokens) <= PROMPT_CHUNK_TOKENS]
+        short = [request for request in requests if self._num_unread(request) <= PROMPT_CHUNK_TOKENS]
         long = [request for request in requests if request not in short]
         for group, kept_back in ((short, room // 2 if long else 0), (long, 0)):
             for request in group:
@@ -139,6 +139,10 @@ class Loop:
                     feeds[request] = feed
                     room -= len(feed.tokens)
         return feeds
+
+    def _num_unread(self, request: Request) -> int:
+        context = self._running.get(request)
+        return len(request.tokens) - (len(context.settled) if context else self.contexts.closest(request.tokens)[0])
 
     def _next_chunk(self, request: Request, room: int, others: Iterable[Request]) -> Feed | None:
         if request not in self._running:

@@ -26,7 +26,7 @@ class Scheduler:
         self._max_batch = max_batch
         self._max_cached_tokens = max_cached_tokens
         self._isolates = isolates
-        self._suspects: set[Request] = set()  # were in a step that failed, and have gained no token since
+        self._suspects: set[Request] = set()  # were in a step that failed
 
     def __len__(self) -> int:
         return len(self.waiting) + len(self.running)
@@ -50,24 +50,22 @@ class Scheduler:
     def step(self) -> list[Request]:
         """The requests that took part. Those that have a `completion` or an `error` are done with."""
         self._choose()
-        stepped, lengths = list(self.running), [len(request.tokens) for request in self.running]
+        stepped = [request for request in self.running if request in self._suspects][:1] or list(self.running)
+        num_calls = stepped[0].stats.target_calls
         try:
             self._loop.step(stepped)
         except Exception as error:
             if not self._isolates:
                 raise
-            suspects = [request for request in stepped if request in self._suspects] or stepped
-            for request in reversed(stepped):
-                self._put_back(request)
-            if len(suspects) == 1:
-                suspects[0].error = error
-                self.remove(suspects[0])
-                return suspects
-            self._suspects.update(suspects)  # any of them may be the cause, so they come back one at a time
-            return []
-        for request, length in zip(stepped, lengths, strict=True):
-            if len(request.tokens) > length:
-                self._suspects.discard(request)
+            if len(stepped) > 1:  # any of them may be the cause, so each must get through a round alone
+                self._suspects.update(stepped)
+                for request in reversed(stepped):
+                    self._put_back(request)
+                return []
+            stepped[0].error = error
+        if stepped[0].stats.target_calls > num_calls:
+            self._suspects.discard(stepped[0])
+        for request in stepped:
             if request.completion is not None or request.error is not None:
                 self.remove(request)
         return stepped
@@ -78,7 +76,7 @@ class Scheduler:
             room += _size(self.running[-1])
             self._put_back(self.running[-1])
         # A newcomer leaves the others room to grow, or it would soon be put back.
-        while self.waiting and len(self.running) < self._max_batch and self._suspects.isdisjoint(self.running):
+        while self.waiting and len(self.running) < self._max_batch:
             if self.running and _size(self.waiting[0]) + PAGE_TOKENS * len(self.running) > room:
                 break
             self.running.append(self.waiting.popleft())

@@ -62,6 +62,14 @@ def test_a_stream_keeps_flowing_while_a_long_prompt_is_read(make):
     assert max(engine._pair.target.backend.rows_per_call + engine._pair.draft.rows_per_call) <= 80
 
 
+def test_a_cached_turn_does_not_wait_for_a_long_prompt(make):
+    engine, text = make(), prompt(300, 1)
+    text += engine.generate(text, params()).token_ids
+    scheduler, (_, turn) = started(engine, prompt(2000, 0), [*text, 7, 7])
+    scheduler.step()
+    assert turn.stats.new_tokens == 1
+
+
 def test_a_waiting_request_joins_as_soon_as_one_leaves(make):
     scheduler, (first, second, third) = started(make(max_batch=2), [1], [2], [3])
     assert scheduler.step() == [first, second]
@@ -126,9 +134,9 @@ def test_a_failure_costs_only_the_request_that_caused_it(make, failure):
             return np.full(16, np.nan)
         return TARGET(text)
 
-    scheduler, (first, doomed, last) = started(make(target=fragile), [1, 2], [15, 2], [3, 4])
+    scheduler, (first, *doomed, last) = started(make(target=fragile), [1, 2], [15, 2], [15] * 6, [15] * 9, [3, 4])
     while scheduler:
         scheduler.step()
-    assert isinstance(doomed.error, RuntimeError if failure == "call" else NonFiniteLogitsError)
+    assert {type(each.error) for each in doomed} == {RuntimeError if failure == "call" else NonFiniteLogitsError}
     plain = engine_of(make()._pair.target).generate_many([[1, 2], [3, 4]], params())
     assert [visible(first.completion), visible(last.completion)] == [visible(done) for done in plain]

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 from support.serving import eventually, serving
-from support.tiny import write_model
+from support.tiny import SMOL_135M, write_model
 
 from specrace import SamplingParams
 from specrace.cli.app import run
@@ -36,20 +36,21 @@ def test_32_mixed_requests_each_equal_their_solo_reply(smol):
         ][index % 6]
         return {"messages": messages, "seed": index, "max_tokens": 14, "return_token_ids": True} | own
 
-    def outcome(index):
+    def outcome(index, server=smol):
         if body(index).get("stream"):
-            connection = smol.send(CHAT, body(index))
+            connection = server.send(CHAT, body(index))
             with connection.getresponse() as response:
                 assert response.readline().startswith(b"data: {")
             return connection.close()
-        status, text, _ = smol.call(CHAT, body(index))
+        status, text, _ = server.call(CHAT, body(index))
         assert status == (400 if index % 6 == 5 else 200)
         return [choice["token_ids"] for choice in json.loads(text).get("choices", [])]
 
     with ThreadPoolExecutor(32) as threads:
         together = list(threads.map(outcome, range(32)))
-    assert together == [outcome(index) for index in range(32)]
-    eventually(lambda: smol.metric("replies_total", outcome="cancelled") == 10)
+    with serving("--model", SMOL_135M, "--weights=q8", "--device=cpu", "--draft=none", "--no-reuse") as idle:
+        assert together == [outcome(index, idle) for index in range(32)]
+    eventually(lambda: smol.metric("replies_total", outcome="cancelled") == 5)
     assert "apples" not in smol.log
 
 

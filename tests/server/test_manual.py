@@ -5,6 +5,8 @@ import re
 import shlex
 from pathlib import Path
 
+from specrace.server.bodies import ChatBody, CompletionBody
+
 PAGE = (Path(__file__).parents[2] / "docs/server.md").read_text().replace('"smol"', '"m"')
 
 
@@ -16,9 +18,6 @@ def test_curl_and_the_client_get_one_text(smol, capsys):
 
 
 def test_the_page_lists_every_field_and_metric(server):
-    from specrace.server.bodies import ChatBody, CompletionBody
-
-    refused_unless_idle = {"best_of", "suffix", "modalities"}
-    fields = {*ChatBody.model_fields, *CompletionBody.model_fields} - refused_unless_idle
+    fields = {*ChatBody.model_fields, *CompletionBody.model_fields}
     metrics = re.findall(r"# TYPE specrace_(\w+)", server.call("/metrics")[1])
     assert [name for name in [*fields, *metrics] if f"`{name}" not in PAGE and "_created" not in name] == []

@@ -74,15 +74,19 @@ class Contexts:
         self._open: weakref.WeakSet[Context] = weakref.WeakSet()
         self._kept: list[Context] = []  # the least recently used first
 
-    def open(self, text: Sequence[int]) -> Context:
+    def closest(self, text: Sequence[int]) -> tuple[int, Context | None]:
+        """How many of the text's tokens need not be read, and where they are."""
         start = list(text[:-1])
         shares = [(self._num_shared(each, start), each) for each in [*self._open, *self._kept] if self.reuses]
-        num_shared, source = max(shares, key=lambda pair: pair[0], default=(0, None))
+        return max(shares, key=lambda pair: pair[0], default=(0, None))
+
+    def open(self, text: Sequence[int]) -> Context:
+        num_shared, source = self.closest(text)
         cache = source.cache.fork() if source is not None and num_shared else self._backend.new_cache()
         cache.trim(num_shared)
         if source in self._kept and 2 * num_shared > len(source.settled):
             self._kept.sort(key=lambda each: each is source)
-        context = Context(cache, start[:num_shared], self._backend.vocab_size)
+        context = Context(cache, list(text[:num_shared]), self._backend.vocab_size)
         self._open.add(context)
         return context
 

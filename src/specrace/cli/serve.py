@@ -37,6 +37,8 @@ def serve(
     whole_number("--port", port, 0, 65535)
     whole_number("--max-queue", max_queue, 0)
     whole_number("--drain-seconds", drain_seconds, 0)
+    if engine_options.tree.startswith("optimal:") and engine_options.acceptance is None:
+        raise SpecraceError("calibrating optimal:K for each new temperature would stall all clients; add --acceptance")
     if api_key is not None and not (api_key.strip() == api_key != "" and api_key.isascii() and api_key.isprintable()):
         raise SpecraceError("the API key could not be sent in a header; use printable ASCII, with no space at an end")
     with interrupts.exiting_at_once():

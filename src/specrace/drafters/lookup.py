@@ -11,7 +11,7 @@ from specrace.backends.contract import Logits
 from specrace.drafters import clues
 from specrace.drafters.drafter import DraftRequest
 from specrace.drafters.followers import Followers, FollowerTable
-from specrace.drafters.prediction import Place, Prediction
+from specrace.drafters.prediction import Place, indexed
 from specrace.drafters.suffixes import MAX_LENGTH, SuffixIndex
 from specrace.isa import chosen_isa, sampler_kernels
 from specrace.planner.odds import Evidence
@@ -57,7 +57,7 @@ class RequestLookup:
         self._shared = shared
         self._own = SuffixIndex()
         self._own.add(request.tokens, 0)
-        self._prediction = Prediction(request.prediction) if request.prediction else None
+        self._prediction = indexed(request.prediction) if request.prediction else None
         start = self._prediction.start if self._prediction else None
         self._end = Spot(request.tokens[-MAX_LENGTH:], len(request.tokens), start)
 

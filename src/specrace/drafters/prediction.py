@@ -1,6 +1,7 @@
 """Following the text that the user expects, and finding the place in it again after an edit."""
 
 import bisect
+import weakref
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -36,3 +37,12 @@ class Prediction:
                 nearest = min(bisect.bisect_left(ends, place.anchor), len(ends) - 1)
                 return Place(ends[nearest], length, place.anchor)
         return Place(place.cursor + 1, run, place.anchor)
+
+
+_in_use: weakref.WeakValueDictionary[tuple[int, ...], Prediction] = weakref.WeakValueDictionary()
+
+
+def indexed(tokens: tuple[int, ...]) -> Prediction:
+    """Several replies to one prompt share the index, which takes long to build."""
+    prediction = _in_use[tokens] = _in_use.get(tokens) or Prediction(tokens)
+    return prediction

@@ -72,7 +72,7 @@ class Delivery(Response):
                 )
                 begun.add(index)
             if self._replies.body.stream_options.include_usage:
-                yield encoded(self._replies.response([], is_last=True))
+                yield encoded(await run_in_threadpool(self._replies.response, [], is_last=True))
         except Exception as error:  # too late for a status code
             yield encoded(refusal_for(error).body)
 

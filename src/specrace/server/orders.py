@@ -5,6 +5,7 @@ import secrets
 from dataclasses import dataclass, replace
 from typing import Any
 
+from specrace.drafters.prediction import Prediction, indexed
 from specrace.engine import Engine
 from specrace.errors import errors_about
 from specrace.prompts import Prompt
@@ -23,13 +24,13 @@ class Order:
     requests: list[Request]  # by choice: each prompt's n in a row
     prompts: list[Prompt]  # likewise
     seed: int
-    prediction: list[int]
+    num_predicted: int
+    prediction: Prediction  # indexed here, so that the engine's thread finds it done
 
 
 def prompts_of(body: Body) -> list[Prompt]:
     if isinstance(body, ChatBody):
-        # OpenAI's newer name for the role is unknown to templates.
-        return [[each | {"role": "system"} if each.get("role") == "developer" else each for each in body.messages]]
+        return [body.messages]
     assert isinstance(body, CompletionBody)
     given: Any = body.prompt
     prompts = given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
@@ -47,6 +48,9 @@ def order_for(body: Body, engine: Engine) -> Order:
         if len(text if isinstance(text, str) else json.dumps([text, variables], ensure_ascii=False)) > most_chars:
             message = f"the {name} has over {most_chars} characters, which is more than the context holds; shorten it"
             raise Refusal(400, message, code="context_length_exceeded")
+    tokens = target.tokenizer.encode_fragment(predicted) if predicted else []
+    if len(tokens) > target.backend.max_positions:
+        raise Refusal(400, "the prediction is longer than the context; shorten it", param="prediction")
     if predicted and engine._takes_predictions:  # otherwise it merely brings no speed
         params = replace(params, prediction=predicted)
 
@@ -55,8 +59,13 @@ def order_for(body: Body, engine: Engine) -> Order:
         with errors_about(f"prompt[{index}]" if len(prompts) > 1 else None):
             requests += [engine._request(prompt, params, variables, choice) for choice in range(body.n)]
     assert params.seed is not None
-    prediction = target.tokenizer.encode_fragment(predicted) if predicted else []
-    return Order(requests, [prompt for prompt in prompts for _ in range(body.n)], params.seed, prediction)
+    return Order(
+        requests,
+        [prompt for prompt in prompts for _ in range(body.n)],
+        params.seed,
+        len(tokens),
+        indexed(tuple(tokens)),
+    )
 
 
 def _params(body: Body) -> SamplingParams:
@@ -87,6 +96,11 @@ def _template_variables(body: Body, engine: Engine) -> dict[str, Any]:
     if not isinstance(body, ChatBody):
         return {}
     uses, effort = engine._pair.target.tokenizer.template_uses, body.reasoning_effort
+    for name in ("chat_template", "tools", "documents"):  # to transformers these are more than variables
+        if name in body.chat_template_kwargs and not uses(name):
+            raise Refusal(
+                400, f"this model's chat template does not read {name}; drop it", param="chat_template_kwargs"
+            )
     if effort is None:
         return body.chat_template_kwargs
     if uses("reasoning_effort"):

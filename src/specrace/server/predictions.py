@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from specrace.drafters.prediction import Prediction
 
 
-def num_followed(prediction: Sequence[int], output: Sequence[int]) -> int:
+def num_followed(follower: Prediction, output: Sequence[int]) -> int:
     """How many of the predicted tokens appear in the output, in runs of two or more, or at its start."""
-    follower, followed = Prediction(tuple(prediction)), set[int]()
-    place = follower.start
+    followed, place = set[int](), follower.start
     for end, token in enumerate(output, 1):
         if follower.next_token(place) == token:
             followed.update(range(max(place.cursor - min(place.run, 8), 0), place.cursor + 1))

@@ -8,6 +8,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from specrace.errors import SpecraceError
+from specrace.server import limits
 
 _log = logging.getLogger("specrace")
 
@@ -18,6 +19,8 @@ def bound_socket(host: str, port: int) -> socket.socket:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         bound = socket.socket(family, kind, protocol)
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # or closing would wait for ever on a client that has stopped reading
+            bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * limits.SILENCE_S)
         bound.bind(address)
     except (OSError, UnicodeError) as error:
         raise SpecraceError(f"cannot listen on {host}, port {port} ({error}); change --host or --port") from None

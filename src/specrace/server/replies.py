@@ -51,10 +51,10 @@ class Replies(ABC):
         return sum(request.stats.new_tokens for request in self._order.requests)
 
     def _usage(self) -> Json:
-        requests, prediction = self._order.requests, self._order.prediction
+        requests, num_predicted = self._order.requests, self._order.num_predicted
         firsts = [request.stats for request in requests[:: self.body.n]]  # a prompt counts once
         num_read, num_written = sum(stats.prompt_tokens for stats in firsts), self._num_written()
-        num_accepted = sum(num_followed(prediction, request.output) for request in requests) if prediction else 0
+        num_accepted = sum(num_followed(self._order.prediction, each.output) for each in requests if num_predicted)
         return {
             "prompt_tokens": num_read,
             "completion_tokens": num_written,
@@ -62,7 +62,7 @@ class Replies(ABC):
             "prompt_tokens_details": {"cached_tokens": sum(stats.cached_tokens for stats in firsts)},
             "completion_tokens_details": {
                 "accepted_prediction_tokens": num_accepted,
-                "rejected_prediction_tokens": len(prediction) * len(requests) - num_accepted,
+                "rejected_prediction_tokens": num_predicted * len(requests) - num_accepted,
             },
         }
 

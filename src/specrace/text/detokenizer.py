@@ -10,8 +10,7 @@ and raises when a stray byte changes text that it has already given out. Samplin
 import codecs
 from typing import Protocol
 
-from specrace.text.vocabulary import STAND_IN as STAND_IN
-from specrace.text.vocabulary import Vocabulary, byte_level_bytes
+from specrace.text.vocabulary import STAND_IN, Vocabulary, byte_level_bytes
 
 Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 

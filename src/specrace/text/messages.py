@@ -41,6 +41,11 @@ def _normalize(entry: object, where: str) -> dict[str, Any]:
     if not isinstance(entry, dict) or not isinstance(entry.get("role"), str) or not entry["role"]:
         raise SpecraceError(f"{where} has no role; write each message like {EXAMPLE}")
     message = {key: value for key, value in entry.items() if value is not None}
+    role = message["role"].strip()
+    message["role"] = "system" if role == "developer" else role  # OpenAI's newer name is unknown to templates
+    for key in ("function_call", "audio"):
+        if key in message:
+            raise SpecraceError(f"{where} has {key}, which no template would show; use text and tool_calls")
 
     if "content" in message:
         message["content"] = _content_text(message["content"], where)

@@ -8,11 +8,10 @@ from typing import Any
 from specrace.errors import SpecraceError
 from specrace.text import from_gguf
 from specrace.text.chat_template import ChatTemplate, read_templates
-from specrace.text.detokenizer import STAND_IN
 from specrace.text.files import ModelFiles
 from specrace.text.loading import load_backend
 from specrace.text.sandbox import Clock
-from specrace.text.vocabulary import Vocabulary
+from specrace.text.vocabulary import STAND_IN, Vocabulary
 
 
 class Tokenizer:
@@ -73,7 +72,7 @@ class Tokenizer:
         return "" if token is None else self.vocabulary.decode([STAND_IN, token]).removeprefix(STAND_IN)
 
     def mismatch(self, other: "Tokenizer") -> str | None:
-        """Why a model with the tokenizer `other` can't draft for this one, or None if it can."""
+        """Why the ids of `other` need translating into this one's, or None if they don't."""
         return self.vocabulary.mismatch(other.vocabulary)
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
