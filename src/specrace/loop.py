@@ -45,6 +45,9 @@ class Loop:
 
         started = time.perf_counter()
         feeds = self._feed_prompts(reading, _SHARED_CHUNK_TOKENS if decoding else PROMPT_CHUNK_TOKENS)
+        if self._drafter is not None and self._planner.may_draft(len(requests)):
+            for request, feed in feeds.items():
+                self._drafter._read(self._view(request), len(self._running[request].settled) + len(feed.tokens))
         drafts = self._draft(decoding, sum(len(feed.tokens) for feed in feeds.values()))
         drafted = time.perf_counter()
         trees = {request: drafts.get(request) or TokenTree(request.tokens[-1]) for request in decoding}
@@ -151,8 +154,6 @@ class Loop:
             self._start(request)
         context, has_output = self._running[request], request.stats.new_tokens > 0
         feed = context.read(request.tokens[:-1] if has_output else request.tokens, room)
-        if self._drafter is not None:
-            self._drafter._read(self._view(request), len(context.settled) + len(feed.tokens))
         if has_output:
             return feed._replace(wanted=[]) if feed.tokens else None
         return feed._replace(wanted=range(len(feed.tokens))) if request.prompt_logprobs is not None else feed

@@ -200,3 +200,18 @@ def test_one_stall_on_the_first_tree_is_not_taken_for_its_cost(run, monkeypatch)
     usual, stalls = MACHINES["memory-bound"], [0.4]
     monkeypatch.setitem(MACHINES, "slow start", lambda rows: usual(rows) + (stalls.pop() if rows > 1 and stalls else 0))
     assert run("slow start", near)[0] < 1.03 * run("memory-bound", near)[0] + 0.4
+
+
+def test_what_one_request_earned_is_not_spent_on_a_batch_that_gains_nothing(table_model, clock):
+    """Up to five rows cost nothing more, and each further one its full price."""
+    model = table_model(scrambled)
+    costing(model.backend, clock, lambda rows: 0.105 if rows <= 5 else 0.026 * rows)
+    draft = costing(TableBackend(near), clock, lambda rows: 0.006 + 0.0017 * rows)
+    engines, params = (engine_of(model), engine_of(model, draft)), SamplingParams(temperature=0, max_tokens=128)
+    for batch, least in ((1, 1.5), (8, 0.97), (16, 0.97), (1, 1.5)):
+        times_s = []
+        for engine in engines:
+            clock.now = 0.0
+            engine.generate_many([[first] for first in range(batch)], params)
+            times_s.append(clock.now)
+        assert times_s[0] / times_s[1] > least

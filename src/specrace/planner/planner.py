@@ -4,15 +4,17 @@ At the speed that the engine is reaching, a second is worth so many tokens. A gu
 accepted exceeds the worth of its row, and a draft call is made if what it should add exceeds the worth of its time.
 Choosing so in every round gives the most tokens per second in the long run.
 
-Whether to draft at all is a matter of credit. Drafting earns the tokens that it gains over plain decoding, and pays for
-the time that it takes. In debt, rounds are plain, and each brings a small allowance. Drafting that does not pay can
-therefore cost little more than that allowance, and is tried again whenever the debt is cleared. All of this is
-reckoned in plain rounds, so now and then one is made just to time it: the more often, the more the last one surprised.
+Whether to draft at all is up to `account`. That reckons in plain rounds, so now and then one is made just to time it:
+the more often, the more the last one surprised.
 """
 
+import math
+import statistics
+from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from specrace.planner.account import FIRST_CREDIT, MEMORY_ROUNDS, Account
 from specrace.planner.costs import CallCosts
 from specrace.trees.dynamic import DynamicShape
 from specrace.trees.shape import Shape
@@ -20,8 +22,6 @@ from specrace.trees.tree import TokenTree
 
 _MAX_GUESSES = 63  # in a call; past that, time grows in step with the rows on any CPU
 _PROBE_GUESSES = 7
-_FIRST_CREDIT, _MAX_CREDIT, _ALLOWANCE = 3.0, 6.0, 0.012  # in plain rounds
-_MEMORY_ROUNDS = 40
 _MAX_CHECK_INTERVAL = 512
 
 
@@ -35,6 +35,9 @@ class Round(NamedTuple):
 
 
 class Planner(Protocol):
+    def may_draft(self, num_requests: int) -> bool:
+        """Whether it is worth getting the drafter ready for a batch of this size."""
+
     def plan(self, lengths: Sequence[int], num_prompt_rows: int = 0) -> Shape | None:
         """The shape for each request, given the lengths of their texts. None makes it a plain round."""
 
@@ -52,6 +55,9 @@ class FixedPlanner:
     def __init__(self, shape: Shape | None, reason: str) -> None:
         self._shape = shape
         self._reason = reason
+
+    def may_draft(self, num_requests: int) -> bool:
+        return True
 
     def plan(self, lengths: Sequence[int], num_prompt_rows: int = 0) -> Shape | None:
         return self._shape
@@ -72,26 +78,29 @@ class MeasuringPlanner:
     def __init__(self, *, branches: bool = True) -> None:
         self._branches = branches
         self._costs = CallCosts()
-        self._credit = _FIRST_CREDIT
-        self._gains: dict[int, tuple[float, float]] = {}  # by batch size: tokens per request, and time in plain rounds
-        self._earned = self._spent = 0.0  # the same of all sizes, without the prior
-        self._last_draft_s = float("inf")
+        self._accounts = {1: Account(FIRST_CREDIT)}
+        self._earned = self._spent = 0.0  # of all sizes, without the prior
+        self._last_draft_s = math.inf
         self._num_requests, self._mean_length = 1, 0.0
         self._plain_s = 0.0
         self._prices: list[float] = []  # of each further row, in tokens
-        self._drafting = self._probing = self._was_in_debt = False
+        self._drafting = self._probing = False
         self._rounds_to_check, self._check_interval = 0, 1  # the very first round measures a plain call
+        self._recent: deque[tuple[int, float | None]] = deque(maxlen=12)  # batch sizes, with the time if it was plain
+
+    def may_draft(self, num_requests: int) -> bool:
+        return self._account(num_requests).may_draft
 
     def plan(self, lengths: Sequence[int], num_prompt_rows: int = 0) -> Shape | None:
         count = self._num_requests = len(lengths)
         self._mean_length = sum(lengths) / count
-        self._probing = self._was_in_debt or self._earned == 0
-        self._was_in_debt = self._credit <= 0
-        self._drafting = self._rounds_to_check > 0 and not self._was_in_debt
+        account = self._account(count)
+        self._probing = account.was_in_debt
+        self._drafting = self._rounds_to_check > 0 and account.may_draft
         if not self._drafting:
             return None
         self._plain_s = self._costs.call_s(count, count, self._mean_length)
-        tokens_per_s = self._speed_up() * count / self._plain_s
+        tokens_per_s = account.speed_up * count / self._plain_s
         # Calls grow by steps, because one far larger than any so far might be very slow.
         max_guesses = min(max(_MAX_GUESSES, 4 * count), 2 * max(self._costs.most_rows, count) + 5)
         row_costs_s = self._costs.row_costs_s(count + num_prompt_rows, max_guesses, self._mean_length)
@@ -110,31 +119,26 @@ class MeasuringPlanner:
         return [tree._subtree(sorted(nodes)) for tree, nodes in zip(trees, kept, strict=True)]
 
     def observe(self, done: Round) -> None:
-        count = self._num_requests
-        self._rounds_to_check -= 1
+        count, account = self._num_requests, self._account(self._num_requests)
+        self._recent.append((count, done.target_s if done.num_rows == count else None))
+        self._rounds_to_check -= account.speed_up < 2  # no error in the curve would account for more
         if done.num_rows == count:
             is_as_expected = done.target_s > 0.8 * self._costs.call_s(count, count, self._mean_length)
-            self._check_interval = min(4 * self._check_interval, _MAX_CHECK_INTERVAL) if is_as_expected else 2
+            self._check_interval = min(8 * self._check_interval, _MAX_CHECK_INTERVAL) if is_as_expected else 2
             self._rounds_to_check = self._check_interval
         self._costs.observe(count, done.num_rows, self._mean_length, done.target_s)
         if not self._drafting:
-            self._credit += _ALLOWANCE
+            account.rest()
             return
-        # Estimates and a cap stand in for the clock, so that one stall cannot run up a debt.
-        draft_s, self._last_draft_s = min(done.draft_s, 3 * self._last_draft_s), done.draft_s
-        plain_s = self._costs.call_s(count, count, self._mean_length)
-        spent = (draft_s + self._costs.call_s(count, done.num_rows, self._mean_length)) / plain_s
-        earned = done.num_tokens / count
-        self._credit = min(self._credit + earned - spent, _MAX_CREDIT)
-        tokens, time = self._gains.get(count, (6.0, 4.0))
-        self._gains[count] = tokens - tokens / _MEMORY_ROUNDS + earned, time - time / _MEMORY_ROUNDS + spent
-        self._earned += earned - self._earned / _MEMORY_ROUNDS
-        self._spent += spent - self._spent / _MEMORY_ROUNDS
+        earned, (spent, spent_once) = done.num_tokens / count, self._spent_on(done)
+        account.book(earned, spent, spent_once)
+        self._earned += earned - self._earned / MEMORY_ROUNDS
+        self._spent += spent - self._spent / MEMORY_ROUNDS
 
     def explain(self) -> str:
         if not self._spent:
             return "the first round measures the target"
-        if self._credit <= 0:
+        if not self.may_draft(self._num_requests):
             return "drafts cost more time than they saved, so it decodes plainly and tries them now and then"
         wide_s = self._costs.call_s(self._num_requests, self._num_requests + 11, self._mean_length)
         return (
@@ -142,6 +146,19 @@ class MeasuringPlanner:
             f"drafting has lately given {self._earned / self._spent:.1f} times the speed"
         )
 
-    def _speed_up(self) -> float:
-        tokens, time = self._gains.get(self._num_requests, (6.0, 4.0))
-        return max(tokens / time, 1.0)
+    def _account(self, num_requests: int) -> Account:
+        return self._accounts.setdefault(num_requests.bit_length(), Account(FIRST_CREDIT / num_requests))
+
+    def _spent_on(self, done: Round) -> tuple[float, float]:
+        """In plain rounds: what recurs, and what it took the draft model to catch up after a rest.
+
+        The clock's readings are capped, so that one stall cannot run up a debt.
+        """
+        count = self._num_requests
+        plain_s, target_s = (self._costs.call_s(count, rows, self._mean_length) for rows in (count, done.num_rows))
+        # Where drafting barely pays, the smooth curve of costs is too coarse a judge. Plain calls are common there.
+        if timed_s := [elapsed_s for size, elapsed_s in self._recent if size == count and elapsed_s]:
+            plain_s, target_s = min(statistics.median(timed_s), 1.1 * plain_s), min(done.target_s, 1.3 * target_s)
+        draft_s = self._last_draft_s = min(done.draft_s, 3 * self._last_draft_s + 0.02 * plain_s)
+        catching_up_s = min(done.draft_s - draft_s, 3 * plain_s) if self._probing else 0
+        return (draft_s + target_s) / plain_s, catching_up_s / plain_s
