@@ -1,6 +1,7 @@
 """The server under load, through OpenAI's client. Flags after the case go to `specrace serve`.
 
     python benchmarks/serving.py clients    # total tokens/s at 1 to 16 clients, against --draft none
+    python benchmarks/serving.py steps      # the same ratio, with less noise
     python benchmarks/serving.py library    # one client, against the library
     python benchmarks/serving.py turns      # the first token of a second turn on 1,000 tokens, against a cold one
     python benchmarks/serving.py soak --model HuggingFaceTB/SmolLM2-135M-Instruct   # statuses and memory
@@ -19,6 +20,7 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,8 @@ import openai
 
 from specrace import Engine, SamplingParams
 from specrace.cli.engine_options import DEFAULT_MODEL
+from specrace.pairing import Pair
+from specrace.strategy import Strategy
 
 _TASKS = [
     "Explain the history of {}.",
@@ -104,6 +108,27 @@ def clients(args: argparse.Namespace, flags: list[str]) -> None:
             print(f"{count:7}  {ours:11.1f}  {theirs:5.1f}  {ours / theirs:5.2f}  {ours / one_plain:5.2f}", flush=True)
 
 
+def steps(args: argparse.Namespace, flags: list[str]) -> None:
+    """`clients` without HTTP. The two schedulers take turns step by step, so a drifting machine treats them alike."""
+    speculative, source = Engine(args.model), chats()
+    engines = speculative, Engine._from_pair(Pair(speculative._pair.target), Strategy())
+    params = SamplingParams(temperature=0, max_tokens=args.max_tokens, ignore_eos=True)
+    for engine in engines:
+        engine.generate([{"role": "user", "content": "Hello."}], replace(params, max_tokens=16))
+    for count in args.clients:
+        times_s = {engine._scheduler(isolates=False): 0.0 for engine in engines}
+        for _ in range(args.repeats):
+            for messages in itertools.islice(source, count):
+                for engine, scheduler in zip(engines, times_s, strict=True):
+                    scheduler.add(engine._request(messages, params, None))
+            while busy := [scheduler for scheduler in times_s if scheduler]:
+                behind, started = min(busy, key=times_s.__getitem__), time.perf_counter()
+                behind.step()
+                times_s[behind] += time.perf_counter() - started
+        ours_s, plain_s = times_s.values()
+        print(f"{count:2} requests: {plain_s / ours_s:.3f} times the speed of --draft none", flush=True)
+
+
 def library(args: argparse.Namespace, flags: list[str]) -> None:
     engine, times_s = Engine(args.model), {"library": 0.0, "server": 0.0}
     engine.generate([{"role": "user", "content": "Hello."}], SamplingParams(temperature=0, max_tokens=16))
@@ -161,7 +186,7 @@ def soak(args: argparse.Namespace, flags: list[str]) -> None:
 
 
 def main() -> None:
-    cases = {case.__name__: case for case in (clients, library, turns, soak)}
+    cases = {case.__name__: case for case in (clients, steps, library, turns, soak)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("case", choices=cases)
     parser.add_argument("--model", default=DEFAULT_MODEL)

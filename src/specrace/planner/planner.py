@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from specrace.planner.account import FIRST_CREDIT, MEMORY_ROUNDS, Account
+from specrace.planner.account import MEMORY_ROUNDS, Account
 from specrace.planner.costs import CallCosts
 from specrace.trees.dynamic import DynamicShape
 from specrace.trees.shape import Shape
@@ -78,7 +78,7 @@ class MeasuringPlanner:
     def __init__(self, *, branches: bool = True) -> None:
         self._branches = branches
         self._costs = CallCosts()
-        self._accounts = {1: Account(FIRST_CREDIT)}
+        self._accounts = dict[int, Account]()
         self._earned = self._spent = 0.0  # of all sizes, without the prior
         self._last_draft_s = math.inf
         self._num_requests, self._mean_length = 1, 0.0
@@ -147,10 +147,10 @@ class MeasuringPlanner:
         )
 
     def _account(self, num_requests: int) -> Account:
-        return self._accounts.setdefault(num_requests.bit_length(), Account(FIRST_CREDIT / num_requests))
+        return self._accounts.setdefault(num_requests.bit_length(), Account.for_batch(num_requests))
 
     def _spent_on(self, done: Round) -> tuple[float, float]:
-        """In plain rounds: what recurs, and what it took the draft model to catch up after a rest.
+        """In plain rounds: what recurs, and what it took the draft model to catch up.
 
         The clock's readings are capped, so that one stall cannot run up a debt.
         """
@@ -160,5 +160,5 @@ class MeasuringPlanner:
         if timed_s := [elapsed_s for size, elapsed_s in self._recent if size == count and elapsed_s]:
             plain_s, target_s = min(statistics.median(timed_s), 1.1 * plain_s), min(done.target_s, 1.3 * target_s)
         draft_s = self._last_draft_s = min(done.draft_s, 3 * self._last_draft_s + 0.02 * plain_s)
-        catching_up_s = min(done.draft_s - draft_s, 3 * plain_s) if self._probing else 0
+        catching_up_s = min(done.draft_s - draft_s, 3 * plain_s) if self._probing or count > 1 else 0
         return (draft_s + target_s) / plain_s, catching_up_s / plain_s
