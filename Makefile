@@ -15,8 +15,9 @@ demo: .venv-demo/$(READY)
 	.venv-demo/bin/specrace generate --temperature 0 --max-tokens 200 --show-drafts \
 	  "Write a Python function that checks whether a number is prime, and explain it."
 
+# Two processes. Spinning threads of torch would starve the other one.
 test: .venv/$(READY)
-	.venv/bin/pytest -q
+	OMP_NUM_THREADS=1 .venv/bin/pytest -q -n 2 --dist loadfile
 
 lint: .venv/$(READY)
 	.venv/bin/ruff check .
