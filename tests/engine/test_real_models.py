@@ -35,9 +35,9 @@ def test_chunks_join_to_the_text_when_characters_span_tokens(engine):
     assert "🌍" in chunks
 
 
-def test_a_draft_with_a_foreign_tokenizer_is_refused(tmp_path):
+def test_a_draft_that_shares_almost_no_tokens_is_refused(tmp_path):
     draft = write_model(tmp_path)
     for file in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(hf_hub_download("openai-community/gpt2", file), draft / file)
-    with pytest.raises(SpecraceError, match="cannot draft for"):
+    with pytest.raises(SpecraceError, match="too few to draft for it"):
         Engine(SMOL_360M, draft)

@@ -64,7 +64,9 @@ def test_each_model_is_one_graph_that_is_never_compiled_again(monkeypatch, graph
     expected = outputs(Engine(tiny_model(family), "none"))
     sample_on_the_device(monkeypatch)
     monkeypatch.setattr(CompiledTreeReader, "first_capacity", 100)  # so that the pool has to grow
-    engine = Engine(tiny_model(family).to(device), tiny_model(family, blur=0.01).to(device), compile=True)
+    engine = Engine(
+        tiny_model(family).to(device), tiny_model(family, blur=0.01).to(device), tree="dynamic:6", compile=True
+    )
     assert graphs.count("_forward") == 2
     reader, row_counts = engine._pair.target.backend._reader, set()
     compiled = reader._compiled
@@ -75,7 +77,7 @@ def test_each_model_is_one_graph_that_is_never_compiled_again(monkeypatch, graph
     assert outputs(engine) == expected
     assert (len(graphs), graphs.count("_forward")) == (num_graphs, 2)
     assert not counters["graph_break"]
-    assert {2, 8} <= row_counts <= {2, 8, 16, 32, 64}
+    assert {8, 32} <= row_counts <= {2, 8, 16, 32, 64}
 
 
 def test_a_model_that_cannot_be_compiled_runs_as_it_is_and_says_so(graphs, caplog):
