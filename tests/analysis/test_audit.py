@@ -61,7 +61,7 @@ def test_a_biased_rule_fails_the_fit(table_model, rule):
 
 
 @pytest.mark.parametrize("drafter", ["lookup", "own"])
-@pytest.mark.parametrize(("rule", "is_sound"), [("rejection", True), ("block", True), (Lenient(), False)], ids=str)
+@pytest.mark.parametrize(("rule", "is_sound"), [("rejection", True), ("block", True), (Lenient(), False)])
 def test_a_leak_from_fixed_guesses_fails_the_fit(table_model, drafter, rule, is_sound):
     draft = Oracle([index % 12 for index in range(100)]) if drafter == "own" else None
     engine = engine_of(table_model(TARGET), draft, rule, "chain:3", lookup=draft is None)

@@ -81,7 +81,7 @@ def test_the_joint_law_is_the_targets(table_model, rule, tree, pair):
     assert largest_error(engine, target) < FLOAT32_ROUNDING
 
 
-@pytest.mark.parametrize(("rule", "tree"), [("spectr", "fanout:2x1"), (WithReplacement(), "fanout:2x1")], ids=str)
+@pytest.mark.parametrize(("rule", "tree"), [("spectr", "fanout:2x1"), (WithReplacement(), "fanout:2x1")])
 def test_guesses_that_agree_may_pool_their_children(table_model, rule, tree):
     target, draft = table(1), table(2, without(0))
     engine = engine_of(table_model(as_logits(target), max_positions=6), TableBackend(as_logits(draft)), rule, tree)
