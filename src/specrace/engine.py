@@ -211,8 +211,7 @@ class Engine:
 
 
 def _max_cached_tokens(pair: Pair, cache_gb: float | None) -> int:
-    backends = [pair.target.backend] if isinstance(pair.draft, Drafter | None) else [pair.target.backend, pair.draft]
-    bytes_per_token = sum(backend.cache_bytes_per_token for backend in backends)
+    bytes_per_token = sum(backend.cache_bytes_per_token for backend in pair.backends)
     if cache_gb is not None and cache_gb * 1e9 < (least := (SPARE_TOKENS + 2) * bytes_per_token):
         raise refusal("cache_gb", cache_gb, f"at least {least / 1e9:.2g}, or no request could run")
     num_bytes = (pair.target.free_bytes() or _BYTES_IF_UNKNOWN) / 2 if cache_gb is None else cache_gb * 1e9

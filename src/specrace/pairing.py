@@ -31,6 +31,10 @@ class Pair(NamedTuple):
     draft_name: str = "none"
     wants_lookup: bool = False
 
+    @property
+    def backends(self) -> list[Backend]:
+        return [self.target.backend] if isinstance(self.draft, Drafter | None) else [self.target.backend, self.draft]
+
 
 def load_pairs(
     model: object,

@@ -104,8 +104,7 @@ class Strategy:
 
 
 def _takes_trees(pair: Pair) -> bool:
-    backends = [pair.target.backend] if isinstance(pair.draft, Drafter | None) else [pair.target.backend, pair.draft]
-    return all(backend.drafts == "trees" for backend in backends)
+    return all(backend.drafts == "trees" for backend in pair.backends)
 
 
 def _as_chain(shape: Shape | Optimal) -> Shape:

@@ -15,7 +15,7 @@ from huggingface_hub import HfApi, constants, errors, hf_hub_download
 
 from specrace.checkpoints import layout
 from specrace.checkpoints.snapshot import Snapshot, cache_folder
-from specrace.errors import SpecraceError
+from specrace.errors import SpecraceError, first_line
 
 _NO_ROOM_WARNING = "Not enough free disk space"
 
@@ -67,7 +67,7 @@ def _explain(repo_id: str, error: BaseException) -> str:
     # "Not in the cache" is how the library reports most failed requests; the reason is underneath.
     if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ is not None:
         error = error.__cause__
-    detail = str(error).strip().partition("\n")[0] or type(error).__name__
+    detail = first_line(error)
 
     if isinstance(error, errors.HfHubHTTPError):
         return _explain_refusal(repo_id, error)

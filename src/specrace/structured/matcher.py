@@ -11,6 +11,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
+from specrace.backends.context import common_length
 from specrace.sampling.grammar import Forced, GrammarError
 
 _MAX_FORCED_BYTES = 4096
@@ -33,7 +34,7 @@ class Matcher:
         self._check()
         start = min(self._num_sure, len(output))
         wanted = [*output[start:], *path]
-        num_shared = _num_shared(self._tokens[start:], wanted)
+        num_shared = common_length(self._tokens[start:], wanted)
         if num_extra := len(self._tokens) - start - num_shared:
             self._matcher.rollback(num_extra)
             del self._tokens[-num_extra:]
@@ -92,8 +93,3 @@ def cause_of(error: str) -> str:
     """llguidance's message, less its place in a grammar that the user never saw."""
     error = error.replace("NoExtensionBias", "no text fits it").replace("regex parse error:", "a bad regex")
     return re.sub(r"^at \d+\(\d+\): |failed to compile JSON schema: ", "", error.strip().partition("\n")[0])[:300]
-
-
-def _num_shared(ours: Sequence[int], theirs: Sequence[int]) -> int:
-    pairs = enumerate(zip(ours, theirs, strict=False))
-    return next((index for index, (our, their) in pairs if our != their), min(len(ours), len(theirs)))
