@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from specrace.checks import real_number, refusal, whole_number
 from specrace.drafters.drafter import Drafter
-from specrace.errors import SpecraceError, errors_about
+from specrace.errors import ContextLengthError, SpecraceError, errors_about
 from specrace.models import Progress
 from specrace.pairing import Pair, load_pairs
 from specrace.prompts import Prompt, encode_prompt
@@ -178,10 +178,7 @@ class Engine:
         request = Request(encode_prompt(prompt, params, model, template_kwargs), params, model, choice)
         if self._max_length is not None:
             if len(request.tokens) >= self._max_length:
-                raise SpecraceError(
-                    f"the prompt has {len(request.tokens)} tokens, and the cache's budget holds {self._max_length} "
-                    "with the reply; shorten it"
-                )
+                raise ContextLengthError.of(f"{len(request.tokens)} tokens", self._max_length, " within cache_gb")
             request.limit_length(self._max_length)
         if self._calibration is not None:
             with self._lock:

@@ -21,6 +21,18 @@ class NonFiniteLogitsError(SpecraceError):
         )
 
 
+class ContextLengthError(SpecraceError):
+    """The prompt leaves no room for a reply."""
+
+    @classmethod
+    def of(cls, prompt_size: str, max_length: int, why: str = "") -> "ContextLengthError":
+        """Clients such as LiteLLM recognise an overflow by the words "this model's maximum context length is"."""
+        return cls(
+            f"the prompt has {prompt_size}, but this model's maximum context length is {max_length} tokens{why}, "
+            "including the reply; shorten the prompt"
+        )
+
+
 class OutOfMemoryError(SpecraceError):
     """A server must not blame this on the request."""
 
@@ -38,4 +50,4 @@ def errors_about(subject: str | None) -> Iterator[None]:
     except SpecraceError as error:
         if subject is None:
             raise
-        raise SpecraceError(f"{subject}: {error}") from None
+        raise type(error)(f"{subject}: {error}") from None

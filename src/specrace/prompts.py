@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from specrace.checks import refusal, whole_number
-from specrace.errors import SpecraceError
+from specrace.errors import ContextLengthError, SpecraceError
 from specrace.models import Model
 from specrace.sampling.params import SamplingParams
 from specrace.structured.form import offered_tools
@@ -44,9 +44,7 @@ def encode_prompt(
     if not tokens:
         raise SpecraceError("the prompt is empty once tokenised; give some text")
     if len(tokens) >= limit:
-        raise SpecraceError(
-            f"the prompt has {len(tokens)} tokens, and {model.name} holds {limit} with the reply; shorten it"
-        )
+        raise ContextLengthError.of(f"{len(tokens)} tokens", limit)
     return EncodedPrompt(checked_token_ids(tokens, "the prompt", model), is_chat)
 
 

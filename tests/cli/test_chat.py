@@ -32,7 +32,7 @@ def test_commands(cli, requests):
 def test_a_failed_turn_leaves_the_chat_as_it_was(cli, requests):
     status, out, err = cli("chat", *FLAGS, stdin=b"one\n" + b"x" * 600 + b"\ntwo\n")
     assert contents(requests[-1]) == ["one", out[:10], "two"]
-    assert "holds 512" in err
+    assert "maximum context length is 512" in err
     assert (status, len(out)) == (1, 22)
 
 

@@ -36,7 +36,7 @@ def test_parameters_out_of_range(field, value):
         ("", {}, "empty"),
         ([], {}, "empty"),
         ("~~~", {}, "empty once tokenised"),
-        ("a" * 512, {}, "512 tokens.*holds 512"),
+        ("a" * 512, {}, "512 tokens, but this model.s maximum context length is 512"),
         ([1, 64], {}, "token id in the prompt is 64.*0 to 63"),
         ([-1], {}, "token id in the prompt is -1"),
         ([1, 2.0], {}, "token id in the prompt is 2.0"),

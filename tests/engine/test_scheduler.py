@@ -96,7 +96,7 @@ def test_the_budget_bounds_a_single_request_too(make):
     engine = make(SPARE_TOKENS + 50)
     done = engine.generate([1] * 10, params(200))
     assert (len(done.token_ids), done.finish_reason) == (40, "length")
-    with pytest.raises(SpecraceError, match="budget holds 50"):
+    with pytest.raises(SpecraceError, match="maximum context length is 50 tokens within cache_gb"):
         engine.generate([1] * 50)
     with pytest.raises(SpecraceError, match="cache_gb is"):
         make(10)

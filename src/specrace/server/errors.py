@@ -8,7 +8,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from specrace.errors import NonFiniteLogitsError, OutOfMemoryError, SpecraceError
+from specrace.errors import ContextLengthError, NonFiniteLogitsError, OutOfMemoryError, SpecraceError
 
 _log = logging.getLogger("specrace")
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
@@ -41,7 +41,7 @@ def refusal_for(error: Exception) -> Refusal:
         _log.error("A request failed: %s", error)
         return Refusal(500, str(error))
     if isinstance(error, SpecraceError):
-        is_too_long = str(error).startswith("the prompt has")
+        is_too_long = isinstance(error, ContextLengthError)
         return Refusal(400, str(error), code="context_length_exceeded" if is_too_long else None)
     _log.error(
         "A request failed with %s at\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__))

@@ -29,10 +29,10 @@ class Tokenizer:
             config = files.settings("tokenizer_config.json")
             self._backend, tokens_by_role = load_backend(files, config)
             templates = read_templates(files, config)
-        self._template = ChatTemplate(name, templates, tokens_by_role, clock)
+        self.chat_template = ChatTemplate(name, templates, tokens_by_role, clock)
         self.name = name
         self.vocabulary = Vocabulary(self._backend)
-        self.has_chat_template = self._template.exists
+        self.has_chat_template = self.chat_template.exists
         eos_token = tokens_by_role.get("eos_token")
         self.eos_token_id: int | None = None if eos_token is None else self._backend.token_to_id(eos_token)
 
@@ -48,7 +48,7 @@ class Tokenizer:
         self, messages: Sequence[Mapping[str, Any]], template_kwargs: Mapping[str, Any] | None = None
     ) -> list[int]:
         """The ids of a conversation, up to where the reply starts. `template_kwargs` become template variables."""
-        text = self._template.render(messages, {} if template_kwargs is None else template_kwargs)
+        text = self.chat_template.render(messages, {} if template_kwargs is None else template_kwargs)
         return self._encode(text, add_special_tokens=False)  # the template writes BOS itself
 
     def check_fits(self, vocab_size: int, model_name: str) -> None:
@@ -61,10 +61,10 @@ class Tokenizer:
 
     def template_uses(self, variable: str) -> bool:
         """Whether the chat template reads this variable. If not, passing it does nothing."""
-        return self._template.uses(variable)
+        return self.chat_template.uses(variable)
 
     def template_mentions(self, text: str) -> bool:
-        return self.has_chat_template and self._template.mentions(text)
+        return self.has_chat_template and self.chat_template.mentions(text)
 
     def token_text(self, token_id: int) -> str:
         """One token as it reads in mid-text. Special tokens show, part of a character is U+FFFD, no token is ""."""
