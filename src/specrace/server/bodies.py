@@ -3,11 +3,12 @@
 The ranges of sampling fields are SamplingParams' to check.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from specrace.server import limits
+from specrace.server.errors import Refusal
 
 _Stop = Annotated[str, Field(max_length=limits.STOP_CHARS)]
 _Tokens = Annotated[list[int], Field(fail_fast=True)]
@@ -102,3 +103,22 @@ class ChatBody(Body):
     prompt_cache_key: str | None = None
     prompt_cache_options: _Object = {}
     prompt_cache_retention: str | None = None
+
+
+_Kind = TypeVar("_Kind", bound=Body)
+
+
+def parse_body(kind: type[_Kind], data: object) -> _Kind:
+    """Check parsed JSON against `ChatBody` or `CompletionBody`. Raises a Refusal that names the first fault."""
+    try:
+        return kind.model_validate(data)
+    except ValidationError as error:
+        faults = error.errors(include_input=False, include_url=False)
+    name = str(faults[0]["loc"][0])[:100] if faults[0]["loc"] else None
+    if faults[0]["type"] == "extra_forbidden":
+        field = ".".join(map(str, faults[0]["loc"]))[:100]
+        raise Refusal(400, f"{field} is not supported; drop it", param=name, code="unsupported_parameter")
+    # Where several types would do, the one that the value has gives the telling complaint.
+    own = [fault for fault in faults if fault["loc"][:1] == faults[0]["loc"][:1]]
+    fault = next((fault for fault in own if not fault["type"].endswith("_type")), own[0])
+    raise Refusal(400, f"{name or 'the body'} is not valid: {fault['msg']}", param=name)

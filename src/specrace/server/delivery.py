@@ -44,8 +44,7 @@ class Delivery(Response):
         by_choice: list[list[Chunk]] = [[] for _ in self._job.requests]
 
         def body() -> bytes:
-            choices = [self._replies.choice(index, chunks, is_first=True) for index, chunks in enumerate(by_choice)]
-            return encoded(self._replies.response(choices, is_last=True))
+            return encoded(self._replies.whole(by_choice))
 
         try:
             async for index, chunks in self._steps():

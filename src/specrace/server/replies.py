@@ -32,6 +32,11 @@ class Replies(ABC):
             "seed": order.seed,
         }
 
+    def whole(self, chunks_by_choice: Sequence[Sequence[Chunk]]) -> Json:
+        """The response to a body without `stream`, from all the chunks of each of the order's requests."""
+        choices = [self.choice(index, chunks, is_first=True) for index, chunks in enumerate(chunks_by_choice)]
+        return self.response(choices, is_last=True)
+
     def response(self, choices: list[Json], *, is_last: bool = False) -> Json:
         has_usage = not self.body.stream or self.body.stream_options.include_usage
         return self._head | {"choices": choices} | ({"usage": self._usage() if is_last else None} if has_usage else {})
