@@ -13,6 +13,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 from specrace.backends.placement import Placement
 from specrace.backends.transformers import parallel
 from specrace.backends.transformers.backend import TransformersBackend
+from specrace.backends.transformers.memory import is_out_of_memory
 from specrace.backends.transformers.probe import choose_reader
 from specrace.backends.transformers.text import NoTokenizer, auto_tokenizer
 from specrace.backends.transformers.wrapped import WrappedModel
@@ -93,9 +94,9 @@ class NamedSource:
         logs.disable_progress_bar()
         try:
             yield
-        except (torch.OutOfMemoryError, MemoryError):
-            raise SpecraceError(f"out of memory while loading {self.name}; try --device-map auto") from None
         except Exception as error:
+            if is_out_of_memory(error):
+                raise SpecraceError(f"out of memory while loading {self.name}; try --device-map auto") from None
             raise SpecraceError(
                 f"transformers cannot load {self.name} ({first_line(error)}); "
                 "load it in Python yourself, and pass the model to Engine"
