@@ -19,6 +19,7 @@ from specrace.sampling.params import SamplingParams, with_defaults
 from specrace.structured.form import Form, reply_form
 from specrace.structured.reply import Reply
 from specrace.text import TextStream
+from specrace.text.stops import special_tokens_in
 from specrace.trees.shape import Shape
 from specrace.trees.tree import TokenTree
 
@@ -47,15 +48,23 @@ class Request:
         self.trace: list[TracedRound] | None = [] if params.trace else None
 
         self._seed = params.seed
-        self._sampling = Sampling(params, prompt.tokens, choice)
         self._max_length = min(model.backend.max_positions, len(prompt.tokens) + (params.max_tokens or 2**63))
         self.stop_tokens = set(checked_token_ids(params.stop_token_ids, "stop_token_ids", model))
         if not params.ignore_eos:
             self.stop_tokens |= model.eos_token_ids
         self._tokenizer = model.tokenizer
+        named_tokens = special_tokens_in(params.stop, model.tokenizer.vocabulary)
+        named_stops = {token for token, text in named_tokens.items() if text in params.stop}
+        self._sampling = Sampling(params, prompt.tokens, choice, self.stop_tokens | named_stops)
         form = reply_form(params, prompt.tokens, model.tokenizer, is_chat=prompt.is_chat)
         self._grammar = _grammar(form, model) if form.needs_grammar else None
-        text = TextStream(model.tokenizer, prompt.tokens, params.stop, continues_prompt=not prompt.is_chat)
+        text = TextStream(
+            model.tokenizer,
+            prompt.tokens,
+            params.stop,
+            continues_prompt=not prompt.is_chat,
+            min_tokens=params.min_tokens,
+        )
         self._reply = Reply(text, form)
         self._num_top = params.logprobs
         self._logprobs: list[Logprob] = []

@@ -1,14 +1,15 @@
 """A stop inside a run of accepted guesses ends the request exactly where plain decoding would."""
 
 import dataclasses
+import json
 import random
 
 import pytest
 from support.drafters import Oracle
 from support.engines import engine_of, load, visible
-from support.tiny import LETTERS, write_model
+from support.tiny import LETTERS, write_model, write_tokenizer
 
-from specrace import SamplingParams
+from specrace import Engine, SamplingParams, SpecraceError
 
 SCRIPT = list(range(2, 22))  # "bcdefg..."
 
@@ -91,3 +92,70 @@ def test_eos_ids_come_from_the_generation_config_first(tmp_path, files, expected
     engine = engine_of(load(write_model(tmp_path, **files)))
     results = {token: engine.generate("a", SamplingParams(logit_bias={token: 99}, max_tokens=2)) for token in range(12)}
     assert {token for token, done in results.items() if done.finish_reason == "stop"} == expected
+
+
+@pytest.fixture(scope="module")
+def scripted(tmp_path_factory):
+    """Return a function that makes a tiny model write the given tokens in turn. Tokens 1 and 2 are special."""
+    folder = write_model(tmp_path_factory.mktemp("scripted"))
+    write_tokenizer(folder, ["<u>", "<v>", *"<>uvabc\n"])
+    decoder = {str(token): {"content": text, "special": True} for token, text in [(1, "<u>"), (2, "<v>")]}
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<eos>", "added_tokens_decoder": decoder}))
+    engine, ids = Engine(folder, draft="none", threads=1), {"<eos>": 0, "<u>": 1, "<v>": 2}
+    ids |= {letter: token for token, letter in enumerate("<>uvabc\n", 3)}
+
+    def write(*tokens, **fields):
+        bias = {ids[token]: 900 - 50 * rank for rank, token in enumerate(tokens)}
+        params = SamplingParams(temperature=0, logit_bias=bias, presence_penalty=1000, max_tokens=len(tokens), **fields)
+        done = engine.generate("a", params)
+        return done.text, len(done.token_ids), done.finish_reason
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("tokens", "stop", "expected"),
+    [
+        (["a", "<u>", "b"], "<u>", ("a", 2, "stop")),
+        (["a", "<", "u", ">", "b"], "<u>", ("a", 4, "stop")),
+        (["a", "\n", "<u>", "b", "c"], "\n<u>b", ("a", 4, "stop")),
+        (["a", "\n", "<u>", "c", "b"], "\n<u>b", ("a\ncb", 5, "length")),
+        (["a", "<v>", "<u>", "b"], ["<v><u>", "c"], ("a", 3, "stop")),
+        (["a", "<v>", "b"], "<u>", ("ab", 3, "length")),
+        (["a", "<v>", "b"], ["v", ">"], ("ab", 3, "length")),  # A part of a special token does not name it.
+        (["c", "a", "<v>", "b"], "ab", ("c", 4, "stop")),
+    ],
+)
+def test_a_stop_string_may_name_special_tokens(scripted, tokens, stop, expected):
+    assert scripted(*tokens, stop=stop) == expected
+
+
+def test_a_stop_string_ends_a_reply_that_ignores_eos(scripted):
+    assert scripted("a", "<eos>", "b", stop="<eos>", ignore_eos=True) == ("a", 2, "stop")
+
+
+@pytest.mark.parametrize(
+    ("tokens", "fields", "expected"),
+    [
+        (["<eos>", "a", "b", "c"], {}, ("ab", 3, "stop")),
+        (["c", "a", "b", "u"], {"stop_token_ids": [9]}, ("ab", 3, "stop")),
+        (["<u>", "a", "b", "c"], {"stop": "<u>"}, ("ab", 3, "stop")),
+        (["a", "b", "c", "u"], {"stop": ["b", "u"]}, ("abc", 4, "stop")),
+    ],
+)
+def test_nothing_stops_a_reply_before_min_tokens(scripted, tokens, fields, expected):
+    assert scripted(*tokens, min_tokens=2, **fields) == expected
+
+
+@pytest.mark.parametrize("rule", ["race", "rejection"])
+@pytest.mark.parametrize("min_tokens", range(1, 9))
+def test_min_tokens_holds_at_every_depth_of_a_draft(folders, rule, min_tokens):
+    params = SamplingParams(temperature=0, logit_bias={0: 100}, min_tokens=min_tokens)
+    done = Engine(folders["target"], folders["good"], rule=rule, tree="chain:4", threads=1).generate("hi", params)
+    assert done.token_ids.index(0) == min_tokens
+    assert done.token_ids == Engine(folders["target"], "none", threads=1).generate("hi", params).token_ids
+
+
+def test_min_tokens_may_not_exceed_max_tokens():
+    with pytest.raises(SpecraceError, match="min_tokens is 5; it must be at most max_tokens"):
+        SamplingParams(min_tokens=5, max_tokens=4)

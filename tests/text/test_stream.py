@@ -86,7 +86,7 @@ def test_the_scanner_holds_back_only_what_may_begin_a_stop():
 
     for _ in range(2000):
         stops = [word() + word(), word() + word()]
-        scanner, text, shown = StopScanner(stops), "", ""
+        scanner, text, shown = StopScanner(stops, {}), "", ""
         while not scanner.stopped and len(text) < 30:
             piece = word()
             text += piece

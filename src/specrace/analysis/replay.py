@@ -32,6 +32,8 @@ def check_replayable(params: SamplingParams, command: str) -> None:
     if params.tools or (params.response_format or {}).get("type", "text") != "text":
         name = "tools" if params.tools else "response_format"
         raise SpecraceError(f"{name} is not supported by {command}, which replays texts without a grammar; drop it")
+    if params.min_tokens:
+        raise SpecraceError(f"min_tokens is not supported by {command}; use ignore_eos to get long texts")
 
 
 def read_all_but_last(backend: Backend, text: Sequence[int], contexts: Contexts | None = None) -> Context:

@@ -28,6 +28,7 @@ class SamplingOptions:
     min_p: Annotated[float | None, _real(help="Keep tokens at least X times as likely as the best.")] = None
     seed: Annotated[int | None, _whole(help="Unset, one is drawn and reported.")] = None
     max_tokens: Annotated[int | None, _whole(help="Unset, run to the end of the text or of the context.")] = None
+    min_tokens: Annotated[int | None, _whole(help="Let nothing stop the reply before N tokens.")] = None
     stop: Annotated[list[str] | None, _option(metavar="TEXT", help="End before this text. Repeatable.")] = None
     stop_token_ids: Annotated[list[str] | None, _option(metavar="ID,...", help="End at any of these tokens.")] = None
     ignore_eos: Annotated[bool, switch("--ignore-eos", "Go on past the end of the text.", rich_help_panel=_PANEL)] = (

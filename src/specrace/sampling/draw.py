@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,9 @@ from specrace.sampling.params import SamplingParams
 class Sampling:
     """One request's settings. `params` must have been through `with_defaults`."""
 
-    def __init__(self, params: SamplingParams, prompt: Sequence[int], choice: int = 0) -> None:
+    def __init__(
+        self, params: SamplingParams, prompt: Sequence[int], choice: int = 0, stop_tokens: Collection[int] = ()
+    ) -> None:
         assert params.temperature is not None and params.seed is not None
         self.greedy = params.temperature == 0
         # The limits keep 0 * infinity out of the kernels.
@@ -30,6 +32,8 @@ class Sampling:
         bias = params.logit_bias or {}
         self.biased_tokens = np.array(list(bias), np.intp)
         self.biases = np.array(list(bias.values()), np.float32)
+        self.min_tokens = params.min_tokens
+        self.stop_tokens = np.array(list(stop_tokens), np.intp)
         self.prompt_tokens = np.unique(np.array(prompt, np.intp))
         self.num_prompt_tokens = len(prompt)
         self.noise = Noise.for_request(params.seed, prompt, choice)
@@ -68,13 +72,26 @@ class Draw(NamedTuple):
         return Draw(self.sampling, self.noise, self.output, (*self.path, *tokens), self.grammar)
 
     def allowed(self, num_tokens: int) -> NDArray[np.bool_] | None:
-        """The grammar's mask over a model's tokens, if there is one."""
+        """Return a mask of the tokens that the grammar and min_tokens allow, or None if neither applies here."""
+        mask, sampling = self._grammar_mask(num_tokens), self.sampling
+        if len(self.output) + len(self.path) >= sampling.min_tokens:
+            return mask
+        without_stops = np.ones(num_tokens, np.bool_) if mask is None else mask.copy()
+        without_stops[sampling.stop_tokens[sampling.stop_tokens < num_tokens]] = False
+        # If only a stop token can follow, the reply ends early, which is better than failing.
+        return without_stops if self._has_unbanned_token(without_stops) else mask
+
+    def _grammar_mask(self, num_tokens: int) -> NDArray[np.bool_] | None:
         if self.grammar is None or (mask := self.grammar.allowed(self.output, self.path)) is None:
             return None
-        mask, sampling = mask[:num_tokens], self.sampling
-        banned = sampling.biased_tokens[(sampling.biases == -np.inf) & (sampling.biased_tokens < num_tokens)]
+        mask = mask[:num_tokens]
         if not mask.any():
             raise GrammarError("the model has no token for what the grammar needs next; change the schema")
-        if len(banned) and np.count_nonzero(mask[banned]) == np.count_nonzero(mask):
+        if not self._has_unbanned_token(mask):
             raise GrammarError("logit_bias bans every token that the grammar allows next; ban fewer")
         return mask
+
+    def _has_unbanned_token(self, mask: NDArray[np.bool_]) -> bool:
+        sampling = self.sampling
+        banned = sampling.biased_tokens[(sampling.biases == -np.inf) & (sampling.biased_tokens < len(mask))]
+        return bool(np.count_nonzero(mask) > np.count_nonzero(mask[banned]))

@@ -29,6 +29,7 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = dataclasses.field(default=None, hash=False)  # by id; -inf bans a token
     seed: int | None = None  # None draws one, which the result reports
     max_tokens: int | None = None  # None runs to the end of the text or of the context
+    min_tokens: int = 0  # until the reply has this many, stop tokens are banned and stop strings are passed over
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
@@ -47,6 +48,8 @@ class SamplingParams:
             value = getattr(self, field.name)
             checked = field.default if value is None else _CHECKS[field.name](field.name, value)
             object.__setattr__(self, field.name, checked)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise refusal("min_tokens", self.min_tokens, f"at most max_tokens, which is {self.max_tokens}")
         reply_forms.check_choice_is_offered(self.tool_choice, self.tools or ())
 
 
@@ -91,6 +94,7 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "logit_bias": _bias,
     "seed": partial(whole_number, least=-(2**63), most=2**64 - 1),
     "max_tokens": partial(whole_number, least=1),
+    "min_tokens": partial(whole_number, least=0),
     "stop": _stop_strings,
     "stop_token_ids": _token_ids,
     "ignore_eos": flag,

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from specrace.text.detokenizer import make_detokenizer
-from specrace.text.stops import StopScanner
+from specrace.text.stops import StopScanner, special_tokens_in
 from specrace.text.tokenizer import Tokenizer
 
 
@@ -16,16 +16,24 @@ class TextStream:
     """The pieces from `push` and `flush` join into the decoding of the pushed ids, cut at the first stop string.
 
     Text that `continues_prompt` keeps a leading space. A chat reply is a text of its own, and SentencePiece
-    drops the space that starts one. Stop strings are looked for in the new text only.
+    drops the space that starts one. Stop strings are looked for in the new text only, and only after its first
+    `min_tokens` tokens.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stops: Sequence[str], *, continues_prompt: bool
+        self,
+        tokenizer: Tokenizer,
+        prompt_ids: Sequence[int],
+        stops: Sequence[str],
+        *,
+        continues_prompt: bool,
+        min_tokens: int = 0,
     ) -> None:
         self._vocabulary = tokenizer.vocabulary
         tokens_before = map(self._vocabulary.visible_token, reversed(prompt_ids) if continues_prompt else ())
         self._detokenizer = make_detokenizer(self._vocabulary, next(filter(None, tokens_before), None))
-        self._scanner = StopScanner(stops)
+        self._scanner = StopScanner(stops, special_tokens_in(stops, self._vocabulary))
+        self._num_tokens_to_skip = min_tokens
 
     @property
     def stopped(self) -> bool:
@@ -40,6 +48,11 @@ class TextStream:
     def push(self, token_id: int) -> str:
         """The text that this token makes safe to show. Special tokens and unknown ids have none."""
         token = self._vocabulary.visible_token(token_id)
+        if self._num_tokens_to_skip:
+            self._num_tokens_to_skip -= 1
+            return "" if token is None else self._detokenizer.push(token)
+        if placeholder := self._scanner.placeholders.get(token_id):
+            return self._scanner.push(self._detokenizer.flush() + placeholder)
         if token is None or self.stopped:
             return ""
         text = self._scanner.push(self._detokenizer.push(token))

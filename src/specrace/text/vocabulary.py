@@ -30,7 +30,7 @@ class Vocabulary:
         self._decoder = backend.decoder
         added = backend.get_added_tokens_decoder()
         self._added_ids = frozenset(added)
-        self._special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self.special_tokens = {token_id: token.content for token_id, token in added.items() if token.special}
         self.is_byte_level = decodes_with(backend, "ByteLevel")
         self.has_byte_fallback = decodes_with(backend, "ByteFallback")
 
@@ -45,7 +45,7 @@ class Vocabulary:
 
     def visible_token(self, token_id: int) -> str | None:
         """The same, but None for a special token too."""
-        return None if token_id in self._special_ids else self.token(token_id)
+        return None if token_id in self.special_tokens else self.token(token_id)
 
     def token_bytes(self, token_id: int) -> bytes | None:
         """What the token stands for in mid-text, which may be part of a character. None if special or unknown."""
