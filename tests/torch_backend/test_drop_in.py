@@ -1,7 +1,9 @@
 """`model.generate(custom_generate=Speculative(...))` against `model.generate` itself."""
 
+import functools
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -99,7 +101,8 @@ def test_torchs_seed_decides_the_text_and_the_draft_does_not(model):
         return model.generate(**ONE, **GREEDY | options, custom_generate=method).tolist()
 
     first, second = sampled(1, speculative)
-    assert all(0 < stats.accepted_tokens == stats.drafted_tokens for stats in speculative.stats)  # by shared noise
+    # The noise is shared, so a model's guesses for itself are all accepted.
+    assert [0 < stats.accepted_tokens == stats.drafted_tokens for stats in speculative.stats] == [True, True]
     assert first != second and [first, second] == sampled(1, Speculative("none")) != sampled(2, speculative)
 
 
@@ -129,6 +132,65 @@ def test_what_it_cannot_honour_raises_and_ends_the_stream(model, speculative, op
     with pytest.raises(SpecraceError, match=cause):
         model.generate(**ONE, **GREEDY, **options, streamer=streamer, custom_generate=speculative)
     assert streamer.values[-1] == "end"
+
+
+def with_a_streamer_of_its_own(method):
+    def generate(*args, **kwargs):
+        streamer = Collector()
+        result = method(*args, **kwargs)
+        assert streamer.values == []
+        return result
+
+    return generate
+
+
+def on_another_thread(method):
+    def wrapper(*args, **kwargs):
+        with ThreadPoolExecutor() as executor:
+            return executor.submit(method, *args, **kwargs).result()
+
+    return wrapper
+
+
+WRAPPERS = {
+    "lambda": lambda method: lambda *args, **kwargs: method(*args, **kwargs),
+    "partial": functools.partial,
+    "decorator": torch.inference_mode(),
+    "nested": lambda method: functools.partial(lambda *args, **kwargs: torch.no_grad()(method)(*args, **kwargs)),
+    "names the streamer": lambda method: lambda *args, streamer=None, **rest: method(*args, streamer=streamer, **rest),
+    "has a streamer": with_a_streamer_of_its_own,
+    "thread": on_another_thread,
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_behind_a_wrapper_it_still_feeds_and_ends_the_streamer(model, speculative, wrapper):
+    wrapped, theirs, ours = WRAPPERS[wrapper](speculative), Collector(), Collector()
+    model.generate(**PADDED, **GREEDY, streamer=theirs)
+    model.generate(**PADDED, **GREEDY, streamer=ours, custom_generate=wrapped)
+    assert ours.values == theirs.values and len(ours.values) == 1 + 24 + 1
+
+    refused = Collector()
+    with pytest.raises(SpecraceError, match="assistant_model"):
+        model.generate(**ONE, **GREEDY, assistant_model=model, streamer=refused, custom_generate=wrapped)
+    assert refused.values == [ONE["input_ids"].tolist(), "end"]
+
+
+def test_a_wrapper_may_pass_a_streamer_itself(model, speculative):
+    streamer = Collector()
+    result = model.generate(**ONE, **GREEDY, custom_generate=functools.partial(speculative, streamer=streamer))
+    assert streamer.values == [*([token] for token in result[0, 9:].tolist()), "end"]
+
+
+def test_a_call_within_another_leaves_the_outer_streamer_alone(model, speculative):
+    def generating(input_ids, scores):
+        model.generate(**ONE, **GREEDY | {"max_new_tokens": 2}, custom_generate=WRAPPERS["lambda"](speculative))
+        return scores
+
+    theirs, ours, short = Collector(), Collector(), GREEDY | {"max_new_tokens": 3}
+    model.generate(**ONE, **short, streamer=theirs)
+    model.generate(**ONE, **short, streamer=ours, logits_processor=[generating], custom_generate=Speculative("none"))
+    assert ours.values == theirs.values
 
 
 def test_it_sees_weights_that_changed_between_calls():

@@ -3,13 +3,13 @@
 `generate` merges the config, prepares the processors and criteria, and then calls this object in place of its loop.
 """
 
-import inspect
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from specrace.backends.placement import placements
 from specrace.drafters.drafter import Drafter
+from specrace.drop_in.caller import arguments_of_generate
 from specrace.engine import Engine
 from specrace.errors import SpecraceError
 from specrace.extras import require_extra
@@ -58,16 +58,16 @@ class Speculative:
         logits_processor: Any,
         stopping_criteria: Any,
         generation_config: Any,
+        streamer: Any = None,
+        assistant_model: Any = None,
         **model_kwargs: Any,
     ) -> Any:
         from specrace.drop_in import checks, rows
 
-        # `generate` has shown the prompt to its streamer, but passes neither that nor an assistant on to a callable.
-        frame = inspect.currentframe()
-        unpassed = frame.f_back.f_locals if frame and frame.f_back else {}
-        streamer = unpassed.get("streamer")
+        withheld = arguments_of_generate(generation_config)
+        streamer = withheld.get("streamer") if streamer is None else streamer
         try:
-            if unpassed.get("assistant_model") is not None:
+            if assistant_model is not None or withheld.get("assistant_model") is not None:
                 raise SpecraceError("assistant_model is not used by Speculative; pass it as Speculative(draft=...)")
             prompts = checks.plain_prompts(model, input_ids, generation_config, model_kwargs)
             engine = self._engine_for(model)
