@@ -227,21 +227,23 @@ def compiler(monkeypatch):
     return counter
 
 
-def test_new_settings_keys_and_shapes_never_recompile(device, compiler):
+def test_all_is_compiled_at_once_for_any_settings_and_any_vocabulary(device, compiler):
     sampler = DeviceSampler(device, compile=True)  # a graph break would raise
+    # Truncation, scaling and ranking; then the two parts of the noise, for one position and for several.
+    assert compiler.frame_count == 3 + 2 * 2
     for seed, settings in enumerate(SETTINGS):
-        rows = some_rows(device, 1 + seed, [torch.float32, torch.bfloat16][seed % 2])
+        width = [WIDTH, 64, 5000][seed % 3]
+        rows = some_rows(device, 1 + seed, [torch.float32, torch.bfloat16][seed % 2], width)
         found, expected, draw = sampler.logits(rows), on_host(rows), draw_of(seed, **settings).after([2] * seed)
         for each in (draw, draw._replace(noise=draw.noise.stream("draft"))):
             assert_same_samples(found, expected, seed, each)
         assert found.logprobs(0, 0, seed)[-1][0] == expected.logprobs(0, 0, seed)[-1][0]
         assert_same_ranking(found.likeliest(0, 1 + seed), expected.likeliest(0, 1 + seed))
-    # Truncation, scaling and ranking; then the two parts of the noise, for one position and for several.
     assert compiler.frame_count == 3 + 2 * 2
 
 
 def test_many_models_do_not_reach_the_recompile_limit(device, compiler):
-    widths = range(40, 42 + torch._dynamo.config.recompile_limit)
-    for width in widths:
-        DeviceSampler(device, compile=True).logits(some_rows(device, width=width)).logprobs(0, 0, 1)
-    assert compiler.frame_count == len(widths)
+    with torch._dynamo.config.patch(recompile_limit=2):  # which one model uses up
+        for _ in range(2):
+            DeviceSampler(device, compile=True)
+    assert compiler.frame_count == 2 * (3 + 2 * 2)

@@ -1,16 +1,19 @@
 """The back-end contract on top of a `Reader`."""
 
+import logging
 from collections.abc import Callable, Sequence
 
 import torch
 
 from specrace.backends.contract import Cache, Feed, Logits
 from specrace.backends.transformers.device_logits import DeviceLogits, DeviceSampler
-from specrace.backends.transformers.probe import Choice
+from specrace.backends.transformers.memory import reporting_out_of_memory
+from specrace.backends.transformers.probe import Choice, cause_of_fallback
 from specrace.backends.transformers.wrapped import WrappedModel
-from specrace.errors import OutOfMemoryError
 from specrace.isa import chosen_isa, sampler_kernels
 from specrace.sampling.host import HostLogits
+
+_log = logging.getLogger("specrace")
 
 
 def sampler_for(device: torch.device, *, compile: bool) -> Callable[[torch.Tensor], Logits]:
@@ -35,14 +38,23 @@ class TransformersBackend:
         self.rounding = model.rounding
         self.weight_bytes = sum(weights.nbytes for weights in model.module.parameters())
         self.cache_bytes_per_token = model.cache_bytes_per_token
-        self.logits_of = sampler_for(model.device, compile=compile)
+        try:
+            self.logits_of = sampler_for(model.device, compile=compile)
+        except Exception as error:
+            if not compile:
+                raise
+            _log.warning("Sampling without compiling: %s", cause_of_fallback(error))
+            self.logits_of = sampler_for(model.device, compile=False)
         self._reader = choice.reader
+        self._device = model.device
 
     def new_cache(self) -> Cache:
         return self._reader.new_cache()
 
+    @reporting_out_of_memory()
     def score(self, feeds: Sequence[Feed], vocab_size: int | None = None) -> Sequence[Logits]:
-        try:
-            return [self.logits_of(rows[:, :vocab_size]) for rows in self._reader.read(feeds)]
-        except torch.OutOfMemoryError:
-            raise OutOfMemoryError("the device is out of memory; use a shorter text, or --device-map auto") from None
+        logits = [self.logits_of(rows[:, :vocab_size]) for rows in self._reader.read(feeds)]
+        if self._device.type != "cpu":
+            # Callers time this call. Without the wait, they would measure only how long it takes to queue the work.
+            torch.accelerator.synchronize(self._device)
+        return logits

@@ -6,7 +6,6 @@ reads that once. Nothing branches on a tensor's value: a row that is not finite 
 
 import functools
 import math
-import types
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -17,18 +16,26 @@ from torch import Tensor
 
 from specrace.backends.contract import Logits
 from specrace.backends.transformers.device_noise import DeviceNoise
+from specrace.backends.transformers.memory import reporting_out_of_memory
 from specrace.errors import NonFiniteLogitsError
 from specrace.sampling.draw import Draw, Sampling
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _POSITIONS_AT_ONCE = 8  # uncompiled, noise takes some 160 launches however many positions it is for
+_USUAL_VOCAB_SIZE = 65_000  # the compiler tunes its kernels for this, and they work for any other
+
+
+def _on_device(method: _Function) -> _Function:
+    """Marks a method that makes tensors. They must all be made in one mode, or the passes would be compiled again."""
+    return reporting_out_of_memory()(torch.inference_mode()(method))
 
 
 class DeviceSampler:
     """What one model's logits share: the passes over a vocabulary, compiled if asked, and their constants.
 
     The passes are compiled without CUDA graphs. Each fuses into a kernel or two anyway, and a replay would overwrite
-    earlier results that are still in use, such as the noise.
+    earlier results that are still in use, such as the noise. They are compiled at once, so that no reply waits for it,
+    and for any size of vocabulary, because a draft's logits are later cut or translated to its target's.
     """
 
     def __init__(self, device: torch.device, *, compile: bool) -> None:
@@ -41,8 +48,17 @@ class DeviceSampler:
         # Settings go in as tensors, so that a new value is not a new program.
         self.constants = functools.lru_cache(256)(lambda *values: self.upload(np.array(values, np.float32)))
         self._sources: tuple[NDArray[np.intp], Tensor] | None = None
+        if compile:
+            self._warm_up()
 
-    @torch.inference_mode()
+    @_on_device
+    def _warm_up(self) -> None:
+        logits, settings = torch.zeros(_USUAL_VOCAB_SIZE, device=self.device), self.constants(1.0, 1.0, 1.0, 0.0)
+        self.standings(self.scaled(self.truncated(logits, settings), settings), self.constants(1.0))
+        for num_positions in (1, _POSITIONS_AT_ONCE):
+            self._noise.gumbel(0, range(num_positions), _USUAL_VOCAB_SIZE)
+
+    @_on_device
     def logits(self, rows: Tensor) -> Logits:
         """`rows` is [row, token]. It is copied, so it may be the output of a CUDA graph."""
         return DeviceLogits(rows.to(self.device, torch.float32, copy=True, memory_format=torch.contiguous_format), self)
@@ -105,26 +121,26 @@ class DeviceLogits:
     def from_row(self, row: int) -> "DeviceLogits":
         return DeviceLogits(self.tensor[row:], self._sampler)
 
-    @torch.inference_mode()
+    @_on_device
     def reindexed(self, sources: NDArray[np.intp]) -> "DeviceLogits":
         padded = torch.nn.functional.pad(self.tensor, (0, 1), value=-math.inf)  # which is where -1 points
         return DeviceLogits(padded[:, self._sampler.upload_sources(sources)], self._sampler)
 
-    @torch.inference_mode()
+    @_on_device
     def race(self, row: int, draw: Draw) -> int:
         best, winner = self._scores(row, draw).max(0)  # unlike topk, max promises the first of a tie
         best_score, token = _download(torch.stack([best, winner.float()]))
         _require_finite(best_score)
         return int(token)
 
-    @torch.inference_mode()
+    @_on_device
     def finishers(self, row: int, draw: Draw, count: int, sharpness: float = 0.0) -> tuple[list[int], list[float]]:
         scores = self._scores(row, draw)
         ranks, summary = self._sampler.standings(scores, self._sampler.constants(sharpness))
         leaders = _unpacked(_download(_packed(scores, ranks, summary, count))).check()
         return leaders.tokens, leaders.chances(sharpness) if sharpness > 0 else []
 
-    @torch.inference_mode()
+    @_on_device
     def probabilities(self, row: int, draw: Draw) -> NDArray[np.float32]:
         if draw.sampling.greedy:
             result = np.zeros(self._num_tokens, np.float32)
@@ -134,7 +150,7 @@ class DeviceLogits:
         _require_finite(result.sum())
         return result
 
-    @torch.inference_mode()
+    @_on_device
     def logprobs(self, row: int, token: int, num_top: int) -> list[tuple[int, float]]:
         logits = self.tensor[row]
         ranks, summary = self._sampler.standings(logits, self._sampler.constants(1.0))
@@ -150,7 +166,7 @@ class DeviceLogits:
         leaders = self._likeliest[count][row].check()
         return leaders.tokens, leaders.chances(1.0)
 
-    @torch.inference_mode()
+    @_on_device
     def _leaders_of_all_rows(self, count: int) -> list[_Leaders]:
         # Not compiled: it runs once a round, on a number of rows that keeps changing.
         ranks, summaries = _standings(self.tensor, self._sampler.constants(1.0))
@@ -256,9 +272,9 @@ def _require_finite(value: float) -> None:
 
 
 def _compiled(function: _Function) -> _Function:
-    # Dynamo allows each code object only a few programs. With copies, models do not use up each other's allowance.
-    own = types.FunctionType(function.__code__.replace(), function.__globals__)
-    return cast(_Function, torch.compile(own, fullgraph=True, dynamic=False))
+    # Dynamo allows each function only a few programs. Isolated, models do not use up each other's allowance.
+    options: dict[str, Any] = {"fullgraph": True, "dynamic": True, "isolate_recompiles": True}
+    return cast(_Function, torch.compile(function, **options))
 
 
 def _uncompiled(function: _Function) -> _Function:

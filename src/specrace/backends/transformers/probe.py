@@ -14,6 +14,7 @@ from specrace.backends.contract import Drafts, Feed
 from specrace.backends.transformers.chains import ChainReader
 from specrace.backends.transformers.compiled import CompiledTreeReader
 from specrace.backends.transformers.long_rope import LongRopeReader
+from specrace.backends.transformers.memory import is_out_of_memory, reporting_out_of_memory
 from specrace.backends.transformers.reader import Reader
 from specrace.backends.transformers.trees import TreeReader, why_no_trees
 from specrace.backends.transformers.wrapped import WrappedModel
@@ -21,6 +22,7 @@ from specrace.errors import NonFiniteLogitsError, SpecraceError, first_line
 
 _log = logging.getLogger("specrace")
 _TEXT_LENGTH = 7
+_Exercise = Callable[[Reader, list[int], list[int]], Iterator[torch.Tensor]]
 
 
 class Choice(NamedTuple):
@@ -29,41 +31,65 @@ class Choice(NamedTuple):
     limitation: str  # why it can do no more
 
 
+@reporting_out_of_memory("use a smaller model, or --device-map auto")
 def choose_reader(model: WrappedModel, name: str, *, compile: bool) -> Choice:
+    """Each step down to a slower way is logged with its cause: as a warning if a trial failed, and else as a notice."""
     tokens = [(37 * index + 11) % model.vocab_size for index in range(2 * _TEXT_LENGTH)]
     text, wrong = tokens[:_TEXT_LENGTH], tokens[_TEXT_LENGTH:]
     stateless = ChainReader(model, "none")
     try:
         (expected,) = stateless.read([Feed(stateless.new_cache(), text, range(-1, len(text) - 1), range(2, len(text)))])
     except Exception as error:
-        raise SpecraceError(f"{name} cannot run on token ids alone ({first_line(error)}); use a text model") from error
+        cause = cause_of_fallback(error)
+        raise SpecraceError(f"{name} cannot run on token ids alone ({cause}); use a text model") from error
     if not (expected < torch.inf).all():
         raise NonFiniteLogitsError
 
-    def fault(reader: Reader, exercise: Callable[[Reader, list[int], list[int]], Iterator[torch.Tensor]]) -> str | None:
+    def trial(make_reader: Callable[[], Reader], exercise: _Exercise) -> Reader | str:
+        """Return the reader if it gives the right logits, and else the cause of its failure."""
         try:
+            reader = make_reader()
             logits = torch.cat(list(exercise(reader, text, wrong)))
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:  # a model may fail in any way
-            return first_line(error)
-        return None if _agree(logits, expected, model) else "its logits came out wrong in a trial"
+            return cause_of_fallback(error)
+        return reader if _agree(logits, expected, model) else "its logits came out wrong in a trial"
 
-    limitation, start = why_no_trees(model), model.long_rope_start
+    known_limitation, start = why_no_trees(model), model.long_rope_start
     if compile:
-        failure = limitation or ("it uses LongRoPE" if start else fault(compiled := CompiledTreeReader(model), _tree))
-        if failure is None:
-            compiled.warm_up()
+        compiled = known_limitation or (
+            "it uses LongRoPE" if start else trial(lambda: CompiledTreeReader(model), _tree)
+        )
+        if not isinstance(compiled, str):
             return Choice(compiled, "trees", "")
-        _log.warning("Running %s without compiling it: %s", name, failure)
-    if limitation is None:
-        trees = TreeReader(model) if start is None else LongRopeReader(model, start)
-        if (limitation := fault(trees, _tree)) is None:
-            return Choice(trees, "trees", "")
-    if (failure := fault(chains := ChainReader(model, "rollback"), _chain)) is None:
-        return Choice(chains, "chains", limitation)
-    steps = ChainReader(model, "steps")
-    return Choice(stateless if fault(steps, _steps) else steps, "none", f"its state cannot be rolled back ({failure})")
+        _log.warning("Running %s without compiling it: %s", name, compiled)
+
+    trees = known_limitation or trial(lambda: LongRopeReader(model, start) if start else TreeReader(model), _tree)
+    if not isinstance(trees, str):
+        return Choice(trees, "trees", "")
+    _log.log(logging.INFO if known_limitation else logging.WARNING, "Running %s without draft trees: %s", name, trees)
+
+    chains = trial(lambda: ChainReader(model, "rollback"), _chain)
+    if not isinstance(chains, str):
+        return Choice(chains, "chains", trees)
+    limitation = f"its state cannot be rolled back ({chains})"  # whoever asks for a drafter is warned of this
+
+    steps = trial(lambda: ChainReader(model, "steps"), _steps)
+    if not isinstance(steps, str):
+        return Choice(steps, "none", limitation)
+    _log.warning("Running %s without a cache, so it computes the whole text for each token: %s", name, steps)
+    return Choice(stateless, "none", limitation)
+
+
+def cause_of_fallback(error: Exception) -> str:
+    """Describe an error in a line, and log its traceback for debugging.
+
+    A lack of memory is raised again. It says nothing about the model, and must not leave it slow for good.
+    """
+    if is_out_of_memory(error):
+        raise error
+    _log.debug("A trial of the model failed", exc_info=error)
+    error = getattr(error, "inner_exception", error)  # torch.compile's own first line only names its back end
+    return f"{type(error).__name__}: {first_line(error)}" if str(error).strip() else type(error).__name__
 
 
 def _agree(logits: torch.Tensor, expected: torch.Tensor, model: WrappedModel) -> bool:

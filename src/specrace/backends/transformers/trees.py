@@ -17,6 +17,7 @@ from specrace.backends.transformers.wrapped import WrappedModel
 
 # Every row is compared with every column, if only to be masked. Beyond this many, a second call is cheaper.
 _MAX_COLUMNS = 8192
+_FIRST_CAPACITY = 512
 _Inputs = tuple[torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]  # tokens, positions, and a mask by kind of layer
 
 
@@ -40,15 +41,13 @@ def _source_of(module: torch.nn.Module) -> str:
 
 
 class TreeReader:
-    first_capacity = 512
-
     def __init__(self, model: WrappedModel) -> None:
         self._model = model
-        self._pool = Pool(self.first_capacity)
-        kinds, settings = get_layer_types_and_kwargs(model.config)
-        self._windows = {kind: each.get("sliding_window") for kind, each in zip(kinds, settings, strict=True)}
+        self._pool = Pool(_FIRST_CAPACITY)
+        self._kinds, settings = get_layer_types_and_kwargs(model.config)
+        self._windows = {kind: each.get("sliding_window") for kind, each in zip(self._kinds, settings, strict=True)}
         self._windows.pop("dummy", None)  # such a layer borrows another's keys and values
-        self._view = PoolView(self._pool, kinds)
+        self._view = PoolView(self._pool, self._kinds)
 
     def new_cache(self) -> PoolCache:
         return PoolCache(self._pool)
@@ -65,21 +64,24 @@ class TreeReader:
             cache.take_columns()
             wanted += [num_rows + index for index in indexes]
             num_rows += len(tokens)
-        logits = self._logits(lay_out(parts, self._windows), wanted or [0])
+        logits = self._logits(lay_out(parts, self._windows), wanted or [num_rows - 1])
         return logits[: len(wanted)].split_with_sizes([len(feed.wanted) for feed in feeds])
 
     def _logits(self, forest: Forest, wanted: Sequence[int]) -> torch.Tensor:
-        inputs, rows = self._to_device(forest), torch.tensor(wanted, device=self._model.device)
-        if self._model.takes("logits_to_keep"):
-            return self._forward(*inputs, logits_to_keep=rows)
-        return self._forward(*inputs)[wanted]
+        # We ask for a number of last rows, and not for a tensor of indexes. accelerate would move that to the first
+        # device, from where it cannot index the hidden states on the last.
+        num_rows = len(forest.tokens)
+        options = {"logits_to_keep": num_rows - min(wanted)} if self._model.takes("logits_to_keep") else {}
+        tokens, positions, masks = self._to_device(self._view, forest)
+        logits = self._forward(self._view, tokens, positions, masks, **options)
+        return logits[[row - num_rows for row in wanted]]
 
-    def _to_device(self, forest: Forest) -> _Inputs:
+    def _to_device(self, view: PoolView, forest: Forest) -> _Inputs:
         def moved(array: np.ndarray) -> torch.Tensor:
             return torch.from_numpy(np.ascontiguousarray(array)).to(self._model.device)
 
-        self._view.written = moved(forest.columns)
-        self._view.seen = {kind: moved(sight.columns) for kind, sight in forest.sights.items()}
+        view.written = moved(forest.columns)
+        view.seen = {kind: moved(sight.columns) for kind, sight in forest.sights.items()}
         # Masks are added to the scores. Eager attention would add a boolean one too, and be silently wrong.
         dtype, masks = self._model.dtype, {}
         for kind, sight in forest.sights.items():
@@ -87,11 +89,16 @@ class TreeReader:
         return moved(forest.tokens[None]), moved(forest.positions[None]), masks
 
     def _forward(
-        self, tokens: torch.Tensor, positions: torch.Tensor, masks: dict[str, torch.Tensor], **options: Any
+        self,
+        view: PoolView,
+        tokens: torch.Tensor,
+        positions: torch.Tensor,
+        masks: dict[str, torch.Tensor],
+        **options: Any,
     ) -> torch.Tensor:
         mask = dict(masks) if len(masks) > 1 else next(iter(masks.values()))
         output = self._model.module(
-            input_ids=tokens, position_ids=positions, attention_mask=mask, cache=self._view, use_cache=True, **options
+            input_ids=tokens, position_ids=positions, attention_mask=mask, cache=view, use_cache=True, **options
         )
         logits: torch.Tensor = output.logits[0]
         return logits

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from specrace.backends.transformers.cudnn import without_cudnn_attention
 from specrace.backends.transformers.linear import FastLinears
 from specrace.machine import usable_memory_bytes
 
@@ -82,7 +83,7 @@ class WrappedModel:
             for each in training:
                 each.training = False
             try:
-                with self._linears.in_use():
+                with self._linears.in_use(), without_cudnn_attention:
                     yield
             finally:
                 for each in training:
