@@ -196,8 +196,9 @@ def load(folder_of):
 
 @pytest.fixture(scope="session")
 def load_oracle(folder_of):
+    """transformers' generic class keeps the steps in tokenizer.json. Those that AutoTokenizer picks replace some."""
     transformers = pytest.importorskip("transformers")
-    return functools.cache(lambda name: transformers.AutoTokenizer.from_pretrained(folder_of(name)))
+    return functools.cache(lambda name: transformers.PreTrainedTokenizerFast.from_pretrained(folder_of(name)))
 
 
 @pytest.fixture

@@ -49,9 +49,13 @@ class _Lexicon:
 
     def spell(self, data: bytes) -> list[int]:
         """As the tokenizer would, unless it adds a space, loses a character or needs whole ones."""
-        tokens = self.tokenizer.encode_fragment(data.decode(errors="ignore"))
-        parts = [self.tokenizer.vocabulary.token_bytes(token) or b"" for token in tokens if token < self.size]
-        return tokens if len(parts) == len(tokens) and b"".join(parts) == data else list(self._longest_matches(data))
+        text = data.decode(errors="ignore")
+        for attempt in dict.fromkeys([text, text.removeprefix(" ")]):  # SentencePiece puts that space back itself
+            tokens = self.tokenizer.encode_fragment(attempt)
+            parts = [self.tokenizer.vocabulary.token_bytes(token) or b"" for token in tokens if token < self.size]
+            if len(parts) == len(tokens) and b"".join(parts) == data:
+                return tokens
+        return list(self._longest_matches(data))
 
     def _longest_matches(self, data: bytes) -> Iterator[int]:
         while data:

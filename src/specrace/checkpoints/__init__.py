@@ -2,7 +2,8 @@
 
 from specrace.checkpoints.checkpoint import Checkpoint
 from specrace.checkpoints.gguf.names import is_gguf
+from specrace.checkpoints.listing import model_files
 from specrace.checkpoints.tensors import StoredTensor
 from specrace.checkpoints.tokenizer_files import tokenizer_folder
 
-__all__ = ["Checkpoint", "StoredTensor", "is_gguf", "tokenizer_folder"]
+__all__ = ["Checkpoint", "StoredTensor", "is_gguf", "model_files", "tokenizer_folder"]

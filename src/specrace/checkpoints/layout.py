@@ -1,7 +1,7 @@
 """Which files make up a model, and how its JSON files are read.
 
-Only settings, the tokenizer and safetensors weights count. Whatever else a model ships with (code, pickles, second
-copies of the weights in other formats) is never fetched or opened.
+Only settings, the tokenizer, safetensors weights and a LoRA adapter count. Whatever else a model ships with (code,
+pickles, second copies of the weights in other formats) is never fetched or opened.
 """
 
 import json
@@ -17,15 +17,20 @@ CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_PICKLE = "adapter_model.bin"
+ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADAPTER_PICKLE)
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 SMALL_FILES = (
     CONFIG,
     GENERATION_CONFIG,
-    "tokenizer.json",
-    "tokenizer_config.json",
+    *TOKENIZER_FILES,
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
     INDEX,
+    ADAPTER_CONFIG,
 )
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 _FILE_SUFFIXES = (".safetensors", ".gguf", ".json", *PICKLE_SUFFIXES)

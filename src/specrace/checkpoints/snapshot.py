@@ -18,7 +18,7 @@ from specrace.checkpoints import layout
 from specrace.errors import SpecraceError
 
 # Nearly every model has these, so an unexplained gap among them means a partial download.
-_USUAL_FILES = (layout.CONFIG, layout.GENERATION_CONFIG, "tokenizer.json", "tokenizer_config.json")
+_USUAL_FILES = (layout.CONFIG, layout.GENERATION_CONFIG, *layout.TOKENIZER_FILES)
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,13 @@ class Snapshot:
     def is_usable(self) -> bool:
         """Whether the config and weights are here, and no small file is known to be missing."""
         try:
-            weights = layout.weight_files(layout.read_shard_map(self.folder, layout.list_folder(self.folder)))
-            needed = [layout.CONFIG, *weights, *layout.small_files(self._listing())]
+            on_disk = layout.list_folder(self.folder)
+            files = {*on_disk, *self._listing()}
+            needed = layout.small_files(files)
+            if has_adapter := any(file in files for file in layout.ADAPTER_FILES):
+                needed += [layout.ADAPTER_CONFIG, layout.ADAPTER_WEIGHTS]
+            if not has_adapter or self._may_have_model_weights(files):
+                needed += [layout.CONFIG, *layout.weight_files(layout.read_shard_map(self.folder, on_disk))]
             return all((self.folder / file).is_file() for file in needed)
         except (OSError, SpecraceError):
             return False
@@ -60,14 +65,20 @@ class Snapshot:
 
     def has_tokenizer(self) -> bool:
         """Whether the hub has nothing to add to the tokenizer."""
-        return self._knows_of(layout.small_files(self._listing()) or ["tokenizer.json", "tokenizer_config.json"])
+        return self._knows_of(layout.small_files(self._listing()) or layout.TOKENIZER_FILES)
 
     def record(self, files: Collection[str]) -> None:
         """Make this the revision that later runs open. The library does so only for downloads by branch name."""
-        for file in _USUAL_FILES:
+        for file in (*_USUAL_FILES, layout.WEIGHTS):
             if file not in files:
                 _write_atomically(self._absence_mark(file), "")
         _write_atomically(_model_folder(self.repo_id) / "refs" / "main", self.commit)
+
+    def _may_have_model_weights(self, files: Collection[str]) -> bool:
+        """An adapter's repository has them only if it has a config too, but some have a config alone."""
+        if layout.WEIGHTS in files or layout.INDEX in files:
+            return True
+        return layout.CONFIG in files and not self._listing() and not self._absence_mark(layout.WEIGHTS).exists()
 
     def _knows_of(self, files: Collection[str]) -> bool:
         return all((self.folder / file).is_file() or self._absence_mark(file).exists() for file in files)

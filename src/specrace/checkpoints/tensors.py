@@ -7,6 +7,7 @@ pages of a mapped file would count towards the process's memory, on top of the p
 
 import json
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -41,12 +42,11 @@ class StoredTensor:
 
     def read_floats(self) -> NDArray[np.float32]:
         """The whole tensor as float32, which holds every stored value exactly."""
-        stored = self._read(0, self.shape)
-        if self.dtype != "BF16":
-            return stored.astype(np.float32, copy=False)
-        bits = stored.astype(np.uint32)
-        bits <<= 16  # a bfloat16 is the upper half of a float32
-        return bits.view(np.float32)
+        return to_floats(self._read(0, self.shape))
+
+    def row_reader(self) -> Callable[[int, int], NDArray[Any]]:
+        """Return `read_rows`, for calling many times. A subclass may prepare here what those calls share."""
+        return self.read_rows
 
     def _read(self, first_element: int, shape: tuple[int, ...]) -> NDArray[Any]:
         if self.dtype not in NUMPY_DTYPES:
@@ -66,6 +66,23 @@ class StoredTensor:
             raise unreadable(self.path, error) from None
         if num_bytes != array.nbytes:
             raise damaged(self.path, f"it ends inside {self.name}")
+
+
+def to_floats(stored: NDArray[Any]) -> NDArray[np.float32]:
+    """Widen what `read_rows` returns."""
+    if stored.dtype != np.uint16:
+        return stored.astype(np.float32, copy=False)
+    bits = stored.astype(np.uint32)
+    bits <<= 16  # a bfloat16 is the upper half of a float32
+    return bits.view(np.float32)
+
+
+def from_floats(values: NDArray[np.float32], dtype: str) -> NDArray[Any]:
+    """Round to the nearest values of `dtype`, with ties to even, in the form that `read_rows` returns."""
+    if dtype != "BF16":
+        return values.astype(NUMPY_DTYPES[dtype], copy=False)
+    bits = values.view(np.uint32)
+    return ((bits + (0x7FFF + (bits >> 16 & 1))) >> 16).astype(np.uint16)
 
 
 def list_tensors(path: Path) -> dict[str, StoredTensor]:

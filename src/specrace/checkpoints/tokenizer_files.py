@@ -28,6 +28,12 @@ def _hub_folder(repo_id: str) -> Path:
 
     from specrace.checkpoints import hub
 
-    snapshot, files = hub.list_files(repo_id)
-    hub.fetch_settings(snapshot, files)
+    try:
+        snapshot, files = hub.list_files(repo_id)
+        hub.fetch_settings(snapshot, files)
+    except SpecraceError:
+        # transformers caches only the files that it needs, and the hub may be out of reach.
+        if cached is None or not any((cached.folder / file).is_file() for file in layout.TOKENIZER_FILES):
+            raise
+        return cached.folder
     return snapshot.folder

@@ -1,4 +1,4 @@
-"""A model's tokenizer: the same ids as transformers' AutoTokenizer, without the seconds it takes to import."""
+"""A model's tokenizer: the ids that its own files prescribe, and its chat template."""
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -9,32 +9,50 @@ from specrace.errors import SpecraceError
 from specrace.text import from_gguf
 from specrace.text.chat_template import ChatTemplate, read_templates
 from specrace.text.files import ModelFiles
-from specrace.text.loading import load_backend
+from specrace.text.loading import load_tokenizer
 from specrace.text.sandbox import Clock
+from specrace.text.turn_end import closing_token_id
 from specrace.text.vocabulary import STAND_IN, Vocabulary
 
 
 class Tokenizer:
     """Reads the tokenizer in `source`, a folder or a GGUF file's metadata; error messages call the model `name`.
 
+    The files in an `adapter_folder` override those in `source`.
+
     Some templates put today's date in the prompt. A fixed `clock` keeps a seed's text the same from day to day.
     """
 
-    def __init__(self, source: Path | Mapping[str, Any], name: str, *, clock: Clock = datetime.now) -> None:
+    def __init__(
+        self,
+        source: Path | Mapping[str, Any],
+        name: str,
+        *,
+        adapter_folder: Path | None = None,
+        clock: Clock = datetime.now,
+    ) -> None:
         if isinstance(source, Mapping):
-            self._backend, tokens_by_role = from_gguf.build_backend(source, name)
+            loaded = from_gguf.build_tokenizer(source, name)
             templates = from_gguf.chat_templates(source)
         else:
-            files = ModelFiles(Path(source), name)
-            config = files.settings("tokenizer_config.json")
-            self._backend, tokens_by_role = load_backend(files, config)
-            templates = read_templates(files, config)
+            folders = [ModelFiles(Path(folder), name) for folder in (source, adapter_folder) if folder is not None]
+            loaded, templates = load_tokenizer(folders), {}
+            for files in folders:
+                templates = read_templates(files, files.settings("tokenizer_config.json")) or templates
+        self._backend, tokens_by_role, self._end_tokens = loaded
         self.chat_template = ChatTemplate(name, templates, tokens_by_role, clock)
         self.name = name
         self.vocabulary = Vocabulary(self._backend)
         self.has_chat_template = self.chat_template.exists
         eos_token = tokens_by_role.get("eos_token")
         self.eos_token_id: int | None = None if eos_token is None else self._backend.token_to_id(eos_token)
+
+    def end_of_turn_ids(self) -> frozenset[int]:
+        """Return the ids that the tokenizer's files name as an end, and the one that closes a turn in its template."""
+        ids = [self.eos_token_id, *map(self.vocabulary.token_id, self._end_tokens)]
+        if self.has_chat_template:
+            ids.append(closing_token_id(self.chat_template, self.vocabulary, self.encode_fragment))
+        return frozenset(each for each in ids if each is not None)
 
     def encode(self, text: str) -> list[int]:
         """The ids of raw text, after BOS if the model expects one."""

@@ -9,8 +9,6 @@ from collections.abc import Sequence
 
 import tokenizers
 
-from specrace.text.families import decodes_with
-
 STAND_IN = "a"  # a token to decode others after, so that they are not at the start of a text
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -29,10 +27,10 @@ class Vocabulary:
         self._backend = backend
         self._decoder = backend.decoder
         added = backend.get_added_tokens_decoder()
-        self._added_ids = frozenset(added)
+        self.added_tokens = {token_id: token.content for token_id, token in added.items()}
         self.special_tokens = {token_id: token.content for token_id, token in added.items() if token.special}
-        self.is_byte_level = decodes_with(backend, "ByteLevel")
-        self.has_byte_fallback = decodes_with(backend, "ByteFallback")
+        self.is_byte_level = _decodes_with(backend, "ByteLevel")
+        self.has_byte_fallback = _decodes_with(backend, "ByteFallback")
 
     def token(self, token_id: int) -> str | None:
         """The token as the vocabulary spells it, such as "Ġthe". Models often have more ids than there are tokens."""
@@ -77,7 +75,7 @@ class Vocabulary:
             our, their = ours.get(token_id), theirs.get(token_id)
             if our == their:
                 continue
-            if (our is None or token_id in self._added_ids) and (their is None or token_id in draft._added_ids):
+            if (our is None or token_id in self.added_tokens) and (their is None or token_id in draft.added_tokens):
                 if our is not None and their is not None and not SPARE_SLOT.search(our + their):
                     num_renamed += 1
                 if num_renamed <= MAX_RENAMED_TOKENS:
@@ -94,6 +92,11 @@ def byte_level_bytes(token: str) -> bytes:
         return bytes([BYTE_OF_CHAR[char] for char in token])
     except KeyError:  # an added token, spelt as plain text
         return token.encode()
+
+
+def _decodes_with(backend: tokenizers.Tokenizer, step: str) -> bool:
+    """Whether the decoder is this step or contains it. Only its JSON form shows the steps of a sequence."""
+    return backend.decoder is not None and f'"type":"{step}"'.encode() in backend.decoder.__getstate__()
 
 
 def _quote(token: str | None) -> str:

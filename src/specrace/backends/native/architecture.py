@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from specrace.backends.native.rotary import Rotary, read_rotary
+from specrace.backends.native.rotary import Rotary, read_rotary, rope_settings
+from specrace.backends.yarn import yarn_context_length
 from specrace.checks import one_of, real_number, refusal, whole_number
 from specrace.errors import SpecraceError
 
@@ -83,6 +84,10 @@ def _read(family: str, config: Mapping[str, Any]) -> Architecture:
     for key in _FLAGS:
         if config.get(key) not in (None, False, True):
             raise refusal(key, config[key], "true or false")
+    if config.get("is_causal") is False:
+        raise refusal("is_causal", False, "true")
+    if config.get("per_layer_config"):
+        raise refusal("per_layer_config", config["per_layer_config"], "left out, as all layers must be alike")
     one_of("hidden_act", config.get("hidden_act", "silu"), ["silu", "swish"])
     width, num_heads = size("hidden_size"), size("num_attention_heads", most=4096)
     num_kv_heads, head_dim = size("num_key_value_heads", num_heads), size("head_dim", width // num_heads, 512)
@@ -98,6 +103,7 @@ def _read(family: str, config: Mapping[str, Any]) -> Architecture:
         biased |= {"mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"}
 
     max_positions = min(whole_number("max_position_embeddings", config["max_position_embeddings"], 1), _MAX_SIZE)
+    rotary = read_rotary(config, head_dim)
     sliding = _sliding_layers(family, config, size("num_hidden_layers", most=4096))
     return Architecture(
         vocab_size=size("vocab_size"),
@@ -106,13 +112,13 @@ def _read(family: str, config: Mapping[str, Any]) -> Architecture:
         num_heads=num_heads,
         num_kv_heads=num_kv_heads,
         head_dim=head_dim,
-        max_positions=max_positions,
+        max_positions=min(yarn_context_length(max_positions, rope_settings(config)), _MAX_SIZE),
         windows=tuple(size("sliding_window") if slides else _MAX_SIZE for slides in sliding),
         biased=biased,
         normalizes_heads=family == "qwen3",
         ties_embeddings=bool(config.get("tie_word_embeddings")),
         norm_epsilon=real_number("rms_norm_eps", config.get("rms_norm_eps", 1e-6), 0, 1),
-        rotary=read_rotary(config, head_dim),
+        rotary=rotary,
     )
 
 

@@ -14,7 +14,7 @@ EXACT_FORMATS = FLOAT_FORMATS | {"Q8_0": Format.q8, "Q4_0": Format.q4}
 EXACT_FORMATS |= {dtype: Format[dtype.lower()] for dtype in ("Q4_1", "Q5_0", "Q5_1")}
 EXACT_FORMATS |= {f"Q{num_bits}_K": Format[f"q{num_bits}_k"] for num_bits in range(2, 7)}
 
-_EMBEDDING, _HEAD = "model.embed_tokens", "lm_head"
+EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 _SHARING_INPUTS = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), ("mlp.gate_proj", "mlp.up_proj")
 _BLOCK_WEIGHTS = 32 * 32
 _WORTHWHILE_SHARE = 0.85  # quantising a second time adds error, so it must shrink a matrix to this share at least
@@ -44,7 +44,7 @@ def choose_formats(architecture: Architecture, stored: Formats, weights: str) ->
     if weights != "stored":
         for name, format in stored.items():
             # Four bits in these two would cost far more quality than they save memory.
-            wanted = Format.q8 if name in (_EMBEDDING, _HEAD) else Format[weights]
+            wanted = Format.q8 if name in (EMBEDDING, HEAD) else Format[weights]
             if _native.block_bytes(wanted) <= _WORTHWHILE_SHARE * _native.block_bytes(format):
                 formats[name] = wanted
     for layer in range(len(architecture.windows)):
@@ -59,13 +59,13 @@ def count_bytes(architecture: Architecture, formats: Formats) -> int:
     total = sum(
         math.prod(shape) * _native.block_bytes(formats[name])
         for name, shape in _matrices(architecture)
-        if name != _HEAD or not architecture.ties_embeddings
+        if name != HEAD or not architecture.ties_embeddings
     )
     return total // _BLOCK_WEIGHTS
 
 
 def _matrices(architecture: Architecture) -> Iterator[tuple[str, tuple[int, int]]]:
-    for name in _EMBEDDING, _HEAD:
+    for name in EMBEDDING, HEAD:
         yield name, (architecture.vocab_size, architecture.width)
     for layer in range(len(architecture.windows)):
         for part, shape in architecture.layer_shapes.items():

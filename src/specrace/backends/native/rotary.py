@@ -18,10 +18,18 @@ class Rotary(NamedTuple):
     scale: float  # of the cosines and sines
 
 
-def read_rotary(config: Mapping[str, Any], head_dim: int) -> Rotary:
+def rope_settings(config: Mapping[str, Any]) -> Mapping[str, Any]:
     scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(scaling, Mapping):
         raise refusal("rope_scaling", scaling, "an object")
+    if any(isinstance(value, Mapping) for value in scaling.values()):
+        raise refusal("rope_parameters", scaling, "the same for every type of layer")
+    original = config.get("original_max_position_embeddings")  # some configs have it at the top
+    return scaling if original is None else {"original_max_position_embeddings": original, **scaling}
+
+
+def read_rotary(config: Mapping[str, Any], head_dim: int) -> Rotary:
+    scaling = rope_settings(config)
     settings = {"original_max_position_embeddings": config["max_position_embeddings"], **config, **scaling}
 
     def number(key: str, default: float | None = None) -> float:

@@ -3,8 +3,10 @@
 It takes two steps, so that whatever can be refused is refused before gigabytes are downloaded.
 """
 
+import dataclasses
 import logging
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from specrace import _native
@@ -12,12 +14,13 @@ from specrace._native import Format
 from specrace.backends.native.architecture import read_architecture
 from specrace.backends.native.backend import NativeBackend
 from specrace.backends.native.formats import choose_formats, count_bytes, same_formats, stored_formats
+from specrace.backends.native.merging import merged_tensors, new_vocab_size
 from specrace.backends.native.weights import Loader
-from specrace.checkpoints import Checkpoint, is_gguf
+from specrace.checkpoints import Checkpoint, StoredTensor, is_gguf
 from specrace.errors import SpecraceError
 from specrace.isa import chosen_isa
 from specrace.machine import usable_memory_bytes
-from specrace.models import Model, Progress, eos_token_ids
+from specrace.models import Model, Progress, eos_token_ids, named_eos_token_ids
 from specrace.text import Tokenizer, open_tokenizer
 
 if TYPE_CHECKING:
@@ -42,8 +45,9 @@ class NativeSource:
         self.name = checkpoint.name
         self.config = checkpoint.config
         self.architecture = read_architecture(self.config, self.name, checkpoint.config_name)
-        own = checkpoint.folder if isinstance(checkpoint, Checkpoint) else checkpoint.metadata
-        self.tokenizer = replacement or Tokenizer(own, self.name)
+        if checkpoint.adapter is not None and (vocab_size := new_vocab_size(checkpoint.adapter)):
+            self.architecture = dataclasses.replace(self.architecture, vocab_size=vocab_size)
+        self.tokenizer = replacement or _own_tokenizer(checkpoint)
         self._eos_token_ids = eos_token_ids(self.name, self.tokenizer, checkpoint.generation_config, self.config)
         if replacement is not None:
             replacement.check_fits(self.architecture.vocab_size, self.name)
@@ -77,24 +81,46 @@ class NativeSource:
         )
 
     def load(self, pool: _native.ThreadPool, progress: Progress | None = None) -> Model:
-        isa = chosen_isa()
-        if self._checkpoint.needs_download:
+        checkpoint, isa = self._checkpoint, chosen_isa()
+        if checkpoint.needs_download:
             _log.info("Downloading %s", self.name)
-        tensors = self._checkpoint.tensors()
+        tensors: Mapping[str, StoredTensor] = checkpoint.tensors()
         self._stored = stored_formats(self.architecture, tensors)
+        if checkpoint.adapter is not None:
+            tensors = merged_tensors(checkpoint.adapter, tensors, tied=self.architecture.ties_embeddings)
         self.check_fits()
         formats = choose_formats(self.architecture, self._stored, self._weights)
-        loader = Loader(self.name, self._checkpoint.config_name, self.architecture, tensors, formats)
+        loader = Loader(
+            self.name,
+            checkpoint.config_name,
+            self.architecture,
+            tensors,
+            formats,
+            declares_biases=isinstance(checkpoint, Checkpoint),
+        )
         try:
             model = loader.assemble()
             loader.fill(isa, pool.size, lambda share: progress(self.name, share) if progress else None)
         except MemoryError:
             raise SpecraceError(f"out of memory while loading {self.name}; try --weights q4") from None
         backend = NativeBackend(self.architecture, model, isa, pool, self.num_bytes)
-        return Model(self.name, backend, self.tokenizer, self._checkpoint.generation_config, self._eos_token_ids)
+        return Model(
+            self.name,
+            backend,
+            self.tokenizer,
+            checkpoint.generation_config,
+            self._eos_token_ids,
+            other_eos_token_ids=named_eos_token_ids(checkpoint.all_configs),
+        )
 
     def _num_bytes_as(self, weights: str) -> int:
         return count_bytes(self.architecture, choose_formats(self.architecture, self._stored, weights))
+
+
+def _own_tokenizer(checkpoint: "Checkpoint | GgufCheckpoint") -> Tokenizer:
+    if isinstance(checkpoint, Checkpoint):
+        return Tokenizer(checkpoint.folder, checkpoint.name, adapter_folder=checkpoint.adapter_folder)
+    return Tokenizer(checkpoint.metadata, checkpoint.name)
 
 
 def _open_checkpoint(name: str | os.PathLike[str]) -> "Checkpoint | GgufCheckpoint":

@@ -12,8 +12,9 @@ import numpy as np
 from specrace import _native
 from specrace._native import Format
 from specrace.backends.native.architecture import Architecture
-from specrace.backends.native.formats import EXACT_FORMATS, FLOAT_FORMATS, Formats
+from specrace.backends.native.formats import EMBEDDING, EXACT_FORMATS, FLOAT_FORMATS, Formats
 from specrace.checkpoints import StoredTensor
+from specrace.checkpoints.unused import refuse_unused
 from specrace.errors import SpecraceError
 
 if TYPE_CHECKING:
@@ -34,7 +35,12 @@ class Loader:
         architecture: Architecture,
         tensors: Mapping[str, StoredTensor],
         formats: Formats,
+        *,
+        declares_biases: bool,
     ) -> None:
+        """A config.json declares its model's biases. In a GGUF file, any matrix may have one."""
+        self._declares_biases = declares_biases
+        self._unused = set(tensors)
         self._name = name
         self._config_name = config_name
         self._formats = formats
@@ -50,7 +56,7 @@ class Loader:
             raise self._damaged(f"it has more than the {len(layers)} layers of its {self._config_name}")
         shape = architecture.vocab_size, architecture.width
         embedding = self._matrix("model.embed_tokens", shape)
-        return _native.Model(
+        model = _native.Model(
             embedding=embedding,
             layers=layers,
             final_norm=self._vector("model.norm.weight", architecture.width),
@@ -59,17 +65,20 @@ class Loader:
             rotary_scale=architecture.rotary.scale,
             norm_epsilon=architecture.norm_epsilon,
         )
+        refuse_unused(self._unused - {"lm_head.weight"}, self._name, self._config_name)  # that may be a tied copy
+        return model
 
     def fill(self, isa: str, num_threads: int, progress: Callable[[float], None]) -> None:
         def fill_one(matrix: _native.Matrix, format: Format, tensor: StoredTensor) -> int:
             num_rows, num_columns = tensor.shape
             step = max(1, _SLICE_WEIGHTS // num_columns // _PANEL_ROWS) * _PANEL_ROWS
+            read_rows = tensor.row_reader()
             for row in range(0, num_rows, step):
                 if tensor.dtype not in FLOAT_FORMATS and format == EXACT_FORMATS[tensor.dtype]:
                     matrix.fill_quantized(row, *cast("GgufTensor", tensor).read_parts(row, row + step))
                 else:
                     read_as = FLOAT_FORMATS.get(tensor.dtype, Format.f32)
-                    matrix.fill(isa, row, read_as, tensor.read_rows(row, row + step))
+                    matrix.fill(isa, row, read_as, read_rows(row, row + step))
             return num_rows * num_columns
 
         done, total = 0, sum(tensor.shape[0] * tensor.shape[1] for *_, tensor in self._unfilled)
@@ -111,13 +120,15 @@ class Loader:
         head, embedding = self._tensors.get("lm_head.weight"), self._tensors["model.embed_tokens.weight"]
         if not self._architecture.ties_embeddings or head is None:
             return self._architecture.ties_embeddings
+        read_head, read_embedding = head.row_reader(), embedding.row_reader()
         return head.shape == embedding.shape and all(
-            np.array_equal(head.read_rows(row, row + 1024), embedding.read_rows(row, row + 1024))
+            np.array_equal(read_head(row, row + 1024), read_embedding(row, row + 1024))
             for row in range(0, head.shape[0], 1024)
         )
 
     def _matrix(self, name: str, shape: tuple[int, int], *, biased: bool = False) -> _native.Matrix:
         tensor, format = self._tensor(name + ".weight", shape), self._formats[name]
+        biased = biased or (not self._declares_biases and name != EMBEDDING and name + ".bias" in self._tensors)
         matrix = _native.Matrix(self._arena, format, *shape, self._vector(name + ".bias", shape[0]) if biased else [])
         self._unfilled.append((matrix, format, tensor))
         return matrix
@@ -135,6 +146,7 @@ class Loader:
             raise self._damaged(f"{name} has the shape {list(tensor.shape)}, where {implied}")
         if tensor.dtype not in EXACT_FORMATS:
             raise SpecraceError(f"{self._name} stores {name} as {tensor.dtype}; use a bf16, fp16 or fp32 copy")
+        self._unused.discard(name)
         return tensor
 
     def _damaged(self, cause: str) -> SpecraceError:

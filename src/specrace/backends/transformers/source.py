@@ -3,7 +3,9 @@
 import contextlib
 import logging
 import os
-from collections.abc import Iterator
+import re
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,14 +16,18 @@ from specrace.backends.placement import Placement
 from specrace.backends.transformers import parallel
 from specrace.backends.transformers.backend import TransformersBackend
 from specrace.backends.transformers.memory import is_out_of_memory
+from specrace.backends.transformers.merging import merge_adapter
 from specrace.backends.transformers.probe import choose_reader
-from specrace.backends.transformers.text import NoTokenizer, auto_tokenizer
+from specrace.backends.transformers.staging import staged_model
+from specrace.backends.transformers.text import NoTokenizer, any_tokenizer, checkpoint_tokenizer
 from specrace.backends.transformers.wrapped import WrappedModel
+from specrace.backends.yarn import yarn_context_length
 from specrace.checkpoints import Checkpoint
+from specrace.checkpoints.unused import refuse_unused
 from specrace.checks import refusal, whole_number
 from specrace.errors import SpecraceError, first_line
 from specrace.extras import require_extra
-from specrace.models import Model, Progress, eos_token_ids
+from specrace.models import Model, Progress, eos_token_ids, named_eos_token_ids
 from specrace.text import Tokenizer
 
 _log = logging.getLogger("specrace")
@@ -37,15 +43,20 @@ class NamedSource:
         self.name = checkpoint.name
         if placement.device_map is not None:
             require_extra("device_map", "accelerate", "torch")
-        with self._explaining():
-            config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        with self._explaining(), staged_model(checkpoint) as folder:
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or not _is_causal(config):
             raise SpecraceError(f"{self.name} is a {config.model_type} model, not a causal language model; use one")
         num_layers = getattr(config.get_text_config(decoder=True), "num_hidden_layers", 1)
         whole_number(f"num_hidden_layers of {self.name}", num_layers, 1, 4096)  # or building them might never end
         self.model_type: str = config.get_text_config(decoder=True).model_type
-        has_json = (checkpoint.folder / "tokenizer.json").exists()  # the older files are not among the small ones
-        self.tokenizer = tokenizer or auto_tokenizer(checkpoint.folder if has_json else self.name, self.name)
+        self.tokenizer = tokenizer or checkpoint_tokenizer(checkpoint)
+        if checkpoint.adapter is not None:
+            if placement.tensor_parallel:
+                raise checkpoint.adapter.refusal("tensor parallelism splits the weights")
+            if checkpoint.config.get("quantization_config"):
+                raise checkpoint.adapter.refusal(f"its base model {checkpoint.base.name} is stored quantised")
+            checkpoint.adapter.changes()  # a damaged adapter is refused before its base is downloaded
         if placement.tensor_parallel:
             parallel.check_shardable(self.name, config)
         self.is_follower = placement.tensor_parallel and parallel.rank() > 0
@@ -67,20 +78,29 @@ class NamedSource:
             options = {"device_map": self._device}
         if progress is not None:
             progress(self.name, 0.0)
-        with self._explaining():
+        with self._explaining(), contextlib.ExitStack() as staging:
             loaded: Any = AutoModelForCausalLM.from_pretrained(
-                checkpoint.folder,
+                staging.enter_context(staged_model(checkpoint)),
                 dtype=placement.dtype or "auto",
                 use_safetensors=True,
                 trust_remote_code=False,
                 output_loading_info=True,
                 **options,
             )
-        module, report = loaded
+            module, report = loaded
+            if any(weights.is_meta for weights in module.parameters()):  # those are read from the folder at each call
+                weakref.finalize(module, staging.pop_all().close)
         if report["missing_keys"]:  # transformers would fill them with random numbers
             raise SpecraceError(f"{self.name} lacks the tensor {min(report['missing_keys'])}; get a complete copy")
+        unused = [name for name in report["unexpected_keys"] if not _predicts_further_tokens(name, module.config)]
+        refuse_unused(unused, self.name, checkpoint.config_name)
+        if checkpoint.adapter is not None:
+            with self._explaining():
+                merge_adapter(checkpoint.adapter, module)
         self.num_weights = module.num_parameters()
-        model = _model(self.name, module, self.tokenizer, checkpoint.generation_config, placement, threads)
+        model = _model(
+            self.name, module, self.tokenizer, checkpoint.generation_config, checkpoint.all_configs, placement, threads
+        )
         if progress is not None:
             progress(self.name, 1.0)
         return model
@@ -94,6 +114,8 @@ class NamedSource:
         logs.disable_progress_bar()
         try:
             yield
+        except SpecraceError:
+            raise
         except Exception as error:
             if is_out_of_memory(error):
                 raise SpecraceError(f"out of memory while loading {self.name}; try --device-map auto") from None
@@ -134,18 +156,33 @@ class LoadedSource:
 
     def load(self, threads: int | None, progress: Progress | None) -> Model:
         generation_config = self._module.generation_config.to_diff_dict()
-        return _model(self.name, self._module, self.tokenizer, generation_config, self._placement, threads)
+        configs = [
+            {"eos_token_id": config.eos_token_id}
+            for config in (self._module.config, self._module.config.get_text_config(decoder=True))
+            # A class's default, such as Llama's 2, comes from no file, and may be an ordinary token of this model.
+            if getattr(config, "eos_token_id", None) not in (None, getattr(type(config), "eos_token_id", None))
+        ]
+        return _model(self.name, self._module, self.tokenizer, generation_config, configs, self._placement, threads)
 
     def _own_tokenizer(self) -> Tokenizer:
         with contextlib.suppress(SpecraceError):
             if self._module.name_or_path:
-                return auto_tokenizer(self._module.name_or_path, self.name)
+                return any_tokenizer(self._module.name_or_path)
         return NoTokenizer(self.name)
 
 
 def _is_causal(config: Any) -> bool:
     # XLM and XLNet generate by filling in a mask token.
-    return not getattr(config, "is_encoder_decoder", False) and config.model_type not in ("xlm", "xlnet")
+    if getattr(config, "is_encoder_decoder", False) or config.model_type in ("xlm", "xlnet"):
+        return False
+    return getattr(config, "is_causal", None) is not False
+
+
+def _predicts_further_tokens(tensor_name: str, config: Any) -> bool:
+    """DeepSeek-V3 and GLM-4.5 store their heads for multi-token prediction as layers after the last."""
+    config, layer = config.get_text_config(decoder=True), re.search(r"\.layers\.(\d+)\.", tensor_name)
+    num_heads = getattr(config, "num_nextn_predict_layers", None) or getattr(config, "num_mtp_layers", None) or 0
+    return bool(num_heads) and layer is not None and 0 <= int(layer[1]) - config.num_hidden_layers < num_heads
 
 
 def checked_device(name: str | None) -> torch.device:
@@ -165,12 +202,14 @@ def _model(
     module: Any,
     tokenizer: Tokenizer,
     generation_config: dict[str, Any],
+    all_configs: Sequence[Mapping[str, Any]],
     placement: Placement,
     threads: int | None,
 ) -> Model:
     if threads is not None:
         torch.set_num_threads(threads)
     wrapped = WrappedModel(module)
+    wrapped.max_positions = yarn_context_length(wrapped.max_positions, getattr(wrapped.config, "rope_parameters", None))
     choice = choose_reader(wrapped, name, compile=placement.compile)
     follow = None
     if placement.tensor_parallel:
@@ -180,4 +219,14 @@ def _model(
     eos = eos_token_ids(
         name, tokenizer, generation_config, {"eos_token_id": getattr(wrapped.config, "eos_token_id", None)}
     )
-    return Model(name, backend, tokenizer, generation_config, eos, choice.limitation, follow, wrapped.free_bytes)
+    return Model(
+        name,
+        backend,
+        tokenizer,
+        generation_config,
+        eos,
+        choice.limitation,
+        follow,
+        wrapped.free_bytes,
+        other_eos_token_ids=named_eos_token_ids(all_configs),
+    )

@@ -1,5 +1,10 @@
-"""Our tokenizer from one of transformers', which knows the quirks of every family."""
+"""Tokenizers for the transformers back end.
 
+A tokenizer.json is read as on the native back end, because transformers replaces some of its steps. Only a tokenizer
+that has no such file, or that the caller has loaded, goes through transformers.
+"""
+
+import contextlib
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -9,32 +14,51 @@ from typing import Any, NoReturn
 import tokenizers
 from transformers import AutoTokenizer
 
+from specrace.backends.transformers.staging import staged_tokenizer
+from specrace.checkpoints import Checkpoint, is_gguf, layout, tokenizer_folder
 from specrace.errors import SpecraceError, first_line
-from specrace.text import Tokenizer
+from specrace.text import Tokenizer, open_tokenizer
 from specrace.text.vocabulary import Vocabulary
 
 
 def any_tokenizer(given: Any) -> Tokenizer:
-    """From a hub id, a folder, or one that is loaded."""
-    if isinstance(given, str | os.PathLike):
-        return auto_tokenizer(os.fspath(given), os.fspath(given))
-    return _converted(given, given.name_or_path or type(given).__name__)
+    """From a hub id, a folder, a GGUF file, or one that is loaded."""
+    if not isinstance(given, str | os.PathLike):
+        return _converted(given, given.name_or_path or type(given).__name__)
+    if is_gguf(given):
+        return open_tokenizer(given)
+    name, folder = os.fspath(given), tokenizer_folder(given)
+    return Tokenizer(folder, name) if _has_json(folder) else _converted(_from_older_files(name, name), name)
 
 
-def _converted(tokenizer: Any, name: str) -> Tokenizer:
+def checkpoint_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+    name, adapter_folder = checkpoint.name, checkpoint.adapter_folder
+    if _has_json(checkpoint.folder) or (adapter_folder is not None and _has_json(adapter_folder)):
+        return Tokenizer(checkpoint.folder, name, adapter_folder=adapter_folder)
+    return _converted(_from_older_files(checkpoint.base.name, name), name, adapter_folder)
+
+
+def _has_json(folder: Path) -> bool:
+    return (folder / "tokenizer.json").exists()
+
+
+def _converted(tokenizer: Any, name: str, adapter_folder: Path | None = None) -> Tokenizer:
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
-        return Tokenizer(Path(folder), name)
+        return Tokenizer(Path(folder), name, adapter_folder=adapter_folder)
 
 
-def auto_tokenizer(source: str | Path, name: str) -> Tokenizer:
+def _from_older_files(source: str, name: str) -> Any:
+    """Load a tokenizer from files such as vocab.json or tokenizer.model, in a folder or on the hub."""
+    folder = layout.expanded(source)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        with staged_tokenizer(folder) if folder.is_dir() else contextlib.nullcontext(source) as place:
+            tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
     except Exception as error:  # each family fails in its own way
         raise SpecraceError(f"cannot load the tokenizer of {name} ({first_line(error)}); pass --tokenizer") from None
     if set(tokenizer.get_vocab()) <= set(tokenizer.get_added_vocab()):  # what it makes up when there are no files
         raise SpecraceError(f"{name} has no tokenizer; pass --tokenizer")
-    return _converted(tokenizer, name)
+    return tokenizer
 
 
 class NoTokenizer(Tokenizer):
@@ -45,6 +69,7 @@ class NoTokenizer(Tokenizer):
         self.vocabulary = Vocabulary(tokenizers.Tokenizer(tokenizers.models.BPE()))
         self.has_chat_template = False
         self.eos_token_id = None
+        self._end_tokens = frozenset()
 
     def encode_chat(
         self, messages: Sequence[Mapping[str, Any]], template_kwargs: Mapping[str, Any] | None = None

@@ -33,6 +33,7 @@ class GgufCheckpoint:
     has_weights = True
     needs_download = False
     config_name = "header"
+    adapter = None
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
         self.name = os.fspath(name)
@@ -52,6 +53,7 @@ class GgufCheckpoint:
                 )
         self.config = settings.model_config(self.name, self.metadata, self._tensors)
         self.generation_config = settings.generation_config(self.metadata)
+        self.all_configs = [self.config]
 
     def tensors(self) -> dict[str, GgufTensor]:
         """Every weight under its Hugging Face name, with its rows in that order."""
@@ -66,7 +68,7 @@ class GgufCheckpoint:
             )
         if layer is None:
             return f"{_MODEL_PARTS[part]}.{kind}", tensor
-        if self.config["model_type"] == "llama" and part in ("attn_q", "attn_k"):
+        if self.metadata["general.architecture"] == "llama" and part in ("attn_q", "attn_k"):
             head_dim = self.config["head_dim"] or self.config["hidden_size"] // self.config["num_attention_heads"]
             tensor = dataclasses.replace(tensor, interleaved_rows=head_dim)
         return f"model.layers.{layer}.{_LAYER_PARTS[part]}.{kind}", tensor

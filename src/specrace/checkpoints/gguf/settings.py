@@ -26,6 +26,25 @@ _ROPE_SCALING = {
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
 }
+# Settings that change the logits and that our decoder lacks, each with the values that turn it off.
+_UNSUPPORTED: dict[str, list[object]] = {
+    "attention.causal": [True],
+    "attention.clamp_kqv": [0],
+    "attention.max_alibi_bias": [0],
+    "attention.scale": [0],
+    "attention.sliding_window_pattern": [],
+    "attention.temperature_scale": [0],
+    "attn_logit_softcapping": [0],
+    "embedding_scale": [0, 1],
+    "final_logit_softcapping": [0],
+    "logit_scale": [0, 1],
+    "residual_scale": [0, 1],
+    "rope.dimension_sections": [],
+    "rope.scaling.attn_factor": [1],
+    "rope.scaling.yarn_ext_factor": [-1, 1],
+    "rope.scaling.yarn_log_multiplier": [0],
+    "use_parallel_residual": [False],
+}
 _SAMPLING = {
     "general.sampling.temp": "temperature",
     "general.sampling.top_k": "top_k",
@@ -47,6 +66,9 @@ def model_config(name: str, metadata: Mapping[str, Any], tensors: Mapping[str, G
         raise SpecraceError(f"{name} is a mixture of experts; use a dense Llama, Mistral, Qwen2 or Qwen3 model")
     if lacking := [f"{family}.{key}" for key in _REQUIRED if key not in stated]:
         raise SpecraceError(f"{name} lacks the setting {lacking[0]}; convert the model to GGUF again")
+    for key, neutral_values in _UNSUPPORTED.items():
+        if key in stated and stated[key] not in neutral_values:
+            raise _unsupported(name, f"{family}.{key}")
     embedding = tensors.get("token_embd.weight")
     if embedding is None or len(embedding.shape) != 2:
         raise SpecraceError(f"{name} lacks the matrix token_embd.weight; use a file that holds a whole model")
@@ -56,8 +78,6 @@ def model_config(name: str, metadata: Mapping[str, Any], tensors: Mapping[str, G
         "vocab_size": embedding.shape[0],
         "num_key_value_heads": stated.get("attention.head_count_kv"),
         "head_dim": stated.get("attention.key_length"),
-        "attention_bias": "blk.0.attn_output.bias" in tensors,
-        "mlp_bias": "blk.0.ffn_up.bias" in tensors,
         "tie_word_embeddings": "output.weight" not in tensors,
         "rope_theta": stated.get("rope.freq_base", 10000),
         "rotary_dim": stated.get("rope.dimension_count"),
@@ -67,7 +87,14 @@ def model_config(name: str, metadata: Mapping[str, Any], tensors: Mapping[str, G
     if kind != "none" and (scaling.get("factor") or kind != "linear"):
         config["rope_scaling"] = scaling | {"rope_type": kind}
     if "rope_freqs.weight" in tensors:  # Llama 3's scaling, worked out for each frequency
+        if "rope_scaling" in config and (kind, scaling.get("factor")) != ("linear", 1):
+            raise _unsupported(name, f"{family}.rope.scaling beside the tensor rope_freqs")
         config["rope_scaling"] = {"rope_type": "listed", "factors": tensors["rope_freqs.weight"].read_floats().tolist()}
+    if window := stated.get("attention.sliding_window"):
+        if family == "llama":
+            config |= {"model_type": "mistral", "sliding_window": window}
+        elif not _covers_context(window, stated["context_length"]):
+            raise _unsupported(name, f"{family}.attention.sliding_window")  # the file does not say in which layers
     return config
 
 
@@ -75,8 +102,21 @@ def generation_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
     return _renamed(metadata, _SAMPLING)
 
 
+def _covers_context(window: object, context_length: object) -> bool:
+    return isinstance(window, int) and isinstance(context_length, int) and window >= context_length
+
+
+def _unsupported(name: str, setting: str) -> SpecraceError:
+    return SpecraceError(f"{name} has the unsupported setting {setting}; use the model's safetensors files")
+
+
 def _family(name: str, metadata: Mapping[str, Any]) -> str:
     family, kind = metadata.get("general.architecture"), metadata.get("general.type", "model")
+    if kind == "adapter" or "adapter.type" in metadata:
+        raise SpecraceError(
+            f"{name} is a LoRA adapter, not a model; merge it into its base with llama.cpp's llama-export-lora, "
+            "or give the PEFT folder that it was made from"
+        )
     if kind != "model":
         raise SpecraceError(f"{name} is of the type {kind!r}, not a model; use a file that holds a whole model")
     if family not in _ARCHITECTURES:

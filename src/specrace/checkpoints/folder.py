@@ -1,0 +1,117 @@
+"""The folder that a model's name stands for: a local one, or a hub model's snapshot in the cache."""
+
+import os
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from specrace.checkpoints import layout
+from specrace.checkpoints.gguf.names import how_to_choose
+from specrace.checkpoints.snapshot import Snapshot
+from specrace.errors import SpecraceError
+
+_WHAT_TO_GIVE = "give a folder with config.json and safetensors weights, or a hub id such as owner/model"
+_PICKLES = "which can run code and are never loaded; convert them to safetensors"
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    """It holds a model, an adapter or both. The small files are on disk; the weights may still be on the hub."""
+
+    name: str
+    path: Path
+    files: Collection[str]
+    snapshot: Snapshot | None = None  # where to download the files that are not on disk yet
+
+    def __post_init__(self) -> None:
+        if self.has_adapter:
+            self._check_adapter_format()
+        if self.has_model_weights or not self.has_adapter:
+            self._check_model_format()
+
+    @staticmethod
+    def open(name: str | os.PathLike[str]) -> "ModelFolder":
+        """Open a folder or, if there is none of that name, a hub id. A path object always means a folder."""
+        text = os.fspath(name)
+        if not text.strip():
+            raise SpecraceError(f"the model's name is empty; {_WHAT_TO_GIVE}")
+        path = layout.expanded(text)
+        try:
+            if path.is_dir():
+                return ModelFolder(text, path.absolute(), layout.list_folder(path))
+            if path.exists():
+                raise SpecraceError(f"{text} is a file, not a folder; {_WHAT_TO_GIVE}")
+            if isinstance(name, str) and layout.is_hub_id(text):
+                return _open_hub_id(text)
+        except OSError as error:
+            raise layout.unreadable(error.filename or text, error) from None
+        raise SpecraceError(f"there is no folder {text}; {_WHAT_TO_GIVE}")
+
+    @property
+    def has_model_weights(self) -> bool:
+        return layout.WEIGHTS in self.files or layout.INDEX in self.files
+
+    @property
+    def has_adapter(self) -> bool:
+        return any(file in self.files for file in layout.ADAPTER_FILES)
+
+    def settings(self, file: str) -> dict[str, Any]:
+        """Return the file's JSON object, which is empty if there is no such file."""
+        return layout.read_json_object(self.path / file) if file in self.files else {}
+
+    def absent(self, files: Iterable[str]) -> list[str]:
+        # Unlike Path.is_file, this never raises.
+        return [file for file in files if not os.path.isfile(self.path / file)]  # noqa: PTH113
+
+    def download(self, files: Iterable[str]) -> None:
+        """Fetch those of `files` that are still on the hub."""
+        if self.snapshot is not None and (absent := self.absent(files)):
+            from specrace.checkpoints import hub
+
+            hub.fetch(self.snapshot, absent)
+
+    def _check_model_format(self) -> None:
+        """Refuse a model whose weights are all in another format, or that has no config."""
+        # training_args.bin holds no weights, and a Mistral-style consolidated.safetensors is no pickle.
+        if not any(file == layout.INDEX or file.endswith(".safetensors") for file in self.files):
+            if any(file.lower().endswith(".gguf") for file in self.files):
+                raise SpecraceError(f"{self.name} has only GGUF weights; {how_to_choose(self.name, self.files)}")
+            if any(file.endswith(layout.PICKLE_SUFFIXES) and file != "training_args.bin" for file in self.files):
+                raise SpecraceError(f"{self.name} has only pickle weights (.bin, .pt), {_PICKLES}")
+        if layout.CONFIG not in self.files:
+            raise SpecraceError(
+                f"{self.name} has no {layout.CONFIG}; give a model in the Hugging Face transformers layout"
+            )
+        if self.snapshot is not None and not self.has_model_weights:
+            raise layout.no_weights(self.name)
+
+    def _check_adapter_format(self) -> None:
+        if layout.ADAPTER_WEIGHTS not in self.files and layout.ADAPTER_PICKLE in self.files:
+            raise SpecraceError(f"{self.name} has its adapter only as pickle weights (adapter_model.bin), {_PICKLES}")
+        needed = [layout.ADAPTER_CONFIG, layout.ADAPTER_WEIGHTS]
+        for present, lacking in (needed, needed[::-1]):
+            if lacking not in self.files:
+                raise SpecraceError(
+                    f"{self.name} has {present} but no {lacking}; add that, or remove {present} if the model's "
+                    "weights include the adapter already"
+                )
+
+
+def _open_hub_id(repo_id: str) -> ModelFolder:
+    cached = Snapshot.last_fetched(repo_id)
+    if cached is not None and cached.is_complete():
+        return ModelFolder(repo_id, cached.folder, layout.list_folder(cached.folder))
+
+    from specrace.checkpoints import hub
+
+    try:
+        snapshot, files = hub.list_files(repo_id)
+        folder = ModelFolder(repo_id, snapshot.folder, files, snapshot)  # this refuses a wrong format
+        hub.fetch_settings(snapshot, files)
+    except SpecraceError:
+        if cached is None or not cached.is_usable():
+            raise
+        # The model may never have had the files that we came for, and only the hub could say.
+        return ModelFolder(repo_id, cached.folder, layout.list_folder(cached.folder))
+    return folder
