@@ -23,6 +23,20 @@ from specrace.sources import Source, is_loaded, open_source
 _log = logging.getLogger("specrace")
 _KEYWORDS = ("auto", "none", "lookup", "self")
 _HOW_TO_NAME_ONE = "name a small model in --draft (draft= in Python) to go faster"
+# Settings in generation_config.json that change what transformers generates, each with the value that turns it off.
+_UNAPPLIED_SETTINGS = {"num_beams": 1, "typical_p": 1} | dict.fromkeys(
+    [
+        "bad_words_ids",
+        "begin_suppress_tokens",
+        "epsilon_cutoff",
+        "eta_cutoff",
+        "no_repeat_ngram_size",
+        "sequence_bias",
+        "stop_strings",
+        "suppress_tokens",
+    ],
+    0,
+)
 
 
 class Pair(NamedTuple):
@@ -67,6 +81,8 @@ def load_pairs(
     draft_sources = [_draft_source(source, model, each, draft_placement, tokenizer) for each in choices]
 
     target, pairs = loader.load(source), []
+    if not is_loaded(model):  # inside model.generate, they do apply
+        _warn_of_unapplied_settings(target)
     if target.backend.drafts == "none" and any(choice not in (None, "none") for choice in choices):
         _log.warning("Decoding %s plainly: %s", target.name, target.limitation)
         return [Pair(target) for _ in choices]
@@ -99,6 +115,12 @@ class _Loader:
             return _native.ThreadPool(num_threads)
         except RuntimeError as error:
             raise SpecraceError(f"cannot start {num_threads} threads ({error}); ask for fewer") from None
+
+
+def _warn_of_unapplied_settings(model: Model) -> None:
+    config = model.generation_config
+    if names := [name for name, off in _UNAPPLIED_SETTINGS.items() if config.get(name) and config[name] != off]:
+        _log.warning("The generation_config.json of %s sets %s, which is not applied", model.name, ", ".join(names))
 
 
 def _checked_draft(draft: object) -> object:

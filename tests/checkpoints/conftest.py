@@ -5,6 +5,13 @@ import pytest
 from safetensors.numpy import save
 
 
+@pytest.fixture(params=["native", "transformers"])
+def backend(request):
+    if request.param == "transformers":
+        pytest.importorskip("transformers", reason="there is no torch for Intel Macs")
+    return request.param
+
+
 @pytest.fixture
 def single_files():
     """A tiny model's files by name, with the weights in one file."""

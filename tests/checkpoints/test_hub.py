@@ -18,8 +18,11 @@ import numpy as np
 import pytest
 from huggingface_hub import constants, file_download, hf_hub_download
 from safetensors.numpy import save
+from support.adapters import write_adapter
+from support.tiny import write_model
 
-from specrace.checkpoints import Checkpoint, tokenizer_folder
+from specrace import Engine, SamplingParams
+from specrace.checkpoints import Checkpoint, model_files, tokenizer_folder
 from specrace.checkpoints.gguf.names import find_files
 from specrace.errors import SpecraceError
 
@@ -318,3 +321,67 @@ def test_a_tokenizer_is_fetched_without_weights_and_only_once(hub):
     assert sorted(path.name for path in folder.iterdir()) == hub.downloads == ["chat_template.jinja", "tokenizer.json"]
     hub.requests.clear()
     assert (tokenizer_folder(MODEL), hub.requests) == (folder, [])
+
+
+def test_a_cached_tokenizer_serves_when_the_hub_is_out_of_reach(hub):
+    hf_hub_download(MODEL, "tokenizer.json")
+    hub.stop()
+    assert (tokenizer_folder(MODEL) / "tokenizer.json").is_file()
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def text_of(model):
+    return Engine(model, "none", backend="native", threads=1).generate("hi", SamplingParams(seed=1, max_tokens=20)).text
+
+
+@pytest.mark.parametrize("on_hub", ["base", "adapter", "adapter with a config", "both"])
+def test_an_adapter_or_its_base_may_be_on_the_hub(hub, tmp_path, on_hub):
+    base = write_model(tmp_path / "base")
+    adapter = write_adapter(tmp_path / "adapter", base)
+    expected, name = text_of(adapter), MODEL
+    assert expected != text_of(base)
+    if on_hub == "base":
+        hub.publish(contents(base))
+        name = write_adapter(adapter, MODEL)
+    else:
+        shared = {"adapter": [], "adapter with a config": ["config.json"], "both": contents(base)}[on_hub]
+        hub.publish(contents(adapter) | {file: contents(base)[file] for file in shared})
+    assert text_of(name) == expected
+    hub.requests.clear()
+    assert (text_of(name), hub.requests) == (expected, [])
+
+
+def test_a_repository_whose_adapter_came_first_still_gets_its_own_base(hub, tmp_path):
+    both = write_adapter(write_model(tmp_path / "both"), write_model(tmp_path / "other", seed=1))
+    hub.publish(contents(both))
+    Checkpoint.open(MODEL).adapter.changes()  # as in a run that was stopped before the base's weights came
+    assert text_of(MODEL) == text_of(both)
+
+
+def test_another_revision_of_the_base_is_refused(hub, tmp_path):
+    with pytest.raises(SpecraceError, match="revision 'v2' of owner/model"):
+        Checkpoint.open(write_adapter(tmp_path / "adapter", MODEL, revision="v2"))
+
+
+def test_a_models_files_are_listed_alike_before_and_after_its_download(hub, sharded_files):
+    hub.publish(sharded_files | {"README.md": b""})
+    before = model_files(MODEL)
+    assert sorted(path.name for path in before) == sorted(sharded_files)
+    assert not [file for file in hub.downloads if file.endswith(".safetensors")]
+    Checkpoint.open(MODEL).tensors()
+    assert model_files(MODEL) == before
+    assert all(path.is_file() for path in before)
+
+
+def test_the_files_of_a_gguf_model_are_its_parts(hub):
+    hub.publish(GGUF_FILES)
+    assert [path.read_text() for path in model_files(f"{MODEL}:Q8_0")] == GGUF_PARTS
+
+
+def test_the_files_of_an_adapter_include_its_base(tmp_path):
+    base = write_model(tmp_path / "base")
+    adapter = write_adapter(tmp_path / "adapter", base)
+    assert sorted(model_files(adapter)) == sorted([*base.iterdir(), *adapter.iterdir()])

@@ -67,6 +67,11 @@ def test_smollm2_has_the_ids_of_its_safetensors_model(file):
     ("pre", "expected"),
     [
         ("gpt-2", "aB Ġ1234 . a Ċ a b a e Ì ģ"),
+        ("smollm", "aB Ġ 1 2 3 4 . a Ċ a b a e Ì ģ"),
+        ("smaug-bpe", "aB Ġ 123 4 .a Ċ a b a e Ì ģ"),
+        ("dbrx", "aB Ġ 123 4 .a Ċ a b a e Ì ģ"),
+        ("stablelm2", "aB Ġ 1 2 3 4 .a Ċ a b a e Ì ģ"),
+        ("falcon3", "<s> aB Ġ 123 4 .a Ċ a b a e Ì ģ"),
         ("qwen2", "aB Ġ 1 2 3 4 .a Ċ a b a Ã ©"),
         ("llama-bpe", "<s> aB Ġ 123 4 .a Ċ a b a e Ì ģ"),
         ("tekken", "<s> a B Ġ 1 2 3 4 .a Ċ a b a e Ì ģ"),
@@ -97,6 +102,12 @@ def test_sentencepiece_joins_the_pieces_with_the_best_scores():
     assert pieces(tokenizer, "c    c")[3:] == ["▁▁▁", "▁", "c"]
     assert tokenizer.vocabulary.decode(pieces(tokenizer, "a é")[1:]) == "a é"
     assert pieces(Tokenizer(metadata | prefixed(add_space_prefix=False), "tiny"), "ab") == ["<s>", "ab"]
+    assert pieces(Tokenizer(metadata | prefixed(add_eos_token=True, eos_token_id=2), "tiny"), "a")[1:] == ["▁a", "</s>"]
+    # As in llama.cpp, a text gets a space even if it has one, and so does the text after a special token.
+    assert pieces(tokenizer, " c")[1:] == ["▁▁", "c"]
+    assert tokenizer.vocabulary.decode(pieces(tokenizer, " c")[1:]) == " c"
+    assert pieces(tokenizer, "</s>a</s> c")[1:] == ["</s>", "▁a", "</s>", "▁▁", "c"]
+    assert pieces(Tokenizer(metadata | {"general.name": "Phi3"}, "tiny"), "</s>\n a")[1:] == ["</s>", "▁a"]
 
 
 def test_spare_rows_do_not_keep_a_draft_away(tmp_path):

@@ -39,6 +39,31 @@ def test_floats_give_the_bits_of_the_safetensors_model(tmp_path, family, dtype):
     assert_same_bits(score_text(load(file), TEXT), score_text(load(twin), TEXT))
 
 
+@pytest.mark.parametrize("biased", [["q_proj", "k_proj", "v_proj"], ["k_proj"], ["o_proj", "down_proj"]], ids=str)
+def test_a_file_may_have_any_of_the_biases(tmp_path, biased):
+    def is_left_out(name):
+        return name.endswith("bias") and name.split(".")[-2] not in biased
+
+    both = {"attention_bias": True, "mlp_bias": True}
+    values = write_gguf(tmp_path / "model.gguf", without=is_left_out, **both)
+    values = {name: 0 * each if is_left_out(name) else each for name, each in values.items()}
+    twin = write_model(tmp_path / "twin", dtype="F32", edit=lambda tensors: tensors.update(values), **both)
+    assert_same_bits(score_text(load(tmp_path / "model.gguf"), TEXT), score_text(load(twin), TEXT))
+
+
+def test_a_bias_of_the_output_layer_is_added_to_the_logits(tmp_path):
+    bias = np.arange(64) / 8
+    file, twin = twins(tmp_path, "F32", gguf={"extra": {"output.bias": bias}})
+    np.testing.assert_allclose(score_text(load(file), TEXT), score_text(load(twin), TEXT) + bias, atol=1e-5)
+
+
+def test_a_sliding_window_in_a_llama_file_is_mistrals(tmp_path):
+    values = write_gguf(tmp_path / "model.gguf", metadata={"llama.attention.sliding_window": 8})
+    mistral = {"model_type": "mistral", "sliding_window": 8}
+    twin = write_model(tmp_path / "twin", dtype="F32", edit=lambda tensors: tensors.update(values), **mistral)
+    assert_same_bits(score_text(load(tmp_path / "model.gguf"), TEXT), score_text(load(twin), TEXT))
+
+
 def test_heads_that_straddle_the_slices_of_a_matrix_are_put_back(tmp_path, monkeypatch):
     monkeypatch.setattr("specrace.backends.native.weights._SLICE_WEIGHTS", 1)
     file, twin = twins(tmp_path, "F32", head_dim=20)

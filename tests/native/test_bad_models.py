@@ -47,6 +47,9 @@ BAD_CONFIGS = [
     ({"model_type": "mistral", "sliding_window": 0}, "sliding_window is 0"),
     (SLIDING | {"layer_types": ["full_attention"]}, "layer_types"),
     (SLIDING | {"layer_types": ["full_attention", "linear_attention"]}, "'linear_attention'"),
+    ({"is_causal": False}, "is_causal is False"),
+    ({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
+    ({"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "the same for every type of layer"),
     ({"eos_token_id": "</s>"}, "eos_token_id"),
 ]
 # Configs that make sense, but not for these weights.

@@ -64,10 +64,11 @@ def metadata_for(config):
     }
 
 
-def write_gguf(path, dtype="F32", *, types=(), metadata=(), extra=(), writer=(), **changes):
+def write_gguf(path, dtype="F32", *, types=(), metadata=(), extra=(), writer=(), without=None, **changes):
     """Write the model that `write_model` would, and return its tensors' values under their Hugging Face names.
 
     Matrices are of `dtype`, unless a key of `types` is in their GGUF name. A `metadata` value of None removes the key.
+    `without` says which tensors to leave out of the file.
     """
     config = CONFIG | changes
     out = gguf.GGUFWriter(path, config["model_type"], **dict(writer))
@@ -86,7 +87,8 @@ def write_gguf(path, dtype="F32", *, types=(), metadata=(), extra=(), writer=(),
         written[name] = gguf.dequantize(data, Type[kind]) if kind in (*FACTORS, "F32", "F16", "BF16") else None
         if config["model_type"] == "llama" and (num_heads := heads.get(name.split(".")[-2])):
             data = data[np.arange(len(data)).reshape(num_heads, 2, -1).swapaxes(1, 2).reshape(-1)]
-        out.add_tensor(gguf_name, data, raw_dtype=Type[kind])
+        if without is None or not without(name):
+            out.add_tensor(gguf_name, data, raw_dtype=Type[kind])
     for name, values in dict(extra).items():
         out.add_tensor(name, np.asarray(values, np.float32))
     out.write_header_to_file()

@@ -16,10 +16,11 @@ _HARMLESS = re.compile(
             r"(^|\.)(inv_freq|cos_cached|sin_cached|position_ids|_float_tensor|masked_bias|causal_mask)$",
             r"\.(attn|attention)\.bias$",  # GPT-2's name for its causal mask
             r"\._extra_state$",  # training state of NVIDIA's Transformer Engine
+            r"\.(k|v|kv)_scale$",  # for a cache in fp8, which we never use
             # The parts of a multimodal model that read or write other things than text.
             r"(^|\.)(visual|(vision|audio|image|video)_\w+|embed_(vision|audio)|(multi_modal|mm)_projector)(\.|$)",
             # Heads for multi-token prediction, reinforcement learning and sentence pairs.
-            r"(^|\.)(mtp|mtp_layers|v_head|value_head|multiple_choice_head|pooler|seq_relationship)\.",
+            r"(^|\.)(mtp(_\w+)?|v_head|value_head|multiple_choice_head|pooler|seq_relationship)\.",
         ]
     )
 )

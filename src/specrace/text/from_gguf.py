@@ -4,6 +4,7 @@ The file holds the vocabulary, but only a name for the way in which text is spli
 ids that llama.cpp gives it.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -52,9 +53,16 @@ def _build(stored: Mapping[str, Any], splitting: Splitting | None) -> LoadedToke
 
     role_ids = {role: stored.get(f"{key}_token_id") for role, key in _ROLES.items()}
     roles = {role: tokens[token_id] for role, token_id in role_ids.items() if token_id in range(len(tokens))}
+    # Phi-3's turn markers swallow the white space after them. A file cannot say so, and llama.cpp goes by its name.
+    is_phi_3 = re.search(r"phi-?3", str(stored.get("general.name")), re.IGNORECASE) is not None
     backend.add_tokens(
         [
-            AddedToken(token, special=types[token_id] != _USER_DEFINED, normalized=False)
+            AddedToken(
+                token,
+                special=types[token_id] != _USER_DEFINED,
+                normalized=False,
+                rstrip=is_phi_3 and token not in ("<unk>", "<s>", "<|endoftext|>"),
+            )
             for token, token_id in ids.items()
             if types[token_id] in (_UNKNOWN, _CONTROL, _USER_DEFINED)
         ]

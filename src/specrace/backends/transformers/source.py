@@ -156,13 +156,15 @@ class LoadedSource:
 
     def load(self, threads: int | None, progress: Progress | None) -> Model:
         generation_config = self._module.generation_config.to_diff_dict()
-        configs = [
-            {"eos_token_id": config.eos_token_id}
-            for config in (self._module.config, self._module.config.get_text_config(decoder=True))
-            # A class's default, such as Llama's 2, comes from no file, and may be an ordinary token of this model.
-            if getattr(config, "eos_token_id", None) not in (None, getattr(type(config), "eos_token_id", None))
-        ]
+        config = self._module.config
+        configs = [self._stated_eos(each) for each in (config, config.get_text_config(decoder=True))]
         return _model(self.name, self._module, self.tokenizer, generation_config, configs, self._placement, threads)
+
+    def _stated_eos(self, config: Any) -> dict[str, Any]:
+        """A class's default, such as Llama's 2, may come from no file, and be an ordinary token of this model."""
+        ids = getattr(config, "eos_token_id", None)
+        is_default = isinstance(ids, int) and ids == getattr(type(config), "eos_token_id", None)
+        return {} if is_default and ids not in self.tokenizer.vocabulary.special_tokens else {"eos_token_id": ids}
 
     def _own_tokenizer(self) -> Tokenizer:
         with contextlib.suppress(SpecraceError):
