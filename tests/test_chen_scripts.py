@@ -51,7 +51,7 @@ def test_a_run_that_was_cut_short_resumes_with_the_same_samples(run, script, mon
     whole, data = samples(), Path("out.jsonl").read_bytes()
     assert len({each["seed"] for each in whole}) == len(whole) == 18
     assert out.count("needs --run-code") == 2 and out.count("| K = 4 |") == 3
-    assert all(each["target_calls"] == each["decoded_tokens"] for each in whole if each["k"] == 0)
+    assert {each["target_calls"] - each["decoded_tokens"] for each in whole if each["k"] == 0} == {0}
 
     lines = data.splitlines(keepends=True)
     Path("out.jsonl").write_bytes(b"".join(lines[:8]) + lines[8][:30])

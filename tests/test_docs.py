@@ -1,19 +1,107 @@
-"""The documentation's examples run, and its links lead somewhere."""
+"""The documentation's examples give the right results, and its links lead somewhere.
+
+Each example needs a check here, which finds it by a piece of its code. A check gets what the example printed, and the
+variables that it left.
+"""
 
 import re
+from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from support.clock import where_drafting_pays
+
+from specrace import Engine, SamplingParams
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-EXAMPLES = [code for page in PAGES for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)]
+EXAMPLES = {
+    f"{page.name}-{number}": code
+    for page in PAGES
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL), 1)
+}
+CHECKS = {}
 
 
-@pytest.mark.parametrize("code", EXAMPLES, ids=range(len(EXAMPLES)))
-def test_an_example_runs_and_shows_something(code, capsys):
-    exec(code, {})
-    assert "assert " in code or len(capsys.readouterr().out) > 20
+def checks(piece_of_code):
+    return lambda check: CHECKS.setdefault(piece_of_code, check)
+
+
+@checks("Why is the sky blue?")
+def streams_an_answer(printed, example):
+    done = example.chunk.completion
+    assert printed == done.text and "The sky is blue" in printed and "scatter" in printed
+    assert example.engine.draft.endswith("SmolLM2-135M-Instruct") and done.stats.accepted_tokens > 20
+
+
+@checks("The three primary colours are")
+def gives_one_text_in_three_ways(printed, example):
+    assert example.done.text == example.streamed == example.first.text != example.second.text
+    assert {"red", "green", "blue"} <= set(re.findall(r"\w+", example.done.text.lower()))
+    assert len(example.done.token_ids) == len(example.second.token_ids) == 24
+
+
+@checks("class Echo(Drafter)")
+def drafts_without_changing_the_text(printed, example):
+    plain = Engine("HuggingFaceTB/SmolLM2-135M-Instruct", "none")
+    assert example.done.text == plain.generate(" red green blue" * 4, SamplingParams(temperature=0, max_tokens=24)).text
+    assert example.engine.draft == "Echo" and example.done.stats.accepted_tokens > 0
+
+
+@checks('Engine(model, draft="distilbert/distilgpt2")')
+def prints_the_text_of_plain_decoding(printed, example):
+    plain = Engine(example.model, "none").generate("The history of the bicycle", SamplingParams(seed=1, max_tokens=16))
+    assert printed == plain.text + "\n" and len(plain.token_ids) == 16
+    assert example.engine.draft == "distilbert/distilgpt2"
+
+
+@checks("custom_generate=speculative")
+def streams_the_text_of_generate(printed, example):
+    (expected,) = example.model.generate(**example.inputs, max_new_tokens=16)
+    assert printed == example.tokenizer.decode(expected) + "\n"
+    assert [stats.new_tokens for stats in example.speculative.stats] == [16]
+
+
+@checks('"in_europe"')
+def fills_the_schema(printed, example):
+    assert printed == "{'capital': 'Paris', 'in_europe': True}\n"
+
+
+@checks("class DrawAndCompare(Rule)")
+def passes_an_audit_with_the_given_tree(printed, example):
+    """The example asserts the audit's verdict itself."""
+    params = SamplingParams(temperature=0, max_tokens=8, trace=True)
+    done = example.engine.generate("Once upon a time", params)
+    assert done.trace[0].parents == [0, 0, 0, 1] and done.stats.accepted_tokens > 0
+    assert done.text == Engine("HuggingFaceTB/SmolLM2-135M-Instruct", "none").generate("Once upon a time", params).text
+
+
+@pytest.fixture
+def steady_engines(monkeypatch):
+    """Whether an example's engine drafts must not depend on how busy this machine is."""
+    initialise = Engine.__init__
+
+    def on_the_simulated_clock(engine, *args, **kwargs):
+        initialise(engine, *args, **kwargs)
+        stack.enter_context(where_drafting_pays(engine))
+
+    monkeypatch.setattr(Engine, "__init__", on_the_simulated_clock)
+    with ExitStack() as stack:
+        yield
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_gives_the_right_result(name, capsys, steady_engines):
+    own_checks = [check for piece, check in CHECKS.items() if piece in EXAMPLES[name]]
+    assert len(own_checks) == 1, "each example needs exactly one check in this file, of what it should give"
+    variables = {}
+    exec(EXAMPLES[name], variables)
+    own_checks[0](capsys.readouterr().out, SimpleNamespace(**variables))
+
+
+def test_each_check_has_its_example():
+    assert [piece for piece in CHECKS if not any(piece in code for code in EXAMPLES.values())] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

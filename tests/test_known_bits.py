@@ -7,6 +7,7 @@ import hashlib
 
 import numpy as np
 import pytest
+from support.clock import where_drafting_pays
 from support.native import FORMATS, ISAS, ODD, forcing, score_text, tiny_backend
 from support.tiny import write_model
 
@@ -80,6 +81,7 @@ def test_a_seed_gives_the_known_text(tmp_path, isa, rule, tree):
     params = SamplingParams(**SETTINGS, seed=7, max_tokens=24, ignore_eos=True)
     with forcing(isa):
         target, draft = write_model(tmp_path / "target"), write_model(tmp_path / "draft", blur=0.2)
-        done = Engine(target, draft, rule=rule, tree=tree, threads=2).generate("Once upon a time", params)
+        with where_drafting_pays(Engine(target, draft, rule=rule, tree=tree, threads=2)) as engine:
+            done = engine.generate("Once upon a time", params)
     assert 0 < done.stats.accepted_tokens < done.stats.drafted_tokens
     assert done.token_ids == TEXTS[rule]

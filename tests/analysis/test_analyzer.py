@@ -66,6 +66,7 @@ def test_the_toy_pair_gives_its_known_figures(table_model):
         assert 0 < own.first_guess.margin < 0.03
         assert abs(own.first_guess.value - first) < 1.5 * own.first_guess.margin
         assert abs(own.rank_entropy_bits.value - bits) < 1.5 * own.rank_entropy_bits.margin
+        assert len(own.limits) == 16
         for point, limit in zip(own.shapes["optimal"], own.limits, strict=True):
             assert point.measured.value == pytest.approx(point.predicted.value, rel=0.03)
             assert point.predicted.value <= limit.tunstall_bound <= limit.vocabulary_bound

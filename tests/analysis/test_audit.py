@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.clock import where_drafting_pays
 from support.drafters import Oracle, Rubbish
 from support.engines import engine_of, engine_with
 from support.tables import TableBackend, TableCache, random_table
@@ -21,7 +22,8 @@ DRAFT = random_table(12, seed=2, spread=1.2, like=TARGET)
     ("rule", "tree"), [("race", "auto"), ("rejection", "fanout:2x2"), ("block", "chain:4"), ("spectr", "fanout:3x1")]
 )
 def test_sound_rules_pass(target, draft, rule, tree):
-    result = audit(engine_of(target, draft, rule, tree), PROMPTS, SamplingParams(top_p=0.9, seed=0), num_tokens=1500)
+    with where_drafting_pays(engine_of(target, draft, rule, tree)) as engine:
+        result = audit(engine, PROMPTS, SamplingParams(top_p=0.9, seed=0), num_tokens=1500)
     assert result.passed and result.num_tokens == 1500 and result.num_accepted > 0
     assert result.forks == ([] if rule == "race" else None)
     assert [0 < fit.detectable_share < 0.5 for fit in result.fits] == [True, True]

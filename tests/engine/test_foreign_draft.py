@@ -9,6 +9,7 @@ import random
 import numpy as np
 import pytest
 import tokenizers
+from support.clock import where_drafting_pays
 from support.engines import engine_of, load, visible
 from support.enumeration import exact_law
 from support.native import feed, score, score_together, some_tokens
@@ -59,9 +60,10 @@ def test_races_keep_the_text(wordy, good, tree, temperature):
     engine = engine_of(wordy, translated(good.backend, wordy, good.tokenizer), tree=tree)
     params = dataclasses.replace(SAMPLING, temperature=temperature, repetition_penalty=1.1, top_k=20)
     prompts = [PROMPT, [*PROMPT, 7, 8], some_tokens(300)]  # the last is too long for the draft, once it is spelt
-    found = engine.generate_many(prompts, params)
+    with where_drafting_pays(engine):
+        found = engine.generate_many(prompts, params)
     assert list(map(visible, found)) == list(map(visible, engine_of(wordy).generate_many(prompts, params)))
-    assert found[0].stats.drafted_tokens
+    assert 0 < sum(each.stats.accepted_tokens for each in found) < sum(each.stats.drafted_tokens for each in found)
 
 
 @pytest.mark.parametrize("rule", ["race", "rejection"])

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from support.clock import where_drafting_pays
 from support.engines import engine_of, visible
 from support.tables import TableBackend, random_table
 from support.tiny import LETTERS
@@ -36,9 +37,11 @@ def test_lookup_gives_plain_text(target, good, tree, with_model, options):
     prompts = ["hello " * 20, "a", "hello " * 20]
     without = SamplingParams(seed=1, max_tokens=120, ignore_eos=True, logprobs=1, **options)
     plain = [visible(engine_of(target).generate(prompt, without)) for prompt in prompts]
-    done = [engine.generate(prompt, params) for prompt in prompts]
-    assert list(map(visible, done)) == list(map(visible, engine.generate_many(prompts, params))) == plain
-    assert tree == "auto" or done[2].stats.accepted_tokens > 30
+    with where_drafting_pays(engine):
+        done = [engine.generate(prompt, params) for prompt in prompts]
+        together = engine.generate_many(prompts, params)
+    assert list(map(visible, done)) == list(map(visible, together)) == plain
+    assert done[2].stats.accepted_tokens > 30 and together[2].stats.accepted_tokens > 30
 
 
 def test_a_copy_of_the_prompt_needs_few_calls_of_either_model(table_model):

@@ -181,11 +181,11 @@ def test_odds_learn_how_often_each_clue_is_right():
     assert odds.rank(evidence) == ([9, 7], pytest.approx([0.6, 0.1], abs=0.05))
 
 
-def test_the_plan_claims_no_gain_that_was_not_measured(target):
-    done = engine_of(target, Oracle([])).generate([1, 2], SamplingParams(seed=0, max_tokens=5, ignore_eos=True))
+def test_the_plan_claims_no_gain_that_was_not_measured(run):
+    _, (done,) = run("memory-bound", Oracle([]), num_tokens=5)
     assert done.stats.drafted_tokens == 0
-    assert all(float(gain) <= 1 for gain in re.findall(r"given (\S+) times", done.stats.plan))
-    assert "times the speed" in done.stats.plan or "cost more time" in done.stats.plan
+    (gain,) = re.findall(r"given (\S+) times the speed", done.stats.plan)
+    assert float(gain) == pytest.approx(1, abs=0.1)  # the clock's noise
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from support.clock import where_drafting_pays
 from support.engines import engine_of, visible
 from support.tables import TableBackend, random_table
 
@@ -150,8 +151,9 @@ def test_a_rule_that_breaks_the_contract_is_told_how(target, good, verify, reaso
 
 @pytest.mark.parametrize(("rule", "tree"), [("race", "auto"), ("spectr", "fanout:3x2")])
 def test_a_trace_accounts_for_every_round(target, good, rule, tree):
-    engine = engine_of(target, good, rule, tree)
-    done = engine.generate(PROMPT, params(trace=True))
+    with where_drafting_pays(engine_of(target, good, rule, tree)) as engine:
+        done = engine.generate(PROMPT, params(trace=True))
+    assert 0 < done.stats.accepted_tokens < done.stats.drafted_tokens
     text, position = PROMPT + done.token_ids, len(PROMPT) + 1
     for each in done.trace:
         assert (each.position, each.tokens[0]) == (position, text[position - 1])

@@ -6,6 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.clock import where_drafting_pays
 from support.drafters import Oracle, Rubbish
 from support.engines import engine_of, load, visible
 from support.tiny import write_model
@@ -29,11 +30,15 @@ def test_any_drafter_and_tree_give_plain_tokens(folders, target, temperature, dr
     params = long(temperature=temperature)
     plain = [engine_of(target).generate(prompt, params).token_ids for prompt in PROMPTS]
     engine = Engine(folders["target"], folders.get(draft) or Rubbish(), tree=tree, threads=threads)
-    alone = [engine.generate(prompt, params) for prompt in PROMPTS]
-    assert [each.token_ids for each in alone] == plain
-    assert [each.token_ids for each in engine.generate_many(PROMPTS, params)] == plain
-    if draft == "good" and tree not in ("auto", "chain:0"):
-        assert all(0 < each.stats.accepted_tokens < each.stats.drafted_tokens for each in alone)
+    with where_drafting_pays(engine):
+        together = engine.generate_many(PROMPTS, params)
+        engine.clear_cache()  # or lookup would remember the replies, and never guess wrong
+        alone = [engine.generate(prompt, params) for prompt in PROMPTS]
+    for results in (alone, together):
+        assert [each.token_ids for each in results] == plain
+        assert any(each.stats.accepted_tokens < each.stats.drafted_tokens for each in results) == (tree != "chain:0")
+        if draft == "good" and tree != "chain:0":
+            assert all(0 < each.stats.accepted_tokens < each.stats.drafted_tokens for each in results)
 
 
 @pytest.mark.parametrize(("dtype", "weights"), [("F32", "stored"), ("F16", "stored"), ("BF16", "q8"), ("BF16", "q4")])
@@ -60,7 +65,8 @@ def test_rollback_holds_past_a_sliding_window(tmp_path, num_prompt_tokens):
     prompt, params = list(range(1, num_prompt_tokens + 1)), long(max_tokens=64)
     plain = engine_of(model).generate(prompt, params).token_ids
     for tree in [f"chain:{length}" for length in range(1, 13)] + ["dynamic:12"]:
-        assert engine_of(model, draft, tree=tree).generate(prompt, params).token_ids == plain
+        done = engine_of(model, draft, tree=tree).generate(prompt, params)
+        assert done.token_ids == plain and 0 < done.stats.accepted_tokens < done.stats.drafted_tokens
 
 
 def test_sampled_texts_vary_by_seed_and_equal_plain_seed_by_seed(target):
@@ -68,7 +74,8 @@ def test_sampled_texts_vary_by_seed_and_equal_plain_seed_by_seed(target):
     for seed in range(50):
         params = long(temperature=1, seed=seed, max_tokens=16)
         plain = engine_of(target).generate("hello", params)
-        assert engine_of(target, Oracle(plain.token_ids), tree="chain:4").generate("hello", params).text == plain.text
+        drafted = engine_of(target, Oracle(plain.token_ids), tree="chain:4").generate("hello", params)
+        assert (drafted.text, drafted.stats.accepted_tokens) == (plain.text, 12)
         texts.add(plain.text)
     assert len(texts) == 50
 
@@ -76,7 +83,7 @@ def test_sampled_texts_vary_by_seed_and_equal_plain_seed_by_seed(target):
 def test_a_seed_gives_one_text_across_drafters_and_processes(folders, target, good):
     seeds = [0, 42, 2**63 - 1]
     program = (
-        "import sys; from specrace import *; engine = Engine(*sys.argv[1:]);"
+        "import sys; from specrace import *; engine = Engine(*sys.argv[1:], tree='dynamic:5');"
         f"print([engine.generate('hello', SamplingParams(seed=seed, max_tokens=20)).token_ids for seed in {seeds}])"
     )
     command = [sys.executable, "-c", program, folders["target"], folders["bad"]]
@@ -86,14 +93,15 @@ def test_a_seed_gives_one_text_across_drafters_and_processes(folders, target, go
         assert f"{here}\n" == elsewhere
 
 
-@pytest.mark.parametrize("rule", ["race", "rejection"])
-def test_neighbours_and_earlier_requests_do_not_change_a_text(target, good, rule):
-    alone = engine_of(target, good, rule).generate("hello", LONG)
-    engine = engine_of(target, good, rule)
-    neighbours = [long(temperature=0), long(top_k=2), LONG, long(seed=None)] * 6  # more than run at once
+@pytest.mark.parametrize(("rule", "tree"), [("race", "dynamic:6"), ("rejection", "auto")])
+def test_neighbours_and_earlier_requests_do_not_change_a_text(target, good, rule, tree):
+    alone = engine_of(target, good, rule, tree).generate("hello", LONG)
+    engine = engine_of(target, good, rule, tree)
+    neighbours = [long(temperature=0), long(top_k=2), LONG, long(seed=4)] * 6  # more than run at once
     together = engine.generate_many(["hello", "hi", "hello", "hello you"] * 6, neighbours)
-    assert [each.token_ids for each in together[2::4]] == [alone.token_ids] * 6
-    assert engine.generate("hello", LONG).token_ids == alone.token_ids
+    repeats = [*together[2::4], engine.generate("hello", LONG)]
+    assert [each.token_ids for each in repeats] == [alone.token_ids] * 7
+    assert all(each.stats.accepted_tokens for each in repeats)
 
 
 def test_ragged_requests_end_where_they_would_alone(target, good):
@@ -102,7 +110,7 @@ def test_ragged_requests_end_where_they_would_alone(target, good):
     together = engine_of(target, good, tree="dynamic:5").generate_many(PROMPTS, params)
     assert list(map(visible, together)) == list(map(visible, alone))
     assert len({len(each.token_ids) for each in alone}) > 2
-    assert any(each.finish_reason == "stop" for each in alone)
+    assert any(each.finish_reason == "stop" for each in alone) and any(each.stats.accepted_tokens for each in together)
 
 
 def test_interleaved_streams_and_threads_share_an_engine(target, good):
@@ -128,7 +136,8 @@ def test_a_follow_up_reads_only_what_is_new_and_says_the_same(target, good):
 
 @pytest.mark.parametrize("rule", ["race", "rejection"])
 def test_a_higher_limit_only_continues_a_text(target, good, rule):
-    engine = engine_of(target, good, rule)
-    for seed in range(20):
-        short, longer = (engine.generate("hello", long(seed=seed, max_tokens=limit)).token_ids for limit in (10, 20))
-        assert short == longer[:10]
+    with where_drafting_pays(engine_of(target, good, rule)) as engine:
+        for seed in range(20):
+            short, longer = (engine.generate("hello", long(seed=seed, max_tokens=limit)) for limit in (10, 20))
+            assert short.token_ids == longer.token_ids[:10]
+            assert short.stats.accepted_tokens and longer.stats.accepted_tokens

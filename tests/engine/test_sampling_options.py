@@ -116,13 +116,14 @@ def test_one_seed_does_not_steer_different_prompts_alike(table_model):
 @pytest.mark.parametrize("option", [{"temperature": 5e-324}, {"top_p": 1e-300}, {"min_p": 1}, {"top_k": 1}])
 def test_extreme_settings_come_to_greedy(target, good, option, rule):
     greedy = engine_of(target).generate("hello", SamplingParams(temperature=0, max_tokens=20))
-    assert engine_of(target, good, rule).generate("hello", SamplingParams(max_tokens=20, **option)).text == greedy.text
+    done = engine_of(target, good, rule, "chain:4").generate("hello", SamplingParams(max_tokens=20, **option))
+    assert done.text == greedy.text and done.stats.accepted_tokens
 
 
 def test_huge_settings_are_harmless(target, good):
     params = SamplingParams(temperature=1e308, top_k=10**30, top_p=0.999, logprobs=10**30, max_tokens=5, seed=1)
-    done = engine_of(target, good).generate("hello", params)
-    assert [len(each.top) for each in done.logprobs] == [64] * 5
+    done = engine_of(target, good, tree="dynamic:4").generate("hello", params)
+    assert [len(each.top) for each in done.logprobs] == [64] * 5 and done.stats.drafted_tokens
 
 
 def test_asking_for_truncation_overrides_a_greedy_generation_config(tmp_path, target):

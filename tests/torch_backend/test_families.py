@@ -4,6 +4,7 @@ import logging
 
 import pytest
 import torch
+from support.clock import where_drafting_pays
 from support.drafters import Oracle, Rubbish
 from support.engines import engine_of
 from support.families import FAMILIES, greedy_tokens, random_prompt, tiny_model
@@ -49,7 +50,8 @@ def test_long_chains_are_taken_back_past_a_window(family):
     target = loaded(family)
     plain = engine_of(target).generate(PROMPTS[0], SAMPLED).token_ids
     for drafter, tree in ((Oracle(plain, wrong_at={4, 5, 19}), "chain:12"), (Rubbish(), "dynamic:20")):
-        assert engine_of(target, drafter, tree=tree).generate(PROMPTS[0], SAMPLED).token_ids == plain
+        done = engine_of(target, drafter, tree=tree).generate(PROMPTS[0], SAMPLED)
+        assert done.token_ids == plain and done.stats.accepted_tokens < done.stats.drafted_tokens
 
 
 @pytest.mark.parametrize("family", ["gemma4", "phi3-longrope", "gpt-neo", "qwen3.5", "rwkv"])
@@ -84,15 +86,16 @@ def test_a_recurrent_model_gets_chains_and_reads_nothing_twice(tree):
         model.register_forward_pre_hook(
             lambda _, __, kwargs: first_positions.append(int(kwargs["position_ids"][0, 0])), with_kwargs=True
         )
-    done = engine.generate([1, 2, 3] * 4, SamplingParams(temperature=0, max_tokens=40, trace=True))
-    assert all(each.parents == [0, *range(len(each.tokens) - 1)] for each in done.trace)
+    with where_drafting_pays(engine):
+        done = engine.generate([1, 2, 3] * 4, SamplingParams(temperature=0, max_tokens=40, trace=True))
+    assert done.trace and all(each.parents == [0, *range(len(each.tokens) - 1)] for each in done.trace)
     assert done.stats.accepted_tokens and first_positions.count(0) == 2
 
 
 @pytest.mark.parametrize("family", ["mistral", "qwen3.5", "rwkv"])
 def test_the_last_text_is_reused_as_far_as_the_state_allows(family):
     model = tiny_model(family)
-    engine = Engine(model, "lookup")
+    engine = Engine(model, "lookup", tree="dynamic:6")
     longer = PROMPTS[2] + engine.generate(PROMPTS[2], GREEDY).token_ids + [9, 9]
     for prompt, num_cached in ((longer, {"mistral": 47, "qwen3.5": 47}), (longer[:30], {"mistral": 29})):
         done = engine.generate(prompt, GREEDY)
@@ -143,5 +146,5 @@ def test_a_borrowed_model_is_handed_back_as_it_was():
     model = tiny_model("gpt2", resid_pdrop=0.5)
     expected = greedy_tokens(model, PROMPTS[0], 28)
     model.train()
-    assert Engine(model, "lookup").generate(PROMPTS[0], GREEDY).token_ids == expected
+    assert Engine(model, "lookup", tree="dynamic:6").generate(PROMPTS[0], GREEDY).token_ids == expected
     assert all(each.training for each in model.modules()) and model.config._attn_implementation == "sdpa"

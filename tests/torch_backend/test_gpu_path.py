@@ -113,7 +113,7 @@ def test_a_model_that_cannot_be_compiled_runs_as_it_is_and_says_so(compiler, cap
     model = tiny_model("llama")
     model.lm_head.register_forward_hook(lambda _, __, logits: logits if logits.sum() < 1e30 else -logits)
     with caplog.at_level(logging.WARNING, "specrace"):
-        engine = Engine(model, "lookup", compile=True)
+        engine = Engine(model, "lookup", tree="dynamic:6", compile=True)
     assert "without compiling it" in caplog.text and "Data-dependent branching" in caplog.text
     assert outputs(engine) == outputs(Engine(model, "none"))
 
@@ -129,7 +129,7 @@ def test_without_a_working_compiler_the_model_and_the_sampler_run_as_they_are_an
         torch, "compile", lambda function, mode=None, **rest: real_compile(function, backend=broken, **rest)
     )
     with caplog.at_level(logging.WARNING, "specrace"):
-        engine = Engine(model, "lookup", compile=True)
+        engine = Engine(model, "lookup", tree="dynamic:6", compile=True)
     assert caplog.messages == [
         "Running LlamaForCausalLM without compiling it: RuntimeError: Triton is not installed",
         "Sampling without compiling: RuntimeError: Triton is not installed",

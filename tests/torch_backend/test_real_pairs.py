@@ -63,4 +63,4 @@ def test_audit_tells_rounding_from_a_fault(settings):
     sound = audit(engine, prompts, params, num_tokens=320)
     assert sound.passed and sound.rounding_forks and sound.forks == []
     faulty = audit(engine_with(Lenient(), *engine._pair[:2], "batch:3"), prompts, params, num_tokens=160)
-    assert not faulty.passed and all(fork.margin > 0.05 for fork in faulty.forks)
+    assert not faulty.passed and min(fork.margin for fork in faulty.forks) > 0.05
