@@ -22,7 +22,8 @@ from specrace.sampling.draw import Draw, Sampling
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _POSITIONS_AT_ONCE = 8  # uncompiled, noise takes some 160 launches however many positions it is for
-_USUAL_VOCAB_SIZE = 65_000  # the compiler tunes its kernels for this, and they work for any other
+# A compiled pass serves a range of sizes, and Inductor ends some ranges at 2**15. Real vocabularies lie on both sides.
+_WARM_UP_VOCAB_SIZES = (150_000, 32_000)
 
 
 def _on_device(method: _Function) -> _Function:
@@ -35,7 +36,7 @@ class DeviceSampler:
 
     The passes are compiled without CUDA graphs. Each fuses into a kernel or two anyway, and a replay would overwrite
     earlier results that are still in use, such as the noise. They are compiled at once, so that no reply waits for it,
-    and for any size of vocabulary, because a draft's logits are later cut or translated to its target's.
+    and for vocabularies of all usual sizes, because a draft's logits are later cut or translated to its target's.
     """
 
     def __init__(self, device: torch.device, *, compile: bool) -> None:
@@ -49,14 +50,15 @@ class DeviceSampler:
         self.constants = functools.lru_cache(256)(lambda *values: self.upload(np.array(values, np.float32)))
         self._sources: tuple[NDArray[np.intp], Tensor] | None = None
         if compile:
-            self._warm_up()
+            for vocab_size in _WARM_UP_VOCAB_SIZES:
+                self._warm_up(vocab_size)
 
     @_on_device
-    def _warm_up(self) -> None:
-        logits, settings = torch.zeros(_USUAL_VOCAB_SIZE, device=self.device), self.constants(1.0, 1.0, 1.0, 0.0)
+    def _warm_up(self, vocab_size: int) -> None:
+        logits, settings = torch.zeros(vocab_size, device=self.device), self.constants(1.0, 1.0, 1.0, 0.0)
         self.standings(self.scaled(self.truncated(logits, settings), settings), self.constants(1.0))
         for num_positions in (1, _POSITIONS_AT_ONCE):
-            self._noise.gumbel(0, range(num_positions), _USUAL_VOCAB_SIZE)
+            self._noise.gumbel(0, range(num_positions), vocab_size)
 
     @_on_device
     def logits(self, rows: Tensor) -> Logits:
