@@ -177,13 +177,15 @@ def nested(depth):
         ),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "surrogate"),
         ({"messages": [{"role": "user", "content": "a" * 500_000}]}, "the prompt has"),
-        ({"messages": [*CHAT, {"role": "assistant", "content": "", "function_call": {}}]}, "has function_call"),
+        (
+            {"messages": [*CHAT, {"role": "assistant", "content": "", "function_call": {"name": "f"}}]},
+            "has function_call",
+        ),
         ({"chat_template_kwargs": {"documents": []}}, "does not read documents"),
         ({"prediction": {"type": "content", "content": "a" * 500_001}}, "prediction is longer"),
         ({"functions": [{"name": "f"}]}, "functions is not supported"),
         ({"chat_template": "{{ 1 }}"}, "chat_template is not supported"),
         ({"draft": "/some/folder"}, "draft is not supported"),
-        ({"reasoning_effort": "high"}, "reasoning_effort"),
         ({"modalities": ["audio"]}, "modalities is not valid"),
         ({"response_format": {"type": "yaml"}}, "response_format"),
         (

@@ -5,8 +5,6 @@ import re
 import shlex
 from pathlib import Path
 
-from specrace.server.bodies import ChatBody, CompletionBody
-
 PAGE = (Path(__file__).parents[2] / "docs/server.md").read_text().replace('"smol"', '"m"')
 
 
@@ -18,6 +16,12 @@ def test_curl_and_the_client_get_one_text(smol, capsys):
 
 
 def test_the_page_lists_every_field_and_metric(server):
-    fields = {*ChatBody.model_fields, *CompletionBody.model_fields}
+    description = json.loads(server.call("/openapi.json")[1])
+    fields = set()
+    for path, required in ("/v1/chat/completions", "messages"), ("/v1/completions", "prompt"):
+        reference = description["paths"][path]["post"]["requestBody"]["content"]["application/json"]["schema"]["$ref"]
+        schema = description["components"]["schemas"][reference.removeprefix("#/components/schemas/")]
+        assert schema["required"] == [required] and {"seed", "user", "typical_p"} < schema["properties"].keys()
+        fields |= schema["properties"].keys()
     metrics = re.findall(r"# TYPE specrace_(\w+)", server.call("/metrics")[1])
     assert [name for name in [*fields, *metrics] if f"`{name}" not in PAGE and "_created" not in name] == []

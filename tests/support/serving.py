@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -23,6 +24,13 @@ def eventually(condition):
         assert time.monotonic() < deadline
         time.sleep(0.01)
     return result
+
+
+def events_in(text):
+    """The parsed events of a stream, which must have its proper end."""
+    *events, done, rest = text.split("\n\n")
+    assert (done, rest) == ("data: [DONE]", "")
+    return [json.loads(event.removeprefix("data: ")) for event in events]
 
 
 class Server:
@@ -48,6 +56,24 @@ class Server:
         connection.request(method or ("POST" if data else "GET"), path, data, JSON | self._headers | (headers or {}))
         return connection
 
+    def connect(self, data=b""):
+        """A bare socket that has sent these bytes."""
+        client = socket.create_connection(("127.0.0.1", self.port), timeout=PATIENCE_S)
+        client.sendall(data)
+        return client
+
+    def post(self, path, body):
+        """The parsed response to a request that must succeed."""
+        status, text, _ = self.call(path, body)
+        assert status == 200, text
+        return events_in(text) if body.get("stream") else json.loads(text)
+
+    def error(self, path, body, status=400):
+        """The error object for a request that must fail."""
+        given, text, _ = self.call(path, body)
+        assert given == status, text
+        return json.loads(text)["error"]
+
     def call(self, *args, **kwargs):
         with contextlib.closing(self.send(*args, **kwargs)) as connection:
             response = connection.getresponse()
@@ -63,9 +89,11 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(*flags, key="unused", env=None):
+def serving(*flags, key="unused", env=None, max_descriptors=None):
     with tempfile.TemporaryDirectory() as folder, (Path(folder) / "log").open("w") as log:
         command = [sys.executable, "-m", "specrace", "serve", "--port=0", "--served-model-name=m", *map(str, flags)]
+        if max_descriptors is not None:
+            command = ["sh", "-c", f'ulimit -n {max_descriptors} && exec "$@"', "sh", *command]
         process = subprocess.Popen(command, stdout=log, stderr=log, env=env)
         try:
             yield Server(process, Path(log.name), key)

@@ -1,37 +1,61 @@
 """The routes. A request passes `guard`, becomes an order in a thread, and then a job that `delivery` sees through."""
 
+import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from specrace.engine import Engine
-from specrace.server.bodies import Body, ChatBody, CompletionBody
+from specrace.server import limits
+from specrace.server.bodies import Body, ChatBody, CompletionBody, parse_body
 from specrace.server.delivery import Delivery
+from specrace.server.drain import DrainDeadline
 from specrace.server.errors import Refusal, refusal_for
 from specrace.server.guard import Guard
 from specrace.server.metrics import Metrics
-from specrace.server.orders import order_for, prompts_of
+from specrace.server.orders import Order, order_for, prompts_of
+from specrace.server.outbox import Backlog
+from specrace.server.parsing import parse_json
 from specrace.server.replies import ChatReplies, CompletionReplies, Replies
 from specrace.server.worker import Job, Worker
 
+_SCHEMAS = "#/components/schemas/{model}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    name: str  # what clients call the model
+    api_key: str | None
+    origins: Sequence[str]  # of web pages that may call the server
+    max_queue: int
+    max_unread_bytes: int
+    timeout_s: float  # for a client to send a body
+
 
 class _Service:
-    def __init__(self, engine: Engine, name: str, max_queue: int) -> None:
+    def __init__(self, engine: Engine, settings: Settings, deadline: DrainDeadline) -> None:
         self._engine = engine
-        self._name = name
+        self._name = settings.name
+        self._deadline = deadline
         self._metrics = Metrics()
         self._worker = Worker(engine, self._metrics)
-        self._max_load = engine._max_batch + max_queue
+        self._backlog = Backlog(settings.max_unread_bytes)
+        self._metrics.unread.set_function(lambda: self._backlog.num_bytes)
+        self._max_load = engine._max_batch + settings.max_queue
         self._num_preparing = 0
-        self._card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "specrace"}
+        self._large_body_turn = asyncio.Lock()  # tokenising a few megabytes takes a hundred times as much memory
+        self._card = {"id": self._name, "object": "model", "created": int(time.time()), "owned_by": "specrace"}
         self._card["max_model_len"] = min(engine._pair.target.backend.max_positions, engine._max_length or 2**63)
 
     @asynccontextmanager
@@ -40,11 +64,11 @@ class _Service:
         yield
         await run_in_threadpool(self._worker.stop)
 
-    async def chat(self, body: ChatBody) -> Response:
-        return await self._answer(body, ChatReplies)
+    async def chat(self, request: Request) -> Response:
+        return await self._answer(request, partial(parse_body, ChatBody), ChatReplies)
 
-    async def complete(self, body: CompletionBody) -> Response:
-        return await self._answer(body, CompletionReplies)
+    async def complete(self, request: Request) -> Response:
+        return await self._answer(request, partial(parse_body, CompletionBody), CompletionReplies)
 
     async def models(self) -> dict[str, Any]:
         return {"object": "list", "data": [self._card]}
@@ -61,22 +85,30 @@ class _Service:
     async def metrics(self) -> Response:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def _answer(self, body: Body, kind: type[Replies]) -> Response:
-        arrived_s = time.monotonic()
-        self._check_name(self._name if body.model is None else body.model)
+    async def _answer(self, request: Request, to_body: Callable[[object], Body], kind: type[Replies]) -> Response:
+        """`to_body` and `kind` are all that depends on the API's dialect."""
+        arrived_s, data = time.monotonic(), await request.body()
+        turn = self._large_body_turn if len(data) > limits.LARGE_BODY_BYTES else nullcontext()
+        try:
+            async with self._deadline.enforced(), turn:
+                body = await run_in_threadpool(lambda: to_body(parse_json(data)))
+                order = await self._prepare(body)
+        except Exception as error:
+            return refusal_for(error).response()
+        replies = kind(body, order, self._name, self._engine._pair.target.tokenizer)
+        return Delivery(self._worker, Job(order.requests, arrived_s), replies, self._backlog, self._deadline)
+
+    async def _prepare(self, body: Body) -> Order:
+        self._check_name(body.model or self._name)
         size, load = len(prompts_of(body)) * body.n, self._worker.load + self._num_preparing
         if load and load + size > self._max_load:  # an idle server takes any request, or a large one would never run
             self._metrics.turned_away.inc()
-            raise Refusal(429, "the queue is full; try again shortly", code="queue_full", headers={"Retry-After": "1"})
+            raise Refusal.busy("the queue is full")
         self._num_preparing += size
         try:
-            order = await run_in_threadpool(order_for, body, self._engine)
-        except Exception as error:
-            raise refusal_for(error) from None
+            return await run_in_threadpool(order_for, body, self._engine)
         finally:
             self._num_preparing -= size
-        replies = kind(body, order, self._name, self._engine._pair.target.tokenizer)
-        return Delivery(self._worker, Job(order.requests, arrived_s), replies)
 
     def _check_name(self, name: str) -> None:
         """It is only ever compared, so a request cannot make the server open anything."""
@@ -84,45 +116,45 @@ class _Service:
             raise Refusal(404, f"there is no such model here; use {self._name}", param="model", code="model_not_found")
 
 
-def make_app(engine: Engine, name: str, *, max_queue: int, api_key: str | None, origins: Sequence[str]) -> FastAPI:
-    service = _Service(engine, name, max_queue)
-    # FastAPI's pages of documentation would load scripts from elsewhere.
-    app = FastAPI(title="specrace", lifespan=service.lifespan, docs_url=None, redoc_url=None)
-    app.post("/v1/chat/completions")(service.chat)
-    app.post("/v1/completions")(service.complete)
-    app.get("/v1/models")(service.models)
+def make_app(engine: Engine, settings: Settings, deadline: DrainDeadline) -> FastAPI:
+    service = _Service(engine, settings, deadline)
+    # FastAPI's pages of documentation would load scripts from elsewhere, and its redirects repeat the Host header.
+    app = FastAPI(title="specrace", lifespan=service.lifespan, docs_url=None, redoc_url=None, redirect_slashes=False)
+    routes: list[tuple[str, Callable[..., Any], type[BaseModel] | None]] = [
+        ("/v1/chat/completions", service.chat, ChatBody),
+        ("/v1/completions", service.complete, CompletionBody),
+        ("/v1/models", service.models, None),
+        ("/health", service.health, None),
+        ("/metrics", service.metrics, None),
+    ]
+    for path, endpoint, body in routes:
+        methods = ["POST" if body else "GET"]
+        app.add_api_route(path, endpoint, methods=methods, openapi_extra=_request_body(body) if body else None)
+        app.add_api_route(f"{path}/", endpoint, methods=methods, include_in_schema=False)
     app.get("/v1/models/{name:path}")(service.model)
-    app.get("/health")(service.health)
-    app.get("/metrics")(service.metrics)
-    for failure in (Refusal, HTTPException, RequestValidationError):
+    # The routes parse their own bodies, because FastAPI would do it in the event loop. So it needs telling about them.
+    _, schemas = models_json_schema([(body, "validation") for *_, body in routes if body], ref_template=_SCHEMAS)
+    app.openapi()["components"]["schemas"] |= schemas["$defs"]
+
+    for failure in (Refusal, HTTPException):
         app.add_exception_handler(failure, _respond_to)
-    app.add_middleware(Guard, api_key=api_key)
-    if origins:
+    app.add_middleware(Guard, api_key=settings.api_key, timeout_s=settings.timeout_s, deadline=deadline)
+    if settings.origins:
         cors: dict[str, Any] = {
             "allow_methods": ["GET", "POST"],
             "allow_headers": ["*"],
             "expose_headers": ["Retry-After"],
         }
-        app.add_middleware(CORSMiddleware, allow_origins=origins, **cors)
+        app.add_middleware(CORSMiddleware, allow_origins=settings.origins, **cors)
     return app
+
+
+def _request_body(body: type[BaseModel]) -> dict[str, Any]:
+    schema = {"$ref": _SCHEMAS.format(model=body.__name__)}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
 async def _respond_to(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = Refusal(error.status_code, error.detail, headers=error.headers)
-    if isinstance(error, RequestValidationError):
-        error = _first_fault(error.errors())
     return refusal_for(error).response()
-
-
-def _first_fault(faults: Sequence[Any]) -> Refusal:
-    if faults[0]["type"] == "json_invalid":
-        return Refusal(400, f"the body is not JSON ({faults[0]['ctx']['error']} at character {faults[0]['loc'][-1]})")
-    name = str(faults[0]["loc"][1])[:100] if len(faults[0]["loc"]) > 1 else None
-    if faults[0]["type"] == "extra_forbidden":
-        field = ".".join(map(str, faults[0]["loc"][1:]))[:100]
-        return Refusal(400, f"{field} is not supported; drop it", param=name, code="unsupported_parameter")
-    # Where several types would do, the one that the value has gives the telling complaint.
-    own = [fault for fault in faults if fault["loc"][:2] == faults[0]["loc"][:2]]
-    fault = next((fault for fault in own if not fault["type"].endswith("_type")), own[0])
-    return Refusal(400, f"{name or 'the body'} is not valid: {fault['msg']}", param=name)

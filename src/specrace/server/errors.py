@@ -1,14 +1,13 @@
 """Failures in the shape that OpenAI's clients expect."""
 
-import json
 import logging
 import traceback
 from collections.abc import Mapping
-from typing import Any
 
 from starlette.responses import Response
 
 from specrace.errors import ContextLengthError, NonFiniteLogitsError, OutOfMemoryError, SpecraceError
+from specrace.server.encoding import encoded
 
 _log = logging.getLogger("specrace")
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
@@ -29,6 +28,10 @@ class Refusal(Exception):
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
         self._headers = headers
 
+    @classmethod
+    def busy(cls, cause: str) -> "Refusal":
+        return cls(429, f"{cause}; try again shortly", code="queue_full", headers={"Retry-After": "1"})
+
     def response(self) -> Response:
         return Response(encoded(self.body), self.status, self._headers, "application/json")
 
@@ -47,8 +50,3 @@ def refusal_for(error: Exception) -> Refusal:
         "A request failed with %s at\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
     )
     return Refusal(500, "the server failed on this request; its log says where")
-
-
-def encoded(value: Any) -> bytes:
-    """ASCII, since a client's lone surrogate may come back in an error, and some clients break lines at U+2028."""
-    return json.dumps(value, separators=(",", ":"), allow_nan=False).encode()

@@ -21,6 +21,7 @@ class Metrics:
 
         self.running = Gauge("specrace_replies_running", "Replies in the batch.", registry=registry)
         self.waiting = Gauge("specrace_replies_waiting", "Replies in the queue.", registry=registry)
+        self.unread = Gauge("specrace_unread_bytes", "Bytes of replies that wait for their readers.", registry=registry)
         self.turned_away = counter("requests_turned_away", "Requests that met a full queue.")
         self.first_token_s = histogram("first_token_seconds", "From a request's arrival to a reply's first token.")
         self._reply_s = histogram("reply_seconds", "From a request's arrival to a reply's end.")

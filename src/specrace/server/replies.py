@@ -8,12 +8,15 @@ from typing import Any
 
 from specrace.results import Chunk, Logprob
 from specrace.server.bodies import Body, ChatBody, CompletionBody
+from specrace.server.encoding import encoded, encoded_in_steps
+from specrace.server.errors import Refusal
+from specrace.server.logprobs import LogprobTable, finite
+from specrace.server.offsets import DecodedOffsets, encoded_offsets
 from specrace.server.orders import Order
 from specrace.server.predictions import num_followed
 from specrace.text import TextStream, Tokenizer
 
 Json = dict[str, Any]
-_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 class Replies(ABC):
@@ -24,7 +27,8 @@ class Replies(ABC):
         self.body = body
         self._order = order
         self._tokenizer = tokenizer
-        self._head = {
+        self._num_streamed = [0] * len(order.requests)  # tokens, by choice
+        self._head: Json = {
             "id": f"{self._id_prefix}-{secrets.token_hex(12)}",
             "object": self._objects[body.stream],
             "created": int(time.time()),
@@ -35,11 +39,28 @@ class Replies(ABC):
     def whole(self, chunks_by_choice: Sequence[Sequence[Chunk]]) -> Json:
         """The response to a body without `stream`, from all the chunks of each of the order's requests."""
         choices = [self.choice(index, chunks, is_first=True) for index, chunks in enumerate(chunks_by_choice)]
-        return self.response(choices, is_last=True)
+        return self._head | {"choices": choices, "usage": self._usage()}
 
-    def response(self, choices: list[Json], *, is_last: bool = False) -> Json:
-        has_usage = not self.body.stream or self.body.stream_options.include_usage
-        return self._head | {"choices": choices} | ({"usage": self._usage() if is_last else None} if has_usage else {})
+    def events(self, index: int, chunks: Sequence[Chunk], *, is_first: bool) -> bytes:
+        """The server-sent events for the next chunks of one choice."""
+        options = self.body.stream_options
+        piece = self._head | {"choices": [self.choice(index, chunks, is_first=is_first)]}
+        self._num_streamed[index] += len(chunks) if self.body.token_limit != 0 else 0
+        if options.include_usage:
+            counts = _counts(self._order.requests[index].stats.prompt_tokens, self._num_streamed[index])
+            piece["usage"] = counts if options.continuous_usage_stats else None
+        return _event(encoded_in_steps(piece) if is_first else encoded(piece))
+
+    def closing_events(self) -> bytes:
+        """The events that follow when all choices have ended."""
+        if not self.body.stream_options.include_usage:
+            return b""
+        return _event(encoded(self._head | {"choices": [], "usage": self._usage()}))
+
+    @staticmethod
+    def stream_ending(refusal: Refusal | None) -> bytes:
+        """The last bytes of a stream, with the error if it failed."""
+        return (_event(encoded(refusal.body)) if refusal else b"") + _event(b"[DONE]")
 
     def choice(self, index: int, chunks: Sequence[Chunk], *, is_first: bool) -> Json:
         """The next chunks of one choice."""
@@ -52,18 +73,12 @@ class Replies(ABC):
     @abstractmethod
     def _fields(self, index: int, chunks: Sequence[Chunk], is_first: bool) -> Json: ...
 
-    def _num_written(self) -> int:
-        return sum(request.stats.new_tokens for request in self._order.requests)
-
     def _usage(self) -> Json:
         requests, num_predicted = self._order.requests, self._order.num_predicted
         firsts = [request.stats for request in requests[:: self.body.n]]  # a prompt counts once
-        num_read, num_written = sum(stats.prompt_tokens for stats in firsts), self._num_written()
+        num_written = sum(request.stats.new_tokens for request in requests) if self.body.token_limit != 0 else 0
         num_accepted = sum(num_followed(self._order.prediction, each.output) for each in requests if num_predicted)
-        return {
-            "prompt_tokens": num_read,
-            "completion_tokens": num_written,
-            "total_tokens": num_read + num_written,
+        return _counts(sum(stats.prompt_tokens for stats in firsts), num_written) | {
             "prompt_tokens_details": {"cached_tokens": sum(stats.cached_tokens for stats in firsts)},
             "completion_tokens_details": {
                 "accepted_prediction_tokens": num_accepted,
@@ -106,7 +121,7 @@ class ChatReplies(Replies):
 
     def _entry(self, logprob: Logprob) -> Json:
         data = self._tokenizer.vocabulary.token_bytes(logprob.token_id) or logprob.text.encode()
-        return {"token": logprob.text, "logprob": _finite(logprob), "bytes": list(data)}
+        return {"token": logprob.text, "logprob": finite(logprob), "bytes": list(data)}
 
 
 class CompletionReplies(Replies):
@@ -115,37 +130,34 @@ class CompletionReplies(Replies):
 
     def __init__(self, body: CompletionBody, order: Order, model_name: str, tokenizer: Tokenizer) -> None:
         super().__init__(body, order, model_name, tokenizer)
-        self._offsets = [0] * len(order.requests)
+        self._tables: dict[int, LogprobTable] = {}
 
     def _fields(self, index: int, chunks: Sequence[Chunk], is_first: bool) -> Json:
         fields: Json = {}
-        if self.body.max_tokens == 0:
+        is_last = chunks[-1].completion is not None
+        if self.body.token_limit == 0:
             chunks, fields = [], {"finish_reason": "length"} | ({"token_ids": []} if self.body.return_token_ids else {})
-        text, logprobs = "".join(chunk.text for chunk in chunks), [chunk.logprob for chunk in chunks]
-        request = self._order.requests[index]
-        if is_first and self.body.echo:
-            text = self._prompt_text(index) + text
-            logprobs = [None, *(request.prompt_logprobs or []), *logprobs]
+        echoed = self._prompt_text(index) if is_first and self.body.echo else ""
+        text = "".join(chunk.text for chunk in chunks)
         if self.body.logprobs is None:
-            return fields | {"text": text, "logprobs": None}
+            return fields | {"text": echoed + text, "logprobs": None}
 
-        # A text's first token has no probability.
-        tokens = [self._tokenizer.token_text(request.tokens[0]) if each is None else each.text for each in logprobs]
-        offsets = []
-        for token in tokens:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += len(token)
-        table = {
-            "tokens": tokens,
-            "token_logprobs": [each and _finite(each) for each in logprobs],
-            # Parts of characters all read alike. The likeliest of them comes last, and so stays.
-            "top_logprobs": [each and {top.text: _finite(top) for top in (each, *each.top[::-1])} for each in logprobs],
-            "text_offset": offsets,
-        }
-        return fields | {"text": text, "logprobs": table}
+        if is_first:
+            self._tables[index] = self._new_table(index, echoed)
+        return fields | {"text": echoed + text, "logprobs": self._tables[index].next_part(chunks, is_last=is_last)}
 
-    def _num_written(self) -> int:
-        return super()._num_written() if self.body.max_tokens else 0
+    def _new_table(self, index: int, echoed: str) -> LogprobTable:
+        prompt, request = self._order.prompts[index], self._order.requests[index]
+        prompt_ids = request.tokens[: request.stats.prompt_tokens]
+        table = LogprobTable(DecodedOffsets(self._tokenizer, prompt_ids, len(echoed)), len(echoed))
+        if self.body.echo:
+            if isinstance(prompt, str):
+                offsets = encoded_offsets(prompt, self._tokenizer, add_special_tokens=self.body.add_special_tokens)
+            else:
+                finder = DecodedOffsets(self._tokenizer, [], 0)
+                offsets = [offset for token in prompt_ids for offset in finder.push(token)] + finder.flush()
+            table.add_prompt(self._tokenizer.token_text(prompt_ids[0]), request.prompt_logprobs or [], offsets)
+        return table
 
     def _prompt_text(self, index: int) -> str:
         prompt, request = self._order.prompts[index], self._order.requests[index]
@@ -155,5 +167,9 @@ class CompletionReplies(Replies):
         return "".join(map(stream.push, request.tokens[: request.stats.prompt_tokens])) + stream.flush()
 
 
-def _finite(logprob: Logprob) -> float:
-    return max(logprob.logprob, _LEAST_LOGPROB)
+def _counts(num_read: int, num_written: int) -> Json:
+    return {"prompt_tokens": num_read, "completion_tokens": num_written, "total_tokens": num_read + num_written}
+
+
+def _event(data: bytes) -> bytes:
+    return b"data: " + data + b"\n\n"

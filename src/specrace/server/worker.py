@@ -1,14 +1,14 @@
 """The one thread that steps the engine, and its mailboxes to and from the event loop.
 
-It never waits for a client. A reply's chunks pile up in its job's queue until they are sent, so a slow reader holds
-neither a place in the batch nor keys and values.
+It never waits for a client. It posts a reply's chunks to its job and goes on, so a slow reader holds neither a place
+in the batch nor keys and values.
 """
 
 import asyncio
 import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 
 from specrace.engine import Engine
@@ -25,12 +25,22 @@ class Job:
     def __init__(self, requests: Sequence[Request], arrived_s: float) -> None:
         self.requests = requests
         self.arrived_s = arrived_s
-        self.events: asyncio.Queue[Event] = asyncio.Queue()
+        self._events: asyncio.Queue[Event] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
 
     def post(self, event: Event) -> None:
         with suppress(RuntimeError):  # the event loop has closed
-            self._loop.call_soon_threadsafe(self.events.put_nowait, event)
+            self._loop.call_soon_threadsafe(self._events.put_nowait, event)
+
+    async def steps(self) -> AsyncIterator[tuple[int, list[Chunk]]]:
+        """Yield a choice's index with its new chunks, until all choices have ended. Raises the job's failure."""
+        num_unfinished = len(self.requests)
+        while num_unfinished:
+            event = await self._events.get()
+            if isinstance(event, Exception):
+                raise event
+            num_unfinished -= event[1][-1].completion is not None
+            yield event
 
 
 class Worker:
