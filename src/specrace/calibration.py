@@ -71,4 +71,4 @@ class Calibration:
     def _encoded(self, text: str) -> EncodedPrompt:
         tokenizer, is_chat = self._model.tokenizer, self._model.tokenizer.has_chat_template
         tokens = tokenizer.encode_chat([{"role": "user", "content": text}]) if is_chat else tokenizer.encode(text)
-        return EncodedPrompt(tokens[-(self._model.backend.max_positions // 2) :], is_chat)
+        return EncodedPrompt(tokens[-(self._model.backend.max_positions // 2) :])

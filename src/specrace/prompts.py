@@ -1,7 +1,7 @@
 """From what users pass as a prompt to checked token ids."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,15 +9,15 @@ from specrace.checks import refusal, whole_number
 from specrace.errors import ContextLengthError, SpecraceError
 from specrace.models import Model
 from specrace.sampling.params import SamplingParams
+from specrace.structured.chat_prompt import ChatPrompt, render_chat
 from specrace.structured.form import offered_tools
-from specrace.structured.tool_prompt import encode_chat_with_tools
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
 
 class EncodedPrompt(NamedTuple):
     tokens: list[int]
-    is_chat: bool
+    chat: ChatPrompt | None = None  # None for raw text or token ids
 
 
 def encode_prompt(
@@ -35,9 +35,10 @@ def encode_prompt(
         raise SpecraceError("tools is for chats, and the prompt is raw text or token ids; pass chat messages")
 
     tokens: Sequence[object] = given
+    chat = None
     if is_chat:
-        messages = cast(Sequence[Mapping[str, Any]], given)
-        tokens = encode_chat_with_tools(messages, offered_tools(params), model.tokenizer, template_kwargs)
+        chat = render_chat(model.tokenizer.chat_template, given, offered_tools(params), template_kwargs)
+        tokens = model.tokenizer.encode_fragment(chat.text)  # The template writes BOS itself.
     elif isinstance(given, str):
         tokens = model.tokenizer.encode(given)
     limit = model.backend.max_positions
@@ -45,7 +46,7 @@ def encode_prompt(
         raise SpecraceError("the prompt is empty once tokenised; give some text")
     if len(tokens) >= limit:
         raise ContextLengthError.of(f"{len(tokens)} tokens", limit)
-    return EncodedPrompt(checked_token_ids(tokens, "the prompt", model), is_chat)
+    return EncodedPrompt(checked_token_ids(tokens, "the prompt", model), chat)
 
 
 def checked_token_ids(tokens: Sequence[object], where: str, model: Model) -> list[int]:

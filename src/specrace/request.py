@@ -50,19 +50,20 @@ class Request:
         self._seed = params.seed
         self._max_length = min(model.backend.max_positions, len(prompt.tokens) + (params.max_tokens or 2**63))
         self.stop_tokens = set(checked_token_ids(params.stop_token_ids, "stop_token_ids", model))
+        eos_token_ids = model.eos_token_ids if prompt.chat is None else model.chat_eos_token_ids
         if not params.ignore_eos:
-            self.stop_tokens |= model.eos_token_ids
+            self.stop_tokens |= eos_token_ids
         self._tokenizer = model.tokenizer
         named_tokens = special_tokens_in(params.stop, model.tokenizer.vocabulary)
         named_stops = {token for token, text in named_tokens.items() if text in params.stop}
         self._sampling = Sampling(params, prompt.tokens, choice, self.stop_tokens | named_stops)
-        form = reply_form(params, prompt.tokens, model.tokenizer, is_chat=prompt.is_chat)
-        self._grammar = _grammar(form, model) if form.needs_grammar else None
+        form = reply_form(params, prompt.chat, model.tokenizer)
+        self._grammar = _grammar(form, model, eos_token_ids) if form.needs_grammar else None
         text = TextStream(
             model.tokenizer,
             prompt.tokens,
             params.stop,
-            continues_prompt=not prompt.is_chat,
+            continues_prompt=prompt.chat is None or form.has_prefill,
             min_tokens=params.min_tokens,
         )
         self._reply = Reply(text, form)
@@ -170,8 +171,8 @@ class Request:
         return Logprob(token_id=token, text=text_of(token), logprob=own, top=top)
 
 
-def _grammar(form: Form, model: Model) -> Grammar:
+def _grammar(form: Form, model: Model, eos_token_ids: frozenset[int]) -> Grammar:
     require_extra("a response_format, or a tool call that is required or strict,", "llguidance", "serve")
     from specrace.structured.compiler import compile_form
 
-    return compile_form(form, model)
+    return compile_form(form, model, eos_token_ids)

@@ -6,9 +6,12 @@ import json
 import numpy as np
 import pytest
 import tokenizers
+from support import templates
+from support.engines import engine_of
 from support.tables import TableBackend
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
+from specrace import Drafter, SamplingParams
 from specrace.models import Model
 from specrace.text import Tokenizer
 
@@ -16,6 +19,7 @@ TURNS = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assist
 KNOWS_TOOLS = "{% if tools %}{{ tools | tojson }} go in <tool_call> tags{% endif %}" + TURNS
 THINKS = KNOWS_TOOLS + "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% elif begun %}<think>\n{% endif %}"
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+MISTRAL_MARKERS = ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]"]
 FAMILIES = {  # a template, added tokens that show, and special tokens
     "smol": (TURNS, [], []),
     "spelt": (THINKS, [], []),
@@ -23,6 +27,10 @@ FAMILIES = {  # a template, added tokens that show, and special tokens
     "special": (THINKS, [], MARKERS),
     "llama": ("<|start_header_id|>{% if tools %}{{ tools | tojson }}{% endif %}" + TURNS, [], ["<|python_tag|>"]),
     "pieces": (TURNS, [], []),
+    "xml": (templates.XML, MARKERS, []),
+    "mistral": (templates.MISTRAL, [], MISTRAL_MARKERS),
+    "mistral ids": (templates.MISTRAL_IDS, [], MISTRAL_MARKERS),
+    "mistral list": (templates.MISTRAL_LIST, [], MISTRAL_MARKERS),
 }
 CORPUS = ['{"name": "weather", "arguments": {"city": "Paris", "days": [1, 2], "metric": true}} and then\n\n'] * 2
 
@@ -44,12 +52,14 @@ def trained(family):
 def model_of(tmp_path_factory):
     @functools.cache
     def tokenizer_of(family):
-        folder, backend, (template, shown, special) = tmp_path_factory.mktemp(family), trained(family), FAMILIES[family]
+        """A family that is not listed is a template."""
+        folder, backend = tmp_path_factory.mktemp("family"), trained(family)
+        template, shown, special = FAMILIES.get(family, (family, [], []))
         backend.add_tokens(shown)
         backend.add_special_tokens(special)
         backend.save(str(folder / "tokenizer.json"))
         (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<eos>", "chat_template": template}))
-        return Tokenizer(folder, family), backend.get_vocab_size() + 3  # with ids that have no token
+        return Tokenizer(folder, "tiny"), backend.get_vocab_size() + 3  # with ids that have no token
 
     def make(family="smol", *, says=None, blur=0.0):
         """Its logits are random. With `says`, it writes that and then EOS, as far as a grammar lets it."""
@@ -68,3 +78,30 @@ def model_of(tmp_path_factory):
         return Model(family, TableBackend(logits_after), tokenizer, {}, frozenset([0]))
 
     return make
+
+
+class _Peek(Drafter):
+    """Ends a request as soon as its prompt is known."""
+
+    class Seen(Exception):
+        pass
+
+    def start(self, request):
+        raise self.Seen(request.tokens)
+
+    def propose(self, requests, budgets):
+        raise AssertionError("the request has ended")
+
+
+@pytest.fixture(scope="session")
+def prompt_of(model_of):
+    """Return a function that gives the text of the prompt that a family or a template makes of a chat."""
+    model_for = functools.cache(model_of)
+
+    def text(family, messages, variables=None, **fields):
+        model = model_for(family)
+        with pytest.raises(_Peek.Seen) as seen:
+            engine_of(model, _Peek()).generate(messages, SamplingParams(**fields), chat_template_kwargs=variables)
+        return "".join(map(model.tokenizer.token_text, seen.value.args[0]))
+
+    return text

@@ -184,25 +184,25 @@ def chain_of_references(length):
     [
         ({"properties": {"a": {"requird": ["b"]}}}, "#/properties/a/requird"),
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
-        ({"$ref": "other.json"}, "other.json leads to no part"),
+        ({"$ref": "other.json"}, r"\$ref, which is .other\.json"),
         ({"$ref": "#/$defs/missing"}, "missing"),
         ({"type": "string", "format": "colour"}, "colour"),
         ({"type": "string", "format": "colour", "x-guidance": {"lenient": True}}, "colour"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
-        ({"type": "string", "pattern": "("}, "regex"),
+        ({"type": "string", "pattern": "("}, r"pattern, which is .\("),
         ({"type": "thing"}, "thing"),
         ({"properties": {"a": 3}}, "#/properties/a is not a schema"),
         ({"enum": list(range(50_000))}, "too large"),
         (chain_of_references(1500), "levels of .ref"),
-        ({"$ref": "#/const", "const": {"requird": []}}, "leads to no part"),
+        ({"$ref": "#/const", "const": {"requird": []}}, "#/const/requird"),
         ({"type": "integer", "allOf": [{"multipleOf": 9973}, {"multipleOf": 9967}]}, "too complex"),
         ({"anyOf": [{"items": {"$ref": "#"}, "maxItems": index} for index in range(900)]}, "options"),
         ({"$ref": "#"}, "no text fits it"),
     ],
 )
-def test_a_schema_that_cannot_be_enforced_is_refused_at_once(model_of, schema, cause):
+def test_a_strict_schema_that_cannot_be_enforced_is_refused_at_once(model_of, schema, cause):
     with pytest.raises(SpecraceError, match=f"^response_format is .*{cause}"):
-        engine_of(model_of()).stream(CHAT, with_schema(schema))
+        engine_of(model_of()).stream(CHAT, SamplingParams(response_format=json_format(schema, strict=True)))
 
 
 @pytest.mark.parametrize(
@@ -219,6 +219,8 @@ def test_a_schema_that_cannot_be_enforced_is_refused_at_once(model_of, schema, c
         {"tools": [tool('a"b')]},
         {"tools": [tool("a", parameters={"type": "array"})]},
         {"tool_choice": "any"},
+        {"tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": []}}},
+        {"tool_choice": {"type": "allowed_tools", "allowed_tools": {"tools": [tool("other")]}}, "tools": TOOLS},
         {"tool_choice": "required"},
         {"tool_choice": tool("other"), "tools": TOOLS},
         {"parallel_tool_calls": 1},

@@ -1,15 +1,27 @@
+"""What each family's replies mean, sloppy ones included, wherever the stream of tokens cuts them."""
+
 import itertools
+import json
 
 import pytest
+from support.engines import engine_of
+from support.forms import CHAT, tool
 
-from specrace import ToolCall
-from specrace.structured.conventions import CallStyle, Thinking
+from specrace import SamplingParams, ToolCall
+from specrace.structured.conventions import NATIVE_CONVENTIONS
 from specrace.structured.form import Form
 from specrace.structured.parser import ReplyParser
+from specrace.structured.thinking import Thinking
 
-FUNCTIONS = {"f": {}, "g": {}}
-TAGGED = Form(thinking=Thinking.OPTIONAL, functions=FUNCTIONS)
-LLAMA = Form(functions=FUNCTIONS, style=CallStyle.LLAMA)
+TYPED = {
+    "s": {"type": "string"},
+    "n": {"type": "integer"},
+    "b": {"type": "boolean"},
+    "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+    "o": {"$ref": "#/$defs/o"},
+    "e": {"enum": ["1", 2]},
+}
+TOOLS = [tool("f"), tool("g"), tool("h", parameters={"properties": TYPED, "$defs": {"o": {"type": "object"}}})]
 F, G = ToolCall("f", '{"a": 1e999, "b": "}\\"</tool_call>"}'), ToolCall("g", "{}")
 F_JSON, G_JSON = f'{{"name": "f", "arguments": {F.arguments}}}', '{"name":"g"}'
 LLAMA_JSON = F_JSON.replace("arguments", "parameters")
@@ -19,55 +31,123 @@ def tagged(body):
     return f"<tool_call>\n{body}\n</tool_call>"
 
 
-def parsed(form, pieces):
-    parser = ReplyParser(form)
-    parts = [*map(parser.push, pieces), parser.push("", is_last=True)]
-    content, reasoning, calls = zip(*parts, strict=True)
-    return "".join(content), "".join(reasoning), [call for some in calls for call in some]
+def xml(name, **values):
+    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+    return f"<function={name}>\n{parameters}</function>"
 
 
-def all_content(form, text):
-    return form, text, (text, "", [])
+def h(**arguments):
+    return ToolCall("h", json.dumps(arguments))
 
 
-@pytest.mark.parametrize(
-    ("form", "text", "expected"),
-    [
-        (
-            TAGGED,
-            f"\n<think>\nso </thin <tool_call>\n</think>\n\nOne <b>.\n{tagged(F_JSON)}\n{tagged(G_JSON)}\n",
-            ("One <b>.", "so </thin <tool_call>", [F, G]),
-        ),
-        (TAGGED, tagged(f"[{F_JSON}, {G_JSON}]"), ("", "", [F, G])),
-        (TAGGED, f"Use <tool_call> so: {tagged(G_JSON)} done", ("Use <tool_call> so:done", "", [G])),
-        (TAGGED, f"{tagged('{oops}')}\n{tagged(G_JSON)}", (tagged("{oops}"), "", [G])),
-        (TAGGED, "<think>cut off </thi", ("", "cut off </thi", [])),
-        (Form(thinking=Thinking.BEGUN), "\nhm\n</think>\nyes <think> ", ("yes <think> ", "hm", [])),
-        all_content(TAGGED, " <thin ice\n\n"),
-        all_content(TAGGED, "Well\n" + tagged(F_JSON)[:-3]),
-        all_content(TAGGED, tagged('{"name": "unknown", "arguments": {}}')),
-        all_content(TAGGED, tagged('{"name": "f", "arguments": {"a": NaN}}')),
-        all_content(TAGGED, tagged('{"name": "f", "arguments": [1]}')),
-        all_content(TAGGED, tagged('{"name": "f", "city": "Paris"}')),
-        all_content(TAGGED, tagged("[]")),
-        (LLAMA, LLAMA_JSON, ("", "", [F])),
-        (LLAMA, f'<|python_tag|>{LLAMA_JSON}; {{ "type": "function", "name": "g"}}\n', ("", "", [F, G])),
-        all_content(LLAMA, '{"name": "Ada", "age": 36}'),
-        all_content(LLAMA, f"Write {LLAMA_JSON}"),
-        all_content(LLAMA, LLAMA_JSON[:-1]),
-        all_content(LLAMA, "<|python_tag|>print(1)"),
-    ],
-)
-def test_a_reply_parses_the_same_wherever_it_is_cut(form, text, expected):
+def all_content(family, text):
+    return family, text, (text, "", [])
+
+
+def only(family, text, *calls):
+    return family, text, ("", "", list(calls))
+
+
+CASES = [
+    (
+        "qwen",
+        f"\n<think>\nso </thin <tool_call>\n</think>\n\nOne <b>.\n{tagged(F_JSON)}\n{tagged(G_JSON)}\n",
+        ("One <b>.", "so </thin <tool_call>", [F, G]),
+    ),
+    only("qwen", tagged(f"[{F_JSON}, {G_JSON}]"), F, G),
+    ("qwen", f"Use <tool_call> so: {tagged(G_JSON)} done", ("Use <tool_call> so:done", "", [G])),
+    ("qwen", f"{tagged('{oops}')}\n{tagged(G_JSON)}", (tagged("{oops}"), "", [G])),
+    ("qwen", "<think>cut off </thi", ("", "cut off </thi", [])),
+    all_content("qwen", " <thin ice\n\n"),
+    all_content("qwen", "Well\n" + tagged(F_JSON)[:-15]),
+    all_content("qwen", tagged('{"name": "unknown", "arguments": {}}')),
+    all_content("qwen", tagged('{"name": "f", "arguments": {"a": NaN}}')),
+    all_content("qwen", tagged('{"name": "f", "arguments": [1]}')),
+    all_content("qwen", tagged('{"name": "f", "city": "Paris"}')),
+    all_content("qwen", tagged("[]")),
+    all_content("qwen", f"You could write {F_JSON} or [this](link).\n```python\nx = {{}}\n```"),
+    all_content("qwen", '{"name": "f", "description": "It is a tool.", "parameters": {}}'),
+    # The model was sloppy around a complete call.
+    ("qwen", f"Well\n<tool_call>\n{F_JSON}", ("Well", "", [F])),
+    only("qwen", f"<tool_call>{F_JSON}\n<tool_call><tool_call>{G_JSON}</tool_call></tool_call>", F, G),
+    ("qwen", f"So {F_JSON}\n</tool_call>", ("So", "", [F])),
+    ("qwen", f"Here:\n```json\n{F_JSON}\n```\nDone.", ("Here:Done.", "", [F])),
+    only("qwen", tagged(f"```\n{F_JSON}\n```"), F),
+    only("qwen", tagged(f"{F_JSON}}}\n{G_JSON}"), F, G),
+    only("qwen", tagged(f"[{F_JSON}, {G_JSON},"), F, G),
+    ("qwen", tagged(f"{G_JSON} I hope."), ("I hope.", "", [G])),
+    only(
+        "qwen", tagged('{"id": "1", "function": {"name": "f", "arguments": "{\\"a\\": 1}"}}'), ToolCall("f", '{"a": 1}')
+    ),
+    only("qwen", tagged('{"name": "f", "arguments": {"a": "x,]\ny",},}'), ToolCall("f", '{"a": "x,]\\ny"}')),
+    ("qwen", f"<think>I will.\n{tagged(F_JSON)}\n{tagged(G_JSON)}", ("", "I will.", [F, G])),
+    ("qwen", f"<think>I will.\n{tagged(G_JSON)}\n</think>\n", ("", "I will.", [G])),
+    ("qwen", f"<think>{tagged(G_JSON)} or not</think>No.", ("No.", f"{tagged(G_JSON)} or not", [])),
+    ("qwen", f"<think>{tagged(G_JSON)}</think>{tagged(F_JSON)}", ("", tagged(G_JSON), [F])),
+    only("llama", LLAMA_JSON, F),
+    only("llama", f'<|python_tag|>{LLAMA_JSON}; {{ "type": "function", "name": "g"}}\n', F, G),
+    ("llama", f"I will look.\n\n{LLAMA_JSON}", ("I will look.", "", [F])),
+    all_content("llama", '{"name": "Ada", "age": 36}'),
+    all_content("llama", f"Write {LLAMA_JSON}"),
+    all_content("llama", LLAMA_JSON[:-1]),
+    ("xml", f"Sure.\n\n{tagged(xml('h', s=12, n=12))}\n{tagged(xml('g'))}", ("Sure.", "", [h(s="12", n=12), G])),
+    only(
+        "xml", tagged(xml("h", b="True", maybe="None", o="{'a': [1]}", e=1)), h(b=True, maybe=None, o={"a": [1]}, e="1")
+    ),
+    only("xml", tagged(xml("h", s='\n "a"\n</parameter> b\n', n="x")), h(s='\n "a"\n</parameter> b\n', n="x")),
+    only("xml", tagged(xml("h", s='"a"', maybe="5", other="[5]")), h(s='"a"', maybe="5", other=[5])),
+    ("xml", f"Sure: {xml('h', s='')}\n</tool_call>", ("Sure:", "", [h(s="")])),
+    only("xml", tagged("<function=h>\n<parameter=s>\na\n<parameter=n>1</parameter>"), h(s="a", n=1)),
+    only("xml", tagged(F_JSON), F),
+    all_content("xml", "<tool_call>\n<function=h>\n<parameter=s>\na\n</parameter>\n"),
+    all_content("xml", tagged(xml("unknown"))),
+    (
+        "mistral",
+        f"[THINK]Hm [x].[/THINK]So[TOOL_CALLS]f[ARGS]{F.arguments}[TOOL_CALLS]g[ARGS]{{}}",
+        ("So", "Hm [x].", [F, G]),
+    ),
+    only("mistral", f"[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{F.arguments}", F),
+    only("mistral", f'[TOOL_CALLS] [{F_JSON[:-1]}, "id": "a1b2c3d4e"}}, {G_JSON}]', F, G),
+    only("mistral", "[TOOL_CALLS]g{}", G),
+    only("mistral", f"[{F_JSON}]", F),
+    all_content("mistral", "[1] and [TOOL"),
+]
+CONVENTIONS = {"qwen": "Hermes", "llama": "Llama", "xml": "QwenXml", "mistral": "Mistral"}
+
+
+@pytest.mark.parametrize(("family", "text", "expected"), CASES)
+def test_a_reply_has_these_parts(model_of, family, text, expected):
+    done = engine_of(model_of(family, says=text)).generate(CHAT, SamplingParams(seed=0, tools=TOOLS))
+    assert (done.content, done.reasoning or "", done.tool_calls) == expected
+    assert done.finish_reason == ("tool_calls" if done.tool_calls else "stop")
+
+
+@pytest.mark.parametrize(("family", "text", "expected"), CASES)
+def test_a_reply_parses_the_same_wherever_it_is_cut(family, text, expected):
+    form = Form(
+        thinking=Thinking(*(("[THINK]", "[/THINK]") if family == "mistral" else ("<think>", "</think>")), False),
+        functions={each["function"]["name"]: each["function"] for each in TOOLS},
+        convention=next(each for each in NATIVE_CONVENTIONS if type(each).__name__ == CONVENTIONS[family]),
+    )
     places = range(len(text) + 1)
     cuts = [(place,) for place in places] + list(itertools.combinations(places[::5], 2))
     for cut in cuts + [places[::size] for size in range(1, 17)]:
-        pieces = [text[start:end] for start, end in itertools.pairwise([0, *cut, len(text)])]
-        assert parsed(form, pieces) == expected
+        parser = ReplyParser(form)
+        parts = [parser.push(text[start:end]) for start, end in itertools.pairwise([0, *cut, len(text)])]
+        content, reasoning, calls = zip(*parts, parser.push("", is_last=True), strict=True)
+        assert ("".join(content), "".join(reasoning), list(itertools.chain(*calls))) == expected
 
 
-def test_text_is_held_back_only_while_it_is_in_doubt():
-    parser = ReplyParser(TAGGED)
-    assert [parser.push(piece).content for piece in ["Hi", " <tool", "box>", "!"]] == ["Hi", "", " <toolbox>", "!"]
-    assert parser.push(tagged(G_JSON)).tool_calls == (G,)
-    assert ReplyParser(LLAMA).push('{"city').content == '{"city'
+def test_a_thought_that_the_template_began_ends_once(model_of):
+    engine = engine_of(model_of("qwen", says="\nhm\n</think>\nyes <think> "))
+    done = engine.generate(CHAT, SamplingParams(seed=0), chat_template_kwargs={"begun": True})
+    assert (done.content, done.reasoning) == ("yes <think> ", "hm")
+
+
+@pytest.mark.parametrize(
+    ("family", "says", "pieces"),
+    [("qwen", "Hi <tob!", ["H", "i", " <tob", "!"]), ("llama", '{"cx!', ['{"c', "x", "!"])],
+)
+def test_text_is_held_back_only_while_it_is_in_doubt(model_of, family, says, pieces):
+    chunks = engine_of(model_of(family, says=says)).stream(CHAT, SamplingParams(seed=0, tools=TOOLS))
+    assert [chunk.content for chunk in chunks if chunk.content] == pieces

@@ -14,8 +14,8 @@ SCHEMA = {
 ARGUMENTS = '{"city": "Paris", "days": [1, 2], "metric": true}'
 
 
-def json_format(schema=SCHEMA):
-    return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+def json_format(schema=SCHEMA, **fields):
+    return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema, **fields}}
 
 
 def tool(name, **fields):

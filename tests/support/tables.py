@@ -11,17 +11,22 @@ class TableCache:
 
     def __init__(self, texts=()):
         self.texts = list(texts)
+        self._path_length = 0  # The first slots hold one path, which `keep` need not build again.
 
     def __len__(self):
         return len(self.texts)
 
     def keep(self, slot):
-        text = self.texts[slot]
-        self.texts = [text[:length] for length in range(1, len(text) + 1)]
+        text, start = self.texts[slot], self._path_length
+        if not 0 < start <= len(text) or self.texts[start - 1] != text[:start]:
+            start = 0
+        self.texts[start:] = [text[:length] for length in range(start + 1, len(text) + 1)]
+        self._path_length = len(text)
 
     def trim(self, num_slots):
         assert num_slots <= len(self.texts)
         del self.texts[num_slots:]
+        self._path_length = min(self._path_length, num_slots)
 
     def fork(self):
         return TableCache(self.texts)

@@ -119,7 +119,6 @@ def test_a_failing_template_is_explained_and_leaves_raw_text_working(template, m
         ([{"role": "user", "content": b"Hello"}], None, "not JSON data.*bytes"),
         ([{"role": "assistant", "tool_calls": "weather"}], None, "tool_calls"),
         (HELLO, {"messages": []}, "would replace the chat"),
-        (HELLO, {"continue_final_message": True}, "not supported"),
         (HELLO, {"tools": [print]}, "not JSON data"),
         (HELLO, ["enable_thinking"], "pass a dict"),
     ],

@@ -5,17 +5,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from specrace.sampling.params import SamplingParams
-from specrace.structured import conventions
-from specrace.structured.conventions import CallStyle, Thinking
+from specrace.sampling.reply_forms import chosen_functions
+from specrace.structured.chat_prompt import ChatPrompt
+from specrace.structured.conventions import FALLBACK, Convention
+from specrace.structured.thinking import Thinking, thinking_after
 from specrace.text import Tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)
 class Form:
-    thinking: Thinking = Thinking.NEVER
+    thinking: Thinking | None = None
+    has_prefill: bool = False  # The reply continues an assistant's message that the caller began.
     schema: Mapping[str, Any] | None = None  # of the content
+    is_strict: bool = False  # `schema` must be enforced in full, or refused.
     functions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # that may be called, by name
-    style: CallStyle = CallStyle.TAGGED
+    convention: Convention = FALLBACK
     must_call: bool = False
     one_call: bool = False  # at most
     hidden_markers: Mapping[str, int] = field(default_factory=dict)  # those that are special tokens, with their ids
@@ -25,38 +29,45 @@ class Form:
         return self.schema is not None or self.must_call or any(each.get("strict") for each in self.functions.values())
 
 
-def reply_form(params: SamplingParams, prompt: Sequence[int], tokenizer: Tokenizer, *, is_chat: bool) -> Form:
-    if not is_chat:
-        return Form(schema=_schema(params.response_format))
-    thinking, style = conventions.thinking_after(prompt, tokenizer), CallStyle.TAGGED
-    markers = [] if thinking is Thinking.NEVER else [conventions.THINK, conventions.END_THINK]
-    functions = {tool["function"]["name"]: tool["function"] for tool in offered_tools(params)}
-    if functions:
-        style = conventions.template_call_style(tokenizer) or style
-        markers += [conventions.PYTHON_TAG] if style is CallStyle.LLAMA else [conventions.CALL, conventions.END_CALL]
-    chosen = params.tool_choice["function"]["name"] if isinstance(params.tool_choice, Mapping) else None
+def reply_form(params: SamplingParams, chat: ChatPrompt | None, tokenizer: Tokenizer) -> Form:
+    """`chat` is None for a raw prompt, whose reply is not split into parts."""
+    schema, is_strict = _schema(params.response_format)
+    if chat is None:
+        return Form(schema=schema, is_strict=is_strict)
+    choice, thinking = params.tool_choice, thinking_after(chat, tokenizer)
+    functions = _chosen(offered_tools(params), choice)
+    is_named = isinstance(choice, Mapping) and choice["type"] == "function"
+    mode = choice["allowed_tools"]["mode"] if isinstance(choice, Mapping) and not is_named else choice
+    markers = [*(thinking[:2] if thinking else ()), *(chat.convention.markers if functions else ())]
     return Form(
         thinking=thinking,
-        schema=_schema(params.response_format),
-        functions=functions if chosen is None else {chosen: functions[chosen]},
-        style=style,
-        must_call=chosen is not None or params.tool_choice == "required",
-        one_call=chosen is not None or not params.parallel_tool_calls,
-        hidden_markers={
-            marker: token
-            for marker in markers
-            if (token := tokenizer.vocabulary.token_id(marker)) is not None
-            and tokenizer.vocabulary.visible_token(token) is None
-        },
+        has_prefill=bool(chat.prefill),
+        schema=schema,
+        is_strict=is_strict,
+        functions={tool["function"]["name"]: tool["function"] for tool in functions},
+        convention=chat.convention,
+        must_call=is_named or mode == "required",
+        one_call=is_named or not params.parallel_tool_calls,
+        hidden_markers={text: token for token, text in tokenizer.vocabulary.special_tokens.items() if text in markers},
     )
 
 
 def offered_tools(params: SamplingParams) -> Sequence[Mapping[str, Any]]:
-    """A model that was shown tools that it may not call would write calls all the same."""
-    return () if params.tool_choice == "none" else params.tools or ()
+    """Return the tools to show. A model that was shown tools that it may not call would write calls all the same."""
+    choice, tools = params.tool_choice, params.tools or ()
+    if isinstance(choice, Mapping) and choice["type"] == "allowed_tools":
+        return _chosen(tools, choice)
+    return () if choice == "none" else tools
 
 
-def _schema(response_format: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+def _chosen(tools: Sequence[Mapping[str, Any]], choice: str | Mapping[str, Any] | None) -> Sequence[Mapping[str, Any]]:
+    names = chosen_functions(choice)
+    return tools if names is None else [tool for tool in tools if tool["function"]["name"] in names]
+
+
+def _schema(response_format: Mapping[str, Any] | None) -> tuple[Mapping[str, Any] | None, bool]:
     if response_format is None or response_format["type"] == "text":
-        return None
-    return {"type": "object"} if response_format["type"] == "json_object" else response_format["json_schema"]["schema"]
+        return None, False
+    if response_format["type"] == "json_object":
+        return {"type": "object"}, False
+    return response_format["json_schema"]["schema"], bool(response_format["json_schema"].get("strict"))

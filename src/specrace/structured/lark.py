@@ -1,79 +1,112 @@
-"""A reply's form as a grammar, in llguidance's dialect of Lark. Whatever it allows, `parser` must read the same way."""
+"""Writing a grammar in llguidance's dialect of Lark. Methods return expressions that can go into a rule."""
 
 import json
-from typing import Any
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
-from specrace.structured.conventions import CALL, END_CALL, END_THINK, PYTHON_TAG, THINK, CallStyle, Thinking
-from specrace.structured.form import Form
-from specrace.structured.schemas import SchemaChecker
+from specrace.structured.schema_facts import Schema, alternatives
+
+if TYPE_CHECKING:
+    from specrace.structured.schemas import SchemaChecker
 
 # One layout, that of json.dumps: a model cannot lose itself in white space, and more of the text is forced.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _NO_PARAMETERS = {"additionalProperties": False}
-_TERMINALS = {"TEXT": "/(?s:.*)/", "GAP": r"/[ \n]{1,4}/"}
+_REFERENCE = re.compile(r'"\$ref": "#/\$defs/(\d+)"')
 
 
-def lark_grammar(form: Form) -> str:
-    rules = _TERMINALS | _thinking_rules(form)
-    answers, checker = [], SchemaChecker()
-    if form.schema is not None:
-        content = _json(checker.enforceable(form.schema, "response_format is not supported"))
-        if not form.must_call:
-            rules["content"] = content
-            answers.append("content")
-    if form.functions:
-        rules |= _function_rules(form, checker)
-        rules |= _llama_rules(form) if form.style is CallStyle.LLAMA else _tagged_rules(form)
-        answers.append("calls" if form.must_call or form.schema is not None else "text_or_calls")
-    thought = {Thinking.NEVER: "", Thinking.OPTIONAL: "(think thought)?", Thinking.BEGUN: "thought"}[form.thinking]
-    rules["start"] = f"{thought} ({' | '.join(answers)})"
-    return "\n".join(f"{name}: {body}" for name, body in rules.items())
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
 
 
-def _thinking_rules(form: Form) -> dict[str, str]:
-    if form.thinking is Thinking.NEVER:
-        return {}
-    return _up_to("think", "GAP?", THINK, form) | _up_to("musing", "TEXT", END_THINK, form) | {"thought": "musing GAP?"}
+class LarkWriter:
+    def __init__(self, checker: "SchemaChecker", hidden_markers: Mapping[str, int], *, must_call: bool) -> None:
+        """With `must_call`, the arguments of all functions are held to their schemas, and otherwise the strict ones."""
+        self._checker = checker
+        self._hidden_markers = hidden_markers
+        self._must_call = must_call
+        self._rules = {"TEXT": "/(?s:.*)/", "GAP": r"/[ \n]{1,4}/"}
+        self._lazy_rules: dict[str, str] = {}
 
+    def __str__(self) -> str:
+        lines = [f"{name}: {body}" for name, body in self._rules.items()]
+        return "\n".join(lines + [f"{name}[lazy]: {body}" for body, name in self._lazy_rules.items()])
 
-def _function_rules(form: Form, checker: SchemaChecker) -> dict[str, str]:
-    key = "parameters" if form.style is CallStyle.LLAMA else "arguments"
-    rules = {}
-    for index, (name, function) in enumerate(form.functions.items()):
-        is_enforced = form.must_call or function.get("strict")
-        parameters = {"type": "object", **(function.get("parameters", _NO_PARAMETERS) if is_enforced else {})}
-        arguments = _json(checker.enforceable(parameters, f"tools is not supported, in the parameters of {name}"))
-        opening = json.dumps(f'{{"name": "{name}", "{key}": ')
-        rules[f"function_{index}"] = f'{opening} {arguments} "}}"'
-    return rules | {"function": " | ".join(rules)}
+    def rule(self, name: str, *alternatives: str) -> str:
+        self._rules[name] = " | ".join(alternatives)
+        return name
 
+    def repeat(self, item: str, separator: str) -> str:
+        return f"{item} ({literal(separator) if separator else ''} {item})*"
 
-def _tagged_rules(form: Form) -> dict[str, str]:
-    return _up_to("text_and_tag", "TEXT", CALL, form) | {
-        "after_tag": rf'"\n" function "\n" {_marker(END_CALL, form)}',
-        "call": f"{_marker(CALL, form)} after_tag",
-        "calls": "call" if form.one_call else r'call ("\n" call)*',
-        "text_or_calls": "text_and_tag after_tag | TEXT" if form.one_call else "(text_and_tag after_tag)* TEXT",
-    }
+    def marker(self, marker: str) -> str:
+        return f"<[{self._hidden_markers[marker]}]>" if marker in self._hidden_markers else literal(marker)
 
+    def up_to(self, text: str, marker: str) -> str:
+        """Match `text` and then the marker, whether that is spelt out or is a special token."""
+        spelt = self._lazy(f"{text} {literal(marker)}")
+        return f"({spelt} | {text} {self.marker(marker)})" if marker in self._hidden_markers else spelt
 
-def _llama_rules(form: Form) -> dict[str, str]:
-    """Llama 3's templates take one call a turn."""
-    return {
-        "calls": f"{_marker(PYTHON_TAG, form)}? function",
-        "NO_CALL": rf'TEXT & ~(/\s*/ ("{{" | "{PYTHON_TAG}") TEXT)',
-        "text_or_calls": "calls | NO_CALL",
-    }
+    def text_until(self, ending: str, min_chars: int = 0, max_chars: int | None = None) -> str:
+        """Match any text of this length, and then the first occurrence of `ending`."""
+        return self._lazy(f"/(?s:.{{{min_chars},{'' if max_chars is None else max_chars}}})/ {literal(ending)}")
 
+    def calls_after_marker(self, marker: str, rest: str, *, separator: str, one_call: bool) -> None:
+        """Define `calls` and `text_or_calls` for a convention in which a call is the marker and then `rest`."""
+        rest = self.rule("after_marker", rest)
+        call = self.rule("call", f"{self.marker(marker)} {rest}")
+        self.rule("calls", call if one_call else self.repeat(call, separator))
+        text_and_call = f"{self.up_to('TEXT', marker)} {rest}"
+        self.rule("text_or_calls", f"{text_and_call} | TEXT" if one_call else f"({text_and_call})* TEXT")
 
-def _up_to(name: str, text: str, marker: str, form: Form) -> dict[str, str]:
-    """Rules for some text and then a marker. A lazy rule ends at its first match."""
-    as_token = f" | {text} {_marker(marker, form)}" if marker in form.hidden_markers else ""
-    return {f"{name}_spelt[lazy]": f'{text} "{marker}"', name: f"{name}_spelt{as_token}"}
+    def content(self, schema: Schema, *, is_strict: bool) -> str:
+        return _json(self._checker.enforceable(schema, "response_format is not supported", is_strict=is_strict))
 
+    def arguments(self, function: Mapping[str, Any]) -> str:
+        """Match a function's arguments as a JSON object."""
+        return _json(self._parameters(function))
 
-def _marker(marker: str, form: Form) -> str:
-    return f"<[{form.hidden_markers[marker]}]>" if marker in form.hidden_markers else f'"{marker}"'
+    def properties(self, function: Mapping[str, Any]) -> tuple[Schema, dict[str, Any] | None, list[str]]:
+        """For conventions that write arguments one by one: return their whole schema, each one's, and those required.
+
+        The second is None if any names and values will do.
+        """
+        root = self._parameters(function)
+        top = {key: value for key, value in root.items() if key != "$defs"}
+        if len(options := alternatives(top, root)) == 1:
+            top = dict(options[0])
+        for keyword in top.keys() - {"type", "properties", "required", "additionalProperties"}:
+            self._checker.pass_over(keyword, "#", " in this model's tool calls")
+        others, required = top.get("additionalProperties", True), top.get("required", [])
+        properties = top.get("properties", {})
+        properties = properties | {key: others for key in required if key not in properties}
+        if properties or others is False:
+            return root, properties, required
+        if others not in (True, {}):
+            self._checker.pass_over("additionalProperties", "#", " in this model's tool calls")
+        return root, None, required
+
+    def json_within(self, schema: Schema, root: Schema) -> str:
+        """Match JSON that fits a part of the schema `root`, which came from `properties`."""
+        definitions: dict[str, Any] = {}
+        pending = [schema]
+        while pending:
+            for number in _REFERENCE.findall(json.dumps(pending.pop())):
+                if number not in definitions and number in root.get("$defs", {}):
+                    definitions[number] = root["$defs"][number]
+                    pending.append(definitions[number])
+        return _json({**schema, "$defs": definitions})
+
+    def _parameters(self, function: Mapping[str, Any]) -> dict[str, Any]:
+        is_strict = bool(function.get("strict"))
+        parameters = function.get("parameters", _NO_PARAMETERS) if self._must_call or is_strict else {}
+        subject = f"tools is not supported, in the parameters of {function['name']}"
+        return self._checker.enforceable(parameters, subject, is_strict=is_strict) | {"type": "object"}
+
+    def _lazy(self, body: str) -> str:
+        """A lazy rule ends at its first match."""
+        return self._lazy_rules.setdefault(body, f"lazy_{len(self._lazy_rules)}")
 
 
 def _json(schema: dict[str, Any]) -> str:

@@ -92,4 +92,5 @@ class Matcher:
 def cause_of(error: str) -> str:
     """llguidance's message, less its place in a grammar that the user never saw."""
     error = error.replace("NoExtensionBias", "no text fits it").replace("regex parse error:", "a bad regex")
+    error = re.sub(r"oneOf constraints are not supported.*", "the options of a oneOf may overlap", error)
     return re.sub(r"^at \d+\(\d+\): |failed to compile JSON schema: ", "", error.strip().partition("\n")[0])[:300]

@@ -9,14 +9,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from specrace.results import ToolCall
-from specrace.structured.calls import end_of_value, read_calls
-from specrace.structured.conventions import CALL, END_CALL, END_THINK, PYTHON_TAG, THINK, CallStyle, Thinking
+from specrace.structured.cursor import Cursor, Incomplete, Mismatch
 from specrace.structured.form import Form
 from specrace.text.stops import start_of_partial_match
-
-# The closing tag may also stand in a string among the arguments.
-_UP_TO_END_CALL = re.compile(rf'((?:[^"]|"(?:[^"\\]|\\.)*")*?){END_CALL}', re.DOTALL)
-_LLAMA_OPENINGS = [tag + "{" + key for tag in ("", PYTHON_TAG) for key in ('"name"', '"type"')]
 
 
 class Parts(NamedTuple):
@@ -27,19 +22,20 @@ class Parts(NamedTuple):
 
 class ReplyParser:
     def __init__(self, form: Form) -> None:
-        self.has_thought = form.thinking is Thinking.BEGUN
+        self.has_thought = form.thinking is not None and form.thinking.has_begun
         self._form = form
+        self._is_lenient = not form.needs_grammar
+        self._possible_call = re.compile(f"[{re.escape(form.convention.first_chars)}]")
         self._unread = ""
         self._is_last = False
-        self._is_after_layout = self.has_thought
+        self._is_after_layout = self.has_thought and not form.has_prefill
+        self._starts_line = self._starts_answer = True
         self._has_called = False
         self._new = Parts()
         # A state returns whether the next one should have a look at once.
-        self._answer: Callable[[], bool] = self._plain_text
-        if form.functions:
-            self._answer = self._llama_call if form.style is CallStyle.LLAMA else self._text_before_call
-        states = {Thinking.NEVER: self._answer, Thinking.OPTIONAL: self._opening, Thinking.BEGUN: self._thought}
-        self._state = states[form.thinking]
+        self._state: Callable[[], bool] = self._answer
+        if form.thinking is not None:
+            self._state = self._thought if self.has_thought else self._opening
 
     @property
     def is_complete(self) -> bool:
@@ -58,80 +54,96 @@ class ReplyParser:
                 return self._new
 
     def _opening(self) -> bool:
-        start = self._unread.lstrip()
-        if start.startswith(THINK):
-            self.has_thought = True
-            return self._skip(self._unread.index(THINK) + len(THINK), then=self._thought)
-        if THINK.startswith(start) and not self._is_last:
+        assert self._form.thinking is not None
+        cursor = self._cursor(0)
+        try:
+            self.has_thought = cursor.accept(self._form.thinking.start)
+        except Incomplete:
             return False
         self._state = self._answer
-        return True
+        return not self.has_thought or self._skip(cursor.position, then=self._thought)
 
     def _thought(self) -> bool:
-        self._new = self._new._replace(reasoning=self._new.reasoning + self._take_before(END_THINK))
-        end = self._unread.find(END_THINK)
-        return end >= 0 and self._skip(end + len(END_THINK), then=self._answer)
+        assert self._form.thinking is not None
+        tag = self._form.thinking.end
+        end = self._unread.find(tag)
+        if end < 0:
+            end = len(self._unread) if self._is_last else start_of_partial_match(self._unread, tag)
+        start, calls, end_of_calls = (
+            self._find_calls(self._read_last_calls, end) if self._is_lenient else (end, None, 0)
+        )
+        has_ended = self._unread.startswith(tag, start) and start == end
+        reasoning = self._take_text(start, is_final=self._is_last and start == len(self._unread))
+        self._new = self._new._replace(reasoning=self._new.reasoning + reasoning)
+        if calls is not None:
+            return self._add_calls(calls, end_of_calls - len(reasoning))
+        return has_ended and self._skip(end + len(tag) - len(reasoning), then=self._answer)
 
-    def _plain_text(self) -> bool:
-        self._add_content(self._take(len(self._unread)))
-        return False
+    def _answer(self) -> bool:
+        start, calls, end_of_calls = self._find_calls(self._read_calls, len(self._unread))
+        is_final = not self._form.functions or (self._is_last and calls is None)
+        content = self._take_text(start, is_final=is_final)
+        self._new = self._new._replace(content=self._new.content + content)
+        return calls is not None and self._add_calls(calls, end_of_calls - len(content))
 
-    def _text_before_call(self) -> bool:
-        self._add_content(self._take_before(CALL))
-        if CALL not in self._unread:
-            return False
-        self._state = self._tagged_call
-        return True
+    def _find_calls(
+        self, read: Callable[[Cursor], list[ToolCall]], limit: int
+    ) -> tuple[int, list[ToolCall] | None, int]:
+        """Return the start, the calls and the end of the first calls before `limit`. They are None while in doubt."""
+        for match in self._possible_call.finditer(self._unread, 0, limit) if self._form.functions else ():
+            cursor = self._cursor(match.start())
+            try:
+                return match.start(), read(cursor), cursor.position
+            except Incomplete:
+                return match.start(), None, 0
+            except Mismatch:
+                continue
+        return limit, None, 0
 
-    def _tagged_call(self) -> bool:
-        start = self._unread.index(CALL) + len(CALL)
-        if self._unread[start:].lstrip()[:1] not in "{[":  # the text only mentions the tag
-            self._add_content(self._take(start))
-        elif END_CALL in self._unread and (body := _UP_TO_END_CALL.match(self._unread, start)):
-            if self._add_calls(body[1]):
-                return self._skip(body.end(), then=self._text_before_call)
-            self._add_content(self._take(body.end()))
-        else:
-            return self._is_last and self._plain_text()
-        self._state = self._text_before_call
-        return True
+    def _read_calls(self, cursor: Cursor) -> list[ToolCall]:
+        return self._form.convention.read_calls(cursor, self._form.functions)
 
-    def _llama_call(self) -> bool:
-        opening = "".join(self._unread.split(maxsplit=8)).removeprefix(";" if self._has_called else "")
-        if any(opening.startswith(each) or each.startswith(opening) for each in _LLAMA_OPENINGS):
-            start = self._unread.find("{")
-            end = end_of_value(self._unread, start) if start >= 0 else None
-            if end is None and not self._is_last:
-                return False
-            if end is not None and self._add_calls(self._unread[start:end]):
-                return self._skip(end, then=self._llama_call)
-        self._state = self._plain_text
-        return True
+    def _read_last_calls(self, cursor: Cursor) -> list[ToolCall]:
+        """Calls inside a thought count only if nothing follows them. The model then forgot to end its thought first."""
+        assert self._form.thinking is not None
+        calls = self._read_calls(cursor)
+        while not cursor.is_at_end():
+            if cursor.accept(self._form.thinking.end):
+                if not cursor.is_at_end():
+                    raise Mismatch
+            else:
+                calls += self._read_calls(cursor)
+        return calls
 
-    def _add_content(self, text: str) -> None:
-        self._new = self._new._replace(content=self._new.content + text)
+    def _cursor(self, position: int) -> Cursor:
+        before = self._unread[:position]
+        return Cursor(
+            self._unread,
+            position,
+            is_last=self._is_last,
+            is_lenient=self._is_lenient,
+            starts_line=not before.rpartition("\n")[2].strip() and (self._starts_line or "\n" in before),
+            starts_answer=self._starts_answer and not before.strip(),
+            has_called=self._has_called,
+        )
 
-    def _add_calls(self, text: str) -> bool:
-        calls = read_calls(text, self._form.functions)
-        if not calls or (self._form.one_call and len(calls) + self._has_called > 1):
-            return False
+    def _take_text(self, end: int, *, is_final: bool) -> str:
+        """Take the text before `end`. White space at its end stays unread unless it is sure not to be layout."""
+        text = self._unread[:end] if is_final else self._unread[:end].rstrip()
+        self._unread = self._unread[len(text) :]
+        if text:
+            self._starts_line = self._starts_answer = False
+        return text
+
+    def _add_calls(self, calls: list[ToolCall], end: int) -> bool:
+        if self._form.one_call:
+            calls = [] if self._has_called else calls[:1]
         self._new = self._new._replace(tool_calls=(*self._new.tool_calls, *calls))
         self._has_called = True
-        return True
-
-    def _take_before(self, marker: str) -> str:
-        """The text that is sure to lie before the marker, and before the white space that leads up to it."""
-        end = self._unread.find(marker)
-        if end < 0 and self._is_last:
-            return self._take(len(self._unread))
-        end = start_of_partial_match(self._unread, marker) if end < 0 else end
-        return self._take(len(self._unread[:end].rstrip()))
-
-    def _take(self, num_chars: int) -> str:
-        taken, self._unread = self._unread[:num_chars], self._unread[num_chars:]
-        return taken
+        return self._skip(end, then=self._answer)
 
     def _skip(self, num_chars: int, *, then: Callable[[], bool]) -> bool:
-        self._take(num_chars)
+        self._unread = self._unread[num_chars:]
         self._state, self._is_after_layout = then, True
+        self._starts_line, self._starts_answer = True, not self._has_called
         return True

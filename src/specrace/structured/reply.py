@@ -3,7 +3,6 @@
 from collections import deque
 
 from specrace.results import ToolCall
-from specrace.structured.conventions import Thinking
 from specrace.structured.form import Form
 from specrace.structured.parser import Parts, ReplyParser
 from specrace.text import TextStream
@@ -12,7 +11,7 @@ from specrace.text import TextStream
 class Reply:
     def __init__(self, stream: TextStream, form: Form) -> None:
         self._stream = stream
-        self._parser = ReplyParser(form) if form.functions or form.thinking is not Thinking.NEVER else None
+        self._parser = ReplyParser(form) if form.functions or form.thinking else None
         self._markers = {token: marker for marker, token in form.hidden_markers.items()}
         self._due: deque[tuple[int, str]] = deque()  # hidden markers, each with its place in the text
         self._num_chars = 0

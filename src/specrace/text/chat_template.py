@@ -13,10 +13,15 @@ from jinja2.exceptions import SecurityError
 
 from specrace.errors import SpecraceError
 from specrace.text.files import ModelFiles
-from specrace.text.messages import normalize_messages, plain_data
-from specrace.text.sandbox import Clock, TemplateRefusal, make_environment
+from specrace.text.messages import Message, normalize_messages, plain_data
+from specrace.text.sandbox import Clock, TemplateRefusal, compile_template, make_environment
+from specrace.text.template_limits import TemplateLimitError, render_limited
 
 USE_RAW_TEXT = "pass a string, or --raw"
+
+
+class TemplateFailure(SpecraceError):
+    """The template cannot render this chat, though it might render the same chat in another form."""
 
 
 class ChatTemplate:
@@ -41,21 +46,25 @@ class ChatTemplate:
         return any(text in source for source in self._sources_in_use)
 
     def render(self, messages: object, template_kwargs: Mapping[str, Any]) -> str:
+        return self.render_normalized(normalize_messages(messages), check_variables(template_kwargs))
+
+    def render_normalized(self, messages: list[Message], template_variables: Mapping[str, Any]) -> str:
+        """Render messages and variables that are known to be plain JSON data."""
         variables = {
             **self._tokens_by_role,
             "tools": None,
             "documents": None,
             "add_generation_prompt": True,
-            **_check_kwargs(template_kwargs),
-            "messages": normalize_messages(messages),
+            **template_variables,
+            "messages": messages,
         }
         name = "tool_use" if variables["tools"] is not None and "tool_use" in self._sources else "default"
         if name not in self._sources:
             raise SpecraceError(f"{self._model_name} has no chat template; {USE_RAW_TEXT}, or use an instruct model")
         with self._explain_errors():
             if name not in self._compiled:
-                self._compiled[name] = self._environment.from_string(self._sources[name])
-            return self._compiled[name].render(variables)
+                self._compiled[name] = compile_template(self._environment, self._sources[name])
+            return render_limited(self._compiled[name], variables)
 
     @property
     def _sources_in_use(self) -> list[str]:
@@ -73,15 +82,19 @@ class ChatTemplate:
         try:
             yield
         except TemplateRefusal as error:
-            raise SpecraceError(f"{template} refuses this chat ({error}); change the messages") from error
+            raise TemplateFailure(f"{template} refuses this chat ({error}); change the messages") from error
+        except TemplateLimitError as error:
+            raise SpecraceError(
+                f"{template} was stopped because {error}; shorten the chat, or {USE_RAW_TEXT}"
+            ) from None
         except TemplateSyntaxError as error:
             raise SpecraceError(
                 f"{template} has a syntax error in line {error.lineno} ({error.message}); {USE_RAW_TEXT}"
             ) from error
         except SecurityError as error:
-            raise SpecraceError(f"{template} does what the sandbox forbids ({error}); {USE_RAW_TEXT}") from error
+            raise TemplateFailure(f"{template} does what the sandbox forbids ({error}); {USE_RAW_TEXT}") from error
         except Exception as error:  # a template is a program, and may fail in any way
-            raise SpecraceError(
+            raise TemplateFailure(
                 f"{template} failed ({type(error).__name__}: {error}); check the messages, or {USE_RAW_TEXT}"
             ) from error
 
@@ -91,13 +104,12 @@ def read_templates(files: ModelFiles, config: Mapping[str, Any]) -> dict[str, st
     return _sources_in_files(files) or _sources_in_config(files, config)
 
 
-def _check_kwargs(template_kwargs: object) -> dict[str, Any]:
+def check_variables(template_kwargs: object) -> dict[str, Any]:
+    """Return a copy of the user's template variables that holds only JSON data."""
     if not isinstance(template_kwargs, Mapping):
         raise SpecraceError('the template arguments have no names; pass a dict such as {"enable_thinking": False}')
     if "messages" in template_kwargs:
         raise SpecraceError("the template argument 'messages' would replace the chat; remove it")
-    if template_kwargs.get("continue_final_message"):  # transformers acts on this one itself; no template reads it
-        raise SpecraceError(f"continue_final_message is not supported; to start the reply yourself, {USE_RAW_TEXT}")
     return dict(plain_data(template_kwargs, "the template arguments"))
 
 

@@ -1,7 +1,7 @@
 """Chat messages, checked and put in the one form that templates are written for.
 
-Callers, OpenAI clients above all, have several ways to say the same thing. Templates expect content as a string,
-a tool call's arguments as an object, and no key at all in place of None.
+Callers, OpenAI clients above all, have several ways to say the same thing. Templates expect content as a string, a tool
+call's arguments as an object, and no key at all in place of None or of an empty list of calls.
 """
 
 import contextlib
@@ -11,16 +11,25 @@ from typing import Any
 
 from specrace.errors import SpecraceError
 
+Message = dict[str, Any]
+
 EXAMPLE = '{"role": "user", "content": "Hello"}'
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_TEXT_KEY_OF_PART = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "input_audio", "video", "file", "input_file")
 
 
-def normalize_messages(messages: object) -> list[dict[str, Any]]:
-    """A checked copy; the caller's messages are left as they are."""
+def normalize_messages(messages: object) -> list[Message]:
+    """Return a checked copy, and leave the caller's messages as they are.
+
+    In the copy, every call is {"id", "type", "function": {"name", "arguments"}}, and every result that follows a call
+    has a `tool_call_id` and a `name`. Only an assistant's message with calls may lack `content`.
+    """
     if not isinstance(messages, list | tuple) or not messages:
         raise SpecraceError(f"a chat needs a list of one or more messages; pass one such as [{EXAMPLE}]")
-    copies = plain_data(messages, "the messages")
-    return [_normalize(message, f"messages[{index}]") for index, message in enumerate(copies)]
+    copies = [_normalize(message, index) for index, message in enumerate(plain_data(messages, "the messages"))]
+    _link_results_to_calls(copies)
+    return copies
 
 
 def plain_data(value: object, what: str) -> Any:
@@ -31,27 +40,37 @@ def plain_data(value: object, what: str) -> Any:
         raise SpecraceError(f"{what} are not JSON data ({error}); use strings, numbers, lists and dicts") from error
 
 
+def to_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
 def _mapping_as_dict(value: object) -> dict[Any, Any]:
     if not isinstance(value, Mapping):
         raise TypeError(f"found a value of type {type(value).__name__}")
     return dict(value)
 
 
-def _normalize(entry: object, where: str) -> dict[str, Any]:
+def _normalize(entry: object, index: int) -> Message:
+    where = f"messages[{index}]"
     if not isinstance(entry, dict) or not isinstance(entry.get("role"), str) or not entry["role"]:
         raise SpecraceError(f"{where} has no role; write each message like {EXAMPLE}")
     message = {key: value for key, value in entry.items() if value is not None}
     role = message["role"].strip()
     message["role"] = "system" if role == "developer" else role  # OpenAI's newer name is unknown to templates
     for key in ("function_call", "audio"):
-        if key in message:
+        if message.get(key):
             raise SpecraceError(f"{where} has {key}, which no template would show; use text and tool_calls")
 
+    if calls := _calls(message.pop("tool_calls", None), index):
+        message["tool_calls"] = calls
+    if role == "assistant" and isinstance(message.get("content"), list):
+        _move_thinking_parts(message)
     if "content" in message:
-        message["content"] = _content_text(message["content"], where)
-    elif not message.get("tool_calls"):
-        raise SpecraceError(f"{where} has no content; write each message like {EXAMPLE}")
-    _parse_tool_arguments(message.get("tool_calls", []), where)
+        message["content"] = _content_text(message["content"], where, is_result=role == "tool")
+    elif not calls:
+        if role not in ("assistant", "tool"):
+            raise SpecraceError(f"{where} has no content; write each message like {EXAMPLE}")
+        message["content"] = str(message.get("refusal", ""))
 
     # Templates disagree on where a message keeps its reasoning.
     if reasoning := [message[key] for key in REASONING_KEYS if key in message]:
@@ -60,26 +79,73 @@ def _normalize(entry: object, where: str) -> dict[str, Any]:
     return message
 
 
-def _content_text(content: object, where: str) -> str:
+def _move_thinking_parts(message: Message) -> None:
+    """Mistral's and Anthropic's clients keep reasoning among the parts of the content."""
+    thoughts, others = [], []
+    for part in message["content"]:
+        if isinstance(part, dict) and part.get("type") == "thinking":
+            thoughts.append(_content_text(part.get("thinking", ""), "a thinking part"))
+        else:
+            others.append(part)
+    if thoughts:
+        message["content"] = others
+        message.setdefault("reasoning_content", "".join(thoughts))
+
+
+def _content_text(content: object, where: str, *, is_result: bool = False) -> str:
     if isinstance(content, str):
         return content
-    if isinstance(content, list) and all(map(_is_text_part, content)):
-        return "".join(part["text"] for part in content)
+    parts = content if isinstance(content, list) else [content]
+    texts = [text for part in parts if isinstance(text := _text_of_part(part), str)]
+    if len(texts) == len(parts):
+        return "".join(texts)
+    if is_result and not any(isinstance(part, dict) and part.get("type") in _MEDIA_PARTS for part in parts):
+        return to_json(content)  # The client has passed on its function's return value as it was.
     raise SpecraceError(
         f'the content of {where} is not text; pass a string, or a list of parts like {{"type": "text", "text": "Hi"}}'
     )
 
 
-def _is_text_part(part: object) -> bool:
-    return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
+def _text_of_part(part: object) -> object:
+    return part.get(_TEXT_KEY_OF_PART.get(str(part.get("type")))) if isinstance(part, dict) else None
 
 
-def _parse_tool_arguments(tool_calls: object, where: str) -> None:
-    if not isinstance(tool_calls, list) or not all(isinstance(call, dict) for call in tool_calls):
-        raise SpecraceError(f"the tool_calls of {where} are malformed; pass a list with one dict for each call")
-    for call in tool_calls:
-        function = call.get("function")
-        if isinstance(function, dict) and isinstance(function.get("arguments"), str):
-            # A model may have written invalid JSON, and the history should show what it wrote.
+def _calls(given: object, index: int) -> list[Message]:
+    entries = [given] if isinstance(given, dict) and given else given or []
+    if not isinstance(entries, list) or not all(isinstance(entry, dict | None) for entry in entries):
+        raise SpecraceError(f"the tool_calls of messages[{index}] are malformed; pass a list with a dict for each call")
+    calls = []
+    for number, entry in enumerate(filter(None, entries)):
+        function = entry.get("function", entry)
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise SpecraceError(
+                f'a tool call in messages[{index}] names no function; write {{"function": {{"name": ...}}}}'
+            )
+        call_id = f"call_{index}_{number}" if entry.get("id") in (None, "") else str(entry["id"])
+        function = {"name": function["name"], "arguments": _arguments(function.get("arguments"))}
+        calls.append({"id": call_id, "type": "function", "function": function})
+    return calls
+
+
+def _arguments(given: object) -> object:
+    """A model may have written invalid JSON. That stays text, since the history should show what it wrote."""
+    for _ in range(2):  # Some clients encode the arguments twice.
+        if isinstance(given, str):
             with contextlib.suppress(ValueError, RecursionError):
-                function["arguments"] = json.loads(function["arguments"])
+                given = json.loads(given.strip() or "{}")
+    return {} if given in (None, []) else given
+
+
+def _link_results_to_calls(messages: list[Message]) -> None:
+    """A result whose id matches no open call answers the first of them."""
+    open_calls: dict[int, Message] = {}
+    numbers_by_id: dict[str, int] = {}
+    for message in messages:
+        if "tool_calls" in message:
+            open_calls = dict(enumerate(message["tool_calls"]))
+            numbers_by_id = {call["id"]: number for number, call in open_calls.items()}
+        elif message["role"] == "tool" and open_calls:
+            number = numbers_by_id.get(str(message.get("tool_call_id")), -1)
+            call = open_calls.pop(number if number in open_calls else next(iter(open_calls)))
+            message["tool_call_id"] = call["id"]
+            message.setdefault("name", call["function"]["name"])

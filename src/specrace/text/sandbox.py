@@ -9,12 +9,14 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import nodes
+from jinja2 import Template, nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
+from jinja2.visitor import NodeTransformer
+
+from specrace.text.template_limits import LimitedEnvironment
 
 Clock = Callable[[], datetime]
 
@@ -23,11 +25,12 @@ class TemplateRefusal(Exception):
     """The template itself objects to the conversation."""
 
 
-def make_environment(clock: Clock) -> ImmutableSandboxedEnvironment:
-    environment = ImmutableSandboxedEnvironment(
+def make_environment(clock: Clock) -> LimitedEnvironment:
+    environment = LimitedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
     )
     environment.filters["tojson"] = _to_json
+    environment.filters["_set_field"] = _set_field
     environment.globals.update(
         raise_exception=_refuse,
         strftime_now=lambda format: clock().strftime(format),
@@ -36,6 +39,27 @@ def make_environment(clock: Clock) -> ImmutableSandboxedEnvironment:
         namespace=_make_namespace,
     )
     return environment
+
+
+def compile_template(environment: LimitedEnvironment, source: str) -> Template:
+    return environment.compile_limited(_AllowSettingFields().visit(environment.parse(source)))
+
+
+class _AllowSettingFields(NodeTransformer):
+    """Templates written for llama.cpp may `set message.content`. Jinja itself allows that only on a namespace."""
+
+    def visit_Assign(self, node: nodes.Assign) -> nodes.Node:
+        if not isinstance(node.target, nodes.NSRef):
+            return node
+        arguments = [nodes.Const(node.target.attr), node.node]
+        assignment = nodes.Filter(nodes.Name(node.target.name, "load"), "_set_field", arguments, [], None, None)
+        return nodes.ExprStmt(assignment).set_lineno(node.lineno)
+
+
+def _set_field(target: object, name: str, value: object) -> None:
+    if not isinstance(target, Namespace | dict):
+        raise TypeError(f"only a namespace or a dict has fields to set, such as {name!r}")
+    target[name] = value
 
 
 class _GenerationTag(Extension):

@@ -7,7 +7,6 @@ that has no such file, or that the caller has loaded, goes through transformers.
 import contextlib
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -71,9 +70,8 @@ class NoTokenizer(Tokenizer):
         self.eos_token_id = None
         self._end_tokens = frozenset()
 
-    def encode_chat(
-        self, messages: Sequence[Mapping[str, Any]], template_kwargs: Mapping[str, Any] | None = None
-    ) -> NoReturn:
+    @property
+    def chat_template(self) -> NoReturn:  # type: ignore[override]
         self._encode("", add_special_tokens=False)
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> NoReturn:

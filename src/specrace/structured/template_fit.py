@@ -1,0 +1,153 @@
+"""What a chat template can take, found by trying it on sample chats.
+
+A template does not declare what it supports. Given anything else, it may raise an error, or silently leave a message
+out. Every text in a sample is therefore a unique word, and a template passes if all of those words are in its output.
+"""
+
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from specrace.structured import history
+from specrace.structured.conventions import NATIVE_CONVENTIONS, Convention
+from specrace.structured.history import Rewrite
+from specrace.text.chat_template import ChatTemplate, TemplateFailure
+from specrace.text.messages import Message, normalize_messages, to_json
+
+_SAMPLE_WORD = re.compile(r"sample_[a-z]+")
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "The key."}}, "required": []}
+_TOOLS = [
+    {"type": "function", "function": {"name": "look_up", "description": "sample_tool", "parameters": _PARAMETERS}}
+]
+
+
+def _say(role: str, word: str) -> Message:
+    return {"role": role, "content": f"sample_{word}"}
+
+
+def _call(*arguments: object, **fields: str) -> Message:
+    calls = [{"function": {"name": "look_up", "arguments": each}} for each in arguments]
+    return {"role": "assistant", "tool_calls": calls, **fields}
+
+
+_QUESTION, _RESULT, _ARGUMENTS = _say("user", "question"), _say("tool", "result"), {"key": "sample_argument"}
+_NEXT_TURN = [_say("assistant", "answer"), _say("user", "next")]
+_ROUND = [_QUESTION, _call(_ARGUMENTS), _RESULT]
+
+# A template may need one of these variables and rewrites to show any chat.
+_BASIC_NEEDS: list[tuple[dict[str, Any], list[Rewrite]]] = [
+    ({}, []),
+    ({"tools": []}, []),
+    ({}, [history.with_content_parts]),
+    ({"functions": "[]", "datetime": "unknown"}, []),  # These are FireFunction's.
+]
+# A template needs at most one rewrite from each row to show a call at all.
+_CALL_FORMS: list[list[Rewrite | None]] = [
+    [None, history.with_arguments_as_text],
+    [None, history.with_short_ids],
+    [None, history.with_empty_content, history.with_null_content],
+]
+# A rewrite is needed if the sample beside it fails without the rewrite and passes with it.
+_CALL_REPAIRS: list[tuple[Rewrite, list[Message]]] = [
+    (
+        history.with_arguments_as_objects,
+        [_QUESTION, _call(["sample_malformed"]), _RESULT, _call("sample_invalid"), _RESULT],
+    ),
+    (history.with_stray_results_as_text, [_QUESTION, _RESULT]),
+    (history.with_one_call_per_turn, [_QUESTION, _call(_ARGUMENTS, {"key": "sample_b"}), _RESULT, _say("tool", "c")]),
+    (history.with_text_apart_from_calls, [_QUESTION, _call(_ARGUMENTS, content="Wait."), _RESULT]),
+]
+_ROLE_REPAIRS: list[tuple[Rewrite, list[Message]]] = [
+    (history.without_system_role, [_say("system", "first"), _QUESTION]),
+    (history.with_a_user_message, [_say("system", "first")]),
+    (
+        history.with_later_system_messages_as_user,
+        [_say("system", "first"), _QUESTION, _NEXT_TURN[0], _say("system", "later"), _NEXT_TURN[1]],
+    ),
+]
+
+
+@dataclass(frozen=True)
+class TemplateFit:
+    """The defaults leave a chat as it is."""
+
+    shows_calls: bool = True  # Whether earlier calls and their results appear in the prompt.
+    convention: Convention | None = None  # None if the template shows no tools, or we cannot read its calls.
+    rewrites: Sequence[Rewrite] = ()
+    variables: Mapping[str, Any] = field(default_factory=dict)  # The user's own take precedence.
+
+    def apply(self, messages: list[Message]) -> list[Message]:
+        for rewrite in self.rewrites:
+            messages = rewrite(messages)
+        return messages
+
+
+_fits: WeakKeyDictionary[ChatTemplate, dict[bool, TemplateFit]] = WeakKeyDictionary()
+
+
+def template_fit(template: ChatTemplate, *, with_tools: bool) -> TemplateFit:
+    """Return the template's fit, which is found once. It may differ with tools and without."""
+    known = _fits.setdefault(template, {})
+    if with_tools not in known:
+        tools = {"tools": _TOOLS} if with_tools else {}
+        fits = (_Probe(template, variables, tools, rewrites).run() for variables, rewrites in _BASIC_NEEDS)
+        # If all fail, nothing can be learnt, perhaps because the template needs a variable from the user.
+        known[with_tools] = next(filter(None, fits), TemplateFit(shows_calls=template.mentions("tool_calls")))
+    return known[with_tools]
+
+
+@dataclass
+class _Probe:
+    _template: ChatTemplate
+    _variables: dict[str, Any]
+    _tools: dict[str, Any]
+    _last_rewrites: list[Rewrite]
+    _shows_tools: bool = False
+
+    def run(self) -> TemplateFit | None:
+        opening = self._render([_QUESTION], [])
+        if opening is None:
+            return None
+        self._shows_tools = "sample_tool" in opening
+        forms = ([rewrite for rewrite in each if rewrite] for each in itertools.product(*_CALL_FORMS))
+        call_form = next((each for each in forms if self._shows_calls(each)), None)
+        rewrites = self._with_repairs(call_form or [], _ROLE_REPAIRS + ([] if call_form is None else _CALL_REPAIRS))
+        convention = self._convention(call_form) if self._shows_tools else None
+        return TemplateFit(call_form is not None, convention, rewrites + self._last_rewrites, self._variables)
+
+    def _shows_calls(self, rewrites: list[Rewrite]) -> bool:
+        texts = [self._render(sample, rewrites) for sample in (_ROUND, _ROUND + _NEXT_TURN)]
+        # A template that wants the arguments as text prints a dict in Python's notation.
+        return all(text is not None and repr(_ARGUMENTS) not in text for text in texts)
+
+    def _with_repairs(self, last: list[Rewrite], repairs: list[tuple[Rewrite, list[Message]]]) -> list[Rewrite]:
+        needed: list[Rewrite] = []
+        for repair, sample in repairs:
+            if not self._render(sample, needed + last) and self._render(sample, [*needed, repair, *last]):
+                needed.append(repair)
+        return needed + last
+
+    def _convention(self, call_form: list[Rewrite] | None) -> Convention | None:
+        """Return the convention in which the template writes a call or, if it writes none, the one that it names."""
+        if call_form is None:
+            return next((each for each in NATIVE_CONVENTIONS if self._template.mentions(each.signature)), None)
+        text = _without_spaces(self._render(_ROUND, call_form) or "")
+        calls = history.with_short_ids(normalize_messages(_ROUND))[1]["tool_calls"]
+        return next((each for each in NATIVE_CONVENTIONS if _without_spaces(each.write_calls(calls)) in text), None)
+
+    def _render(self, sample: list[Message], rewrites: list[Rewrite]) -> str | None:
+        """Return the prompt for a sample chat, or None if the template fails or leaves any of the sample out."""
+        messages = TemplateFit(rewrites=rewrites + self._last_rewrites).apply(normalize_messages(sample))
+        try:
+            text = self._template.render_normalized(messages, self._variables | self._tools)
+        except TemplateFailure:
+            return None
+        words = _SAMPLE_WORD.findall(to_json([sample, self._shows_tools and _TOOLS]))
+        return text if all(word in text for word in words) else None
+
+
+def _without_spaces(text: str) -> str:
+    return "".join(text.split())

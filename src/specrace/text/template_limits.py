@@ -1,0 +1,118 @@
+"""Time and size limits for chat templates, which Jinja's sandbox does not have.
+
+A thread cannot be interrupted from outside, so the template is rewritten to check its own limits. It looks at the
+clock in every loop and call, and at the size of every text or list that it builds with an operator, a filter or a call.
+"""
+
+import json
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from jinja2 import Template, nodes, pass_context
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
+
+_MAX_SECONDS = 2  # This is processor time, so a busy machine refuses no more than an idle one.
+_SPARE_CHARS = 2**20
+_CHARS_PER_INPUT_CHAR = 4
+_MAX_INTEGER_BITS = 4096
+
+
+class TemplateLimitError(Exception):
+    """The template has run for too long, or has built too large a value."""
+
+
+class _Limits(NamedTuple):
+    deadline_s: float
+    max_chars: int
+
+
+_limits: ContextVar[_Limits] = ContextVar("template_limits")
+
+
+class LimitedEnvironment(ImmutableSandboxedEnvironment):
+    """A sandbox whose templates must be made with `compile_limited` and run with `render_limited`."""
+
+    intercepted_binops = frozenset(["+", "*", "**"])
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.filters |= {"_timed": _timed, "_sized": _sized}
+
+    def compile_limited(self, tree: nodes.Template) -> Template:
+        return self.from_string(_AddChecks().visit(tree).set_environment(self))
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        _check_time()
+        return _sized(context, super().call(context, function, *args, **kwargs))
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        """Refuse a product or a power before it is computed, since one step could take all the memory."""
+        if isinstance(left, int) and isinstance(right, int):
+            num_bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
+            if num_bits > _MAX_INTEGER_BITS:
+                raise TemplateLimitError(f"it computed a number of more than {_MAX_INTEGER_BITS} bits")
+        elif operator == "*":
+            for sequence, count in (left, right), (right, left):
+                if isinstance(sequence, Sized) and isinstance(count, int):
+                    _check_size(len(sequence) * count)
+        return _sized(context, super().call_binop(context, operator, left, right))
+
+
+def render_limited(template: Template, variables: Mapping[str, Any]) -> str:
+    """The template gets a copy of the variables, which must be JSON data."""
+    encoded = json.dumps(variables, ensure_ascii=False)
+    max_chars = _SPARE_CHARS + _CHARS_PER_INPUT_CHAR * len(encoded)
+    _limits.set(_Limits(time.thread_time() + _MAX_SECONDS, max_chars))
+    pieces, num_chars = [], 0
+    for piece in template.generate(json.loads(encoded)):
+        pieces.append(piece)
+        num_chars += len(piece)
+        _check_size(num_chars)
+    return "".join(pieces)
+
+
+class _AddChecks(NodeTransformer):
+    def visit_For(self, node: nodes.For) -> nodes.Node:
+        self.generic_visit(node)
+        node.iter = _through("_timed", node.iter)
+        return node
+
+    def visit_Concat(self, node: nodes.Concat | nodes.Filter) -> nodes.Node:
+        self.generic_visit(node)
+        # The filter of a block has no operand, and must stay a filter without one.
+        return node if isinstance(node, nodes.Filter) and node.node is None else _through("_sized", node)
+
+    visit_Filter = visit_Concat
+
+
+def _through(filter_name: str, node: nodes.Node) -> nodes.Filter:
+    return nodes.Filter(node, filter_name, [], [], None, None, lineno=node.lineno)
+
+
+# These filters take the context so that Jinja does not run them while it compiles, when no limits are set.
+@pass_context
+def _timed(context: Context, items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        _check_time()
+        yield item
+
+
+@pass_context
+def _sized(context: Context, value: Any) -> Any:
+    if isinstance(value, str | list | tuple):
+        _check_size(len(value))
+    return value
+
+
+def _check_time() -> None:
+    if time.thread_time() > _limits.get().deadline_s:
+        raise TemplateLimitError(f"it ran for more than {_MAX_SECONDS} seconds")
+
+
+def _check_size(size: int) -> None:
+    if size > (max_chars := _limits.get().max_chars):
+        raise TemplateLimitError(f"it built more than {max_chars} characters or items")
