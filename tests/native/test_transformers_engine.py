@@ -52,7 +52,7 @@ def test_logprobs_of_accepted_corrected_and_bonus_tokens_are_the_targets_own(mod
 def test_greedy_ids_equal_those_of_generate(models, penalty):
     target, draft, reference = models
     params = SamplingParams(temperature=0, repetition_penalty=penalty, max_tokens=64, ignore_eos=True)
-    done = Engine(target, draft, threads=1).generate(PROMPT, params)
+    done = Engine(target, draft, tree="dynamic:7", threads=1).generate(PROMPT, params)
     ids = reference.generate(torch.tensor([PROMPT]), do_sample=False, repetition_penalty=penalty, max_new_tokens=64)
     assert done.stats.accepted_tokens > 0
     assert done.token_ids == ids[0, len(PROMPT) :].tolist()

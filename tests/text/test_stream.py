@@ -1,7 +1,7 @@
 """Streaming gives the text of decoding all at once, cut at the first stop string, for any ids at all."""
 
 import random
-import time
+import tracemalloc
 
 import pytest
 
@@ -139,11 +139,16 @@ def test_late_tokens_cost_no_more_than_early_ones(name, text, load):
     tokenizer = load(name)
     token_id = tokenizer.encode(text)[-1]
     stream = TextStream(tokenizer, [], ["aaab", "\n\nb"], continues_prompt=False)
-    times_s = []
-    for _ in range(200):
-        start_s = time.perf_counter()
-        for _ in range(50):
-            stream.push(token_id)
-        times_s.append(time.perf_counter() - start_s)
-    # The fastest of several batches, so that a busy machine doesn't fail the test.
-    assert min(times_s[-40:]) < 5 * min(times_s[:10])
+    # Going over the text again would allocate in proportion to it, and unlike time, that is the same on every run.
+    peaks = []
+    tracemalloc.start()
+    try:
+        for _ in range(200):
+            tracemalloc.reset_peak()
+            before, _ = tracemalloc.get_traced_memory()
+            for _ in range(50):
+                stream.push(token_id)
+            peaks.append(tracemalloc.get_traced_memory()[1] - before)
+    finally:
+        tracemalloc.stop()
+    assert min(peaks[-40:]) < 2 * max(peaks[:10])  # the least, since a list that grows is moved now and then

@@ -64,7 +64,9 @@ def test_auto_takes_transformers_for_a_gpu_unless_the_cpu_is_asked_for(llama, mo
 
 
 def test_devices_and_dtypes_are_honoured(llama, device):
-    engine = Engine(llama, llama, backend="transformers", device=device, draft_device="cpu", dtype="bfloat16")
+    engine = Engine(
+        llama, llama, tree="chain:3", backend="transformers", device=device, draft_device="cpu", dtype="bfloat16"
+    )
     target, draft = (each._reader._model for each in (engine._pair.target.backend, engine._pair.draft))
     assert (target.device.type, draft.device.type, target.dtype) == (device, "cpu", torch.bfloat16)
     assert engine.generate("hello", PARAMS).stats.accepted_tokens
@@ -76,7 +78,7 @@ def test_a_device_map_may_leave_layers_on_the_disk(llama, tmp_path):
     assert engine._pair.target.backend._reader._model.module.model.layers[1].mlp.up_proj.weight.is_meta
     expected = Engine(llama, "none").generate("hello", PARAMS).token_ids
     assert engine.generate("hello", PARAMS).token_ids == expected
-    assert Engine(llama, "lookup", device_map="auto").generate("hello", PARAMS).token_ids == expected
+    assert Engine(llama, llama, tree="chain:3", device_map="auto").generate("hello", PARAMS).token_ids == expected
 
 
 def test_a_loaded_model_finds_its_tokenizer_or_takes_one(llama):
