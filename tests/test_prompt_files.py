@@ -1,4 +1,5 @@
 import json
+import os
 from collections import Counter
 
 import pytest
@@ -15,6 +16,7 @@ FORMS = {
     "array": (json.dumps(RECORDS), EXPECTED),
     "indented array": (json.dumps(RECORDS, indent=2), EXPECTED),
     "indented object": (json.dumps(RECORDS[0], indent=2), EXPECTED[:1]),
+    "indented objects": ("\n".join(json.dumps(record, indent=2) for record in RECORDS), EXPECTED),
     "strings": (json.dumps([prompt.text for prompt in BARE]), BARE),
     "plain": ("\n".join(prompt.text for prompt in BARE), BARE),
     "Spec-Bench": ('{"question_id": 81, "category": "qa", "turns": ["one", "two"]}', [NamedPrompt(81, "qa", "one")]),
@@ -89,6 +91,18 @@ def test_plain_text_may_start_like_json(read, line):
 def test_errors_name_the_place_and_the_cause(read, text, cause):
     with pytest.raises(SpecraceError, match=cause):
         read(text)
+
+
+def test_lines_in_quotes_keep_their_quotes(read):
+    assert [prompt.text for prompt in read('"To be"\n"C:\\temp"')] == ['"To be"', '"C:\\temp"']
+
+
+def test_a_pipe_is_read_once():
+    reading, writing = os.pipe()
+    os.write(writing, b"id,prompt\n7,hello\n")
+    os.close(writing)
+    assert read_prompts(f"/dev/fd/{reading}") == [NamedPrompt(7, "other", "hello")]
+    os.close(reading)
 
 
 def test_a_file_named_as_json_is_never_plain_text(read):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from specrace import SpecraceError
-from specrace.prompt_files import read_entries
+from specrace.prompt_files import PromptFile
 from specrace.user_files import decode_text
 
 WHERE_TO_GET_DATA = """\
@@ -98,7 +98,7 @@ def _rows(path: Path) -> list[tuple[str, Any]]:
         text = decode_text(gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data, str(path))
     except (OSError, EOFError, zlib.error) as error:
         raise SpecraceError(f"cannot read {path} ({error}); --help says where to get the data") from None
-    rows = [(f"{place} of {path}", row) for place, row in read_entries(text, str(path))]
+    rows = [(f"{place} of {path}", row) for place, row in PromptFile(path, text).entries()]
     if not rows:
         raise SpecraceError(f"{path} is empty; --help says where to get the data")
     return rows

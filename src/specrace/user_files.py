@@ -1,10 +1,10 @@
 """The one place where users' text files and standard input become strings.
 
-Editors and shells save the same text in several ways, and each must give the same prompt. Where the bytes could mean
-more than one text, as in Windows' code pages, we refuse instead of guessing.
+chardet chooses among the Unicode encodings. It is not offered the older code pages, because their bytes can mean more
+than one text; such a file is refused at its first line that is not UTF-8.
 """
 
-import codecs
+import io
 import os
 import re
 from collections.abc import Iterator
@@ -13,79 +13,47 @@ from typing import BinaryIO
 
 from specrace.errors import SpecraceError
 
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "UTF-32-LE",  # first, because it starts with UTF-16's mark
-    codecs.BOM_UTF32_BE: "UTF-32-BE",
-    codecs.BOM_UTF16_LE: "UTF-16-LE",
-    codecs.BOM_UTF16_BE: "UTF-16-BE",
-    codecs.BOM_UTF8: "UTF-8",
-}
-_NOT_IN_TEXT = re.compile(r"[\x00-\x08\x0e-\x1a]")
-_SAMPLE_BYTES = 4096
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_REMEDY = "save it as UTF-8 text"
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
-    try:
-        data = Path(path).read_bytes()
-    except OSError as error:
-        raise _unreadable(path, error) from None
-    return decode_text(data, os.fspath(path))
+    return "".join(read_file_lines(path))
 
 
-def read_file_lines(path: str) -> Iterator[str]:
-    """For a file that may be too large to hold."""
+def decode_text(data: bytes, where: str) -> str:
+    """Return the text with LF line ends. Errors call the data `where`."""
+    return "".join(_decoded_lines(io.BytesIO(data), where))
+
+
+def read_file_lines(path: str | os.PathLike[str]) -> Iterator[str]:
+    """Yield the lines, with LF line ends, of a file that may be too large to hold."""
     try:
         with Path(path).open("rb") as stream:
-            yield from read_lines(stream, path)
+            yield from _decoded_lines(stream, os.fspath(path))
     except OSError as error:
-        raise _unreadable(path, error) from None
-
-
-def decode_text(data: bytes, where: str, *, first_line: int = 1) -> str:
-    """The text, with no byte order mark and with LF line ends. Errors call the data `where`."""
-    encoding = _encoding_of(data)
-    try:
-        text = _with_plain_line_ends(data.decode(encoding))
-    except UnicodeDecodeError as error:
-        line = first_line + _with_plain_line_ends(data[: error.start].decode(encoding)).count("\n")
-        raise SpecraceError(
-            f"line {line} of {where} is not {encoding} text (byte 0x{data[error.start]:02x}); save it as UTF-8 text"
-        ) from None
-    if "\0" in text:
-        line = first_line + text.count("\n", 0, text.index("\0"))
-        raise SpecraceError(f"line {line} of {where} has a NUL byte, so it looks binary; save it as UTF-8 text")
-    return text.lstrip("\ufeff")
+        raise SpecraceError(f"cannot read {path} ({error.strerror}); name a text file that you can read") from None
 
 
 def read_lines(stream: BinaryIO, where: str) -> Iterator[str]:
-    """Each line as soon as it arrives, so that the writer may wait for an answer before it sends the next."""
-    number = 1
-    while data := stream.readline():
-        if number == 1 and (b"\0" in data or _encoding_of(data) != "UTF-8"):
-            data += stream.read()  # in the wider encodings, a newline byte need not end a line
-        lines = decode_text(data, where, first_line=number).removesuffix("\n").split("\n")
-        number += len(lines)
-        yield from lines
+    """Yield each line, without its end, as soon as it arrives. The writer may be waiting for an answer to it."""
+    return (line.removesuffix("\n") for line in _decoded_lines(stream, where))
 
 
-def _unreadable(path: str | os.PathLike[str], error: OSError) -> SpecraceError:
-    return SpecraceError(f"cannot read {path} ({error.strerror}); name a text file that you can read")
+def _decoded_lines(stream: BinaryIO, where: str) -> Iterator[str]:
+    import chardet  # it takes 40 ms, and most programs read no text file
 
-
-def _encoding_of(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    sample = data[:_SAMPLE_BYTES]
-    fitting = [encoding for encoding in ("UTF-16-LE", "UTF-16-BE") if _looks_like(sample, encoding)]
-    return fitting[0] if len(fitting) == 1 else "UTF-8"
-
-
-def _looks_like(sample: bytes, utf16: str) -> bool:
-    # Below U+0900 (Latin to Arabic), one byte of each pair is a control code that 8-bit text doesn't use.
-    text = sample.decode(utf16, errors="replace")
-    return 2 * sum(character < "\u0900" for character in text) > len(text) and not _NOT_IN_TEXT.search(text)
-
-
-def _with_plain_line_ends(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    buffered = stream if isinstance(stream, io.BufferedReader) else io.BufferedReader(io.BytesIO(stream.read()))
+    encoding = chardet.detect(buffered.peek(), include_encodings=_ENCODINGS, no_match_encoding="utf-8")["encoding"]
+    text, number = io.TextIOWrapper(buffered, encoding or "utf-8"), 0
+    try:
+        for number, line in enumerate(text, 1):
+            if "\0" in line:
+                raise SpecraceError(f"line {number} of {where} has a NUL byte, so it looks binary; {_REMEDY}")
+            yield line.lstrip("\ufeff")  # joining files leaves byte order marks in the middle
+    except UnicodeDecodeError as error:  # it is about a block of bytes, which may hold several more lines
+        number += len(re.split(r"\r\n?|\n", error.object[: error.start].decode(error.encoding)))
+        cause = f"is not {error.encoding.upper()} text (byte 0x{error.object[error.start]:02x})"
+        raise SpecraceError(f"line {number} of {where} {cause}; {_REMEDY}") from None
+    finally:
+        text.detach()  # the stream is the caller's to close

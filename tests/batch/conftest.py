@@ -33,10 +33,18 @@ class Folder:
     def write(self, rows):
         self.input.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
+    def save_as(self, name, text, encoding="utf-8"):
+        """Make this file the job's input."""
+        self.input = self.input.with_name(name)
+        self.input.write_bytes(text.encode(encoding))
+
+    def forget_last_reply(self):
+        self.output.write_bytes(b"".join(self.output.read_bytes().splitlines(keepends=True)[:-1]))
+
     def arguments(self, *flags, seed=1):
         """Later flags replace earlier ones."""
         sampling = ["--max-tokens", "8", *([] if seed is None else ["--seed", str(seed)])]
-        return ["batch", "in.jsonl", "--output", "out.jsonl", *self.engine_flags, *sampling, *map(str, flags)]
+        return ["batch", self.input.name, "--output", "out.jsonl", *self.engine_flags, *sampling, *map(str, flags)]
 
     def run(self, *flags, **options):
         return self.run_exactly(self.arguments(*flags, **options))
@@ -59,8 +67,9 @@ class Folder:
     def rows(self, name="out.jsonl"):
         """By id, none of which may occur twice."""
         rows = [json.loads(line) for line in Path(name).read_text().splitlines()]
-        assert len({str(row["id"]) for row in rows}) == len(rows)
-        return {row["id"]: row for row in rows}
+        ids = [row.get("custom_id", row["id"]) for row in rows]
+        assert len(set(map(str, ids))) == len(rows)
+        return dict(zip(ids, rows, strict=True))
 
     def replies(self, name="out.jsonl"):
         """All but their speed."""

@@ -77,3 +77,20 @@ def test_a_full_disk_while_dropping_error_rows_loses_nothing(job):
     assert "cannot write out.jsonl" in process.communicate(timeout=60)[1]
     assert job.output.read_bytes() == before
     assert sorted(path.name for path in Path().iterdir()) == ["in.jsonl", "out.jsonl"]
+
+
+def test_the_next_run_removes_the_copy_that_a_killed_run_left(job):
+    job.write(["a", "b", ""])
+    job.run()
+    before = job.output.read_bytes()
+    stop_at_sync = "import os, sys\nos.fsync = lambda _: (print('copied', flush=True), sys.stdin.read())"
+    process = job.spawn("--retry-errors", prelude=stop_at_sync)
+    assert process.stdout.readline() == "copied\n"
+    (copy,) = {path.name for path in Path().iterdir()} - {"in.jsonl", "out.jsonl"}
+
+    job.run("--output", "another.jsonl")
+    assert Path(copy).exists()  # its writer is still alive
+    process.kill()
+    process.wait(60)
+    assert (job.run().status, job.output.read_bytes()) == (4, before)
+    assert sorted(path.name for path in Path().iterdir()) == ["another.jsonl", "in.jsonl", "out.jsonl"]

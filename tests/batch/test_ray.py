@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from support.tiny import write_model
 
 from specrace import SpecraceError
 from specrace.batch.crew import plan_crew
@@ -36,6 +37,11 @@ class Dying(Drafter):
         if is_marked and not (HERE / "killed").exists():
             (HERE / "killed").write_text(str(num_written))
             os.kill(os.getpid(), signal.SIGKILL)
+        return [TokenTree(request.tokens[-1]) for request in requests]
+"""
+IDLE_DRAFTER = """
+class Idle(Drafter):
+    def propose(self, requests, budgets):
         return [TokenTree(request.tokens[-1]) for request in requests]
 """
 
@@ -72,7 +78,7 @@ def on_ray():
 
 
 def test_the_documented_example_gives_the_texts_of_one_process(job, on_ray, examples):
-    (rows, bad_row, _), (alone, _, with_ray) = examples
+    (rows, bad_row, *_), (alone, _, with_ray) = examples
     job.input.write_text(rows + bad_row)
     status, err = on_ray([*with_ray, *job.engine_flags])
     assert status == 4 and "workers: 2, threads each: 1" in err, err
@@ -93,6 +99,16 @@ def test_a_job_resumes_on_ray_and_outlives_a_killed_worker(job, on_ray):
     assert 5 <= int(Path("killed").read_text()) < 60
     assert len(list(Path().glob("worker-*"))) >= 2
     assert job.replies() == job.replies_of_a_clean_run()
+
+
+def test_a_worker_with_other_weights_stores_nothing(job, on_ray):
+    """The drafter's file runs on the worker just before it loads, and swaps the weights that the driver has seen."""
+    model, other = write_model(Path("model").absolute()), write_model(Path("other").absolute(), seed=1)
+    swap = f"import shutil\nshutil.copy({str(other / 'model.safetensors')!r}, {str(model)!r})\n"
+    Path("swapping.py").write_text(swap + "from specrace import Drafter, TokenTree\n" + IDLE_DRAFTER)
+    flags = "--model", model, "--draft", "swapping.py:Idle", "--tree", "chain:1", "--ray", "--ray-workers", 1
+    status, err = on_ray(job.arguments(*flags))
+    assert (status, job.rows()) == (1, {}) and "--model had other files" in err, err
 
 
 def test_a_worker_that_cannot_load_gives_the_usual_line(job, on_ray):

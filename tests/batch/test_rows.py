@@ -85,7 +85,7 @@ def test_seeds(job):
         ('{"prompt": " "}', "prompt is ' '"),
         ('{"prompt": 42}', "prompt is 42"),
         ('{"prompt": "\\ud800"}', "surrogate"),
-        ('{"prompt": "' + "a" * 600 + '"}', "shorten it"),
+        ('{"prompt": "' + "a" * 600 + '"}', "maximum context length is 512"),
         ('{"messages": "hi"}', "messages is 'hi'"),
         ('{"messages": [1, 2]}', "messages is [1, 2]"),
         ('{"prompt": "a", "category": "x"}', "no such field as 'category'; remove it"),
@@ -214,7 +214,7 @@ def test_the_batch_stays_full_and_rows_are_read_just_ahead_of_it(target, monkeyp
 
 
 def test_the_documented_examples(job, examples):
-    (rows, bad_row, error_row), (command, retrying, _) = examples
+    (rows, bad_row, error_row, *_), (command, retrying, _) = examples
     job.input.write_text(rows)
     assert job.run_exactly([*command, *job.engine_flags]).status == 0
     assert set(job.rows()) == {"sky", "poem", 7}

@@ -151,3 +151,26 @@ def test_the_example_tells_its_sound_rule_from_its_lossy_one(target, far_draft, 
     lines = capsys.readouterr().out.splitlines()
     assert [line.split(":")[0] for line in lines[:3]] == ["passed", "passed", "FAILED"]
     assert lines[3].startswith("at ")
+
+
+def test_analyze_and_audit_read_tables(analyze, cli, draft, tmp_path):
+    table = tmp_path / "table.csv"
+    table.write_text('My prompts\n\nID;Prompt\n1;"one\ntwo"\n2;three, four\n')
+    status, out, _ = analyze("--draft", draft, "--prompts", table, "--json")
+    assert (status, json.loads(out)["num_texts"]) == (0, 2)
+    table.write_text("id,prompt\nlong," + "a" * 600)
+    assert "prompt long: the prompt has 605 tokens" in cli("audit", "--prompts", table).err
+
+
+def test_saving_removes_what_a_killed_run_left(analyze, spawn, target, draft, prompts, tmp_path):
+    saved = tmp_path / "results" / "analysis.json"
+    saved.parent.mkdir()
+    saved.write_text("earlier")
+    saved.chmod(0o640)
+    kill = "import os\nos.replace = lambda *_: os.kill(os.getpid(), 9)\nimport sys\ndel sys.argv[4:6]"  # --draft none
+    flags = "--model", target, "--draft", draft, "--prompts", prompts, "--max-tokens", 20, "--max-k", 2
+    assert spawn("analyze", *map(str, flags), "--output", saved, prelude=kill).wait(60) == -9
+    assert saved.read_text() == "earlier" and len(list(saved.parent.iterdir())) == 2
+
+    assert analyze("--draft", draft, "--output", saved)[0] == 0
+    assert list(saved.parent.iterdir()) == [saved] and saved.stat().st_mode & 0o777 == 0o640

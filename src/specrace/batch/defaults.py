@@ -1,18 +1,15 @@
 """What the command line says about every row, and how a row's own fields add to it."""
 
 import dataclasses
-import difflib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from specrace.batch.digests import row_seed
+from specrace.batch.field_names import PLAIN_FIELDS, SAMPLING_FIELDS, check_names
 from specrace.batch.input_file import Row
 from specrace.checks import refusal
 from specrace.errors import SpecraceError
 from specrace.sampling.params import SamplingParams
-
-_SAMPLING_FIELDS = [field.name for field in dataclasses.fields(SamplingParams)]
-_FIELDS = ["id", "prompt", "messages", "chat_template_kwargs", *_SAMPLING_FIELDS]
 
 
 class Defaults(NamedTuple):
@@ -23,18 +20,29 @@ class Defaults(NamedTuple):
 
     def applied_to(self, row: Row) -> tuple[str | list[Mapping[str, Any]], SamplingParams, dict[str, Any]]:
         """The prompt, the params and the template's variables of its request."""
-        _check_names(row.fields)
+        check_names(row.fields, PLAIN_FIELDS)
         variables = row.fields.get("chat_template_kwargs", {})
         if not isinstance(variables, dict):
             raise refusal("chat_template_kwargs", variables, 'an object such as {"enable_thinking": false}')
-        own = {name: row.fields[name] for name in _SAMPLING_FIELDS if name in row.fields}
-        if self.params.seed is not None:
-            own.setdefault("seed", row_seed(self.params.seed, row.id))
+        own = {name: row.fields[name] for name in SAMPLING_FIELDS if name in row.fields}
         return (
             self._prompt(row.fields),
-            dataclasses.replace(self.params, **own),
+            SamplingParams(**self.given_for(row.id) | own),
             {**self.template_variables, **variables},
         )
+
+    def given(self) -> dict[str, Any]:
+        """Return the sampling fields that the flags set."""
+        values = ((field, getattr(self.params, field.name)) for field in dataclasses.fields(self.params))
+        return {field.name: value for field, value in values if value != field.default}
+
+    def given_for(self, row_id: int | str) -> dict[str, Any]:
+        """Return the same, with the row's seed in place of the job's."""
+        return self.given() | ({} if self.params.seed is None else {"seed": row_seed(self.params.seed, row_id)})
+
+    def with_opening(self, messages: list[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+        has_own_opening = messages[0].get("role") in ("system", "developer")
+        return messages if has_own_opening else [*self.opening_messages, *messages]
 
     def _prompt(self, fields: Mapping[str, Any]) -> str | list[Mapping[str, Any]]:
         if ("prompt" in fields) == ("messages" in fields):
@@ -50,15 +58,4 @@ class Defaults(NamedTuple):
         messages = fields["messages"]
         if not isinstance(messages, list) or not messages or not all(isinstance(each, dict) for each in messages):
             raise refusal("messages", messages, 'a list such as [{"role": "user", "content": "..."}]')
-        has_own_opening = messages[0].get("role") in ("system", "developer")
-        return messages if has_own_opening else [*self.opening_messages, *messages]
-
-
-def _check_names(fields: Mapping[str, Any]) -> None:
-    if "id" in fields:  # a sound one has been taken out
-        raise refusal("id", fields["id"], "a string or a whole number")
-    for name in fields:
-        if name not in _FIELDS:
-            similar = difflib.get_close_matches(name.lower(), _FIELDS, n=1, cutoff=0.7)
-            remedy = f"write {similar[0]!r}, or remove it" if similar else "remove it"
-            raise SpecraceError(f"there is no such field as {name[:80]!r}; {remedy}")
+        return self.with_opening(messages)

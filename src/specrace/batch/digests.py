@@ -18,8 +18,11 @@ def row_seed(job_seed: int, row_id: int | str) -> int:
     return int(digest([job_seed, str(row_id)]), 16) >> 11
 
 
-def files_digest(name: str) -> str | None:
-    """Of a file or a model's folder, or None if the name is neither, as with a hub id."""
+def sampled_digest(name: str) -> str | None:
+    """Of samples of a file or a model's folder, or None if the name is neither, as with a hub id.
+
+    The first outputs have only this to tell models apart by. Later ones also have `fingerprints`.
+    """
     path = Path(name).expanduser()
     try:
         files = [path] if path.is_file() else sorted(file for pattern in _MODEL_FILES for file in path.glob(pattern))
@@ -29,7 +32,6 @@ def files_digest(name: str) -> str | None:
 
 
 def _sampled(file: Path) -> tuple[int, str]:
-    """Reading gigabytes would delay every start, and training changes weights all over the file."""
     size, hashed = file.stat().st_size, hashlib.sha256()
     with file.open("rb") as stream:
         for offset in range(0, size, max(_SAMPLE_BYTES, size // _NUM_SAMPLES)):

@@ -24,11 +24,13 @@ from specrace.batch.crew import Crew, plan_crew
 from specrace.batch.decoding import Result, decode_rows
 from specrace.batch.defaults import Defaults
 from specrace.batch.input_file import Row
+from specrace.batch.settings import LoadedSettings
 from specrace.errors import SpecraceError, first_line
 
 if TYPE_CHECKING:
     from specrace.engine import Engine
 
+_LoadEngine = Callable[[], tuple["Engine", LoadedSettings]]
 _BATCHES_PER_BLOCK = 4  # the batch thins out at the end of a block, but a whole block is lost with its worker
 
 
@@ -58,14 +60,16 @@ def crew_for_cluster(num_workers: int | None, num_threads: int | None, num_gpus:
 
 
 def decode_on_ray(
-    load_engine: Callable[[], "Engine"],
+    load_engine: _LoadEngine,
     defaults: Defaults,
     rows: Iterable[Row],
     *,
     num_rows: int,
     max_batch: int,
     crew: Crew,
+    confirm: Callable[[LoadedSettings], None],
 ) -> Generator[Result, None, None]:
+    """Each block's results come after a call of `confirm` with what its worker has loaded."""
     block_size = min(_BATCHES_PER_BLOCK * max_batch, math.ceil(num_rows / crew.num_workers))
     unread, blocks = iter(rows), list[Any]()
     while block := list(islice(unread, block_size)):
@@ -88,7 +92,10 @@ def decode_on_ray(
             for result in _items_of(table):
                 if isinstance(result, SpecraceError):
                     raise result
-                yield result
+                if isinstance(result, LoadedSettings):
+                    confirm(result)
+                else:
+                    yield result
     except RayError as error:
         raise SpecraceError(
             f"Ray gave up ({first_line(error)}); see its logs, and run the same command to resume"
@@ -96,18 +103,18 @@ def decode_on_ray(
 
 
 class _Worker:
-    def __init__(self, load_engine: Callable[[], "Engine"], defaults: Defaults) -> None:
+    def __init__(self, load_engine: _LoadEngine, defaults: Defaults) -> None:
         self._defaults = defaults
         self._engine: Engine | SpecraceError
         try:
-            self._engine = load_engine()
+            self._engine, self._loaded = load_engine()
         except SpecraceError as error:  # raised here, it would reach the user inside Ray's tracebacks
             self._engine = error
 
     def __call__(self, rows: Any) -> Any:
         if isinstance(self._engine, SpecraceError):
             return _table_of([self._engine])
-        return _table_of(decode_rows(self._engine, self._defaults, _items_of(rows)))
+        return _table_of([self._loaded, *decode_rows(self._engine, self._defaults, _items_of(rows))])
 
 
 def _table_of(items: Iterable[object]) -> Any:

@@ -4,16 +4,14 @@ Rows are appended without buffering, so a failure leaves at worst the start of o
 complete copy replaces the file.
 """
 
-import fcntl
 import os
-import shutil
-import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from specrace.batch.output_format import StoredRow, decode_row, is_torn
 from specrace.errors import SpecraceError
+from specrace.replacing import remove_abandoned_files, replace_file, try_to_lock
 
 
 class OutputFile:
@@ -27,9 +25,10 @@ class OutputFile:
         except OSError as error:
             raise SpecraceError(f"cannot open {name} ({error.strerror}); name a file that you can write") from None
         # Between our opening and our locking, another run may have put a copy in its place.
-        if not _lock(self._descriptor) or not os.path.samestat(os.fstat(self._descriptor), self._path.stat()):
+        if not try_to_lock(self._descriptor) or not os.path.samestat(os.fstat(self._descriptor), self._path.stat()):
             os.close(self._descriptor)
             raise SpecraceError(f"another run is writing to {name}; wait for it to end, or choose another --output")
+        remove_abandoned_files(self._path.parent)
 
     def rows(self) -> Iterator[tuple[int, StoredRow]]:
         """With their line numbers. Any line but a row, a blank one or a torn last one is refused."""
@@ -75,19 +74,9 @@ class OutputFile:
             yield from enumerate(stream, 1)
 
     def _replace_without(self, unwanted_lines: Collection[int]) -> None:
-        descriptor, copy = tempfile.mkstemp(dir=self._path.parent, prefix=".specrace-")
-        try:
-            _lock(descriptor)
-            with os.fdopen(descriptor, "wb", closefd=False) as stream:
-                stream.writelines(line for number, line in self._lines() if number not in unwanted_lines)
-            os.fsync(descriptor)
-            fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)
-            shutil.copymode(self._path, copy)
-            Path(copy).replace(self._path)
-            descriptor, self._descriptor = self._descriptor, descriptor
-        finally:
-            os.close(descriptor)
-            Path(copy).unlink(missing_ok=True)
+        kept = (line for number, line in self._lines() if number not in unwanted_lines)
+        replaced, self._descriptor = self._descriptor, replace_file(self._path, kept)
+        os.close(replaced)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -97,12 +86,3 @@ class OutputFile:
             raise SpecraceError(
                 f"cannot write {self.name} ({error.strerror}); make room, and the same command resumes"
             ) from None
-
-
-def _lock(descriptor: int) -> bool:
-    """The kernel lets go when the process ends in any way, so no lock is ever stale."""
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

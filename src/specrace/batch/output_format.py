@@ -17,6 +17,7 @@ class StoredRow(NamedTuple):
     input_digest: str
     settings: dict[str, Any]
     error: str | None
+    num_tokens: int  # of the prompt and the reply together
 
 
 def encode_row(row_id: int | str, fields: Mapping[str, Any], input_digest: str, settings: Mapping[str, Any]) -> bytes:
@@ -33,8 +34,23 @@ def decode_row(line: bytes, where: str) -> StoredRow:
                 "upgrade specrace, or choose another --output"
             )
         case {"format_version": 1, "id": int() | str(), "input_digest": str(), "settings": dict()} as row:
-            return StoredRow(row["id"], row["input_digest"], row["settings"], row.get("error"))
+            row_id = row.get("custom_id", row["id"])  # in the Batch API's shape, "id" is the response's own
+            return StoredRow(row_id, row["input_digest"], row["settings"], error_in(row), _num_tokens(row))
     raise SpecraceError(f"{where} is not a row that specrace batch wrote; choose another --output")
+
+
+def error_in(fields: Mapping[str, Any]) -> str | None:
+    error = fields.get("error")
+    return error.get("message") if isinstance(error, dict) else error
+
+
+def _num_tokens(row: Mapping[str, Any]) -> int:
+    match row:
+        case {"stats": {"prompt_tokens": int(num_prompt_tokens), "new_tokens": int(num_new_tokens)}}:
+            return num_prompt_tokens + num_new_tokens
+        case {"response": {"body": {"usage": {"total_tokens": int(num_tokens)}}}}:
+            return num_tokens  # of all its choices, so no single one is longer
+    return 0
 
 
 def is_torn(line: bytes) -> bool:

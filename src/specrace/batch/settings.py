@@ -3,28 +3,41 @@
 It holds only what is set, so an option that a later release adds makes no difference to an older output.
 """
 
-import dataclasses
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from specrace.batch.defaults import Defaults
-from specrace.batch.digests import digest, files_digest
+from specrace.batch.digests import digest, sampled_digest
+from specrace.batch.fingerprints import fingerprints
+
+if TYPE_CHECKING:
+    from specrace.engine import Engine
 
 _OF_THE_TARGET = ("model", "weights", "tokenizer", "dtype", "rule")
 _OF_THE_GUESSES = ("draft", "draft_weights", "tree", "acceptance")
-_MAY_NAME_FILES = ("model", "tokenizer", "draft", "acceptance")
+_SAMPLED = ("model", "tokenizer", "draft", "acceptance")
+_FINGERPRINTED = (*_SAMPLED, "rule", "tree")
+_OF_THE_CACHE = ("cache_gb", "max_length")  # they matter only to a reply that reaches the limit, which `Job` checks
 _FLAGS = {"template_variables": "--template-arg or --no-think"}
 _LONGEST_VALUE = 200  # in characters of JSON; a longer one is stored as a digest
 
 
+class LoadedSettings(NamedTuple):
+    """The part of the record that is certain only once an engine has loaded, since loading may download models."""
+
+    values: dict[str, Any]
+
+    @classmethod
+    def of(cls, engine: "Engine", engine_options: Mapping[str, Any]) -> "LoadedSettings":
+        limit = {} if engine._max_length is None else {"max_length": engine._max_length}
+        return cls(_files_digests(engine_options, engine.draft) | limit)
+
+
 def record_settings(engine_options: Mapping[str, Any], defaults: Defaults) -> dict[str, Any]:
-    names = _OF_THE_TARGET if engine_options["rule"] == "race" else _OF_THE_TARGET + _OF_THE_GUESSES
-    settings = {name: engine_options[name] for name in names}
-    settings |= {f"{name}_digest": files_digest(settings[name]) for name in _MAY_NAME_FILES if settings.get(name)}
-    for field in dataclasses.fields(defaults.params):
-        if (value := getattr(defaults.params, field.name)) != field.default:
-            settings[field.name] = value
+    settings = _deciding_options(engine_options)
+    settings |= {f"{name}_digest": sampled_digest(settings[name]) for name in _SAMPLED if settings.get(name)}
+    settings |= _files_digests(engine_options) | {"cache_gb": engine_options["cache_gb"]} | defaults.given()
     settings["raw"] = defaults.raw or None
     settings["system"] = next((message["content"] for message in defaults.opening_messages), None)
     settings["template_variables"] = dict(sorted(defaults.template_variables.items())) or None
@@ -35,16 +48,28 @@ def differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[s
     """Each in words."""
     found = []
     for name in {**stored, **current}:
-        if name.endswith("_digest"):
+        if name.endswith("_digest") or name in _OF_THE_CACHE:
             continue
         before, now = stored.get(name), current.get(name)
-        files_before, files_now = stored.get(f"{name}_digest"), current.get(f"{name}_digest")
-        # Files count by their content, since a folder may be moved, or overwritten by further training.
-        if files_before != files_now if files_before and files_now else before != now:
+        # Files count by their content, by the best digest that both sides have, and otherwise by their name.
+        key = next(
+            (key for key in (f"{name}_files_digest", f"{name}_digest") if key in stored and key in current), name
+        )
+        if stored.get(key) != current.get(key):
             flag = _FLAGS.get(name, "--" + name.replace("_", "-"))
-            change = "had other files than it has now" if before == now else f"was {_shown(before)}, not {_shown(now)}"
+            change = "had other files than it has now" if before == now else f"was {shown(before)}, not {shown(now)}"
             found.append(f"{flag} {change}")
     return found
+
+
+def _deciding_options(engine_options: Mapping[str, Any]) -> dict[str, Any]:
+    names = _OF_THE_TARGET if engine_options["rule"] == "race" else _OF_THE_TARGET + _OF_THE_GUESSES
+    return {name: engine_options[name] for name in names}
+
+
+def _files_digests(engine_options: Mapping[str, Any], loaded_draft: str | None = None) -> dict[str, str]:
+    options = {name: value for name, value in _deciding_options(engine_options).items() if name in _FINGERPRINTED}
+    return {f"{name}_files_digest": value for name, value in fingerprints(options, loaded_draft).items()}
 
 
 def _as_stored(value: object) -> object:
@@ -54,5 +79,5 @@ def _as_stored(value: object) -> object:
     return json.loads(text, parse_constant=str)  # JSON has no infinity, and a ban in logit_bias is one
 
 
-def _shown(value: object) -> str:
+def shown(value: object) -> str:
     return "unset" if value is None else json.dumps(value, ensure_ascii=False)

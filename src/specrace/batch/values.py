@@ -70,6 +70,13 @@ def _messages(value: object) -> object:
     return [{key: _unpadded(each[key]) if key == "role" else each[key] for key in sorted(each)} for each in value]
 
 
+def _body(value: object) -> object:
+    """Only the order of its fields is tidied. Their values are checked as the server checks them."""
+    if not isinstance(value, dict):
+        return value
+    return {name: _messages(value[name]) if name == "messages" else value[name] for name in sorted(value)}
+
+
 def _unpadded(value: object) -> object:
     return value.strip() if isinstance(value, str) else value
 
@@ -83,7 +90,9 @@ def _tidier_for(annotation: object) -> Callable[[object], object]:
 
 _TIDIERS = {name: _tidier_for(annotation) for name, annotation in typing.get_type_hints(SamplingParams).items()} | {
     "id": _without_point,  # "007" stays as it is
+    "custom_id": _without_point,
     "messages": _messages,
+    "body": _body,
     "logit_bias": _bias,
     "stop_token_ids": _token_ids,
 }

@@ -15,7 +15,7 @@ from specrace.batch.defaults import Defaults
 from specrace.batch.input_file import InputFile
 from specrace.batch.job import Job
 from specrace.batch.output_file import OutputFile
-from specrace.batch.settings import record_settings
+from specrace.batch.settings import LoadedSettings, record_settings
 from specrace.checks import real_number, whole_number
 from specrace.cli import interrupts, notices, own_code
 from specrace.cli.engine_options import EngineOptions
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 SOME_ROWS_FAILED = 4  # unlike after 1, the same command would do no more
 _Results = Generator[Result, None, None]
 _on_ray = partial(typer.Option, rich_help_panel="Ray")
+_FILE_HELP = 'JSON Lines, CSV, TSV or text. A row has "prompt" or "messages", or is a row of OpenAI\'s Batch API.'
 _RAY_HELP = "Decode on the Ray cluster at RAY_ADDRESS, or else on a local one."
 
 
@@ -61,7 +62,7 @@ class RayOptions:
 
 
 def batch(
-    file: Annotated[str, typer.Argument(help='JSON Lines. A row has "prompt" or "messages", and may have an "id".')],
+    file: Annotated[str, typer.Argument(help=_FILE_HELP)],
     *,
     output: Annotated[str, typer.Option(metavar="FILE", help="JSON Lines. If it exists, the job resumes.")],
     raw: Annotated[bool, switch("--raw", 'Continue each "prompt" as it is, with no chat template.')] = False,
@@ -77,6 +78,10 @@ def batch(
     cluster.check(engine_options)
     defaults = Defaults(sampling.params(), raw, template.opening_messages(), template.variables())
     source = InputFile(file)
+    if source.unused_columns:
+        notices.say(f"These columns of {file} are not used: {', '.join(source.unused_columns)}")
+    if source.has_api_rows:
+        require_extra(f"{file} has Batch API rows, and answering those", "fastapi", "serve")
     if Path(output).exists() and Path(output).samefile(file):
         raise SpecraceError(f"--output is the input, {file}; choose another file")
 
@@ -86,7 +91,7 @@ def batch(
             if job.num_done:
                 notices.say(f"Resuming after {job.num_done} of {job.num_rows} rows")
             decoding = partial(_on_cluster, cluster) if cluster.ray else _here
-            with decoding(job, engine_options, defaults, None if raw else template) as results:
+            with decoding(job, engine_options, defaults, template if source.has_chats and not raw else None) as results:
                 _store(results, job)
         job.finish()
     notices.say(f"{output} is complete: {job.num_rows - len(job.errors)} answered, {len(job.errors)} failed")
@@ -103,7 +108,7 @@ def _store(results: _Results, job: Job) -> None:
         with closing(results), row_progress(job.num_rows, job.num_done) as advance:
             for result in results:
                 job.store(result)
-                num_tokens += len(result.fields.get("token_ids", ()))
+                num_tokens += result.num_new_tokens
                 advance(f"{num_tokens / (time.perf_counter() - started):.1f} tokens/s, {len(job.errors)} failed")
     except KeyboardInterrupt:
         notices.say(f"Stopped after {job.num_done} of {job.num_rows} rows; the same command resumes")
@@ -112,7 +117,9 @@ def _store(results: _Results, job: Job) -> None:
 
 @contextmanager
 def _here(job: Job, options: EngineOptions, defaults: Defaults, template: TemplateOptions | None) -> Iterator[_Results]:
-    yield decode_rows(_checked(options.load(), template), defaults, job.pending_rows())
+    engine = _checked(options.load(), template)
+    job.confirm(LoadedSettings.of(engine, asdict(options)))
+    yield decode_rows(engine, defaults, job.pending_rows())
 
 
 @contextmanager
@@ -126,7 +133,13 @@ def _on_cluster(
         notices.say(f"Loading {options.model} on Ray (workers: {crew.num_workers}, threads each: {crew.num_threads})")
         load = partial(_load_on_worker, replace(_with_absolute_paths(options), threads=crew.num_threads), template)
         yield on_ray.decode_on_ray(
-            load, defaults, job.pending_rows(), num_rows=job.num_pending, max_batch=options.max_batch, crew=crew
+            load,
+            defaults,
+            job.pending_rows(),
+            num_rows=job.num_pending,
+            max_batch=options.max_batch,
+            crew=crew,
+            confirm=job.confirm,
         )
 
 
@@ -142,12 +155,13 @@ def _with_absolute_paths(options: EngineOptions) -> EngineOptions:
     return options
 
 
-def _load_on_worker(options: EngineOptions, template: TemplateOptions | None) -> "Engine":
+def _load_on_worker(options: EngineOptions, template: TemplateOptions | None) -> tuple["Engine", LoadedSettings]:
     """Unlike `options.load`, this draws no progress and leaves signals alone."""
     from specrace.engine import Engine
 
     own = {name: own_code.resolved(getattr(options, name), f"--{name}") for name in ("draft", "rule", "tree")}
-    return _checked(Engine(**asdict(options) | own), template)
+    engine = _checked(Engine(**asdict(options) | own), template)
+    return engine, LoadedSettings.of(engine, asdict(options))
 
 
 def _checked(engine: "Engine", template: TemplateOptions | None) -> "Engine":

@@ -11,7 +11,7 @@ from specrace.cli.option_groups import switch
 from specrace.cli.template_options import Message, TemplateOptions
 from specrace.prompt_files import NamedPrompt, read_prompts
 
-_PROMPTS_HELP = "JSON Lines, a JSON array, or a prompt a line. Unset, 14 built in."
+_PROMPTS_HELP = "JSON Lines, JSON, CSV, TSV, or a prompt a line. Unset, 14 built in."
 
 
 @dataclass(frozen=True, kw_only=True)

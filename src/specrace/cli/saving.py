@@ -1,11 +1,11 @@
 """Files that a long run writes at its end."""
 
 import os
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
 from specrace.errors import SpecraceError
+from specrace.replacing import remove_abandoned_files, replace_file
 
 
 def check_outputs(outputs: Mapping[str, str | None], inputs: Mapping[str, str | None]) -> None:
@@ -29,8 +29,7 @@ def save(given: str, text: str) -> None:
             path.write_bytes(data)
             return
         path = path.resolve()
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            (Path(scratch) / path.name).write_bytes(data)
-            (Path(scratch) / path.name).replace(path)
+        remove_abandoned_files(path.parent)
+        os.close(replace_file(path, [data]))
     except OSError as error:
         raise SpecraceError(f"cannot write {given} ({error.strerror}); make room, or name another file") from None

@@ -1,0 +1,173 @@
+"""The JSON values of a prompts file, one after another.
+
+A value may take one line, as in JSON Lines, or many, as jq writes them. Only about one value is held at a time, and a
+broken one does not take the following ones with it.
+"""
+
+import json
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from specrace.errors import SpecraceError
+
+_OPENS_OBJECT = re.compile(r"""\{\s*(["'\u201c]|(id|question_id|category|prompt|turns)\s*:|\}?$)""")
+_OPENS_ARRAY = re.compile(r"""\[\s*([{"]|\]?$)""")
+_OPENS_MEMBER = re.compile(r'"[^"]*"\s*:')
+_BETWEEN_VALUES = re.compile(r"[ \t,\ufeff]*")
+_DECODER = json.JSONDecoder()
+
+
+def looks_like_object(line: str) -> bool:
+    return _is_meant_as_json(line, _OPENS_OBJECT)
+
+
+def looks_like_array(line: str) -> bool:
+    return _is_meant_as_json(line, _OPENS_ARRAY)
+
+
+def is_json_string(line: str) -> bool:
+    return line.startswith('"') and _is_whole_value(line)
+
+
+def json_entries(lines: Iterable[str], file: str) -> Iterator[tuple[str, object]]:
+    """Yield the place and the value of each entry. A broken entry has its SpecraceError for a value.
+
+    In a file that starts with an array, the items are the entries, and a fault anywhere refuses the file.
+    """
+    queue, num_items = _LineQueue(lines), 0
+    has_arrays = any(_OPENS_ARRAY.match(line.text) for line in queue.peek(1))
+    while queue.peek(1):
+        place = f"line {queue.peek(1)[0].number}"
+        try:
+            values = _take_values(queue)
+        except _Fault as fault:
+            if has_arrays:
+                raise fault.as_error(file) from None
+            yield place, _drop_broken_value(queue, fault).as_error(file)
+            continue
+        for value in values:
+            if has_arrays and isinstance(value, list):
+                yield from ((f"item {number}", item) for number, item in enumerate(value, num_items + 1))
+                num_items += len(value)
+            else:
+                yield place, value
+
+
+class _Line(NamedTuple):
+    number: int
+    indent: int
+    text: str  # without the white space around it
+
+
+class _LineQueue:
+    """The lines that are not blank, with as much look-ahead as is asked for."""
+
+    def __init__(self, lines: Iterable[str]) -> None:
+        self._unread = (
+            _Line(number, len(line) - len(line.lstrip()), line.strip())
+            for number, line in enumerate(lines, 1)
+            if line.strip()
+        )
+        self._ahead: deque[_Line] = deque()
+
+    def peek(self, count: int) -> list[_Line]:
+        while len(self._ahead) < count and (line := next(self._unread, None)) is not None:
+            self._ahead.append(line)
+        return [line for line, _ in zip(self._ahead, range(count), strict=False)]
+
+    def pop(self) -> _Line:
+        return self._ahead.popleft()
+
+
+class _Fault(Exception):
+    def __init__(self, line_number: int, cause: str, *, is_unfinished: bool = False) -> None:
+        self.line_number = line_number
+        self.cause = cause
+        self.is_unfinished = is_unfinished  # more lines might complete the value
+
+    def as_error(self, file: str) -> SpecraceError:
+        remedy = 'write each prompt as {"prompt": "..."}'
+        return SpecraceError(f"line {self.line_number} of {file} is not valid JSON ({self.cause}); {remedy}")
+
+
+def _take_values(queue: _LineQueue) -> list[object]:
+    """Doubling the number of lines that are tried keeps the time linear in the length of the value."""
+    count = 1
+    while True:
+        lines = queue.peek(count)
+        try:
+            values, num_lines = _parse(lines)
+        except _Fault as fault:
+            if not fault.is_unfinished or len(lines) < count:
+                raise
+            count *= 2
+        else:
+            for _ in range(num_lines):
+                queue.pop()
+            return values
+
+
+def _parse(lines: list[_Line]) -> tuple[list[object], int]:
+    """Return the first value and any objects that start on the line where it ends, and how many lines they take."""
+    text, values, position = "\n".join(line.text for line in lines), [], 0
+    try:
+        while True:
+            value, end = _DECODER.raw_decode(text, position)
+            values.append(value)
+            position = _BETWEEN_VALUES.match(text, end).end()  # type: ignore[union-attr]
+            if text[position : position + 1] in ("", "\n"):
+                return values, text.count("\n", 0, position) + 1
+            if text[position] != "{":
+                raise json.JSONDecodeError("Extra data", text, position)
+    except json.JSONDecodeError as error:
+        line = lines[error.lineno - 1]
+        cause = f"{error.msg.removesuffix(' at')} at column {line.indent + error.colno}"
+        raise _Fault(line.number, cause, is_unfinished=error.pos == len(text)) from None
+    except (ValueError, RecursionError):
+        raise _Fault(lines[0].number, "a number is too long, or the nesting too deep") from None
+
+
+def _drop_broken_value(queue: _LineQueue, fault: _Fault) -> _Fault:
+    """Drop the lines of the next value, and return the fault to report for it."""
+    first = queue.pop()
+
+    def is_inside(line: _Line) -> bool:
+        return line.indent > first.indent or not line.text.startswith("{")
+
+    def continues_first(line: _Line) -> bool:
+        is_laid_out = first.text == "{" or line.indent > first.indent or _OPENS_MEMBER.match(line.text)
+        return bool(is_laid_out) and is_inside(line) and not _is_whole_value(line.text)
+
+    try:
+        _parse([first])
+    except _Fault as own:
+        if not (own.is_unfinished and any(map(continues_first, queue.peek(1)))):
+            return own  # it is a row of JSON Lines, and the next line is the next row
+    while any(map(is_inside, queue.peek(1))):
+        line = queue.pop()
+        if line.indent <= first.indent and line.text == "}":
+            break
+    return fault
+
+
+def _is_whole_value(line: str) -> bool:
+    try:
+        json.loads(line)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _is_meant_as_json(line: str, opening: re.Pattern[str]) -> bool:
+    if not opening.match(line):
+        return False
+    try:
+        value, end = _DECODER.raw_decode(line)
+    except (ValueError, RecursionError):
+        return True
+    # Words after a whole value make it a question about some JSON, unless the value holds a prompt itself.
+    return not re.match(r"\s*[:-]?\s*\w", line[end:]) or (
+        isinstance(value, dict) and bool({"prompt", "turns"} & {*value})
+    )
