@@ -1,11 +1,13 @@
 """The library's front door. Its three ways to generate all drive the step in `loop`."""
 
+import math
 import os
 import threading
 from collections import deque
 from collections.abc import Generator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from specrace.backends.contract import Backend
 from specrace.checks import real_number, refusal, whole_number
 from specrace.drafters.drafter import Drafter
 from specrace.errors import ContextLengthError, SpecraceError, errors_about
@@ -96,9 +98,11 @@ class Engine:
         self._max_batch = max_batch
         self._max_cached_tokens = _max_cached_tokens(pair, cache_gb)
         # A lone request may overrun a budget that nobody asked for, or its text would depend on the free memory.
-        self._max_length = None if cache_gb is None else self._max_cached_tokens - SPARE_TOKENS
+        self._max_length = None if cache_gb is None else _max_length(pair.target.backend, cache_gb)
+        # A text that outgrows what both models' caches can hold goes on without the draft model.
+        max_draft_length = math.inf if cache_gb is None else self._max_cached_tokens - SPARE_TOKENS
         self._verifier = strategy.verifier
-        self._loop = strategy.loop(pair)
+        self._loop = strategy.loop(pair, max_draft_length)
         self._calibration = strategy.calibration(pair)
         self._takes_predictions = strategy.takes_predictions(pair)
         # Reentrant, because the garbage collector may close an abandoned stream in the middle of a step.
@@ -167,23 +171,29 @@ class Engine:
                 requests.append(self._request(prompt, own_params, template_kwargs))
         return requests
 
-    def _request(
-        self, prompt: Prompt, params: object, template_kwargs: Mapping[str, Any] | None, choice: int = 0
-    ) -> Request:
+    def _request(self, prompt: Prompt, params: object, template_kwargs: Mapping[str, Any] | None) -> Request:
+        return self._choices(prompt, params, template_kwargs, 1)[0]
+
+    def _choices(
+        self, prompt: Prompt, params: object, template_kwargs: Mapping[str, Any] | None, count: int
+    ) -> list[Request]:
+        """Return requests for several independent replies to one prompt, which is encoded only once."""
         if not isinstance(params, SamplingParams | None):
             raise refusal("params", params, "a SamplingParams")
         if params is not None and params.prediction and not self._takes_predictions:
             raise SpecraceError("a prediction needs lookup; use draft lookup, or draft auto with rule race")
         model, params = self._pair.target, params or SamplingParams()
-        request = Request(encode_prompt(prompt, params, model, template_kwargs), params, model, choice)
-        if self._max_length is not None:
-            if len(request.tokens) >= self._max_length:
-                raise ContextLengthError.of(f"{len(request.tokens)} tokens", self._max_length, " within cache_gb")
-            request.limit_length(self._max_length)
-        if self._calibration is not None:
-            with self._lock:
-                request.shape = self._calibration.shape_for(request.params)
-        return request
+        encoded = encode_prompt(prompt, params, model, template_kwargs)
+        if self._max_length is not None and len(encoded.tokens) >= self._max_length:
+            raise ContextLengthError.of(f"{len(encoded.tokens)} tokens", self._max_length, " within cache_gb")
+        requests = [Request(encoded, params, model, choice) for choice in range(count)]
+        for request in requests:
+            if self._max_length is not None:
+                request.limit_length(self._max_length)
+            if self._calibration is not None:
+                with self._lock:
+                    request.shape = self._calibration.shape_for(request.params)
+        return requests
 
     def _scheduler(self, *, isolates: bool) -> Scheduler:
         """Hold the lock while using it."""
@@ -208,8 +218,13 @@ class Engine:
 
 
 def _max_cached_tokens(pair: Pair, cache_gb: float | None) -> int:
-    bytes_per_token = sum(backend.cache_bytes_per_token for backend in pair.backends)
-    if cache_gb is not None and cache_gb * 1e9 < (least := (SPARE_TOKENS + 2) * bytes_per_token):
-        raise refusal("cache_gb", cache_gb, f"at least {least / 1e9:.2g}, or no request could run")
+    """Return how many tokens the budget holds in the caches of both models."""
     num_bytes = (pair.target.free_bytes() or _BYTES_IF_UNKNOWN) / 2 if cache_gb is None else cache_gb * 1e9
-    return int(num_bytes / bytes_per_token)
+    return int(num_bytes / sum(backend.cache_bytes_per_token for backend in pair.backends))
+
+
+def _max_length(target: Backend, cache_gb: float) -> int:
+    """Return the longest text that the budget holds. It counts the target alone, so that no drafter changes a text."""
+    if cache_gb * 1e9 < (least := (SPARE_TOKENS + 2) * target.cache_bytes_per_token):
+        raise refusal("cache_gb", cache_gb, f"at least {least / 1e9:.2g}, or no request could run")
+    return int(cache_gb * 1e9 / target.cache_bytes_per_token) - SPARE_TOKENS

@@ -4,7 +4,6 @@ Plain decoding is a tree with only its root, and a single request is a batch of 
 its prompt takes part with a chunk of it.
 """
 
-import itertools
 import logging
 import time
 from collections.abc import Iterable, Sequence
@@ -18,7 +17,6 @@ from specrace.rules.verifier import Verifier
 from specrace.trees.tree import TokenTree
 
 _log = logging.getLogger("specrace")
-_request_ids = itertools.count()  # unique across engines, which may share a drafter
 _GUESSES_TO_GIVE_UP_HOPE = 24
 _SHARED_CHUNK_TOKENS = 72  # of prompts, in a step that others are waiting on for their next token
 
@@ -35,7 +33,6 @@ class Loop:
         self._planner = planner
         self.contexts = Contexts(backend, reuses=reuses)
         self._running: dict[Request, Context] = {}
-        self._ids: dict[Request, int] = {}
 
     def step(self, requests: Sequence[Request]) -> None:
         """Advance these requests by one target call. If this raises, release them: their caches cannot go on."""
@@ -48,7 +45,8 @@ class Loop:
         if self._drafter is not None and self._planner.may_draft(len(requests)):
             for request, feed in feeds.items():
                 self._drafter._read(self._view(request), len(self._running[request].settled) + len(feed.tokens))
-        drafts = self._draft(decoding, sum(len(feed.tokens) for feed in feeds.values()))
+        num_prompt_rows = sum(len(feed.tokens) for feed in feeds.values())
+        drafts = self._draft(decoding, num_prompt_rows)
         drafted = time.perf_counter()
         trees = {request: drafts.get(request) or TokenTree(request.tokens[-1]) for request in decoding}
         feeds |= {request: self._feed_tree(request, trees[request]) for request in decoding}
@@ -70,7 +68,7 @@ class Loop:
         ended = time.perf_counter()
 
         draft_s = drafted - started + ended - verified
-        if decoding and not reading:
+        if decoding:
             num_tokens = sum(len(request.tokens) for request in decoding) - sum(lengths.values())
             self._planner.observe(Round(sum(map(len, trees.values())), num_tokens, draft_s, verified - drafted))
         elapsed_s = time.perf_counter() - started
@@ -85,7 +83,6 @@ class Loop:
             return
         self.contexts.close(context)
         view, stats = self._view(request), request.stats
-        del self._ids[request]
         stats.plan = self._explain(request)
         if self._drafter is not None:
             self._drafter.finish(view)
@@ -172,7 +169,6 @@ class Loop:
             self._verify(request, TokenTree(request.tokens[-1]), last, was_drafted=False)
 
     def _start(self, request: Request) -> None:
-        self._ids[request] = next(_request_ids)
         needs_every_row = request.prompt_logprobs is not None and not request.stats.new_tokens
         context = self._running[request] = self.contexts.open(request.tokens[:1] if needs_every_row else request.tokens)
         if not request.stats.new_tokens:
@@ -190,7 +186,7 @@ class Loop:
 
     def _view(self, request: Request) -> DraftRequest:
         text, prompt_length, draw = tuple(request.tokens), request.stats.prompt_tokens, request.draw()
-        return DraftRequest(self._ids[request], text, prompt_length, request.prediction, draw, self._verifier)
+        return DraftRequest(request.id, text, prompt_length, request.prediction, draw, self._verifier)
 
     def _explain(self, request: Request) -> str:
         stats = request.stats

@@ -32,7 +32,6 @@ _UNAPPLIED_SETTINGS = {"num_beams": 1, "typical_p": 1} | dict.fromkeys(
         "eta_cutoff",
         "no_repeat_ngram_size",
         "sequence_bias",
-        "stop_strings",
         "suppress_tokens",
     ],
     0,

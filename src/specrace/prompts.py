@@ -1,6 +1,6 @@
 """From what users pass as a prompt to checked token ids."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,9 @@ from specrace.structured.chat_prompt import ChatPrompt, render_chat
 from specrace.structured.form import offered_tools
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+
+_CHARS_PER_TOKEN = 8  # Ordinary text has about half as many.
+_TOKENS_AT_A_CUT = 1024  # Cutting a text changes far fewer of its last tokens.
 
 
 class EncodedPrompt(NamedTuple):
@@ -35,18 +38,27 @@ def encode_prompt(
         raise SpecraceError("tools is for chats, and the prompt is raw text or token ids; pass chat messages")
 
     tokens: Sequence[object] = given
-    chat = None
+    chat, limit = None, model.backend.max_positions
     if is_chat:
         chat = render_chat(model.tokenizer.chat_template, given, offered_tools(params), template_kwargs)
-        tokens = model.tokenizer.encode_fragment(chat.text)  # The template writes BOS itself.
+        tokens = _encode_within(limit, model.tokenizer.encode_fragment, chat.text)  # The template writes BOS itself.
     elif isinstance(given, str):
-        tokens = model.tokenizer.encode(given)
-    limit = model.backend.max_positions
+        tokens = _encode_within(limit, model.tokenizer.encode, given)
     if not tokens:
         raise SpecraceError("the prompt is empty once tokenised; give some text")
     if len(tokens) >= limit:
         raise ContextLengthError.of(f"{len(tokens)} tokens", limit)
     return EncodedPrompt(checked_token_ids(tokens, "the prompt", model), chat)
+
+
+def _encode_within(limit: int, encode: Callable[[str], list[int]], text: str) -> list[int]:
+    """Tokenising takes over 100 bytes a character, so a long text is refused as soon as its start is too long."""
+    num_chars = _CHARS_PER_TOKEN * (limit + _TOKENS_AT_A_CUT)
+    while 2 * num_chars < len(text):
+        if len(encode(text[:num_chars])) > limit + _TOKENS_AT_A_CUT:
+            raise ContextLengthError.of(f"more than {limit} tokens", limit)
+        num_chars *= 2
+    return encode(text)
 
 
 def checked_token_ids(tokens: Sequence[object], where: str, model: Model) -> list[int]:

@@ -4,6 +4,7 @@ Tokens enter one at a time, however many a round accepted, and every stop rule i
 emitted or counted past a stop.
 """
 
+import itertools
 import math
 from collections import Counter, deque
 
@@ -23,6 +24,8 @@ from specrace.text.stops import special_tokens_in
 from specrace.trees.shape import Shape
 from specrace.trees.tree import TokenTree
 
+_ids = itertools.count()  # They are unique across engines, which may share a drafter.
+
 
 class Request:
     def __init__(self, prompt: EncodedPrompt, params: SamplingParams, model: Model, choice: int = 0) -> None:
@@ -34,6 +37,7 @@ class Request:
             raise SpecraceError("logit_bias bans every token; leave some")
         assert params.seed is not None
 
+        self.id = next(_ids)
         self.tokens = list(prompt.tokens)  # the prompt, then the output
         self.stats = Stats(prompt_tokens=len(prompt.tokens))
         predicted = model.tokenizer.encode_fragment(params.prediction) if params.prediction else []

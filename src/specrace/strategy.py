@@ -1,5 +1,6 @@
 """From the user's `draft`, `rule` and `tree` to the drafter and the planner that work together."""
 
+import math
 from dataclasses import replace
 
 from specrace.acceptance_files import Acceptance
@@ -38,8 +39,9 @@ class Strategy:
             raise SpecraceError(f"an acceptance distribution does nothing for {self._tree}; use tree optimal:K")
         self._acceptance = None if acceptance is None else Acceptance(acceptance, self.verifier.name)
 
-    def loop(self, pair: Pair) -> Loop:
-        return self._loop(pair, self._planner(pair))
+    def loop(self, pair: Pair, max_draft_length: float = math.inf) -> Loop:
+        """The draft model drops a text once that has `max_draft_length` tokens."""
+        return self._loop(pair, self._planner(pair), max_draft_length)
 
     def calibration(self, pair: Pair) -> Calibration | None:
         """The source of each request's shape, if that depends on its settings."""
@@ -64,8 +66,9 @@ class Strategy:
             return "it is built from the ranks of distinct guesses, and the rule's guesses repeat; use a fan-out"
         return None
 
-    def _loop(self, pair: Pair, planner: Planner) -> Loop:
-        return Loop(pair.target.backend, self._drafter(pair), self.verifier, planner, reuses=self._reuses)
+    def _loop(self, pair: Pair, planner: Planner, max_draft_length: float = math.inf) -> Loop:
+        drafter = self._drafter(pair, max_draft_length)
+        return Loop(pair.target.backend, drafter, self.verifier, planner, reuses=self._reuses)
 
     def _has_drafter(self, pair: Pair) -> bool:
         return pair.draft is not None or pair.wants_lookup
@@ -76,13 +79,13 @@ class Strategy:
         # A named model with a named tree is somebody's experiment, and the other rules take a single drafter.
         return self.verifier.keeps_text and (pair.wants_lookup or self._shape is None)
 
-    def _drafter(self, pair: Pair) -> Drafter | None:
+    def _drafter(self, pair: Pair, max_draft_length: float) -> Drafter | None:
         vocab_size = pair.target.backend.vocab_size
         if isinstance(pair.draft, Drafter):
             return CustomDrafter(pair.draft, vocab_size, branches=_takes_trees(pair))
         model = None if pair.draft is None else DraftModel(pair.draft, vocab_size, reuses=self._reuses)
         lookup = Lookup(remembers=self.verifier.keeps_text and self._reuses) if self._uses_lookup(pair) else None
-        return MergedDrafter(model, lookup) if model or lookup else None
+        return MergedDrafter(model, lookup, max_draft_length) if model or lookup else None
 
     def _planner(self, pair: Pair) -> Planner:
         shape, reason = self._shape, f"{self._tree.removeprefix('tree ')} was asked for"

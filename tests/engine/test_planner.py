@@ -215,3 +215,31 @@ def test_what_one_request_earned_is_not_spent_on_a_batch_that_gains_nothing(tabl
             engine.generate_many([[first] for first in range(batch)], params)
             times_s.append(clock.now)
         assert times_s[0] / times_s[1] > least
+
+
+class Wrong(Drafter):
+    """Takes as long as a target call of a few rows, and never guesses right."""
+
+    def __init__(self, clock):
+        self.clock = clock
+
+    def propose(self, requests, budgets):
+        self.clock.spend(0.1)
+        return [TokenTree(request.tokens[-1]) for request in requests]
+
+
+@pytest.mark.parametrize(("kind", "least_speed_up"), [("wrong", 0.95), ("good", 1.2)])
+@pytest.mark.parametrize("starts_idle", [True, False])
+def test_it_learns_while_prompts_are_being_read(table_model, clock, kind, least_speed_up, starts_idle):
+    """One reply is written while others arrive without a pause, each wanting a single token."""
+    times_s = []
+    for draft in (None, Wrong(clock) if kind == "wrong" else TableBackend(near)):
+        model = table_model(scrambled)
+        costing(model.backend, clock, lambda rows: 0.06 + 0.0005 * rows)
+        engine, one_token = engine_of(model, draft), SamplingParams(temperature=0, max_tokens=1)
+        if starts_idle:
+            engine.generate([1], SamplingParams(temperature=0, max_tokens=3))
+        prompts = [[1], *(np.random.default_rng(seed).integers(VOCAB, size=72).tolist() for seed in range(200))]
+        done = engine.generate_many(prompts, [SamplingParams(temperature=0, max_tokens=190), *[one_token] * 200])
+        times_s.append(done[0].stats.decode_s)
+    assert times_s[0] / times_s[1] > least_speed_up

@@ -93,11 +93,11 @@ def test_work_beyond_the_budget_waits_or_is_put_back_and_keeps_its_text(make, ru
 
 
 def test_the_budget_bounds_a_single_request_too(make):
-    engine = make(SPARE_TOKENS + 50)
+    engine = make((SPARE_TOKENS + 50) // 2)  # The target alone has twice as many tokens, and one more.
     done = engine.generate([1] * 10, params(200))
-    assert (len(done.token_ids), done.finish_reason) == (40, "length")
-    with pytest.raises(SpecraceError, match="maximum context length is 50 tokens within cache_gb"):
-        engine.generate([1] * 50)
+    assert (len(done.token_ids), done.finish_reason) == (41, "length")
+    with pytest.raises(SpecraceError, match="maximum context length is 51 tokens within cache_gb"):
+        engine.generate([1] * 51)
     with pytest.raises(SpecraceError, match="cache_gb is"):
         make(10)
 

@@ -67,6 +67,7 @@ def test_a_stream_adds_up_to_the_whole_reply(server):
     whole = server.client.chat.completions.create(**fields)
     *pieces, last = server.client.chat.completions.create(**fields, stream=True, stream_options={"include_usage": True})
     assert (last.choices, last.usage.completion_tokens) == ([], whole.usage.completion_tokens)
+    assert len(whole.choices) == 2
     for choice in whole.choices:
         own = [piece.choices[0] for piece in pieces if piece.choices[0].index == choice.index]
         assert "".join(each.delta.content or "" for each in own) == choice.message.content

@@ -7,7 +7,7 @@ speculation could pass without a single guess.
 from contextlib import contextmanager
 from unittest.mock import patch
 
-_CALL_S, _ROW_S, _READING_S = 1.0, 0.02, 0.01
+_CALL_S, _ROW_S, _READING_S = 1.0, 0.002, 0.001
 
 
 @contextmanager

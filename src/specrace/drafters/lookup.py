@@ -56,10 +56,12 @@ class RequestLookup:
     def __init__(self, shared: Lookup, request: DraftRequest) -> None:
         self._shared = shared
         self._own = SuffixIndex()
-        self._own.add(request.tokens, 0)
+        # A preempted request starts again with output, and must find its place in the prediction as it did before.
+        prompt = request.tokens[: request.num_prompt_tokens]
+        self._own.add(prompt, 0)
         self._prediction = indexed(request.prediction) if request.prediction else None
         start = self._prediction.start if self._prediction else None
-        self._end = Spot(request.tokens[-MAX_LENGTH:], len(request.tokens), start)
+        self._end = Spot(prompt[-MAX_LENGTH:], len(prompt), start)
 
     def catch_up(self, tokens: tuple[int, ...]) -> Spot:
         """Read what is new, and return the spot at the end of the text."""

@@ -25,7 +25,8 @@ _NOTHING_TO_ADD = Offer(reach=0, price=0)  # a dynamic tree has peeked at all th
 
 
 class MergedDrafter(Drafter):
-    def __init__(self, model: DraftModel | None, lookup: Lookup | None) -> None:
+    def __init__(self, model: DraftModel | None, lookup: Lookup | None, max_draft_length: float) -> None:
+        self._max_draft_length = max_draft_length
         self._model = model
         self._lookup = lookup
         self._contexts: dict[int, Context] = {}
@@ -39,13 +40,13 @@ class MergedDrafter(Drafter):
     def start(self, request: DraftRequest) -> None:
         if self._lookup is not None:
             self._lookups[request.id] = RequestLookup(self._lookup, request)
-        if self._model is not None:
+        if self._model is not None and len(request.tokens) < self._max_draft_length:
             self._contexts[request.id] = self._model.contexts.open(request.tokens)
 
     def propose(self, requests: Sequence[DraftRequest], budgets: Sequence[Budget]) -> Sequence[TokenTree]:
         by_model = []
         for request, budget in zip(requests, budgets, strict=True):
-            room = 0 if self._model is None else self._model.max_positions + 1 - len(request.tokens)
+            room = self._room_in_model(request)
             if room > 0:
                 budget = Budget(budget.max_guesses, min(budget.max_depth, room), budget._shape)
             judges = self._judges[request._draw.sampling.greedy]
@@ -63,8 +64,8 @@ class MergedDrafter(Drafter):
         draft = self._drafts.pop(request.id)
         if request._verifier.keeps_text:  # otherwise what it learnt would change the text of later requests
             draft.learn(request.tokens, self._model)
-        if self._model is not None:
-            self._contexts[request.id].settle(request.tokens)
+        if (context := self._contexts.get(request.id)) is not None:
+            context.settle(request.tokens)
 
     def finish(self, request: DraftRequest) -> None:
         self._drafts.pop(request.id, None)
@@ -80,7 +81,7 @@ class MergedDrafter(Drafter):
             self._model.contexts.clear()
 
     def _read(self, request: DraftRequest, num_tokens: int) -> None:
-        if self._model is not None and self._model.pays and len(request.tokens) < self._model.max_positions:
+        if self._model is not None and self._model.pays and self._room_in_model(request) > 1:
             self._model.catch_up(self._contexts[request.id], request.tokens[: num_tokens + 1], max_unread=1)
 
     def _limit_prefix_cache(self, num_tokens: int) -> None:
@@ -97,6 +98,13 @@ class MergedDrafter(Drafter):
             return ""
         verdict = "" if model.pays else ", which does not pay, so it is only tried now and then"
         return f"the draft model takes {model.call_s * 1e3:.3g} ms a call and guesses {model.reach:.0%}{verdict}"
+
+    def _room_in_model(self, request: DraftRequest) -> int:
+        """Return how deep the draft model can guess. If the text has outgrown the budget, free its cache there."""
+        if self._model is None or len(request.tokens) >= self._max_draft_length:
+            self._contexts.pop(request.id, None)
+            return 0
+        return self._model.max_positions + 1 - len(request.tokens)
 
     def _grow(self, model: DraftModel, drafts: Sequence[Draft], tokens_per_s: float | None) -> None:
         contexts = {draft: self._contexts[draft.request.id] for draft in drafts}

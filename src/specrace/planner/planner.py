@@ -28,7 +28,7 @@ _MAX_CHECK_INTERVAL = 512
 class Round(NamedTuple):
     """What a step did."""
 
-    num_rows: int
+    num_rows: int  # of the trees, without those of any prompts in the same call
     num_tokens: int
     draft_s: float
     target_s: float  # with everything else that is not drafting
@@ -81,7 +81,7 @@ class MeasuringPlanner:
         self._accounts = dict[int, Account]()
         self._earned = self._spent = 0.0  # of all sizes, without the prior
         self._last_draft_s = math.inf
-        self._num_requests, self._mean_length = 1, 0.0
+        self._num_requests, self._num_prompt_rows, self._mean_length = 1, 0, 0.0
         self._plain_s = 0.0
         self._prices: list[float] = []  # of each further row, in tokens
         self._drafting = self._probing = False
@@ -93,7 +93,7 @@ class MeasuringPlanner:
 
     def plan(self, lengths: Sequence[int], num_prompt_rows: int = 0) -> Shape | None:
         count = self._num_requests = len(lengths)
-        self._mean_length = sum(lengths) / count
+        self._num_prompt_rows, self._mean_length = num_prompt_rows, sum(lengths) / count
         account = self._account(count)
         self._probing = account.was_in_debt
         self._drafting = self._rounds_to_check > 0 and account.may_draft
@@ -120,13 +120,14 @@ class MeasuringPlanner:
 
     def observe(self, done: Round) -> None:
         count, account = self._num_requests, self._account(self._num_requests)
-        self._recent.append((count, done.target_s if done.num_rows == count else None))
+        num_rows = done.num_rows + self._num_prompt_rows
+        self._recent.append((count, done.target_s if num_rows == count else None))
         self._rounds_to_check -= account.speed_up < 2  # no error in the curve would account for more
         if done.num_rows == count:
-            is_as_expected = done.target_s > 0.8 * self._costs.call_s(count, count, self._mean_length)
+            is_as_expected = done.target_s > 0.8 * self._costs.call_s(count, num_rows, self._mean_length)
             self._check_interval = min(8 * self._check_interval, _MAX_CHECK_INTERVAL) if is_as_expected else 2
             self._rounds_to_check = self._check_interval
-        self._costs.observe(count, done.num_rows, self._mean_length, done.target_s)
+        self._costs.observe(count, num_rows, self._mean_length, done.target_s)
         if not self._drafting:
             account.rest()
             return
@@ -156,8 +157,15 @@ class MeasuringPlanner:
         """
         count = self._num_requests
         plain_s, target_s = (self._costs.call_s(count, rows, self._mean_length) for rows in (count, done.num_rows))
+        if self._num_prompt_rows:
+            # The prompts had to be read anyway, so drafting is charged only for the time that its rows added.
+            without_s, with_s = (
+                self._costs.call_s(count, rows + self._num_prompt_rows, self._mean_length)
+                for rows in (count, done.num_rows)
+            )
+            target_s = plain_s + with_s - without_s
         # Where drafting barely pays, the smooth curve of costs is too coarse a judge. Plain calls are common there.
-        if timed_s := [elapsed_s for size, elapsed_s in self._recent if size == count and elapsed_s]:
+        elif timed_s := [elapsed_s for size, elapsed_s in self._recent if size == count and elapsed_s]:
             plain_s, target_s = min(statistics.median(timed_s), 1.1 * plain_s), min(done.target_s, 1.3 * target_s)
         draft_s = self._last_draft_s = min(done.draft_s, 3 * self._last_draft_s + 0.02 * plain_s)
         catching_up_s = min(done.draft_s - draft_s, 3 * plain_s) if self._probing or count > 1 else 0

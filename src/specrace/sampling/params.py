@@ -111,13 +111,16 @@ _OFF: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0
 
 
 def with_defaults(params: SamplingParams, generation_config: Mapping[str, Any]) -> SamplingParams:
-    """A copy in which the seed and the five fields that a model may set are no longer None."""
+    """Return a copy with a seed, with the five fields that a model may set, and with the model's own stop strings."""
     suggested = {name: generation_config[name] for name in _OFF if generation_config.get(name) is not None}
     asks_to_sample = any(getattr(params, name) is not None for name in ("top_k", "top_p", "min_p"))
     if generation_config.get("do_sample") is False and not asks_to_sample:
         suggested["temperature"] = 0.0
     defaults: dict[str, Any] = _OFF | suggested | {"seed": secrets.randbits(32)}
+    changes = {name: value for name, value in defaults.items() if getattr(params, name) is None}
     try:
-        return dataclasses.replace(params, **{k: v for k, v in defaults.items() if getattr(params, k) is None})
+        if (own_stops := generation_config.get("stop_strings")) and not params.ignore_eos:
+            changes["stop"] = tuple(dict.fromkeys([*params.stop, *_stop_strings("stop_strings", own_stops)]))
+        return dataclasses.replace(params, **changes)
     except SpecraceError as error:
         raise SpecraceError(f"in the model's generation_config.json, {error}. Pass a value of your own") from None

@@ -13,9 +13,8 @@ from specrace.text import TextStream, Tokenizer
 
 def encoded_offsets(text: str, tokenizer: Tokenizer, *, add_special_tokens: bool) -> list[int]:
     """The offsets of the tokens that `text` is encoded to. Decoding those need not give the text back."""
-    [encoding] = tokenizer._backend.encode_batch([text], add_special_tokens=add_special_tokens)
     offsets, previous_end = [], 0
-    for (start, end), is_inserted in zip(encoding.offsets, encoding.special_tokens_mask, strict=True):
+    for (start, end), is_inserted in tokenizer.spans(text, add_special_tokens=add_special_tokens):
         # An inserted token such as BOS has no span, and some tokenizers leave leading spaces out of a token's span.
         follows_on = is_inserted or (start > previous_end and not text[previous_end:start].strip(" "))
         offsets.append(previous_end if follows_on else start)

@@ -44,18 +44,13 @@ def order_for(body: Body, engine: Engine) -> Order:
     if body.prediction and predicted and engine._takes_predictions:  # otherwise it merely brings no speed
         params = replace(params, prediction=body.prediction.text)
 
-    firsts = []  # every prompt is checked before any is copied for its other choices
+    requests = []
     for index, prompt in enumerate(prompts):
         with errors_about(f"prompt[{index}]" if len(prompts) > 1 else None):
             _check_num_chars(prompt, variables, max_length)
             if isinstance(body, CompletionBody) and isinstance(prompt, str) and not body.add_special_tokens:
                 prompt = tokenizer.encode_fragment(prompt)
-            firsts.append((prompt, engine._request(prompt, params, variables)))
-    requests = [
-        engine._request(prompt, params, variables, choice) if choice else first
-        for prompt, first in firsts
-        for choice in range(body.n)
-    ]
+            requests += engine._choices(prompt, params, variables, body.n)
     assert params.seed is not None
     return Order(
         requests,

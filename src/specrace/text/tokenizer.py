@@ -69,6 +69,11 @@ class Tokenizer:
         text = self.chat_template.render(messages, {} if template_kwargs is None else template_kwargs)
         return self._encode(text, add_special_tokens=False)  # the template writes BOS itself
 
+    def spans(self, text: str, *, add_special_tokens: bool) -> list[tuple[tuple[int, int], bool]]:
+        """Return each token's start and end in the text, and whether the tokenizer inserted it, as it does BOS."""
+        [encoding] = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        return list(zip(encoding.offsets, map(bool, encoding.special_tokens_mask), strict=True))
+
     def check_fits(self, vocab_size: int, model_name: str) -> None:
         """Refuse a model with too few ids. Added tokens don't count, as some models never got rows for theirs."""
         if (size := self._backend.get_vocab_size(with_added_tokens=False)) > vocab_size:

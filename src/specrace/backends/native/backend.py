@@ -1,6 +1,6 @@
 """The back-end contract on top of the compiled decoder: one call into C++ per forward pass."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from specrace.backends.native.architecture import Architecture
 from specrace.errors import OutOfMemoryError
 from specrace.isa import sampler_kernels
 from specrace.sampling.host import HostLogits
+
+_MAX_ROWS = 4096  # The decoder takes no more in one call.
 
 
 class NativeBackend:
@@ -35,7 +37,10 @@ class NativeBackend:
         try:
             if num_rows > len(self._logits):
                 self._logits = np.empty((num_rows, self._decoder.logits_stride), np.float32)
-            self._decoder.score(feeds, self._logits.reshape(-1))
+            start = 0
+            for call in _calls(feeds):
+                self._decoder.score(call, self._logits[start:].reshape(-1))
+                start += sum(len(feed.wanted) for feed in call)
         except MemoryError:
             raise OutOfMemoryError("out of memory for the cache; use a shorter text, or --weights q4") from None
         width = min(vocab_size or self.vocab_size, self.vocab_size)
@@ -44,3 +49,20 @@ class NativeBackend:
             results.append(HostLogits(self._logits[start : start + len(feed.wanted), :width], self._kernels))
             start += len(feed.wanted)
         return results
+
+
+def _calls(feeds: Sequence[Feed]) -> Iterator[list[Feed]]:
+    """Split feeds among as few calls as the decoder allows. A row's logits are the same in any call."""
+    call: list[Feed] = []
+    room = _MAX_ROWS
+    for feed in feeds:
+        while len(feed.tokens) > room:
+            cache, tokens, parents, wanted = feed
+            if room:
+                call.append(Feed(cache, tokens[:room], parents[:room], [row for row in wanted if row < room]))
+            yield call
+            feed = Feed(cache, tokens[room:], parents[room:], [row - room for row in wanted if row >= room])
+            call, room = [], _MAX_ROWS
+        call.append(feed)
+        room -= len(feed.tokens)
+    yield call
