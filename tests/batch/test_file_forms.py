@@ -93,9 +93,11 @@ def test_cells_may_hold_json(job):
 
 
 def test_a_huge_cell_is_read_whole(job):
-    job.save_as("in.csv", "id,prompt\n1,a\n2," + "b" * 200_000)
-    assert job.run("--raw").status == 4
-    assert "200000 tokens" in job.rows()[2]["error"]
+    job.write([{"id": 1, "prompt": "b" * 200_000}])
+    expected = job.replies_of_a_clean_run()[1]["input_digest"]
+    job.save_as("in.csv", "id,prompt\n1," + "b" * 200_000)
+    row = job.replies_of_a_clean_run()[1]
+    assert row["input_digest"] == expected and "maximum context length" in row["error"]
 
 
 def test_what_is_passed_over_is_mentioned_and_may_be_edited(job):
