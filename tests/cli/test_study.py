@@ -59,7 +59,7 @@ def test_one_run_gives_a_summary_a_file_and_a_page(analyze, cli, draft, tmp_path
     page, figure = Page(report.read_text()), "{value:.3f} ± {margin:.3f}".format(**race["first_guess"])
     assert figure in out and figure in page.text
     assert page.tags.count("svg") == 10 and "script" not in page.tags and str(odd) in page.text
-    assert all(link.startswith("#") for link in page.links)
+    assert {link[0] for link in page.links} == {"#"}
 
     flags = "--draft", draft, "--tree", "optimal:6", "--acceptance", saved, "--json", "--trace", "--ignore-eos"
     reply = json.loads(cli("generate", "hello", "--max-tokens", 30, *flags).out)
