@@ -42,7 +42,6 @@ BAD_FEEDS = {
     "token past an int": lambda cache: (cache, [2**32 + 1], [29], [0]),
     "token that is no integer": lambda cache: (cache, [1.5], [29], [0]),
     "no tokens": lambda cache: (cache, [], [], []),
-    "too many tokens": lambda cache: feed(cache, [1] * 5000, wanted=[]),
     "too few parents": lambda cache: (cache, [1, 2], [29], [0]),
     "its own parent": lambda cache: (cache, [1, 2], [29, 31], [0]),
     "second root": lambda cache: (cache, [1], [-1], [0]),
@@ -78,6 +77,13 @@ def caches(backend):
 def test_a_bad_feed_leaves_every_cache_of_the_call_as_it_was(backend, caches, fault):
     with pytest.raises(REFUSED):
         backend.score([feed(caches[0], [1, 2, 3, 4]), Feed(*BAD_FEEDS[fault](caches[1]))])
+
+
+def test_the_extension_refuses_too_many_rows_and_the_back_end_splits_them(backend, caches):
+    feeds = [feed(caches[0].fork(), [1, 2]), Feed(caches[1].fork(), [*[1] * 4999, TEXT[30]], [29] * 5000, [0, 4999])]
+    with pytest.raises(ValueError, match="too many rows"):
+        backend._decoder.score([feed(caches[0], [1, 2]), feeds[1]._replace(cache=caches[1])], floats(4096))
+    assert_same_bits(backend.score(feeds)[1].row(1), score_text(backend, TEXT)[30])
 
 
 def test_a_call_needs_feeds_for_different_caches(backend, caches):
