@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.native import ISAS, assert_same_bits, feed, score, score_text, some_tokens, tiny_backend
+from support.native import ISAS, assert_same_bits, feed, score, score_text, score_together, some_tokens, tiny_backend
 
 from specrace import _native
 from specrace._native import Format
@@ -83,7 +83,7 @@ def test_the_extension_refuses_too_many_rows_and_the_back_end_splits_them(backen
     feeds = [feed(caches[0].fork(), [1, 2]), Feed(caches[1].fork(), [*[1] * 4999, TEXT[30]], [29] * 5000, [0, 4999])]
     with pytest.raises(ValueError, match="too many rows"):
         backend._decoder.score([feed(caches[0], [1, 2]), feeds[1]._replace(cache=caches[1])], floats(4096))
-    assert_same_bits(backend.score(feeds)[1].row(1), score_text(backend, TEXT)[30])
+    assert_same_bits(score_together(backend, feeds)[1][1], score_text(backend, TEXT)[30])
 
 
 def test_a_call_needs_feeds_for_different_caches(backend, caches):
