@@ -145,6 +145,19 @@ def test_a_cached_model_opens_without_the_network_or_the_download_code(hub, shar
     assert hub.requests == []
 
 
+def test_the_next_run_removes_what_a_killed_one_left_in_the_cache(hub):
+    script = (
+        "import os, pathlib; from specrace.checkpoints import Checkpoint; replace = pathlib.Path.replace;"
+        "pathlib.Path.replace = lambda old, new: os._exit(9) if new.name == 'main' else replace(old, new);"
+        f"Checkpoint.open({MODEL!r})"
+    )
+    env = os.environ | {"HF_HUB_CACHE": constants.HF_HUB_CACHE, "HF_ENDPOINT": constants.ENDPOINT}
+    env |= {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    assert subprocess.run([sys.executable, "-c", script], env=env, check=False).returncode == 9
+    refs = Checkpoint.open(MODEL).folder.parents[1] / "refs"
+    assert [path.name for path in refs.iterdir()] == ["main"]
+
+
 def test_a_model_cached_by_another_program_needs_no_network(hub, single_files):
     for name in single_files:
         hf_hub_download(MODEL, name)

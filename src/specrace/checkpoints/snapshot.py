@@ -9,13 +9,14 @@ So we read the cache ourselves. A model's folder there holds:
     .no_exist/COMMIT/FILE     a mark that the commit has no such file
 """
 
-import uuid
+import os
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from specrace.checkpoints import layout
 from specrace.errors import SpecraceError
+from specrace.replacing import remove_abandoned_files, replace_file
 
 # Nearly every model has these, so an unexplained gap among them means a partial download.
 _USUAL_FILES = (layout.CONFIG, layout.GENERATION_CONFIG, *layout.TOKENIZER_FILES)
@@ -107,9 +108,5 @@ def _model_folder(repo_id: str) -> Path:
 def _write_atomically(path: Path, text: str) -> None:
     # Another process may be opening the same model.
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f"{path.name}.{uuid.uuid4().hex}.tmp")
-    try:
-        temporary.write_text(text)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    remove_abandoned_files(path.parent)
+    os.close(replace_file(path, [text.encode()]))

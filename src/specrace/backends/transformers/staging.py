@@ -6,12 +6,12 @@ adapter a second time if PEFT happened to be installed.
 
 import codecs
 import json
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from specrace.checkpoints import Checkpoint, layout
+from specrace.temporary_folders import temporary_folder
 
 
 @contextmanager
@@ -22,8 +22,7 @@ def staged_model(checkpoint: Checkpoint) -> Iterator[Path]:
         settings[layout.GENERATION_CONFIG] = checkpoint.generation_config
     if checkpoint.shard_map:
         settings[layout.INDEX] = {"metadata": {}, "weight_map": checkpoint.shard_map}
-    with tempfile.TemporaryDirectory(prefix="specrace-") as name:
-        folder = Path(name)
+    with temporary_folder() as folder:
         for file, values in settings.items():
             (folder / file).write_text(json.dumps(values))
         for file in checkpoint.weight_files:
@@ -35,10 +34,10 @@ def staged_model(checkpoint: Checkpoint) -> Iterator[Path]:
 @contextmanager
 def staged_tokenizer(source: Path) -> Iterator[Path]:
     """The folder holds copies of the text files without byte order marks, and links to all else."""
-    with tempfile.TemporaryDirectory(prefix="specrace-") as name:
+    with temporary_folder() as folder:
         for path in source.absolute().iterdir():
             if path.suffix in (".json", ".txt", ".jinja") and path.is_file():
-                Path(name, path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+                (folder / path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
             else:
-                Path(name, path.name).symlink_to(path)
-        yield Path(name)
+                (folder / path.name).symlink_to(path)
+        yield folder

@@ -6,7 +6,6 @@ that has no such file, or that the caller has loaded, goes through transformers.
 
 import contextlib
 import os
-import tempfile
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,6 +15,7 @@ from transformers import AutoTokenizer
 from specrace.backends.transformers.staging import staged_tokenizer
 from specrace.checkpoints import Checkpoint, is_gguf, layout, tokenizer_folder
 from specrace.errors import SpecraceError, first_line
+from specrace.temporary_folders import temporary_folder
 from specrace.text import Tokenizer, open_tokenizer
 from specrace.text.vocabulary import Vocabulary
 
@@ -42,9 +42,9 @@ def _has_json(folder: Path) -> bool:
 
 
 def _converted(tokenizer: Any, name: str, adapter_folder: Path | None = None) -> Tokenizer:
-    with tempfile.TemporaryDirectory() as folder:
+    with temporary_folder() as folder:
         tokenizer.save_pretrained(folder)
-        return Tokenizer(Path(folder), name, adapter_folder=adapter_folder)
+        return Tokenizer(folder, name, adapter_folder=adapter_folder)
 
 
 def _from_older_files(source: str, name: str) -> Any:
