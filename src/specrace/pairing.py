@@ -24,14 +24,21 @@ _log = logging.getLogger("specrace")
 _KEYWORDS = ("auto", "none", "lookup", "self")
 _HOW_TO_NAME_ONE = "name a small model in --draft (draft= in Python) to go faster"
 # Settings in generation_config.json that change what transformers generates, each with the value that turns it off.
-_UNAPPLIED_SETTINGS = {"num_beams": 1, "typical_p": 1} | dict.fromkeys(
+_UNAPPLIED_SETTINGS = dict.fromkeys(["guidance_scale", "num_beams", "typical_p"], 1) | dict.fromkeys(
     [
         "bad_words_ids",
         "begin_suppress_tokens",
         "epsilon_cutoff",
         "eta_cutoff",
+        "exponential_decay_length_penalty",
+        "forced_bos_token_id",
+        "forced_eos_token_id",
+        "min_length",
+        "min_new_tokens",
         "no_repeat_ngram_size",
+        "penalty_alpha",
         "sequence_bias",
+        "stop_strings",
         "suppress_tokens",
     ],
     0,

@@ -61,10 +61,11 @@ def test_a_model_that_attends_both_ways_is_refused(tmp_path, backend):
         reply(write_model(tmp_path, is_causal=False), backend)
 
 
-def test_generation_settings_that_are_not_applied_are_named(tmp_path, caplog, monkeypatch):
+@pytest.mark.parametrize(("name", "value"), [("suppress_tokens", [3]), ("stop_strings", ["U:"]), ("min_new_tokens", 5)])
+def test_generation_settings_that_are_not_applied_are_named(tmp_path, caplog, monkeypatch, name, value):
     monkeypatch.setattr(logging.getLogger("specrace"), "handlers", [caplog.handler])
-    reply(write_model(tmp_path, generation={"num_beams": 1, "typical_p": 1.0, "suppress_tokens": [3]}), "native")
-    assert "sets suppress_tokens, which is not applied" in caplog.text
+    reply(write_model(tmp_path, generation={"num_beams": 1, "typical_p": 1.0, name: value}), "native")
+    assert f"sets {name}, which is not applied" in caplog.text
 
 
 def add_byte_order_marks(folder):
