@@ -71,7 +71,7 @@ class PromptFile:
             self.columns = [name for name in header.names if name]
             self._check(header)
             return partial(table_entries, header=header)
-        if any(map(looks_like_object, self._stripped_lines())):
+        if any(line == "[" or looks_like_object(line) for line in self._stripped_lines()):
             return json_entries
         if not is_named_as_table:
             return json_entries if prefers_json and all(map(is_json_string, self._stripped_lines())) else _text_entries

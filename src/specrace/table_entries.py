@@ -8,7 +8,7 @@ from itertools import count, islice, zip_longest
 
 from specrace.checks import refusal
 from specrace.errors import SpecraceError
-from specrace.table_headers import Header, column_name
+from specrace.table_headers import Header, column_name, is_header_row
 
 _TEXT_COLUMNS = {"prompt", "prediction", "stop"}  # spaces around their cells count
 _LABEL_COLUMNS = {"id", "question_id", "custom_id", "category"}
@@ -30,8 +30,11 @@ def table_entries(lines: Iterable[str], file: str, header: Header) -> Iterator[t
             cells = next(reader, None)
             if cells is None:
                 return
-            if not _is_filler(cells, header):
-                yield f"line {line}", _fields(cells, header)
+            if _is_filler(cells, header):
+                continue
+            if _is_another_header(cells, header):
+                break
+            yield f"line {line}", _fields(cells, header)
         except SpecraceError as error:
             yield f"line {line}", SpecraceError(f"in line {line} of {file}, {error}")
         except csv.Error:
@@ -39,16 +42,23 @@ def table_entries(lines: Iterable[str], file: str, header: Header) -> Iterator[t
             if header.last_line + reader.line_num > line:  # nobody can tell where the next row starts
                 raise SpecraceError(cause) from None
             yield f"line {line}", SpecraceError(cause)
+    raise SpecraceError(f"line {line} of {file} is a second header with other columns; give each table its own file")
 
 
 def _is_filler(cells: Sequence[str], header: Header) -> bool:
     """Whether the row is empty, the header again as joined files have it, or Markdown's rule or closing fence."""
     return (
         not any(map(str.strip, cells))
-        or (len(cells) == len(header.names) and all(map(str.__eq__, map(column_name, cells), header.names)))
+        or all(column_name(cell) == name for cell, name in zip_longest(cells, header.names, fillvalue=""))
         or cells == ["```"]
         or (header.separator == "|" and not "".join(cells).strip("-:+ "))
     )
+
+
+def _is_another_header(cells: Sequence[str], header: Header) -> bool:
+    """Below it, the cells would be read under the wrong names."""
+    names = sorted(filter(None, map(column_name, cells)))
+    return is_header_row(cells) or names == sorted(filter(None, header.names))
 
 
 def _fields(cells: Sequence[str], header: Header) -> dict[str, object]:

@@ -32,7 +32,8 @@ def unrelated_columns(columns: Sequence[str]) -> list[str]:
     return [
         name
         for name in columns
-        if name != "custom_id" and not _most_similar(name, known) and _WORDS_OF_SETTINGS.isdisjoint(name.split("_"))
+        if name == "prompt_id"  # many data sets have this column, and nobody means it as the prompt
+        or (name != "custom_id" and not _most_similar(name, known) and _WORDS_OF_SETTINGS.isdisjoint(name.split("_")))
     ]
 
 
