@@ -57,6 +57,23 @@ def test_flags_apply_as_they_do_to_other_rows(job):
 
 
 @pytest.mark.parametrize(
+    ("field", "flag"),
+    [
+        ({"repeat_penalty": 1.0}, ("--repetition-penalty", 50)),
+        ({"repeat_penalty": 1.5}, ("--repetition-penalty", 50)),
+        ({"n_predict": -1}, ("--max-tokens", 2)),
+    ],
+)
+def test_a_field_overrides_its_flag_under_any_of_its_names(job, field, flag):
+    job.write([chat("a", temperature=0, ignore_eos=True, **field)])
+    assert job.run("--max-tokens", 40).status == 0
+    expected = choices(job)
+    job.output.unlink()
+    assert job.run("--max-tokens", 40, *flag).status == 0
+    assert choices(job) == expected
+
+
+@pytest.mark.parametrize(
     ("row", "cause", "code"),
     [
         (chat("bad", temprature=1), "temprature", "unsupported_parameter"),

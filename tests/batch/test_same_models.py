@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
+from support.adapters import write_adapter
 from support.gguf_models import write_gguf
 from support.tiny import LETTERS, random_values, write_model, write_safetensors, write_tokenizer
 
@@ -61,6 +62,22 @@ def test_an_adapter_and_its_base(job, file):
     tensors = {f"{module}.lora_A.weight": random_values((2, 48), 1), f"{module}.lora_B.weight": random_values((48, 2))}
     write_safetensors(Path("adapter/adapter_model.safetensors"), tensors, "F32")
     check_binds(job, ["--model", "adapter"], file)
+
+
+@pytest.mark.parametrize("option", ["model", "draft"])
+def test_replies_from_before_adapters_were_merged(job, option):
+    """Version 0.1.0 ran the base weights alone, and its rows have no digests of all files."""
+    folder = write_adapter(write_model(Path("tuned")), "tuned")
+    flags = f"--{option}", folder, "--rule", "rejection"
+    assert job.run(*flags).status == 0
+    rows = list(job.rows().values())
+    for row in rows:
+        row["settings"] = {name: value for name, value in row["settings"].items() if "_files_" not in name}
+    job.output.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    assert job.run(*flags).status == 0  # a finished job has nothing to mix
+    job.forget_last_reply()
+    status, err = job.run(*flags)
+    assert (status, len(job.rows())) == (1, 4) and f"ignored the LoRA adapter of --{option}" in err
 
 
 def test_the_draft_counts_only_where_it_changes_texts(job):

@@ -18,6 +18,12 @@ if TYPE_CHECKING:
     from specrace.engine import Engine
 
 _STREAMING_FIELDS = ("stream", "stream_options")  # a reply in a file is always whole
+# A body that has one of these has set the flag's field under another name.
+_OTHER_NAMES = {
+    "max_tokens": ("max_completion_tokens", "n_predict"),
+    "repetition_penalty": ("repeat_penalty",),
+    "response_format": ("json_schema", "guided_json", "structured_outputs"),
+}
 
 
 def api_task(row: Row, engine: "Engine", defaults: Defaults) -> Task:
@@ -27,6 +33,7 @@ def api_task(row: Row, engine: "Engine", defaults: Defaults) -> Task:
     given = checked_body(row.fields).items()
     own = {name: value for name, value in given if value is not None and name not in _STREAMING_FIELDS}
     flags, target = _flags_as_fields(row, defaults), engine._pair.target
+    flags = {name: value for name, value in flags.items() if own.keys().isdisjoint(_OTHER_NAMES.get(name, ()))}
 
     replies: Replies
     if endpoint_of(row.fields) == "chat":

@@ -37,6 +37,13 @@ def fingerprints(options: Mapping[str, Any], loaded_draft: str | None = None) ->
     return found
 
 
+def has_adapter(option: str, name: str | None) -> bool:
+    """Whether the option names a model that has a LoRA adapter. Ask only once the model has been loaded."""
+    from specrace.checkpoints.layout import ADAPTER_WEIGHTS
+
+    return option in ("model", "draft") and any(file.name == ADAPTER_WEIGHTS for file in _files_of(option, name))
+
+
 def _files_of(option: str, name: str | None) -> list[Path]:
     from specrace.checkpoints import model_files, tokenizer_folder
 

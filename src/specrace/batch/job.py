@@ -58,6 +58,12 @@ class Job:
         for earlier in self._earlier_settings:
             if changes := differences(earlier, settings):
                 raise SpecraceError(f"{self._other_settings(changes)}, or choose another --output")
+            for option in loaded.options_with_adapters:
+                if f"{option}_files_digest" not in earlier:
+                    raise SpecraceError(
+                        f"{self._output.name} has replies from version 0.1.0, which ignored the LoRA adapter of "
+                        f"--{option}, so resuming would mix two models; choose another --output"
+                    )
         longest = self._longest_with_other_cache
         if longest is not None and longest.num_tokens > settings.get("max_length", math.inf):
             raise SpecraceError(f"{self._other_cache(longest)}, or choose another --output")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from specrace.batch.defaults import Defaults
 from specrace.batch.digests import digest, sampled_digest
-from specrace.batch.fingerprints import fingerprints
+from specrace.batch.fingerprints import fingerprints, has_adapter
 
 if TYPE_CHECKING:
     from specrace.engine import Engine
@@ -27,11 +27,15 @@ class LoadedSettings(NamedTuple):
     """The part of the record that is certain only once an engine has loaded, since loading may download models."""
 
     values: dict[str, Any]
+    options_with_adapters: tuple[str, ...]  # those of "model" and "draft" that name a model with a LoRA adapter
 
     @classmethod
     def of(cls, engine: "Engine", engine_options: Mapping[str, Any]) -> "LoadedSettings":
         limit = {} if engine._max_length is None else {"max_length": engine._max_length}
-        return cls(_files_digests(engine_options, engine.draft) | limit)
+        adapted = tuple(
+            option for option, name in _deciding_options(engine_options).items() if has_adapter(option, name)
+        )
+        return cls(_files_digests(engine_options, engine.draft) | limit, adapted)
 
 
 def record_settings(engine_options: Mapping[str, Any], defaults: Defaults) -> dict[str, Any]:
