@@ -17,10 +17,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-import specrace
-from specrace import Drafter, Engine, SamplingParams, TokenTree
 from support.serving import serving
 from support.tiny import LETTERS, write_model, write_tokenizer
+
+import specrace
+from specrace import Drafter, Engine, SamplingParams, TokenTree
 
 COMMANDS = ["generate", "chat", "bench", "analyze", "audit", "batch", "serve"]
 
