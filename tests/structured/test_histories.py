@@ -2,6 +2,7 @@
 
 import json
 import re
+import tracemalloc
 
 import pytest
 from support import templates
@@ -159,6 +160,20 @@ def test_a_continued_reply_joins_its_start(model_of, family, prefill, says, expe
 def test_a_template_that_runs_away_is_stopped(prompt_of, template, cause):
     with pytest.raises(SpecraceError, match=f"chat template .* was stopped because .*{cause}"):
         prompt_of(template, [ASK])
+
+
+@pytest.mark.parametrize("block", ["{% macro m() %}LOOP{% endmacro %}{{ m() }}", "{% set s %}LOOP{% endset %}"])
+def test_a_loop_in_a_block_is_stopped_before_its_text_is_built(prompt_of, block):
+    template = block.replace("LOOP", "{% for a in range(2000) %}" + "a" * 50_000 + "{% endfor %}")
+    with pytest.raises(SpecraceError, match="characters"):
+        prompt_of(template, [ASK])
+    tracemalloc.start()
+    try:
+        with pytest.raises(SpecraceError, match="characters"):
+            prompt_of(template, [ASK])
+        assert tracemalloc.get_traced_memory()[1] < 20e6
+    finally:
+        tracemalloc.stop()
 
 
 def test_blocks_and_loops_work_within_the_limits(prompt_of):

@@ -3,12 +3,14 @@
 import itertools
 import json
 
+import jsonschema
 import pytest
 from support.engines import engine_of
 from support.forms import CHAT, tool
 
-from specrace import SamplingParams, ToolCall
+from specrace import SamplingParams, SpecraceError, ToolCall
 from specrace.structured.conventions import NATIVE_CONVENTIONS
+from specrace.structured.cursor import Cursor
 from specrace.structured.form import Form
 from specrace.structured.parser import ReplyParser
 from specrace.structured.thinking import Thinking
@@ -67,6 +69,8 @@ CASES = [
     all_content("qwen", tagged("[]")),
     all_content("qwen", f"You could write {F_JSON} or [this](link).\n```python\nx = {{}}\n```"),
     all_content("qwen", '{"name": "f", "description": "It is a tool.", "parameters": {}}'),
+    all_content("qwen", 'My tools:\n[{"name": "g", "id": 3}]'),
+    all_content("mistral", '{"name": "g"}'),
     # The model was sloppy around a complete call.
     ("qwen", f"Well\n<tool_call>\n{F_JSON}", ("Well", "", [F])),
     only("qwen", f"<tool_call>{F_JSON}\n<tool_call><tool_call>{G_JSON}</tool_call></tool_call>", F, G),
@@ -75,6 +79,7 @@ CASES = [
     only("qwen", tagged(f"```\n{F_JSON}\n```"), F),
     only("qwen", tagged(f"{F_JSON}}}\n{G_JSON}"), F, G),
     only("qwen", tagged(f"[{F_JSON}, {G_JSON},"), F, G),
+    only("qwen", tagged(f"{{{F_JSON}}}"), F),
     ("qwen", tagged(f"{G_JSON} I hope."), ("I hope.", "", [G])),
     only(
         "qwen", tagged('{"id": "1", "function": {"name": "f", "arguments": "{\\"a\\": 1}"}}'), ToolCall("f", '{"a": 1}')
@@ -98,6 +103,11 @@ CASES = [
     only("xml", tagged(xml("h", s='"a"', maybe="5", other="[5]")), h(s='"a"', maybe="5", other=[5])),
     ("xml", f"Sure: {xml('h', s='')}\n</tool_call>", ("Sure:", "", [h(s="")])),
     only("xml", tagged("<function=h>\n<parameter=s>\na\n<parameter=n>1</parameter>"), h(s="a", n=1)),
+    only("xml", tagged(xml("h", s="a\n</function>\nb")), h(s="a\n</function>\nb")),
+    only("xml", tagged("<function=h>\n<parameter=s>\na\n</function>"), h(s="a")),
+    only("xml", tagged(xml("h", x="1, 2", y="5 # five", z="0x10")), h(x="1, 2", y="5 # five", z="0x10")),
+    only("xml", tagged(xml("h", o=r"{'a': '\ud800'}")), h(o={"a": "\ud800"})),
+    ("xml", tagged(xml("g") + xml("unknown")), (xml("unknown"), "", [G])),
     only("xml", tagged(F_JSON), F),
     all_content("xml", "<tool_call>\n<function=h>\n<parameter=s>\na\n</parameter>\n"),
     all_content("xml", tagged(xml("unknown"))),
@@ -136,6 +146,67 @@ def test_a_reply_parses_the_same_wherever_it_is_cut(family, text, expected):
         parts = [parser.push(text[start:end]) for start, end in itertools.pairwise([0, *cut, len(text)])]
         content, reasoning, calls = zip(*parts, parser.push("", is_last=True), strict=True)
         assert ("".join(content), "".join(reasoning), list(itertools.chain(*calls))) == expected
+
+
+def test_a_long_call_is_not_read_again_at_every_token(model_of, monkeypatch):
+    call, reads, read = h(o={"rows": [{"s": '"}\\'}] * 40}), [], Cursor.read_json_object
+    monkeypatch.setattr(Cursor, "read_json_object", lambda cursor: reads.append(1) or read(cursor))
+    text = tagged(f'{{"name": "h", "arguments": {call.arguments}}}')
+    params = SamplingParams(seed=0, tools=TOOLS, parallel_tool_calls=False)
+    done = engine_of(model_of("qwen", says=text + " and more")).generate(CHAT, params)
+    assert (done.text, done.tool_calls) == (text, [call])
+    assert len(reads) < 10 < len(done.token_ids) / 20
+
+
+def required_xml_call(model_of, schema, says):
+    parameters = {"type": "object", "properties": {"a": schema}, "required": ["a"]}
+    params = SamplingParams(seed=0, max_tokens=120, tools=[tool("h", parameters=parameters)], tool_choice=tool("h"))
+    return engine_of(model_of("xml", says=says)).generate(CHAT, params)
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"anyOf": [{"type": "string", "maxLength": 2}, {"type": "integer", "minimum": 5, "maximum": 9}]}, "3"),
+        ({"type": ["string", "array"], "maxLength": 3, "maxItems": 0}, "[1]"),
+        ({"type": "string", "enum": ["x", None]}, "null"),
+    ],
+)
+def test_a_value_that_the_xml_grammar_allows_is_read_as_one_that_fits(model_of, schema, value):
+    (call,) = required_xml_call(model_of, schema, tagged(xml("h", a=value))).tool_calls
+    jsonschema.validate(json.loads(call.arguments)["a"], schema)
+
+
+def test_the_xml_grammar_ends_an_empty_value_where_the_parser_does(model_of):
+    text = tagged("<function=h>\n<parameter=a>\n</parameter>\n</function>")
+    done = required_xml_call(model_of, {"type": "string"}, text)
+    assert (done.text, done.tool_calls) == (text, [h(a="")])
+    for says in (text, tagged(xml("h", a=""))):
+        assert h(a="") not in required_xml_call(model_of, {"type": "string", "minLength": 1}, says).tool_calls
+    assert required_xml_call(model_of, {"type": "string", "minLength": 1}, tagged(xml("h", a=1))).tool_calls == [
+        h(a="1")
+    ]
+    for least in (3, 10, 50):
+        schema = {"type": "string", "minLength": least, "maxLength": 2000}
+        assert h(a="12") not in required_xml_call(model_of, schema, tagged(xml("h", a=12))).tool_calls
+    with pytest.raises(SpecraceError, match="no value fits the required parameter 'a'"):
+        required_xml_call(model_of, {"enum": []}, text)
+
+
+def test_a_call_that_is_quoted_in_a_response_format_is_content(model_of):
+    text = json.dumps({"example": "<tool_call><function=g></function></tool_call>"})
+    params = SamplingParams(seed=0, tools=TOOLS, response_format={"type": "json_object"})
+    done = engine_of(model_of("xml", says=text)).generate(CHAT, params)
+    assert (done.content, done.tool_calls) == (text, [])
+
+
+@pytest.mark.parametrize(
+    ("stop", "content"), [("<tool_call>", "Hi"), ("<tool_call>ab", "Hi"), ("<tool_call>ax", "Hi<tool_call>abc")]
+)
+@pytest.mark.parametrize("family", ["qwen", "special"])
+def test_a_marker_in_a_stop_string_is_cut_off_with_it(model_of, family, stop, content):
+    engine = engine_of(model_of(family, says="Hi<tool_call>abc"))
+    assert engine.generate(CHAT, SamplingParams(seed=0, tools=TOOLS, stop=stop)).content == content
 
 
 def test_a_thought_that_the_template_began_ends_once(model_of):

@@ -58,6 +58,7 @@ def test_a_tagged_union_behind_references_is_enforced(model_of, caplog):
         ({"type": "object", "propertyNames": {"enum": ["a", "b"]}}, '{"b": 1}', '{"c": 1}'),
         ({"type": "object", "propertyNames": {"pattern": "^x"}}, '{"xy": 1}', '{"yx": 1}'),
         (DIGIT | {"format": "int32"}, "7", "-7"),
+        (DIGIT | {"type": ["integer", "null"], "format": "uint"}, "7", "-7"),
         ({"anyOf": [{"not": {}}, BOOL]}, "true", "1"),
         (closed(a={"type": "any", "description": None}), '{"a": [1]}', "{}"),
         (closed(a=DIGIT, b={"$ref": "#/properties/a"}), '{"a": 1, "b": 2}', '{"a": 1, "b": "2"}'),
@@ -77,6 +78,7 @@ UNENFORCEABLE = [
     ("pattern", {"type": "string", "pattern": r"^(?!\.)\w+$"}, '"a"'),
     ("type", {"type": "image"}, '"a"'),
     ("required", {"type": "string", "required": True}, '"a"'),
+    ("required", {"type": "object", "properties": {"a": BOOL}, "required": True, "maxProperties": 1}, "{}"),
     ("requird", {"type": "object", "requird": ["b"]}, "{}"),
     ("propertyNames", {"type": "object", "propertyNames": {"minLength": 2}}, '{"ab": 1}'),
     ("patternProperties", {"patternProperties": {"(?=a)": BOOL}, "additionalProperties": False}, '{"a": true}'),
@@ -104,6 +106,14 @@ def test_the_rest_is_passed_over_with_one_notice_or_named_if_strict(model_of, ca
         with pytest.raises(SpecraceError) as refusal:
             engine.stream(CHAT, SamplingParams(**fields))
         assert keyword in str(refusal.value)
+
+
+def test_too_many_or_too_long_patterns_are_refused_before_they_are_compiled(model_of):
+    schema = closed(**{f"p{number}": {"pattern": f"^{number}$"} for number in range(20_000)})
+    with pytest.raises(SpecraceError, match="1000 different types, bounds, patterns and formats at most"):
+        written(model_of(), schema, strict=False)
+    with pytest.raises(SpecraceError, match="100000 characters of patterns at most"):
+        written(model_of(), {"pattern": "(a|bc)" * 500_000}, strict=False)
 
 
 def test_a_function_may_have_extra_keys_but_not_misspelt_ones(model_of):

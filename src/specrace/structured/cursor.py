@@ -15,13 +15,20 @@ from typing import NoReturn, TypeVar
 _Result = TypeVar("_Result")
 _SPACE = re.compile(r"\s*")
 _STRING = r'"(?:[^"\\]|\\.)*+"'
-_STRING_OR_BRACKET = re.compile(rf'{_STRING}|["{{}}\[\]]', re.DOTALL)
+_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*+(?:"|(?P<cut>\\?)\Z)|[{}\[\]]', re.DOTALL)
 _STRING_OR_LAST_COMMA = re.compile(rf"({_STRING})|,(?=\s*[}}\]])", re.DOTALL)
 _NOT_PUNCTUATION = re.compile(r"[^\s,:]")
 
 
 class Incomplete(Exception):
-    """More text is needed to decide."""
+    """More text is needed to decide.
+
+    `may_decide` takes each further piece in turn, and says whether it is worth starting again. Without it, a long call
+    would be read from its start at every token.
+    """
+
+    def __init__(self, may_decide: Callable[[str], bool] = lambda piece: True) -> None:
+        self.may_decide = may_decide
 
 
 class Mismatch(Exception):
@@ -86,18 +93,14 @@ class Cursor:
     def read_json_object(self) -> str:
         """Return a valid JSON object as text. Raw line breaks in strings and trailing commas are corrected."""
         self.expect("{")
-        start, depth = self.position - 1, 1
-        for match in _STRING_OR_BRACKET.finditer(self.text, self.position):
-            if match[0] == '"':  # This string has not ended.
-                break
-            depth += (match[0] in "{[") - (match[0] in "}]")
-            if depth == 0:
-                self.position = match.end()
-                text = _STRING_OR_LAST_COMMA.sub(_corrected, self.text[start : self.position])
-                if not is_json(text):
-                    raise Mismatch
-                return text
-        raise Mismatch if self.is_last else Incomplete
+        start, open_object = self.position - 1, _OpenObject()
+        if (end := open_object.end_in(self.text, self.position)) is None:
+            raise Mismatch if self.is_last else Incomplete(open_object.is_closed_by)
+        self.position = end
+        text = _STRING_OR_LAST_COMMA.sub(_corrected, self.text[start:end])
+        if not is_json(text):
+            raise Mismatch
+        return text
 
     def _next_word(self) -> int:
         space = _SPACE.match(self.text, self.position)
@@ -105,6 +108,25 @@ class Cursor:
         if space.end() == len(self.text) and not self.is_last:
             raise Incomplete
         return space.end()
+
+
+class _OpenObject:
+    """Looks for the bracket that closes a JSON object, in one piece of its text after another."""
+
+    def __init__(self) -> None:
+        self._depth = 1
+        self._open_string = ""  # If the last piece ended inside a string, this is its quote and any unused backslash.
+
+    def end_in(self, text: str, start: int) -> int | None:
+        for match in _STRING_OR_BRACKET.finditer(text, start):
+            self._open_string = "" if match["cut"] is None else '"' + match["cut"]
+            self._depth += (match[0] in "{[") - (match[0] in "}]")
+            if self._depth == 0:
+                return match.end()
+        return None
+
+    def is_closed_by(self, piece: str) -> bool:
+        return self.end_in(self._open_string + piece, 0) is not None
 
 
 def _corrected(match: re.Match[str]) -> str:

@@ -48,9 +48,22 @@ class LarkWriter:
         spelt = self._lazy(f"{text} {literal(marker)}")
         return f"({spelt} | {text} {self.marker(marker)})" if marker in self._hidden_markers else spelt
 
-    def text_until(self, ending: str, min_chars: int = 0, max_chars: int | None = None) -> str:
-        """Match any text of this length, and then the first occurrence of `ending`."""
-        return self._lazy(f"/(?s:.{{{min_chars},{'' if max_chars is None else max_chars}}})/ {literal(ending)}")
+    def lines_until(self, ending: str, min_chars: int = 0, max_chars: int | None = None) -> str:
+        """Match a line break and any text of this length, and then the first occurrence of `ending`.
+
+        Where the text may be empty, the line break may be left out too.
+        """
+        if not min_chars:
+            return self._lazy(rf'("\n" {_chars(0, max_chars)})? {literal(ending)}')
+        # The ending must not hide in the first characters. Ruling it out in all of a long text would cost too much.
+        window = min_chars + len(ending)
+        no_ending = f"~(TEXT {literal(ending)} TEXT)"
+        texts = [rf'(("\n" {_chars(min_chars, min(window, max_chars or window))}) & {no_ending})']
+        if max_chars is None or max_chars > window:
+            texts.append(
+                rf'(("\n" {_chars(window, window)}) & {no_ending}) {_chars(0, max_chars and max_chars - window)}'
+            )
+        return self._lazy(f"({' | '.join(texts)}) {literal(ending)}")
 
     def calls_after_marker(self, marker: str, rest: str, *, separator: str, one_call: bool) -> None:
         """Define `calls` and `text_or_calls` for a convention in which a call is the marker and then `rest`."""
@@ -107,6 +120,10 @@ class LarkWriter:
     def _lazy(self, body: str) -> str:
         """A lazy rule ends at its first match."""
         return self._lazy_rules.setdefault(body, f"lazy_{len(self._lazy_rules)}")
+
+
+def _chars(least: int, most: int | None) -> str:
+    return f"/(?s:.{{{least},{'' if most is None else most}}})/"
 
 
 def _json(schema: dict[str, Any]) -> str:

@@ -32,6 +32,7 @@ class ReplyParser:
         self._starts_line = self._starts_answer = True
         self._has_called = False
         self._new = Parts()
+        self._may_decide: Callable[[str], bool] | None = None  # This is set while a possible call is in doubt.
         # A state returns whether the next one should have a look at once.
         self._state: Callable[[], bool] = self._answer
         if form.thinking is not None:
@@ -45,7 +46,9 @@ class ReplyParser:
     def push(self, text: str, *, is_last: bool = False) -> Parts:
         """What this piece makes certain. After the last, nothing is held back."""
         self._unread += text
-        self._is_last, self._new = is_last, Parts()
+        if self._may_decide is not None and not is_last and not self._may_decide(text):
+            return Parts()
+        self._is_last, self._new, self._may_decide = is_last, Parts(), None
         while True:
             if self._is_after_layout:
                 self._unread = self._unread.lstrip()
@@ -94,13 +97,16 @@ class ReplyParser:
             cursor = self._cursor(match.start())
             try:
                 return match.start(), read(cursor), cursor.position
-            except Incomplete:
+            except Incomplete as incomplete:
+                self._may_decide = incomplete.may_decide
                 return match.start(), None, 0
             except Mismatch:
                 continue
         return limit, None, 0
 
     def _read_calls(self, cursor: Cursor) -> list[ToolCall]:
+        if self._form.schema is not None and not cursor.starts_answer and not cursor.has_called:
+            raise Mismatch  # The reply is JSON in the response format, and this is a part of it.
         return self._form.convention.read_calls(cursor, self._form.functions)
 
     def _read_last_calls(self, cursor: Cursor) -> list[ToolCall]:

@@ -72,7 +72,8 @@ class Reply:
     def _with_markers(self, text: str) -> str:
         """The text leaves special tokens out, and may lag behind them while a stop string is in doubt."""
         marked, start = "", 0
-        while self._due and (end := self._due[0][0] - self._num_chars) <= len(text):
+        last_place = len(text) - self._stream.may_be_at_stop  # A marker after the text may belong to a stop string.
+        while self._due and (end := self._due[0][0] - self._num_chars) <= last_place:
             marked += text[start:end] + self._due.popleft()[1]
             start = end
         return marked + text[start:]

@@ -14,7 +14,7 @@ from typing import Any
 from llguidance import LLMatcher
 
 from specrace.errors import SpecraceError
-from specrace.structured.schema_facts import Schema, alternatives, cannot_overlap, listed_values, resolve
+from specrace.structured.schema_facts import Schema, alternatives, cannot_overlap, listed_values, resolve, types_of
 
 _HOLD_ONE_SCHEMA = {"items", "additionalItems", "additionalProperties"}
 _HOLD_LISTS_OF_SCHEMAS = {"items", "prefixItems", "allOf", "anyOf", "oneOf"}
@@ -38,7 +38,13 @@ _RULE_NOTHING_OUT = [
     *(("propertyNames", True), ("propertyNames", {}), ("propertyNames", {"type": "string"})),
 ]
 _MAX_DEPTH = 32
-_MAX_COUNTS = {"levels of $ref": 400, "options that are objects or arrays": 128}
+_TRIALS = "different types, bounds, patterns and formats"
+_MAX_COUNTS = {
+    "levels of $ref": 400,
+    "options that are objects or arrays": 128,
+    _TRIALS: 1000,
+    "characters of patterns": 100_000,  # No grammar may be longer.
+}
 
 
 class SchemaChecker:
@@ -47,6 +53,7 @@ class SchemaChecker:
     def __init__(self) -> None:
         self.passed_over: set[str] = set()  # These keywords are not enforced somewhere.
         self._counts: Counter[str] = Counter()
+        self._tried: set[str] = set()
         self._root: Schema = {}
         self._subject = ""
         self._is_strict = False
@@ -86,7 +93,7 @@ class SchemaChecker:
                 copy[keyword] = held
             elif keyword == "$ref" and resolve(value, self._root) is not None:
                 copy[keyword] = self._reference(str(value), depth + 1)
-            elif _is_enforceable(keyword, value, schema):
+            elif self._is_enforceable(keyword, value, schema):
                 copy[keyword] = value
             else:
                 shown = keyword in _TYPE_CONSTRAINED_BY or keyword == "$ref"
@@ -104,14 +111,14 @@ class SchemaChecker:
             and (keyword, value) not in _RULE_NOTHING_OUT
             and (value is not None or keyword == "const")
         }
-        if "format" in plain and plain.get("type") in ("integer", "number", "boolean", "array", "object"):
+        if "format" in plain and "string" not in types_of({"type": plain.get("type")}, {}):
             del plain["format"]  # Formats such as int32 are notes.
         if "oneOf" in plain and "anyOf" not in plain and isinstance(plain["oneOf"], list):
             self._restate_one_of(plain, schema.get("discriminator"), path)
         if "propertyNames" in plain and not plain.keys() & _HOLD_NAMED_SCHEMAS:
             self._restate_property_names(plain)
         patterns = plain.get("patternProperties")
-        if isinstance(patterns, Mapping) and not all(_compiles(pattern=pattern) for pattern in patterns):
+        if isinstance(patterns, Mapping) and not all(self._compiles(pattern=pattern) for pattern in patterns):
             self.pass_over("patternProperties", path)
             plain = {key: plain[key] for key in plain if key not in ("patternProperties", "additionalProperties")}
         return plain
@@ -140,7 +147,7 @@ class SchemaChecker:
         keywords = names.keys() - _NOTES - {"type"}
         if keywords in ({"enum"}, {"const"}):
             plain["properties"] = {name: values for name in listed_values(names) or () if isinstance(name, str)}
-        elif keywords == {"pattern"} and isinstance(names["pattern"], str) and _compiles(pattern=names["pattern"]):
+        elif keywords == {"pattern"} and isinstance(names["pattern"], str) and self._compiles(pattern=names["pattern"]):
             plain["patternProperties"] = {names["pattern"]: values}
         else:
             return
@@ -156,6 +163,28 @@ class SchemaChecker:
                 self._count("options that are objects or arrays", sum(map(_may_nest, value)))
             return [self._copy(each, f"{path}/{index}", depth) for index, each in enumerate(value)]
         return self._copy(value, path, depth) if keyword in _HOLD_ONE_SCHEMA else None
+
+    def _is_enforceable(self, keyword: str, value: object, schema: Schema) -> bool:
+        if keyword == "required":
+            return isinstance(value, list) and all(isinstance(key, str) for key in value)
+        if keyword in ("minProperties", "maxProperties"):
+            # llguidance counts properties only if all those that are listed are required.
+            listed, required = schema.get("properties"), schema.get("required")
+            required = required if isinstance(required, list) else []
+            if isinstance(listed, Mapping) and not listed.keys() <= set(map(str, required)):
+                return False
+        if keyword in _TYPE_CONSTRAINED_BY:
+            return self._compiles(**{keyword: value})
+        return keyword == "const" or (keyword == "enum" and isinstance(value, list))
+
+    def _compiles(self, **one_keyword: object) -> bool:
+        (keyword,) = one_keyword
+        schema = json.dumps({"type": _TYPE_CONSTRAINED_BY[keyword]} | one_keyword)
+        if schema not in self._tried:
+            self._tried.add(schema)
+            self._count(_TRIALS, 1)
+            self._count("characters of patterns", len(str(one_keyword.get("pattern", ""))))
+        return _is_valid(schema)
 
     def _reference(self, target: str, depth: int) -> str:
         if target not in self._depths:
@@ -180,25 +209,7 @@ def _with_required(schema: Schema, key: object) -> dict[str, Any]:
     return {**schema, "required": [*(required if isinstance(required, list) else ()), key]}
 
 
-def _is_enforceable(keyword: str, value: object, schema: Schema) -> bool:
-    if keyword == "required":
-        return isinstance(value, list) and all(isinstance(key, str) for key in value)
-    if keyword in ("minProperties", "maxProperties"):
-        # llguidance counts properties only if all those that are listed are required.
-        listed, required = schema.get("properties"), schema.get("required")
-        if isinstance(listed, Mapping) and not listed.keys() <= set(map(str, required or ())):
-            return False
-    if keyword in _TYPE_CONSTRAINED_BY:
-        return _compiles(**{keyword: value})
-    return keyword == "const" or (keyword == "enum" and isinstance(value, list))
-
-
-def _compiles(**one_keyword: object) -> bool:
-    (keyword,) = one_keyword
-    return _is_valid(json.dumps({"type": _TYPE_CONSTRAINED_BY[keyword]} | one_keyword))
-
-
-@functools.lru_cache(256)
+@functools.lru_cache(_MAX_COUNTS[_TRIALS])
 def _is_valid(schema: str) -> bool:
     return not LLMatcher.validate_grammar(f"start: %json {schema}")
 

@@ -41,6 +41,11 @@ class StopScanner:
     def num_chars_held(self) -> int:
         return len(self._visible(self._held))
 
+    @property
+    def may_have_begun(self) -> bool:
+        """Whether what follows the text that was let out is a stop string, or may be the start of one."""
+        return self.stopped or bool(self._held)
+
     def push(self, piece: str) -> str:
         """The new text that is sure to lie before any stop string."""
         if self.stopped:

@@ -41,6 +41,11 @@ class TextStream:
         return self._scanner.stopped
 
     @property
+    def may_be_at_stop(self) -> bool:
+        """Whether what follows the text shown so far is a stop string, or may be the start of one."""
+        return self._scanner.may_have_begun
+
+    @property
     def num_chars_held(self) -> int:
         """How many whole characters have been pushed and not yet shown."""
         return self._scanner.num_chars_held + len(self._detokenizer.unsettled_tail(sys.maxsize))

@@ -42,6 +42,16 @@ class LimitedEnvironment(ImmutableSandboxedEnvironment):
         super().__init__(**options)
         self.filters |= {"_timed": _timed, "_sized": _sized}
 
+    @staticmethod
+    def concat(pieces: Iterable[str]) -> str:
+        """Jinja joins the output of a macro or a block with this. Its size is checked before it is built."""
+        kept, num_chars = [], 0
+        for piece in pieces:
+            kept.append(piece)
+            num_chars += len(piece)
+            _check_size(num_chars)
+        return "".join(kept)
+
     def compile_limited(self, tree: nodes.Template) -> Template:
         return self.from_string(_AddChecks().visit(tree).set_environment(self))
 
@@ -67,12 +77,7 @@ def render_limited(template: Template, variables: Mapping[str, Any]) -> str:
     encoded = json.dumps(variables, ensure_ascii=False)
     max_chars = _SPARE_CHARS + _CHARS_PER_INPUT_CHAR * len(encoded)
     _limits.set(_Limits(time.thread_time() + _MAX_SECONDS, max_chars))
-    pieces, num_chars = [], 0
-    for piece in template.generate(json.loads(encoded)):
-        pieces.append(piece)
-        num_chars += len(piece)
-        _check_size(num_chars)
-    return "".join(pieces)
+    return LimitedEnvironment.concat(template.generate(json.loads(encoded)))
 
 
 class _AddChecks(NodeTransformer):

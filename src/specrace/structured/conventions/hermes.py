@@ -43,7 +43,9 @@ class Hermes(Convention):
 
     def _read_body(self, cursor: Cursor, functions: Functions, *, is_tagged: bool) -> list[ToolCall]:
         starts_line = cursor.starts_line
-        calls = read_json_calls(cursor, functions)
+        if is_tagged and cursor.is_at("{{"):  # Some templates of Qwen2.5 show the model a call in doubled braces.
+            cursor.accept("{")
+        calls = read_json_calls(cursor, functions, lacks_marker=not is_tagged)
         while is_tagged:  # One pair of tags may hold several calls, and brackets too many.
             if more := cursor.attempt(lambda: read_json_calls(cursor, functions)):
                 calls += more

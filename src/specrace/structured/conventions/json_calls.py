@@ -15,13 +15,16 @@ _FIRST_KEYS = [f'"{key}"' for key in ("name", "type", "id", "function", *_ARGUME
 _FENCE = "```"
 
 
-def read_json_calls(cursor: Cursor, functions: Container[str]) -> list[ToolCall]:
-    """Read a call or a list of calls. A sloppy model may put it in a code block, or never close the list."""
+def read_json_calls(cursor: Cursor, functions: Container[str], *, lacks_marker: bool = False) -> list[ToolCall]:
+    """Read a call or a list of calls. A sloppy model may put it in a code block, or never close the list.
+
+    A call that lacks its convention's marker must have arguments, or any record with a function's name would be one.
+    """
     is_fenced = cursor.is_lenient and cursor.accept(_FENCE + "json", _FENCE + "xml", _FENCE)
     is_list = cursor.accept("[")
-    calls = [_read_object(cursor, functions)]
+    calls = [_read_object(cursor, functions, lacks_marker)]
     if is_list:
-        while cursor.accept(",") and (call := cursor.attempt(lambda: _read_object(cursor, functions))):
+        while cursor.accept(",") and (call := cursor.attempt(lambda: _read_object(cursor, functions, lacks_marker))):
             calls.append(call)
         cursor.accept("]")
     if is_fenced:
@@ -53,24 +56,24 @@ def json_call_rule(lark: LarkWriter, functions: Functions, key: str = "arguments
     return lark.rule("function", *(f"{openings[name]} {lark.arguments(functions[name])} {ending}" for name in openings))
 
 
-def _read_object(cursor: Cursor, functions: Container[str]) -> ToolCall:
+def _read_object(cursor: Cursor, functions: Container[str], needs_arguments: bool) -> ToolCall:
     # Looking at the first key lets other JSON be streamed at once, instead of being held until it ends.
     ahead = cursor.copy()
     ahead.expect("{")
     ahead.expect(*_FIRST_KEYS)
-    return _call(cursor.read_json_object(), functions)
+    return _call(cursor.read_json_object(), functions, needs_arguments)
 
 
-def _call(text: str, functions: Container[str]) -> ToolCall:
+def _call(text: str, functions: Container[str], needs_arguments: bool) -> ToolCall:
     children = json_children(text)
     members = dict(zip(map(json.loads, children[::2]), children[1::2], strict=True))
     if members.get("function", "").startswith("{"):
-        return _call(members["function"], functions)
+        return _call(members["function"], functions, needs_arguments)
     name = members.get("name", "")
     if not name.startswith('"') or json.loads(name) not in functions:
         raise Mismatch
     arguments = next((members[key] for key in _ARGUMENT_KEYS if key in members), None)
     # Without arguments, other keys would be misplaced arguments. With a description, it repeats the tool's definition.
-    if "description" in members or (arguments is None and members.keys() - _OTHER_KEYS):
+    if "description" in members or (arguments is None and (needs_arguments or members.keys() - _OTHER_KEYS)):
         raise Mismatch
     return ToolCall(json.loads(name), read_arguments(arguments or "{}"))

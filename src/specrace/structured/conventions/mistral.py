@@ -31,7 +31,7 @@ class Mistral(Convention):
         if not is_marked and not (cursor.is_lenient and starts_line):
             raise Mismatch
         if not is_marked or cursor.is_at("[", "{", "`"):
-            return read_json_calls(cursor, functions)
+            return read_json_calls(cursor, functions, lacks_marker=not is_marked)
         name = cursor.read_until(CALL_ID, ARGS, "{").strip()
         if name not in functions:
             raise Mismatch

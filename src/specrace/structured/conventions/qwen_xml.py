@@ -17,19 +17,21 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from specrace.errors import SpecraceError
 from specrace.results import ToolCall
 from specrace.structured.conventions.base import Functions
 from specrace.structured.conventions.hermes import CALL, END_CALL, Hermes
 from specrace.structured.cursor import Cursor, Mismatch, is_json
 from specrace.structured.lark import LarkWriter, literal
-from specrace.structured.schema_facts import alternatives, listed_values, property_schema, types_of
+from specrace.structured.schema_facts import Schema, alternatives, listed_values, property_schema, type_of, types_of
 from specrace.text.messages import Message, to_json
 
 _FUNCTION, _END_FUNCTION = "<function=", "</function>"
 _PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"
 _END_VALUE = "\n" + _END_PARAMETER
-# llguidance can enforce these only on a JSON string, so the grammar has such a value written in quotes.
-_NEED_QUOTES = {"pattern", "format", "allOf"}
+_NEED_QUOTES = {"pattern", "format", "allOf"}  # llguidance can enforce these only on a JSON string.
+_MAX_BARE_MIN_LENGTH = 10  # Keeping the closing tag out of a longer start of a bare string costs llguidance too much.
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Some templates write these, and so models do.
 
 
 class QwenXml(Hermes):
@@ -37,8 +39,8 @@ class QwenXml(Hermes):
 
     def _read_body(self, cursor: Cursor, functions: Functions, *, is_tagged: bool) -> list[ToolCall]:
         calls = []
-        while cursor.accept(_FUNCTION):
-            calls.append(_read_function(cursor, functions))
+        while call := cursor.attempt(lambda: _read_function(cursor, functions)):
+            calls.append(call)
         return calls or super()._read_body(cursor, functions, is_tagged=is_tagged)
 
     def _body_rule(self, lark: LarkWriter, functions: Functions, *, one_call: bool) -> str:
@@ -56,15 +58,17 @@ class QwenXml(Hermes):
 
 
 def _read_function(cursor: Cursor, functions: Functions) -> ToolCall:
+    cursor.expect(_FUNCTION)
     name = _read_name(cursor)
     if name not in functions:
         raise Mismatch
-    schema, members = functions[name].get("parameters", {}), {}
+    schema, texts = functions[name].get("parameters", {}), {}
     while cursor.accept(_PARAMETER):
         key = _read_name(cursor)
-        members[key] = _as_json(_read_value(cursor), property_schema(schema, key, schema), schema)
+        texts[key] = _read_value(cursor)
     if not cursor.accept(_END_FUNCTION) and not cursor.is_at(END_CALL, CALL):
         raise Mismatch  # The call was cut off, and may lack parameters.
+    members = {key: _as_json(text, property_schema(schema, key, schema), schema) for key, text in texts.items()}
     return ToolCall(name, "{" + ", ".join(f"{to_json(key)}: {value}" for key, value in members.items()) + "}")
 
 
@@ -79,31 +83,48 @@ def _read_value(cursor: Cursor) -> str:
         value = cursor.read_until(_END_VALUE)
         cursor.expect(_END_PARAMETER)
         return value.removeprefix("\n")
-    # The closing tag may be missing, or may be part of the value, so what follows it decides.
-    value = ""
+    # A closing tag may be missing, or may be part of the value, so what follows it decides.
+    start = cursor.position
     while True:
-        value += cursor.read_until(_END_PARAMETER, "\n" + _PARAMETER, "\n" + _END_FUNCTION).removesuffix("\n")
-        start = cursor.position
-        if not cursor.accept(_END_PARAMETER) or cursor.is_at(_PARAMETER, _END_FUNCTION, END_CALL):
-            return value.removeprefix("\n")
-        value += cursor.text[start - (cursor.text[start - 1] == "\n") : cursor.position]
+        cursor.read_until(_END_PARAMETER, "\n" + _PARAMETER, "\n" + _END_FUNCTION)
+        end = cursor.position
+        if cursor.accept(_END_PARAMETER):
+            has_ended = cursor.is_at(_PARAMETER, _END_FUNCTION, END_CALL)
+        elif cursor.accept(_END_FUNCTION):
+            if has_ended := cursor.is_at(END_CALL, CALL, _FUNCTION) or cursor.is_at_end():
+                cursor.position = end
+        else:
+            has_ended = True
+        if has_ended:
+            return cursor.text[start:end].removesuffix("\n").removeprefix("\n")
 
 
 def _as_json(text: str, schema: object, root: Mapping[str, Any]) -> str:
     """Return a parameter's value as JSON. The text is a string unless it spells another type that the schema allows."""
-    spelt = text.strip()
-    if not is_json(spelt):
-        # Some templates write True and None, and so models do.
+    spelt, allowed = _PYTHON_WORDS.get(text.strip(), text.strip()), types_of(schema, root)
+    if spelt[:1] + spelt[-1:] in ("[]", "{}") and allowed & {"array", "object"} and not is_json(spelt):
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            spelt = json.dumps(ast.literal_eval(spelt), ensure_ascii=False)
+            spelt = json.dumps(ast.literal_eval(spelt))
     if is_json(spelt):
-        kind, allowed = _type_of(spelt), types_of(schema, root)
-        options = alternatives(schema, root)
-        is_quoted = any(_NEED_QUOTES & option.keys() for option in options)
+        kind, options = _type_of(spelt), alternatives(schema, root)
+        is_quoted = _needs_quotes(options, root)
         is_listed = any(text in (listed_values(option) or ()) for option in options)
         if "string" not in allowed or (not is_listed and (is_quoted if kind == "string" else kind in allowed)):
             return spelt
     return to_json(text)
+
+
+def _needs_quotes(options: list[Schema], root: Schema) -> bool:
+    """Return whether the grammar has a string written in quotes.
+
+    It does so too where a bare string could spell a number or a list, which would then escape the schema's limits.
+    """
+    return any(
+        _NEED_QUOTES & option.keys()
+        or (isinstance(least := option.get("minLength"), int) and least > _MAX_BARE_MIN_LENGTH)
+        or (option.keys() - {"type", "title", "description", "default"} and types_of(option, root) - {"string", "null"})
+        for option in options
+    )
 
 
 def _type_of(spelt: str) -> str:
@@ -114,25 +135,30 @@ def _type_of(spelt: str) -> str:
 def _parameters_rule(lark: LarkWriter, function: Mapping[str, Any]) -> str:
     root, properties, required = lark.properties(function)
     if properties is None:
-        text = lark.text_until(_END_VALUE)
-        return rf'("\n{_PARAMETER}" /[^>\n]+/ ">\n" {text})*'
+        text = lark.lines_until(_END_VALUE)
+        return rf'("\n{_PARAMETER}" /[^>\n]+/ ">" {text})*'
     rules = []
     for key, schema in properties.items():
-        values = (_value_rule(lark, option, root) for option in alternatives(schema, root))
-        if options := " | ".join(rule for each in values for rule in each):
-            opening = literal(f"\n{_PARAMETER}{key}>\n")
-            rules.append(f"({opening} ({options})){'' if key in required else '?'}")
+        options = alternatives(schema, root)
+        is_quoted = _needs_quotes(options, root)
+        values = [rule for option in options for rule in _value_rules(lark, option, root, is_quoted=is_quoted)]
+        if values:
+            opening = literal(f"\n{_PARAMETER}{key}>")
+            rules.append(f"({opening} ({' | '.join(values)})){'' if key in required else '?'}")
+        elif key in required:
+            raise SpecraceError(f"no value fits the required parameter {key[:40]!r} of {function['name']}; correct it")
     return " ".join(rules)
 
 
-def _value_rule(lark: LarkWriter, schema: Mapping[str, Any], root: Mapping[str, Any]) -> list[str]:
-    """Return the alternatives for a value of a schema that is no union. Each includes the closing tag."""
-    if (listed := listed_values(schema)) is not None:
-        return [literal((each if isinstance(each, str) else to_json(each)) + _END_VALUE) for each in listed]
+def _value_rules(lark: LarkWriter, schema: Schema, root: Schema, *, is_quoted: bool) -> list[str]:
+    """Return the alternatives for a value of a schema that is no union, from the line break to the closing tag."""
     types, rules = types_of(schema, root), []
-    if "string" in types and not _NEED_QUOTES & schema.keys():
-        rules.append(lark.text_until(_END_VALUE, schema.get("minLength", 0), schema.get("maxLength")))
+    if (listed := listed_values(schema)) is not None:
+        texts = (each if isinstance(each, str) else to_json(each) for each in listed if type_of(each) in types)
+        return [rf'"\n" {literal(text + _END_VALUE)}' for text in texts]
+    if "string" in types and not is_quoted:
+        rules.append(lark.lines_until(_END_VALUE, schema.get("minLength", 0), schema.get("maxLength")))
         types, schema = types - {"string"}, {**schema, "type": sorted(types - {"string"})}
     if types:
-        rules.append(f"{lark.json_within(schema, root)} {literal(_END_VALUE)}")
+        rules.append(rf'"\n" {lark.json_within(schema, root)} {literal(_END_VALUE)}')
     return rules
