@@ -38,7 +38,6 @@ _UNAPPLIED_SETTINGS = dict.fromkeys(["guidance_scale", "num_beams", "typical_p"]
         "no_repeat_ngram_size",
         "penalty_alpha",
         "sequence_bias",
-        "stop_strings",
         "suppress_tokens",
     ],
     0,

@@ -61,7 +61,7 @@ def test_a_model_that_attends_both_ways_is_refused(tmp_path, backend):
         reply(write_model(tmp_path, is_causal=False), backend)
 
 
-@pytest.mark.parametrize(("name", "value"), [("suppress_tokens", [3]), ("stop_strings", ["U:"]), ("min_new_tokens", 5)])
+@pytest.mark.parametrize(("name", "value"), [("suppress_tokens", [3]), ("num_beams", 4), ("min_new_tokens", 5)])
 def test_generation_settings_that_are_not_applied_are_named(tmp_path, caplog, monkeypatch, name, value):
     monkeypatch.setattr(logging.getLogger("specrace"), "handlers", [caplog.handler])
     reply(write_model(tmp_path, generation={"num_beams": 1, "typical_p": 1.0, name: value}), "native")
