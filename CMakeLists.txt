@@ -59,6 +59,6 @@ if(SPECRACE_PYTHON)
 endif()
 
 if(SPECRACE_DIGEST)
-  add_executable(digest tests/native/digest.cpp)
+  add_executable(digest tests/backends/native/digest.cpp)
   target_link_libraries(digest PRIVATE core)
 endif()

@@ -15,7 +15,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from specrace import Engine, SamplingParams, analysis
-from specrace.prompt_files import read_prompts
+from specrace.entrypoints.input_files.prompt_files import read_prompts
 
 Mode = Callable[[list[int], int], tuple[int, float]]  # from a prompt and a length, to the tokens timed and their time
 

@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from specrace import Engine
-from specrace.backends.context import Contexts
-from specrace.backends.native.backend import NativeBackend
-from specrace.machine import usable_cores
+from specrace.backends.native.native_backend import NativeBackend
+from specrace.backends.token_cache import Contexts
+from specrace.utils.machine import usable_cores
 
 
 def main() -> None:

@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 from specrace import Budget, Drafter, DraftRequest, Engine, SamplingParams, Stats, TokenTree
 from specrace.analysis.host import peak_memory_bytes
-from specrace.pairing import Pair
-from specrace.prompt_files import read_prompts
-from specrace.strategy import Strategy
+from specrace.engine.loading import Pair
+from specrace.entrypoints.input_files.prompt_files import read_prompts
+from specrace.speculation.speculative_config import Strategy
 
 FIXED_TREES = ["chain:5", "optimal:15", "dynamic:7", "dynamic:11", "dynamic:15", "dynamic:23"]
 CONTEXT_TOKENS = 4000

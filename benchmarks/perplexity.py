@@ -10,10 +10,10 @@ import math
 from pathlib import Path
 
 from specrace import _native
-from specrace.backends.context import Contexts
-from specrace.backends.native.source import NativeSource
-from specrace.machine import usable_cores
-from specrace.prompt_files import read_prompts
+from specrace.backends.native.native_loader import NativeSource
+from specrace.backends.token_cache import Contexts
+from specrace.entrypoints.input_files.prompt_files import read_prompts
+from specrace.utils.machine import usable_cores
 
 
 def main() -> None:

@@ -17,9 +17,9 @@ import numpy as np
 
 from specrace import Engine, SamplingParams
 from specrace.checkpoints import Checkpoint
-from specrace.pairing import Pair
+from specrace.engine.loading import Pair
 from specrace.sampling.host import HostLogits
-from specrace.strategy import Strategy
+from specrace.speculation.speculative_config import Strategy
 
 VOCAB_SIZE = 150_000
 

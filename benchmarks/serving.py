@@ -27,9 +27,9 @@ from typing import Any
 import openai
 
 from specrace import Engine, SamplingParams
-from specrace.cli.engine_options import DEFAULT_MODEL
-from specrace.pairing import Pair
-from specrace.strategy import Strategy
+from specrace.engine.loading import Pair
+from specrace.entrypoints.cli.engine_options import DEFAULT_MODEL
+from specrace.speculation.speculative_config import Strategy
 
 _TASKS = [
     "Explain the history of {}.",

@@ -16,8 +16,8 @@ from tasks import Problem, Setting
 
 from specrace import Engine, SamplingParams, SpecraceError
 from specrace.analysis.host import processor_name
-from specrace.pairing import Pair
-from specrace.strategy import Strategy
+from specrace.engine.loading import Pair
+from specrace.speculation.speculative_config import Strategy
 
 FORMAT_VERSION = 1
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from specrace import SpecraceError
-from specrace.prompt_files import PromptFile
-from specrace.user_files import decode_text
+from specrace.entrypoints.input_files.prompt_files import PromptFile
+from specrace.utils.user_files import decode_text
 
 WHERE_TO_GET_DATA = """\
 data:

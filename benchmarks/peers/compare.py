@@ -17,8 +17,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from specrace.checkpoints import Checkpoint
-from specrace.prompt_files import read_prompts
-from specrace.text import Tokenizer
+from specrace.entrypoints.input_files.prompt_files import read_prompts
+from specrace.tokenizer import Tokenizer
 
 WARM_UP = list(range(1000, 1100))
 

@@ -6,8 +6,8 @@ import sys
 from protocol import Stopwatch, serve
 
 from specrace import Engine, SamplingParams
-from specrace.pairing import Pair
-from specrace.strategy import Strategy
+from specrace.engine.loading import Pair
+from specrace.speculation.speculative_config import Strategy
 
 
 def main(model: str, weights: str = "stored") -> None:

@@ -10,35 +10,35 @@ from typing import TYPE_CHECKING
 # Names load on first use, so that the command line can answer --help, and catch Ctrl-C, before NumPy is imported.
 _HOMES = {
     "AuditResult": "analysis.auditing",
-    "Budget": "drafters.drafter",
-    "Chunk": "results",
-    "Completion": "results",
-    "DraftRequest": "drafters.drafter",
-    "Drafter": "drafters.drafter",
-    "Engine": "engine",
-    "Logprob": "results",
-    "Node": "rules.rule",
-    "Rule": "rules.rule",
+    "Budget": "speculation.drafters.drafter",
+    "Chunk": "outputs",
+    "Completion": "outputs",
+    "DraftRequest": "speculation.drafters.drafter",
+    "Drafter": "speculation.drafters.drafter",
+    "Engine": "engine.api",
+    "Logprob": "outputs",
+    "Node": "speculation.rules.rule",
+    "Rule": "speculation.rules.rule",
     "SamplingParams": "sampling.params",
     "SpecraceError": "errors",
-    "Speculative": "drop_in.speculative",
-    "Stats": "results",
-    "TokenTree": "trees.tree",
-    "ToolCall": "results",
-    "TracedRound": "results",
+    "Speculative": "entrypoints.generate.speculative",
+    "Stats": "outputs",
+    "TokenTree": "speculation.tree",
+    "ToolCall": "outputs",
+    "TracedRound": "outputs",
     "audit": "analysis.auditing",
 }
 
 if TYPE_CHECKING:
     from specrace.analysis.auditing import AuditResult, audit
-    from specrace.drafters.drafter import Budget, Drafter, DraftRequest
-    from specrace.drop_in.speculative import Speculative
-    from specrace.engine import Engine
+    from specrace.engine.api import Engine
+    from specrace.entrypoints.generate.speculative import Speculative
     from specrace.errors import SpecraceError
-    from specrace.results import Chunk, Completion, Logprob, Stats, ToolCall, TracedRound
-    from specrace.rules.rule import Node, Rule
+    from specrace.outputs import Chunk, Completion, Logprob, Stats, ToolCall, TracedRound
     from specrace.sampling.params import SamplingParams
-    from specrace.trees.tree import TokenTree
+    from specrace.speculation.drafters.drafter import Budget, Drafter, DraftRequest
+    from specrace.speculation.rules.rule import Node, Rule
+    from specrace.speculation.tree import TokenTree
 else:
 
     def __getattr__(name: str) -> object:

@@ -1,6 +1,6 @@
 """`python -m specrace`."""
 
-from specrace.cli import main
+from specrace.entrypoints.cli import main
 
 if __name__ == "__main__":
     main()

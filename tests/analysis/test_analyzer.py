@@ -11,8 +11,8 @@ from specrace import SamplingParams, SpecraceError
 from specrace.analysis import call_times
 from specrace.analysis.analyzing import Analyzer
 from specrace.analysis.intervals import ratio
-from specrace.pairing import Pair
-from specrace.trees.fixed import batch, chain, fanout
+from specrace.engine.loading import Pair
+from specrace.speculation.trees.fixed import batch, chain, fanout
 
 PROMPTS = [[1 + index, 2, 3] for index in range(24)]
 PARAMS = SamplingParams(temperature=0.9, top_p=0.95, seed=10, max_tokens=130, ignore_eos=True)

@@ -9,8 +9,8 @@ from support.tables import TableBackend, TableCache, random_table
 
 from specrace import SamplingParams, SpecraceError, audit
 from specrace.analysis.fit import POWER, Lens
-from specrace.rules.race import Race
-from specrace.rules.rejection import Rejection
+from specrace.speculation.rules.race import Race
+from specrace.speculation.rules.rejection import Rejection
 
 PROMPTS = [[1, 2], [3]]
 PARAMS = SamplingParams(temperature=1, seed=0, max_tokens=100)

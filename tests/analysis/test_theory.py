@@ -10,12 +10,12 @@ from specrace.analysis import bounds, distances
 from specrace.analysis.intervals import jackknife, ratio
 from specrace.analysis.ranks import UNRANKED, count_calls, race_rank, rejection_rank
 from specrace.analysis.replay import Step
-from specrace.isa import chosen_isa, sampler_kernels
 from specrace.sampling.draw import Sampling
 from specrace.sampling.host import HostLogits
 from specrace.sampling.params import SamplingParams
-from specrace.trees.fixed import batch, chain
-from specrace.trees.optimal import expected_tokens, optimal
+from specrace.speculation.trees.fixed import batch, chain
+from specrace.speculation.trees.optimal import expected_tokens, optimal
+from specrace.utils.isa import chosen_isa, sampler_kernels
 
 TARGET, DRAFT = np.array([0.5, 0.3, 0.15, 0.05]), np.array([0.2, 0.2, 0.3, 0.3])
 ACCEPTANCE = np.array([0.6, 0.2, 0.1, 0.05, 0.03, 0.02])

@@ -23,7 +23,7 @@ from support.tiny import write_model
 
 from specrace import Engine, SamplingParams
 from specrace.checkpoints import Checkpoint, model_files, tokenizer_folder
-from specrace.checkpoints.gguf.names import find_files
+from specrace.checkpoints.gguf.file_names import find_files
 from specrace.errors import SpecraceError
 
 MODEL = "owner/model"

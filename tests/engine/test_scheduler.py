@@ -6,10 +6,10 @@ from support.engines import engine_of, visible
 from support.tables import TableBackend, random_table
 
 from specrace import Engine, SamplingParams, SpecraceError
+from specrace.engine.loading import Pair
+from specrace.engine.scheduler import SPARE_TOKENS
 from specrace.errors import NonFiniteLogitsError
-from specrace.pairing import Pair
-from specrace.scheduler import SPARE_TOKENS
-from specrace.strategy import Strategy
+from specrace.speculation.speculative_config import Strategy
 
 TARGET = random_table(16, seed=0, spread=2)
 DRAFT = random_table(16, seed=1, spread=0.5, like=TARGET)

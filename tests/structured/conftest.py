@@ -12,8 +12,8 @@ from support.tables import TableBackend
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from specrace import Drafter, SamplingParams
-from specrace.models import Model
-from specrace.text import Tokenizer
+from specrace.backends.model import Model
+from specrace.tokenizer import Tokenizer
 
 TURNS = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
 KNOWS_TOOLS = "{% if tools %}{{ tools | tojson }} go in <tool_call> tags{% endif %}" + TURNS

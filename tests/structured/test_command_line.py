@@ -4,7 +4,7 @@ import pytest
 from support.forms import SCHEMA, TOOLS, json_format, tool
 
 from specrace import SpecraceError
-from specrace.cli.sampling_options import SamplingOptions
+from specrace.entrypoints.cli.sampling_options import SamplingOptions
 
 
 @pytest.fixture

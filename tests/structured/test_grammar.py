@@ -249,7 +249,7 @@ def test_audit_refuses_a_grammar(model_of):
 
 
 def test_only_a_grammar_needs_llguidance(model_of, monkeypatch):
-    code = "import sys, specrace.engine; sys.exit('llguidance' in sys.modules)"
+    code = "import sys, specrace.engine.api; sys.exit('llguidance' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
     monkeypatch.setitem(sys.modules, "llguidance", None)
     with pytest.raises(SpecraceError, match="add the serve extra"):

@@ -1,10 +1,10 @@
 """Engines over models that are loaded already."""
 
 from specrace import Engine, _native
-from specrace.backends.native.source import NativeSource
-from specrace.models import Model
-from specrace.pairing import Pair
-from specrace.strategy import Strategy
+from specrace.backends.model import Model
+from specrace.backends.native.native_loader import NativeSource
+from specrace.engine.loading import Pair
+from specrace.speculation.speculative_config import Strategy
 
 
 def load(name, weights="stored", threads=1):

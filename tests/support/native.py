@@ -7,8 +7,8 @@ import numpy as np
 from support.tiny import write_model
 
 from specrace import _native
-from specrace.backends.contract import Feed
-from specrace.backends.native.source import NativeSource
+from specrace.backends.base import Feed
+from specrace.backends.native.native_loader import NativeSource
 
 ISAS = _native.supported_isas()
 # By format: the dtype to store, and the `weights` to ask for.

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from specrace.isa import chosen_isa, sampler_kernels
 from specrace.sampling.host import HostLogits
+from specrace.utils.isa import chosen_isa, sampler_kernels
 
 
 class TableCache:

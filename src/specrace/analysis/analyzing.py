@@ -9,15 +9,15 @@ from specrace.analysis.findings import Analysis, draft_findings
 from specrace.analysis.host import this_machine
 from specrace.analysis.recording import Recording, record
 from specrace.analysis.replay import check_replayable
-from specrace.backends.contract import Backend
-from specrace.drafters.drafter import Drafter
-from specrace.engine import Engine
+from specrace.backends.base import Backend
+from specrace.engine.api import Engine
+from specrace.engine.loading import Pair
+from specrace.engine.prompts import Prompt
+from specrace.engine.request import Request
 from specrace.errors import SpecraceError, errors_about
-from specrace.pairing import Pair
-from specrace.prompts import Prompt
-from specrace.request import Request
 from specrace.sampling.params import SamplingParams, with_defaults
-from specrace.strategy import Strategy
+from specrace.speculation.drafters.drafter import Drafter
+from specrace.speculation.speculative_config import Strategy
 
 
 class Analyzer:

@@ -17,18 +17,18 @@ import numpy as np
 
 from specrace.analysis.fit import Fit, Lens
 from specrace.analysis.replay import Step, check_replayable, replay
-from specrace.checks import real_number, refusal, whole_number
-from specrace.drafters.drafter import Drafter
-from specrace.engine import Engine
+from specrace.engine.api import Engine
+from specrace.engine.loading import Pair
+from specrace.engine.prompts import Prompt
 from specrace.errors import SpecraceError
-from specrace.extras import require_extra
-from specrace.pairing import Pair
-from specrace.prompts import Prompt
-from specrace.results import Completion, TracedRound
-from specrace.rules.rule import Weights
+from specrace.outputs import Completion, TracedRound
 from specrace.sampling.draw import Draw
 from specrace.sampling.params import SamplingParams, with_defaults
-from specrace.strategy import Strategy
+from specrace.speculation.drafters.drafter import Drafter
+from specrace.speculation.rules.rule import Weights
+from specrace.speculation.speculative_config import Strategy
+from specrace.utils.checks import real_number, refusal, whole_number
+from specrace.utils.extras import require_extra
 
 FALSE_ALARM_RATES = 1e-12, 0.5
 _DEFAULT_MAX_TOKENS = 128

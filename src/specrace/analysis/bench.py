@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from specrace.engine import Engine
+from specrace.engine.api import Engine
+from specrace.engine.loading import Pair
+from specrace.engine.prompts import Prompt
+from specrace.entrypoints.input_files.prompt_files import NamedPrompt
 from specrace.errors import errors_about
-from specrace.pairing import Pair
-from specrace.prompt_files import NamedPrompt
-from specrace.prompts import Prompt
-from specrace.results import Stats
+from specrace.outputs import Stats
 from specrace.sampling.params import SamplingParams, with_defaults
-from specrace.strategy import Strategy
+from specrace.speculation.speculative_config import Strategy
 
 Mode = Literal["plain", "speculative"]
 MODES: tuple[Mode, Mode] = ("plain", "speculative")

@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from specrace.analysis.distances import entropy
-from specrace.rules.rule import Weights
+from specrace.speculation.rules.rule import Weights
 
 
 def rank_entropy(acceptance: Weights) -> float:

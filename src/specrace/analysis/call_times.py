@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from specrace.analysis.replay import read_all_but_last
-from specrace.backends.contract import Backend, Logits
-from specrace.rules.names import verifier_for
+from specrace.backends.base import Backend, Logits
 from specrace.sampling.draw import Sampling
 from specrace.sampling.params import SamplingParams
-from specrace.trees.fixed import FixedShape
-from specrace.trees.tree import Sample, TokenTree
+from specrace.speculation.rules.rule_names import verifier_for
+from specrace.speculation.tree import Sample, TokenTree
+from specrace.speculation.trees.fixed import FixedShape
 
 RULES = ("race", "rejection")
 _ROWS = (2, 4, 8, 12, 16, 24, 32, 48, 64, 128)

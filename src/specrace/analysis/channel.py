@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from specrace.analysis.replay import Step, replay
-from specrace.backends.contract import Backend
+from specrace.backends.base import Backend
 from specrace.sampling.params import SamplingParams
 
 _NUM_CLASSES = 24  # of ranks, by their number of binary digits

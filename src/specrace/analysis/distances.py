@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from specrace.rules.rule import Weights
+from specrace.speculation.rules.rule import Weights
 
 
 def entropy(distribution: Weights) -> float:

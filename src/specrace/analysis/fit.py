@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from specrace.rules.rule import Weights
+from specrace.speculation.rules.rule import Weights
 
 POWER = 0.9
 _TAILS = np.array([0.0005, 0.003, 0.01, 0.03, 0.1, 0.2, 0.35])

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from specrace.isa import chosen_isa
+from specrace.utils.isa import chosen_isa
 
 
 @dataclass(frozen=True)

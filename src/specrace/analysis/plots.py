@@ -11,8 +11,8 @@ from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
 from specrace.analysis.findings import DraftFindings, RuleFindings
 from specrace.analysis.intervals import Estimate
-from specrace.trees.fixed import Ranks
-from specrace.trees.optimal import node_weight
+from specrace.speculation.trees.fixed import Ranks
+from specrace.speculation.trees.optimal import node_weight
 
 _COLOURS = {"chain": "#0072b2", "batch": "#009e73", "optimal": "#d55e00", "race": "#5e3c99", "rejection": "#e69f00"}
 _RANKS_SHOWN = 16

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from specrace.analysis.replay import Step
-from specrace.rules.rule import Weights
-from specrace.trees.fixed import FixedShape, Ranks
+from specrace.speculation.rules.rule import Weights
+from specrace.speculation.trees.fixed import FixedShape, Ranks
 
 MAX_RANK = 256
 UNRANKED = MAX_RANK + 1  # later than that, or never

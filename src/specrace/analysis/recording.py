@@ -9,11 +9,11 @@ import numpy as np
 from specrace.analysis import channel, distances
 from specrace.analysis.ranks import race_rank, rejection_rank
 from specrace.analysis.replay import Step, replay
-from specrace.backends.contract import Backend
-from specrace.engine import Engine
-from specrace.request import Request
-from specrace.rules.rule import Weights
+from specrace.backends.base import Backend
+from specrace.engine.api import Engine
+from specrace.engine.request import Request
 from specrace.sampling.params import SamplingParams
+from specrace.speculation.rules.rule import Weights
 
 _DISTANCES = {
     "kl_bits": distances.kl_divergence,

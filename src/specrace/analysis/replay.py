@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from specrace.backends.context import Context, Contexts
-from specrace.backends.contract import Backend, Logits
+from specrace.backends.base import Backend, Logits
+from specrace.backends.token_cache import Context, Contexts
 from specrace.errors import SpecraceError
-from specrace.rules.rule import Weights, normalized
 from specrace.sampling.draw import Draw, Sampling
 from specrace.sampling.params import SamplingParams
+from specrace.speculation.rules.rule import Weights, normalized
 
 _ROWS_PER_CALL = 120
 

@@ -7,7 +7,7 @@ from typing import Any
 from specrace.analysis.bench import Run
 from specrace.analysis.host import Machine, peak_memory_bytes, this_machine
 from specrace.analysis.summary import Summary, summarize, summarize_categories
-from specrace.engine import Engine
+from specrace.engine.api import Engine
 
 FORMAT_VERSION = 1
 

@@ -13,11 +13,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from specrace.backends.contract import Backend, Cache, Feed, Logits
+from specrace.backends.base import Backend, Cache, Feed, Logits
 from specrace.errors import SpecraceError
-from specrace.isa import chosen_isa, sampler_kernels
 from specrace.sampling.host import HostLogits
-from specrace.text import Tokenizer
+from specrace.tokenizer import Tokenizer
+from specrace.utils.isa import chosen_isa, sampler_kernels
 
 _MAX_ROWS = 4096  # of one native call
 _MAX_SPELLING = 16  # so that a chunk of a prompt always fits in a call

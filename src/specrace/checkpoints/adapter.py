@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from specrace.checkpoints import layout
 from specrace.checkpoints.adapter_config import AdapterConfig
 from specrace.checkpoints.folder import ModelFolder
-from specrace.checkpoints.gguf.names import is_gguf
+from specrace.checkpoints.gguf.file_names import is_gguf
 from specrace.checkpoints.lora import Lora
 from specrace.checkpoints.tensors import StoredTensor, list_tensors
 from specrace.errors import SpecraceError, errors_about

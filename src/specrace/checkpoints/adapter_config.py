@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from specrace.checks import one_of, real_number, refusal, whole_number
+from specrace.utils.checks import one_of, real_number, refusal, whole_number
 
 # The other initialisations, such as PiSSA's and LoftQ's, also rewrite the base weights, which are not saved.
 _PLAIN_INITIALISATIONS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")

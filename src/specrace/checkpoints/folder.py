@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from specrace.checkpoints import layout
-from specrace.checkpoints.gguf.names import how_to_choose
+from specrace.checkpoints.gguf.file_names import how_to_choose
 from specrace.checkpoints.snapshot import Snapshot
 from specrace.errors import SpecraceError
 

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from specrace.checkpoints.checkpoint import Checkpoint
-from specrace.checkpoints.gguf.names import find_files, is_gguf
+from specrace.checkpoints.gguf.file_names import find_files, is_gguf
 
 
 def model_files(name: str | os.PathLike[str]) -> list[Path]:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from specrace.checks import flag, real_number, refusal, whole_number
 from specrace.errors import SpecraceError
 from specrace.sampling import reply_forms
+from specrace.utils.checks import flag, real_number, refusal, whole_number
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

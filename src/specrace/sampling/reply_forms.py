@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from specrace.checks import flag, one_of, refusal
+from specrace.utils.checks import flag, one_of, refusal
 
 _FUNCTION_NAME = re.compile(r"[A-Za-z0-9_./:-]{1,128}")
 _NAMED_FUNCTION = '{"type": "function", "function": {"name": ...}}'

@@ -10,13 +10,13 @@ refuses it, plainer forms of it are tried.
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from specrace.checks import flag
 from specrace.errors import SpecraceError
 from specrace.structured import history
 from specrace.structured.conventions import FALLBACK, Convention
 from specrace.structured.template_fit import TemplateFit, template_fit
-from specrace.text.chat_template import ChatTemplate, TemplateFailure, check_variables
-from specrace.text.messages import Message, normalize_messages
+from specrace.tokenizer.chat_template import ChatTemplate, TemplateFailure, check_variables
+from specrace.tokenizer.messages import Message, normalize_messages
+from specrace.utils.checks import flag
 
 Tools = Sequence[Mapping[str, Any]]
 

@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from specrace.backends.contract import Backend
+from specrace.backends.base import Backend
+from specrace.backends.model import Model
 from specrace.errors import SpecraceError
-from specrace.models import Model
 from specrace.structured.form import Form
 from specrace.structured.lark import LarkWriter
 from specrace.structured.matcher import Matcher, cause_of

@@ -9,7 +9,7 @@ from specrace.sampling.reply_forms import chosen_functions
 from specrace.structured.chat_prompt import ChatPrompt
 from specrace.structured.conventions import FALLBACK, Convention
 from specrace.structured.thinking import Thinking, thinking_after
-from specrace.text import Tokenizer
+from specrace.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from specrace.structured.conventions import Convention
-from specrace.text.messages import REASONING_KEYS, Message, to_json
+from specrace.tokenizer.messages import REASONING_KEYS, Message, to_json
 
 Rewrite = Callable[[list[Message]], list[Message]]
 

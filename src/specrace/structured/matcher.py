@@ -11,7 +11,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
-from specrace.backends.context import common_length
+from specrace.backends.token_cache import common_length
 from specrace.sampling.grammar import Forced, GrammarError
 
 _MAX_FORCED_BYTES = 4096

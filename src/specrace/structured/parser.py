@@ -8,10 +8,10 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from specrace.results import ToolCall
+from specrace.outputs import ToolCall
 from specrace.structured.cursor import Cursor, Incomplete, Mismatch
 from specrace.structured.form import Form
-from specrace.text.stops import start_of_partial_match
+from specrace.tokenizer.stops import start_of_partial_match
 
 
 class Parts(NamedTuple):

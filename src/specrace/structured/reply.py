@@ -2,10 +2,10 @@
 
 from collections import deque
 
-from specrace.results import ToolCall
+from specrace.outputs import ToolCall
 from specrace.structured.form import Form
 from specrace.structured.parser import Parts, ReplyParser
-from specrace.text import TextStream
+from specrace.tokenizer import TextStream
 
 
 class Reply:

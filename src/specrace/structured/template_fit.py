@@ -14,8 +14,8 @@ from weakref import WeakKeyDictionary
 from specrace.structured import history
 from specrace.structured.conventions import NATIVE_CONVENTIONS, Convention
 from specrace.structured.history import Rewrite
-from specrace.text.chat_template import ChatTemplate, TemplateFailure
-from specrace.text.messages import Message, normalize_messages, to_json
+from specrace.tokenizer.chat_template import ChatTemplate, TemplateFailure
+from specrace.tokenizer.messages import Message, normalize_messages, to_json
 
 _SAMPLE_WORD = re.compile(r"sample_[a-z]+")
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "The key."}}, "required": []}

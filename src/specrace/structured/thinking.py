@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from specrace.structured.chat_prompt import ChatPrompt
-from specrace.text import Tokenizer
+from specrace.tokenizer import Tokenizer
 
 _TAGS = [("<think>", "</think>"), ("[THINK]", "[/THINK]")]
 

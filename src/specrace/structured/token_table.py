@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Collection
 
 from specrace.errors import SpecraceError
-from specrace.text import Tokenizer
+from specrace.tokenizer import Tokenizer
 
 _SPECIAL = b"\xff"  # llguidance's mark for a token that is not text; UTF-8 never has this byte
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 
 from specrace import _native
 from specrace._native import Format
-from specrace.backends.native.architecture import Architecture
 from specrace.checkpoints import StoredTensor
+from specrace.models.spec import Architecture
 
 FLOAT_FORMATS = {"F32": Format.f32, "F16": Format.f16, "BF16": Format.bf16}
 # By dtype, the format that keeps every value.

@@ -11,11 +11,11 @@ import numpy as np
 
 from specrace import _native
 from specrace._native import Format
-from specrace.backends.native.architecture import Architecture
 from specrace.backends.native.formats import EMBEDDING, EXACT_FORMATS, FLOAT_FORMATS, Formats
 from specrace.checkpoints import StoredTensor
 from specrace.checkpoints.unused import refuse_unused
 from specrace.errors import SpecraceError
+from specrace.models.spec import Architecture
 
 if TYPE_CHECKING:
     from specrace.checkpoints.gguf.tensors import GgufTensor

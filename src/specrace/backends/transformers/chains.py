@@ -11,8 +11,8 @@ from typing import Any, Literal, Self
 import torch
 from transformers import DynamicCache
 
-from specrace.backends.context import common_length
-from specrace.backends.contract import Feed
+from specrace.backends.base import Feed
+from specrace.backends.token_cache import common_length
 from specrace.backends.transformers.slots import Slots
 from specrace.backends.transformers.wrapped import WrappedModel
 

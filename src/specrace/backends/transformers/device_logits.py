@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from specrace.backends.contract import Logits
+from specrace.backends.base import Logits
 from specrace.backends.transformers.device_noise import DeviceNoise
 from specrace.backends.transformers.memory import reporting_out_of_memory
 from specrace.errors import NonFiniteLogitsError

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import torch
 
 from specrace import _native
-from specrace.isa import chosen_isa
+from specrace.utils.isa import chosen_isa
 
 
 def torch_lacks_bf16() -> bool:

@@ -10,8 +10,8 @@ from typing import Self
 import numpy as np
 import torch
 
-from specrace.backends.context import PROMPT_CHUNK_TOKENS
-from specrace.backends.contract import Cache, Feed
+from specrace.backends.base import Cache, Feed
+from specrace.backends.token_cache import PROMPT_CHUNK_TOKENS
 from specrace.backends.transformers.forest import Forest
 from specrace.backends.transformers.slots import Slots
 from specrace.backends.transformers.trees import TreeReader

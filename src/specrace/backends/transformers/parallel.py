@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from transformers.distributed import DistributedConfig
 
-from specrace.backends.contract import Cache, Feed
+from specrace.backends.base import Cache, Feed
 from specrace.backends.transformers.reader import Reader
 from specrace.errors import SpecraceError, first_line
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from specrace.backends.contract import Drafts, Feed
+from specrace.backends.base import Drafts, Feed
 from specrace.backends.transformers.chains import ChainReader
 from specrace.backends.transformers.compiled import CompiledTreeReader
 from specrace.backends.transformers.long_rope import LongRopeReader

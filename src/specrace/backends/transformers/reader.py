@@ -5,7 +5,7 @@ from typing import Protocol
 
 import torch
 
-from specrace.backends.contract import Cache, Feed
+from specrace.backends.base import Cache, Feed
 
 
 class Reader(Protocol):

@@ -15,9 +15,9 @@ from transformers import AutoTokenizer
 from specrace.backends.transformers.staging import staged_tokenizer
 from specrace.checkpoints import Checkpoint, is_gguf, layout, tokenizer_folder
 from specrace.errors import SpecraceError, first_line
-from specrace.temporary_folders import temporary_folder
-from specrace.text import Tokenizer, open_tokenizer
-from specrace.text.vocabulary import Vocabulary
+from specrace.tokenizer import Tokenizer, open_tokenizer
+from specrace.tokenizer.vocabulary import Vocabulary
+from specrace.utils.temporary_folders import temporary_folder
 
 
 def any_tokenizer(given: Any) -> Tokenizer:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from transformers.cache_utils import get_layer_types_and_kwargs
 
-from specrace.backends.contract import Feed
+from specrace.backends.base import Feed
 from specrace.backends.transformers.attention import taking_tree_masks
 from specrace.backends.transformers.forest import CHUNKED, SLIDING, Forest, lay_out
 from specrace.backends.transformers.pool import Pool, PoolCache, PoolView

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from specrace.backends.transformers.cudnn import without_cudnn_attention
 from specrace.backends.transformers.linear import FastLinears
-from specrace.machine import usable_memory_bytes
+from specrace.utils.machine import usable_memory_bytes
 
 _NO_LIMIT = 2**24 - 1  # for models without positions of their own, such as those with ALiBi
 # A call changes some of the model's settings for its length, so engines that share a model take turns.

@@ -5,8 +5,8 @@ import os
 import re
 
 from specrace.checkpoints.gguf import settings
+from specrace.checkpoints.gguf.file_names import find_files
 from specrace.checkpoints.gguf.header import read_header
-from specrace.checkpoints.gguf.names import find_files
 from specrace.checkpoints.gguf.tensors import GgufTensor
 from specrace.errors import SpecraceError
 

@@ -8,7 +8,7 @@ import numpy as np
 from gguf import GGUFReader, GGUFValueType
 from numpy.typing import DTypeLike, NDArray
 
-from specrace.checkpoints.gguf.names import MAGIC
+from specrace.checkpoints.gguf.file_names import MAGIC
 from specrace.checkpoints.gguf.tensors import GgufTensor
 from specrace.checkpoints.layout import unreadable
 from specrace.checkpoints.tensors import damaged, refuse_lfs_pointer

@@ -1,6 +1,6 @@
 """The ways in which model families write tool calls. To add one, write a module here and list its convention below."""
 
-from specrace.structured.conventions.base import Convention
+from specrace.structured.conventions.convention import Convention
 from specrace.structured.conventions.fallback import Fallback
 from specrace.structured.conventions.hermes import Hermes
 from specrace.structured.conventions.llama import Llama

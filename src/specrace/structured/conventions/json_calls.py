@@ -3,11 +3,11 @@
 import json
 from collections.abc import Container
 
-from specrace.results import ToolCall
-from specrace.structured.conventions.base import Functions
+from specrace.outputs import ToolCall
+from specrace.structured.conventions.convention import Functions
 from specrace.structured.cursor import Cursor, Mismatch, json_children
 from specrace.structured.lark import LarkWriter, literal
-from specrace.text.messages import Message, to_json
+from specrace.tokenizer.messages import Message, to_json
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _OTHER_KEYS = {"type", "name", "id"}

@@ -7,12 +7,12 @@
 
 from collections.abc import Sequence
 
-from specrace.results import ToolCall
-from specrace.structured.conventions.base import Convention, Functions
+from specrace.outputs import ToolCall
+from specrace.structured.conventions.convention import Convention, Functions
 from specrace.structured.conventions.json_calls import json_call_rule, read_json_calls, write_json_call
 from specrace.structured.cursor import Cursor, Mismatch
 from specrace.structured.lark import LarkWriter, literal
-from specrace.text.messages import Message, to_json
+from specrace.tokenizer.messages import Message, to_json
 
 TOOL_CALLS, CALL_ID, ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 _ID = "/[A-Za-z0-9]{9}/"

@@ -18,13 +18,13 @@ from contextlib import suppress
 from typing import Any
 
 from specrace.errors import SpecraceError
-from specrace.results import ToolCall
-from specrace.structured.conventions.base import Functions
+from specrace.outputs import ToolCall
+from specrace.structured.conventions.convention import Functions
 from specrace.structured.conventions.hermes import CALL, END_CALL, Hermes
 from specrace.structured.cursor import Cursor, Mismatch, is_json
 from specrace.structured.lark import LarkWriter, literal
 from specrace.structured.schema_facts import Schema, alternatives, listed_values, property_schema, type_of, types_of
-from specrace.text.messages import Message, to_json
+from specrace.tokenizer.messages import Message, to_json
 
 _FUNCTION, _END_FUNCTION = "<function=", "</function>"
 _PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"

@@ -1,0 +1,73 @@
+"""Where and how a model is to run, as the user asked for it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from specrace.backends.native.weights import WEIGHT_CHOICES
+from specrace.utils.checks import flag, one_of, refusal
+
+BACKENDS = ("auto", "native", "transformers")
+_DTYPES = {"float32": "float32", "float16": "float16", "bfloat16": "bfloat16"}
+_DTYPES |= {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    backend: str = "auto"
+    weights: str = "stored"  # on the native back end
+    insists_on_weights: bool = False  # they change a target's text, and only a draft's speed
+    device: str | None = None
+    dtype: str | None = None
+    device_map: str | Mapping[str, Any] | None = None
+    compile: bool = False
+    tensor_parallel: bool = False
+
+    @property
+    def torch_option(self) -> str | None:
+        """The first of the options that only the transformers back end can honour."""
+        given = {name: getattr(self, name) for name in ("dtype", "device_map", "compile", "tensor_parallel")}
+        if self.device not in (None, "cpu"):
+            return f"device {self.device}"
+        return next((name for name, value in given.items() if value), None)
+
+
+def placements(
+    *,
+    weights: object = "stored",
+    draft_weights: object = "q8",
+    backend: object = "auto",
+    draft_backend: object = None,
+    device: object = None,
+    draft_device: object = None,
+    dtype: object = None,
+    device_map: object = None,
+    compile: object = False,
+    tensor_parallel: object = False,
+) -> tuple[Placement, Placement]:
+    """The target's and the draft's, from Engine's arguments. torch's own devices and dtypes count as their names."""
+    if not isinstance(device_map, str | Mapping | None):
+        raise refusal("device_map", device_map, "a name such as auto, or a mapping from modules to devices")
+    if device_map is not None and (device is not None or tensor_parallel):
+        raise refusal("device_map", device_map, "left out when there is a device, or tensor parallelism")
+    shared: dict[str, Any] = {"compile": flag("compile", compile)}
+    if dtype not in (None, "auto"):
+        shared["dtype"] = _DTYPES[one_of("dtype", str(dtype).removeprefix("torch."), ["auto", *_DTYPES])]
+    target: dict[str, Any] = {
+        "backend": one_of("backend", backend, BACKENDS),
+        "weights": one_of("weights", weights, WEIGHT_CHOICES),
+        "insists_on_weights": weights != "stored",
+        "device": None if device is None else str(device),
+    }
+    draft: dict[str, Any] = {
+        "backend": one_of("draft_backend", backend if draft_backend is None else draft_backend, BACKENDS),
+        "weights": one_of("draft_weights", draft_weights, WEIGHT_CHOICES),
+        "device": target["device"] if draft_device is None else str(draft_device),
+    }
+    # What one of the two honours is not held against the other.
+    if draft_backend == "native":
+        draft |= {"device": None if draft_device is None else draft["device"], **dict.fromkeys(shared)}
+    if backend == "native" and draft_backend == "transformers":
+        target |= dict.fromkeys(shared)
+    spread: dict[str, Any] = {"device_map": device_map, "tensor_parallel": flag("tensor_parallel", tensor_parallel)}
+    return Placement(**shared | target | spread), Placement(**shared | draft)

@@ -1,0 +1,86 @@
+"""Which back end runs a model.
+
+A *source* is a model of which only the small files have been read, so that whatever can be refused is refused before
+gigabytes are downloaded. torch takes seconds to import, and is left alone unless it is needed or there is a GPU.
+"""
+
+import importlib.util
+import logging
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+from specrace.backends.load_config import Placement
+from specrace.backends.native.native_loader import NativeSource
+from specrace.checkpoints import Checkpoint, is_gguf
+from specrace.errors import SpecraceError
+from specrace.models.spec import read_architecture
+from specrace.utils.checks import refusal
+from specrace.utils.extras import require_extra
+
+if TYPE_CHECKING:
+    from specrace.backends.transformers.torch_loader import LoadedSource, NamedSource
+
+Source: TypeAlias = "NativeSource | NamedSource | LoadedSource"
+_log = logging.getLogger("specrace")
+_GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's, and that of WSL
+
+
+def is_loaded(model: object) -> bool:
+    return hasattr(model, "named_parameters")
+
+
+def open_source(model: object, placement: Placement, tokenizer: object = None) -> Source:
+    if not isinstance(tokenizer, str | os.PathLike | None) and not hasattr(tokenizer, "save_pretrained"):
+        raise refusal("tokenizer", tokenizer, "a hub id, a folder or a transformers tokenizer")
+    if isinstance(model, str | os.PathLike):
+        need = _need_for_transformers(model, placement, tokenizer)
+        if need is None:
+            assert isinstance(tokenizer, str | os.PathLike | None)
+            return NativeSource(model, placement.weights, tokenizer)
+        if is_gguf(model):
+            raise SpecraceError(f"GGUF files run only on the native back end, but {need}; use a safetensors model")
+    elif is_loaded(model):
+        need = "a loaded model needs transformers"
+    else:
+        raise refusal("model", model, "a hub id, a folder, a GGUF file or a transformers model")
+    if placement.backend == "native":
+        raise SpecraceError(f"backend native was asked for, but {need}; use backend auto")
+    require_extra(f"{need}, which", "torch", "torch")
+    require_extra(f"{need}, which", "transformers", "torch")
+
+    from specrace.backends.transformers import text
+    from specrace.backends.transformers import torch_loader as source
+
+    own = None if tokenizer is None else text.any_tokenizer(tokenizer)
+    if isinstance(model, str | os.PathLike):
+        return source.NamedSource(model, placement, own)
+    return source.LoadedSource(model, placement, own)
+
+
+def _need_for_transformers(name: str | os.PathLike[str], placement: Placement, tokenizer: object) -> str | None:
+    if placement.backend == "transformers":
+        return "backend transformers was asked for"
+    if option := placement.torch_option:
+        return f"{option} needs the transformers back end"
+    if not isinstance(tokenizer, str | os.PathLike | None):
+        return "a loaded tokenizer needs the transformers back end"
+    if placement.backend == "native" or is_gguf(name):
+        return None
+    checkpoint = Checkpoint.open(name)
+    try:
+        read_architecture(checkpoint.config, checkpoint.name)
+    except SpecraceError as error:
+        return f"{str(error).partition('; ')[0]}, so it needs the transformers back end"
+    return "there is a GPU" if placement.device is None and not placement.insists_on_weights and _has_cuda() else None
+
+
+def _has_cuda() -> bool:
+    if not any(Path(file).exists() for file in _GPU_DRIVER_FILES):
+        return False
+    if not all(importlib.util.find_spec(package) for package in ("torch", "transformers")):
+        _log.info('Running on the CPU; for a GPU, add the torch extra with pip install ".[torch]" in the clone')
+        return False
+    import torch
+
+    return torch.cuda.is_available()

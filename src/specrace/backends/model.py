@@ -1,0 +1,53 @@
+"""A model that is ready to run, whichever back end runs it."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from specrace.backends.base import Backend
+from specrace.tokenizer import Tokenizer
+from specrace.utils.checks import whole_number
+from specrace.utils.machine import usable_memory_bytes
+
+Progress = Callable[[str, float], None]  # a model's name, and the share of it that is loaded
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    backend: Backend
+    tokenizer: Tokenizer
+    generation_config: Mapping[str, Any]
+    eos_token_ids: frozenset[int]  # where raw text ends
+    limitation: str = ""  # why its back end takes no trees
+    follow: Callable[[], None] | None = None  # under tensor parallelism, the work of every rank but the first
+    free_bytes: Callable[[], int | None] = usable_memory_bytes  # where its keys and values go
+    other_eos_token_ids: frozenset[int] = frozenset()  # named by a config that `eos_token_ids` does not come from
+
+    @functools.cached_property
+    def chat_eos_token_ids(self) -> frozenset[int]:
+        """Return every token that any of the model's files names as the end of a turn.
+
+        The files of fine-tunes often disagree, and a chat that misses the right token goes on to invent turns.
+        """
+        return self.eos_token_ids | self.other_eos_token_ids | self.tokenizer.end_of_turn_ids()
+
+
+def eos_token_ids(name: str, tokenizer: Tokenizer, *configs: Mapping[str, Any]) -> frozenset[int]:
+    """Return the ids of the first config that names any, as transformers does, or else the tokenizer's."""
+    listed = [config.get("eos_token_id") for config in configs] + [tokenizer.eos_token_id, []]
+    ids = next(each for each in listed if each is not None)
+    where = f"an eos_token_id in the config of {name}"
+    return frozenset(whole_number(where, each, 0) for each in (ids if isinstance(ids, list) else [ids]))
+
+
+def named_eos_token_ids(configs: Iterable[object]) -> frozenset[int]:
+    """Return the ids of all the configs, and of the text models within. Values such as null and -1 name no token."""
+    found: set[int] = set()
+    for config in configs:
+        if isinstance(config, Mapping):
+            ids = config.get("eos_token_id")
+            found.update(each for each in (ids if isinstance(ids, list) else [ids]) if type(each) is int and each >= 0)
+            found |= named_eos_token_ids([config.get("text_config")])
+    return frozenset(found)

@@ -1,0 +1,74 @@
+"""A short measurement of the acceptance distribution R, for `optimal:K` when none is given.
+
+The loop itself decodes a few prompts with a wide and shallow tree, and the ranks of the winning guesses are counted.
+That suits any rule and drafter. Prompts and seeds are fixed, so the tree, and a seed's text with it, repeats.
+"""
+
+import logging
+from collections.abc import Callable
+
+from specrace.backends.model import Model
+from specrace.engine.prompts import EncodedPrompt
+from specrace.engine.request import Request
+from specrace.engine.step import Loop
+from specrace.sampling.params import SamplingParams
+from specrace.speculation.trees.fixed import FixedShape, batch
+from specrace.speculation.trees.optimal import optimal
+
+_log = logging.getLogger("specrace")
+_PROMPTS = [
+    "Explain how a bicycle stays upright.",
+    "Write a Python function that merges two sorted lists.",
+    "A train covers 180 km in 2.5 hours. What is its average speed?",
+    "Tell a short story about a lighthouse keeper.",
+    "What caused the fall of the Western Roman Empire?",
+    "Write an email that asks to move a meeting to Friday.",
+    "Compare cats and dogs as pets for a small flat.",
+    "Give a recipe for tomato soup.",
+]
+_TOKENS_PER_PROMPT = 40
+_SETTINGS = ("temperature", "top_k", "top_p", "min_p")  # that R depends on most
+_MAX_SHAPES = 64
+
+
+class Calibration:
+    def __init__(self, size: int, model: Model, loop_with: Callable[[FixedShape], Loop]) -> None:
+        self._size = size
+        self._num_ranks = min(size, max(8, size // 8))
+        self._model = model
+        self._loop_with = loop_with
+        self._shapes: dict[SamplingParams, FixedShape] = {}
+
+    def shape_for(self, params: SamplingParams) -> FixedShape:
+        settings = {name: getattr(params, name) for name in _SETTINGS}
+        key = SamplingParams(**settings, seed=0, max_tokens=_TOKENS_PER_PROMPT, ignore_eos=True, trace=True)
+        if key not in self._shapes:
+            if len(self._shapes) == _MAX_SHAPES:
+                self._shapes.clear()
+            _log.info("Measuring how often guesses are accepted, for tree optimal:%d", self._size)
+            self._shapes[key] = optimal(self._size, self.acceptance(key))
+        return self._shapes[key]
+
+    def acceptance(self, params: SamplingParams) -> list[float]:
+        loop = self._loop_with(batch(self._num_ranks))
+        requests = [Request(self._encoded(text), params, self._model) for text in _PROMPTS]
+        try:
+            while running := [request for request in requests if request.completion is None]:
+                loop.step(running)
+                if error := next((request.error for request in running if request.error), None):
+                    raise error
+        finally:
+            for request in requests:
+                loop.release(request)
+        # A text's last round may have had no room for guesses.
+        rounds = [each for request in requests for each in (request.trace or [])[:-1]]
+        wins = [1 / rank for rank in range(1, self._num_ranks + 1)]  # a prior, so that no rank is written off
+        for each in rounds:
+            if each.output[0] in each.tokens[1 : 1 + self._num_ranks]:
+                wins[each.tokens.index(each.output[0], 1) - 1] += 1
+        return [count / (len(rounds) + self._num_ranks) for count in wins]
+
+    def _encoded(self, text: str) -> EncodedPrompt:
+        tokenizer, is_chat = self._model.tokenizer, self._model.tokenizer.has_chat_template
+        tokens = tokenizer.encode_chat([{"role": "user", "content": text}]) if is_chat else tokenizer.encode(text)
+        return EncodedPrompt(tokens[-(self._model.backend.max_positions // 2) :])

@@ -1,0 +1,65 @@
+"""From what users pass as a prompt to checked token ids."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from specrace.backends.model import Model
+from specrace.errors import ContextLengthError, SpecraceError
+from specrace.sampling.params import SamplingParams
+from specrace.structured.chat_prompt import ChatPrompt, render_chat
+from specrace.structured.form import offered_tools
+from specrace.utils.checks import refusal, whole_number
+
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+
+_CHARS_PER_TOKEN = 8  # Ordinary text has about half as many.
+_TOKENS_AT_A_CUT = 1024  # Cutting a text changes far fewer of its last tokens.
+
+
+class EncodedPrompt(NamedTuple):
+    tokens: list[int]
+    chat: ChatPrompt | None = None  # None for raw text or token ids
+
+
+def encode_prompt(
+    prompt: Prompt, params: SamplingParams, model: Model, template_kwargs: Mapping[str, Any] | None
+) -> EncodedPrompt:
+    given: object = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
+    if not isinstance(given, str | list | tuple | range):
+        raise refusal("the prompt", given, "a string, a list of chat messages or a list of token ids")
+    if len(given) == 0:
+        raise SpecraceError("the prompt is empty; give some text")
+    is_chat = isinstance(given[0], Mapping)
+    if template_kwargs and not is_chat:
+        raise SpecraceError("template arguments do nothing for raw text or token ids; pass chat messages, or drop them")
+    if params.tools and not is_chat:
+        raise SpecraceError("tools is for chats, and the prompt is raw text or token ids; pass chat messages")
+
+    tokens: Sequence[object] = given
+    chat, limit = None, model.backend.max_positions
+    if is_chat:
+        chat = render_chat(model.tokenizer.chat_template, given, offered_tools(params), template_kwargs)
+        tokens = _encode_within(limit, model.tokenizer.encode_fragment, chat.text)  # The template writes BOS itself.
+    elif isinstance(given, str):
+        tokens = _encode_within(limit, model.tokenizer.encode, given)
+    if not tokens:
+        raise SpecraceError("the prompt is empty once tokenised; give some text")
+    if len(tokens) >= limit:
+        raise ContextLengthError.of(f"{len(tokens)} tokens", limit)
+    return EncodedPrompt(checked_token_ids(tokens, "the prompt", model), chat)
+
+
+def _encode_within(limit: int, encode: Callable[[str], list[int]], text: str) -> list[int]:
+    """Tokenising takes over 100 bytes a character, so a long text is refused as soon as its start is too long."""
+    num_chars = _CHARS_PER_TOKEN * (limit + _TOKENS_AT_A_CUT)
+    while 2 * num_chars < len(text):
+        if len(encode(text[:num_chars])) > limit + _TOKENS_AT_A_CUT:
+            raise ContextLengthError.of(f"more than {limit} tokens", limit)
+        num_chars *= 2
+    return encode(text)
+
+
+def checked_token_ids(tokens: Sequence[object], where: str, model: Model) -> list[int]:
+    return [whole_number(f"a token id in {where}", token, 0, model.backend.vocab_size - 1) for token in tokens]

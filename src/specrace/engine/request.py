@@ -1,0 +1,182 @@
+"""One request's state.
+
+Tokens enter one at a time, however many a round accepted, and every stop rule is applied to each. So nothing is
+emitted or counted past a stop.
+"""
+
+import itertools
+import math
+from collections import Counter, deque
+
+from specrace.backends.base import Logits
+from specrace.backends.model import Model
+from specrace.engine.prompts import EncodedPrompt, checked_token_ids
+from specrace.errors import SpecraceError
+from specrace.outputs import Chunk, Completion, FinishReason, Logprob, Stats, TracedRound
+from specrace.sampling.draw import Draw, Sampling
+from specrace.sampling.grammar import Grammar
+from specrace.sampling.params import SamplingParams, with_defaults
+from specrace.speculation.tree import TokenTree
+from specrace.speculation.trees.shape import Shape
+from specrace.structured.form import Form, reply_form
+from specrace.structured.reply import Reply
+from specrace.tokenizer import TextStream
+from specrace.tokenizer.stops import special_tokens_in
+from specrace.utils.extras import require_extra
+
+_ids = itertools.count()  # They are unique across engines, which may share a drafter.
+
+
+class Request:
+    def __init__(self, prompt: EncodedPrompt, params: SamplingParams, model: Model, choice: int = 0) -> None:
+        """Requests that differ only in `choice` have independent noise."""
+        params = with_defaults(params, model.generation_config)
+        bias = params.logit_bias or {}
+        checked_token_ids(list(bias), "logit_bias", model)
+        if sum(value == -math.inf for value in bias.values()) == model.backend.vocab_size:
+            raise SpecraceError("logit_bias bans every token; leave some")
+        assert params.seed is not None
+
+        self.id = next(_ids)
+        self.tokens = list(prompt.tokens)  # the prompt, then the output
+        self.stats = Stats(prompt_tokens=len(prompt.tokens))
+        predicted = model.tokenizer.encode_fragment(params.prediction) if params.prediction else []
+        self.prediction = tuple(token for token in predicted if token < model.backend.vocab_size)
+        self.chunks: deque[Chunk] = deque()  # not yet handed to the caller
+        self.completion: Completion | None = None
+        self.error: Exception | None = None  # in place of a completion
+        self.prompt_logprobs: list[Logprob] | None = [] if params.prompt_logprobs else None
+        self.rounds: Counter[tuple[int, int]] = Counter()  # by the depth of the tree, and the number of tokens gained
+        self.params = params
+        self.shape: Shape | None = None  # of its own, in place of the planner's
+        self.trace: list[TracedRound] | None = [] if params.trace else None
+
+        self._seed = params.seed
+        self._max_length = min(model.backend.max_positions, len(prompt.tokens) + (params.max_tokens or 2**63))
+        self.stop_tokens = set(checked_token_ids(params.stop_token_ids, "stop_token_ids", model))
+        eos_token_ids = model.eos_token_ids if prompt.chat is None else model.chat_eos_token_ids
+        if not params.ignore_eos:
+            self.stop_tokens |= eos_token_ids
+        self._tokenizer = model.tokenizer
+        named_tokens = special_tokens_in(params.stop, model.tokenizer.vocabulary)
+        named_stops = {token for token, text in named_tokens.items() if text in params.stop}
+        self._sampling = Sampling(params, prompt.tokens, choice, self.stop_tokens | named_stops)
+        form = reply_form(params, prompt.chat, model.tokenizer)
+        self._grammar = _grammar(form, model, eos_token_ids) if form.needs_grammar else None
+        text = TextStream(
+            model.tokenizer,
+            prompt.tokens,
+            params.stop,
+            continues_prompt=prompt.chat is None or form.has_prefill,
+            min_tokens=params.min_tokens,
+        )
+        self._reply = Reply(text, form)
+        self._num_top = params.logprobs
+        self._logprobs: list[Logprob] = []
+
+    @property
+    def output(self) -> list[int]:
+        return self.tokens[self.stats.prompt_tokens :]
+
+    @property
+    def num_tokens_left(self) -> int:
+        return self._max_length - len(self.tokens)
+
+    def draw(self) -> Draw:
+        return self._sampling.draw(self.output, self._grammar)
+
+    def emit(self, token: int, logits: Logits, row: int, *, drafted: bool) -> None:
+        """Append a token that was drawn from this row, and finish if it is the last."""
+        fills_grammar = self._grammar is not None and self._grammar.ends_with(self.output, token)
+        logprob = None if self._num_top is None else self._logprob(token, logits, row, self._num_top)
+        if logprob is not None:
+            self._logprobs.append(logprob)
+        self.tokens.append(token)
+        self.stats.new_tokens += 1
+        self.stats.accepted_tokens += drafted
+
+        reply = self._reply
+        reply.push(None if token in self.stop_tokens else token)
+        ends_itself = token in self.stop_tokens or reply.is_complete or fills_grammar
+        if ends_itself or reply.met_stop_string or self.num_tokens_left == 0:
+            reply.finish()
+            self.completion = Completion(
+                text=reply.text,
+                content=reply.content,
+                reasoning=reply.reasoning,
+                tool_calls=reply.tool_calls,
+                token_ids=self.output,
+                finish_reason=self._finish_reason(ends_itself=ends_itself),
+                seed=self._seed,
+                stats=self.stats,
+                logprobs=None if logprob is None else self._logprobs,
+                prompt_logprobs=self.prompt_logprobs,
+                trace=self.trace,
+            )
+        self._sampling.noise.forget_before(math.inf if self.completion else len(self.tokens))
+        text, parts = reply.latest()
+        self.chunks.append(
+            Chunk(
+                text=text,
+                content=parts.content,
+                reasoning=parts.reasoning,
+                tool_calls=parts.tool_calls,
+                token_id=token,
+                drafted=drafted,
+                logprob=logprob,
+                completion=self.completion,
+            )
+        )
+
+    def score_prompt(self, logits: Logits, start: int, num_rows: int) -> None:
+        """The rows are those of the prompt's tokens from `start` on."""
+        assert self.prompt_logprobs is not None
+        following = enumerate(self.tokens[start + 1 : start + 1 + num_rows])
+        self.prompt_logprobs[start:] = [
+            self._logprob(token, logits, row, self._num_top or 0) for row, token in following
+        ]
+
+    def limit_length(self, num_tokens: int) -> None:
+        self._max_length = min(self._max_length, num_tokens)
+
+    def count_round(self, tree: TokenTree, position: int, elapsed_s: float, draft_s: float, target_s: float) -> None:
+        stats, num_guesses = self.stats, len(tree) - 1
+        self.rounds[max(tree.depths), len(self.tokens) - position] += 1
+        stats.target_calls += 1
+        stats.plain_calls += num_guesses == 0
+        stats.drafted_tokens += num_guesses
+        stats.decode_s += elapsed_s
+        stats.draft_s += draft_s
+        stats.target_s += target_s
+        if self.trace is not None:
+            self.trace.append(
+                TracedRound(
+                    position=position,
+                    tokens=tree.tokens,
+                    parents=tree.parents,
+                    output=self.tokens[position:],
+                    elapsed_s=elapsed_s,
+                    draft_s=draft_s,
+                    target_s=target_s,
+                )
+            )
+
+    def _finish_reason(self, *, ends_itself: bool) -> FinishReason:
+        if self._reply.met_stop_string:
+            return "stop"
+        if not ends_itself:
+            return "length"
+        return "tool_calls" if self._reply.tool_calls else "stop"
+
+    def _logprob(self, token: int, logits: Logits, row: int, num_top: int) -> Logprob:
+        (_, own), *others = logits.logprobs(row, token, num_top)
+        text_of = self._tokenizer.token_text
+        top = tuple(Logprob(token_id=other, text=text_of(other), logprob=value) for other, value in others)
+        return Logprob(token_id=token, text=text_of(token), logprob=own, top=top)
+
+
+def _grammar(form: Form, model: Model, eos_token_ids: frozenset[int]) -> Grammar:
+    require_extra("a response_format, or a tool call that is required or strict,", "llguidance", "serve")
+    from specrace.structured.compiler import compile_form
+
+    return compile_form(form, model, eos_token_ids)

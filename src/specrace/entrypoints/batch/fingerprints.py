@@ -1,0 +1,89 @@
+"""Fingerprints of the files behind a job's options, so that a resumed job can tell that a model has changed.
+
+A name says too little: a folder may be overwritten by further training, a hub id may get a new revision, and a folder
+that has moved is still the same model. So a fingerprint covers every byte of the files, and none of their names.
+"""
+
+import functools
+import re
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from specrace.entrypoints.batch.digests import digest
+from specrace.errors import SpecraceError
+
+_BUILT_IN_DRAFTS = ("auto", "none", "lookup", "self")
+_TOKENIZER_FILES = ("tokenizer*", "*tokens*.json", "chat_template*", "additional_chat_templates/*")
+_VOCABULARY_FILES = ("vocab*", "merges.txt", "*.model")  # which count only where there is no tokenizer.json
+_BLOCK_BYTES = 1 << 20
+
+
+def fingerprints(options: Mapping[str, Any], loaded_draft: str | None = None) -> dict[str, str]:
+    """Return a fingerprint for each of the engine's options that names files which are on this machine.
+
+    `loaded_draft` is the name of the drafter that the engine uses, once there is an engine.
+    """
+    found = {}
+    for option, name in options.items():
+        is_chosen_by_engine = option == "draft" and name.strip().lower() == "auto"
+        try:
+            files = _files_of(option, loaded_draft if is_chosen_by_engine else name)
+            if files or (is_chosen_by_engine and loaded_draft is not None):
+                found[option] = digest(sorted(map(_checksum, files)))
+        except (SpecraceError, OSError):
+            continue  # the files are still on the hub, or loading will say what is wrong with them
+    return found
+
+
+def has_adapter(option: str, name: str | None) -> bool:
+    """Whether the option names a model that has a LoRA adapter. Ask only once the model has been loaded."""
+    from specrace.checkpoints.layout import ADAPTER_WEIGHTS
+
+    return option in ("model", "draft") and any(file.name == ADAPTER_WEIGHTS for file in _files_of(option, name))
+
+
+def _files_of(option: str, name: str | None) -> list[Path]:
+    from specrace.checkpoints import model_files, tokenizer_folder
+
+    if name is None or (option == "draft" and name.strip().lower() in _BUILT_IN_DRAFTS):
+        return []
+    if option in ("draft", "rule", "tree") and (own_code := re.fullmatch(r"(.+\.py):\w+", name)):
+        return [Path(own_code[1])]
+    if option == "acceptance":
+        return [Path(name)]
+    if option in ("model", "draft") and _is_local_or_cached(name):
+        return model_files(name)
+    if option == "tokenizer" and _is_local_or_cached(name):
+        folder = tokenizer_folder(name)
+        patterns = _TOKENIZER_FILES + (() if (folder / "tokenizer.json").exists() else _VOCABULARY_FILES)
+        return list({file for pattern in patterns for file in folder.glob(pattern) if file.is_file()})
+    return []
+
+
+def _is_local_or_cached(name: str) -> bool:
+    """Listing any other model's files would download it, which a finished job must not do."""
+    from specrace.checkpoints.layout import expanded
+    from specrace.checkpoints.snapshot import Snapshot
+
+    places = {name, name.rpartition(":")[0] or name}  # as in FOLDER:Q4_K_M
+    return any(expanded(place).exists() or Snapshot.all_fetched(place) for place in places)
+
+
+def _checksum(file: Path) -> tuple[int, int]:
+    status = file.stat()
+    return status.st_size, _crc(file.resolve(), (status.st_ino, status.st_size, status.st_ctime_ns))
+
+
+@functools.cache
+def _crc(file: Path, version: tuple[int, ...]) -> int:
+    """A job asks before loading and after it, and reads a file again only if its `version` has changed.
+
+    A CRC is enough to notice a change that nobody is hiding, and it is over twice as fast as SHA-256.
+    """
+    crc = 0
+    with file.open("rb", buffering=0) as stream:
+        while block := stream.read(_BLOCK_BYTES):
+            crc = zlib.crc32(block, crc)
+    return crc

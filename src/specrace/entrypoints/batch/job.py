@@ -1,0 +1,127 @@
+"""Which rows of the input the output still lacks.
+
+A reply is never removed or replaced: if it doesn't belong to this input and these settings, the job is refused. An
+error row cost nothing, so it is dropped as soon as another try might end differently.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from specrace.entrypoints.batch.decoding import Result
+from specrace.entrypoints.batch.input_file import InputFile, Row
+from specrace.entrypoints.batch.output_file import OutputFile
+from specrace.entrypoints.batch.output_format import StoredRow, encode_row, error_in
+from specrace.entrypoints.batch.settings import LoadedSettings, differences, shown
+from specrace.errors import SpecraceError
+
+
+class Job:
+    def __init__(
+        self, source: InputFile, output: OutputFile, settings: Mapping[str, Any], *, retry_errors: bool
+    ) -> None:
+        self._source = source
+        self._output = output
+        self._settings = dict(settings)
+        self._earlier_settings: list[Mapping[str, Any]] = []  # of the stored replies, each once
+        self._longest_with_other_cache: StoredRow | None = None
+        self._pending = set(source.listings)
+        self.num_rows = len(source.listings)
+        self.errors: list[str] = []  # of this run and of earlier ones
+
+        unwanted_lines = set()
+        for number, stored in output.rows():
+            objection = self._objection_to(stored, number)
+            if stored.error is not None and (objection or retry_errors):
+                unwanted_lines.add(number)
+            elif objection:
+                raise SpecraceError(f"{objection}, or choose another --output")
+            else:
+                self._count(stored.id, stored.error)
+                self._remember(stored)
+        output.mend(unwanted_lines)
+
+    @property
+    def num_pending(self) -> int:
+        return len(self._pending)
+
+    @property
+    def num_done(self) -> int:
+        return self.num_rows - self.num_pending
+
+    def pending_rows(self) -> Iterator[Row]:
+        return self._source.rows(self._pending)
+
+    def confirm(self, loaded: LoadedSettings) -> None:
+        """Check the models that an engine has really loaded, before any of its results are stored."""
+        settings = self._settings | loaded.values
+        for earlier in self._earlier_settings:
+            if changes := differences(earlier, settings):
+                raise SpecraceError(f"{self._other_settings(changes)}, or choose another --output")
+            for option in loaded.options_with_adapters:
+                if f"{option}_files_digest" not in earlier:
+                    raise SpecraceError(
+                        f"{self._output.name} has replies from version 0.1.0, which ignored the LoRA adapter of "
+                        f"--{option}, so resuming would mix two models; choose another --output"
+                    )
+        longest = self._longest_with_other_cache
+        if longest is not None and longest.num_tokens > settings.get("max_length", math.inf):
+            raise SpecraceError(f"{self._other_cache(longest)}, or choose another --output")
+        if changes := differences(self._settings, settings):
+            raise SpecraceError(
+                f"the files changed while the job started, or differ between its nodes ({', and '.join(changes)}); "
+                "put the same files everywhere, and run it again"
+            )
+        self._settings = settings
+
+    def store(self, result: Result) -> None:
+        if str(result.id) in self._pending:  # a cluster may do a row twice, if it took a worker for dead
+            input_digest = self._source.listings[str(result.id)].digest
+            self._output.append(encode_row(result.id, result.fields, input_digest, self._settings))
+            self._count(result.id, error_in(result.fields))
+
+    def finish(self) -> None:
+        self._output.sync()
+        if self._pending:
+            raise SpecraceError(f"{self._source.name} was edited during the job; run the same command again")
+
+    def _count(self, row_id: int | str, error: str | None) -> None:
+        self._pending.remove(str(row_id))
+        if error is not None:
+            self.errors.append(error)
+
+    def _remember(self, stored: StoredRow) -> None:
+        """Keep what `confirm` needs to know of a reply."""
+        if stored.error is None and stored.settings not in self._earlier_settings:
+            self._earlier_settings.append(stored.settings)
+        longest = self._longest_with_other_cache
+        if self._had_other_cache(stored) and (longest is None or stored.num_tokens > longest.num_tokens):
+            self._longest_with_other_cache = stored
+
+    def _had_other_cache(self, stored: StoredRow) -> bool:
+        return stored.settings.get("cache_gb") != self._settings.get("cache_gb")
+
+    def _other_cache(self, stored: StoredRow) -> str:
+        before, now = (shown(settings.get("cache_gb")) for settings in (stored.settings, self._settings))
+        return self._other_settings([f"--cache-gb was {before}, not {now}, which moves the end of reply {stored.id!r}"])
+
+    def _other_settings(self, changes: list[str]) -> str:
+        return f"{self._output.name} was made with other settings ({', and '.join(changes)}); use those"
+
+    def _objection_to(self, stored: StoredRow, line_number: int) -> str | None:
+        """With a remedy."""
+        source, output = self._source.name, self._output.name
+        if stored.settings != self._settings and (changes := differences(stored.settings, self._settings)):
+            return self._other_settings(changes)
+        may_be_cut = stored.error is not None or stored.num_tokens >= stored.settings.get("max_length", math.inf)
+        if may_be_cut and self._had_other_cache(stored):
+            return self._other_cache(stored)
+        reply = f"line {line_number} of {output} (id {stored.id!r})"
+        listing = self._source.listings.get(str(stored.id))
+        if listing is None:
+            return f"{reply} answers no row of {source}; put that row back, delete the reply"
+        if listing.digest != stored.input_digest:
+            return f"{listing.place} of {source} is not the row that {reply} answers; undo the edit, delete the reply"
+        if str(stored.id) not in self._pending:
+            return f"{reply} repeats an earlier line's id; delete one of them"
+        return None

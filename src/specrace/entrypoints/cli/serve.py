@@ -1,0 +1,67 @@
+"""`specrace serve`: an OpenAI-compatible server."""
+
+import ipaddress
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from specrace.entrypoints.cli import interrupts, notices
+from specrace.entrypoints.cli.engine_options import EngineOptions
+from specrace.errors import SpecraceError
+from specrace.utils.checks import real_number, whole_number
+from specrace.utils.extras import require_extra
+
+_option = partial(typer.Option, rich_help_panel="Server")
+_KEY_VARIABLE = "SPECRACE_API_KEY"
+
+
+def serve(
+    *,
+    host: Annotated[str, _option(metavar="ADDRESS", help="0.0.0.0 opens it to other machines.")] = "127.0.0.1",
+    port: Annotated[int, _option(metavar="N", help="0 picks a free one.")] = 8000,
+    served_model_name: Annotated[
+        str | None, _option(metavar="NAME", help="What clients call it. Unset, --model.")
+    ] = None,
+    api_key: Annotated[str | None, _option(metavar="KEY", envvar=_KEY_VARIABLE, help="Clients must send it.")] = None,
+    allow_origin: Annotated[
+        list[str] | None, _option(metavar="URL", help="Let pages from there call it (CORS), or * for all. Repeatable.")
+    ] = None,
+    max_queue: Annotated[int, _option(metavar="N", help="Replies that may wait; beyond it, 429.")] = 256,
+    drain_seconds: Annotated[int, _option(metavar="N", help="How long open requests get after SIGTERM.")] = 600,
+    client_timeout: Annotated[
+        float, _option(metavar="SECONDS", help="How long a client may take to send a request, or pause in reading.")
+    ] = 60,
+    buffer_mb: Annotated[int, _option(metavar="N", help="Memory for replies that clients have not yet read.")] = 256,
+    engine_options: EngineOptions,
+) -> None:
+    """Serve a model to OpenAI clients."""
+    for package in ("fastapi", "uvicorn", "prometheus_client", "llguidance"):
+        require_extra("serve", package, "serve")
+    whole_number("--port", port, 0, 65535)
+    whole_number("--max-queue", max_queue, 0)
+    whole_number("--drain-seconds", drain_seconds, 0)
+    real_number("--client-timeout", client_timeout, 0, above=True)
+    whole_number("--buffer-mb", buffer_mb, 1)
+    if engine_options.tree.startswith("optimal:") and engine_options.acceptance is None:
+        raise SpecraceError("calibrating optimal:K for each new temperature would stall all clients; add --acceptance")
+    if api_key is not None and not (api_key.strip() == api_key != "" and api_key.isascii() and api_key.isprintable()):
+        raise SpecraceError("the API key could not be sent in a header; use printable ASCII, with no space at an end")
+    with interrupts.exiting_at_once():
+        from specrace.entrypoints.server import app, drain, process
+
+    with process.bound_socket(host, port) as bound:
+        engine, name = engine_options.load(), served_model_name or engine_options.model
+        if api_key is None and not ipaddress.ip_address(bound.getsockname()[0]).is_loopback:
+            notices.say(f"Anyone who can reach this machine can use the server; set --api-key or {_KEY_VARIABLE}")
+        settings = app.Settings(
+            name=name,
+            api_key=api_key,
+            origins=allow_origin or [],
+            max_queue=max_queue,
+            max_unread_bytes=buffer_mb * 10**6,
+            timeout_s=client_timeout,
+        )
+        deadline = drain.DrainDeadline()
+        served = app.make_app(engine, settings, deadline)
+        process.run(served, bound, name, deadline=deadline, drain_s=drain_seconds, timeout_s=client_timeout)

@@ -1,0 +1,161 @@
+"""The one reader of prompts files: JSON, a table with a header, or plain text with one prompt a line.
+
+Reading broken JSON or a table as plain text would give prompts that nobody meant. So a file is plain text only if
+neither its name nor its lines claim otherwise, and a file that could be either is refused.
+"""
+
+import io
+import logging
+import os
+import re
+import reprlib
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from specrace.entrypoints.input_files.json_entries import (
+    is_json_string,
+    json_entries,
+    looks_like_array,
+    looks_like_object,
+)
+from specrace.entrypoints.input_files.table_entries import table_entries
+from specrace.entrypoints.input_files.table_headers import Header, find_header
+from specrace.errors import SpecraceError
+from specrace.utils.checks import refusal
+from specrace.utils.user_files import read_file_lines
+
+_log = logging.getLogger("specrace")
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
+_WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
+_SENTENCE = re.compile(r"""[^,;|\t"]*([.?!\u3002\uff1f]|( [^,;|\t" ]+){3})""")  # with nothing of a table in it
+
+Entry = tuple[str, object]  # where it is, such as "line 3", and what is there
+
+
+class PromptFile:
+    """A file whose form has been recognised. Its entries can be read any number of times, without holding them all."""
+
+    def __init__(self, path: str | os.PathLike[str], text: str | None = None, *, prefers_json: bool = False) -> None:
+        """If `text` is given, it is the file's content.
+
+        A file whose every line is in quotes is plain text and JSON Lines alike, and `prefers_json` says which it is.
+        """
+        self._name, self._suffix = os.fspath(path), Path(path).suffix.lower()
+        if self._suffix in _WORKBOOK_SUFFIXES:
+            raise SpecraceError(f'{path} is a workbook; save its sheet as "CSV UTF-8"')
+        if text is None and not Path(path).is_file():  # a pipe can be read only once
+            text = "".join(read_file_lines(path))
+        self._text = text
+        self.columns: list[str] = []  # the names in its header, if it is a table
+        self._read = self._choose_reader(prefers_json)
+
+    def entries_and_errors(self) -> Iterator[Entry]:
+        """An entry that cannot be read has its SpecraceError for a value."""
+        return self._read(self._lines(), self._name)
+
+    def entries(self) -> Iterator[Entry]:
+        for place, value in self.entries_and_errors():
+            if isinstance(value, SpecraceError):
+                raise value
+            yield place, value
+
+    def _lines(self) -> Iterator[str]:
+        return read_file_lines(self._name) if self._text is None else io.StringIO(self._text)
+
+    def _stripped_lines(self) -> Iterator[str]:
+        return filter(None, map(str.strip, self._lines()))
+
+    def _choose_reader(self, prefers_json: bool) -> Callable[[Iterable[str], str], Iterator[Entry]]:
+        first, is_named_as_table = next(self._stripped_lines(), ""), self._suffix in _TABLE_SUFFIXES
+        if self._suffix in _JSON_SUFFIXES or looks_like_object(first) or looks_like_array(first):
+            return json_entries
+        if header := find_header(self._lines(), is_named_as_table=is_named_as_table):
+            self.columns = [name for name in header.names if name]
+            self._check(header)
+            return partial(table_entries, header=header)
+        if any(line == "[" or looks_like_object(line) for line in self._stripped_lines()):
+            return json_entries
+        if not is_named_as_table:
+            return json_entries if prefers_json and all(map(is_json_string, self._stripped_lines())) else _text_entries
+        if all(map(_SENTENCE.fullmatch, self._stripped_lines())):
+            return _text_entries
+        raise SpecraceError(
+            f'{self._name} has no header with a column named "prompt" (it starts with {reprlib.repr(first)}); '
+            "add one, or name the file .txt if each line is a prompt"
+        )
+
+    def _check(self, header: Header) -> None:
+        where, names = f"line {header.first_line} of {self._name}", self.columns
+        if header.is_ambiguous:
+            raise SpecraceError(
+                f"{where} could be a table's header or a prompt; "
+                "name the file .csv if it is a table, and otherwise write the prompts as JSON Lines"
+            )
+        if not header.has_prompt_column:
+            raise SpecraceError(
+                f'the header in {where} has no column named "prompt", only {reprlib.repr(names)}; rename one'
+            )
+        if repeated := next((name for name in names if names.count(name) > 1), None):
+            raise SpecraceError(f"the header in {where} has two columns named {repeated!r}; rename or remove one")
+        if header.num_title_rows:
+            _log.info("The header is in %s; the text above it is taken for a title", where)
+
+
+def _text_entries(lines: Iterable[str], file: str) -> Iterator[Entry]:
+    return ((f"line {number}", line.strip()) for number, line in enumerate(lines, 1) if line.strip())
+
+
+class NamedPrompt(NamedTuple):
+    id: int | str  # its number in the file, if it has none
+    category: str
+    text: str
+    prediction: str | None = None
+
+
+def read_prompts(path: str | os.PathLike[str]) -> list[NamedPrompt]:
+    prompts = []
+    for number, (place, value) in enumerate(PromptFile(path).entries(), 1):
+        try:
+            prompts.append(_named_prompt(value, number))
+        except SpecraceError as error:
+            raise SpecraceError(f"in {place} of {path}, {error}") from None
+    if not prompts:
+        raise SpecraceError(f"{path} has no prompts; write one on each line, as text, as JSON or below a header")
+    return prompts
+
+
+def _named_prompt(value: object, number: int) -> NamedPrompt:
+    if isinstance(value, str):
+        value = {"prompt": value}
+    if not isinstance(value, dict):
+        raise refusal("the entry", value, 'a string, or an object such as {"prompt": "..."}')
+    fields = {name: field for name, field in value.items() if field is not None}
+    prompt_id = fields.get("id", fields.get("question_id", number))
+    if isinstance(prompt_id, float) and prompt_id.is_integer():  # as pandas writes a column with gaps
+        prompt_id = int(prompt_id)
+    category, prediction = fields.get("category", ""), fields.get("prediction")
+    for name, label in ("id", prompt_id), ("category", category):
+        if not isinstance(label, int | str) or isinstance(label, bool):
+            raise refusal(name, label, "a string or a whole number")
+    if not isinstance(prediction, str | None):
+        raise refusal("prediction", prediction, "a string")
+    return NamedPrompt(prompt_id, str(category).strip() or "other", _text(fields), prediction or None)
+
+
+def _text(fields: dict[str, Any]) -> str:
+    if "prompt" in fields:
+        text = fields["prompt"]
+    elif "turns" not in fields:
+        is_for_batch = "messages" in fields or "body" in fields
+        remedy = "only `specrace batch` takes chats and API requests" if is_for_batch else 'give the text as "prompt"'
+        raise SpecraceError(f'there is neither "prompt" nor "turns"; {remedy}')
+    elif isinstance(fields["turns"], list) and fields["turns"]:
+        text = fields["turns"][0]
+    else:
+        raise refusal("turns", fields["turns"], "a list that starts with the prompt")
+    if not isinstance(text, str) or not text.strip():
+        raise refusal("the prompt", text, "a string with some text in it")
+    return text

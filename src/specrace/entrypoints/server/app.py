@@ -1,0 +1,160 @@
+"""The routes. A request passes `guard`, becomes an order in a thread, and then a job that `delivery` sees through."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+
+from specrace.engine.api import Engine
+from specrace.entrypoints.server import limits
+from specrace.entrypoints.server.bodies import Body, ChatBody, CompletionBody, parse_body
+from specrace.entrypoints.server.delivery import Delivery
+from specrace.entrypoints.server.drain import DrainDeadline
+from specrace.entrypoints.server.errors import Refusal, refusal_for
+from specrace.entrypoints.server.guard import Guard
+from specrace.entrypoints.server.metrics import Metrics
+from specrace.entrypoints.server.orders import Order, order_for, prompts_of
+from specrace.entrypoints.server.outbox import Backlog
+from specrace.entrypoints.server.parsing import parse_json
+from specrace.entrypoints.server.replies import ChatReplies, CompletionReplies, Replies
+from specrace.entrypoints.server.worker import Job, Worker
+
+_SCHEMAS = "#/components/schemas/{model}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    name: str  # what clients call the model
+    api_key: str | None
+    origins: Sequence[str]  # of web pages that may call the server
+    max_queue: int
+    max_unread_bytes: int
+    timeout_s: float  # for a client to send a body
+
+
+class _Service:
+    def __init__(self, engine: Engine, settings: Settings, deadline: DrainDeadline) -> None:
+        self._engine = engine
+        self._name = settings.name
+        self._deadline = deadline
+        self._metrics = Metrics()
+        self._worker = Worker(engine, self._metrics)
+        self._backlog = Backlog(settings.max_unread_bytes)
+        self._metrics.unread.set_function(lambda: self._backlog.num_bytes)
+        self._max_load = engine._max_batch + settings.max_queue
+        self._num_preparing = 0
+        self._large_body_turn = asyncio.Lock()  # tokenising a few megabytes takes a hundred times as much memory
+        self._card = {"id": self._name, "object": "model", "created": int(time.time()), "owned_by": "specrace"}
+        self._card["max_model_len"] = min(engine._pair.target.backend.max_positions, engine._max_length or 2**63)
+
+    @asynccontextmanager
+    async def lifespan(self, app: FastAPI) -> AsyncIterator[None]:
+        self._worker.start()
+        yield
+        await run_in_threadpool(self._worker.stop)
+
+    async def chat(self, request: Request) -> Response:
+        return await self._answer(request, partial(parse_body, ChatBody), ChatReplies)
+
+    async def complete(self, request: Request) -> Response:
+        return await self._answer(request, partial(parse_body, CompletionBody), CompletionReplies)
+
+    async def models(self) -> dict[str, Any]:
+        return {"object": "list", "data": [self._card]}
+
+    async def model(self, name: str) -> dict[str, Any]:
+        self._check_name(name)
+        return self._card
+
+    async def health(self) -> dict[str, str]:
+        if not self._worker.is_alive:
+            raise Refusal(503, "the engine has stopped; restart the server")
+        return {"status": "ok"}
+
+    async def metrics(self) -> Response:
+        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def _answer(self, request: Request, to_body: Callable[[object], Body], kind: type[Replies]) -> Response:
+        """`to_body` and `kind` are all that depends on the API's dialect."""
+        arrived_s, data = time.monotonic(), await request.body()
+        turn = self._large_body_turn if len(data) > limits.LARGE_BODY_BYTES else nullcontext()
+        try:
+            async with self._deadline.enforced(), turn:
+                body = await run_in_threadpool(lambda: to_body(parse_json(data)))
+                order = await self._prepare(body)
+        except Exception as error:
+            return refusal_for(error).response()
+        replies = kind(body, order, self._name, self._engine._pair.target.tokenizer)
+        return Delivery(self._worker, Job(order.requests, arrived_s), replies, self._backlog, self._deadline)
+
+    async def _prepare(self, body: Body) -> Order:
+        self._check_name(body.model or self._name)
+        size, load = len(prompts_of(body)) * body.n, self._worker.load + self._num_preparing
+        if load and load + size > self._max_load:  # an idle server takes any request, or a large one would never run
+            self._metrics.turned_away.inc()
+            raise Refusal.busy("the queue is full")
+        self._num_preparing += size
+        try:
+            return await run_in_threadpool(order_for, body, self._engine)
+        finally:
+            self._num_preparing -= size
+
+    def _check_name(self, name: str) -> None:
+        """It is only ever compared, so a request cannot make the server open anything."""
+        if name != self._name:
+            raise Refusal(404, f"there is no such model here; use {self._name}", param="model", code="model_not_found")
+
+
+def make_app(engine: Engine, settings: Settings, deadline: DrainDeadline) -> FastAPI:
+    service = _Service(engine, settings, deadline)
+    # FastAPI's pages of documentation would load scripts from elsewhere, and its redirects repeat the Host header.
+    app = FastAPI(title="specrace", lifespan=service.lifespan, docs_url=None, redoc_url=None, redirect_slashes=False)
+    routes: list[tuple[str, Callable[..., Any], type[BaseModel] | None]] = [
+        ("/v1/chat/completions", service.chat, ChatBody),
+        ("/v1/completions", service.complete, CompletionBody),
+        ("/v1/models", service.models, None),
+        ("/health", service.health, None),
+        ("/metrics", service.metrics, None),
+    ]
+    for path, endpoint, body in routes:
+        methods = ["POST" if body else "GET"]
+        app.add_api_route(path, endpoint, methods=methods, openapi_extra=_request_body(body) if body else None)
+        app.add_api_route(f"{path}/", endpoint, methods=methods, include_in_schema=False)
+    app.get("/v1/models/{name:path}")(service.model)
+    # The routes parse their own bodies, because FastAPI would do it in the event loop. So it needs telling about them.
+    _, schemas = models_json_schema([(body, "validation") for *_, body in routes if body], ref_template=_SCHEMAS)
+    app.openapi()["components"]["schemas"] |= schemas["$defs"]
+
+    for failure in (Refusal, HTTPException):
+        app.add_exception_handler(failure, _respond_to)
+    app.add_middleware(Guard, api_key=settings.api_key, timeout_s=settings.timeout_s, deadline=deadline)
+    if settings.origins:
+        cors: dict[str, Any] = {
+            "allow_methods": ["GET", "POST"],
+            "allow_headers": ["*"],
+            "expose_headers": ["Retry-After"],
+        }
+        app.add_middleware(CORSMiddleware, allow_origins=settings.origins, **cors)
+    return app
+
+
+def _request_body(body: type[BaseModel]) -> dict[str, Any]:
+    schema = {"$ref": _SCHEMAS.format(model=body.__name__)}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
+async def _respond_to(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = Refusal(error.status_code, error.detail, headers=error.headers)
+    return refusal_for(error).response()

@@ -1,0 +1,1 @@
+"""Model architectures: what each family's config and tensors mean to the native back end."""

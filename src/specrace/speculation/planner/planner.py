@@ -1,0 +1,172 @@
+"""The planner: it turns time into tokens, so that every choice in a round can be made by comparing the two.
+
+At the speed that the engine is reaching, a second is worth so many tokens. A guess is verified if its chance of being
+accepted exceeds the worth of its row, and a draft call is made if what it should add exceeds the worth of its time.
+Choosing so in every round gives the most tokens per second in the long run.
+
+Whether to draft at all is up to `account`. That reckons in plain rounds, so now and then one is made just to time it:
+the more often, the more the last one surprised.
+"""
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from specrace.speculation.planner.account import MEMORY_ROUNDS, Account
+from specrace.speculation.planner.costs import CallCosts
+from specrace.speculation.tree import TokenTree
+from specrace.speculation.trees.dynamic import DynamicShape
+from specrace.speculation.trees.shape import Shape
+
+_MAX_GUESSES = 63  # in a call; past that, time grows in step with the rows on any CPU
+_PROBE_GUESSES = 7
+_MAX_CHECK_INTERVAL = 512
+
+
+class Round(NamedTuple):
+    """What a step did."""
+
+    num_rows: int  # of the trees, without those of any prompts in the same call
+    num_tokens: int
+    draft_s: float
+    target_s: float  # with everything else that is not drafting
+
+
+class Planner(Protocol):
+    def may_draft(self, num_requests: int) -> bool:
+        """Whether it is worth getting the drafter ready for a batch of this size."""
+
+    def plan(self, lengths: Sequence[int], num_prompt_rows: int = 0) -> Shape | None:
+        """The shape for each request, given the lengths of their texts. None makes it a plain round."""
+
+    def choose(self, trees: Sequence[TokenTree]) -> Sequence[TokenTree]:
+        """The parts of the drafted trees to verify."""
+
+    def observe(self, done: Round) -> None:
+        """Learn from the round that was just planned."""
+
+    def explain(self) -> str:
+        """Why it is doing what it does."""
+
+
+class FixedPlanner:
+    def __init__(self, shape: Shape | None, reason: str) -> None:
+        self._shape = shape
+        self._reason = reason
+
+    def may_draft(self, num_requests: int) -> bool:
+        return True
+
+    def plan(self, lengths: Sequence[int], num_prompt_rows: int = 0) -> Shape | None:
+        return self._shape
+
+    def choose(self, trees: Sequence[TokenTree]) -> Sequence[TokenTree]:
+        return trees
+
+    def observe(self, done: Round) -> None:
+        pass
+
+    def explain(self) -> str:
+        return self._reason
+
+
+class MeasuringPlanner:
+    """Only for rules that keep the text whatever is drafted, because its choices depend on the clock."""
+
+    def __init__(self, *, branches: bool = True) -> None:
+        self._branches = branches
+        self._costs = CallCosts()
+        self._accounts = dict[int, Account]()
+        self._earned = self._spent = 0.0  # of all sizes, without the prior
+        self._last_draft_s = math.inf
+        self._num_requests, self._num_prompt_rows, self._mean_length = 1, 0, 0.0
+        self._plain_s = 0.0
+        self._prices: list[float] = []  # of each further row, in tokens
+        self._drafting = self._probing = False
+        self._rounds_to_check, self._check_interval = 0, 1  # the very first round measures a plain call
+        self._recent: deque[tuple[int, float | None]] = deque(maxlen=12)  # batch sizes, with the time if it was plain
+
+    def may_draft(self, num_requests: int) -> bool:
+        return self._account(num_requests).may_draft
+
+    def plan(self, lengths: Sequence[int], num_prompt_rows: int = 0) -> Shape | None:
+        count = self._num_requests = len(lengths)
+        self._num_prompt_rows, self._mean_length = num_prompt_rows, sum(lengths) / count
+        account = self._account(count)
+        self._probing = account.was_in_debt
+        self._drafting = self._rounds_to_check > 0 and account.may_draft
+        if not self._drafting:
+            return None
+        self._plain_s = self._costs.call_s(count, count, self._mean_length)
+        tokens_per_s = account.speed_up * count / self._plain_s
+        # Calls grow by steps, because one far larger than any so far might be very slow.
+        max_guesses = min(max(_MAX_GUESSES, 4 * count), 2 * max(self._costs.most_rows, count) + 5)
+        row_costs_s = self._costs.row_costs_s(count + num_prompt_rows, max_guesses, self._mean_length)
+        self._prices = [cost_s * tokens_per_s for cost_s in row_costs_s]
+        # Each request may grow twice its even share of the rows. `choose` then lets them compete.
+        return DynamicShape(self._prices[:: (count + 1) // 2], tokens_per_s, self._branches)
+
+    def choose(self, trees: Sequence[TokenTree]) -> Sequence[TokenTree]:
+        guesses = [(-tree._weights[n], index, n) for index, tree in enumerate(trees) for n in range(1, len(tree))]
+        kept: list[list[int]] = [[] for _ in trees]
+        for rank, ((minus_weight, index, node), price) in enumerate(zip(sorted(guesses), self._prices, strict=False)):
+            # After a rest, the weights are old news: let some guesses show whether they are still that poor.
+            if -minus_weight <= price and not (self._probing and rank < _PROBE_GUESSES):
+                break
+            kept[index].append(node)
+        return [tree._subtree(sorted(nodes)) for tree, nodes in zip(trees, kept, strict=True)]
+
+    def observe(self, done: Round) -> None:
+        count, account = self._num_requests, self._account(self._num_requests)
+        num_rows = done.num_rows + self._num_prompt_rows
+        self._recent.append((count, done.target_s if num_rows == count else None))
+        self._rounds_to_check -= account.speed_up < 2  # no error in the curve would account for more
+        if done.num_rows == count:
+            is_as_expected = done.target_s > 0.8 * self._costs.call_s(count, num_rows, self._mean_length)
+            self._check_interval = min(8 * self._check_interval, _MAX_CHECK_INTERVAL) if is_as_expected else 2
+            self._rounds_to_check = self._check_interval
+        self._costs.observe(count, num_rows, self._mean_length, done.target_s)
+        if not self._drafting:
+            account.rest()
+            return
+        earned, (spent, spent_once) = done.num_tokens / count, self._spent_on(done)
+        account.book(earned, spent, spent_once)
+        self._earned += earned - self._earned / MEMORY_ROUNDS
+        self._spent += spent - self._spent / MEMORY_ROUNDS
+
+    def explain(self) -> str:
+        if not self._spent:
+            return "the first round measures the target"
+        if not self.may_draft(self._num_requests):
+            return "drafts cost more time than they saved, so it decodes plainly and tries them now and then"
+        wide_s = self._costs.call_s(self._num_requests, self._num_requests + 11, self._mean_length)
+        return (
+            f"a target call takes {self._plain_s * 1e3:.3g} ms, and {wide_s * 1e3:.3g} ms with 11 guesses; "
+            f"drafting has lately given {self._earned / self._spent:.1f} times the speed"
+        )
+
+    def _account(self, num_requests: int) -> Account:
+        return self._accounts.setdefault(num_requests.bit_length(), Account.for_batch(num_requests))
+
+    def _spent_on(self, done: Round) -> tuple[float, float]:
+        """In plain rounds: what recurs, and what it took the draft model to catch up.
+
+        The clock's readings are capped, so that one stall cannot run up a debt.
+        """
+        count = self._num_requests
+        plain_s, target_s = (self._costs.call_s(count, rows, self._mean_length) for rows in (count, done.num_rows))
+        if self._num_prompt_rows:
+            # The prompts had to be read anyway, so drafting is charged only for the time that its rows added.
+            without_s, with_s = (
+                self._costs.call_s(count, rows + self._num_prompt_rows, self._mean_length)
+                for rows in (count, done.num_rows)
+            )
+            target_s = plain_s + with_s - without_s
+        # Where drafting barely pays, the smooth curve of costs is too coarse a judge. Plain calls are common there.
+        elif timed_s := [elapsed_s for size, elapsed_s in self._recent if size == count and elapsed_s]:
+            plain_s, target_s = min(statistics.median(timed_s), 1.1 * plain_s), min(done.target_s, 1.3 * target_s)
+        draft_s = self._last_draft_s = min(done.draft_s, 3 * self._last_draft_s + 0.02 * plain_s)
+        catching_up_s = min(done.draft_s - draft_s, 3 * plain_s) if self._probing or count > 1 else 0
+        return (draft_s + target_s) / plain_s, catching_up_s / plain_s

@@ -1,0 +1,32 @@
+"""Exponential races (Kobus & Gündüz 2025; the Gumbel coupling of Daliri, Musco & Suresh 2024).
+
+Every token has an exponential clock, and runs at the speed of its probability. The first to finish is a sample. The
+drafter runs the same race with its own probabilities and guesses its earliest finishers. The output is the target's
+winner whatever was guessed; a right guess only means that the next race's logits are already there.
+"""
+
+from collections.abc import Iterator
+
+from specrace.backends.base import Logits
+from specrace.sampling.draw import Draw
+from specrace.speculation.rules.verifier import Candidates
+from specrace.speculation.tree import TokenTree
+
+
+class Race:
+    name = "race"
+    keeps_text = True
+    chains_only = with_replacement = False
+
+    def candidates(self, draft: Logits, row: int, draw: Draw, node: int, count: int, *, scored: bool) -> Candidates:
+        if not scored:
+            return Candidates(*draft.finishers(row, draw, count))
+        # A wide lead in the draft's race is likely to survive in the target's, so the chances come from the scores.
+        return Candidates(*draft.finishers(row, draw._replace(sampling=draw.sampling.rough), count, sharpness=1))
+
+    def verify(self, tree: TokenTree, target: Logits, draw: Draw) -> Iterator[tuple[int, int]]:
+        node: int | None = 0
+        while node is not None:
+            winner = target.race(node, draw)
+            yield node, winner
+            node, draw = tree.children[node].get(winner), draw.after([winner])

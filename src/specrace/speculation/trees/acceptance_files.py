@@ -1,0 +1,65 @@
+"""The acceptance distribution R as users give it: as numbers, or in a file that `specrace analyze` wrote."""
+
+import json
+import logging
+import os
+from collections.abc import Sequence
+
+from specrace.errors import SpecraceError
+from specrace.utils.checks import real_number, refusal
+from specrace.utils.user_files import read_text
+
+ANALYSIS_FORMAT = "specrace-analysis"
+ANALYSIS_VERSION = 1
+_log = logging.getLogger("specrace")
+_REMEDY = "write one with `specrace analyze --output FILE`"
+
+
+class Acceptance:
+    """Making one reads and checks it, which needs no model."""
+
+    def __init__(self, given: object, rule: str) -> None:
+        self._path = os.fspath(given) if isinstance(given, str | os.PathLike) else None
+        self._by_draft = {"": _checked("acceptance", given)} if self._path is None else _read(self._path, rule)
+
+    def of(self, draft: str) -> list[float]:
+        if len(self._by_draft) == 1:  # a folder may have moved since
+            ((name, acceptance),) = self._by_draft.items()
+            if self._path is not None and name != draft:
+                _log.warning("%s was made with draft %s, not %s, so its tree may not suit", self._path, name, draft)
+            return acceptance
+        if draft not in self._by_draft:
+            raise SpecraceError(f"{self._path} does not cover draft {draft}; use one of {', '.join(self._by_draft)}")
+        return self._by_draft[draft]
+
+
+def _read(path: str, rule: str) -> dict[str, list[float]]:
+    try:
+        document = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise SpecraceError(f"line {error.lineno} of {path} is not valid JSON ({error.msg}); {_REMEDY}") from None
+    except (ValueError, RecursionError):
+        document = None
+    if not isinstance(document, dict) or document.get("format") != ANALYSIS_FORMAT:
+        raise SpecraceError(f"{path} is not an analysis; {_REMEDY}")
+    if document.get("format_version") != ANALYSIS_VERSION:
+        raise refusal(f"the format version of {path}", document.get("format_version"), "1; upgrade specrace")
+    if rule not in ("race", "rejection"):
+        raise SpecraceError(f"{path} covers rules race and rejection, not {rule}; leave it out to measure that rule")
+    try:
+        found = {str(each["name"]): each["rules"][rule]["acceptance"] for each in document["drafts"]}
+    except (KeyError, TypeError):
+        found = {}
+    if not found:
+        raise SpecraceError(f"{path} has no acceptance distribution for rule {rule}; {_REMEDY}")
+    return {name: _checked(f"the acceptance in {path}", values) for name, values in found.items()}
+
+
+def _checked(name: str, values: object) -> list[float]:
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(values, Sequence) or not values:
+        raise refusal(name, values, "a list of each rank's probability, or a file from `specrace analyze`")
+    chances = [real_number(f"a probability in {name}", value, 0, 1) for value in values]
+    if sum(chances) > 1 + 1e-6:
+        raise SpecraceError(f"{name} adds up to {sum(chances):.6g}; probabilities may add up to at most 1")
+    return chances

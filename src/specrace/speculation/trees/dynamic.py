@@ -1,0 +1,122 @@
+"""A tree that follows the drafter's confidence: deep where it is sure, wide where it is torn.
+
+A node's weight is the product of the chances along its path, which estimates the probability that the target gets
+there. The weights add up to the number of guesses that a round should accept, so the best tree holds the heaviest
+nodes, for as long as they outweigh the price of a row. No child outweighs its parent, so those do form a tree. This is
+Kobus & Gündüz's priority-queue construction, with each node's own chances in place of their average.
+"""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from specrace.speculation.tree import TokenTree
+from specrace.speculation.trees.shape import Offer, Peek
+
+_NODES_PER_CALL = 6  # a draft model takes hardly longer for a few rows than for one
+_CHILDREN_PER_NODE = 8
+_OUTLOOK = 1.3  # children are worth more than their weight, because they can be expanded in turn
+
+
+@dataclass(frozen=True)
+class DynamicShape:
+    prices: Sequence[float]  # in tokens, of the first guess, the second and so on; never falling
+    tokens_per_s: float | None = None
+    branches: bool = True  # or else it is a chain, of whatever length pays
+    adaptive = True
+
+    @property
+    def size(self) -> int:
+        return len(self.prices)
+
+    def grow(self, root_token: int, max_depth: int, peek: Peek | None = None) -> "_DynamicGrowth":
+        return _DynamicGrowth(self, root_token, max_depth, peek)
+
+
+def dynamic(size: int) -> DynamicShape:
+    """The best `size` guesses, whatever they cost."""
+    return DynamicShape([0.0] * size)
+
+
+class _DynamicGrowth:
+    def __init__(self, shape: DynamicShape, root_token: int, max_depth: int, peek: Peek | None) -> None:
+        self.tree = TokenTree(root_token)
+        self._prices = shape.prices
+        self._branches = shape.branches
+        self._max_depth = max_depth
+        self._peek = peek
+        self._candidates: dict[int, tuple[Sequence[int], Sequence[float]]] = {}
+        self._expanded: set[int] = set()
+        self._weights: dict[int, float] = {}  # of the best tree's nodes, heaviest first; empty when out of date
+
+    def wanted(self, offer: Offer) -> Sequence[tuple[int, int]]:
+        weights, size = self._best(), len(self._prices)
+        # A newcomer must pay for a further row, or push out the lightest node.
+        bar = min(self._prices[len(weights) - 1] if len(weights) <= size else 1, min(weights.values()))
+        gains = []
+        for node, weight in weights.items():
+            if node not in self._expanded and self.tree.depths[node] < self._max_depth:
+                # What a peek has covered already, a draft call cannot add.
+                covered = sum(self._candidates[node][1][: None if self._branches else 1])
+                gain = weight * (1 - covered) * offer.reach - bar
+                if gain > 0:
+                    gains.append((gain, node))
+        gains = heapq.nlargest(max(_NODES_PER_CALL, size // 8), gains)
+        if sum(gain for gain, _ in gains) * _OUTLOOK <= offer.price:
+            return []
+        nodes = set()
+        for _, node in gains:
+            while node not in self._expanded:
+                self._expanded.add(node)
+                nodes.add(node)
+                node = self.tree.parents[node]
+        return [(node, min(size, _CHILDREN_PER_NODE)) for node in sorted(nodes)]
+
+    def extend(self, node: int, tokens: Sequence[int], chances: Sequence[float]) -> None:
+        if not self._branches and (read := [t for t, n in self.tree.children[node].items() if n in self._expanded]):
+            # The draft model has read on from here, and may be unable to go back.
+            tokens, chances = read, [dict(zip(tokens, chances, strict=True)).get(read[0], 0.0)]
+        self._candidates[node] = tokens, chances
+        self._weights = {}
+
+    def result(self) -> TokenTree:
+        """Depth first and heaviest first: the likeliest path then lies in the slots where the cache will want it."""
+        weights, result = self._best(), TokenTree(self.tree.tokens[0])
+        children: dict[int, list[int]] = {node: [] for node in weights}
+        for node in reversed(weights):
+            if node:
+                children[self.tree.parents[node]].append(node)
+        stack = [(child, 0) for child in children[0]]
+        while stack:
+            node, parent = stack.pop()
+            added = result.add(parent, self.tree.tokens[node])
+            result._weights.append(weights[node])
+            stack += [(child, added) for child in children[node]]
+        return result
+
+    def _best(self) -> dict[int, float]:
+        if self._weights:
+            return self._weights
+        weights = {0: 1.0}
+        queue: list[tuple[float, int, int]] = []  # minus the weight, the parent, and the rank among its candidates
+
+        def push(parent: int, rank: int) -> None:
+            if parent not in self._candidates:
+                peek = self._peek if self.tree.depths[parent] < self._max_depth else None
+                self._candidates[parent] = peek(parent) if peek else ((), ())
+            chances = self._candidates[parent][1]
+            if rank < len(chances):
+                heapq.heappush(queue, (-weights[parent] * chances[rank], parent, rank))
+
+        push(0, 0)
+        for price in self._prices:
+            if not queue or -queue[0][0] <= price:
+                break
+            minus_weight, parent, rank = heapq.heappop(queue)
+            node = self.tree.add(parent, self._candidates[parent][0][rank])
+            weights[node] = -minus_weight
+            push(node, 0)
+            if self._branches:
+                push(parent, rank + 1)
+        self._weights = weights
+        return weights

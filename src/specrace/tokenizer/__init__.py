@@ -1,0 +1,7 @@
+"""Text in and out: prompts and chats become token ids, and token ids become a stream of text."""
+
+from specrace.tokenizer.opening import open_tokenizer
+from specrace.tokenizer.stream import TextStream
+from specrace.tokenizer.tokenizer import Tokenizer
+
+__all__ = ["TextStream", "Tokenizer", "open_tokenizer"]

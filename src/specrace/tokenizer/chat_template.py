@@ -1,0 +1,131 @@
+"""A model's chat template: the Jinja program that lays a conversation out as the text the model was trained on.
+
+Templates are compiled on first use, so a broken one doesn't stand in the way of raw prompts.
+"""
+
+import functools
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from jinja2 import Template, TemplateSyntaxError, meta
+from jinja2.exceptions import SecurityError
+
+from specrace.errors import SpecraceError
+from specrace.tokenizer.files import ModelFiles
+from specrace.tokenizer.messages import Message, normalize_messages, plain_data
+from specrace.tokenizer.sandbox import Clock, TemplateRefusal, compile_template, make_environment
+from specrace.tokenizer.template_limits import TemplateLimitError, render_limited
+
+USE_RAW_TEXT = "pass a string, or --raw"
+
+
+class TemplateFailure(SpecraceError):
+    """The template cannot render this chat, though it might render the same chat in another form."""
+
+
+class ChatTemplate:
+    def __init__(
+        self, model_name: str, sources: Mapping[str, str], tokens_by_role: Mapping[str, str], clock: Clock
+    ) -> None:
+        self._model_name = model_name
+        self._sources = sources
+        self._tokens_by_role = tokens_by_role
+        self._environment = make_environment(clock)
+        self._compiled: dict[str, Template] = {}
+
+    @property
+    def exists(self) -> bool:
+        return "default" in self._sources
+
+    def uses(self, variable: str) -> bool:
+        """Whether a template reads the variable, which is more than mentioning its name."""
+        return variable in self._variables
+
+    def mentions(self, text: str) -> bool:
+        return any(text in source for source in self._sources_in_use)
+
+    def render(self, messages: object, template_kwargs: Mapping[str, Any]) -> str:
+        return self.render_normalized(normalize_messages(messages), check_variables(template_kwargs))
+
+    def render_normalized(self, messages: list[Message], template_variables: Mapping[str, Any]) -> str:
+        """Render messages and variables that are known to be plain JSON data."""
+        variables = {
+            **self._tokens_by_role,
+            "tools": None,
+            "documents": None,
+            "add_generation_prompt": True,
+            **template_variables,
+            "messages": messages,
+        }
+        name = "tool_use" if variables["tools"] is not None and "tool_use" in self._sources else "default"
+        if name not in self._sources:
+            raise SpecraceError(f"{self._model_name} has no chat template; {USE_RAW_TEXT}, or use an instruct model")
+        with self._explain_errors():
+            if name not in self._compiled:
+                self._compiled[name] = compile_template(self._environment, self._sources[name])
+            return render_limited(self._compiled[name], variables)
+
+    @property
+    def _sources_in_use(self) -> list[str]:
+        return [source for name, source in self._sources.items() if name in ("default", "tool_use")]
+
+    @functools.cached_property
+    def _variables(self) -> set[str]:
+        with self._explain_errors():
+            trees = map(self._environment.parse, self._sources_in_use)
+            return {variable for tree in trees for variable in meta.find_undeclared_variables(tree)}
+
+    @contextmanager
+    def _explain_errors(self) -> Iterator[None]:
+        template = f"the chat template of {self._model_name}"
+        try:
+            yield
+        except TemplateRefusal as error:
+            raise TemplateFailure(f"{template} refuses this chat ({error}); change the messages") from error
+        except TemplateLimitError as error:
+            raise SpecraceError(
+                f"{template} was stopped because {error}; shorten the chat, or {USE_RAW_TEXT}"
+            ) from None
+        except TemplateSyntaxError as error:
+            raise SpecraceError(
+                f"{template} has a syntax error in line {error.lineno} ({error.message}); {USE_RAW_TEXT}"
+            ) from error
+        except SecurityError as error:
+            raise TemplateFailure(f"{template} does what the sandbox forbids ({error}); {USE_RAW_TEXT}") from error
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise TemplateFailure(
+                f"{template} failed ({type(error).__name__}: {error}); check the messages, or {USE_RAW_TEXT}"
+            ) from error
+
+
+def read_templates(files: ModelFiles, config: Mapping[str, Any]) -> dict[str, str]:
+    """A folder's templates by name. `config` is tokenizer_config.json."""
+    return _sources_in_files(files) or _sources_in_config(files, config)
+
+
+def check_variables(template_kwargs: object) -> dict[str, Any]:
+    """Return a copy of the user's template variables that holds only JSON data."""
+    if not isinstance(template_kwargs, Mapping):
+        raise SpecraceError('the template arguments have no names; pass a dict such as {"enable_thinking": False}')
+    if "messages" in template_kwargs:
+        raise SpecraceError("the template argument 'messages' would replace the chat; remove it")
+    return dict(plain_data(template_kwargs, "the template arguments"))
+
+
+def _sources_in_files(files: ModelFiles) -> dict[str, str]:
+    paths = {"default": "chat_template.jinja"}
+    for path in files.folder.glob("additional_chat_templates/*.jinja"):
+        paths[path.stem] = f"{path.parent.name}/{path.name}"
+    return {name: source for name, path in paths.items() if (source := files.text(path))}
+
+
+def _sources_in_config(files: ModelFiles, config: Mapping[str, Any]) -> dict[str, str]:
+    stored = config.get("chat_template") or {}
+    if isinstance(stored, str):
+        return {"default": stored}
+    if isinstance(stored, list) and all(isinstance(entry, dict) for entry in stored):
+        stored = {entry.get("name"): entry.get("template") for entry in stored}
+    if not isinstance(stored, dict) or not all(isinstance(source, str) for source in stored.values()):
+        raise files.broken("tokenizer_config.json", "chat_template is neither a string nor a list of named templates")
+    return stored

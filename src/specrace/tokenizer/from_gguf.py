@@ -1,0 +1,111 @@
+"""From a GGUF file's metadata to a `tokenizers.Tokenizer`, and its chat templates.
+
+The file holds the vocabulary, but only a name for the way in which text is split before merging. A prompt gets the
+ids that llama.cpp gives it.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import tokenizers
+from tokenizers import AddedToken, decoders, models, normalizers, processors
+
+from specrace.errors import SpecraceError
+from specrace.tokenizer.from_json import LoadedTokenizer
+from specrace.tokenizer.pre_tokenizers import SPLITTINGS, Splitting
+
+_REMEDY = "name the original model in --tokenizer (tokenizer= in Python)"
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # token types
+_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+
+
+def build_tokenizer(metadata: Mapping[str, Any], name: str) -> LoadedTokenizer:
+    stored = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
+    kind, splitting = stored.get("model"), str(stored.get("pre", "default"))
+    if kind in (None, "none", "no_vocab"):
+        raise SpecraceError(f"{name} holds no tokenizer; {_REMEDY}")
+    if kind not in ("llama", "gpt2"):
+        raise SpecraceError(f"{name} has the unsupported tokenizer {kind!r}; {_REMEDY}")
+    if kind == "gpt2" and splitting not in SPLITTINGS:
+        raise SpecraceError(f"{name} has the unsupported pre-tokenizer {splitting!r}; {_REMEDY}")
+    try:
+        return _build(stored, None if kind == "llama" else SPLITTINGS[splitting])
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise SpecraceError(f"{name} has a damaged tokenizer ({type(error).__name__}: {error}); {_REMEDY}") from error
+
+
+def chat_templates(metadata: Mapping[str, Any]) -> dict[str, str]:
+    keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+    return {name: metadata[key] for name, key in keys.items() if metadata.get(key)}
+
+
+def _build(stored: Mapping[str, Any], splitting: Splitting | None) -> LoadedTokenizer:
+    tokens = stored["tokens"]
+    types = stored.get("token_type") or [_NORMAL] * len(tokens)
+    # The converter invents a token for each spare row of the embedding. The original tokenizer has none there.
+    ids = {token: token_id for token_id, token in enumerate(tokens) if token != f"[PAD{token_id}]"}
+    backend = (
+        _sentencepiece(ids, types, stored)
+        if splitting is None
+        else _byte_level(ids, stored.get("merges", []), splitting)
+    )
+
+    role_ids = {role: stored.get(f"{key}_token_id") for role, key in _ROLES.items()}
+    roles = {role: tokens[token_id] for role, token_id in role_ids.items() if token_id in range(len(tokens))}
+    # Phi-3's turn markers swallow the white space after them. A file cannot say so, and llama.cpp goes by its name.
+    is_phi_3 = re.search(r"phi-?3", str(stored.get("general.name")), re.IGNORECASE) is not None
+    backend.add_tokens(
+        [
+            AddedToken(
+                token,
+                special=types[token_id] != _USER_DEFINED,
+                normalized=False,
+                rstrip=is_phi_3 and token not in ("<unk>", "<s>", "<|endoftext|>"),
+            )
+            for token, token_id in ids.items()
+            if types[token_id] in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+        ]
+    )
+    adds = {"bos_token": stored.get("add_bos_token", splitting is None or splitting.adds_bos)}
+    adds["eos_token"] = stored.get("add_eos_token")
+    added = {role: {"id": role, "ids": [role_ids[role]], "tokens": [roles[role]]} for role in roles if adds.get(role)}
+    if added:
+        template = [part for part in ("bos_token", "$A", "eos_token") if part in added or part == "$A"]
+        backend.post_processor = processors.TemplateProcessing(template, special_tokens=list(added.values()))
+    return LoadedTokenizer(backend, roles)
+
+
+def _byte_level(ids: dict[str, int], merges: list[str], splitting: Splitting) -> tokenizers.Tokenizer:
+    pairs = [(left, right) for left, right in (merge.split(" ") for merge in merges)]
+    backend = tokenizers.Tokenizer(models.BPE(ids, pairs, ignore_merges=splitting.prefers_whole_words))
+    backend.normalizer = normalizers.NFC() if splitting.composes_accents else None
+    backend.pre_tokenizer = splitting.pre_tokenizer()
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def _sentencepiece(ids: dict[str, int], types: list[int], stored: Mapping[str, Any]) -> tokenizers.Tokenizer:
+    """SentencePiece has no list of merges: it joins whichever neighbours make the piece with the best score."""
+    scores = stored.get("scores", [])
+    if len(set(scores)) < 2:  # made from a tokenizer.json, which has no scores but lists the best pieces first
+        scores = range(0, -len(types), -1)
+    pairs = [
+        (piece[:cut], piece[cut:])
+        for piece, token_id in ids.items()
+        if types[token_id] == _NORMAL
+        for cut in range(1, len(piece))
+        if piece[:cut] in ids and piece[cut:] in ids
+    ]
+    # Runs of spaces share one score. The leftmost pair wins those ties, so the longer left side goes first.
+    pairs.sort(key=lambda pair: (-scores[ids[pair[0] + pair[1]]], -len(pair[0]), -len(pair[1])))
+    backend = tokenizers.Tokenizer(models.BPE(ids, pairs, byte_fallback=True))
+    encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", "▁")]
+    decoding = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    if stored.get("add_space_prefix", True):
+        # The start of the text, and the text after each special token, get a space even if they have one.
+        encoding.append(normalizers.Prepend("▁"))
+        decoding.append(decoders.Strip(" ", left=1))
+    backend.normalizer = normalizers.Sequence(encoding)
+    backend.decoder = decoders.Sequence(decoding)
+    return backend

@@ -1,0 +1,114 @@
+"""The pool is a good neighbour: to Python's threads, to the machine, and to a forked child."""
+
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from support.native import assert_same_bits, feed, score_text, some_tokens, tiny_backend
+from support.tiny import write_model
+
+from specrace import _native
+from specrace.backends.native.native_loader import NativeSource
+
+TEXT = some_tokens(100)
+TASKS = Path("/proc/self/task")
+needs_proc = pytest.mark.skipif(not TASKS.exists(), reason="reads thread states from /proc")
+
+
+def eventually(condition):
+    for _ in range(1000):
+        if condition():
+            return True
+        time.sleep(0.01)
+    return False
+
+
+def test_other_python_threads_run_during_a_score(tmp_path):
+    backend = tiny_backend(tmp_path, isa="portable")
+    work, go, ran = feed(backend.new_cache(), TEXT), threading.Event(), []
+    other = threading.Thread(target=lambda: ran.append(go.wait()))
+    backend.score([work])  # so that no later call allocates an array
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # the interpreter no longer takes the lock away, so it must be given up
+    try:
+        other.start()
+        go.set()
+        for _ in range(2000):
+            work.cache.trim(0)
+            backend.score([work])
+            if ran:
+                break
+        assert ran
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()
+
+
+def test_python_threads_can_share_a_pool(tmp_path):
+    source, pool = NativeSource(write_model(tmp_path), "stored"), _native.ThreadPool(2)
+    backends = [source.load(pool).backend for _ in range(3)]
+    expected = score_text(backends[0], TEXT)
+    with ThreadPoolExecutor(3) as threads:
+        results = list(threads.map(lambda backend: [score_text(backend, TEXT) for _ in range(20)], backends))
+    for found in (found for result in results for found in result):
+        assert_same_bits(found, expected)
+
+
+@needs_proc
+def test_idle_workers_sleep_wake_for_work_and_end_with_the_pool(tmp_path):
+    source, before = NativeSource(write_model(tmp_path), "stored"), set(TASKS.iterdir())
+    pool = _native.ThreadPool(3)
+    workers = set(TASKS.iterdir()) - before
+    assert len(workers) == 2
+
+    def statuses():
+        """Per worker: its state, and how often it has gone to sleep."""
+        files = [dict(line.split(":", 1) for line in (each / "status").read_text().splitlines()) for each in workers]
+        return [(file["State"].split()[0], int(file["voluntary_ctxt_switches"])) for file in files]
+
+    def stay_asleep():
+        first = statuses()
+        time.sleep(0.05)
+        return all(state == "S" for state, _ in first) and statuses() == first
+
+    backend = source.load(pool).backend
+    assert eventually(stay_asleep)
+    asleep = statuses()
+    score_text(backend, TEXT)
+    assert eventually(lambda: all(now != then for now, then in zip(statuses(), asleep, strict=True)))
+    assert eventually(stay_asleep)
+    del backend, pool
+    assert eventually(lambda: not any(worker.exists() for worker in workers))
+
+
+FORKING = """
+import os, signal, sys, time
+from specrace import _native
+from specrace.backends.base import Feed
+from specrace.backends.native.native_loader import NativeSource
+
+backend = NativeSource(sys.argv[1], "stored").load(_native.ThreadPool(3)).backend
+
+def logits():
+    return backend.score([Feed(backend.new_cache(), [1, 2, 3], [-1, 0, 1], [2])])[0].row(0).tobytes()
+
+for pause in [0, 0, 0.05]:  # with the workers spinning, and asleep
+    expected = logits()
+    time.sleep(pause)
+    if os.fork() == 0:
+        signal.alarm(30)
+        same = logits() == expected
+        del backend
+        sys.exit(0 if same else 1)
+    print(os.wait()[1], logits() == expected, flush=True)
+"""
+
+
+def test_a_forked_child_can_score_and_exit(tmp_path):
+    command = [sys.executable, "-c", FORKING, write_model(tmp_path)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+    assert (done.returncode, done.stdout) == (0, "0 True\n" * 3), done.stderr

@@ -1,0 +1,186 @@
+"""A GGUF file gives the logits of the model that it was made from."""
+
+import numpy as np
+import pytest
+from support.gguf_models import FACTORS, WHOLE_BLOCKS, write_gguf
+from support.native import ISAS, assert_same_bits, load, score, score_text, some_tokens
+from support.tiny import write_model
+
+from specrace import _native
+from specrace.backends.native.formats import EXACT_FORMATS
+from specrace.backends.native.native_loader import NativeSource
+from specrace.checkpoints.gguf.checkpoint import GgufCheckpoint
+
+TEXT = some_tokens(40)
+Q4_K_M = {"attn_v": "Q6_K", "ffn_down": "Q6_K", "attn_k": "Q5_0", "ffn_up": "Q8_0", "output.": "Q6_K"}
+FAMILIES = {
+    "llama": {"rope_theta": 500.0},
+    "tied llama with biases": {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
+    "qwen2": {"model_type": "qwen2"},
+    "qwen3": {"model_type": "qwen3", "head_dim": 20},
+}
+
+
+def twins(folder, dtype, as_dtype="F32", *, gguf=(), **changes):
+    """A GGUF file, and a safetensors model with the values that the gguf package reads from it."""
+    values = write_gguf(folder / "model.gguf", dtype, **dict(gguf), **changes)
+    twin = write_model(folder / "twin", dtype=as_dtype, edit=lambda tensors: tensors.update(values), **changes)
+    return folder / "model.gguf", twin
+
+
+def relative_error(found, expected):
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("dtype", ["F32", "F16", "BF16"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_floats_give_the_bits_of_the_safetensors_model(tmp_path, family, dtype):
+    file, twin = twins(tmp_path, dtype, dtype, **FAMILIES[family])
+    assert_same_bits(score_text(load(file), TEXT), score_text(load(twin), TEXT))
+
+
+@pytest.mark.parametrize("biased", [["q_proj", "k_proj", "v_proj"], ["k_proj"], ["o_proj", "down_proj"]], ids=str)
+def test_a_file_may_have_any_of_the_biases(tmp_path, biased):
+    def is_left_out(name):
+        return name.endswith("bias") and name.split(".")[-2] not in biased
+
+    both = {"attention_bias": True, "mlp_bias": True}
+    values = write_gguf(tmp_path / "model.gguf", without=is_left_out, **both)
+    values = {name: 0 * each if is_left_out(name) else each for name, each in values.items()}
+    twin = write_model(tmp_path / "twin", dtype="F32", edit=lambda tensors: tensors.update(values), **both)
+    assert_same_bits(score_text(load(tmp_path / "model.gguf"), TEXT), score_text(load(twin), TEXT))
+
+
+def test_a_bias_of_the_output_layer_is_added_to_the_logits(tmp_path):
+    bias = np.arange(64) / 8
+    file, twin = twins(tmp_path, "F32", gguf={"extra": {"output.bias": bias}})
+    np.testing.assert_allclose(score_text(load(file), TEXT), score_text(load(twin), TEXT) + bias, atol=1e-5)
+
+
+def test_a_sliding_window_in_a_llama_file_is_mistrals(tmp_path):
+    values = write_gguf(tmp_path / "model.gguf", metadata={"llama.attention.sliding_window": 8})
+    mistral = {"model_type": "mistral", "sliding_window": 8}
+    twin = write_model(tmp_path / "twin", dtype="F32", edit=lambda tensors: tensors.update(values), **mistral)
+    assert_same_bits(score_text(load(tmp_path / "model.gguf"), TEXT), score_text(load(twin), TEXT))
+
+
+def test_heads_that_straddle_the_slices_of_a_matrix_are_put_back(tmp_path, monkeypatch):
+    monkeypatch.setattr("specrace.backends.native.weights._SLICE_WEIGHTS", 1)
+    file, twin = twins(tmp_path, "F32", head_dim=20)
+    assert_same_bits(score_text(load(file), TEXT), score_text(load(twin), TEXT))
+
+
+@pytest.mark.parametrize(
+    ("stated", "scaling"),
+    [
+        ({"type": "linear", "factor": 4.0}, {"rope_type": "linear", "factor": 4.0}),
+        ({"factor": 4.0}, {"rope_type": "linear", "factor": 4.0}),
+        ({"type": "none", "factor": 4.0}, None),
+        (
+            {"type": "yarn", "factor": 4.0, "original_context_length": 128},
+            {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128},
+        ),
+    ],
+)
+def test_rope_scaling_is_read_from_the_metadata(tmp_path, stated, scaling):
+    metadata = {f"llama.rope.scaling.{key}": value for key, value in stated.items()}
+    file, twin = twins(tmp_path, "F32", gguf={"metadata": metadata}, rope_scaling=scaling)
+    assert_same_bits(score_text(load(file), TEXT), score_text(load(twin), TEXT))
+
+
+def test_llama_3s_scaling_is_read_from_its_tensor(tmp_path):
+    scaling = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+    turns = 512 * 10000 ** -(np.arange(6) / 6) / (2 * np.pi)
+    kept = np.clip((turns - 1) / 3, 0, 1)
+    extra = {"rope_freqs.weight": 1 / (kept + (1 - kept) / 8)}
+    file, twin = twins(tmp_path, "F32", gguf={"extra": extra}, rope_scaling=scaling)
+    assert relative_error(score_text(load(file), TEXT), score_text(load(twin), TEXT)) < 1e-5
+
+
+def multiply(tensor, inputs, isa):
+    """Whole numbers up to 127 times a tensor, through a decoder whose layer adds nothing and whose norm is exact."""
+    width = tensor.shape[1]
+
+    def matrix(values):
+        result = _native.Matrix(_native.Arena(), _native.Format.f32, *values.shape, [])
+        result.fill(isa, 0, _native.Format.f32, values.astype(np.float32))
+        return result
+
+    head = _native.Matrix(_native.Arena(), EXACT_FORMATS[tensor.dtype], *tensor.shape, [])
+    head.fill_quantized(0, *tensor.read_parts(0, tensor.shape[0]))
+    layer = dict.fromkeys(["query", "key", "value", "gate", "up"], matrix(np.zeros((2, width))))
+    layer |= dict.fromkeys(["output", "down"], matrix(np.zeros((width, 2))))
+    ones = [1.0] * width
+    model = _native.Model(
+        embedding=matrix(inputs),
+        layers=[_native.Layer(**layer, attention_norm=ones, network_norm=ones, query_norm=[], key_norm=[], window=1)],
+        final_norm=ones,
+        head=head,
+        frequencies=[1],
+        rotary_scale=1,
+        norm_epsilon=0,
+    )
+    decoder, rows = _native.Decoder(model, isa, _native.ThreadPool(1)), range(len(inputs))
+    logits = np.empty((len(inputs), decoder.logits_stride), np.float32)
+    decoder.score([(decoder.new_cache(), rows, [row - 1 for row in rows], rows)], logits.reshape(-1))
+    return logits[:, : tensor.shape[0]] * np.sqrt(np.mean(inputs**2.0, axis=1, keepdims=True))
+
+
+@pytest.fixture(scope="module", params=FACTORS)
+def quantised(request, tmp_path_factory):
+    return twins(tmp_path_factory.mktemp("model"), request.param, **WHOLE_BLOCKS)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_products_use_the_value_of_every_weight(quantised, isa):
+    tensor = GgufCheckpoint(quantised[0]).tensors()["model.layers.0.mlp.down_proj.weight"]
+    values = tensor.read_floats()
+    np.testing.assert_allclose(multiply(tensor, np.eye(512), isa), values.T, rtol=1e-5, atol=1e-7)
+    extremes = np.array([[127] * 512, [-127] * 512, [127, -127] * 256])  # these would overflow a short sum
+    np.testing.assert_allclose(multiply(tensor, extremes, isa), extremes @ values.T, rtol=1e-5, atol=1e-3)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("dtype", FACTORS)
+def test_embeddings_keep_every_bit(tmp_path, dtype, isa):
+    sizes = WHOLE_BLOCKS | {"intermediate_size": 8, "head_dim": 2}
+    file, twin = twins(tmp_path, "F32", gguf={"types": {"token_embd": dtype}}, **sizes)
+    assert_same_bits(score_text(load(file, isa=isa), range(77)), score_text(load(twin), range(77)))
+
+
+def test_quantised_logits_differ_only_by_the_rounding_of_activations(quantised):
+    found, expected = (score_text(load(model), TEXT) for model in quantised)
+    assert relative_error(found, expected) < 0.05
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_quantised_rows_have_the_same_bits_in_any_company(quantised, isa):
+    alone, backend = load(quantised[0]), load(quantised[0], isa=isa, threads=2)
+    text, cache = some_tokens(105), alone.new_cache()
+    expected = np.concatenate([score(alone, cache, [token]) for token in text])
+    cache = backend.new_cache()
+    found = [score(backend, cache, text[len(cache) : len(cache) + size]) for size in range(1, 15)]
+    assert_same_bits(np.concatenate(found), expected)
+
+
+def test_memory_stays_near_the_size_of_the_file(quantised):
+    assert 0.95 < load(quantised[0]).weight_bytes / quantised[0].stat().st_size < 1.2
+
+
+@pytest.mark.parametrize("types", [Q4_K_M, {"attn_k": "F16", "ffn_up": "BF16", "ffn_down": "BF16"}], ids=str)
+def test_matrices_that_share_inputs_may_differ_in_type(tmp_path, types):
+    file, twin = twins(tmp_path, "Q4_K", gguf={"types": types}, **WHOLE_BLOCKS)
+    assert relative_error(score_text(load(file), TEXT), score_text(load(twin), TEXT)) < 0.05
+
+
+@pytest.mark.parametrize(("dtype", "weights"), [("Q8_0", "q8"), ("Q6_K", "q8"), ("Q4_K", "q4"), ("Q2_K", "q4")])
+def test_weights_are_not_quantised_again_to_no_gain(tmp_path, dtype, weights):
+    write_gguf(file := tmp_path / "model.gguf", dtype, **WHOLE_BLOCKS)
+    assert NativeSource(file, weights).num_bytes == NativeSource(file, "stored").num_bytes
+    assert_same_bits(score_text(load(file, weights), TEXT), score_text(load(file), TEXT))
+
+
+@pytest.mark.parametrize(("dtype", "weights"), [("BF16", "q8"), ("Q8_0", "q4"), ("Q6_K", "q4")])
+def test_larger_weights_are_quantised_as_their_values_would_be(tmp_path, dtype, weights):
+    file, twin = twins(tmp_path, dtype, gguf={"types": {"token_embd": "F32", "output.": "F32"}}, **WHOLE_BLOCKS)
+    assert_same_bits(score_text(load(file, weights), TEXT), score_text(load(twin, weights), TEXT))

@@ -1,0 +1,95 @@
+import re
+import signal
+import subprocess
+from contextlib import suppress
+
+from specrace.entrypoints.cli import output
+
+# Without the special token, a reply's text gives back the same tokens.
+FLAGS = ["--seed", "1", "--max-tokens", "10", "--logit-bias", "0=-inf"]
+
+
+def contents(request):
+    return [message["content"] for message in request["prompt"]]
+
+
+def test_each_turn_sees_the_earlier_ones_and_reuses_their_cache(cli, requests, draft):
+    status, out, err = cli("chat", "--draft", draft, *FLAGS, stdin=b"one\n\ntwo")
+    assert status == 0
+    assert contents(requests[1]) == ["one", out[:10], "two"]
+    assert [message["role"] for message in requests[1]["prompt"]] == ["user", "assistant", "user"]
+    # The first prompt, and all of its reply but the last token, which the model never read.
+    assert re.findall(r"(\d+) of \d+ prompt tokens cached", err) == [str(len("U:one\nA:") + 9)]
+
+
+def test_commands(cli, requests):
+    status, _, err = cli("chat", "--system", "be brief", *FLAGS, stdin=b"one\n/clear\n/help\n/two b\n/exit\nthree\n")
+    assert status == 0
+    assert [contents(request) for request in requests] == [["be brief", "one"], ["be brief", "/two b"]]
+    assert "/clear starts again" in err
+
+
+def test_a_failed_turn_leaves_the_chat_as_it_was(cli, requests):
+    status, out, err = cli("chat", *FLAGS, stdin=b"one\n" + b"x" * 600 + b"\ntwo\n")
+    assert contents(requests[-1]) == ["one", out[:10], "two"]
+    assert "maximum context length is 512" in err
+    assert (status, len(out)) == (1, 22)
+
+
+def test_a_stopped_reply_is_remembered_as_far_as_it_got(cli, requests, monkeypatch):
+    written = []
+
+    def write(text):
+        written.append(text)
+        if len(written) == 3:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(output, "write", write)
+    assert cli("chat", *FLAGS, stdin=b"one\ntwo\n").status == 0
+    assert contents(requests[1]) == ["one", "".join(written[:3]), "two"]
+
+
+def test_details_with_nowhere_to_show_are_refused(cli):
+    for flags in ["--logprobs", "1"], ["--trace"]:
+        status, _, err = cli("chat", *flags)
+        assert status == 1
+        assert err.startswith(f"specrace: {flags[0]} shows only in the JSON")
+
+
+def test_a_prediction_is_refused(cli):
+    status, _, err = cli("chat", "--prediction", "old.txt")
+    assert status == 1
+    assert err.startswith("specrace: --prediction suits only one reply")
+
+
+def test_a_pipe_gets_each_reply_before_it_sends_the_next_line(spawn):
+    process = spawn("chat", "--max-tokens", "2", "--logit-bias", "4=99", stdin=subprocess.PIPE)
+    process.stdin.write(b"one\n")
+    process.stdin.flush()
+    assert process.stdout.readline() == b"dd\n"
+    assert process.communicate(b"two\n", timeout=60)[0] == b"dd\n"
+
+
+def test_ctrl_c_at_the_prompt_exits(spawn, terminal):
+    process = spawn("chat", **terminal.streams)
+    terminal.read_through(b"> ")
+    terminal.type(b"half a line")
+    terminal.read_through(b"half a line")
+    for _ in range(60):  # readline misses a signal that comes while it handles a key
+        process.send_signal(signal.SIGINT)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(1)
+    assert process.returncode == 130
+
+
+def test_on_a_terminal_ctrl_c_stops_a_reply_and_ctrl_d_the_chat(spawn, terminal):
+    process = spawn("chat", "--logit-bias", "4=99", **terminal.streams)
+    for _ in range(2):
+        terminal.read_through(b"> ")
+        terminal.type(b"hi\n")
+        terminal.read_through(b"dddddddd")
+        process.send_signal(signal.SIGINT)
+        assert b"Traceback" not in terminal.read_through(b"Stopped")
+    terminal.read_through(b"> ")
+    terminal.type(b"\x04")
+    assert process.wait(60) == 0

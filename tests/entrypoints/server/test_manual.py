@@ -1,0 +1,27 @@
+"""The examples of docs/server.md, against a real model."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+PAGE = (Path(__file__).parents[3] / "docs/server.md").read_text().replace('"smol"', '"m"')
+
+
+def test_curl_and_the_client_get_one_text(smol, capsys):
+    exec(re.search(r"```py\n(.*?)```", PAGE, re.DOTALL)[1].replace(":8000", f":{smol.port}"), {})
+    _, url, _, header, *_, body = shlex.split(re.search(r"```sh\n(curl .*?)```", PAGE, re.DOTALL)[1])
+    text = smol.call(url.partition(":8000")[2], body, dict([header.split(": ")]))[1]
+    assert json.loads(text)["choices"][0]["message"]["content"] == capsys.readouterr().out != ""
+
+
+def test_the_page_lists_every_field_and_metric(server):
+    description = json.loads(server.call("/openapi.json")[1])
+    fields = set()
+    for path, required in ("/v1/chat/completions", "messages"), ("/v1/completions", "prompt"):
+        reference = description["paths"][path]["post"]["requestBody"]["content"]["application/json"]["schema"]["$ref"]
+        schema = description["components"]["schemas"][reference.removeprefix("#/components/schemas/")]
+        assert schema["required"] == [required] and {"seed", "user", "typical_p"} < schema["properties"].keys()
+        fields |= schema["properties"].keys()
+    metrics = re.findall(r"# TYPE specrace_(\w+)", server.call("/metrics")[1])
+    assert [name for name in [*fields, *metrics] if f"`{name}" not in PAGE and "_created" not in name] == []

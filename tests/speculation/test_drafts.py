@@ -1,0 +1,109 @@
+"""Choosing a draft model, and pairs that differ in their vocabularies."""
+
+import logging
+
+import numpy as np
+import pytest
+from support.drafters import Oracle
+from support.engines import engine_of, load
+from support.tiny import LETTERS, write_model, write_tokenizer
+
+from specrace import Engine, SamplingParams
+from specrace.engine import loading as pairing
+from specrace.speculation.drafters.siblings import small_sibling
+
+PARAMS = SamplingParams(seed=2, max_tokens=41, ignore_eos=True)
+
+
+@pytest.mark.parametrize("rule", ["race", "rejection"])
+def test_a_target_drafting_for_itself_is_always_right(folders, rule):
+    for seed in range(25):
+        engine = Engine(folders["target"], folders["target"], rule=rule, tree="chain:4", draft_weights="stored")
+        stats = engine.generate("hello", SamplingParams(seed=seed, max_tokens=41, ignore_eos=True)).stats
+        assert (stats.target_calls, stats.drafted_tokens, stats.accepted_tokens) == (8, 32, 32)
+
+
+def test_the_draft_model_reads_each_accepted_token_once(table_model):
+    def counting(text):
+        return [100.0 * (token == text[-1] + 1) for token in range(64)]
+
+    draft = table_model(counting)
+    engine_of(table_model(counting), draft, tree="chain:4").generate([1, 2, 3], SamplingParams(max_tokens=11))
+    # The prompt; then each round reads the two tokens that it has not seen, and three guesses.
+    assert draft.backend.rows_per_call == [2] + [2, 1, 1, 1] * 2
+
+
+def test_a_drafter_that_is_never_right_is_reported(target, caplog):
+    plain = engine_of(target).generate("hello", PARAMS).token_ids
+    engine_of(target, Oracle(plain, [3]), tree="chain:2").generate("hello", PARAMS)
+    assert not caplog.records
+    engine_of(target, Oracle(plain, range(41)), tree="chain:2").generate("hello", PARAMS)
+    assert "guesses was accepted" in caplog.text
+
+
+@pytest.mark.parametrize(("target_size", "draft_size"), [(64, 72), (72, 64)])
+def test_padded_vocabularies_of_one_tokenizer_work(tmp_path, target_size, draft_size):
+    model, draft = (
+        write_model(tmp_path / "a", vocab_size=target_size),
+        write_model(tmp_path / "b", vocab_size=draft_size),
+    )
+    bias = {70: 3} if target_size > 70 else {}
+    params = SamplingParams(seed=1, max_tokens=80, ignore_eos=True, logit_bias=bias, repetition_penalty=1.1)
+    done = Engine(model, draft, tree="dynamic:6").generate("hello", params)
+    assert done.token_ids == Engine(model, "none").generate("hello", params).token_ids
+    assert (70 in done.token_ids) == (target_size > 70)
+    assert done.stats.accepted_tokens > 10
+
+
+def test_a_permuted_vocabulary_of_equal_size_is_translated(folders, tmp_path, caplog):
+    def reverse_letters(tensors):
+        for name in ("model.embed_tokens.weight", "lm_head.weight"):
+            tensors[name][1:] = tensors[name][:0:-1].copy()
+
+    write_tokenizer(write_model(tmp_path, edit=reverse_letters), LETTERS[::-1])
+    with caplog.at_level(logging.INFO, "specrace"):
+        engine = Engine(folders["target"], tmp_path, tree="chain:4", draft_weights="stored")
+    stats = engine.generate("hello", PARAMS).stats
+    assert 0 < stats.accepted_tokens == stats.drafted_tokens and "Translating" in caplog.text
+
+
+@pytest.mark.parametrize("rule", ["race", "rejection"])
+def test_a_draft_with_non_finite_logits_costs_only_speed(target, tmp_path, caplog, rule):
+    broken = load(write_model(tmp_path, edit=lambda tensors: tensors["model.norm.weight"].fill(np.nan)), "q8")
+    done = engine_of(target, broken, rule, "chain:3").generate("hello", PARAMS)
+    assert done.token_ids == engine_of(target, None, rule).generate("hello", PARAMS).token_ids
+    assert caplog.text.count("non-finite") == 1
+
+
+def test_auto_goes_on_without_a_draft_model_and_says_how_to_name_one(folders, caplog):
+    assert Engine(folders["target"]).draft == "lookup"
+    assert "--draft" in caplog.text
+
+
+def test_auto_says_which_sibling_it_picked(folders, monkeypatch, caplog):
+    monkeypatch.setattr(pairing, "small_sibling", lambda *args, **kwargs: str(folders["good"]))
+    with caplog.at_level(logging.INFO, "specrace"):
+        assert Engine(folders["target"]).draft == str(folders["good"])
+    assert f"Drafting with {folders['good']}" in caplog.text
+
+
+def test_auto_survives_a_sibling_that_cannot_be_had(folders, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(pairing, "small_sibling", lambda *args, **kwargs: str(tmp_path / "absent"))
+    assert Engine(folders["target"]).generate("hello", PARAMS).stats.new_tokens == 41
+    assert "there is no folder" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("model", "chats", "expected"),
+    [
+        (("llama", 49152, 1.7e9), True, "HuggingFaceTB/SmolLM2-135M-Instruct"),
+        (("llama", 49152, 1.7e9), False, "HuggingFaceTB/SmolLM2-135M"),
+        (("llama", 49152, 135e6), True, None),
+        (("llama", 128256, 8e9), True, "meta-llama/Llama-3.2-1B-Instruct"),
+        (("qwen2", 152064, 7.6e9), True, "Qwen/Qwen2.5-0.5B-Instruct"),
+        (("qwen3", 151936, 8e9), True, "Qwen/Qwen3-0.6B"),
+        (("mistral", 32768, 7e9), True, None),
+    ],
+)
+def test_siblings_are_found_by_config(model, chats, expected):
+    assert small_sibling(*model, chats=chats) == expected
