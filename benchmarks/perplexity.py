@@ -10,7 +10,7 @@ import math
 from pathlib import Path
 
 from specrace import _native
-from specrace.backends.native.native_loader import NativeSource
+from specrace.backends.native.native_loader import NativeLoader
 from specrace.backends.token_cache import Contexts
 from specrace.entrypoints.input_files.prompt_files import read_prompts
 from specrace.utils.machine import usable_cores
@@ -28,7 +28,7 @@ def main() -> None:
 
     texts = sorted((each.text for each in read_prompts(args.prompts)), key=len, reverse=True)[: args.texts]
     for weights in args.weights:
-        model, logprobs = NativeSource(args.model, weights).load(_native.ThreadPool(usable_cores())), []
+        model, logprobs = NativeLoader(args.model, weights).load(_native.ThreadPool(usable_cores())), []
         encoded = [model.tokenizer.encode(text)[: args.tokens] for text in texts]
         if args.save_ids:
             args.save_ids.write_text(json.dumps(encoded))

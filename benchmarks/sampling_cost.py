@@ -65,7 +65,7 @@ def main() -> None:
         )
         pair = Engine(target, draft)._pair
     log: list[float] = []
-    for name in ("finishers", "likeliest"):  # all work on logits, the drafter's and the noise included
+    for name in ("gumbel_top_k", "top_k"):  # all work on logits, the drafter's and the noise included
         setattr(HostLogits, name, timed(getattr(HostLogits, name), log))
 
     params = SamplingParams(temperature=1, top_p=0.95, seed=0, max_tokens=128, ignore_eos=True)

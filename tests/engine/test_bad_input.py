@@ -182,5 +182,5 @@ def test_engines_that_share_a_drafter_give_it_distinct_request_ids(target):
 def test_a_finished_request_keeps_no_noise(target, good):
     engine = engine_of(target, good, tree="chain:8")
     request = engine._request("hello", PARAMS, None)
-    held = [len(request.draw().noise._gumbels) for _ in engine._run([request])]
+    held = [len(request.sampling_state().noise._gumbels) for _ in engine._run([request])]
     assert 0 < max(held) <= 8 and held[-1] == 0

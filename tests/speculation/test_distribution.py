@@ -12,9 +12,9 @@ from support.tables import TableBackend, random_table
 from support.tiny import write_model
 
 from specrace import SamplingParams, TokenTree
-from specrace.backends.base import Feed
-from specrace.sampling.draw import Sampling
+from specrace.backends.base import ForwardInput
 from specrace.sampling.host import HostLogits
+from specrace.sampling.state import Sampling
 from specrace.speculation.rules.race import Race
 from specrace.speculation.rules.rejection import Rejection
 from specrace.speculation.rules.rule_names import verifier_for
@@ -99,7 +99,7 @@ def test_a_bf16_draft_does_not_bias_an_fp32_target(tmp_path):
     model, draft = load(write_model(tmp_path / "a", dtype="F32")), load(write_model(tmp_path / "b", blur=0.3))
 
     def logits_after(text):
-        feed = Feed(model.backend.new_cache(), text, range(-1, len(text) - 1), [len(text) - 1])
+        feed = ForwardInput(model.backend.new_cache(), text, range(-1, len(text) - 1), [len(text) - 1])
         return model.backend.score([feed])[0].row(0).copy()
 
     setting = {"temperature": 1.0, "top_k": 4, "top_p": 0.8}
@@ -161,7 +161,7 @@ def one_step(rule, target, draft, num_candidates, num_seeds):
     sampling = Sampling(SamplingParams(temperature=1, seed=0), PROMPT)
     tokens, num_guessed = [], 0
     for seed in range(num_seeds):
-        draw, tree = sampling.draw([])._replace(noise=sampling.noise.for_request(seed, PROMPT)), TokenTree(0)
+        draw, tree = sampling.state_after([])._replace(noise=sampling.noise.for_request(seed, PROMPT)), TokenTree(0)
         guesses, _, distribution = rule.candidates(draft_logits, 0, draw, 0, num_candidates, scored=False)
         tree._samples[0] = Sample(guesses, distribution)
         for guess in guesses:

@@ -9,7 +9,7 @@ from support.tables import TableBackend, random_table
 from support.tiny import LETTERS
 
 from specrace import Engine, SamplingParams, SpecraceError
-from specrace.backends.base import Feed
+from specrace.backends.base import ForwardInput
 from specrace.speculation.drafters.followers import FollowerTable
 from specrace.speculation.drafters.prediction import Prediction
 from specrace.speculation.drafters.suffixes import LENGTHS, SuffixIndex
@@ -119,7 +119,7 @@ def test_memory_is_bounded_and_keeps_what_is_recent():
     index, table, text = SuffixIndex(capacity=500), FollowerTable(capacity=50), tuple(range(5000))
     index.add(text, 0)
     backend = TableBackend(lambda text: [0, 1])
-    (logits,) = backend.score([Feed(backend.new_cache(), [0], [-1], [0])])
+    (logits,) = backend.score([ForwardInput(backend.new_cache(), [0], [-1], [0])])
     for token in text:
         table.note(token - 1, token, logits, 0)
     assert len(index) < 1100 and len(table) == 50

@@ -11,7 +11,7 @@ from support.forms import CHAT, tool
 from specrace import SamplingParams, SpecraceError, ToolCall
 from specrace.structured.conventions import NATIVE_CONVENTIONS
 from specrace.structured.cursor import Cursor
-from specrace.structured.form import Form
+from specrace.structured.form import OutputSpec
 from specrace.structured.parser import ReplyParser
 from specrace.structured.thinking import Thinking
 
@@ -134,7 +134,7 @@ def test_a_reply_has_these_parts(model_of, family, text, expected):
 
 @pytest.mark.parametrize(("family", "text", "expected"), CASES)
 def test_a_reply_parses_the_same_wherever_it_is_cut(family, text, expected):
-    form = Form(
+    form = OutputSpec(
         thinking=Thinking(*(("[THINK]", "[/THINK]") if family == "mistral" else ("<think>", "</think>")), False),
         functions={each["function"]["name"]: each["function"] for each in TOOLS},
         convention=next(each for each in NATIVE_CONVENTIONS if type(each).__name__ == CONVENTIONS[family]),

@@ -2,13 +2,13 @@
 
 from specrace import Engine, _native
 from specrace.backends.model import Model
-from specrace.backends.native.native_loader import NativeSource
+from specrace.backends.native.native_loader import NativeLoader
 from specrace.engine.loading import Pair
 from specrace.speculation.speculative_config import Strategy
 
 
 def load(name, weights="stored", threads=1):
-    return NativeSource(name, weights).load(_native.ThreadPool(threads))
+    return NativeLoader(name, weights).load(_native.ThreadPool(threads))
 
 
 def engine_of(target, draft=None, rule="race", tree="auto", *, lookup=False, acceptance=None):

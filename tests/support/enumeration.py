@@ -25,7 +25,7 @@ def exact_law(run):
         with (
             mock.patch.object(Noise, "flip", lambda *args: World.flip(world, *args)),  # noqa: B023
             mock.patch.object(Noise, "choose", lambda *args: World.choose(world, *args)),  # noqa: B023
-            mock.patch.object(HostLogits, "finishers", lambda *args, **kw: World.finishers(world, *args, **kw)),  # noqa: B023
+            mock.patch.object(HostLogits, "finishers", lambda *args, **kw: World.gumbel_top_k(world, *args, **kw)),  # noqa: B023
         ):
             outcome = run()
         law[outcome] += world.probability
@@ -61,7 +61,7 @@ class World:
         edges = np.clip(np.cumsum([0, *weights]) / sum(weights), low, high)
         return self.fork((noise.key, key), [(b - a, (a, b), i) for i, (a, b) in enumerate(itertools.pairwise(edges))])
 
-    def finishers(self, logits, row, draw, count):
+    def gumbel_top_k(self, logits, row, draw, count):
         """Three exponentials, over their sum, are uniform on a triangle, and each order of finishing is a polygon."""
         speeds = logits.probabilities(row, draw).astype(float)
         key, runners, parts = (draw.noise.key, draw.position), np.flatnonzero(speeds).tolist(), []

@@ -7,8 +7,8 @@ import numpy as np
 from support.tiny import write_model
 
 from specrace import _native
-from specrace.backends.base import Feed
-from specrace.backends.native.native_loader import NativeSource
+from specrace.backends.base import ForwardInput
+from specrace.backends.native.native_loader import NativeLoader
 
 ISAS = _native.supported_isas()
 # By format: the dtype to store, and the `weights` to ask for.
@@ -40,7 +40,7 @@ def forcing(isa):
 
 def load(model, weights="stored", isa=ISAS[0], threads=1):
     with forcing(isa):
-        return NativeSource(model, weights).load(_native.ThreadPool(threads)).backend
+        return NativeLoader(model, weights).load(_native.ThreadPool(threads)).backend
 
 
 def tiny_backend(folder, format="f32", isa=ISAS[0], threads=1, **changes):
@@ -51,13 +51,15 @@ def tiny_backend(folder, format="f32", isa=ISAS[0], threads=1, **changes):
 def feed(cache, tokens, parents=None, wanted=None):
     """Unless told otherwise, a chain that continues from the last slot, with every row wanted."""
     parents = range(len(cache) - 1, len(cache) - 1 + len(tokens)) if parents is None else parents
-    return Feed(cache, list(tokens), list(parents), list(range(len(tokens)) if wanted is None else wanted))
+    return ForwardInput(cache, list(tokens), list(parents), list(range(len(tokens)) if wanted is None else wanted))
 
 
 def score_together(backend, feeds):
     """For each feed, a copy of its logits as [row, token]."""
     return [
-        np.array([logits.row(row) for row in range(len(each.wanted))], np.float32).reshape(-1, backend.vocab_size)
+        np.array([logits.row(row) for row in range(len(each.logits_indices))], np.float32).reshape(
+            -1, backend.vocab_size
+        )
         for each, logits in zip(feeds, backend.score(feeds), strict=True)
     ]
 

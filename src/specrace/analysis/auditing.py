@@ -22,12 +22,12 @@ from specrace.engine.loading import Pair
 from specrace.engine.prompts import Prompt
 from specrace.errors import SpecraceError
 from specrace.outputs import Completion, TracedRound
-from specrace.sampling.draw import Draw
 from specrace.sampling.params import SamplingParams, with_defaults
+from specrace.sampling.state import SamplingState
 from specrace.speculation.drafters.drafter import Drafter
 from specrace.speculation.rules.rule import Weights
 from specrace.speculation.speculative_config import Strategy
-from specrace.utils.checks import real_number, refusal, whole_number
+from specrace.utils.checks import check_float, check_int, invalid_value
 from specrace.utils.extras import require_extra
 
 FALSE_ALARM_RATES = 1e-12, 0.5
@@ -90,12 +90,12 @@ def audit(
     `progress` is called with the length of each text that has been checked.
     """
     require_extra("audit", "scipy")
-    num_tokens = whole_number("num_tokens", num_tokens, 2)
-    false_alarm_rate = real_number("false_alarm_rate", false_alarm_rate, *FALSE_ALARM_RATES)
+    num_tokens = check_int("num_tokens", num_tokens, 2)
+    false_alarm_rate = check_float("false_alarm_rate", false_alarm_rate, *FALSE_ALARM_RATES)
     if not isinstance(engine, Engine):
-        raise refusal("engine", engine, "an Engine")
+        raise invalid_value("engine", engine, "an Engine")
     if not isinstance(params, SamplingParams | None):
-        raise refusal("params", params, "a SamplingParams")
+        raise invalid_value("params", params, "a SamplingParams")
     check_replayable(params or SamplingParams(), "audit")
     encoded = [request.tokens for request in engine._requests(prompts, params, chat_template_kwargs)]
     if not encoded:
@@ -235,7 +235,7 @@ def _could_win(step: Step, token: int, rival: int, rounding: float) -> bool:
     return step.logits.race(step.row, _favouring(step, token, rival, rounding)) == token
 
 
-def _favouring(step: Step, token: int, rival: int | None, rounding: float) -> Draw:
+def _favouring(step: Step, token: int, rival: int | None, rounding: float) -> SamplingState:
     """The draw, with all that rounding could do for a token."""
     logits, sampling = step.logits.row(step.row), copy.copy(step.draw.sampling)
     reach = rounding * float(np.abs(logits[np.isfinite(logits)]).max())
@@ -248,7 +248,7 @@ def _favouring(step: Step, token: int, rival: int | None, rounding: float) -> Dr
 
 def _lead(step: Step, winner: int, loser: int) -> float:
     """A finisher's chance is the exponential of its score, so the scores' difference is the log of their ratio."""
-    finishers = step.logits.finishers(step.row, step.draw, len(step.logits.row(step.row)), sharpness=1)
+    finishers = step.logits.gumbel_top_k(step.row, step.draw, len(step.logits.row(step.row)), inverse_temperature=1)
     chances = dict(zip(*finishers, strict=True))
     with np.errstate(all="ignore"):
         return float(np.log(chances.get(winner, 0)) - np.log(chances.get(loser, 0))) / step.draw.sampling.scale

@@ -10,8 +10,8 @@ import numpy as np
 
 from specrace.analysis.replay import read_all_but_last
 from specrace.backends.base import Backend, Logits
-from specrace.sampling.draw import Sampling
 from specrace.sampling.params import SamplingParams
+from specrace.sampling.state import Sampling
 from specrace.speculation.rules.rule_names import verifier_for
 from specrace.speculation.tree import Sample, TokenTree
 from specrace.speculation.trees.fixed import FixedShape
@@ -83,7 +83,7 @@ class _Reader:
 def _time_rule(rule: str, target: Logits, draft: Logits, sampling: Sampling) -> tuple[float, float]:
     verifier, times_s = verifier_for(rule), []
     for repeat in range(4 * _REPEATS):
-        draw, tree, started = sampling.draw([0] * repeat), TokenTree(0), time.perf_counter()
+        draw, tree, started = sampling.state_after([0] * repeat), TokenTree(0), time.perf_counter()
         guesses, _, distribution = verifier.candidates(draft, 0, draw, 0, 2, scored=False)
         for guess in guesses:
             tree.add(0, guess)

@@ -50,7 +50,7 @@ def _finishing_order(draft: Step, vocab_size: int) -> Iterator[int]:
 
     for draw in draft.draw, draft.draw._replace(sampling=untruncated):
         for count in (16**power for power in itertools.count(1)):
-            finishers, _ = draft.logits.finishers(draft.row, draw, min(count, vocab_size))
+            finishers, _ = draft.logits.gumbel_top_k(draft.row, draw, min(count, vocab_size))
             yield from unseen(finishers)
             if len(finishers) < count:
                 break

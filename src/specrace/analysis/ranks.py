@@ -16,7 +16,7 @@ UNRANKED = MAX_RANK + 1  # later than that, or never
 
 
 def race_rank(draft: Step, token: int) -> int:
-    finishers, _ = draft.logits.finishers(draft.row, draft.draw, MAX_RANK)
+    finishers, _ = draft.logits.gumbel_top_k(draft.row, draft.draw, MAX_RANK)
     return finishers.index(token) + 1 if token in finishers else UNRANKED
 
 

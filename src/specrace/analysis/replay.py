@@ -8,8 +8,8 @@ import numpy as np
 from specrace.backends.base import Backend, Logits
 from specrace.backends.token_cache import Context, Contexts
 from specrace.errors import SpecraceError
-from specrace.sampling.draw import Draw, Sampling
 from specrace.sampling.params import SamplingParams
+from specrace.sampling.state import Sampling, SamplingState
 from specrace.speculation.rules.rule import Weights, normalized
 
 _ROWS_PER_CALL = 120
@@ -20,7 +20,7 @@ class Step(NamedTuple):
 
     logits: Logits
     row: int
-    draw: Draw
+    draw: SamplingState
 
     def probabilities(self, vocab_size: int) -> Weights:
         weights = self.logits.probabilities(self.row, self.draw)
@@ -39,7 +39,7 @@ def check_replayable(params: SamplingParams, command: str) -> None:
 def read_all_but_last(backend: Backend, text: Sequence[int], contexts: Contexts | None = None) -> Context:
     context = (contexts or Contexts(backend)).open(text)
     while len(context.settled) < len(text) - 1:
-        backend.score([context.read(text[:-1])._replace(wanted=[])])
+        backend.score([context.read(text[:-1])._replace(logits_indices=[])])
         context.settle(text)
     return context
 
@@ -61,9 +61,9 @@ def replay(
     while done <= len(output):
         text = [*prompt, *output]
         feed = context.read(text, _ROWS_PER_CALL)
-        (logits,) = backend.score([feed._replace(wanted=range(len(feed.tokens)))], vocab_size)
+        (logits,) = backend.score([feed._replace(logits_indices=range(len(feed.tokens)))], vocab_size)
         for row in range(len(feed.tokens)):
-            yield Step(logits, row, sampling.draw(output[: done + row]))
+            yield Step(logits, row, sampling.state_after(output[: done + row]))
             sampling.noise.forget_before(len(prompt) + done + row)
         done += len(feed.tokens)
         context.settle([*prompt, *output, 0][: len(prompt) + done])

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from specrace.sampling.draw import Draw
+from specrace.sampling.state import SamplingState
 
 Drafts = Literal["trees", "chains", "none"]
 
@@ -32,13 +32,13 @@ class Cache(Protocol):
         """A copy that changes independently."""
 
 
-class Feed(NamedTuple):
+class ForwardInput(NamedTuple):
     """New tokens for one cache."""
 
     cache: Cache
     tokens: Sequence[int]
     parents: Sequence[int]  # slots; the parent of slot 0 is -1
-    wanted: Sequence[int]  # ascending indexes of the tokens whose logits are needed
+    logits_indices: Sequence[int]  # ascending indexes of the tokens whose logits are needed
 
 
 class Logits(Protocol):
@@ -48,22 +48,24 @@ class Logits(Protocol):
     only once it is used: a rejected draft must not be able to fail a request.
     """
 
-    def race(self, row: int, draw: Draw) -> int:
+    def race(self, row: int, draw: SamplingState) -> int:
         """The token that wins the race."""
 
-    def finishers(self, row: int, draw: Draw, count: int, sharpness: float = 0.0) -> tuple[list[int], list[float]]:
-        """Up to `count` tokens in their order of finishing and, if `sharpness` is positive, a chance for each.
+    def gumbel_top_k(
+        self, row: int, draw: SamplingState, count: int, inverse_temperature: float = 0.0
+    ) -> tuple[list[int], list[float]]:
+        """Up to `count` tokens in their order of finishing and, if `inverse_temperature` is positive, a chance for each.
 
-        The chances are a softmax of sharpness * (logit / temperature + Gumbel noise) over the whole vocabulary.
+        The chances are a softmax of inverse_temperature * (logit / temperature + Gumbel noise) over the whole vocabulary.
         """
 
-    def probabilities(self, row: int, draw: Draw) -> NDArray[np.float32]:
+    def probabilities(self, row: int, draw: SamplingState) -> NDArray[np.float32]:
         """The distribution that the winner follows."""
 
     def logprobs(self, row: int, token: int, num_top: int) -> list[tuple[int, float]]:
         """Unprocessed log-probabilities: of `token` first, and then of the likeliest tokens."""
 
-    def likeliest(self, row: int, count: int) -> tuple[list[int], list[float]]:
+    def top_k(self, row: int, count: int) -> tuple[list[int], list[float]]:
         """Up to `count` tokens with their unprocessed probabilities, likeliest first."""
 
     def row(self, row: int) -> NDArray[np.float32]:
@@ -86,5 +88,5 @@ class Backend(Protocol):
 
     def new_cache(self) -> Cache: ...
 
-    def score(self, feeds: Sequence[Feed], vocab_size: int | None = None) -> Sequence[Logits]:
+    def score(self, feeds: Sequence[ForwardInput], vocab_size: int | None = None) -> Sequence[Logits]:
         """Run all feeds in one forward pass, and return the logits of each, cut to the first `vocab_size` tokens."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from specrace.backends.native.weights import WEIGHT_CHOICES
-from specrace.utils.checks import flag, one_of, refusal
+from specrace.utils.checks import check_bool, check_choice, invalid_value
 
 BACKENDS = ("auto", "native", "transformers")
 _DTYPES = {"float32": "float32", "float16": "float16", "bfloat16": "bfloat16"}
@@ -13,7 +13,7 @@ _DTYPES |= {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Placement:
+class LoadConfig:
     backend: str = "auto"
     weights: str = "stored"  # on the native back end
     insists_on_weights: bool = False  # they change a target's text, and only a draft's speed
@@ -32,7 +32,7 @@ class Placement:
         return next((name for name, value in given.items() if value), None)
 
 
-def placements(
+def load_configs(
     *,
     weights: object = "stored",
     draft_weights: object = "q8",
@@ -44,24 +44,24 @@ def placements(
     device_map: object = None,
     compile: object = False,
     tensor_parallel: object = False,
-) -> tuple[Placement, Placement]:
+) -> tuple[LoadConfig, LoadConfig]:
     """The target's and the draft's, from Engine's arguments. torch's own devices and dtypes count as their names."""
     if not isinstance(device_map, str | Mapping | None):
-        raise refusal("device_map", device_map, "a name such as auto, or a mapping from modules to devices")
+        raise invalid_value("device_map", device_map, "a name such as auto, or a mapping from modules to devices")
     if device_map is not None and (device is not None or tensor_parallel):
-        raise refusal("device_map", device_map, "left out when there is a device, or tensor parallelism")
-    shared: dict[str, Any] = {"compile": flag("compile", compile)}
+        raise invalid_value("device_map", device_map, "left out when there is a device, or tensor parallelism")
+    shared: dict[str, Any] = {"compile": check_bool("compile", compile)}
     if dtype not in (None, "auto"):
-        shared["dtype"] = _DTYPES[one_of("dtype", str(dtype).removeprefix("torch."), ["auto", *_DTYPES])]
+        shared["dtype"] = _DTYPES[check_choice("dtype", str(dtype).removeprefix("torch."), ["auto", *_DTYPES])]
     target: dict[str, Any] = {
-        "backend": one_of("backend", backend, BACKENDS),
-        "weights": one_of("weights", weights, WEIGHT_CHOICES),
+        "backend": check_choice("backend", backend, BACKENDS),
+        "weights": check_choice("weights", weights, WEIGHT_CHOICES),
         "insists_on_weights": weights != "stored",
         "device": None if device is None else str(device),
     }
     draft: dict[str, Any] = {
-        "backend": one_of("draft_backend", backend if draft_backend is None else draft_backend, BACKENDS),
-        "weights": one_of("draft_weights", draft_weights, WEIGHT_CHOICES),
+        "backend": check_choice("draft_backend", backend if draft_backend is None else draft_backend, BACKENDS),
+        "weights": check_choice("draft_weights", draft_weights, WEIGHT_CHOICES),
         "device": target["device"] if draft_device is None else str(draft_device),
     }
     # What one of the two honours is not held against the other.
@@ -69,5 +69,8 @@ def placements(
         draft |= {"device": None if draft_device is None else draft["device"], **dict.fromkeys(shared)}
     if backend == "native" and draft_backend == "transformers":
         target |= dict.fromkeys(shared)
-    spread: dict[str, Any] = {"device_map": device_map, "tensor_parallel": flag("tensor_parallel", tensor_parallel)}
-    return Placement(**shared | target | spread), Placement(**shared | draft)
+    spread: dict[str, Any] = {
+        "device_map": device_map,
+        "tensor_parallel": check_bool("tensor_parallel", tensor_parallel),
+    }
+    return LoadConfig(**shared | target | spread), LoadConfig(**shared | draft)

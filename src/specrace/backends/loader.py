@@ -10,18 +10,18 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from specrace.backends.load_config import Placement
-from specrace.backends.native.native_loader import NativeSource
+from specrace.backends.load_config import LoadConfig
+from specrace.backends.native.native_loader import NativeLoader
 from specrace.checkpoints import Checkpoint, is_gguf
 from specrace.errors import SpecraceError
 from specrace.models.spec import read_architecture
-from specrace.utils.checks import refusal
+from specrace.utils.checks import invalid_value
 from specrace.utils.extras import require_extra
 
 if TYPE_CHECKING:
-    from specrace.backends.transformers.torch_loader import LoadedSource, NamedSource
+    from specrace.backends.transformers.torch_loader import LoadedModelLoader, NamedModelLoader
 
-Source: TypeAlias = "NativeSource | NamedSource | LoadedSource"
+ModelLoader: TypeAlias = "NativeLoader | NamedModelLoader | LoadedModelLoader"
 _log = logging.getLogger("specrace")
 _GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's, and that of WSL
 
@@ -30,21 +30,21 @@ def is_loaded(model: object) -> bool:
     return hasattr(model, "named_parameters")
 
 
-def open_source(model: object, placement: Placement, tokenizer: object = None) -> Source:
+def open_loader(model: object, load_config: LoadConfig, tokenizer: object = None) -> ModelLoader:
     if not isinstance(tokenizer, str | os.PathLike | None) and not hasattr(tokenizer, "save_pretrained"):
-        raise refusal("tokenizer", tokenizer, "a hub id, a folder or a transformers tokenizer")
+        raise invalid_value("tokenizer", tokenizer, "a hub id, a folder or a transformers tokenizer")
     if isinstance(model, str | os.PathLike):
-        need = _need_for_transformers(model, placement, tokenizer)
+        need = _need_for_transformers(model, load_config, tokenizer)
         if need is None:
             assert isinstance(tokenizer, str | os.PathLike | None)
-            return NativeSource(model, placement.weights, tokenizer)
+            return NativeLoader(model, load_config.weights, tokenizer)
         if is_gguf(model):
             raise SpecraceError(f"GGUF files run only on the native back end, but {need}; use a safetensors model")
     elif is_loaded(model):
         need = "a loaded model needs transformers"
     else:
-        raise refusal("model", model, "a hub id, a folder, a GGUF file or a transformers model")
-    if placement.backend == "native":
+        raise invalid_value("model", model, "a hub id, a folder, a GGUF file or a transformers model")
+    if load_config.backend == "native":
         raise SpecraceError(f"backend native was asked for, but {need}; use backend auto")
     require_extra(f"{need}, which", "torch", "torch")
     require_extra(f"{need}, which", "transformers", "torch")
@@ -54,25 +54,27 @@ def open_source(model: object, placement: Placement, tokenizer: object = None) -
 
     own = None if tokenizer is None else text.any_tokenizer(tokenizer)
     if isinstance(model, str | os.PathLike):
-        return source.NamedSource(model, placement, own)
-    return source.LoadedSource(model, placement, own)
+        return source.NamedModelLoader(model, load_config, own)
+    return source.LoadedModelLoader(model, load_config, own)
 
 
-def _need_for_transformers(name: str | os.PathLike[str], placement: Placement, tokenizer: object) -> str | None:
-    if placement.backend == "transformers":
+def _need_for_transformers(name: str | os.PathLike[str], load_config: LoadConfig, tokenizer: object) -> str | None:
+    if load_config.backend == "transformers":
         return "backend transformers was asked for"
-    if option := placement.torch_option:
+    if option := load_config.torch_option:
         return f"{option} needs the transformers back end"
     if not isinstance(tokenizer, str | os.PathLike | None):
         return "a loaded tokenizer needs the transformers back end"
-    if placement.backend == "native" or is_gguf(name):
+    if load_config.backend == "native" or is_gguf(name):
         return None
     checkpoint = Checkpoint.open(name)
     try:
         read_architecture(checkpoint.config, checkpoint.name)
     except SpecraceError as error:
         return f"{str(error).partition('; ')[0]}, so it needs the transformers back end"
-    return "there is a GPU" if placement.device is None and not placement.insists_on_weights and _has_cuda() else None
+    return (
+        "there is a GPU" if load_config.device is None and not load_config.insists_on_weights and _has_cuda() else None
+    )
 
 
 def _has_cuda() -> bool:

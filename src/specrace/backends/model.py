@@ -7,7 +7,7 @@ from typing import Any
 
 from specrace.backends.base import Backend
 from specrace.tokenizer import Tokenizer
-from specrace.utils.checks import whole_number
+from specrace.utils.checks import check_int
 from specrace.utils.machine import usable_memory_bytes
 
 Progress = Callable[[str, float], None]  # a model's name, and the share of it that is loaded
@@ -39,7 +39,7 @@ def eos_token_ids(name: str, tokenizer: Tokenizer, *configs: Mapping[str, Any]) 
     listed = [config.get("eos_token_id") for config in configs] + [tokenizer.eos_token_id, []]
     ids = next(each for each in listed if each is not None)
     where = f"an eos_token_id in the config of {name}"
-    return frozenset(whole_number(where, each, 0) for each in (ids if isinstance(ids, list) else [ids]))
+    return frozenset(check_int(where, each, 0) for each in (ids if isinstance(ids, list) else [ids]))
 
 
 def named_eos_token_ids(configs: Iterable[object]) -> frozenset[int]:

@@ -4,15 +4,15 @@ import bisect
 import weakref
 from collections.abc import Sequence
 
-from specrace.backends.base import Backend, Cache, Feed
+from specrace.backends.base import Backend, Cache, ForwardInput
 
 # Long enough to use the weights well, and short enough to keep buffers small and Ctrl-C prompt.
-PROMPT_CHUNK_TOKENS = 240
+PREFILL_CHUNK_TOKENS = 240
 PAGE_TOKENS = 32
 _MAX_KEPT = 32
 
 
-def common_length(first: list[int], second: list[int]) -> int:
+def common_prefix_length(first: list[int], second: list[int]) -> int:
     """Of their longest common start. Slices are compared in C, which a loop over tokens is not."""
     lengths = range(1, min(len(first), len(second)) + 1)
     return bisect.bisect_left(lengths, True, key=lambda length: first[:length] != second[:length])
@@ -31,15 +31,15 @@ class Context:
     def next_slot(self) -> int:
         return len(self.cache)
 
-    def feed(self, tokens: Sequence[int], parents: Sequence[int], wanted: Sequence[int]) -> Feed:
+    def feed(self, tokens: Sequence[int], parents: Sequence[int], wanted: Sequence[int]) -> ForwardInput:
         for slot, branch in enumerate(zip(parents, tokens, strict=True), self.next_slot):
             self._branches[branch] = slot
         # A target with a wider vocabulary can emit a token that its draft model lacks. Any stand-in will do.
         known = [token if token < self._vocab_size else 0 for token in tokens]
-        return Feed(self.cache, known, parents, wanted)
+        return ForwardInput(self.cache, known, parents, wanted)
 
-    def read(self, text: Sequence[int], max_tokens: int = PROMPT_CHUNK_TOKENS) -> Feed:
-        """Feed the next unread tokens of `text`. The logits of its last token are wanted, once that is reached."""
+    def read(self, text: Sequence[int], max_tokens: int = PREFILL_CHUNK_TOKENS) -> ForwardInput:
+        """ForwardInput the next unread tokens of `text`. The logits of its last token are wanted, once that is reached."""
         start = len(self.settled)
         tokens = text[start : start + max_tokens]
         end = start + len(tokens)
@@ -107,5 +107,5 @@ class Contexts:
         self._open.clear()
 
     def _num_shared(self, context: Context, text: list[int]) -> int:
-        count, drafts = common_length(context.settled, text), self._backend.drafts
+        count, drafts = common_prefix_length(context.settled, text), self._backend.drafts
         return count if drafts == "trees" or (drafts == "chains" and count == len(context.settled)) else 0

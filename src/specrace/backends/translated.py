@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from specrace.backends.base import Backend, Cache, Feed, Logits
+from specrace.backends.base import Backend, Cache, ForwardInput, Logits
 from specrace.errors import SpecraceError
 from specrace.sampling.host import HostLogits
 from specrace.tokenizer import Tokenizer
@@ -153,7 +153,7 @@ class TranslatedCache:
     def fork(self) -> "TranslatedCache":
         return TranslatedCache(self.inner.fork(), self._slots)
 
-    def extend(self, feed: Feed, spellings: Sequence[Sequence[int]], max_positions: int) -> Feed:
+    def extend(self, feed: ForwardInput, spellings: Sequence[Sequence[int]], max_positions: int) -> ForwardInput:
         """Give the feed its slots, and return its translation. If a wanted token is unread, no logits are wanted."""
         first_slot, start = len(self), len(self.inner)
         tokens: list[int] = []
@@ -167,9 +167,9 @@ class TranslatedCache:
                 tip, length = start + len(tokens), length + 1
                 tokens.append(token)
             self._slots.append(_Slot(parent_slot, parent.position + 1, is_read, tip, length, start + len(tokens)))
-        wanted = [self._slots[first_slot + index] for index in feed.wanted]
+        wanted = [self._slots[first_slot + index] for index in feed.logits_indices]
         rows = [each.tip - start for each in wanted] if all(each.is_read for each in wanted) else []
-        return Feed(self.inner, tokens, parents, rows)
+        return ForwardInput(self.inner, tokens, parents, rows)
 
     def _slot(self, slot: int) -> _Slot:
         return _BEFORE_THE_TEXT if slot < 0 else self._slots[slot]
@@ -196,7 +196,7 @@ class TranslatedBackend:
     def new_cache(self) -> Cache:
         return TranslatedCache(self._inner.new_cache())
 
-    def score(self, feeds: Sequence[Feed], vocab_size: int | None = None) -> Sequence[Logits]:
+    def score(self, feeds: Sequence[ForwardInput], vocab_size: int | None = None) -> Sequence[Logits]:
         sources = self._translation.sources
         if vocab_size is not None and vocab_size < len(sources):
             sources = sources[:vocab_size]
@@ -204,15 +204,16 @@ class TranslatedBackend:
         scored: dict[int, Logits] = {}
         for call in _calls(translated):
             for index, logits in zip(call, self._inner.score([translated[index] for index in call]), strict=True):
-                if translated[index].wanted:
+                if translated[index].logits_indices:
                     scored[index] = logits.reindexed(sources)  # a copy, which outlasts the next call
         # Past the end of its context, the draft has no opinion.
         return [
-            scored.get(index) or HostLogits(np.zeros((len(feed.wanted), len(sources)), np.float32), self._kernels)
+            scored.get(index)
+            or HostLogits(np.zeros((len(feed.logits_indices), len(sources)), np.float32), self._kernels)
             for index, feed in enumerate(feeds)
         ]
 
-    def _translated(self, feed: Feed) -> Feed:
+    def _translated(self, feed: ForwardInput) -> ForwardInput:
         assert isinstance(feed.cache, TranslatedCache)
         spellings = [
             self._translation.spelling(token, starts_text=parent < 0)
@@ -223,7 +224,7 @@ class TranslatedBackend:
         return feed.cache.extend(feed, spellings, self._inner.max_positions)
 
 
-def _calls(feeds: Sequence[Feed]) -> list[list[int]]:
+def _calls(feeds: Sequence[ForwardInput]) -> list[list[int]]:
     """The indexes of the feeds that have tokens, in groups that each fit in one call."""
     calls: list[list[int]] = []
     room = 0

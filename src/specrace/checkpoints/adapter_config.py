@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from specrace.utils.checks import one_of, real_number, refusal, whole_number
+from specrace.utils.checks import check_choice, check_float, check_int, invalid_value
 
 # The other initialisations, such as PiSSA's and LoftQ's, also rewrite the base weights, which are not saved.
 _PLAIN_INITIALISATIONS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
@@ -28,16 +28,16 @@ class AdapterConfig:
     """Refuses every setting that merging cannot honour. Modules go by their names in the base model."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
-        one_of("peft_type", settings.get("peft_type"), ["LORA"])
-        one_of("task_type", settings.get("task_type") or "CAUSAL_LM", ["CAUSAL_LM"])
+        check_choice("peft_type", settings.get("peft_type"), ["LORA"])
+        check_choice("task_type", settings.get("task_type") or "CAUSAL_LM", ["CAUSAL_LM"])
         for key, value in settings.items():
             if value and (key in _UNSUPPORTED or (key.startswith("use_") and key not in _SUPPORTED_VARIANTS)):
-                raise refusal(key, value, "unset, as only plain LoRA, rsLoRA and DoRA can be merged")
+                raise invalid_value(key, value, "unset, as only plain LoRA, rsLoRA and DoRA can be merged")
         if (initialisation := settings.get("init_lora_weights")) not in _PLAIN_INITIALISATIONS:
-            raise refusal("init_lora_weights", initialisation, "one that leaves the base weights as they are")
+            raise invalid_value("init_lora_weights", initialisation, "one that leaves the base weights as they are")
         for key in "rank_pattern", "alpha_pattern":
             if not isinstance(settings.get(key) or {}, Mapping):
-                raise refusal(key, settings[key], "an object")
+                raise invalid_value(key, settings[key], "an object")
         self._settings = settings
         self.base_name = settings.get("base_model_name_or_path")
         self.base_revision = settings.get("revision")
@@ -58,10 +58,10 @@ class AdapterConfig:
         return self._lists("target_modules", module)
 
     def rank(self, module: str) -> int:
-        return whole_number("r", self._for_module(module, "r", "rank_pattern"), 1)
+        return check_int("r", self._for_module(module, "r", "rank_pattern"), 1)
 
     def scale(self, module: str) -> float:
-        alpha = real_number("lora_alpha", self._for_module(module, "lora_alpha", "alpha_pattern"), -1e9, 1e9)
+        alpha = check_float("lora_alpha", self._for_module(module, "lora_alpha", "alpha_pattern"), -1e9, 1e9)
         return alpha / (math.sqrt(self.rank(module)) if self._settings.get("use_rslora") else self.rank(module))
 
     def _lists(self, key: str, module: str) -> bool:
@@ -70,7 +70,7 @@ class AdapterConfig:
         if isinstance(listed, str):
             return _matches(key, listed, module)
         if not isinstance(listed, list):
-            raise refusal(key, listed, "a list of names, or a regular expression")
+            raise invalid_value(key, listed, "a list of names, or a regular expression")
         return any(f".{module}".endswith(f".{ending}") for ending in listed)
 
     def _for_module(self, module: str, key: str, exceptions_key: str) -> object:
@@ -84,4 +84,4 @@ def _matches(key: str, pattern: str, module: str) -> bool:
     try:
         return re.fullmatch(pattern, module) is not None
     except re.error:
-        raise refusal(f"a pattern in {key}", pattern, "a valid regular expression") from None
+        raise invalid_value(f"a pattern in {key}", pattern, "a valid regular expression") from None

@@ -19,7 +19,7 @@ from specrace.sampling.params import SamplingParams
 from specrace.speculation.drafters.drafter import Drafter
 from specrace.speculation.rules.rule import Rule
 from specrace.speculation.speculative_config import Strategy
-from specrace.utils.checks import real_number, refusal, whole_number
+from specrace.utils.checks import check_float, check_int, invalid_value
 
 if TYPE_CHECKING:
     from torch import device as Device
@@ -63,8 +63,8 @@ class Engine:
     ) -> None:
         """`progress` is called with a model's name and the share of it that is loaded."""
         strategy = Strategy(rule, tree, acceptance, reuse=reuse)
-        max_batch = whole_number("max_batch", max_batch, 1, 256)
-        cache_gb = None if cache_gb is None else real_number("cache_gb", cache_gb, 0, 1e6, above=True)
+        max_batch = check_int("max_batch", max_batch, 1, 256)
+        cache_gb = None if cache_gb is None else check_float("cache_gb", cache_gb, 0, 1e6, above=True)
         (pair,) = load_pairs(
             model,
             [draft],
@@ -159,7 +159,7 @@ class Engine:
 
     def _requests(self, prompts: object, params: object, template_kwargs: Mapping[str, Any] | None) -> list[Request]:
         if not isinstance(prompts, list | tuple):
-            raise refusal("prompts", prompts, "a list of prompts")
+            raise invalid_value("prompts", prompts, "a list of prompts")
         each_params = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each_params) != len(prompts):
             raise SpecraceError(
@@ -179,7 +179,7 @@ class Engine:
     ) -> list[Request]:
         """Return requests for several independent replies to one prompt, which is encoded only once."""
         if not isinstance(params, SamplingParams | None):
-            raise refusal("params", params, "a SamplingParams")
+            raise invalid_value("params", params, "a SamplingParams")
         if params is not None and params.prediction and not self._takes_predictions:
             raise SpecraceError("a prediction needs lookup; use draft lookup, or draft auto with rule race")
         model, params = self._pair.target, params or SamplingParams()
@@ -226,5 +226,5 @@ def _max_cached_tokens(pair: Pair, cache_gb: float | None) -> int:
 def _max_length(target: Backend, cache_gb: float) -> int:
     """Return the longest text that the budget holds. It counts the target alone, so that no drafter changes a text."""
     if cache_gb * 1e9 < (least := (SPARE_TOKENS + 2) * target.cache_bytes_per_token):
-        raise refusal("cache_gb", cache_gb, f"at least {least / 1e9:.2g}, or no request could run")
+        raise invalid_value("cache_gb", cache_gb, f"at least {least / 1e9:.2g}, or no request could run")
     return int(cache_gb * 1e9 / target.cache_bytes_per_token) - SPARE_TOKENS

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 from specrace import _native
 from specrace.backends.base import Backend
-from specrace.backends.load_config import Placement, placements
-from specrace.backends.loader import Source, is_loaded, open_source
+from specrace.backends.load_config import LoadConfig, load_configs
+from specrace.backends.loader import ModelLoader, is_loaded, open_loader
 from specrace.backends.model import Model, Progress
-from specrace.backends.native.native_loader import NativeSource
+from specrace.backends.native.native_loader import NativeLoader
 from specrace.backends.translated import TranslatedBackend
 from specrace.errors import SpecraceError
 from specrace.speculation.drafters.drafter import Drafter
 from specrace.speculation.drafters.siblings import small_sibling
-from specrace.utils.checks import refusal, whole_number
+from specrace.utils.checks import check_int, invalid_value
 from specrace.utils.machine import usable_cores
 
 _log = logging.getLogger("specrace")
@@ -65,25 +65,27 @@ def load_pairs(
     **placing: Any,
 ) -> list[Pair]:
     """The pairs share one target. Whatever can be refused is refused before any weights are loaded."""
-    placement, draft_placement = placements(**placing)
-    if is_loaded(model) and (placement.device or placement.dtype or placement.device_map or placement.tensor_parallel):
+    load_config, draft_load_config = load_configs(**placing)
+    if is_loaded(model) and (
+        load_config.device or load_config.dtype or load_config.device_map or load_config.tensor_parallel
+    ):
         raise SpecraceError(
             "a loaded model stays where and as it is; drop device, dtype, device_map and tensor_parallel"
         )
-    loader = _Loader(None if threads is None else whole_number("threads", threads, 1, 1024), progress)
+    loader = _Loader(None if threads is None else check_int("threads", threads, 1, 1024), progress)
     choices = [_checked_draft(draft) for draft in drafts]
     if placing.get("draft_device") is not None and any(map(is_loaded, choices)):
         raise SpecraceError("a loaded draft stays where it is; drop draft_device, and move it yourself")
-    source = open_source(model, placement, tokenizer)
-    if isinstance(source, NativeSource):
+    source = open_loader(model, load_config, tokenizer)
+    if isinstance(source, NativeLoader):
         source.check_fits()
-    elif placement.insists_on_weights:
-        raise refusal("weights", placement.weights, f"stored, since {source.name} runs on transformers")
+    elif load_config.insists_on_weights:
+        raise invalid_value("weights", load_config.weights, f"stored, since {source.name} runs on transformers")
     else:
-        draft_placement = replace(draft_placement, device=source.device_for(draft_placement))
+        draft_load_config = replace(draft_load_config, device=source.device_for(draft_load_config))
         if source.is_follower:
             return [Pair(loader.load(source)) for _ in choices]
-    draft_sources = [_draft_source(source, model, each, draft_placement, tokenizer) for each in choices]
+    draft_sources = [_draft_source(source, model, each, draft_load_config, tokenizer) for each in choices]
 
     target, pairs = loader.load(source), []
     if not is_loaded(model):  # inside model.generate, they do apply
@@ -93,7 +95,7 @@ def load_pairs(
         return [Pair(target) for _ in choices]
     for draft, draft_source in zip(choices, draft_sources, strict=True):
         if draft == "auto":
-            pairs.append(_with_sibling(source, target, draft_placement, loader))
+            pairs.append(_with_sibling(source, target, draft_load_config, loader))
         elif draft_source is not None:
             pairs.append(_with_model(target, loader.load(draft_source), "self" if draft == "self" else None))
         elif isinstance(draft, Drafter):
@@ -108,8 +110,8 @@ class _Loader:
         self._threads = threads
         self._progress = progress
 
-    def load(self, source: Source) -> Model:
-        if isinstance(source, NativeSource):
+    def load(self, source: ModelLoader) -> Model:
+        if isinstance(source, NativeLoader):
             return source.load(self._pool, self._progress)
         return source.load(self._threads, self._progress)
 
@@ -130,27 +132,27 @@ def _warn_of_unapplied_settings(model: Model) -> None:
 
 def _checked_draft(draft: object) -> object:
     if not isinstance(draft, str | os.PathLike | Drafter | None) and not is_loaded(draft):
-        raise refusal("draft", draft, "auto, none, lookup, self, a model or a Drafter")
+        raise invalid_value("draft", draft, "auto, none, lookup, self, a model or a Drafter")
     if isinstance(draft, str) and draft.strip().lower() in _KEYWORDS:
         return draft.strip().lower()  # or "None" would be looked for on the hub
     return draft
 
 
 def _draft_source(
-    target: Source, model: object, draft: object, draft_placement: Placement, tokenizer: object
-) -> "Source | None":
+    target: ModelLoader, model: object, draft: object, draft_load_config: LoadConfig, tokenizer: object
+) -> "ModelLoader | None":
     if draft == "self":
-        if not isinstance(target, NativeSource):
+        if not isinstance(target, NativeLoader):
             raise SpecraceError("draft self is a q4 copy of the target, which only the native back end can make")
-        source = open_source(model, Placement(backend="native", weights="q4"), tokenizer)
-        if isinstance(source, NativeSource) and source.num_bytes > 0.95 * target.num_bytes:
+        source = open_loader(model, LoadConfig(backend="native", weights="q4"), tokenizer)
+        if isinstance(source, NativeLoader) and source.num_bytes > 0.95 * target.num_bytes:
             raise SpecraceError("draft self is a q4 copy of the target, which is q4 already; use draft lookup")
     elif isinstance(draft, Drafter | None) or draft in _KEYWORDS:
         return None
     else:
-        source = open_source(draft, draft_placement)
-    if isinstance(source, NativeSource):
-        source.check_fits(target.num_bytes if isinstance(target, NativeSource) else 0)
+        source = open_loader(draft, draft_load_config)
+    if isinstance(source, NativeLoader):
+        source.check_fits(target.num_bytes if isinstance(target, NativeLoader) else 0)
     return source
 
 
@@ -164,9 +166,9 @@ def _with_model(target: Model, draft: Model, name: str | None = None) -> Pair:
     return Pair(target, backend, name or draft.name)
 
 
-def _with_sibling(source: Source, target: Model, placement: Placement, loader: _Loader) -> Pair:
+def _with_sibling(source: ModelLoader, target: Model, load_config: LoadConfig, loader: _Loader) -> Pair:
     """Nobody asked for this model by name, so whatever is wrong with it costs only speed."""
-    family = source.config["model_type"] if isinstance(source, NativeSource) else source.model_type
+    family = source.config["model_type"] if isinstance(source, NativeLoader) else source.model_type
     name = small_sibling(
         family, target.backend.vocab_size, source.num_weights, chats=target.tokenizer.has_chat_template
     )
@@ -174,7 +176,7 @@ def _with_sibling(source: Source, target: Model, placement: Placement, loader: _
         _log.warning("No smaller sibling of %s is known, so only lookup drafts; %s", target.name, _HOW_TO_NAME_ONE)
     else:
         try:
-            sibling = open_source(name, placement)
+            sibling = open_loader(name, load_config)
             if mismatch := target.tokenizer.mismatch(sibling.tokenizer):
                 raise SpecraceError(f"{name} is no sibling of {target.name}: {mismatch}")
             pair = _with_model(target, loader.load(sibling))

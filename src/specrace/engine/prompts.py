@@ -10,7 +10,7 @@ from specrace.errors import ContextLengthError, SpecraceError
 from specrace.sampling.params import SamplingParams
 from specrace.structured.chat_prompt import ChatPrompt, render_chat
 from specrace.structured.form import offered_tools
-from specrace.utils.checks import refusal, whole_number
+from specrace.utils.checks import check_int, invalid_value
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
@@ -28,7 +28,7 @@ def encode_prompt(
 ) -> EncodedPrompt:
     given: object = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
     if not isinstance(given, str | list | tuple | range):
-        raise refusal("the prompt", given, "a string, a list of chat messages or a list of token ids")
+        raise invalid_value("the prompt", given, "a string, a list of chat messages or a list of token ids")
     if len(given) == 0:
         raise SpecraceError("the prompt is empty; give some text")
     is_chat = isinstance(given[0], Mapping)
@@ -62,4 +62,4 @@ def _encode_within(limit: int, encode: Callable[[str], list[int]], text: str) ->
 
 
 def checked_token_ids(tokens: Sequence[object], where: str, model: Model) -> list[int]:
-    return [whole_number(f"a token id in {where}", token, 0, model.backend.vocab_size - 1) for token in tokens]
+    return [check_int(f"a token id in {where}", token, 0, model.backend.vocab_size - 1) for token in tokens]

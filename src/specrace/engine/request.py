@@ -13,12 +13,12 @@ from specrace.backends.model import Model
 from specrace.engine.prompts import EncodedPrompt, checked_token_ids
 from specrace.errors import SpecraceError
 from specrace.outputs import Chunk, Completion, FinishReason, Logprob, Stats, TracedRound
-from specrace.sampling.draw import Draw, Sampling
 from specrace.sampling.grammar import Grammar
 from specrace.sampling.params import SamplingParams, with_defaults
+from specrace.sampling.state import Sampling, SamplingState
 from specrace.speculation.tree import TokenTree
 from specrace.speculation.trees.shape import Shape
-from specrace.structured.form import Form, reply_form
+from specrace.structured.form import OutputSpec, output_spec
 from specrace.structured.reply import Reply
 from specrace.tokenizer import TextStream
 from specrace.tokenizer.stops import special_tokens_in
@@ -61,7 +61,7 @@ class Request:
         named_tokens = special_tokens_in(params.stop, model.tokenizer.vocabulary)
         named_stops = {token for token, text in named_tokens.items() if text in params.stop}
         self._sampling = Sampling(params, prompt.tokens, choice, self.stop_tokens | named_stops)
-        form = reply_form(params, prompt.chat, model.tokenizer)
+        form = output_spec(params, prompt.chat, model.tokenizer)
         self._grammar = _grammar(form, model, eos_token_ids) if form.needs_grammar else None
         text = TextStream(
             model.tokenizer,
@@ -82,8 +82,8 @@ class Request:
     def num_tokens_left(self) -> int:
         return self._max_length - len(self.tokens)
 
-    def draw(self) -> Draw:
-        return self._sampling.draw(self.output, self._grammar)
+    def sampling_state(self) -> SamplingState:
+        return self._sampling.state_after(self.output, self._grammar)
 
     def emit(self, token: int, logits: Logits, row: int, *, drafted: bool) -> None:
         """Append a token that was drawn from this row, and finish if it is the last."""
@@ -175,8 +175,8 @@ class Request:
         return Logprob(token_id=token, text=text_of(token), logprob=own, top=top)
 
 
-def _grammar(form: Form, model: Model, eos_token_ids: frozenset[int]) -> Grammar:
+def _grammar(form: OutputSpec, model: Model, eos_token_ids: frozenset[int]) -> Grammar:
     require_extra("a response_format, or a tool call that is required or strict,", "llguidance", "serve")
-    from specrace.structured.compiler import compile_form
+    from specrace.structured.compiler import compile_spec
 
-    return compile_form(form, model, eos_token_ids)
+    return compile_spec(form, model, eos_token_ids)

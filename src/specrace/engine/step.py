@@ -8,8 +8,8 @@ import logging
 import time
 from collections.abc import Iterable, Sequence
 
-from specrace.backends.base import Backend, Feed, Logits
-from specrace.backends.token_cache import PROMPT_CHUNK_TOKENS, Context, Contexts, common_length
+from specrace.backends.base import Backend, ForwardInput, Logits
+from specrace.backends.token_cache import PREFILL_CHUNK_TOKENS, Context, Contexts, common_prefix_length
 from specrace.engine.request import Request
 from specrace.speculation.drafters.drafter import Budget, Drafter, DraftRequest
 from specrace.speculation.planner.planner import Planner, Round
@@ -41,7 +41,7 @@ class Loop:
         lengths = {request: len(request.tokens) for request in decoding}
 
         started = time.perf_counter()
-        feeds = self._feed_prompts(reading, _SHARED_CHUNK_TOKENS if decoding else PROMPT_CHUNK_TOKENS)
+        feeds = self._feed_prompts(reading, _SHARED_CHUNK_TOKENS if decoding else PREFILL_CHUNK_TOKENS)
         if self._drafter is not None and self._planner.may_draft(len(requests)):
             for request, feed in feeds.items():
                 self._drafter._read(self._view(request), len(self._running[request].settled) + len(feed.tokens))
@@ -56,7 +56,7 @@ class Loop:
             try:
                 if request in lengths:
                     self._verify(request, trees[request], all_logits[request], was_drafted=request in drafts)
-                elif feed.wanted:
+                elif feed.logits_indices:
                     self._end_chunk(request, feed, all_logits[request])
             except Exception as error:  # it is this request's own, so the others go on
                 request.error = error
@@ -123,15 +123,15 @@ class Loop:
             return request.num_tokens_left - 1
         return self._backend.max_positions - len(request.tokens) - 1  # or max_tokens would rewrite a text's ending
 
-    def _feed_tree(self, request: Request, tree: TokenTree) -> Feed:
+    def _feed_tree(self, request: Request, tree: TokenTree) -> ForwardInput:
         context = self._running[request]
         root = context.next_slot
         return context.feed(tree.tokens, [root - 1] + [root + parent for parent in tree.parents[1:]], range(len(tree)))
 
-    def _feed_prompts(self, requests: Sequence[Request], room: int) -> dict[Request, Feed]:
+    def _feed_prompts(self, requests: Sequence[Request], room: int) -> dict[Request, ForwardInput]:
         """Short prompts go first, up to half of the room, so that they need not wait for the end of a long one."""
-        feeds: dict[Request, Feed] = {}
-        short = [request for request in requests if self._num_unread(request) <= PROMPT_CHUNK_TOKENS]
+        feeds: dict[Request, ForwardInput] = {}
+        short = [request for request in requests if self._num_unread(request) <= PREFILL_CHUNK_TOKENS]
         long = [request for request in requests if request not in short]
         for group, kept_back in ((short, room // 2 if long else 0), (long, 0)):
             for request in group:
@@ -144,7 +144,7 @@ class Loop:
         context = self._running.get(request)
         return len(request.tokens) - (len(context.settled) if context else self.contexts.closest(request.tokens)[0])
 
-    def _next_chunk(self, request: Request, room: int, others: Iterable[Request]) -> Feed | None:
+    def _next_chunk(self, request: Request, room: int, others: Iterable[Request]) -> ForwardInput | None:
         if request not in self._running:
             if self.contexts.reuses and any(self._is_about_to_read(other, request) for other in others):
                 return None
@@ -152,20 +152,20 @@ class Loop:
         context, has_output = self._running[request], request.stats.new_tokens > 0
         feed = context.read(request.tokens[:-1] if has_output else request.tokens, room)
         if has_output:
-            return feed._replace(wanted=[]) if feed.tokens else None
-        return feed._replace(wanted=range(len(feed.tokens))) if request.prompt_logprobs is not None else feed
+            return feed._replace(logits_indices=[]) if feed.tokens else None
+        return feed._replace(logits_indices=range(len(feed.tokens))) if request.prompt_logprobs is not None else feed
 
     def _is_about_to_read(self, other: Request, request: Request) -> bool:
         """Whether waiting a step would let a request take much of its prompt from another's cache."""
-        gain = common_length(other.tokens, request.tokens) - len(self._running[other].settled)
+        gain = common_prefix_length(other.tokens, request.tokens) - len(self._running[other].settled)
         return gain >= 16 and self._backend.drafts == "trees"
 
-    def _end_chunk(self, request: Request, feed: Feed, logits: Logits) -> None:
+    def _end_chunk(self, request: Request, feed: ForwardInput, logits: Logits) -> None:
         start = len(self._running[request].settled)
         if request.prompt_logprobs is not None:
             request.score_prompt(logits, start, len(feed.tokens))
         if start + len(feed.tokens) == len(request.tokens):
-            last = logits if len(feed.wanted) == 1 else logits.from_row(len(feed.wanted) - 1)
+            last = logits if len(feed.logits_indices) == 1 else logits.from_row(len(feed.logits_indices) - 1)
             self._verify(request, TokenTree(request.tokens[-1]), last, was_drafted=False)
 
     def _start(self, request: Request) -> None:
@@ -179,13 +179,13 @@ class Loop:
     def _verify(self, request: Request, tree: TokenTree, logits: Logits, *, was_drafted: bool) -> None:
         if self._drafter is not None and was_drafted:
             self._drafter._observe(self._view(request), tree, logits)
-        for node, token in self._verifier.verify(tree, logits, request.draw()):
+        for node, token in self._verifier.verify(tree, logits, request.sampling_state()):
             request.emit(token, logits, node, drafted=token in tree.children[node])
             if request.completion is not None:
                 break
 
     def _view(self, request: Request) -> DraftRequest:
-        text, prompt_length, draw = tuple(request.tokens), request.stats.prompt_tokens, request.draw()
+        text, prompt_length, draw = tuple(request.tokens), request.stats.prompt_tokens, request.sampling_state()
         return DraftRequest(request.id, text, prompt_length, request.prediction, draw, self._verifier)
 
     def _explain(self, request: Request) -> str:

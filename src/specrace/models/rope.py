@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from decimal import Context, Decimal
 from typing import Any, NamedTuple
 
-from specrace.utils.checks import one_of, real_number, refusal
+from specrace.utils.checks import check_choice, check_float, invalid_value
 
 _EXACT = Context(prec=30)
 
@@ -21,9 +21,9 @@ class Rotary(NamedTuple):
 def rope_settings(config: Mapping[str, Any]) -> Mapping[str, Any]:
     scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(scaling, Mapping):
-        raise refusal("rope_scaling", scaling, "an object")
+        raise invalid_value("rope_scaling", scaling, "an object")
     if any(isinstance(value, Mapping) for value in scaling.values()):
-        raise refusal("rope_parameters", scaling, "the same for every type of layer")
+        raise invalid_value("rope_parameters", scaling, "the same for every type of layer")
     original = config.get("original_max_position_embeddings")  # some configs have it at the top
     return scaling if original is None else {"original_max_position_embeddings": original, **scaling}
 
@@ -33,23 +33,23 @@ def read_rotary(config: Mapping[str, Any], head_dim: int) -> Rotary:
     settings = {"original_max_position_embeddings": config["max_position_embeddings"], **config, **scaling}
 
     def number(key: str, default: float | None = None) -> float:
-        return real_number(key, default if settings.get(key) is None else settings[key], 1e-12, 1e12)
+        return check_float(key, default if settings.get(key) is None else settings[key], 1e-12, 1e12)
 
     if number("partial_rotary_factor", 1) != 1:
-        raise refusal("partial_rotary_factor", settings["partial_rotary_factor"], "1")
+        raise invalid_value("partial_rotary_factor", settings["partial_rotary_factor"], "1")
     if settings.get("rotary_dim") not in (None, head_dim):
-        raise refusal("rotary_dim", settings["rotary_dim"], f"the whole head, {head_dim}")
-    log_base = _log(real_number("rope_theta", settings.get("rope_theta", 10000), 1, above=True))
+        raise invalid_value("rotary_dim", settings["rotary_dim"], f"the whole head, {head_dim}")
+    log_base = _log(check_float("rope_theta", settings.get("rope_theta", 10000), 1, above=True))
     plain = [float(_EXACT.exp(Decimal(-log_base * pair / head_dim))) for pair in range(0, head_dim, 2)]
     kind = scaling.get("rope_type", scaling.get("type", "default"))
     if kind == "listed":  # GGUF files give each frequency's factor in place of the rule behind it
         factors = scaling.get("factors")
         if not isinstance(factors, list) or len(factors) != len(plain):
-            raise refusal("rope_freqs", factors, f"a list of {len(plain)} numbers")
-        factors = [real_number("a factor in rope_freqs", factor, 1e-12) for factor in factors]
+            raise invalid_value("rope_freqs", factors, f"a list of {len(plain)} numbers")
+        factors = [check_float("a factor in rope_freqs", factor, 1e-12) for factor in factors]
         return Rotary([each / factor for each, factor in zip(plain, factors, strict=True)], 1.0)
     # Dynamic scaling starts only past the model's context, where we stop.
-    if one_of("rope_type", kind, ["default", "dynamic", "linear", "llama3", "yarn"]) in ("default", "dynamic"):
+    if check_choice("rope_type", kind, ["default", "dynamic", "linear", "llama3", "yarn"]) in ("default", "dynamic"):
         return Rotary(plain, 1.0)
 
     # Each scaling slows every frequency down by a share of `factor`: none for the fastest, all for the slowest.

@@ -7,7 +7,7 @@ from typing import Any
 from specrace.errors import SpecraceError
 from specrace.models.rope import Rotary, read_rotary, rope_settings
 from specrace.models.yarn import yarn_context_length
-from specrace.utils.checks import one_of, real_number, refusal, whole_number
+from specrace.utils.checks import check_choice, check_float, check_int, invalid_value
 
 _MAX_SIZE = 2**24 - 1  # of a matrix's side, and of a position that a float32 holds exactly
 
@@ -79,22 +79,22 @@ def read_architecture(config: Mapping[str, Any], name: str, config_name: str = "
 
 def _read(family: str, config: Mapping[str, Any]) -> Architecture:
     def size(key: str, default: int | None = None, most: int = _MAX_SIZE) -> int:
-        return whole_number(key, default if config.get(key) is None else config[key], 1, most)
+        return check_int(key, default if config.get(key) is None else config[key], 1, most)
 
     for key in _FLAGS:
         if config.get(key) not in (None, False, True):
-            raise refusal(key, config[key], "true or false")
+            raise invalid_value(key, config[key], "true or false")
     if config.get("is_causal") is False:
-        raise refusal("is_causal", False, "true")
+        raise invalid_value("is_causal", False, "true")
     if config.get("per_layer_config"):
-        raise refusal("per_layer_config", config["per_layer_config"], "left out, as all layers must be alike")
-    one_of("hidden_act", config.get("hidden_act", "silu"), ["silu", "swish"])
+        raise invalid_value("per_layer_config", config["per_layer_config"], "left out, as all layers must be alike")
+    check_choice("hidden_act", config.get("hidden_act", "silu"), ["silu", "swish"])
     width, num_heads = size("hidden_size"), size("num_attention_heads", most=4096)
     num_kv_heads, head_dim = size("num_key_value_heads", num_heads), size("head_dim", width // num_heads, 512)
     if num_heads % num_kv_heads:
-        raise refusal("num_key_value_heads", num_kv_heads, f"a divisor of the {num_heads} attention heads")
+        raise invalid_value("num_key_value_heads", num_kv_heads, f"a divisor of the {num_heads} attention heads")
     if head_dim % 2:
-        raise refusal("head_dim", head_dim, "even")
+        raise invalid_value("head_dim", head_dim, "even")
 
     biased = _QKV if family == "qwen2" else frozenset()
     if family in ("llama", "qwen3") and config.get("attention_bias"):
@@ -102,7 +102,7 @@ def _read(family: str, config: Mapping[str, Any]) -> Architecture:
     if family == "llama" and config.get("mlp_bias"):
         biased |= {"mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"}
 
-    max_positions = min(whole_number("max_position_embeddings", config["max_position_embeddings"], 1), _MAX_SIZE)
+    max_positions = min(check_int("max_position_embeddings", config["max_position_embeddings"], 1), _MAX_SIZE)
     rotary = read_rotary(config, head_dim)
     sliding = _sliding_layers(family, config, size("num_hidden_layers", most=4096))
     return Architecture(
@@ -117,7 +117,7 @@ def _read(family: str, config: Mapping[str, Any]) -> Architecture:
         biased=biased,
         normalizes_heads=family == "qwen3",
         ties_embeddings=bool(config.get("tie_word_embeddings")),
-        norm_epsilon=real_number("rms_norm_eps", config.get("rms_norm_eps", 1e-6), 0, 1),
+        norm_epsilon=check_float("rms_norm_eps", config.get("rms_norm_eps", 1e-6), 0, 1),
         rotary=rotary,
     )
 
@@ -128,8 +128,11 @@ def _sliding_layers(family: str, config: Mapping[str, Any], num_layers: int) -> 
         return [False] * num_layers
     kinds = config.get("layer_types")
     if kinds is None:
-        first = 0 if family == "mistral" else whole_number("max_window_layers", config["max_window_layers"], 0)
+        first = 0 if family == "mistral" else check_int("max_window_layers", config["max_window_layers"], 0)
         return [layer >= first for layer in range(num_layers)]
     if not isinstance(kinds, list) or len(kinds) != num_layers:
-        raise refusal("layer_types", kinds, f"a list of {num_layers} names")
-    return [one_of("a layer type", kind, ["full_attention", "sliding_attention"]) != "full_attention" for kind in kinds]
+        raise invalid_value("layer_types", kinds, f"a list of {num_layers} names")
+    return [
+        check_choice("a layer type", kind, ["full_attention", "sliding_attention"]) != "full_attention"
+        for kind in kinds
+    ]

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from specrace import _native
 from specrace.errors import NonFiniteLogitsError
-from specrace.sampling.draw import Draw
+from specrace.sampling.state import SamplingState
 
 Row = NDArray[np.float32]
 _NO_NOISE = np.empty(0, np.float32)
@@ -50,20 +50,24 @@ class HostLogits:
     def from_row(self, row: int) -> "HostLogits":
         return HostLogits(self._rows[row:], self._kernels)
 
-    def race(self, row: int, draw: Draw) -> int:
-        return self.finishers(row, draw, 1)[0][0]
+    def race(self, row: int, draw: SamplingState) -> int:
+        return self.gumbel_top_k(row, draw, 1)[0][0]
 
     @_needs_finite_logits
-    def finishers(self, row: int, draw: Draw, count: int, sharpness: float = 0.0) -> tuple[list[int], list[float]]:
+    def gumbel_top_k(
+        self, row: int, draw: SamplingState, count: int, inverse_temperature: float = 0.0
+    ) -> tuple[list[int], list[float]]:
         sampling = draw.sampling
         # The race can apply min-p by itself, and that is all that most guesses need.
         only_min_p = sampling.truncates and not sampling.top_k and sampling.top_p == 1
         logits = self._processed(row, draw, truncate=not only_min_p)
         noise = _NO_NOISE if sampling.greedy else draw.noise.gumbel(draw.position, len(logits), self._kernels)
-        return self._kernels.race(logits, noise, sampling.scale, count, sharpness, sampling.min_p if only_min_p else 0)
+        return self._kernels.race(
+            logits, noise, sampling.scale, count, inverse_temperature, sampling.min_p if only_min_p else 0
+        )
 
     @_needs_finite_logits
-    def probabilities(self, row: int, draw: Draw) -> Row:
+    def probabilities(self, row: int, draw: SamplingState) -> Row:
         result = np.zeros(self._rows.shape[1], np.float32)
         if draw.sampling.greedy:
             result[self.race(row, draw)] = 1
@@ -79,10 +83,10 @@ class HostLogits:
         return [(each, float(logits[each]) - total) for each in [token, *top]]
 
     @_needs_finite_logits
-    def likeliest(self, row: int, count: int) -> tuple[list[int], list[float]]:
+    def top_k(self, row: int, count: int) -> tuple[list[int], list[float]]:
         return self._kernels.race(self.row(row), _NO_NOISE, 1.0, count, 1.0)
 
-    def _processed(self, row: int, draw: Draw, *, truncate: bool = True) -> Row:
+    def _processed(self, row: int, draw: SamplingState, *, truncate: bool = True) -> Row:
         sampling, logits = draw.sampling, self.row(row)
         truncate = truncate and sampling.truncates
         is_adjusted = sampling.penalizes or len(sampling.biases)
@@ -99,7 +103,7 @@ class HostLogits:
 
 
 @np.errstate(all="ignore")  # what is not finite gets its error from the kernels
-def _adjusted(logits: Row, draw: Draw) -> Row:
+def _adjusted(logits: Row, draw: SamplingState) -> Row:
     """A copy with the bias and the penalties. Tokens that a narrower draft model lacks are passed over."""
     sampling, logits = draw.sampling, logits.copy()
     known = sampling.biased_tokens < len(logits)

@@ -9,7 +9,7 @@ from typing import Any
 
 from specrace.errors import SpecraceError
 from specrace.sampling import reply_forms
-from specrace.utils.checks import flag, real_number, refusal, whole_number
+from specrace.utils.checks import check_bool, check_float, check_int, invalid_value
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,16 +49,16 @@ class SamplingParams:
             checked = field.default if value is None else _CHECKS[field.name](field.name, value)
             object.__setattr__(self, field.name, checked)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise refusal("min_tokens", self.min_tokens, f"at most max_tokens, which is {self.max_tokens}")
+            raise invalid_value("min_tokens", self.min_tokens, f"at most max_tokens, which is {self.max_tokens}")
         reply_forms.check_choice_is_offered(self.tool_choice, self.tools or ())
 
 
 def _bias(name: str, value: object) -> dict[int, float]:
     if not isinstance(value, Mapping):
-        raise refusal(name, value, "a mapping from token ids to numbers")
+        raise invalid_value(name, value, "a mapping from token ids to numbers")
     return {
-        whole_number(f"a token id in {name}", token, 0): (
-            -math.inf if bias == -math.inf else real_number(f"{name}[{token}]", bias, -1e6, 1e6)
+        check_int(f"a token id in {name}", token, 0): (
+            -math.inf if bias == -math.inf else check_float(f"{name}[{token}]", bias, -1e6, 1e6)
         )
         for token, bias in value.items()
     }
@@ -67,45 +67,45 @@ def _bias(name: str, value: object) -> dict[int, float]:
 def _stop_strings(name: str, value: object) -> tuple[str, ...]:
     stops = [value] if isinstance(value, str) else value
     if not isinstance(stops, Sequence) or not all(isinstance(stop, str) and stop for stop in stops):
-        raise refusal(name, value, "a list of strings, none of them empty")
+        raise invalid_value(name, value, "a list of strings, none of them empty")
     return tuple(stops)
 
 
 def _token_ids(name: str, value: object) -> tuple[int, ...]:
     if not isinstance(value, list | tuple | set | frozenset | range):
-        raise refusal(name, value, "a list of token ids")
-    return tuple(whole_number(f"an id in {name}", token, 0) for token in value)
+        raise invalid_value(name, value, "a list of token ids")
+    return tuple(check_int(f"an id in {name}", token, 0) for token in value)
 
 
 def _text(name: str, value: object) -> str:
     if not isinstance(value, str):
-        raise refusal(name, value, "a string")
+        raise invalid_value(name, value, "a string")
     return value
 
 
 _CHECKS: dict[str, Callable[[str, object], object]] = {
-    "temperature": partial(real_number, least=0),
-    "top_k": partial(whole_number, least=0),
-    "top_p": partial(real_number, least=0, most=1, above=True),
-    "min_p": partial(real_number, least=0, most=1),
-    "repetition_penalty": partial(real_number, least=0.001, most=1000),
-    "presence_penalty": partial(real_number, least=-1000, most=1000),
-    "frequency_penalty": partial(real_number, least=-1000, most=1000),
+    "temperature": partial(check_float, least=0),
+    "top_k": partial(check_int, least=0),
+    "top_p": partial(check_float, least=0, most=1, above=True),
+    "min_p": partial(check_float, least=0, most=1),
+    "repetition_penalty": partial(check_float, least=0.001, most=1000),
+    "presence_penalty": partial(check_float, least=-1000, most=1000),
+    "frequency_penalty": partial(check_float, least=-1000, most=1000),
     "logit_bias": _bias,
-    "seed": partial(whole_number, least=-(2**63), most=2**64 - 1),
-    "max_tokens": partial(whole_number, least=1),
-    "min_tokens": partial(whole_number, least=0),
+    "seed": partial(check_int, least=-(2**63), most=2**64 - 1),
+    "max_tokens": partial(check_int, least=1),
+    "min_tokens": partial(check_int, least=0),
     "stop": _stop_strings,
     "stop_token_ids": _token_ids,
-    "ignore_eos": flag,
+    "ignore_eos": check_bool,
     "prediction": _text,
-    "trace": flag,
-    "prompt_logprobs": flag,
-    "logprobs": partial(whole_number, least=0),
+    "trace": check_bool,
+    "prompt_logprobs": check_bool,
+    "logprobs": partial(check_int, least=0),
     "response_format": reply_forms.response_format,
     "tools": reply_forms.tools,
     "tool_choice": reply_forms.tool_choice,
-    "parallel_tool_calls": flag,
+    "parallel_tool_calls": check_bool,
 }
 _OFF: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 

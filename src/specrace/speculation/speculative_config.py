@@ -20,7 +20,7 @@ from specrace.speculation.trees.fixed import FixedShape, chain
 from specrace.speculation.trees.optimal import optimal
 from specrace.speculation.trees.shape import Shape
 from specrace.speculation.trees.shape_names import Optimal, shape_for
-from specrace.utils.checks import flag
+from specrace.utils.checks import check_bool
 
 
 class Strategy:
@@ -29,7 +29,7 @@ class Strategy:
     def __init__(
         self, rule: object = "race", tree: object = "auto", acceptance: object = None, *, reuse: object = True
     ) -> None:
-        self._reuses = flag("reuse", reuse)
+        self._reuses = check_bool("reuse", reuse)
         self.verifier = verifier_for(rule)
         self._tree = f"tree {tree}" if isinstance(tree, str) else "the given tree"
         self._shape = None if isinstance(tree, str) and tree == "auto" else shape_for(tree)

@@ -16,7 +16,7 @@ from specrace.structured.conventions import FALLBACK, Convention
 from specrace.structured.template_fit import TemplateFit, template_fit
 from specrace.tokenizer.chat_template import ChatTemplate, TemplateFailure, check_variables
 from specrace.tokenizer.messages import Message, normalize_messages
-from specrace.utils.checks import flag
+from specrace.utils.checks import check_bool
 
 Tools = Sequence[Mapping[str, Any]]
 
@@ -41,7 +41,7 @@ def render_chat(template: ChatTemplate, chat: object, tools: Tools, template_kwa
     if tools and variables.get("tools") is not None:
         raise SpecraceError("tools is also among the template arguments; remove it there")
     prefill = None
-    if flag("continue_final_message", variables.pop("continue_final_message", None) or False):
+    if check_bool("continue_final_message", variables.pop("continue_final_message", None) or False):
         prefill = _mark_end_of_prefill(messages[-1])
         variables["add_generation_prompt"] = False
 

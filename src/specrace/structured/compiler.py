@@ -1,4 +1,4 @@
-"""From a reply's form to a matcher over one model's tokens. Any thread may call `compile_form`."""
+"""From a reply's form to a matcher over one model's tokens. Any thread may call `compile_spec`."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from specrace.backends.base import Backend
 from specrace.backends.model import Model
 from specrace.errors import SpecraceError
-from specrace.structured.form import Form
+from specrace.structured.form import OutputSpec
 from specrace.structured.lark import LarkWriter
 from specrace.structured.matcher import Matcher, cause_of
 from specrace.structured.schemas import SchemaChecker
@@ -38,7 +38,7 @@ _compilers: WeakKeyDictionary[Backend, dict[frozenset[int], _Compiler]] = WeakKe
 _lock = threading.Lock()
 
 
-def compile_form(form: Form, model: Model, eos_token_ids: frozenset[int]) -> Matcher:
+def compile_spec(form: OutputSpec, model: Model, eos_token_ids: frozenset[int]) -> Matcher:
     subject = (
         "response_format" if not form.functions else "tools" if form.schema is None else "response_format or tools"
     )
@@ -64,7 +64,7 @@ def compile_form(form: Form, model: Model, eos_token_ids: frozenset[int]) -> Mat
     return Matcher(compiled, compiler.tokenizer)
 
 
-def _write_grammar(form: Form) -> tuple[str, set[str]]:
+def _write_grammar(form: OutputSpec) -> tuple[str, set[str]]:
     """Return the grammar, and the schemas' keywords that it leaves out. `parser` must read whatever it allows."""
     checker = SchemaChecker()
     lark, answers = LarkWriter(checker, form.hidden_markers, must_call=form.must_call), []

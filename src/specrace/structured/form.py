@@ -13,7 +13,7 @@ from specrace.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)
-class Form:
+class OutputSpec:
     thinking: Thinking | None = None
     has_prefill: bool = False  # The reply continues an assistant's message that the caller began.
     schema: Mapping[str, Any] | None = None  # of the content
@@ -29,17 +29,17 @@ class Form:
         return self.schema is not None or self.must_call or any(each.get("strict") for each in self.functions.values())
 
 
-def reply_form(params: SamplingParams, chat: ChatPrompt | None, tokenizer: Tokenizer) -> Form:
+def output_spec(params: SamplingParams, chat: ChatPrompt | None, tokenizer: Tokenizer) -> OutputSpec:
     """`chat` is None for a raw prompt, whose reply is not split into parts."""
     schema, is_strict = _schema(params.response_format)
     if chat is None:
-        return Form(schema=schema, is_strict=is_strict)
+        return OutputSpec(schema=schema, is_strict=is_strict)
     choice, thinking = params.tool_choice, thinking_after(chat, tokenizer)
     functions = _chosen(offered_tools(params), choice)
     is_named = isinstance(choice, Mapping) and choice["type"] == "function"
     mode = choice["allowed_tools"]["mode"] if isinstance(choice, Mapping) and not is_named else choice
     markers = [*(thinking[:2] if thinking else ()), *(chat.convention.markers if functions else ())]
-    return Form(
+    return OutputSpec(
         thinking=thinking,
         has_prefill=bool(chat.prefill),
         schema=schema,

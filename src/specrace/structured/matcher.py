@@ -11,7 +11,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
-from specrace.backends.token_cache import common_length
+from specrace.backends.token_cache import common_prefix_length
 from specrace.sampling.grammar import Forced, GrammarError
 
 _MAX_FORCED_BYTES = 4096
@@ -34,7 +34,7 @@ class Matcher:
         self._check()
         start = min(self._num_sure, len(output))
         wanted = [*output[start:], *path]
-        num_shared = common_length(self._tokens[start:], wanted)
+        num_shared = common_prefix_length(self._tokens[start:], wanted)
         if num_extra := len(self._tokens) - start - num_shared:
             self._matcher.rollback(num_extra)
             del self._tokens[-num_extra:]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from specrace.outputs import ToolCall
 from specrace.structured.cursor import Cursor, Incomplete, Mismatch
-from specrace.structured.form import Form
+from specrace.structured.form import OutputSpec
 from specrace.tokenizer.stops import start_of_partial_match
 
 
@@ -21,7 +21,7 @@ class Parts(NamedTuple):
 
 
 class ReplyParser:
-    def __init__(self, form: Form) -> None:
+    def __init__(self, form: OutputSpec) -> None:
         self.has_thought = form.thinking is not None and form.thinking.has_begun
         self._form = form
         self._is_lenient = not form.needs_grammar

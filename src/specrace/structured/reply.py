@@ -3,13 +3,13 @@
 from collections import deque
 
 from specrace.outputs import ToolCall
-from specrace.structured.form import Form
+from specrace.structured.form import OutputSpec
 from specrace.structured.parser import Parts, ReplyParser
 from specrace.tokenizer import TextStream
 
 
 class Reply:
-    def __init__(self, stream: TextStream, form: Form) -> None:
+    def __init__(self, stream: TextStream, form: OutputSpec) -> None:
         self._stream = stream
         self._parser = ReplyParser(form) if form.functions or form.thinking else None
         self._markers = {token: marker for marker, token in form.hidden_markers.items()}

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from specrace.errors import SpecraceError
 
 
-def refusal(name: str, value: object, expected: str) -> SpecraceError:
+def invalid_value(name: str, value: object, expected: str) -> SpecraceError:
     try:
         shown = reprlib.repr(value)
     except ValueError:  # Python refuses to print an integer of thousands of digits
@@ -16,15 +16,15 @@ def refusal(name: str, value: object, expected: str) -> SpecraceError:
     return SpecraceError(f"{name} is {shown}; it must be {expected}")
 
 
-def whole_number(name: str, value: object, least: int, most: int | None = None) -> int:
+def check_int(name: str, value: object, least: int, most: int | None = None) -> int:
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
         number = int(value)
         if least <= number and (most is None or number <= most):
             return number
-    raise refusal(name, value, f"a whole number from {least} " + ("up" if most is None else f"to {most}"))
+    raise invalid_value(name, value, f"a whole number from {least} " + ("up" if most is None else f"to {most}"))
 
 
-def real_number(name: str, value: object, least: float, most: float = math.inf, *, above: bool = False) -> float:
+def check_float(name: str, value: object, least: float, most: float = math.inf, *, above: bool = False) -> float:
     """A finite number from `least`, or `above` it, to `most`."""
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         try:
@@ -34,16 +34,18 @@ def real_number(name: str, value: object, least: float, most: float = math.inf, 
         if math.isfinite(number) and (least < number if above else least <= number) and number <= most:
             return number
     lower = f"above {least:g}" if above else f"at least {least:g}"
-    raise refusal(name, value, f"a finite number, {lower}" + ("" if most == math.inf else f" and at most {most:g}"))
+    raise invalid_value(
+        name, value, f"a finite number, {lower}" + ("" if most == math.inf else f" and at most {most:g}")
+    )
 
 
-def flag(name: str, value: object) -> bool:
+def check_bool(name: str, value: object) -> bool:
     if not isinstance(value, bool):
-        raise refusal(name, value, "True or False")
+        raise invalid_value(name, value, "True or False")
     return value
 
 
-def one_of(name: str, value: object, choices: Collection[str]) -> str:
+def check_choice(name: str, value: object, choices: Collection[str]) -> str:
     if isinstance(value, str) and value in choices:
         return value
-    raise refusal(name, value, "one of " + ", ".join(choices))
+    raise invalid_value(name, value, "one of " + ", ".join(choices))

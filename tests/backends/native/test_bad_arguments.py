@@ -6,7 +6,7 @@ from support.native import ISAS, assert_same_bits, feed, score, score_text, scor
 
 from specrace import _native
 from specrace._native import Format
-from specrace.backends.base import Feed
+from specrace.backends.base import ForwardInput
 
 TEXT = some_tokens(40)
 REFUSED = (ValueError, TypeError)
@@ -76,11 +76,14 @@ def caches(backend):
 @pytest.mark.parametrize("fault", BAD_FEEDS)
 def test_a_bad_feed_leaves_every_cache_of_the_call_as_it_was(backend, caches, fault):
     with pytest.raises(REFUSED):
-        backend.score([feed(caches[0], [1, 2, 3, 4]), Feed(*BAD_FEEDS[fault](caches[1]))])
+        backend.score([feed(caches[0], [1, 2, 3, 4]), ForwardInput(*BAD_FEEDS[fault](caches[1]))])
 
 
 def test_the_extension_refuses_too_many_rows_and_the_back_end_splits_them(backend, caches):
-    feeds = [feed(caches[0].fork(), [1, 2]), Feed(caches[1].fork(), [*[1] * 4999, TEXT[30]], [29] * 5000, [0, 4999])]
+    feeds = [
+        feed(caches[0].fork(), [1, 2]),
+        ForwardInput(caches[1].fork(), [*[1] * 4999, TEXT[30]], [29] * 5000, [0, 4999]),
+    ]
     with pytest.raises(ValueError, match="too many rows"):
         backend._decoder.score([feed(caches[0], [1, 2]), feeds[1]._replace(cache=caches[1])], floats(4096))
     assert_same_bits(score_together(backend, feeds)[1][1], score_text(backend, TEXT)[30])

@@ -53,7 +53,7 @@ def test_random_extends_keeps_trims_and_forks_equal_a_fresh_cache(tmp_path, form
         growing = rng.sample(live, rng.randint(1, min(2, len(live))))
         feeds = [each.grow(rng) for each in growing]
         for each, fed, rows in zip(growing, feeds, score_together(backend, feeds), strict=True):
-            for index, row in zip(fed.wanted, rows, strict=True):
+            for index, row in zip(fed.logits_indices, rows, strict=True):
                 assert_same_bits(row, score_text(backend, each.texts[index - len(fed.tokens)])[-1])
 
         for _ in range(rng.randrange(3)):

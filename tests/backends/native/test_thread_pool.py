@@ -12,7 +12,7 @@ from support.native import assert_same_bits, feed, score_text, some_tokens, tiny
 from support.tiny import write_model
 
 from specrace import _native
-from specrace.backends.native.native_loader import NativeSource
+from specrace.backends.native.native_loader import NativeLoader
 
 TEXT = some_tokens(100)
 TASKS = Path("/proc/self/task")
@@ -49,7 +49,7 @@ def test_other_python_threads_run_during_a_score(tmp_path):
 
 
 def test_python_threads_can_share_a_pool(tmp_path):
-    source, pool = NativeSource(write_model(tmp_path), "stored"), _native.ThreadPool(2)
+    source, pool = NativeLoader(write_model(tmp_path), "stored"), _native.ThreadPool(2)
     backends = [source.load(pool).backend for _ in range(3)]
     expected = score_text(backends[0], TEXT)
     with ThreadPoolExecutor(3) as threads:
@@ -60,7 +60,7 @@ def test_python_threads_can_share_a_pool(tmp_path):
 
 @needs_proc
 def test_idle_workers_sleep_wake_for_work_and_end_with_the_pool(tmp_path):
-    source, before = NativeSource(write_model(tmp_path), "stored"), set(TASKS.iterdir())
+    source, before = NativeLoader(write_model(tmp_path), "stored"), set(TASKS.iterdir())
     pool = _native.ThreadPool(3)
     workers = set(TASKS.iterdir()) - before
     assert len(workers) == 2
@@ -88,13 +88,13 @@ def test_idle_workers_sleep_wake_for_work_and_end_with_the_pool(tmp_path):
 FORKING = """
 import os, signal, sys, time
 from specrace import _native
-from specrace.backends.base import Feed
-from specrace.backends.native.native_loader import NativeSource
+from specrace.backends.base import ForwardInput
+from specrace.backends.native.native_loader import NativeLoader
 
-backend = NativeSource(sys.argv[1], "stored").load(_native.ThreadPool(3)).backend
+backend = NativeLoader(sys.argv[1], "stored").load(_native.ThreadPool(3)).backend
 
 def logits():
-    return backend.score([Feed(backend.new_cache(), [1, 2, 3], [-1, 0, 1], [2])])[0].row(0).tobytes()
+    return backend.score([ForwardInput(backend.new_cache(), [1, 2, 3], [-1, 0, 1], [2])])[0].row(0).tobytes()
 
 for pause in [0, 0, 0.05]:  # with the workers spinning, and asleep
     expected = logits()

@@ -8,9 +8,9 @@ import pytest
 
 from specrace import SamplingParams
 from specrace.errors import NonFiniteLogitsError
-from specrace.sampling.draw import Sampling
 from specrace.sampling.host import HostLogits
 from specrace.sampling.params import with_defaults
+from specrace.sampling.state import Sampling
 from specrace.utils.isa import chosen_isa, sampler_kernels
 
 torch = pytest.importorskip("torch")
@@ -60,7 +60,7 @@ def noise(sampler):
 
 def draw_of(seed=0, **settings):
     params = with_defaults(SamplingParams(seed=seed, **settings), {})
-    return Sampling(params, [1, 2, 3, WIDTH + 1]).draw([3, 9, 9, WIDTH + 2]).after([9, 4])
+    return Sampling(params, [1, 2, 3, WIDTH + 1]).state_after([3, 9, 9, WIDTH + 2]).after([9, 4])
 
 
 def some_rows(device, num_rows=4, dtype=torch.float32, width=WIDTH):
@@ -83,8 +83,8 @@ def assert_same_ranking(found, expected):
 
 def assert_same_samples(found, expected, row, draw):
     assert found.race(row, draw) == expected.race(row, draw)
-    assert found.finishers(row, draw, 3) == expected.finishers(row, draw, 3)
-    assert_same_ranking(found.finishers(row, draw, 12, 0.8), expected.finishers(row, draw, 12, 0.8))
+    assert found.gumbel_top_k(row, draw, 3) == expected.gumbel_top_k(row, draw, 3)
+    assert_same_ranking(found.gumbel_top_k(row, draw, 12, 0.8), expected.gumbel_top_k(row, draw, 12, 0.8))
     np.testing.assert_allclose(found.probabilities(row, draw), expected.probabilities(row, draw), rtol=1e-4)
 
 
@@ -128,7 +128,7 @@ def test_unprocessed_probabilities_are_the_hosts(sampler, count):
     rows = some_rows(sampler.device, dtype=torch.float16)
     found, expected = sampler.logits(rows), on_host(rows)
     for row, token in enumerate([0, 25, 500, WIDTH - 1]):
-        assert_same_ranking(found.likeliest(row, count + 1), expected.likeliest(row, count + 1))
+        assert_same_ranking(found.top_k(row, count + 1), expected.top_k(row, count + 1))
         assert_same_ranking(*(list(zip(*each.logprobs(row, token, count), strict=True)) for each in (found, expected)))
 
 
@@ -137,7 +137,7 @@ def test_ties_go_to_the_lowest_id(sampler):
     rows[0, 100::2], rows[0, 101::2] = -0.0, 0.0
     logits, greedy = sampler.logits(rows), draw_of(temperature=0)
     assert logits.race(0, greedy) == 100
-    assert logits.finishers(0, greedy, 4)[0] == logits.likeliest(0, 4)[0] == [100, 101, 102, 103]
+    assert logits.gumbel_top_k(0, greedy, 4)[0] == logits.top_k(0, 4)[0] == [100, 101, 102, 103]
     for cut in ({"top_k": 4}, {"top_k": 8, "top_p": 0.5}):
         assert np.flatnonzero(logits.probabilities(0, draw_of(**cut))).tolist() == [100, 101, 102, 103]
 
@@ -146,7 +146,7 @@ def test_ties_go_to_the_lowest_id(sampler):
 def test_a_row_that_is_not_finite_fails_only_when_used(sampler, where, value):
     rows = some_rows(sampler.device)
     rows[1, where] = value
-    logits, uses = sampler.logits(rows), [lambda row: logits.likeliest(row, 3), lambda row: logits.logprobs(row, 0, 0)]
+    logits, uses = sampler.logits(rows), [lambda row: logits.top_k(row, 3), lambda row: logits.logprobs(row, 0, 0)]
     for settings in SETTINGS:
         draw = draw_of(**settings)
         uses += [functools.partial(method, draw=draw) for method in (logits.race, logits.probabilities)]
@@ -165,7 +165,7 @@ def test_reindexing_moves_and_removes_logits(sampler, num_rows):
             moved = logits.reindexed(np.array([first, -1, WIDTH - 1, 0]))
             for row, values in enumerate(rows.tolist()):
                 assert moved.row(row).tolist() == [values[first], -math.inf, values[-1], values[0]]
-                assert sorted(moved.finishers(row, draw_of(), 4)[0]) == [0, 2, 3]
+                assert sorted(moved.gumbel_top_k(row, draw_of(), 4)[0]) == [0, 2, 3]
 
 
 def test_logits_outlast_the_buffer_that_they_came_in(sampler):
@@ -196,10 +196,10 @@ def test_each_call_reads_a_few_numbers_once(sampler, settings):
     with Reads() as reads:
         logits = sampler.logits(rows)
         logits.race(0, draw)
-        logits.reindexed(np.arange(WIDTH)).finishers(1, draw, 4, 1.0)
+        logits.reindexed(np.arange(WIDTH)).gumbel_top_k(1, draw, 4, 1.0)
         logits.logprobs(2, 0, 5)
         for row in range(4):
-            logits.likeliest(row, 6)
+            logits.top_k(row, 6)
     assert reads.sizes == [2, 2 + 2 * 4, 3 + 2 * 5, 4 * (2 + 2 * 6)]
 
 
@@ -238,7 +238,7 @@ def test_all_is_compiled_at_once_for_any_settings_and_any_vocabulary(device, com
         for each in (draw, draw._replace(noise=draw.noise.stream("draft"))):
             assert_same_samples(found, expected, seed, each)
         assert found.logprobs(0, 0, seed)[-1][0] == expected.logprobs(0, 0, seed)[-1][0]
-        assert_same_ranking(found.likeliest(0, 1 + seed), expected.likeliest(0, 1 + seed))
+        assert_same_ranking(found.top_k(0, 1 + seed), expected.top_k(0, 1 + seed))
     assert compiler.frame_count == 3 + 2 * 2
 
 

@@ -10,7 +10,7 @@ from support.engines import engine_of
 from support.families import FAMILIES, greedy_tokens, random_prompt, tiny_model
 
 from specrace import Engine, SamplingParams
-from specrace.backends.base import Feed
+from specrace.backends.base import ForwardInput
 
 PROMPTS = [random_prompt(length, seed=length) for length in (5, 8, 20)]
 GREEDY = SamplingParams(temperature=0, max_tokens=28)
@@ -59,11 +59,11 @@ def test_any_forest_is_scored_right_even_where_it_is_slow(family):
     model, text = tiny_model(family), random_prompt(14)
     backend = Engine(model, "none")._pair.target.backend
     cache = backend.new_cache()
-    backend.score([Feed(cache, text, range(-1, 13), [])])
+    backend.score([ForwardInput(cache, text, range(-1, 13), [])])
     twin = cache.fork()
     twin.trim(3)
-    tree = Feed(cache, [1, 2, 3, 4, 5, 6], [13, 14, 15, 14, 17, 10], range(6))
-    of_tree, of_twin = backend.score([tree, Feed(twin, [7], [2], [0])])
+    tree = ForwardInput(cache, [1, 2, 3, 4, 5, 6], [13, 14, 15, 14, 17, 10], range(6))
+    of_tree, of_twin = backend.score([tree, ForwardInput(twin, [7], [2], [0])])
     paths = [[*text, *path] for path in ([1], [1, 2], [1, 2, 3], [1, 4], [1, 4, 5])] + [[*text[:11], 6], [*text[:3], 7]]
     for row, path in zip([*map(of_tree.row, range(6)), of_twin.row(0)], paths, strict=True):
         with torch.no_grad():

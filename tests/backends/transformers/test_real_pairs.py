@@ -48,7 +48,7 @@ class Lenient(Race):
     """A planted fault: it takes the runner-up when that was guessed."""
 
     def verify(self, tree, target, draw):
-        best = target.finishers(0, draw, 2)[0]
+        best = target.gumbel_top_k(0, draw, 2)[0]
         yield 0, best[-1] if best[-1] in tree.children[0] else best[0]
 
 

@@ -10,7 +10,7 @@ from support.gguf_models import write_gguf
 from support.tiny import LETTERS, SMOL_135M, write_model, write_tokenizer
 
 from specrace import Engine, SamplingParams, SpecraceError, _native
-from specrace.backends.native.native_loader import NativeSource
+from specrace.backends.native.native_loader import NativeLoader
 from specrace.checkpoints import tokenizer_folder
 from specrace.tokenizer import Tokenizer, open_tokenizer
 
@@ -143,7 +143,7 @@ def test_a_gguf_draft_leaves_the_text_of_a_gguf_target_alone(tmp_path):
 
 def test_sampling_defaults_come_from_the_file(file):
     write_gguf(file, metadata={"general.sampling.temp": 0.6, "general.sampling.top_k": 20})
-    assert NativeSource(file, "stored").load(_native.ThreadPool(1)).generation_config == {
+    assert NativeLoader(file, "stored").load(_native.ThreadPool(1)).generation_config == {
         "temperature": 0.6,
         "top_k": 20,
     }
@@ -155,7 +155,7 @@ def test_a_named_tokenizer_replaces_the_models_own(tmp_path, file, kind):
     (folder := tmp_path / "tokenizer").mkdir()
     write_tokenizer(folder, LETTERS[::-1])
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "a", "chat_template": "bc"}))
-    source = NativeSource(file if kind == "gguf" else write_model(tmp_path / "model"), "stored", folder)
+    source = NativeLoader(file if kind == "gguf" else write_model(tmp_path / "model"), "stored", folder)
     model = source.load(_native.ThreadPool(1))
     assert model.tokenizer.encode_chat(CHAT) == [62, 61]
     assert model.eos_token_ids == {0, 63}
@@ -165,7 +165,7 @@ def test_a_named_tokenizer_replaces_the_models_own(tmp_path, file, kind):
 def test_a_tokenizer_that_cannot_serve_is_refused(file, name, cause):
     write_gguf(file)
     with pytest.raises(SpecraceError, match=cause):
-        NativeSource(file, "stored", name)
+        NativeLoader(file, "stored", name)
 
 
 def test_heavy_packages_are_imported_only_when_needed(file):

@@ -8,7 +8,7 @@ from support.tiny import write_model
 
 from specrace import _native
 from specrace.backends.native.formats import EXACT_FORMATS
-from specrace.backends.native.native_loader import NativeSource
+from specrace.backends.native.native_loader import NativeLoader
 from specrace.checkpoints.gguf.checkpoint import GgufCheckpoint
 
 TEXT = some_tokens(40)
@@ -176,7 +176,7 @@ def test_matrices_that_share_inputs_may_differ_in_type(tmp_path, types):
 @pytest.mark.parametrize(("dtype", "weights"), [("Q8_0", "q8"), ("Q6_K", "q8"), ("Q4_K", "q4"), ("Q2_K", "q4")])
 def test_weights_are_not_quantised_again_to_no_gain(tmp_path, dtype, weights):
     write_gguf(file := tmp_path / "model.gguf", dtype, **WHOLE_BLOCKS)
-    assert NativeSource(file, weights).num_bytes == NativeSource(file, "stored").num_bytes
+    assert NativeLoader(file, weights).num_bytes == NativeLoader(file, "stored").num_bytes
     assert_same_bits(score_text(load(file, weights), TEXT), score_text(load(file), TEXT))
 
 

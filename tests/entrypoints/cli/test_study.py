@@ -13,7 +13,7 @@ from support.tiny import write_model
 from specrace.entrypoints.cli.app import run
 
 HERE = Path(__file__).parent
-EXAMPLE = HERE.parents[1] / "examples" / "own_rule.py"
+EXAMPLE = HERE.parents[2] / "examples" / "own_rule.py"
 
 
 @pytest.fixture

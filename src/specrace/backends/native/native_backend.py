@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from specrace import _native
-from specrace.backends.base import Cache, Drafts, Feed, Logits
+from specrace.backends.base import Cache, Drafts, ForwardInput, Logits
 from specrace.errors import OutOfMemoryError
 from specrace.models.spec import Architecture
 from specrace.sampling.host import HostLogits
@@ -32,36 +32,36 @@ class NativeBackend:
     def new_cache(self) -> Cache:
         return self._decoder.new_cache()
 
-    def score(self, feeds: Sequence[Feed], vocab_size: int | None = None) -> Sequence[Logits]:
-        num_rows = sum(len(feed.wanted) for feed in feeds)
+    def score(self, feeds: Sequence[ForwardInput], vocab_size: int | None = None) -> Sequence[Logits]:
+        num_rows = sum(len(feed.logits_indices) for feed in feeds)
         try:
             if num_rows > len(self._logits):
                 self._logits = np.empty((num_rows, self._decoder.logits_stride), np.float32)
             start = 0
             for call in _calls(feeds):
                 self._decoder.score(call, self._logits[start:].reshape(-1))
-                start += sum(len(feed.wanted) for feed in call)
+                start += sum(len(feed.logits_indices) for feed in call)
         except MemoryError:
             raise OutOfMemoryError("out of memory for the cache; use a shorter text, or --weights q4") from None
         width = min(vocab_size or self.vocab_size, self.vocab_size)
         results, start = [], 0
         for feed in feeds:
-            results.append(HostLogits(self._logits[start : start + len(feed.wanted), :width], self._kernels))
-            start += len(feed.wanted)
+            results.append(HostLogits(self._logits[start : start + len(feed.logits_indices), :width], self._kernels))
+            start += len(feed.logits_indices)
         return results
 
 
-def _calls(feeds: Sequence[Feed]) -> Iterator[list[Feed]]:
+def _calls(feeds: Sequence[ForwardInput]) -> Iterator[list[ForwardInput]]:
     """Split feeds among as few calls as the decoder allows. A row's logits are the same in any call."""
-    call: list[Feed] = []
+    call: list[ForwardInput] = []
     room = _MAX_ROWS
     for feed in feeds:
         while len(feed.tokens) > room:
             cache, tokens, parents, wanted = feed
             if room:
-                call.append(Feed(cache, tokens[:room], parents[:room], [row for row in wanted if row < room]))
+                call.append(ForwardInput(cache, tokens[:room], parents[:room], [row for row in wanted if row < room]))
             yield call
-            feed = Feed(cache, tokens[room:], parents[room:], [row - room for row in wanted if row >= room])
+            feed = ForwardInput(cache, tokens[room:], parents[room:], [row - room for row in wanted if row >= room])
             call, room = [], _MAX_ROWS
         call.append(feed)
         room -= len(feed.tokens)

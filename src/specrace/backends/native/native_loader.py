@@ -30,7 +30,7 @@ _log = logging.getLogger("specrace")
 _WORKING_BYTES = 200 * 2**20  # for activations and the start of a cache
 
 
-class NativeSource:
+class NativeLoader:
     """A model that we can run, of which only the settings have been read.
 
     `tokenizer` names a folder or hub id whose tokenizer and chat template replace the model's own.

@@ -11,8 +11,8 @@ from typing import Any, Literal, Self
 import torch
 from transformers import DynamicCache
 
-from specrace.backends.base import Feed
-from specrace.backends.token_cache import common_length
+from specrace.backends.base import ForwardInput
+from specrace.backends.token_cache import common_prefix_length
 from specrace.backends.transformers.slots import Slots
 from specrace.backends.transformers.wrapped import WrappedModel
 
@@ -46,7 +46,7 @@ class _ChainCache(Slots):
 
     def _retain(self, num_slots: int, branch: Sequence[int]) -> None:
         super()._retain(num_slots, branch)
-        self.go_back(common_length(self.read, self.tokens))
+        self.go_back(common_prefix_length(self.read, self.tokens))
 
 
 class ChainReader:
@@ -58,15 +58,15 @@ class ChainReader:
     def new_cache(self) -> _ChainCache:
         return _ChainCache(self._trust)
 
-    def read(self, feeds: Sequence[Feed]) -> list[torch.Tensor]:
+    def read(self, feeds: Sequence[ForwardInput]) -> list[torch.Tensor]:
         with self._model.inferring():
             return [self._read_feed(feed) for feed in feeds]
 
-    def _read_feed(self, feed: Feed) -> torch.Tensor:
+    def _read_feed(self, feed: ForwardInput) -> torch.Tensor:
         cache = feed.cache
         assert isinstance(cache, _ChainCache)
         slots = cache.extend(feed.tokens, feed.parents)
-        wanted = [slots[index] for index in feed.wanted]
+        wanted = [slots[index] for index in feed.logits_indices]
         if not wanted and self._trust == "rollback":  # the others read a prompt at one go, when its end is wanted
             self._advance(cache, cache.text(slots[-1]), 1)
         rows: dict[int, torch.Tensor] = {}
@@ -80,7 +80,7 @@ class ChainReader:
 
     def _advance(self, cache: _ChainCache, text: list[int], num_rows: int) -> torch.Tensor:
         """Bring the state to the end of the text, and return the logits of its last tokens."""
-        start = min(common_length(cache.read, text), len(text) - num_rows)
+        start = min(common_prefix_length(cache.read, text), len(text) - num_rows)
         if self._trust != "rollback" and len(text) - start > 1:
             start = 0
         if start < len(cache.read):

@@ -18,7 +18,7 @@ from specrace.backends.base import Logits
 from specrace.backends.transformers.device_noise import DeviceNoise
 from specrace.backends.transformers.memory import reporting_out_of_memory
 from specrace.errors import NonFiniteLogitsError
-from specrace.sampling.draw import Draw, Sampling
+from specrace.sampling.state import Sampling, SamplingState
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _POSITIONS_AT_ONCE = 8  # uncompiled, noise takes some 160 launches however many positions it is for
@@ -75,7 +75,7 @@ class DeviceSampler:
             self._sources = sources, self.upload(sources)
         return self._sources[1]
 
-    def noise(self, draw: Draw, num_tokens: int) -> Tensor:
+    def noise(self, draw: SamplingState, num_tokens: int) -> Tensor:
         """It is kept with the request's `Noise`, which both models see and which drops positions as they pass."""
         noise, position = draw.noise, draw.position
         row: Tensor | None = noise.kept(position).get(self.device)
@@ -95,14 +95,14 @@ class _Leaders(NamedTuple):
     tokens: list[int]
     scores: list[float]
     best: float
-    total: float  # of exp(sharpness * (score - best)) over the whole row
+    total: float  # of exp(inverse_temperature * (score - best)) over the whole row
 
     def check(self) -> "_Leaders":
         _require_finite(self.best)
         return self
 
-    def chances(self, sharpness: float) -> list[float]:
-        return [math.exp(sharpness * (score - self.best)) / self.total for score in self.scores]
+    def chances(self, inverse_temperature: float) -> list[float]:
+        return [math.exp(inverse_temperature * (score - self.best)) / self.total for score in self.scores]
 
 
 class DeviceLogits:
@@ -129,21 +129,23 @@ class DeviceLogits:
         return DeviceLogits(padded[:, self._sampler.upload_sources(sources)], self._sampler)
 
     @_on_device
-    def race(self, row: int, draw: Draw) -> int:
+    def race(self, row: int, draw: SamplingState) -> int:
         best, winner = self._scores(row, draw).max(0)  # unlike topk, max promises the first of a tie
         best_score, token = _download(torch.stack([best, winner.float()]))
         _require_finite(best_score)
         return int(token)
 
     @_on_device
-    def finishers(self, row: int, draw: Draw, count: int, sharpness: float = 0.0) -> tuple[list[int], list[float]]:
+    def gumbel_top_k(
+        self, row: int, draw: SamplingState, count: int, inverse_temperature: float = 0.0
+    ) -> tuple[list[int], list[float]]:
         scores = self._scores(row, draw)
-        ranks, summary = self._sampler.standings(scores, self._sampler.constants(sharpness))
+        ranks, summary = self._sampler.standings(scores, self._sampler.constants(inverse_temperature))
         leaders = _unpacked(_download(_packed(scores, ranks, summary, count))).check()
-        return leaders.tokens, leaders.chances(sharpness) if sharpness > 0 else []
+        return leaders.tokens, leaders.chances(inverse_temperature) if inverse_temperature > 0 else []
 
     @_on_device
-    def probabilities(self, row: int, draw: Draw) -> NDArray[np.float32]:
+    def probabilities(self, row: int, draw: SamplingState) -> NDArray[np.float32]:
         if draw.sampling.greedy:
             result = np.zeros(self._num_tokens, np.float32)
             result[self.race(row, draw)] = 1
@@ -162,7 +164,7 @@ class DeviceLogits:
         pairs = zip([token, *top.tokens], [float(numbers[0]), *top.scores], strict=True)
         return [(each, logit - log_total) for each, logit in pairs]
 
-    def likeliest(self, row: int, count: int) -> tuple[list[int], list[float]]:
+    def top_k(self, row: int, count: int) -> tuple[list[int], list[float]]:
         if count not in self._likeliest:
             self._likeliest[count] = self._leaders_of_all_rows(count)
         leaders = self._likeliest[count][row].check()
@@ -174,11 +176,11 @@ class DeviceLogits:
         ranks, summaries = _standings(self.tensor, self._sampler.constants(1.0))
         return [_unpacked(numbers) for numbers in _download(_packed(self.tensor, ranks, summaries, count))]
 
-    def _scores(self, row: int, draw: Draw) -> Tensor:
+    def _scores(self, row: int, draw: SamplingState) -> Tensor:
         logits = self._processed(row, draw)
         return logits if draw.sampling.greedy else logits + self._sampler.noise(draw, self._num_tokens)
 
-    def _processed(self, row: int, draw: Draw) -> Tensor:
+    def _processed(self, row: int, draw: SamplingState) -> Tensor:
         sampling, sampler, logits = draw.sampling, self._sampler, self.tensor[row]
         if sampling.penalizes or len(sampling.biases):
             logits = self._adjusted(logits, draw)
@@ -191,14 +193,14 @@ class DeviceLogits:
             logits = sampler.truncated(logits, settings)
         return sampler.scaled(logits, settings)
 
-    def _adjusted(self, logits: Tensor, draw: Draw) -> Tensor:
+    def _adjusted(self, logits: Tensor, draw: SamplingState) -> Tensor:
         tokens, amounts = _adjustments(draw, self._num_tokens)
         where, (bias, divisor, deduction) = self._sampler.upload(tokens), self._sampler.upload(amounts)
         values = logits[where] + bias
         return logits.index_copy(0, where, torch.where(values > 0, values / divisor, values * divisor) - deduction)
 
 
-def _adjustments(draw: Draw, num_tokens: int) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
+def _adjustments(draw: SamplingState, num_tokens: int) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
     """The tokens whose logits change, and three rows: their biases, repetition penalties and other penalties."""
     sampling = draw.sampling
     written, counts = np.unique(np.array([*draw.output, *draw.path], np.intp), return_counts=True)
@@ -240,7 +242,7 @@ def _scaled(logits: Tensor, settings: Tensor) -> Tensor:
     return scaled.masked_fill(scaled < log_min_p, -math.inf)
 
 
-def _standings(scores: Tensor, sharpness: Tensor) -> tuple[Tensor, Tensor]:
+def _standings(scores: Tensor, inverse_temperature: Tensor) -> tuple[Tensor, Tensor]:
     """For each token, an integer that ranks it by score and then by lowest id. For each row, its best and its total.
 
     topk breaks ties as it likes, and bfloat16 logits tie all the time. These integers never do.
@@ -249,7 +251,7 @@ def _standings(scores: Tensor, sharpness: Tensor) -> tuple[Tensor, Tensor]:
     ordered = torch.where(scores < 0, -magnitude, magnitude)
     ranks = ordered.long() * 2**32 - torch.arange(scores.shape[-1], device=scores.device)
     best = scores.amax(-1, keepdim=True)
-    return ranks, torch.cat([best, torch.exp((scores - best) * sharpness).sum(-1, keepdim=True)], -1)
+    return ranks, torch.cat([best, torch.exp((scores - best) * inverse_temperature).sum(-1, keepdim=True)], -1)
 
 
 def _packed(scores: Tensor, ranks: Tensor, summary: Tensor, count: int) -> Tensor:

@@ -10,8 +10,8 @@ from typing import Self
 import numpy as np
 import torch
 
-from specrace.backends.base import Cache, Feed
-from specrace.backends.token_cache import PROMPT_CHUNK_TOKENS
+from specrace.backends.base import Cache, ForwardInput
+from specrace.backends.token_cache import PREFILL_CHUNK_TOKENS
 from specrace.backends.transformers.forest import Forest
 from specrace.backends.transformers.slots import Slots
 from specrace.backends.transformers.trees import TreeReader
@@ -60,8 +60,8 @@ class LongRopeReader:
     def new_cache(self) -> Cache:
         return _TwoCaches([side.new_cache() for side in self._sides])
 
-    def read(self, feeds: Sequence[Feed]) -> list[torch.Tensor]:
-        by_side: list[dict[int, Feed]] = [{}, {}]
+    def read(self, feeds: Sequence[ForwardInput]) -> list[torch.Tensor]:
+        by_side: list[dict[int, ForwardInput]] = [{}, {}]
         orders = []  # for each feed, its wanted slots in the order in which their logits will come
         for index, (cache, tokens, parents, wanted) in enumerate(feeds):
             assert isinstance(cache, _TwoCaches)
@@ -78,10 +78,10 @@ class LongRopeReader:
                 parts[index].append(rows)
         return [torch.cat(rows)[np.argsort(order).tolist()] for rows, order in zip(parts, orders, strict=True)]
 
-    def _caught_up(self, cache: _TwoCaches, side: int, first_new: int, wanted: Sequence[int]) -> Feed:
+    def _caught_up(self, cache: _TwoCaches, side: int, first_new: int, wanted: Sequence[int]) -> ForwardInput:
         """The feed for one side, after it has read the earlier slots that it missed."""
         inner = cache.sides[side]
         while (start := len(inner)) < first_new:
-            chunk = slice(start, min(start + PROMPT_CHUNK_TOKENS, first_new))
-            self._sides[side].read([Feed(inner, cache.tokens[chunk], cache.parents[chunk], [])])
-        return Feed(inner, cache.tokens[start:], cache.parents[start:], [slot - start for slot in wanted])
+            chunk = slice(start, min(start + PREFILL_CHUNK_TOKENS, first_new))
+            self._sides[side].read([ForwardInput(inner, cache.tokens[chunk], cache.parents[chunk], [])])
+        return ForwardInput(inner, cache.tokens[start:], cache.parents[start:], [slot - start for slot in wanted])

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from transformers.distributed import DistributedConfig
 
-from specrace.backends.base import Cache, Feed
+from specrace.backends.base import Cache, ForwardInput
 from specrace.backends.transformers.reader import Reader
 from specrace.errors import SpecraceError, first_line
 
@@ -91,7 +91,7 @@ class SharedReader:
         self._changes.append(("new", cache.number, 0))
         return cache
 
-    def read(self, feeds: Sequence[Feed]) -> list[torch.Tensor]:
+    def read(self, feeds: Sequence[ForwardInput]) -> list[torch.Tensor]:
         if self.rank:
             raise SpecraceError(f"only rank 0 generates, and this is rank {self.rank}; call engine.follow() here")
         if not self._dismiss.alive:
@@ -99,7 +99,7 @@ class SharedReader:
         own, sent = [], []
         for cache, *rest in feeds:
             assert isinstance(cache, _SharedCache)
-            own.append(Feed(cache.inner, *rest))
+            own.append(ForwardInput(cache.inner, *rest))
             sent.append((cache.number, *map(list, rest)))
         changes = [self._changes.popleft() for _ in range(len(self._changes))]
         with self._in_step():
@@ -123,7 +123,7 @@ class SharedReader:
                         caches[number] = self._inner.new_cache() if method == "new" else caches[argument].fork()
                     else:
                         getattr(caches[number], method)(argument)
-                self._inner.read([Feed(caches[number], *rest) for number, *rest in feeds])
+                self._inner.read([ForwardInput(caches[number], *rest) for number, *rest in feeds])
 
     @contextmanager
     def _in_step(self) -> Iterator[None]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from specrace.backends.base import Drafts, Feed
+from specrace.backends.base import Drafts, ForwardInput
 from specrace.backends.transformers.chains import ChainReader
 from specrace.backends.transformers.compiled import CompiledTreeReader
 from specrace.backends.transformers.long_rope import LongRopeReader
@@ -38,7 +38,9 @@ def choose_reader(model: WrappedModel, name: str, *, compile: bool) -> Choice:
     text, wrong = tokens[:_TEXT_LENGTH], tokens[_TEXT_LENGTH:]
     stateless = ChainReader(model, "none")
     try:
-        (expected,) = stateless.read([Feed(stateless.new_cache(), text, range(-1, len(text) - 1), range(2, len(text)))])
+        (expected,) = stateless.read(
+            [ForwardInput(stateless.new_cache(), text, range(-1, len(text) - 1), range(2, len(text)))]
+        )
     except Exception as error:
         cause = cause_of_fallback(error)
         raise SpecraceError(f"{name} cannot run on token ids alone ({cause}); use a text model") from error
@@ -106,30 +108,30 @@ def _agree(logits: torch.Tensor, expected: torch.Tensor, model: WrappedModel) ->
 def _tree(reader: Reader, text: list[int], wrong: list[int]) -> Iterator[torch.Tensor]:
     """The text's next tokens lie behind wrong branches, and behind another sequence."""
     cache = reader.new_cache()
-    yield reader.read([Feed(cache, text[:3], [-1, 0, 1], [2])])[0]
-    other = Feed(reader.new_cache(), wrong[:3], [-1, 0, 1], [])
-    tree = Feed(cache, [text[3], *wrong[3:6], text[4], wrong[6], text[5]], [2, 3, 4, 5, 3, 7, 7], [0, 4, 6])
+    yield reader.read([ForwardInput(cache, text[:3], [-1, 0, 1], [2])])[0]
+    other = ForwardInput(reader.new_cache(), wrong[:3], [-1, 0, 1], [])
+    tree = ForwardInput(cache, [text[3], *wrong[3:6], text[4], wrong[6], text[5]], [2, 3, 4, 5, 3, 7, 7], [0, 4, 6])
     yield reader.read([other, tree])[1]
     cache.keep(9)
-    yield reader.read([Feed(cache, text[6:], [5], [0])])[0]
+    yield reader.read([ForwardInput(cache, text[6:], [5], [0])])[0]
 
 
 def _chain(reader: Reader, text: list[int], wrong: list[int]) -> Iterator[torch.Tensor]:
     """Wrong guesses are taken back: the end of a call, and then two whole calls."""
     cache = reader.new_cache()
-    yield reader.read([Feed(cache, text[:3], [-1, 0, 1], [2])])[0]
+    yield reader.read([ForwardInput(cache, text[:3], [-1, 0, 1], [2])])[0]
     cache.keep(2)
-    yield reader.read([Feed(cache, [*text[3:5], *wrong[:3]], range(2, 7), range(5))])[0][:2]
+    yield reader.read([ForwardInput(cache, [*text[3:5], *wrong[:3]], range(2, 7), range(5))])[0][:2]
     cache.keep(4)
-    yield reader.read([Feed(cache, text[5:6], [4], [0])])[0]
+    yield reader.read([ForwardInput(cache, text[5:6], [4], [0])])[0]
     for slot in (5, 6):
-        reader.read([Feed(cache, [wrong[slot]], [slot], [0])])
+        reader.read([ForwardInput(cache, [wrong[slot]], [slot], [0])])
     cache.keep(5)
-    yield reader.read([Feed(cache, text[6:], [5], [0])])[0]
+    yield reader.read([ForwardInput(cache, text[6:], [5], [0])])[0]
 
 
 def _steps(reader: Reader, text: list[int], wrong: list[int]) -> Iterator[torch.Tensor]:
     cache = reader.new_cache()
-    yield reader.read([Feed(cache, text[:3], [-1, 0, 1], [2])])[0]
+    yield reader.read([ForwardInput(cache, text[:3], [-1, 0, 1], [2])])[0]
     for slot in range(3, len(text)):
-        yield reader.read([Feed(cache, [text[slot]], [slot - 1], [0])])[0]
+        yield reader.read([ForwardInput(cache, [text[slot]], [slot - 1], [0])])[0]

@@ -5,11 +5,11 @@ from typing import Protocol
 
 import torch
 
-from specrace.backends.base import Cache, Feed
+from specrace.backends.base import Cache, ForwardInput
 
 
 class Reader(Protocol):
     def new_cache(self) -> Cache: ...
 
-    def read(self, feeds: Sequence[Feed]) -> list[torch.Tensor]:
+    def read(self, feeds: Sequence[ForwardInput]) -> list[torch.Tensor]:
         """For each feed, the logits of its wanted tokens as [row, token]."""

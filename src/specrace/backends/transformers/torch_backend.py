@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from specrace.backends.base import Cache, Feed, Logits
+from specrace.backends.base import Cache, ForwardInput, Logits
 from specrace.backends.transformers.device_logits import DeviceLogits, DeviceSampler
 from specrace.backends.transformers.memory import reporting_out_of_memory
 from specrace.backends.transformers.probe import Choice, cause_of_fallback
@@ -52,7 +52,7 @@ class TransformersBackend:
         return self._reader.new_cache()
 
     @reporting_out_of_memory()
-    def score(self, feeds: Sequence[Feed], vocab_size: int | None = None) -> Sequence[Logits]:
+    def score(self, feeds: Sequence[ForwardInput], vocab_size: int | None = None) -> Sequence[Logits]:
         logits = [self.logits_of(rows[:, :vocab_size]) for rows in self._reader.read(feeds)]
         if self._device.type != "cpu":
             # Callers time this call. Without the wait, they would measure only how long it takes to queue the work.

@@ -12,7 +12,7 @@ import torch
 import transformers
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
-from specrace.backends.load_config import Placement
+from specrace.backends.load_config import LoadConfig
 from specrace.backends.model import Model, Progress, eos_token_ids, named_eos_token_ids
 from specrace.backends.transformers import parallel
 from specrace.backends.transformers.memory import is_out_of_memory
@@ -27,53 +27,53 @@ from specrace.checkpoints.unused import refuse_unused
 from specrace.errors import SpecraceError, first_line
 from specrace.models.yarn import yarn_context_length
 from specrace.tokenizer import Tokenizer
-from specrace.utils.checks import refusal, whole_number
+from specrace.utils.checks import check_int, invalid_value
 from specrace.utils.extras import require_extra
 
 _log = logging.getLogger("specrace")
 
 
-class NamedSource:
+class NamedModelLoader:
     """Only the small files have been read. As for the native back end, no pickle or repository's code is ever run."""
 
-    def __init__(self, name: str | os.PathLike[str], placement: Placement, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, name: str | os.PathLike[str], load_config: LoadConfig, tokenizer: Tokenizer | None) -> None:
         self._checkpoint = checkpoint = Checkpoint.open(name)
-        self._placement = placement
-        self._device = checked_device(placement.device)
+        self._load_config = load_config
+        self._device = checked_device(load_config.device)
         self.name = checkpoint.name
-        if placement.device_map is not None:
+        if load_config.device_map is not None:
             require_extra("device_map", "accelerate", "torch")
         with self._explaining(), staged_model(checkpoint) as folder:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or not _is_causal(config):
             raise SpecraceError(f"{self.name} is a {config.model_type} model, not a causal language model; use one")
         num_layers = getattr(config.get_text_config(decoder=True), "num_hidden_layers", 1)
-        whole_number(f"num_hidden_layers of {self.name}", num_layers, 1, 4096)  # or building them might never end
+        check_int(f"num_hidden_layers of {self.name}", num_layers, 1, 4096)  # or building them might never end
         self.model_type: str = config.get_text_config(decoder=True).model_type
         self.tokenizer = tokenizer or checkpoint_tokenizer(checkpoint)
         if checkpoint.adapter is not None:
-            if placement.tensor_parallel:
+            if load_config.tensor_parallel:
                 raise checkpoint.adapter.refusal("tensor parallelism splits the weights")
             if checkpoint.config.get("quantization_config"):
                 raise checkpoint.adapter.refusal(f"its base model {checkpoint.base.name} is stored quantised")
             checkpoint.adapter.changes()  # a damaged adapter is refused before its base is downloaded
-        if placement.tensor_parallel:
+        if load_config.tensor_parallel:
             parallel.check_shardable(self.name, config)
-        self.is_follower = placement.tensor_parallel and parallel.rank() > 0
+        self.is_follower = load_config.tensor_parallel and parallel.rank() > 0
         self.num_weights = 0  # until it is loaded
 
-    def device_for(self, draft: Placement) -> str | None:
+    def device_for(self, draft: LoadConfig) -> str | None:
         return draft.device
 
     def load(self, threads: int | None, progress: Progress | None) -> Model:
-        placement, checkpoint = self._placement, self._checkpoint
+        load_config, checkpoint = self._load_config, self._checkpoint
         if checkpoint.needs_download:
             _log.info("Downloading %s", self.name)
         checkpoint.tensors()
-        options: dict[str, Any] = {"device_map": placement.device_map}
-        if placement.tensor_parallel:
+        options: dict[str, Any] = {"device_map": load_config.device_map}
+        if load_config.tensor_parallel:
             options = {"distributed_config": parallel.join(self._device)}
-        elif placement.device_map is None and self._device.type != "cpu":
+        elif load_config.device_map is None and self._device.type != "cpu":
             require_extra("a GPU", "accelerate", "torch")
             options = {"device_map": self._device}
         if progress is not None:
@@ -81,7 +81,7 @@ class NamedSource:
         with self._explaining(), contextlib.ExitStack() as staging:
             loaded: Any = AutoModelForCausalLM.from_pretrained(
                 staging.enter_context(staged_model(checkpoint)),
-                dtype=placement.dtype or "auto",
+                dtype=load_config.dtype or "auto",
                 use_safetensors=True,
                 trust_remote_code=False,
                 output_loading_info=True,
@@ -99,7 +99,13 @@ class NamedSource:
                 merge_adapter(checkpoint.adapter, module)
         self.num_weights = module.num_parameters()
         model = _model(
-            self.name, module, self.tokenizer, checkpoint.generation_config, checkpoint.all_configs, placement, threads
+            self.name,
+            module,
+            self.tokenizer,
+            checkpoint.generation_config,
+            checkpoint.all_configs,
+            load_config,
+            threads,
         )
         if progress is not None:
             progress(self.name, 1.0)
@@ -129,10 +135,10 @@ class NamedSource:
                 logs.enable_progress_bar()
 
 
-class LoadedSource:
+class LoadedModelLoader:
     """The caller's model. It stays where and as it is."""
 
-    def __init__(self, module: object, placement: Placement, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, module: object, load_config: LoadConfig, tokenizer: Tokenizer | None) -> None:
         module = getattr(module, "_orig_mod", module)  # from torch.compile
         if not isinstance(module, PreTrainedModel) and hasattr(module, "get_base_model"):
             if getattr(getattr(module, "active_peft_config", None), "is_prompt_learning", False):
@@ -143,14 +149,14 @@ class LoadedSource:
         if not isinstance(module, PreTrainedModel) or not module.can_generate() or not _is_causal(module.config):
             raise SpecraceError(f"{type(module).__name__} is not a causal language model; use AutoModelForCausalLM")
         self._module = module
-        self._placement = placement
+        self._load_config = load_config
         self.name = module.name_or_path or type(module).__name__
         self.model_type: str = module.config.get_text_config(decoder=True).model_type
         self.tokenizer = tokenizer or self._own_tokenizer()
         self.is_follower = False
         self.num_weights = module.num_parameters()
 
-    def device_for(self, draft: Placement) -> str | None:
+    def device_for(self, draft: LoadConfig) -> str | None:
         """A draft goes where its target is."""
         return draft.device or (None if draft.backend == "native" else str(WrappedModel(self._module).device))
 
@@ -158,7 +164,7 @@ class LoadedSource:
         generation_config = self._module.generation_config.to_diff_dict()
         config = self._module.config
         configs = [self._stated_eos(each) for each in (config, config.get_text_config(decoder=True))]
-        return _model(self.name, self._module, self.tokenizer, generation_config, configs, self._placement, threads)
+        return _model(self.name, self._module, self.tokenizer, generation_config, configs, self._load_config, threads)
 
     def _stated_eos(self, config: Any) -> dict[str, Any]:
         """A class's default, such as Llama's 2, may come from no file, and be an ordinary token of this model."""
@@ -193,9 +199,11 @@ def checked_device(name: str | None) -> torch.device:
     except RuntimeError:
         device = None
     if device is None or device.type not in ("cpu", "cuda", "mps"):
-        raise refusal("device", name, "cpu, cuda, cuda:N or mps")
+        raise invalid_value("device", name, "cpu, cuda, cuda:N or mps")
     if (device.index or 0) >= (count := getattr(torch, device.type).device_count()):
-        raise refusal("device", name, f"one that torch {torch.__version__} can use, and it finds {count} of that kind")
+        raise invalid_value(
+            "device", name, f"one that torch {torch.__version__} can use, and it finds {count} of that kind"
+        )
     return device
 
 
@@ -205,19 +213,19 @@ def _model(
     tokenizer: Tokenizer,
     generation_config: dict[str, Any],
     all_configs: Sequence[Mapping[str, Any]],
-    placement: Placement,
+    load_config: LoadConfig,
     threads: int | None,
 ) -> Model:
     if threads is not None:
         torch.set_num_threads(threads)
     wrapped = WrappedModel(module)
     wrapped.max_positions = yarn_context_length(wrapped.max_positions, getattr(wrapped.config, "rope_parameters", None))
-    choice = choose_reader(wrapped, name, compile=placement.compile)
+    choice = choose_reader(wrapped, name, compile=load_config.compile)
     follow = None
-    if placement.tensor_parallel:
+    if load_config.tensor_parallel:
         choice = choice._replace(reader=(shared := parallel.SharedReader(choice.reader)))
         follow = shared.follow if shared.rank else None
-    backend = TransformersBackend(wrapped, choice, compile=placement.compile)
+    backend = TransformersBackend(wrapped, choice, compile=load_config.compile)
     eos = eos_token_ids(
         name, tokenizer, generation_config, {"eos_token_id": getattr(wrapped.config, "eos_token_id", None)}
     )

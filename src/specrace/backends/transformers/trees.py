@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from transformers.cache_utils import get_layer_types_and_kwargs
 
-from specrace.backends.base import Feed
+from specrace.backends.base import ForwardInput
 from specrace.backends.transformers.attention import taking_tree_masks
 from specrace.backends.transformers.forest import CHUNKED, SLIDING, Forest, lay_out
 from specrace.backends.transformers.pool import Pool, PoolCache, PoolView
@@ -52,11 +52,11 @@ class TreeReader:
     def new_cache(self) -> PoolCache:
         return PoolCache(self._pool)
 
-    def read(self, feeds: Sequence[Feed]) -> list[torch.Tensor]:
+    def read(self, feeds: Sequence[ForwardInput]) -> list[torch.Tensor]:
         with self._model.inferring(), taking_tree_masks(self._model.module, self._model.config):
             return [rows for group in _groups(feeds) for rows in self._read_together(group)]
 
-    def _read_together(self, feeds: Sequence[Feed]) -> Sequence[torch.Tensor]:
+    def _read_together(self, feeds: Sequence[ForwardInput]) -> Sequence[torch.Tensor]:
         parts, wanted, num_rows = [], list[int](), 0
         for cache, tokens, parents, indexes in feeds:
             assert isinstance(cache, PoolCache)
@@ -65,7 +65,7 @@ class TreeReader:
             wanted += [num_rows + index for index in indexes]
             num_rows += len(tokens)
         logits = self._logits(lay_out(parts, self._windows), wanted or [num_rows - 1])
-        return logits[: len(wanted)].split_with_sizes([len(feed.wanted) for feed in feeds])
+        return logits[: len(wanted)].split_with_sizes([len(feed.logits_indices) for feed in feeds])
 
     def _logits(self, forest: Forest, wanted: Sequence[int]) -> torch.Tensor:
         # We ask for a number of last rows, and not for a tensor of indexes. accelerate would move that to the first
@@ -104,8 +104,8 @@ class TreeReader:
         return logits
 
 
-def _groups(feeds: Sequence[Feed]) -> Iterator[list[Feed]]:
-    group, num_columns = list[Feed](), 0
+def _groups(feeds: Sequence[ForwardInput]) -> Iterator[list[ForwardInput]]:
+    group, num_columns = list[ForwardInput](), 0
     for feed in feeds:
         size = len(feed.cache) + len(feed.tokens)
         if group and num_columns + size > _MAX_COLUMNS:

@@ -9,7 +9,7 @@ from specrace.entrypoints.batch.field_names import API_FIELDS, check_names
 from specrace.entrypoints.batch.input_file import Row
 from specrace.entrypoints.batch.tasks import Task, described
 from specrace.entrypoints.server.bodies import ChatBody, CompletionBody, parse_body
-from specrace.entrypoints.server.errors import Refusal, refusal_for
+from specrace.entrypoints.server.errors import ApiError, api_error_for
 from specrace.entrypoints.server.orders import order_for
 from specrace.entrypoints.server.replies import ChatReplies, CompletionReplies, Replies
 from specrace.errors import SpecraceError
@@ -49,9 +49,9 @@ def api_task(row: Row, engine: "Engine", defaults: Defaults) -> Task:
 
 def api_failure(row: Row, error: Exception) -> dict[str, Any]:
     """Return the server's response to this error, with the row's place added to its message."""
-    refusal = refusal_for(error) if isinstance(error, Refusal | SpecraceError) else Refusal(500, "")
+    refusal = api_error_for(error) if isinstance(error, ApiError | SpecraceError) else ApiError(500, "")
     details = refusal.body["error"]
-    cause = SpecraceError(str(details["message"])) if isinstance(error, Refusal) else error
+    cause = SpecraceError(str(details["message"])) if isinstance(error, ApiError) else error
     body = {"error": details | {"message": described(row, cause)}}
     return response_fields(row.id, row.digest, refusal.status, body)
 

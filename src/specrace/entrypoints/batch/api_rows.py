@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from specrace.entrypoints.batch.digests import digest
 from specrace.errors import SpecraceError
-from specrace.utils.checks import refusal
+from specrace.utils.checks import invalid_value
 
 Endpoint = Literal["chat", "completions"]
 
@@ -25,14 +25,14 @@ def endpoint_of(fields: Mapping[str, Any]) -> Endpoint | None:
 
 def checked_body(fields: Mapping[str, Any]) -> dict[str, Any]:
     if str(fields.get("method", "POST")).strip().upper() != "POST":
-        raise refusal("method", fields["method"], "POST")
+        raise invalid_value("method", fields["method"], "POST")
     for name in ("url", "body"):
         if name not in fields:
             raise SpecraceError(f'there is no "{name}"; a Batch API row has "custom_id", "url" and "body"')
     if endpoint_of(fields) is None:
-        raise refusal("url", fields["url"], "/v1/chat/completions or /v1/completions")
+        raise invalid_value("url", fields["url"], "/v1/chat/completions or /v1/completions")
     if not isinstance(fields["body"], dict):
-        raise refusal("body", fields["body"], "an object, as the server would take it")
+        raise invalid_value("body", fields["body"], "an object, as the server would take it")
     return fields["body"]
 
 

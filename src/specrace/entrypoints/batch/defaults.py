@@ -9,7 +9,7 @@ from specrace.entrypoints.batch.field_names import PLAIN_FIELDS, SAMPLING_FIELDS
 from specrace.entrypoints.batch.input_file import Row
 from specrace.errors import SpecraceError
 from specrace.sampling.params import SamplingParams
-from specrace.utils.checks import refusal
+from specrace.utils.checks import invalid_value
 
 
 class Defaults(NamedTuple):
@@ -23,7 +23,7 @@ class Defaults(NamedTuple):
         check_names(row.fields, PLAIN_FIELDS)
         variables = row.fields.get("chat_template_kwargs", {})
         if not isinstance(variables, dict):
-            raise refusal("chat_template_kwargs", variables, 'an object such as {"enable_thinking": false}')
+            raise invalid_value("chat_template_kwargs", variables, 'an object such as {"enable_thinking": false}')
         own = {name: row.fields[name] for name in SAMPLING_FIELDS if name in row.fields}
         return (
             self._prompt(row.fields),
@@ -51,11 +51,11 @@ class Defaults(NamedTuple):
         if "prompt" in fields:
             text = fields["prompt"]
             if not isinstance(text, str) or not (text if self.raw else text.strip()):
-                raise refusal("prompt", text, "a string with some text in it")
+                raise invalid_value("prompt", text, "a string with some text in it")
             if self.raw:
                 return text
             return [*self.opening_messages, {"role": "user", "content": text.rstrip("\n")}]  # as `generate` does
         messages = fields["messages"]
         if not isinstance(messages, list) or not messages or not all(isinstance(each, dict) for each in messages):
-            raise refusal("messages", messages, 'a list such as [{"role": "user", "content": "..."}]')
+            raise invalid_value("messages", messages, 'a list such as [{"role": "user", "content": "..."}]')
         return self.with_opening(messages)

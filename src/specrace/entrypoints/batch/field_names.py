@@ -7,7 +7,7 @@ from typing import Any
 
 from specrace.errors import SpecraceError
 from specrace.sampling.params import SamplingParams
-from specrace.utils.checks import refusal
+from specrace.utils.checks import invalid_value
 
 SAMPLING_FIELDS = [field.name for field in dataclasses.fields(SamplingParams)]
 PLAIN_FIELDS = ["id", "prompt", "messages", "chat_template_kwargs", *SAMPLING_FIELDS]
@@ -18,7 +18,7 @@ _WORDS_OF_SETTINGS = {"system", "temp", "tokens", "penalty", "schema"}
 def check_names(fields: Mapping[str, Any], known: Sequence[str]) -> None:
     """The first of the `known` names is that of the row's id."""
     if known[0] in fields:  # a sound id has been taken out
-        raise refusal(known[0], fields[known[0]], "a string or a whole number")
+        raise invalid_value(known[0], fields[known[0]], "a string or a whole number")
     for name in fields:
         if name not in known:
             similar = _most_similar(name, known)

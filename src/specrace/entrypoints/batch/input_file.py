@@ -10,7 +10,7 @@ from specrace.entrypoints.batch.field_names import unrelated_columns
 from specrace.entrypoints.batch.values import tidied
 from specrace.entrypoints.input_files.prompt_files import PromptFile
 from specrace.errors import SpecraceError
-from specrace.utils.checks import refusal
+from specrace.utils.checks import invalid_value
 
 
 class Row(NamedTuple):
@@ -71,7 +71,7 @@ class InputFile:
                 problem = str(value)
             elif not isinstance(value, dict | str):
                 expected = 'an object such as {"prompt": "..."}'
-                problem = f"in {place} of {self.name}, {refusal('the row', value, expected)}"
+                problem = f"in {place} of {self.name}, {invalid_value('the row', value, expected)}"
             # A row that cannot be read is answered in the shape that the reader of the other rows expects.
             is_for_api = is_api_row(fields) or (self.has_api_rows and problem is not None)
             if has_own_id := type(fields.get(id_name)) in (int, str):

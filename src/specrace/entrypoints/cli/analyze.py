@@ -14,7 +14,7 @@ from specrace.entrypoints.cli.prompt_set import PromptSet
 from specrace.entrypoints.cli.sampling_options import SamplingOptions
 from specrace.entrypoints.cli.template_options import TemplateOptions
 from specrace.errors import SpecraceError
-from specrace.utils.checks import whole_number
+from specrace.utils.checks import check_int
 from specrace.utils.extras import require_extra
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def analyze(
         if report is not None:
             from specrace.analysis.page import render_page
 
-    whole_number("--max-k", max_k, 1, MAX_TREE_SIZE)
+    check_int("--max-k", max_k, 1, MAX_TREE_SIZE)
     drafts = list(dict.fromkeys(draft or ["auto"]))
     for name in drafts:
         if name.strip().lower() in ("none", "lookup") or ".py:" in name:

@@ -14,7 +14,7 @@ from specrace.entrypoints.cli.sampling_options import SamplingOptions
 from specrace.entrypoints.cli.template_options import TemplateOptions
 from specrace.entrypoints.input_files.prompt_files import NamedPrompt
 from specrace.errors import errors_about
-from specrace.utils.checks import real_number, whole_number
+from specrace.utils.checks import check_float, check_int
 from specrace.utils.extras import require_extra
 
 if TYPE_CHECKING:
@@ -46,8 +46,8 @@ def audit(
         from specrace.analysis import auditing
         from specrace.entrypoints.cli.progress import step_progress
 
-    whole_number("--tokens", tokens, 2)
-    real_number("--false-alarm-rate", false_alarm_rate, *auditing.FALSE_ALARM_RATES)
+    check_int("--tokens", tokens, 2)
+    check_float("--false-alarm-rate", false_alarm_rate, *auditing.FALSE_ALARM_RATES)
     params = sampling.params_for_many(seed=0)
     variables, opening, named = template.variables(), template.opening_messages(), prompt_set.read(template)
     prompts = [prompt_set.as_prompt(opening, each.text) for each in named]

@@ -22,7 +22,7 @@ from specrace.entrypoints.cli.option_groups import switch
 from specrace.entrypoints.cli.sampling_options import SamplingOptions
 from specrace.entrypoints.cli.template_options import TemplateOptions
 from specrace.errors import SpecraceError
-from specrace.utils.checks import real_number, whole_number
+from specrace.utils.checks import check_float, check_int
 from specrace.utils.extras import require_extra
 
 if TYPE_CHECKING:
@@ -55,8 +55,8 @@ class RayOptions:
         }
         for flag, count in counts.items():
             if count is not None:
-                whole_number(flag, count, 1)
-        real_number("--ray-gpus", self.ray_gpus or 0, 0)
+                check_int(flag, count, 1)
+        check_float("--ray-gpus", self.ray_gpus or 0, 0)
         for package in ("ray", "pyarrow"):
             require_extra("--ray", package, "ray")
 

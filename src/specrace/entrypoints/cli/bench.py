@@ -13,7 +13,7 @@ from specrace.entrypoints.cli.prompt_set import PromptSet
 from specrace.entrypoints.cli.sampling_options import SamplingOptions
 from specrace.entrypoints.cli.template_options import TemplateOptions
 from specrace.errors import SpecraceError
-from specrace.utils.checks import whole_number
+from specrace.utils.checks import check_int
 
 if TYPE_CHECKING:
     from specrace.analysis.bench import Bench, Run
@@ -32,7 +32,7 @@ def bench(
 
     Unless they are given, --max-tokens is 128, --temperature 0 and --seed 0.
     """
-    whole_number("--repeats", repeats, 1)
+    check_int("--repeats", repeats, 1)
     params = sampling.params_for_many(max_tokens=128, seed=0, temperature=0.0)
     variables, opening, chosen = template.variables(), template.opening_messages(), prompt_set.read(template)
     as_prompt, threads = partial(prompt_set.as_prompt, opening), engine_options.num_threads

@@ -9,7 +9,7 @@ from specrace import analysis
 from specrace.entrypoints.cli.option_groups import switch
 from specrace.entrypoints.cli.template_options import Message, TemplateOptions
 from specrace.entrypoints.input_files.prompt_files import NamedPrompt, read_prompts
-from specrace.utils.checks import whole_number
+from specrace.utils.checks import check_int
 
 _PROMPTS_HELP = "JSON Lines, JSON, CSV, TSV, or a prompt a line. Unset, 14 built in."
 
@@ -24,7 +24,7 @@ class PromptSet:
         if self.raw:
             template.check_unused()
         if self.limit is not None:
-            whole_number("--limit", self.limit, 1)
+            check_int("--limit", self.limit, 1)
         return read_prompts(analysis.BUILT_IN_PROMPTS if self.prompts is None else self.prompts)[: self.limit]
 
     def as_prompt(self, opening: list[Message], text: str) -> str | list[Message]:

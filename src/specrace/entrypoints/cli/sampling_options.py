@@ -11,7 +11,7 @@ from specrace.entrypoints.cli.option_groups import naming_flags, switch
 from specrace.entrypoints.cli.prompt import typed_text
 from specrace.errors import SpecraceError
 from specrace.sampling.params import SamplingParams
-from specrace.utils.checks import one_of
+from specrace.utils.checks import check_choice
 from specrace.utils.user_files import read_text
 
 _PANEL = "Sampling (unset options follow the model's generation config)"
@@ -80,7 +80,8 @@ class SamplingOptions:
             "response_format": None if self.response_format is None else _response_format(self.response_format),
             "tools": None if self.tools is None else _read_json(self.tools),
             "tool_choice": _tool_choice(self.tool_choice),
-            "parallel_tool_calls": one_of("--parallel-tool-calls", self.parallel_tool_calls, ("yes", "no")) == "yes",
+            "parallel_tool_calls": check_choice("--parallel-tool-calls", self.parallel_tool_calls, ("yes", "no"))
+            == "yes",
         }
         with naming_flags(self):
             return SamplingParams(**asdict(self) | parsed)

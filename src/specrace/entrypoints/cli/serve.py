@@ -9,7 +9,7 @@ import typer
 from specrace.entrypoints.cli import interrupts, notices
 from specrace.entrypoints.cli.engine_options import EngineOptions
 from specrace.errors import SpecraceError
-from specrace.utils.checks import real_number, whole_number
+from specrace.utils.checks import check_float, check_int
 from specrace.utils.extras import require_extra
 
 _option = partial(typer.Option, rich_help_panel="Server")
@@ -38,11 +38,11 @@ def serve(
     """Serve a model to OpenAI clients."""
     for package in ("fastapi", "uvicorn", "prometheus_client", "llguidance"):
         require_extra("serve", package, "serve")
-    whole_number("--port", port, 0, 65535)
-    whole_number("--max-queue", max_queue, 0)
-    whole_number("--drain-seconds", drain_seconds, 0)
-    real_number("--client-timeout", client_timeout, 0, above=True)
-    whole_number("--buffer-mb", buffer_mb, 1)
+    check_int("--port", port, 0, 65535)
+    check_int("--max-queue", max_queue, 0)
+    check_int("--drain-seconds", drain_seconds, 0)
+    check_float("--client-timeout", client_timeout, 0, above=True)
+    check_int("--buffer-mb", buffer_mb, 1)
     if engine_options.tree.startswith("optimal:") and engine_options.acceptance is None:
         raise SpecraceError("calibrating optimal:K for each new temperature would stall all clients; add --acceptance")
     if api_key is not None and not (api_key.strip() == api_key != "" and api_key.isascii() and api_key.isprintable()):

@@ -19,8 +19,8 @@ from specrace.engine.api import Engine
 from specrace.engine.request import Request
 from specrace.errors import SpecraceError, errors_about, first_line
 from specrace.outputs import Stats
-from specrace.sampling.draw import Draw, Sampling
 from specrace.sampling.params import SamplingParams
+from specrace.sampling.state import Sampling, SamplingState
 from specrace.speculation.rules.race import Race
 from specrace.speculation.tree import TokenTree
 
@@ -33,7 +33,7 @@ class ProcessedRace(Race):
     def __init__(self) -> None:
         self.rows: dict[Sampling, _Row] = {}
 
-    def verify(self, tree: TokenTree, target: Logits, draw: Draw) -> Iterator[tuple[int, int]]:
+    def verify(self, tree: TokenTree, target: Logits, draw: SamplingState) -> Iterator[tuple[int, int]]:
         row = self.rows[draw.sampling]
         node: int | None = 0
         while node is not None:
@@ -61,7 +61,7 @@ class Batch:
             with errors_about(f"row {index}"):
                 request = engine._request(prompt, self._params(), None)
             self._rows.append(_Row(self, index, request, backend, *self._hooks_for(index)))
-        own = {row.request.draw().sampling: row for row in self._rows}
+        own = {row.request.sampling_state().sampling: row for row in self._rows}
         race.rows |= own
         try:
             for _ in engine._run([row.request for row in self._rows]):
@@ -149,7 +149,7 @@ class _Row:
         unprocessed = replace(request.params, temperature=float(bool(batch.config.do_sample)), **_OFF)
         self._as_given = Sampling(unprocessed, request.tokens)
 
-    def next_token(self, logits: torch.Tensor, draw: Draw) -> int:
+    def next_token(self, logits: torch.Tensor, draw: SamplingState) -> int:
         scores = logits.to(self._ids.device, torch.float32, copy=True)
         if self._config.return_dict_in_generate and self._config.output_logits:
             self.logits.append(scores.clone())

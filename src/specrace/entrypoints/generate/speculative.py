@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from specrace.backends.load_config import placements
+from specrace.backends.load_config import load_configs
 from specrace.engine.api import Engine
 from specrace.engine.loading import load_pairs
 from specrace.entrypoints.generate.caller import arguments_of_generate
@@ -47,7 +47,7 @@ class Speculative:
             "draft_device": draft_device,
             "compile": compile,
         }
-        placements(**self._placing)
+        load_configs(**self._placing)
         self._engine: Engine | None = None
         self._made_for: object = None
 

@@ -23,7 +23,7 @@ from specrace.entrypoints.input_files.json_entries import (
 from specrace.entrypoints.input_files.table_entries import table_entries
 from specrace.entrypoints.input_files.table_headers import Header, find_header
 from specrace.errors import SpecraceError
-from specrace.utils.checks import refusal
+from specrace.utils.checks import invalid_value
 from specrace.utils.user_files import read_file_lines
 
 _log = logging.getLogger("specrace")
@@ -131,7 +131,7 @@ def _named_prompt(value: object, number: int) -> NamedPrompt:
     if isinstance(value, str):
         value = {"prompt": value}
     if not isinstance(value, dict):
-        raise refusal("the entry", value, 'a string, or an object such as {"prompt": "..."}')
+        raise invalid_value("the entry", value, 'a string, or an object such as {"prompt": "..."}')
     fields = {name: field for name, field in value.items() if field is not None}
     prompt_id = fields.get("id", fields.get("question_id", number))
     if isinstance(prompt_id, float) and prompt_id.is_integer():  # as pandas writes a column with gaps
@@ -139,9 +139,9 @@ def _named_prompt(value: object, number: int) -> NamedPrompt:
     category, prediction = fields.get("category", ""), fields.get("prediction")
     for name, label in ("id", prompt_id), ("category", category):
         if not isinstance(label, int | str) or isinstance(label, bool):
-            raise refusal(name, label, "a string or a whole number")
+            raise invalid_value(name, label, "a string or a whole number")
     if not isinstance(prediction, str | None):
-        raise refusal("prediction", prediction, "a string")
+        raise invalid_value("prediction", prediction, "a string")
     return NamedPrompt(prompt_id, str(category).strip() or "other", _text(fields), prediction or None)
 
 
@@ -155,7 +155,7 @@ def _text(fields: dict[str, Any]) -> str:
     elif isinstance(fields["turns"], list) and fields["turns"]:
         text = fields["turns"][0]
     else:
-        raise refusal("turns", fields["turns"], "a list that starts with the prompt")
+        raise invalid_value("turns", fields["turns"], "a list that starts with the prompt")
     if not isinstance(text, str) or not text.strip():
-        raise refusal("the prompt", text, "a string with some text in it")
+        raise invalid_value("the prompt", text, "a string with some text in it")
     return text

@@ -8,7 +8,7 @@ from itertools import count, islice, zip_longest
 
 from specrace.entrypoints.input_files.table_headers import Header, column_name, is_header_row
 from specrace.errors import SpecraceError
-from specrace.utils.checks import refusal
+from specrace.utils.checks import invalid_value
 
 _TEXT_COLUMNS = {"prompt", "prediction", "stop"}  # spaces around their cells count
 _LABEL_COLUMNS = {"id", "question_id", "custom_id", "category"}
@@ -86,7 +86,7 @@ def _value(name: str, cell: str) -> object:
         try:
             return json.loads(text)
         except (ValueError, RecursionError):
-            raise refusal(name, text, "valid JSON, with double quotes around its strings") from None
+            raise invalid_value(name, text, "valid JSON, with double quotes around its strings") from None
     if name in _TEXT_COLUMNS:
         return cell
     if name in _LABEL_COLUMNS:

@@ -21,7 +21,7 @@ from specrace.entrypoints.server import limits
 from specrace.entrypoints.server.bodies import Body, ChatBody, CompletionBody, parse_body
 from specrace.entrypoints.server.delivery import Delivery
 from specrace.entrypoints.server.drain import DrainDeadline
-from specrace.entrypoints.server.errors import Refusal, refusal_for
+from specrace.entrypoints.server.errors import ApiError, api_error_for
 from specrace.entrypoints.server.guard import Guard
 from specrace.entrypoints.server.metrics import Metrics
 from specrace.entrypoints.server.orders import Order, order_for, prompts_of
@@ -79,7 +79,7 @@ class _Service:
 
     async def health(self) -> dict[str, str]:
         if not self._worker.is_alive:
-            raise Refusal(503, "the engine has stopped; restart the server")
+            raise ApiError(503, "the engine has stopped; restart the server")
         return {"status": "ok"}
 
     async def metrics(self) -> Response:
@@ -94,7 +94,7 @@ class _Service:
                 body = await run_in_threadpool(lambda: to_body(parse_json(data)))
                 order = await self._prepare(body)
         except Exception as error:
-            return refusal_for(error).response()
+            return api_error_for(error).response()
         replies = kind(body, order, self._name, self._engine._pair.target.tokenizer)
         return Delivery(self._worker, Job(order.requests, arrived_s), replies, self._backlog, self._deadline)
 
@@ -103,7 +103,7 @@ class _Service:
         size, load = len(prompts_of(body)) * body.n, self._worker.load + self._num_preparing
         if load and load + size > self._max_load:  # an idle server takes any request, or a large one would never run
             self._metrics.turned_away.inc()
-            raise Refusal.busy("the queue is full")
+            raise ApiError.busy("the queue is full")
         self._num_preparing += size
         try:
             return await run_in_threadpool(order_for, body, self._engine)
@@ -113,7 +113,7 @@ class _Service:
     def _check_name(self, name: str) -> None:
         """It is only ever compared, so a request cannot make the server open anything."""
         if name != self._name:
-            raise Refusal(404, f"there is no such model here; use {self._name}", param="model", code="model_not_found")
+            raise ApiError(404, f"there is no such model here; use {self._name}", param="model", code="model_not_found")
 
 
 def make_app(engine: Engine, settings: Settings, deadline: DrainDeadline) -> FastAPI:
@@ -136,7 +136,7 @@ def make_app(engine: Engine, settings: Settings, deadline: DrainDeadline) -> Fas
     _, schemas = models_json_schema([(body, "validation") for *_, body in routes if body], ref_template=_SCHEMAS)
     app.openapi()["components"]["schemas"] |= schemas["$defs"]
 
-    for failure in (Refusal, HTTPException):
+    for failure in (ApiError, HTTPException):
         app.add_exception_handler(failure, _respond_to)
     app.add_middleware(Guard, api_key=settings.api_key, timeout_s=settings.timeout_s, deadline=deadline)
     if settings.origins:
@@ -156,5 +156,5 @@ def _request_body(body: type[BaseModel]) -> dict[str, Any]:
 
 async def _respond_to(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        error = Refusal(error.status_code, error.detail, headers=error.headers)
-    return refusal_for(error).response()
+        error = ApiError(error.status_code, error.detail, headers=error.headers)
+    return api_error_for(error).response()

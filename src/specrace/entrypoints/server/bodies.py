@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Strict, ValidationError, model_validator
 
 from specrace.entrypoints.server import inert_fields, limits
-from specrace.entrypoints.server.errors import Refusal
+from specrace.entrypoints.server.errors import ApiError
 
 
 def _whole_float_as_int(value: object) -> object:
@@ -155,9 +155,9 @@ _NESTED: dict[str, type[BaseModel]] = {"stream_options": StreamOptions, "predict
 
 
 def parse_body(kind: type[_Kind], data: object) -> _Kind:
-    """Check parsed JSON against `ChatBody` or `CompletionBody`. Raises a Refusal that names the first fault."""
+    """Check parsed JSON against `ChatBody` or `CompletionBody`. Raises a ApiError that names the first fault."""
     if not isinstance(data, dict):
-        raise Refusal(400, "the body is not a JSON object; send one with the request's fields")
+        raise ApiError(400, "the body is not a JSON object; send one with the request's fields")
     try:
         return kind.model_validate(inert_fields.without_inert_fields(data))
     except ValidationError as error:
@@ -169,14 +169,14 @@ def parse_body(kind: type[_Kind], data: object) -> _Kind:
     own = [fault for fault in faults if fault["loc"][:1] == faults[0]["loc"][:1]]
     fault = next((fault for fault in own if not fault["type"].endswith("_type")), own[0])
     name = str(fault["loc"][0])[:100] if fault["loc"] else None
-    raise Refusal(400, f"{name or 'the body'} is not valid: {fault['msg'].removeprefix('Value error, ')}", param=name)
+    raise ApiError(400, f"{name or 'the body'} is not valid: {fault['msg'].removeprefix('Value error, ')}", param=name)
 
 
-def _unknown_field(kind: type[Body], path: list[str]) -> Refusal:
+def _unknown_field(kind: type[Body], path: list[str]) -> ApiError:
     known = [*kind.model_fields, *inert_fields.HINTS, *inert_fields.NEUTRAL_VALUES]
     if len(path) > 1:
         known = list(_NESTED[path[0]].model_fields) if len(path) == 2 and path[0] in _NESTED else []
     matches = difflib.get_close_matches(path[-1].lower(), known, n=1, cutoff=0.75)
     remedy = f"did you mean {matches[0]}?" if matches else "drop it"
     field = path[0] if len(path) == 1 else f"{path[0]}.{path[-1]}"
-    return Refusal(400, f"{field} is not supported; {remedy}", param=path[0], code="unsupported_parameter")
+    return ApiError(400, f"{field} is not supported; {remedy}", param=path[0], code="unsupported_parameter")

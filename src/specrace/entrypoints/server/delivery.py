@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from specrace.entrypoints.server.drain import DrainDeadline
 from specrace.entrypoints.server.encoding import encoded, encoded_in_steps
-from specrace.entrypoints.server.errors import Refusal, refusal_for
+from specrace.entrypoints.server.errors import ApiError, api_error_for
 from specrace.entrypoints.server.outbox import Backlog, Outbox
 from specrace.entrypoints.server.replies import Replies
 from specrace.entrypoints.server.worker import Job, Worker
@@ -40,7 +40,7 @@ class Delivery(Response):
         try:
             async with self._deadline.enforced():
                 await asyncio.wait([self._sending, listening], return_when=asyncio.FIRST_COMPLETED)
-        except Refusal as refusal:
+        except ApiError as refusal:
             if self._is_mid_message:  # what has been begun gets a moment to arrive
                 self._encoding.cancel()
                 self._end(refusal)
@@ -66,7 +66,7 @@ class Delivery(Response):
         try:
             await (self._encode_stream if self._is_stream else self._encode_whole)(job, replies)
         except Exception as error:
-            self._end(refusal_for(error))
+            self._end(api_error_for(error))
         except asyncio.CancelledError:
             pass  # a cancelled task would keep its traceback, and with that the job
         else:
@@ -92,11 +92,11 @@ class Delivery(Response):
         if not self._outbox.is_closed:
             self._outbox.put(data)
 
-    def _end(self, refusal: Refusal | None) -> None:
+    def _end(self, refusal: ApiError | None) -> None:
         if not self._outbox.is_closed:
             self._close(refusal)
 
-    def _close(self, refusal: Refusal | None) -> None:
+    def _close(self, refusal: ApiError | None) -> None:
         if self._is_stream:  # it is too late for a status code
             self._outbox.close(self._stream_ending(refusal))
         elif refusal is None:
@@ -107,9 +107,9 @@ class Delivery(Response):
 
     def _overflow(self) -> None:
         message = "unread replies fill the server's buffer, and this was the largest; read faster, or ask for less"
-        self._cut_short(Refusal(503, message, code="buffer_full"))
+        self._cut_short(ApiError(503, message, code="buffer_full"))
 
-    def _cut_short(self, refusal: Refusal) -> None:
+    def _cut_short(self, refusal: ApiError) -> None:
         """Replace all that is unsent with an error, or give up the connection if it would land inside a message."""
         self._encoding.cancel()
         self._outbox.clear()

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from specrace.entrypoints.server.errors import Refusal
+from specrace.entrypoints.server.errors import ApiError
 
 
 class DrainDeadline:
@@ -14,7 +14,7 @@ class DrainDeadline:
 
     @asynccontextmanager
     async def enforced(self) -> AsyncIterator[None]:
-        """When the deadline passes, interrupt the block and raise a Refusal from it."""
+        """When the deadline passes, interrupt the block and raise a ApiError from it."""
         try:
             async with asyncio.timeout(0 if self._has_passed else None) as timeout:
                 self._timeouts.add(timeout)
@@ -26,7 +26,7 @@ class DrainDeadline:
             if not timeout.expired():
                 raise
             message = "the server shut down before this request was done; send it again"
-            raise Refusal(503, message, code="server_shutting_down") from None
+            raise ApiError(503, message, code="server_shutting_down") from None
 
     def expire(self) -> None:
         if not self._has_passed:

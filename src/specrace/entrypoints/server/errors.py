@@ -13,7 +13,7 @@ _log = logging.getLogger("specrace")
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
-class Refusal(Exception):
+class ApiError(Exception):
     def __init__(
         self,
         status: int,
@@ -29,24 +29,24 @@ class Refusal(Exception):
         self._headers = headers
 
     @classmethod
-    def busy(cls, cause: str) -> "Refusal":
+    def busy(cls, cause: str) -> "ApiError":
         return cls(429, f"{cause}; try again shortly", code="queue_full", headers={"Retry-After": "1"})
 
     def response(self) -> Response:
         return Response(encoded(self.body), self.status, self._headers, "application/json")
 
 
-def refusal_for(error: Exception) -> Refusal:
+def api_error_for(error: Exception) -> ApiError:
     """What the client is told. Faults of ours are logged without their message, which might quote a prompt."""
-    if isinstance(error, Refusal):
+    if isinstance(error, ApiError):
         return error
     if isinstance(error, NonFiniteLogitsError | OutOfMemoryError):
         _log.error("A request failed: %s", error)
-        return Refusal(500, str(error))
+        return ApiError(500, str(error))
     if isinstance(error, SpecraceError):
         is_too_long = isinstance(error, ContextLengthError)
-        return Refusal(400, str(error), code="context_length_exceeded" if is_too_long else None)
+        return ApiError(400, str(error), code="context_length_exceeded" if is_too_long else None)
     _log.error(
         "A request failed with %s at\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
     )
-    return Refusal(500, "the server failed on this request; its log says where")
+    return ApiError(500, "the server failed on this request; its log says where")

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from specrace.entrypoints.server import limits
 from specrace.entrypoints.server.drain import DrainDeadline
-from specrace.entrypoints.server.errors import Refusal
+from specrace.entrypoints.server.errors import ApiError
 
 
 class Guard:
@@ -36,7 +36,7 @@ class Guard:
             num_bytes += (size := len(message.get("body", b"")))
             self._num_body_bytes += size
             if size and self._num_body_bytes > limits.ALL_BODIES_BYTES:
-                raise Refusal.busy("the open requests fill the server's memory")
+                raise ApiError.busy("the open requests fill the server's memory")
             return message
 
         try:
@@ -44,7 +44,7 @@ class Guard:
                 self._check_key(headers.get("authorization", ""))
             async with self._deadline.enforced():
                 unread.append(await self._read_body(headers, receive_counted))
-        except Refusal as refusal:
+        except ApiError as refusal:
             await refusal.response()(scope, receive, send)
         else:
             if unread[0]["type"] == "http.request":
@@ -58,13 +58,13 @@ class Guard:
         given = _digest(key.strip().encode("latin-1") if scheme.lower() == "bearer" else b"")
         if self._key_digest is not None and not hmac.compare_digest(given, self._key_digest):
             message = "the API key is missing or wrong; send it as Authorization: Bearer KEY"
-            raise Refusal(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+            raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
 
     async def _read_body(self, headers: Headers, receive: Receive) -> Message:
         """Return one message with the whole body, or the message that the client has left."""
         too_large = f"the body is larger than {limits.BODY_BYTES} bytes; send less"
         if int(headers.get("content-length", 0)) > limits.BODY_BYTES:
-            raise Refusal(413, too_large)
+            raise ApiError(413, too_large)
         body, has_more = bytearray(), True
         try:
             async with asyncio.timeout(self._timeout_s):
@@ -75,12 +75,12 @@ class Guard:
                     body += message.get("body", b"")
                     has_more = message.get("more_body", False)
                     if len(body) > limits.BODY_BYTES:
-                        raise Refusal(413, too_large)
+                        raise ApiError(413, too_large)
         except TimeoutError:
-            raise Refusal(408, f"the body took over {self._timeout_s:g} seconds to arrive; send it again") from None
+            raise ApiError(408, f"the body took over {self._timeout_s:g} seconds to arrive; send it again") from None
         # A web page can post any other type to a local server without asking.
         if body and headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-            raise Refusal(415, "the body is not marked as JSON; send Content-Type: application/json")
+            raise ApiError(415, "the body is not marked as JSON; send Content-Type: application/json")
         return {"type": "http.request", "body": bytes(body)}
 
 

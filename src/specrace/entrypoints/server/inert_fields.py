@@ -7,7 +7,7 @@ make a reply wrong.
 import json
 from typing import Any
 
-from specrace.entrypoints.server.errors import Refusal
+from specrace.entrypoints.server.errors import ApiError
 
 # These are accepted with any value.
 HINTS = (
@@ -61,11 +61,11 @@ NEUTRAL_VALUES: dict[str, list[Any]] = {
 
 
 def without_inert_fields(data: dict[str, Any]) -> dict[str, Any]:
-    """Return the other fields. Raises a Refusal if one of NEUTRAL_VALUES switches its feature on."""
+    """Return the other fields. Raises a ApiError if one of NEUTRAL_VALUES switches its feature on."""
     for name, neutral in NEUTRAL_VALUES.items():
         if data.get(name) is not None and data[name] not in neutral:
             message = f"{name} is not supported with this value; drop it, or set it to {json.dumps(neutral[0])}"
-            raise Refusal(400, message, param=name, code="unsupported_parameter")
+            raise ApiError(400, message, param=name, code="unsupported_parameter")
     return {name: value for name, value in data.items() if name not in HINTS and name not in NEUTRAL_VALUES}
 
 

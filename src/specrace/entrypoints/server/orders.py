@@ -9,7 +9,7 @@ from specrace.engine.prompts import Prompt
 from specrace.engine.request import Request
 from specrace.entrypoints.server import limits
 from specrace.entrypoints.server.bodies import Body, ChatBody, CompletionBody
-from specrace.entrypoints.server.errors import Refusal
+from specrace.entrypoints.server.errors import ApiError
 from specrace.entrypoints.server.parameters import sampling_params, template_variables
 from specrace.errors import ContextLengthError, errors_about
 from specrace.speculation.drafters.prediction import Prediction, indexed
@@ -32,7 +32,7 @@ def prompts_of(body: Body) -> list[Prompt]:
     given: Any = body.prompt
     prompts = given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
     if len(prompts) * body.n > limits.REPLIES:
-        raise Refusal(400, f"the prompts times n are more than {limits.REPLIES}; split the request", param="n")
+        raise ApiError(400, f"the prompts times n are more than {limits.REPLIES}; split the request", param="n")
     return prompts
 
 
@@ -79,4 +79,4 @@ def _predicted_tokens(body: Body, tokenizer: Tokenizer, max_length: int) -> list
     message = (
         f"the prediction is longer than the context, as this model's maximum context length is {max_length} tokens"
     )
-    raise Refusal(400, f"{message}; shorten it", param="prediction", code="context_length_exceeded")
+    raise ApiError(400, f"{message}; shorten it", param="prediction", code="context_length_exceeded")

@@ -8,7 +8,7 @@ from typing import Any
 
 from specrace.entrypoints.server import limits
 from specrace.entrypoints.server.bodies import Body, ChatBody, CompletionBody
-from specrace.entrypoints.server.errors import Refusal
+from specrace.entrypoints.server.errors import ApiError
 from specrace.sampling.params import SamplingParams
 from specrace.tokenizer import Tokenizer
 
@@ -29,13 +29,13 @@ def sampling_params(body: Body, tokenizer: Tokenizer, max_length: int) -> Sampli
         _check_size("tools", body.tools)
         _check_size("tool_choice", body.tool_choice)
         if body.top_logprobs and not body.logprobs:
-            raise Refusal(400, "top_logprobs needs logprobs; set that to true", param="top_logprobs")
+            raise ApiError(400, "top_logprobs needs logprobs; set that to true", param="top_logprobs")
         fields["logprobs"] = (body.top_logprobs or 0) if body.logprobs else None
         fields |= {"tools": body.tools or None, "tool_choice": body.tool_choice}
         fields["parallel_tool_calls"] = body.parallel_tool_calls
     elif isinstance(body, CompletionBody):
         if body.best_of not in (None, 1, body.n):
-            raise Refusal(400, "best_of is not supported; ask for n replies with logprobs instead", param="best_of")
+            raise ApiError(400, "best_of is not supported; ask for n replies with logprobs instead", param="best_of")
         if body.token_limit == 0:
             fields["max_tokens"] = 1  # the engine always writes a token, which the response then leaves out
         fields |= {"logprobs": body.logprobs, "prompt_logprobs": body.echo and body.logprobs is not None}
@@ -63,7 +63,7 @@ def template_variables(body: Body, tokenizer: Tokenizer) -> dict[str, Any]:
     for name in ("chat_template", "tools", "documents"):  # to transformers these are more than variables
         if name in variables and not tokenizer.template_uses(name):
             param = "chat_template_kwargs" if name in body.chat_template_kwargs else name
-            raise Refusal(400, f"this model's chat template does not read {name}; drop it", param=param)
+            raise ApiError(400, f"this model's chat template does not read {name}; drop it", param=param)
     return variables
 
 
@@ -74,10 +74,10 @@ def _penalties(body: Body, max_length: int) -> dict[str, float | None]:
     given = [penalty for penalty in (body.repetition_penalty, body.repeat_penalty) if penalty is not None]
     active = set(given) - {1.0}
     if len(active) > 1:
-        raise Refusal(400, "repeat_penalty and repetition_penalty differ; send one of them", param="repeat_penalty")
+        raise ApiError(400, "repeat_penalty and repetition_penalty differ; send one of them", param="repeat_penalty")
     if 0 < body.repeat_last_n < max_length and (active or body.presence_penalty or body.frequency_penalty):
         message = "repeat_last_n is not supported with a penalty, which covers the whole text; drop it, or set it to -1"
-        raise Refusal(400, message, param="repeat_last_n", code="unsupported_parameter")
+        raise ApiError(400, message, param="repeat_last_n", code="unsupported_parameter")
     return {
         "repetition_penalty": next(iter(active or given), None),
         "presence_penalty": body.presence_penalty,
@@ -94,7 +94,7 @@ def _logit_bias(body: Body, tokenizer: Tokenizer) -> dict[int, float]:
         for token in tokenizer.encode_fragment(key) if isinstance(key, str) else [key]:
             biases[token] = biases.get(token, 0.0) + (-math.inf if bias is False else bias)
         if len(biases) > limits.BIASES:
-            raise Refusal(400, f"logit_bias names more than {limits.BIASES} tokens; send fewer", param="logit_bias")
+            raise ApiError(400, f"logit_bias names more than {limits.BIASES} tokens; send fewer", param="logit_bias")
     return biases
 
 
@@ -115,11 +115,11 @@ def _response_format(body: Body) -> dict[str, Any] | None:
     if given not in ({}, {"type": "text"}, {"type": "json_object"}):
         names.append("response_format")
     if len(names) > 1:
-        raise Refusal(400, f"{names[0]} and {names[1]} both set the reply's format; send one of them", param=names[0])
+        raise ApiError(400, f"{names[0]} and {names[1]} both set the reply's format; send one of them", param=names[0])
     _check_size(names[0], schemas[names[0]])
     return {"type": "json_schema", "json_schema": {"schema": schemas[names[0]]}}
 
 
 def _check_size(name: str, value: object) -> None:
     if len(json.dumps(value, separators=(",", ":"))) > limits.SCHEMA_BYTES:
-        raise Refusal(400, f"{name} is larger than {limits.SCHEMA_BYTES} bytes; send less", param=name)
+        raise ApiError(400, f"{name} is larger than {limits.SCHEMA_BYTES} bytes; send less", param=name)

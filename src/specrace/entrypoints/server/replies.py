@@ -8,7 +8,7 @@ from typing import Any
 
 from specrace.entrypoints.server.bodies import Body, ChatBody, CompletionBody
 from specrace.entrypoints.server.encoding import encoded, encoded_in_steps
-from specrace.entrypoints.server.errors import Refusal
+from specrace.entrypoints.server.errors import ApiError
 from specrace.entrypoints.server.logprobs import LogprobTable, finite
 from specrace.entrypoints.server.offsets import DecodedOffsets, encoded_offsets
 from specrace.entrypoints.server.orders import Order
@@ -58,7 +58,7 @@ class Replies(ABC):
         return _event(encoded(self._head | {"choices": [], "usage": self._usage()}))
 
     @staticmethod
-    def stream_ending(refusal: Refusal | None) -> bytes:
+    def stream_ending(refusal: ApiError | None) -> bytes:
         """The last bytes of a stream, with the error if it failed."""
         return (_event(encoded(refusal.body)) if refusal else b"") + _event(b"[DONE]")
 

@@ -84,7 +84,7 @@ class Draft:
         except NonFiniteLogitsError:
             if draw.grammar is None:
                 raise
-            logits.likeliest(row, 1)  # raises if the model is damaged; otherwise it only lacks the allowed tokens
+            logits.top_k(row, 1)  # raises if the model is damaged; otherwise it only lacks the allowed tokens
             return None
 
     def _look_up(self, node: int) -> Evidence:

@@ -7,8 +7,8 @@ track of what its calls cost and yield, so that a tree can tell whether another 
 import time
 from collections.abc import Sequence
 
-from specrace.backends.base import Backend, Feed, Logits
-from specrace.backends.token_cache import PROMPT_CHUNK_TOKENS, Context, Contexts
+from specrace.backends.base import Backend, ForwardInput, Logits
+from specrace.backends.token_cache import PREFILL_CHUNK_TOKENS, Context, Contexts
 from specrace.speculation.tree import TokenTree
 from specrace.speculation.trees.shape import Offer
 
@@ -34,13 +34,13 @@ class DraftModel:
 
     def catch_up(self, context: Context, text: Sequence[int], max_unread: int) -> None:
         while (num_unread := len(text) - len(context.settled)) > max(max_unread, 1):
-            started, feed = time.perf_counter(), context.read(text, min(num_unread - 1, PROMPT_CHUNK_TOKENS))
+            started, feed = time.perf_counter(), context.read(text, min(num_unread - 1, PREFILL_CHUNK_TOKENS))
             self._backend.score([feed])
             context.settle(text)
             if len(feed.tokens) >= 32:
                 self._token_s = (time.perf_counter() - started) / len(feed.tokens)
 
-    def score(self, feeds: Sequence[Feed]) -> Sequence[Logits]:
+    def score(self, feeds: Sequence[ForwardInput]) -> Sequence[Logits]:
         return self._backend.score(feeds, self._vocab_size)
 
     def offer(self, tokens_per_s: float | None, num_requests: int) -> Offer:
@@ -78,7 +78,7 @@ class Branches:
         self._text = text
         self._slots: dict[int, int] = {}
 
-    def feed(self, tree: TokenTree, nodes: Sequence[int]) -> Feed:
+    def feed(self, tree: TokenTree, nodes: Sequence[int]) -> ForwardInput:
         """Ask for the logits of these nodes. The root brings along any tokens that the model has yet to read."""
         start = self._context.next_slot
         tokens = list(self._text[start:-1]) if nodes[0] == 0 else []

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from specrace.backends.base import Logits
-from specrace.sampling.draw import Draw
+from specrace.sampling.state import SamplingState
 from specrace.speculation.rules.verifier import Verifier
 from specrace.speculation.tree import TokenTree
 from specrace.speculation.trees.shape import Shape
@@ -19,7 +19,7 @@ class DraftRequest:
     tokens: tuple[int, ...]  # the prompt, and the output so far
     num_prompt_tokens: int
     prediction: tuple[int, ...]  # what the user expects the output to be; often empty
-    _draw: Draw  # of the next token
+    _draw: SamplingState  # of the next token
     _verifier: Verifier
 
 

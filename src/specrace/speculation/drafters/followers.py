@@ -28,7 +28,7 @@ class FollowerTable:
 
     def note(self, previous: int, token: int, logits: Logits, row: int) -> None:
         try:
-            followers = Followers(*logits.likeliest(row, _NUM_FOLLOWERS))
+            followers = Followers(*logits.top_k(row, _NUM_FOLLOWERS))
         except NonFiniteLogitsError:
             return  # if the text gets to this row, verification will say so
         for key in ((token,), (previous, token)):

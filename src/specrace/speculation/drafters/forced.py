@@ -1,12 +1,12 @@
 """What a grammar adds to lookup's evidence. Text that it dictates is a free guess, and is verified like any other."""
 
-from specrace.sampling.draw import Draw
 from specrace.sampling.grammar import GrammarError
+from specrace.sampling.state import SamplingState
 from specrace.speculation.drafters import clues
 from specrace.speculation.planner.odds import Evidence
 
 
-def within_grammar(evidence: Evidence, draw: Draw) -> Evidence:
+def within_grammar(evidence: Evidence, draw: SamplingState) -> Evidence:
     assert draw.grammar is not None
     try:
         legal, forced = draw.grammar.sift(draw.output, draw.path, evidence)

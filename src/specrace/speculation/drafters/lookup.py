@@ -8,7 +8,7 @@ import math
 from typing import NamedTuple
 
 from specrace.backends.base import Logits
-from specrace.sampling.draw import Draw
+from specrace.sampling.state import SamplingState
 from specrace.speculation.drafters import clues
 from specrace.speculation.drafters.drafter import DraftRequest
 from specrace.speculation.drafters.followers import Followers, FollowerTable
@@ -75,7 +75,7 @@ class RequestLookup:
         place = self._prediction.advance(spot.place, ending) if self._prediction and spot.place else None
         return Spot(ending, spot.position + 1, place)
 
-    def evidence(self, spot: Spot, draw: Draw) -> Evidence:
+    def evidence(self, spot: Spot, draw: SamplingState) -> Evidence:
         evidence = self._matches(spot.ending)
         if self._prediction and spot.place and (token := self._prediction.next_token(spot.place)) is not None:
             run = math.log(min(spot.place.run, 48))
@@ -106,7 +106,7 @@ class RequestLookup:
                 ]
         return evidence
 
-    def _leads(self, followers: Followers, position: int, draw: Draw) -> list[float]:
+    def _leads(self, followers: Followers, position: int, draw: SamplingState) -> list[float]:
         """Each follower's lead in the coming race, over the tokens that the table does not hold."""
         leads = clues.leads(followers.probabilities)
         if draw.sampling.greedy:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 
 from specrace.backends.base import Logits
-from specrace.backends.token_cache import PROMPT_CHUNK_TOKENS, Context
+from specrace.backends.token_cache import PREFILL_CHUNK_TOKENS, Context
 from specrace.errors import NonFiniteLogitsError
 from specrace.speculation.drafters.clues import fresh_odds
 from specrace.speculation.drafters.draft import Draft, Judges
@@ -116,7 +116,7 @@ class MergedDrafter(Drafter):
             wanted = _wanted(drafts, probe)
         for draft in wanted:
             model.catch_up(
-                contexts[draft], draft.request.tokens, max_unread=min(24, PROMPT_CHUNK_TOKENS // len(drafts))
+                contexts[draft], draft.request.tokens, max_unread=min(24, PREFILL_CHUNK_TOKENS // len(drafts))
             )
         while wanted:
             started = time.perf_counter()

@@ -8,7 +8,7 @@ winner whatever was guessed; a right guess only means that the next race's logit
 from collections.abc import Iterator
 
 from specrace.backends.base import Logits
-from specrace.sampling.draw import Draw
+from specrace.sampling.state import SamplingState
 from specrace.speculation.rules.verifier import Candidates
 from specrace.speculation.tree import TokenTree
 
@@ -18,13 +18,17 @@ class Race:
     keeps_text = True
     chains_only = with_replacement = False
 
-    def candidates(self, draft: Logits, row: int, draw: Draw, node: int, count: int, *, scored: bool) -> Candidates:
+    def candidates(
+        self, draft: Logits, row: int, draw: SamplingState, node: int, count: int, *, scored: bool
+    ) -> Candidates:
         if not scored:
-            return Candidates(*draft.finishers(row, draw, count))
+            return Candidates(*draft.gumbel_top_k(row, draw, count))
         # A wide lead in the draft's race is likely to survive in the target's, so the chances come from the scores.
-        return Candidates(*draft.finishers(row, draw._replace(sampling=draw.sampling.rough), count, sharpness=1))
+        return Candidates(
+            *draft.gumbel_top_k(row, draw._replace(sampling=draw.sampling.rough), count, inverse_temperature=1)
+        )
 
-    def verify(self, tree: TokenTree, target: Logits, draw: Draw) -> Iterator[tuple[int, int]]:
+    def verify(self, tree: TokenTree, target: Logits, draw: SamplingState) -> Iterator[tuple[int, int]]:
         node: int | None = 0
         while node is not None:
             winner = target.race(node, draw)

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from specrace.backends.base import Logits
 from specrace.errors import SpecraceError
-from specrace.sampling.draw import Draw
+from specrace.sampling.state import SamplingState
 from specrace.speculation.tree import TokenTree
 
 Weights = NDArray[np.float64]
@@ -34,7 +34,9 @@ class Rule(ABC):
 class Node:
     """A point in a round's tree, with the two models' views of the next token. Only the engine makes these."""
 
-    def __init__(self, tree: TokenTree, index: int, logits: Logits, draw: Draw, *, with_replacement: bool) -> None:
+    def __init__(
+        self, tree: TokenTree, index: int, logits: Logits, draw: SamplingState, *, with_replacement: bool
+    ) -> None:
         self._tree = tree
         self._index = index
         self._logits = logits

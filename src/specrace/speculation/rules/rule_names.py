@@ -7,7 +7,7 @@ from specrace.speculation.rules.rule import Rule
 from specrace.speculation.rules.sampled import SampledVerifier
 from specrace.speculation.rules.spectr import SpecTr
 from specrace.speculation.rules.verifier import Verifier
-from specrace.utils.checks import refusal
+from specrace.utils.checks import invalid_value
 
 _RULES: dict[str, Rule] = {"rejection": Rejection(), "block": Block(), "spectr": SpecTr()}
 
@@ -16,5 +16,5 @@ def verifier_for(rule: object) -> Verifier:
     if isinstance(rule, Rule):
         return SampledVerifier(rule, type(rule).__name__)
     if not isinstance(rule, str) or rule not in (Race.name, *_RULES):
-        raise refusal("rule", rule, f"one of {Race.name}, {', '.join(_RULES)}, or an instance of Rule")
+        raise invalid_value("rule", rule, f"one of {Race.name}, {', '.join(_RULES)}, or an instance of Rule")
     return SampledVerifier(_RULES[rule], rule) if rule in _RULES else Race()

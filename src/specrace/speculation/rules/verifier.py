@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specrace.backends.base import Logits
-from specrace.sampling.draw import Draw
+from specrace.sampling.state import SamplingState
 from specrace.speculation.tree import TokenTree
 
 
@@ -23,10 +23,12 @@ class Verifier(Protocol):
     chains_only: bool
     with_replacement: bool
 
-    def candidates(self, draft: Logits, row: int, draw: Draw, node: int, count: int, *, scored: bool) -> Candidates:
+    def candidates(
+        self, draft: Logits, row: int, draw: SamplingState, node: int, count: int, *, scored: bool
+    ) -> Candidates:
         """Up to `count` children for a node, from the draft model's logits there."""
 
-    def verify(self, tree: TokenTree, target: Logits, draw: Draw) -> Iterator[tuple[int, int]]:
+    def verify(self, tree: TokenTree, target: Logits, draw: SamplingState) -> Iterator[tuple[int, int]]:
         """Yield (node, the token that follows it) down the tree. Every token but the last is a child.
 
         `target` has a row per node, and `draw` is the root's. The caller may stop early.

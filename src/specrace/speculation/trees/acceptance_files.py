@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 
 from specrace.errors import SpecraceError
-from specrace.utils.checks import real_number, refusal
+from specrace.utils.checks import check_float, invalid_value
 from specrace.utils.user_files import read_text
 
 ANALYSIS_FORMAT = "specrace-analysis"
@@ -43,7 +43,7 @@ def _read(path: str, rule: str) -> dict[str, list[float]]:
     if not isinstance(document, dict) or document.get("format") != ANALYSIS_FORMAT:
         raise SpecraceError(f"{path} is not an analysis; {_REMEDY}")
     if document.get("format_version") != ANALYSIS_VERSION:
-        raise refusal(f"the format version of {path}", document.get("format_version"), "1; upgrade specrace")
+        raise invalid_value(f"the format version of {path}", document.get("format_version"), "1; upgrade specrace")
     if rule not in ("race", "rejection"):
         raise SpecraceError(f"{path} covers rules race and rejection, not {rule}; leave it out to measure that rule")
     try:
@@ -58,8 +58,8 @@ def _read(path: str, rule: str) -> dict[str, list[float]]:
 def _checked(name: str, values: object) -> list[float]:
     values = values.tolist() if hasattr(values, "tolist") else values
     if not isinstance(values, Sequence) or not values:
-        raise refusal(name, values, "a list of each rank's probability, or a file from `specrace analyze`")
-    chances = [real_number(f"a probability in {name}", value, 0, 1) for value in values]
+        raise invalid_value(name, values, "a list of each rank's probability, or a file from `specrace analyze`")
+    chances = [check_float(f"a probability in {name}", value, 0, 1) for value in values]
     if sum(chances) > 1 + 1e-6:
         raise SpecraceError(f"{name} adds up to {sum(chances):.6g}; probabilities may add up to at most 1")
     return chances

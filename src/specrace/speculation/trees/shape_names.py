@@ -10,7 +10,7 @@ from specrace.errors import SpecraceError
 from specrace.speculation.trees.dynamic import dynamic
 from specrace.speculation.trees.fixed import FixedShape, Ranks, batch, chain, fanout
 from specrace.speculation.trees.shape import Shape
-from specrace.utils.checks import refusal, whole_number
+from specrace.utils.checks import check_int, invalid_value
 
 MAX_TREE_SIZE = 255
 
@@ -39,18 +39,20 @@ def shape_for(tree: object) -> Shape | Optimal:
     elif match := re.fullmatch(r"fanout:((?:[1-9][0-9]{0,8}x){0,254}[1-9][0-9]{0,8})", name):
         widths = [int(width) for width in match[1].split("x")]
         if sum(itertools.accumulate(widths, operator.mul)) > MAX_TREE_SIZE:
-            raise refusal("tree", name, f"a fan-out with at most {MAX_TREE_SIZE} guesses in all")
+            raise invalid_value("tree", name, f"a fan-out with at most {MAX_TREE_SIZE} guesses in all")
         return fanout(widths)
     forms = ", ".join(f"{kind}:K" for kind in _BY_SIZE)
-    raise refusal("tree", tree, f"auto, a fan-out such as fanout:4x2x2, or {forms}, with K from 0 to {MAX_TREE_SIZE}")
+    raise invalid_value(
+        "tree", tree, f"auto, a fan-out such as fanout:4x2x2, or {forms}, with K from 0 to {MAX_TREE_SIZE}"
+    )
 
 
 def _of_nodes(given: Iterable[object]) -> FixedShape:
     nodes: dict[Ranks, None] = {}
     for node in given:
         if not isinstance(node, list | tuple) or not node:
-            raise refusal("a node of the tree", node, "its ranks from the root, such as (2, 1)")
-        nodes[tuple(whole_number("a rank in the tree", rank, 1) for rank in node)] = None
+            raise invalid_value("a node of the tree", node, "its ranks from the root, such as (2, 1)")
+        nodes[tuple(check_int("a rank in the tree", rank, 1) for rank in node)] = None
     if len(nodes) > MAX_TREE_SIZE:
         raise SpecraceError(f"the tree has {len(nodes)} nodes; use at most {MAX_TREE_SIZE}")
     for node in nodes:

@@ -48,12 +48,12 @@ class Sampling:
         rough.top_p, rough.min_p = 1.0, max(self.min_p, (1 - self.top_p) ** 2)
         return rough
 
-    def draw(self, output: Sequence[int], grammar: Grammar | None = None) -> "Draw":
+    def state_after(self, output: Sequence[int], grammar: Grammar | None = None) -> "SamplingState":
         """The first draw of a round: of the token that follows the prompt and `output`."""
-        return Draw(self, self.noise, output, (), grammar)
+        return SamplingState(self, self.noise, output, (), grammar)
 
 
-class Draw(NamedTuple):
+class SamplingState(NamedTuple):
     sampling: Sampling
     noise: Noise
     output: Sequence[int]  # before this round
@@ -68,8 +68,8 @@ class Draw(NamedTuple):
     def position(self) -> int:
         return self.round_position + len(self.path)
 
-    def after(self, tokens: Sequence[int]) -> "Draw":
-        return Draw(self.sampling, self.noise, self.output, (*self.path, *tokens), self.grammar)
+    def after(self, tokens: Sequence[int]) -> "SamplingState":
+        return SamplingState(self.sampling, self.noise, self.output, (*self.path, *tokens), self.grammar)
 
     def allowed(self, num_tokens: int) -> NDArray[np.bool_] | None:
         """Return a mask of the tokens that the grammar and min_tokens allow, or None if neither applies here."""
