@@ -23,6 +23,7 @@ lint: .venv/$(READY)
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/lint-imports --no-logo --no-cache
 
 # The native tests under AddressSanitizer and UndefinedBehaviorSanitizer. Needs Linux and GCC.
 sanitize: .venv-sanitize/$(READY)

@@ -15,6 +15,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from specrace import Engine, SamplingParams, analysis
+from specrace.engine.api import core_of
 from specrace.entrypoints.input_files.prompt_files import read_prompts
 
 Mode = Callable[[list[int], int], tuple[int, float]]  # from a prompt and a length, to the tokens timed and their time
@@ -79,7 +80,7 @@ def main() -> None:
         "transformers, assisted": of_transformers(target, assistant_model=draft),
         "specrace": of_specrace(engine),
     }
-    encode = engine._pair.target.tokenizer.encode_chat
+    encode = core_of(engine).target.tokenizer.encode_chat
     prompts = [encode([{"role": "user", "content": each.text}]) for each in read_prompts(args.prompts)[: args.limit]]
     for run in modes.values():
         run(encode([{"role": "user", "content": "Describe a river."}])[-8:], 16)

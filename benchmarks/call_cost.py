@@ -12,7 +12,8 @@ import numpy as np
 
 from specrace import Engine
 from specrace.backends.native.native_backend import NativeBackend
-from specrace.backends.token_cache import Contexts
+from specrace.backends.token_cache import TokenCache
+from specrace.engine.api import core_of
 from specrace.utils.machine import usable_cores
 
 
@@ -25,13 +26,13 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=15)
     args = parser.parse_args()
 
-    backend = Engine(args.model, "none", weights=args.weights)._pair.target.backend
+    backend = core_of(Engine(args.model, "none", weights=args.weights)).target.backend
     assert isinstance(backend, NativeBackend)
     text = [position % backend.vocab_size for position in range(args.context + 1)]
-    context = Contexts(backend).open(text)
-    while len(context.settled) < args.context:
-        backend.score([context.read(text)])
-        context.settle(text)
+    kv_cache = TokenCache(backend)
+    while len(kv_cache.committed) < args.context:
+        backend.forward([kv_cache.prefill_input(text)])
+        kv_cache.commit(text)
 
     # As much memory as the weights, read by as many threads, with NumPy's vectorised maximum.
     parts = [np.ones(backend.weight_bytes // 8 // usable_cores(), np.int64) for _ in range(usable_cores())]
@@ -43,11 +44,11 @@ def main() -> None:
                 started = time.perf_counter()
                 if rows:
                     parents = [args.context + (node - 1) // 2 for node in range(rows)]  # a binary tree
-                    backend.score([context.feed(range(rows), parents, range(rows))])
+                    backend.forward([kv_cache.input_for(range(rows), parents, range(rows))])
                 else:
                     list(threads.map(np.max, parts))
                 samples.append(time.perf_counter() - started)
-                context.cache.trim(args.context)
+                kv_cache.cache.trim(args.context)
 
     first = times_s[args.rows[0]]
     print(f"rows      ms   GB/s   time against {args.rows[0]} row(s); all are medians")

@@ -14,9 +14,11 @@ from typing import NamedTuple
 
 from specrace import Budget, Drafter, DraftRequest, Engine, SamplingParams, Stats, TokenTree
 from specrace.analysis.host import peak_memory_bytes
-from specrace.engine.loading import Pair
+from specrace.config import EngineConfig
+from specrace.engine.api import core_of, engine_over
+from specrace.engine.core import EngineCore
 from specrace.entrypoints.input_files.prompt_files import read_prompts
-from specrace.speculation.speculative_config import Strategy
+from specrace.speculation.speculative_config import LoadedModels
 
 FIXED_TREES = ["chain:5", "optimal:15", "dynamic:7", "dynamic:11", "dynamic:15", "dynamic:23"]
 CONTEXT_TOKENS = 4000
@@ -36,14 +38,14 @@ class Useless(Drafter):
 
 
 class Setting(NamedTuple):
-    pair: Pair
+    pair: LoadedModels
     params: SamplingParams
     tree: str = "auto"
 
 
-def settings_for(case: str, pair: Pair, params: SamplingParams) -> dict[str, Setting]:
+def settings_for(case: str, pair: LoadedModels, params: SamplingParams) -> dict[str, Setting]:
     """Ratios are to the first."""
-    plain = Setting(Pair(pair.target), params)
+    plain = Setting(LoadedModels(pair.target), params)
     if case == "trees":
         return {tree: Setting(pair, params, tree) for tree in ["auto", *FIXED_TREES]}
     if case == "rewrite":
@@ -53,13 +55,13 @@ def settings_for(case: str, pair: Pair, params: SamplingParams) -> dict[str, Set
         return {
             "plain": plain._replace(params=params),
             "auto": Setting(pair, params),
-            "useless": Setting(Pair(pair.target, Useless()), params),
-            "useless, slow": Setting(Pair(pair.target, Useless(0.1)), params),
+            "useless": Setting(LoadedModels(pair.target, user_drafter=Useless()), params),
+            "useless, slow": Setting(LoadedModels(pair.target, user_drafter=Useless(0.1)), params),
         }
     return {"plain": plain, "auto": Setting(pair, params)}
 
 
-def texts_for(case: str, pair: Pair, prompts: Sequence[str], limit: int) -> list[str]:
+def texts_for(case: str, pair: LoadedModels, prompts: Sequence[str], limit: int) -> list[str]:
     if case == "rewrite":
         return [f"Rename the variable `lo` to `low` in this file, and reply with the whole file.\n\n```\n{FILE}```"]
     if case != "context":
@@ -77,7 +79,9 @@ def run_in_step(engines: Mapping[str, Engine], settings: Mapping[str, Setting], 
     chat, (first, *_) = [{"role": "user", "content": text}], engines.values()
     for engine in engines.values():
         engine.clear_cache()
-        engine._loop.contexts = first._loop.contexts  # the target reads the prompt just once
+        core_of(engine).scheduler.prefix_cache = core_of(
+            first
+        ).scheduler.prefix_cache  # the target reads the prompt just once
     reading = first.generate(chat, SamplingParams(max_tokens=1)).stats
     print(
         f"a prompt of {reading.prompt_tokens} tokens, read at {reading.prompt_tokens / reading.prefill_s:.0f} a second"
@@ -101,10 +105,12 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=128)
     args = parser.parse_args()
 
-    pair = Engine(args.model, args.draft, weights=args.weights)._pair
+    pair = core_of(Engine(args.model, args.draft, weights=args.weights)).models
     params = SamplingParams(temperature=args.temperature, seed=0, max_tokens=args.max_tokens)
     settings = settings_for(args.case, pair, params)
-    engines = {name: Engine._from_pair(each.pair, Strategy(tree=each.tree)) for name, each in settings.items()}
+    engines = {
+        name: engine_over(EngineCore(each.pair, EngineConfig(tree=each.tree))) for name, each in settings.items()
+    }
     texts = texts_for(args.case, pair, [each.text for each in read_prompts(args.prompts)], args.limit)
     runs = [run_in_step(engines, settings, text) for text in texts]
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from specrace import _native
 from specrace.backends.native.native_loader import NativeLoader
-from specrace.backends.token_cache import Contexts
+from specrace.backends.token_cache import TokenCache
 from specrace.entrypoints.input_files.prompt_files import read_prompts
 from specrace.utils.machine import usable_cores
 
@@ -34,8 +34,8 @@ def main() -> None:
             args.save_ids.write_text(json.dumps(encoded))
         for tokens in encoded:
             rows = range(len(tokens) - 1)
-            feed = Contexts(model.backend).open(tokens).feed(tokens[:-1], [row - 1 for row in rows], rows)
-            (logits,) = model.backend.score([feed])
+            feed = TokenCache(model.backend).input_for(tokens[:-1], [row - 1 for row in rows], rows)
+            ((logits, _),) = model.backend.forward([feed])
             logprobs += [logits.logprobs(row, tokens[row + 1], 0)[0][1] for row in rows]
         print(f"{weights:7} {math.exp(-sum(logprobs) / len(logprobs)):.3f} over {len(logprobs)} tokens")
 

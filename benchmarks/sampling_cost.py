@@ -17,9 +17,11 @@ import numpy as np
 
 from specrace import Engine, SamplingParams
 from specrace.checkpoints import Checkpoint
-from specrace.engine.loading import Pair
+from specrace.config import EngineConfig
+from specrace.engine.api import core_of, engine_over
+from specrace.engine.core import EngineCore
 from specrace.sampling.host import HostLogits
-from specrace.speculation.speculative_config import Strategy
+from specrace.speculation.speculative_config import LoadedModels
 
 VOCAB_SIZE = 150_000
 
@@ -63,19 +65,19 @@ def main() -> None:
             write_random_model(f"HuggingFaceTB/SmolLM2-{size}-Instruct", Path(scratch, size))
             for size in ("1.7B", "135M")
         )
-        pair = Engine(target, draft)._pair
+        pair = core_of(Engine(target, draft)).models
     log: list[float] = []
     for name in ("gumbel_top_k", "top_k"):  # all work on logits, the drafter's and the noise included
         setattr(HostLogits, name, timed(getattr(HostLogits, name), log))
 
     params = SamplingParams(temperature=1, top_p=0.95, seed=0, max_tokens=128, ignore_eos=True)
     for label, models, tree in [
-        ("plain", Pair(pair.target), "auto"),
+        ("plain", LoadedModels(pair.target), "auto"),
         ("auto", pair, "auto"),
         ("chain:4", pair, "chain:4"),
     ]:
         log.clear()
-        stats = Engine._from_pair(models, Strategy("race", tree)).generate([1, 2, 3], params).stats
+        stats = engine_over(EngineCore(models, EngineConfig(rule="race", tree=tree))).generate([1, 2, 3], params).stats
         share, round_ms = sum(log) / stats.decode_s, 1e3 * stats.decode_s / stats.target_calls
         print(f"{label:8} {share:.1%} of {round_ms:.0f} ms a round, at {stats.tokens_per_call:.2f} tokens per call")
 

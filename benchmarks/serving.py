@@ -27,9 +27,11 @@ from typing import Any
 import openai
 
 from specrace import Engine, SamplingParams
-from specrace.engine.loading import Pair
+from specrace.config import EngineConfig
+from specrace.engine.api import core_of, engine_over, make_requests
+from specrace.engine.core import EngineCore
 from specrace.entrypoints.cli.engine_options import DEFAULT_MODEL
-from specrace.speculation.speculative_config import Strategy
+from specrace.speculation.speculative_config import LoadedModels
 
 _TASKS = [
     "Explain the history of {}.",
@@ -111,19 +113,19 @@ def clients(args: argparse.Namespace, flags: list[str]) -> None:
 def steps(args: argparse.Namespace, flags: list[str]) -> None:
     """`clients` without HTTP. The two schedulers take turns step by step, so a drifting machine treats them alike."""
     speculative, source = Engine(args.model), chats()
-    engines = speculative, Engine._from_pair(Pair(speculative._pair.target), Strategy())
+    engines = speculative, engine_over(EngineCore(LoadedModels(core_of(speculative).target), EngineConfig()))
     params = SamplingParams(temperature=0, max_tokens=args.max_tokens, ignore_eos=True)
     for engine in engines:
         engine.generate([{"role": "user", "content": "Hello."}], replace(params, max_tokens=16))
     for count in args.clients:
-        times_s = {engine._scheduler(isolates=False): 0.0 for engine in engines}
+        times_s = {core_of(engine): 0.0 for engine in engines}
         for _ in range(args.repeats):
-            for messages in itertools.islice(source, count):
-                for engine, scheduler in zip(engines, times_s, strict=True):
-                    scheduler.add(engine._request(messages, params, None))
-            while busy := [scheduler for scheduler in times_s if scheduler]:
-                behind, started = min(busy, key=times_s.__getitem__), time.perf_counter()
-                behind.step()
+            prompts = list(itertools.islice(source, count))
+            runs = {core: core.run([make_requests(core, prompts, params, None)]) for core in times_s}
+            while runs:
+                behind, started = min(runs, key=times_s.__getitem__), time.perf_counter()
+                if next(runs[behind], None) is None:
+                    del runs[behind]
                 times_s[behind] += time.perf_counter() - started
         ours_s, plain_s = times_s.values()
         print(f"{count:2} requests: {plain_s / ours_s:.3f} times the speed of --draft none", flush=True)

@@ -16,8 +16,11 @@ from tasks import Problem, Setting
 
 from specrace import Engine, SamplingParams, SpecraceError
 from specrace.analysis.host import processor_name
-from specrace.engine.loading import Pair
-from specrace.speculation.speculative_config import Strategy
+from specrace.config import EngineConfig
+from specrace.engine.api import core_of, engine_over
+from specrace.engine.core import EngineCore
+from specrace.speculation.rules.rule_names import verifier_for
+from specrace.speculation.speculative_config import LoadedModels
 
 FORMAT_VERSION = 1
 
@@ -41,7 +44,7 @@ class Sampler:
         self._args, self._problems, self._fixed = args, problems, fixed
         self._header = {"format_version": FORMAT_VERSION, "processor": processor_name(), "fixed": fixed}
         self._header |= {name: getattr(args, name) for name in ("model", "draft", "rule", "seed")}
-        Strategy(args.rule)
+        verifier_for(args.rule)
         self._done = {(each.setting, each.index, each.k): each for each in self._resume()}
 
     def problem(self, setting: Setting, index: int) -> Problem:
@@ -74,9 +77,11 @@ class Sampler:
     def _make(self, setting: Setting, index: int, k: int, digest: str) -> Sample:
         seed = int(_digest([self._args.seed, setting.name, index, k]), 16)
         params = SamplingParams(**{**setting.sampling, **self._fixed, "seed": seed})
-        pair = self._engine._pair if k else Pair(self._engine._pair.target)
-        engine = Engine._from_pair(pair, Strategy(self._args.rule, f"chain:{k}"))
-        engine._loop.contexts = self._engine._loop.contexts  # only decoding is timed, so a prompt is read just once
+        pair = core_of(self._engine).models if k else LoadedModels(core_of(self._engine).target)
+        engine = engine_over(EngineCore(pair, EngineConfig(rule=self._args.rule, tree=f"chain:{k}")))
+        core_of(engine).scheduler.prefix_cache = core_of(
+            self._engine
+        ).scheduler.prefix_cache  # only decoding is timed, so a prompt is read just once
         done = engine.generate(self.problem(setting, index).prompt, params)
         stats = done.stats
         print(f"{setting.name}, sample {index + 1}, K = {k}: {stats.tokens_per_s:.1f} tokens/s", file=sys.stderr)

@@ -6,17 +6,23 @@ import sys
 from protocol import Stopwatch, serve
 
 from specrace import Engine, SamplingParams
-from specrace.engine.loading import Pair
-from specrace.speculation.speculative_config import Strategy
+from specrace.config import EngineConfig
+from specrace.engine.api import core_of, engine_over
+from specrace.engine.core import EngineCore
+from specrace.speculation.speculative_config import LoadedModels
 
 
 def main(model: str, weights: str = "stored") -> None:
-    both = Engine(model, weights=weights)._pair
-    pairs = {"auto": both, "none": Pair(both.target), "lookup": Pair(both.target, wants_lookup=True)}
+    both = core_of(Engine(model, weights=weights)).models
+    pairs = {
+        "auto": both,
+        "none": LoadedModels(both.target),
+        "lookup": LoadedModels(both.target, source_names=("lookup",)),
+    }
 
     @functools.cache
     def engine_for(draft: str, tree: str, temperature: float) -> Engine:  # each with a planner of its own
-        return Engine._from_pair(pairs[draft], Strategy("race", tree))
+        return engine_over(EngineCore(pairs[draft], EngineConfig(rule="race", tree=tree)))
 
     def generate(
         prompt: list[int],

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 # Names load on first use, so that the command line can answer --help, and catch Ctrl-C, before NumPy is imported.
 _HOMES = {
     "AuditResult": "analysis.auditing",
-    "Budget": "speculation.drafters.drafter",
+    "Budget": "speculation.drafters.user_drafter",
     "Chunk": "outputs",
     "Completion": "outputs",
-    "DraftRequest": "speculation.drafters.drafter",
-    "Drafter": "speculation.drafters.drafter",
+    "DraftRequest": "speculation.drafters.user_drafter",
+    "Drafter": "speculation.drafters.user_drafter",
     "Engine": "engine.api",
     "Logprob": "outputs",
     "Node": "speculation.rules.rule",
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from specrace.errors import SpecraceError
     from specrace.outputs import Chunk, Completion, Logprob, Stats, ToolCall, TracedRound
     from specrace.sampling.params import SamplingParams
-    from specrace.speculation.drafters.drafter import Budget, Drafter, DraftRequest
+    from specrace.speculation.drafters.user_drafter import Budget, Drafter, DraftRequest
     from specrace.speculation.rules.rule import Node, Rule
     from specrace.speculation.tree import TokenTree
 else:

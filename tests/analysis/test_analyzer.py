@@ -11,7 +11,7 @@ from specrace import SamplingParams, SpecraceError
 from specrace.analysis import call_times
 from specrace.analysis.analyzing import Analyzer
 from specrace.analysis.intervals import ratio
-from specrace.engine.loading import Pair
+from specrace.speculation.speculative_config import LoadedModels
 from specrace.speculation.trees.fixed import batch, chain, fanout
 
 PROMPTS = [[1 + index, 2, 3] for index in range(24)]
@@ -21,7 +21,7 @@ TREES = [("chain", 1), ("chain", 5), ("batch", 4), ("optimal", 3), ("optimal", 1
 
 
 def analyze(target, drafts, prompts=PROMPTS, params=PARAMS):
-    pairs = [Pair(target, backend, name) for name, backend in drafts.items()]
+    pairs = [LoadedModels(target, name, (backend,)) for name, backend in drafts.items()]
     return Analyzer(pairs, list(enumerate(prompts)), params).run(16, 1, {}, lambda outcome: None)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.clock import where_drafting_pays
 from support.drafters import Oracle, Rubbish
-from support.engines import engine_of, engine_with
+from support.engines import engine_of
 from support.tables import TableBackend, TableCache, random_table
 
 from specrace import SamplingParams, SpecraceError, audit
@@ -102,7 +102,7 @@ def test_a_fork_is_found_with_its_position_and_margin(table_model, temperature):
                     return
                 yield node, token
 
-    slips, engine = [], engine_with(SlipsOnce(), table_model(TARGET), TableBackend(DRAFT), "chain:3")
+    slips, engine = [], engine_of(table_model(TARGET), TableBackend(DRAFT), SlipsOnce(), "chain:3")
     result = audit(engine, PROMPTS, SamplingParams(temperature=temperature, seed=5, max_tokens=20), num_tokens=40)
     assert not result.passed
     assert [(fork.position, fork.token_id, fork.plain_token_id, fork.margin) for fork in result.forks] == slips

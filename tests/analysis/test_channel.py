@@ -8,6 +8,7 @@ from support.tables import TableBackend, random_table
 from specrace import Engine, SamplingParams
 from specrace.analysis import channel
 from specrace.analysis.distances import entropy
+from specrace.engine.api import core_of
 
 PROMPT = [5, 6, 7]
 SETTINGS = [
@@ -37,7 +38,7 @@ def test_tokens_that_a_narrower_draft_lacks_get_through(table_model):
 def test_a_real_reply_takes_a_few_bytes_and_needs_its_seed():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     engine, params = Engine(name, "none"), SamplingParams(temperature=0.8, seed=1, max_tokens=40, ignore_eos=True)
-    prompt = engine._pair.target.tokenizer.encode("The lighthouse keeper")
+    prompt = core_of(engine).target.tokenizer.encode("The lighthouse keeper")
     output, draft = engine.generate(prompt, params).token_ids, load(name, "q4", threads=2).backend
     message = channel.pack(channel.encode(draft, prompt, output, params, draft.vocab_size))
     assert len(message) < 20

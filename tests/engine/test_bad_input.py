@@ -10,6 +10,7 @@ from support.engines import engine_of
 from support.tables import TableBackend, random_table
 
 from specrace import Drafter, Engine, SamplingParams, SpecraceError
+from specrace.engine.api import core_of
 
 PARAMS = SamplingParams(seed=1, max_tokens=30, ignore_eos=True)
 NUMBERS = ["temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"]
@@ -181,6 +182,6 @@ def test_engines_that_share_a_drafter_give_it_distinct_request_ids(target):
 
 def test_a_finished_request_keeps_no_noise(target, good):
     engine = engine_of(target, good, tree="chain:8")
-    request = engine._request("hello", PARAMS, None)
-    held = [len(request.sampling_state().noise._gumbels) for _ in engine._run([request])]
+    request = core_of(engine).make_request("hello", PARAMS)
+    held = [len(request.sampling_state().noise._gumbels) for _ in core_of(engine).stream([request])]
     assert 0 < max(held) <= 8 and held[-1] == 0

@@ -8,6 +8,7 @@ from support.engines import engine_of, visible
 from support.tiny import SMOL_135M, SMOL_360M, write_model
 
 from specrace import Engine, SamplingParams, SpecraceError
+from specrace.engine.api import core_of
 
 CHAT = [{"role": "user", "content": "What is the capital of France? Say a little about it."}]
 
@@ -22,7 +23,7 @@ def test_the_sibling_drafts_well_and_changes_nothing(engine, temperature):
     params = SamplingParams(temperature=temperature, seed=1, max_tokens=64, logprobs=2)
     done = engine.generate(CHAT, params)
     assert engine.draft == SMOL_135M
-    assert visible(done) == visible(engine_of(engine._pair.target).generate(CHAT, params))
+    assert visible(done) == visible(engine_of(core_of(engine).target).generate(CHAT, params))
     assert temperature > 0 or "Paris" in done.text
     assert done.stats.tokens_per_call > 2
 

@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 
 from specrace import SpecraceError
-from specrace.analysis import BUILT_IN_PROMPTS
-from specrace.entrypoints.input_files.prompt_files import NamedPrompt, read_prompts
+from specrace.analysis import BUILT_IN_PROMPTS, NamedPrompt
+from specrace.entrypoints.input_files.prompt_files import read_prompts
 
 RECORDS = [{"id": "a", "category": "qa", "prompt": "café\u2028two\n", "prediction": "old"}, {"prompt": "three"}]
 EXPECTED = [NamedPrompt("a", "qa", "café\u2028two\n", "old"), NamedPrompt(2, "other", "three")]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy import stats
 from support.drafters import Oracle
-from support.engines import engine_of, engine_with, load
+from support.engines import engine_of, load
 from support.tables import TableBackend, random_table
 from support.tiny import write_model
 
@@ -18,7 +18,7 @@ from specrace.sampling.state import Sampling
 from specrace.speculation.rules.race import Race
 from specrace.speculation.rules.rejection import Rejection
 from specrace.speculation.rules.rule_names import verifier_for
-from specrace.speculation.rules.sampled import SampledVerifier
+from specrace.speculation.rules.verifier import RuleVerifier
 from specrace.speculation.tree import Sample
 from specrace.utils.isa import chosen_isa, sampler_kernels
 
@@ -100,21 +100,21 @@ def test_a_bf16_draft_does_not_bias_an_fp32_target(tmp_path):
 
     def logits_after(text):
         feed = ForwardInput(model.backend.new_cache(), text, range(-1, len(text) - 1), [len(text) - 1])
-        return model.backend.score([feed])[0].row(0).copy()
+        return model.backend.forward([feed])[0].logits.row(0).copy()
 
     setting = {"temperature": 1.0, "top_k": 4, "top_p": 0.8}
     assert fit(engine_of(model, draft, "rejection", "chain:2"), setting, logits_after) > FALSE_ALARM_RATE
 
 
-class ReportsRawDraftProbabilities(SampledVerifier):
-    def candidates(self, draft, row, draw, node, count, *, scored):
+class ReportsRawDraftProbabilities(RuleVerifier):
+    def candidates(self, draft, row, draw, node, count, *, with_chances):
         raw = next_token_law(draft.row(row), 1.0).astype(np.float32)
-        return super().candidates(draft, row, draw, node, count, scored=scored)._replace(distribution=raw)
+        return super().candidates(draft, row, draw, node, count, with_chances=with_chances)._replace(distribution=raw)
 
 
 class ReusesTheDraftsNoise(Rejection):
     def next_token(self, node):
-        token, draw = super().next_token(node), node._draw
+        token, draw = super().next_token(node), node._state
         if token in node.guesses or not node.guesses:
             return token
         noise = draw.noise.stream("draft", draw.round_position, node._index)
@@ -139,7 +139,7 @@ class RedrawsAfterAMismatch(Race):
     ],
 )
 def test_planted_bugs_fail(table_model, rule, setting):
-    assert fit(engine_with(rule, table_model(TARGET), TableBackend(DRAFT), "chain:2"), SETTINGS[setting]) < 1e-9
+    assert fit(engine_of(table_model(TARGET), TableBackend(DRAFT), rule, "chain:2"), SETTINGS[setting]) < 1e-9
 
 
 @pytest.mark.parametrize(("rule", "is_sound"), [(Rejection(), True), (ReusesTheDraftsNoise(), False)])
@@ -162,7 +162,7 @@ def one_step(rule, target, draft, num_candidates, num_seeds):
     tokens, num_guessed = [], 0
     for seed in range(num_seeds):
         draw, tree = sampling.state_after([])._replace(noise=sampling.noise.for_request(seed, PROMPT)), TokenTree(0)
-        guesses, _, distribution = rule.candidates(draft_logits, 0, draw, 0, num_candidates, scored=False)
+        guesses, _, distribution = rule.candidates(draft_logits, 0, draw, 0, num_candidates, with_chances=False)
         tree._samples[0] = Sample(guesses, distribution)
         for guess in guesses:
             tree.add(0, guess)

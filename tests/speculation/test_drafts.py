@@ -29,8 +29,8 @@ def test_the_draft_model_reads_each_accepted_token_once(table_model):
 
     draft = table_model(counting)
     engine_of(table_model(counting), draft, tree="chain:4").generate([1, 2, 3], SamplingParams(max_tokens=11))
-    # The prompt; then each round reads the two tokens that it has not seen, and three guesses.
-    assert draft.backend.rows_per_call == [2] + [2, 1, 1, 1] * 2
+    # The prompt; then each round reads the one or two tokens that it has not seen, and three guesses.
+    assert draft.backend.rows_per_call == [3, 1, 1, 1, 1, 2, 1, 1, 1]
 
 
 def test_a_drafter_that_is_never_right_is_reported(target, caplog):

@@ -133,10 +133,10 @@ def test_a_chain_stays_a_chain(wordy, target):
     class ChainsOnly(TableBackend):
         drafts = "chains"
 
-        def score(self, feeds, vocab_size=None):
+        def forward(self, feeds, vocab_size=None, *, taps=()):
             for cache, tokens, parents, _ in feeds:
                 assert parents == list(range(len(cache) - 1, len(cache) - 1 + len(tokens)))
-            return super().score(feeds, vocab_size)
+            return super().forward(feeds, vocab_size)
 
     draft = translated(ChainsOnly(hashed(64)), wordy, target.tokenizer)
     assert draft.drafts == "chains"

@@ -9,11 +9,12 @@ from support.tables import TableBackend, random_table
 from support.tiny import LETTERS
 
 from specrace import Engine, SamplingParams, SpecraceError
-from specrace.backends.base import ForwardInput
-from specrace.speculation.drafters.followers import FollowerTable
-from specrace.speculation.drafters.prediction import Prediction
-from specrace.speculation.drafters.suffixes import LENGTHS, SuffixIndex
+from specrace.engine.api import core_of
+from specrace.speculation.drafters import token_recycling
+from specrace.speculation.drafters.ngram_index import NgramIndex
+from specrace.speculation.drafters.prediction import Place, Prediction
 
+LENGTHS = (1, 2, 3, 5, 8, 14, 24)
 RNG = random.Random(0)
 FILE = "".join("".join(RNG.choices(LETTERS[:26], k=12)) + "\n" for _ in range(60))
 
@@ -80,7 +81,7 @@ def test_a_prediction_is_followed_across_an_edit(table_model, reply, rule):
 def test_after_an_edit_the_nearest_of_several_equal_passages_is_taken():
     same, heads = tuple(range(100, 112)), [tuple(range(start, start + 10)) for start in (0, 20, 40)]
     prediction = Prediction(heads[0] + same + heads[1] + same + heads[2] + same)
-    output, place = (*heads[0], *same, *heads[1], 99, *same), prediction.start
+    output, place = (*heads[0], *same, *heads[1], 99, *same), Place()
     for end in range(1, len(output) + 1):
         place = prediction.advance(place, output[:end])
     assert prediction.next_token(place) == 40
@@ -105,7 +106,7 @@ def test_under_rejection_earlier_requests_do_not_change_the_text(table_model):
 @pytest.mark.parametrize("seed", range(10))
 def test_suffix_matches_agree_with_a_search(seed):
     rng = random.Random(seed)
-    text, index = tuple(rng.choices(range(3), [8, 1, 1], k=300)), SuffixIndex()
+    text, index = tuple(rng.choices(range(3), [8, 1, 1], k=300)), NgramIndex(LENGTHS)
     index.add(text[:100], 0)
     index.add(text, 100)
     expected = []
@@ -115,16 +116,21 @@ def test_suffix_matches_agree_with_a_search(seed):
     assert [(each.length, each.token, each.occurrences) for each in index.matches(text)] == expected
 
 
-def test_memory_is_bounded_and_keeps_what_is_recent():
-    index, table, text = SuffixIndex(capacity=500), FollowerTable(capacity=50), tuple(range(5000))
+def test_the_ngram_index_is_bounded_and_keeps_what_is_recent():
+    index, text = NgramIndex(LENGTHS, capacity=500), tuple(range(5000))
     index.add(text, 0)
-    backend = TableBackend(lambda text: [0, 1])
-    (logits,) = backend.score([ForwardInput(backend.new_cache(), [0], [-1], [0])])
-    for token in text:
-        table.note(token - 1, token, logits, 0)
-    assert len(index) < 1100 and len(table) == 50
-    assert next(index.matches(text[:-1])).token == 4999 and not list(index.matches(text[:50]))
-    assert table.after((4999,)).tokens == [1, 0] and table.after((0,)) is None
+    assert len(index) < 1100
+    assert index.matches(text[:-1])[0].token == 4999 and not index.matches(text[:50])
+
+
+def test_token_recycling_is_bounded_and_keeps_what_is_recent(table_model, monkeypatch):
+    monkeypatch.setattr(token_recycling, "_CAPACITY", 50)
+    model = table_model(lambda text: [9.0 * (token == (text[-1] + 1) % 200) for token in range(200)])
+    engine = engine_of(model, tree="chain:1", lookup=True)
+    engine.generate([0], SamplingParams(temperature=0, max_tokens=150))
+    (source,) = (each for each in core_of(engine)._drafter._sources if isinstance(each, token_recycling.TokenRecycling))
+    assert len(source._table) == 50
+    assert source._table[(147,)][0][0] == 148 and (1,) not in source._table
 
 
 def test_a_model_can_draft_for_itself_at_four_bits(folders, target):

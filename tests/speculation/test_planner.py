@@ -11,8 +11,8 @@ from support.engines import engine_of
 from support.tables import TableBackend
 
 from specrace import Drafter, SamplingParams, TokenTree
-from specrace.speculation.planner.costs import CallCosts
-from specrace.speculation.planner.odds import Odds
+from specrace.speculation.planner.acceptance_model import AcceptanceModel, Feature
+from specrace.speculation.planner.call_costs import CallCosts
 
 VOCAB = 64
 MACHINES = {  # seconds for a target call, by rows
@@ -52,13 +52,13 @@ def useless(text):
 
 
 def costing(backend, clock, cost):
-    score = backend.score
+    score = backend.forward
 
-    def timed(feeds, vocab_size=None):
+    def timed(feeds, vocab_size=None, *, taps=()):
         clock.spend(cost(sum(len(feed.tokens) for feed in feeds)))
         return score(feeds, vocab_size)
 
-    backend.score = timed
+    backend.forward = timed
     return backend
 
 
@@ -173,12 +173,13 @@ def test_costs_are_learnt_by_rows_and_context_through_noise_and_drift():
     assert row_costs_s[3] < 0.001 and row_costs_s[25] == pytest.approx(0.005, rel=0.3)
 
 
-def test_odds_learn_how_often_each_clue_is_right():
-    odds, rng = Odds([(3.0, 1.0), (0.0, 1.0)]), random.Random(0)
-    evidence = {7: [(0, 1)], 9: [(1, 1)]}
+def test_the_acceptance_model_learns_how_often_each_feature_is_right():
+    features = Feature(3.0, 0.0, 1.0), Feature(0.0, 0.0, 1.0)
+    model, rng = AcceptanceModel(features), random.Random(0)
+    evidence = {7: [(features[0], 1)], 9: [(features[1], 1)]}
     for _ in range(2000):
-        odds.learn(evidence, rng.choices([7, 9, 0], [0.1, 0.6, 0.3])[0])
-    assert odds.rank(evidence) == ([9, 7], pytest.approx([0.6, 0.1], abs=0.05))
+        model.learn(evidence, rng.choices([7, 9, 0], [0.1, 0.6, 0.3])[0])
+    assert model.rank(evidence) == ([9, 7], pytest.approx([0.6, 0.1], abs=0.05))
 
 
 def test_the_plan_claims_no_gain_that_was_not_measured(run):

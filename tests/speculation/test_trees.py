@@ -7,7 +7,7 @@ import random
 import pytest
 
 from specrace import TokenTree
-from specrace.speculation.trees.shape import Offer
+from specrace.speculation.trees.builder import DraftCall
 from specrace.speculation.trees.shape_names import shape_for
 
 
@@ -24,13 +24,13 @@ def paths(tree):
 
 def grow(shape, chances_after, max_depth=99):
     """The tree, when a node's candidates are the tokens 0, 1, ... with these chances; and the number of draft calls."""
-    growth, num_calls = shape.grow(7, max_depth), 0
-    while wanted := growth.wanted(Offer(reach=1, price=0)):
+    builder, num_calls = shape.builder(7, max_depth), 0
+    while wanted := builder.frontier(DraftCall(coverage=1, cost=0)):
         num_calls += 1
         for node, count in wanted:
-            chances = chances_after(tuple(growth.tree.path(node)))[:count]
-            growth.extend(node, range(len(chances)), chances)
-    return growth.result(), num_calls
+            chances = chances_after(tuple(builder.tree.path(node)))[:count]
+            builder.extend(node, range(len(chances)), chances)
+    return builder.result(), num_calls
 
 
 @pytest.mark.parametrize("seed", range(30))

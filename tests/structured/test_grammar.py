@@ -16,6 +16,7 @@ from support.tables import TableBackend
 from support.tiny import SMOL_135M
 
 from specrace import Rule, SamplingParams, SpecraceError, audit
+from specrace.backends.base import ForwardOutput
 
 PARAMS = SamplingParams(seed=1, response_format=json_format(), max_tokens=150)
 SETTINGS = [{"temperature": 0}, {"top_k": 5, "top_p": 0.9}, {"min_p": 0.2, "repetition_penalty": 1.3, "logprobs": 2}]
@@ -152,8 +153,10 @@ def test_the_mask_is_applied_on_a_device_too(model_of, settings):
 
     target, params = model_of(), dataclasses.replace(PARAMS, **settings)
     expected, sampler = engine_of(target).generate(CHAT, params), DeviceSampler(torch.device("cpu"), compile=False)
-    on_host = target.backend.score
-    target.backend.score = lambda feeds: [sampler.logits(torch.from_numpy(each._rows)) for each in on_host(feeds)]
+    on_host = target.backend.forward
+    target.backend.forward = lambda feeds, taps: [
+        ForwardOutput(sampler.logits(torch.from_numpy(each.logits._rows))) for each in on_host(feeds)
+    ]
     assert engine_of(target).generate(CHAT, params).token_ids == expected.token_ids
 
 

@@ -1,27 +1,32 @@
 """Engines over models that are loaded already."""
 
-from specrace import Engine, _native
+from specrace import _native
 from specrace.backends.model import Model
 from specrace.backends.native.native_loader import NativeLoader
-from specrace.engine.loading import Pair
-from specrace.speculation.speculative_config import Strategy
+from specrace.config import EngineConfig
+from specrace.engine.api import engine_over
+from specrace.engine.core import EngineCore
+from specrace.speculation.drafters.user_drafter import Drafter
+from specrace.speculation.speculative_config import LoadedModels
 
 
 def load(name, weights="stored", threads=1):
     return NativeLoader(name, weights).load(_native.ThreadPool(threads))
 
 
-def engine_of(target, draft=None, rule="race", tree="auto", *, lookup=False, acceptance=None):
+def models_of(target, draft=None, *, lookup=False):
     """`draft` is a Drafter, a Model or a back end."""
-    pair = Pair(target, draft.backend if isinstance(draft, Model) else draft, "test", lookup)
-    return Engine._from_pair(pair, Strategy(rule, tree, acceptance))
+    if isinstance(draft, Drafter):
+        return LoadedModels(target, "test", user_drafter=draft)
+    backends = () if draft is None else (draft.backend if isinstance(draft, Model) else draft,)
+    return LoadedModels(target, "test", backends, ("lookup",) if lookup else ())
 
 
-def engine_with(verifier, target, draft, tree):
-    """For planting a fault below the public `Rule`."""
-    strategy = Strategy(tree=tree)
-    strategy.verifier = verifier
-    return Engine._from_pair(Pair(target, draft.backend if isinstance(draft, Model) else draft, "test"), strategy)
+def engine_of(target, draft=None, rule="race", tree="auto", *, lookup=False, **options):
+    """`rule` may also be a subclass of `Race`, to plant a fault below the public `Rule`."""
+    return engine_over(
+        EngineCore(models_of(target, draft, lookup=lookup), EngineConfig(rule=rule, tree=tree, **options))
+    )
 
 
 def visible(completion):

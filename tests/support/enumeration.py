@@ -25,7 +25,7 @@ def exact_law(run):
         with (
             mock.patch.object(Noise, "flip", lambda *args: World.flip(world, *args)),  # noqa: B023
             mock.patch.object(Noise, "choose", lambda *args: World.choose(world, *args)),  # noqa: B023
-            mock.patch.object(HostLogits, "finishers", lambda *args, **kw: World.gumbel_top_k(world, *args, **kw)),  # noqa: B023
+            mock.patch.object(HostLogits, "gumbel_top_k", lambda *args, **kw: World.gumbel_top_k(world, *args, **kw)),  # noqa: B023
         ):
             outcome = run()
         law[outcome] += world.probability
@@ -33,7 +33,7 @@ def exact_law(run):
 
 
 class World:
-    real_finishers = HostLogits.finishers
+    real_finishers = HostLogits.gumbel_top_k
 
     def __init__(self, script, other_scripts):
         self.script, self.other_scripts, self.num_forks = script, other_scripts, 0

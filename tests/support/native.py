@@ -60,7 +60,7 @@ def score_together(backend, feeds):
         np.array([logits.row(row) for row in range(len(each.logits_indices))], np.float32).reshape(
             -1, backend.vocab_size
         )
-        for each, logits in zip(feeds, backend.score(feeds), strict=True)
+        for each, (logits, _) in zip(feeds, backend.forward(feeds), strict=True)
     ]
 
 

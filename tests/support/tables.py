@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from specrace.backends.base import ForwardOutput
 from specrace.sampling.host import HostLogits
 from specrace.utils.isa import chosen_isa, sampler_kernels
 
@@ -48,7 +49,7 @@ class TableBackend:
     def new_cache(self):
         return TableCache()
 
-    def score(self, feeds, vocab_size=None):
+    def forward(self, feeds, vocab_size=None, *, taps=()):
         self.rows_per_call.append(sum(len(feed.tokens) for feed in feeds))
         results = []
         for cache, tokens, parents, wanted in feeds:
@@ -58,7 +59,7 @@ class TableBackend:
                 cache.texts.append((*(cache.texts[parent] if cache.texts else ()), token))
                 assert len(cache.texts[-1]) <= self.max_positions
             rows = np.array([self.logits_after(cache.texts[start + index]) for index in wanted], np.float32)
-            results.append(HostLogits(rows.reshape(-1, self.vocab_size)[:, :vocab_size], self._kernels))
+            results.append(ForwardOutput(HostLogits(rows.reshape(-1, self.vocab_size)[:, :vocab_size], self._kernels)))
         return results
 
 

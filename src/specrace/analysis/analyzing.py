@@ -10,14 +10,13 @@ from specrace.analysis.host import this_machine
 from specrace.analysis.recording import Recording, record
 from specrace.analysis.replay import check_replayable
 from specrace.backends.base import Backend
-from specrace.engine.api import Engine
-from specrace.engine.loading import Pair
+from specrace.config import EngineConfig
+from specrace.engine.core import EngineCore
 from specrace.engine.prompts import Prompt
 from specrace.engine.request import Request
 from specrace.errors import SpecraceError, errors_about
 from specrace.sampling.params import SamplingParams, with_defaults
-from specrace.speculation.drafters.drafter import Drafter
-from specrace.speculation.speculative_config import Strategy
+from specrace.speculation.speculative_config import LoadedModels
 
 
 class Analyzer:
@@ -25,7 +24,7 @@ class Analyzer:
 
     def __init__(
         self,
-        pairs: Sequence[Pair],
+        pairs: Sequence[LoadedModels],
         prompts: Sequence[tuple[int | str, Prompt]],
         params: SamplingParams,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -33,7 +32,7 @@ class Analyzer:
         check_replayable(params, "analyze")
         self._target = pairs[0].target
         self._drafts = {pair.draft_name: _draft_model(pair) for pair in pairs}
-        self._engine = Engine._from_pair(pairs[0], Strategy())
+        self._core = EngineCore(pairs[0], EngineConfig())
         self._params = with_defaults(params, self._target.generation_config)
         self._requests = [self._request(index, *named, chat_template_kwargs) for index, named in enumerate(prompts)]
 
@@ -41,7 +40,7 @@ class Analyzer:
         """`tell` hears of each text, and then of the timing."""
         texts: list[dict[str, Recording]] = []
         for request in self._requests:
-            recordings = record(self._engine, self._drafts, request)
+            recordings = record(self._core, self._drafts, request)
             tell(f"recorded {request.stats.new_tokens} tokens")
             if request.stats.new_tokens > 1:
                 texts.append(recordings)
@@ -68,7 +67,7 @@ class Analyzer:
     ) -> Request:
         params = replace(self._params, seed=((self._params.seed or 0) + index) % 2**64)
         with errors_about(f"prompt {prompt_id}"):
-            request = self._engine._request(prompt, params, variables)
+            request = self._core.make_request(prompt, params, variables)
         length = len(request.tokens) + request.num_tokens_left
         for name, draft in self._drafts.items():
             if length > draft.max_positions:
@@ -79,7 +78,7 @@ class Analyzer:
         return request
 
 
-def _draft_model(pair: Pair) -> Backend:
-    if pair.draft is None or isinstance(pair.draft, Drafter):
+def _draft_model(pair: LoadedModels) -> Backend:
+    if len(pair.draft_models) != 1:
         raise SpecraceError(f"no draft model for {pair.target.name} is known; name one in --draft")
-    return pair.draft
+    return pair.draft_models[0]

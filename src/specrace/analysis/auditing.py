@@ -17,16 +17,16 @@ import numpy as np
 
 from specrace.analysis.fit import Fit, Lens
 from specrace.analysis.replay import Step, check_replayable, replay
-from specrace.engine.api import Engine
-from specrace.engine.loading import Pair
+from specrace.config import EngineConfig
+from specrace.engine.api import Engine, core_of, engine_over, make_requests
+from specrace.engine.core import EngineCore
 from specrace.engine.prompts import Prompt
 from specrace.errors import SpecraceError
 from specrace.outputs import Completion, TracedRound
 from specrace.sampling.params import SamplingParams, with_defaults
 from specrace.sampling.state import SamplingState
-from specrace.speculation.drafters.drafter import Drafter
 from specrace.speculation.rules.rule import Weights
-from specrace.speculation.speculative_config import Strategy
+from specrace.speculation.speculative_config import LoadedModels
 from specrace.utils.checks import check_float, check_int, invalid_value
 from specrace.utils.extras import require_extra
 
@@ -97,10 +97,10 @@ def audit(
     if not isinstance(params, SamplingParams | None):
         raise invalid_value("params", params, "a SamplingParams")
     check_replayable(params or SamplingParams(), "audit")
-    encoded = [request.tokens for request in engine._requests(prompts, params, chat_template_kwargs)]
+    encoded = [request.tokens for request in make_requests(core_of(engine), prompts, params, chat_template_kwargs)]
     if not encoded:
         raise SpecraceError("there are no prompts; give at least one")
-    params = with_defaults(params or SamplingParams(), engine._pair.target.generation_config)
+    params = with_defaults(params or SamplingParams(), core_of(engine).target.generation_config)
     if params.max_tokens == 1:
         raise SpecraceError("max_tokens is 1, and a text's first token is never guessed; allow more")
     if engine.draft == "none":
@@ -143,17 +143,19 @@ class _Checker:
     """One lens looks for too much of the likeliest token, and one for too much of what the drafter wanted."""
 
     def __init__(self, engine: Engine, params: SamplingParams) -> None:
-        self._target, draft = engine._pair.target.backend, engine._pair.draft
-        self._draft = None if isinstance(draft, Drafter) else draft
+        self._target, self._draft = (
+            core_of(engine).target.backend,
+            next(iter(core_of(engine).models.draft_models), None),
+        )
         rivals = ["the likeliest token"]
         if self._draft is not None:
             rivals.append("the draft's distribution")
-        elif not engine._verifier.keeps_text:  # a race's guesses know its noise, so they may not set the order
+        elif not core_of(engine).verifier.keeps_text:  # a race's guesses know its noise, so they may not set the order
             rivals.append("the first guess")
         random = np.random.default_rng((params.seed or 0) % 2**64)
         self.lenses = [Lens(rival, random) for rival in rivals] if params.temperature else []
         self.impossible: list[Fault] = []
-        self.races = engine._verifier.keeps_text or params.temperature == 0
+        self.races = core_of(engine).verifier.keeps_text or params.temperature == 0
         self.losers: dict[int, Fault] = {}  # by seed, a text's first token that loses by more than rounding
 
     def read(self, text: _Text) -> None:
@@ -208,7 +210,10 @@ def _first_guesses(traced: TracedRound) -> Iterator[int | None]:
 
 def _forks(engine: Engine, texts: Sequence[_Text], losers: Mapping[int, Fault]) -> tuple[list[Fault], list[Fault]]:
     """The faults, and the forks that rounding explains."""
-    plain, target = Engine._from_pair(Pair(engine._pair.target), Strategy()), engine._pair.target.backend
+    plain, target = (
+        engine_over(EngineCore(LoadedModels(core_of(engine).target), EngineConfig())),
+        core_of(engine).target.backend,
+    )
     each_params = [replace(text.params, prediction=None, trace=False) for text in texts]
     forks, rounding_forks = list[Fault](), list[Fault]()
     for text, done in zip(texts, plain.generate_many([text.prompt for text in texts], each_params), strict=True):

@@ -8,14 +8,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from specrace.engine.api import Engine
-from specrace.engine.loading import Pair
+from specrace.analysis import NamedPrompt
+from specrace.config import EngineConfig
+from specrace.engine.api import Engine, core_of, engine_over
+from specrace.engine.core import EngineCore
 from specrace.engine.prompts import Prompt
-from specrace.entrypoints.input_files.prompt_files import NamedPrompt
 from specrace.errors import errors_about
 from specrace.outputs import Stats
 from specrace.sampling.params import SamplingParams, with_defaults
-from specrace.speculation.speculative_config import Strategy
+from specrace.speculation.speculative_config import LoadedModels
 
 Mode = Literal["plain", "speculative"]
 MODES: tuple[Mode, Mode] = ("plain", "speculative")
@@ -56,14 +57,14 @@ class Bench:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         """`as_prompt` may turn a prompt's text into a chat."""
-        target = engine._pair.target
-        plain = Engine._from_pair(Pair(target), Strategy())
+        target = core_of(engine).target
+        plain = engine_over(EngineCore(LoadedModels(target), EngineConfig()))
         self._engines: dict[Mode, Engine] = {"plain": plain, "speculative": engine}
         self._template_kwargs = chat_template_kwargs
         self.params = with_defaults(params, target.generation_config)
-        self.expects_same_text = engine._verifier.keeps_text or self.params.temperature == 0
+        self.expects_same_text = core_of(engine).verifier.keeps_text or self.params.temperature == 0
         self._cases = [self._checked_case(named, as_prompt(named.text)) for named in prompts]
-        if not engine._takes_predictions and any(named.prediction for named in prompts):
+        if not core_of(engine).takes_predictions and any(named.prediction for named in prompts):
             _log.warning("The prompts' predictions go unused, as they need lookup; try --draft lookup")
 
     def warm_up(self) -> None:
@@ -83,9 +84,9 @@ class Bench:
 
     def _checked_case(self, named: NamedPrompt, prompt: Prompt) -> _Case:
         engine = self._engines["speculative"]
-        predicting = replace(self.params, prediction=named.prediction if engine._takes_predictions else None)
+        predicting = replace(self.params, prediction=named.prediction if core_of(engine).takes_predictions else None)
         with errors_about(f"prompt {named.id}"):
-            engine._request(prompt, predicting, self._template_kwargs)
+            core_of(engine).make_request(prompt, predicting, self._template_kwargs)
         return _Case(named, prompt, {"plain": replace(self.params, prediction=None), "speculative": predicting})
 
     def _time(self, index: int, mode: Mode, repeat: int) -> Run:

@@ -66,13 +66,13 @@ class _Reader:
     def __init__(self, backend: Backend, text: Sequence[int]) -> None:
         self._backend = backend
         self._text = text[:-1]  # which leaves room for guesses, however long the text
-        self._context = read_all_but_last(backend, self._text)
+        self._kv_cache = read_all_but_last(backend, self._text)
 
     def call(self, rows: int, vocab_size: int | None = None) -> Logits:
         root = len(self._text) - 1
-        self._context.cache.trim(root)
-        feed = self._context.feed([self._text[-1]] * rows, [root - 1] + [root] * (rows - 1), range(rows))
-        return self._backend.score([feed], vocab_size)[0]
+        self._kv_cache.cache.trim(root)
+        feed = self._kv_cache.input_for([self._text[-1]] * rows, [root - 1] + [root] * (rows - 1), range(rows))
+        return self._backend.forward([feed], vocab_size)[0].logits
 
     def time_call(self, rows: int) -> float:
         started = time.perf_counter()
@@ -84,7 +84,7 @@ def _time_rule(rule: str, target: Logits, draft: Logits, sampling: Sampling) -> 
     verifier, times_s = verifier_for(rule), []
     for repeat in range(4 * _REPEATS):
         draw, tree, started = sampling.state_after([0] * repeat), TokenTree(0), time.perf_counter()
-        guesses, _, distribution = verifier.candidates(draft, 0, draw, 0, 2, scored=False)
+        guesses, _, distribution = verifier.candidates(draft, 0, draw, 0, 2, with_chances=False)
         for guess in guesses:
             tree.add(0, guess)
         if distribution is not None:

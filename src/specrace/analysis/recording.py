@@ -10,7 +10,7 @@ from specrace.analysis import channel, distances
 from specrace.analysis.ranks import race_rank, rejection_rank
 from specrace.analysis.replay import Step, replay
 from specrace.backends.base import Backend
-from specrace.engine.api import Engine
+from specrace.engine.core import EngineCore
 from specrace.engine.request import Request
 from specrace.sampling.params import SamplingParams
 from specrace.speculation.rules.rule import Weights
@@ -46,11 +46,11 @@ class Recording:
         self.sums["target_entropy_bits"] += distances.entropy(target)
 
 
-def record(engine: Engine, drafts: Mapping[str, Backend], request: Request) -> dict[str, Recording]:
+def record(core: EngineCore, drafts: Mapping[str, Backend], request: Request) -> dict[str, Recording]:
     """The engine's rule must be the race, whose noise the drafts then share."""
-    prompt, target = list(request.tokens), engine._pair.target.backend
-    output = [chunk.token_id for chunk in engine._run([request])]
-    replays = [replay(target, prompt, output[:-1], request.params, target.vocab_size, engine._loop.contexts)]
+    prompt, target = list(request.tokens), core.target.backend
+    output = [chunk.token_id for chunk in core.stream([request])]
+    replays = [replay(target, prompt, output[:-1], request.params, target.vocab_size, core.scheduler.prefix_cache)]
     replays += [replay(draft, prompt, output[:-1], request.params, target.vocab_size) for draft in drafts.values()]
     recordings, random = {name: Recording() for name in drafts}, _generator(request.params, prompt)
     for index, (token, target_step, *draft_steps) in enumerate(zip(output, *replays, strict=True)):

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from specrace.backends.base import Backend, Logits
-from specrace.backends.token_cache import Context, Contexts
+from specrace.backends.token_cache import TokenCache
+from specrace.engine.prefix_cache import PrefixCache
 from specrace.errors import SpecraceError
 from specrace.sampling.params import SamplingParams
 from specrace.sampling.state import Sampling, SamplingState
@@ -36,12 +37,12 @@ def check_replayable(params: SamplingParams, command: str) -> None:
         raise SpecraceError(f"min_tokens is not supported by {command}; use ignore_eos to get long texts")
 
 
-def read_all_but_last(backend: Backend, text: Sequence[int], contexts: Contexts | None = None) -> Context:
-    context = (contexts or Contexts(backend)).open(text)
-    while len(context.settled) < len(text) - 1:
-        backend.score([context.read(text[:-1])._replace(logits_indices=[])])
-        context.settle(text)
-    return context
+def read_all_but_last(backend: Backend, text: Sequence[int], prefix_cache: PrefixCache | None = None) -> TokenCache:
+    kv_cache = TokenCache(backend) if prefix_cache is None else prefix_cache.fork_for(text)[0]
+    while len(kv_cache.committed) < len(text) - 1:
+        backend.forward([kv_cache.prefill_input(text[:-1])._replace(logits_indices=[])])
+        kv_cache.commit(text)
+    return kv_cache
 
 
 def replay(
@@ -50,20 +51,20 @@ def replay(
     output: Sequence[int],
     params: SamplingParams,
     vocab_size: int,
-    contexts: Contexts | None = None,
+    prefix_cache: PrefixCache | None = None,
 ) -> Iterator[Step]:
     """The step before each token of `output`. If tokens are appended to it between steps, the steps go on.
 
-    `params` are the request's, with their defaults filled in. `contexts` may hold the prompt from an earlier request.
+    `params` are the request's, with their defaults filled in. `prefix_cache` may hold the prompt already.
     """
-    sampling, context = Sampling(params, prompt), read_all_but_last(backend, prompt, contexts)
+    sampling, kv_cache = Sampling(params, prompt), read_all_but_last(backend, prompt, prefix_cache)
     done = 0
     while done <= len(output):
         text = [*prompt, *output]
-        feed = context.read(text, _ROWS_PER_CALL)
-        (logits,) = backend.score([feed._replace(logits_indices=range(len(feed.tokens)))], vocab_size)
+        feed = kv_cache.prefill_input(text, _ROWS_PER_CALL)
+        ((logits, _),) = backend.forward([feed._replace(logits_indices=range(len(feed.tokens)))], vocab_size)
         for row in range(len(feed.tokens)):
             yield Step(logits, row, sampling.state_after(output[: done + row]))
             sampling.noise.forget_before(len(prompt) + done + row)
         done += len(feed.tokens)
-        context.settle([*prompt, *output, 0][: len(prompt) + done])
+        kv_cache.commit([*prompt, *output, 0][: len(prompt) + done])

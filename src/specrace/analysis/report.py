@@ -7,7 +7,7 @@ from typing import Any
 from specrace.analysis.bench import Run
 from specrace.analysis.host import Machine, peak_memory_bytes, this_machine
 from specrace.analysis.summary import Summary, summarize, summarize_categories
-from specrace.engine.api import Engine
+from specrace.engine.api import Engine, core_of
 
 FORMAT_VERSION = 1
 
@@ -41,7 +41,11 @@ class Report:
 def make_report(
     engine: Engine, runs: Sequence[Run], settings: Mapping[str, Any], *, threads: int, expects_identical: bool
 ) -> Report:
-    memory = Memory(peak_memory_bytes(), _weight_bytes(engine._pair.target.backend), _weight_bytes(engine._pair.draft))
+    memory = Memory(
+        peak_memory_bytes(),
+        _weight_bytes(core_of(engine).target.backend),
+        sum(each.weight_bytes for each in core_of(engine).models.draft_models),
+    )
     return Report(
         settings=settings,
         drafter=engine.draft,

@@ -1,12 +1,12 @@
-"""What a back end must do: score a forest, keep a path, trim.
+"""The back-end contract: run a forward pass over trees of tokens, keep one path, and roll back the rest.
 
-A *position* is a place in the text; a *slot* is a place in a cache. Tokens fill slots in the order in which they are
-fed, and each names the slot of its parent. A token sees its ancestors and itself, so a prompt is just a tree without
-forks, and a draft tree can be grown over several calls.
+A *position* is a place in the text, and a *slot* is a place in a cache. Tokens fill slots in the order in which they
+are given, and each names the slot of its parent. A token attends to its ancestors and to itself. So a prompt is just a
+tree without branches, and a draft tree can be grown over several calls.
 """
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,76 +17,93 @@ Drafts = Literal["trees", "chains", "none"]
 
 
 class Cache(Protocol):
-    """One sequence's keys and values. Dropping the last reference frees them."""
+    """The KV cache of one sequence. Dropping the last reference to it frees its memory."""
 
     def __len__(self) -> int:
-        """The number of slots in use."""
+        """Return the number of slots in use."""
 
     def keep(self, slot: int, /) -> None:
         """Drop all but the path that ends at `slot`, and move each of its tokens to the slot of its position."""
 
     def trim(self, num_slots: int, /) -> None:
-        """Drop all but the first slots."""
+        """Drop all but the first `num_slots` slots."""
 
     def fork(self) -> "Cache":
-        """A copy that changes independently."""
+        """Return a copy that changes independently. The two may share memory until one of them is written to."""
 
 
 class ForwardInput(NamedTuple):
-    """New tokens for one cache."""
+    """New tokens for one sequence. A forward pass appends them to `cache`."""
 
     cache: Cache
     tokens: Sequence[int]
-    parents: Sequence[int]  # slots; the parent of slot 0 is -1
-    logits_indices: Sequence[int]  # ascending indexes of the tokens whose logits are needed
+    parents: Sequence[int]  # Each token's parent is a slot. The parent of slot 0 is -1.
+    logits_indices: Sequence[int]  # These ascending indexes into `tokens` say whose logits are needed.
 
 
 class Logits(Protocol):
-    """The logits of one feed, a row per wanted token. They are valid until the back end's next `score`.
+    """The logits of one input, as [row, token], with a row for each of its `logits_indices`.
 
-    Methods that take a draw work on the processed logits. A row that is not finite raises NonFiniteLogitsError, but
-    only once it is used: a rejected draft must not be able to fail a request.
+    Methods that take a `SamplingState` work on the processed logits, and no method changes the stored ones. A row that
+    is not finite raises NonFiniteLogitsError, but only once it is used, so that a rejected guess cannot fail a request.
     """
 
-    def race(self, row: int, draw: SamplingState) -> int:
-        """The token that wins the race."""
+    def race(self, row: int, state: SamplingState) -> int:
+        """Return the token that wins the race, which is a sample from the row's distribution."""
 
     def gumbel_top_k(
-        self, row: int, draw: SamplingState, count: int, inverse_temperature: float = 0.0
+        self, row: int, state: SamplingState, count: int, inverse_temperature: float = 0.0
     ) -> tuple[list[int], list[float]]:
-        """Up to `count` tokens in their order of finishing and, if `inverse_temperature` is positive, a chance for each.
+        """Return up to `count` tokens in the order in which they finish the race, and a chance for each.
 
-        The chances are a softmax of inverse_temperature * (logit / temperature + Gumbel noise) over the whole vocabulary.
+        The chances are a softmax of inverse_temperature * (logit / temperature + Gumbel noise) over the whole
+        vocabulary. They are computed only if `inverse_temperature` is positive.
         """
 
-    def probabilities(self, row: int, draw: SamplingState) -> NDArray[np.float32]:
-        """The distribution that the winner follows."""
+    def probabilities(self, row: int, state: SamplingState) -> NDArray[np.float32]:
+        """Return a new array with the distribution that the race's winner follows."""
 
     def logprobs(self, row: int, token: int, num_top: int) -> list[tuple[int, float]]:
-        """Unprocessed log-probabilities: of `token` first, and then of the likeliest tokens."""
+        """Return unprocessed log-probabilities: first that of `token`, and then those of the likeliest tokens."""
 
     def top_k(self, row: int, count: int) -> tuple[list[int], list[float]]:
-        """Up to `count` tokens with their unprocessed probabilities, likeliest first."""
+        """Return up to `count` tokens with their unprocessed probabilities, the likeliest first."""
 
     def row(self, row: int) -> NDArray[np.float32]:
-        """The raw logits. Do not write to them."""
+        """Return the raw logits of a row. Do not write to them."""
 
     def from_row(self, row: int) -> "Logits":
-        """The same without the earlier rows."""
+        """Return a view without the rows before this one."""
 
     def reindexed(self, sources: NDArray[np.intp]) -> "Logits":
-        """A lasting copy in another vocabulary: token t has the logit of `sources[t]`, or -inf if that is -1."""
+        """Return a lasting copy in another vocabulary. Token t gets the logit of `sources[t]`, or -inf for -1."""
+
+
+class ForwardOutput(NamedTuple):
+    """The result for one input. Both fields may be views that the back end's next forward pass overwrites."""
+
+    logits: Logits
+    hidden: Any = None  # If taps were asked for, this is [input token, tap, hidden_size], on the model's device.
 
 
 class Backend(Protocol):
-    vocab_size: int  # rows of the embedding, padding included
+    """A loaded model that can run forward passes. One thread may use it at a time."""
+
+    vocab_size: int  # This counts the embedding's rows, padding included.
     max_positions: int
-    drafts: Drafts  # what it can score in one call, and take back cheaply
-    rounding: float  # how far logits vary with the rest of a call, over the size of a row's largest; 0 for not at all
+    drafts: Drafts  # This is what it can verify in one call, and roll back cheaply.
+    rounding: float  # Logits vary with the rest of a call by this share of a row's largest. 0 is batch-invariant.
     weight_bytes: int
     cache_bytes_per_token: int
 
-    def new_cache(self) -> Cache: ...
+    def new_cache(self) -> Cache:
+        """Return an empty cache for one sequence."""
 
-    def score(self, feeds: Sequence[ForwardInput], vocab_size: int | None = None) -> Sequence[Logits]:
-        """Run all feeds in one forward pass, and return the logits of each, cut to the first `vocab_size` tokens."""
+    def forward(
+        self, inputs: Sequence[ForwardInput], vocab_size: int | None = None, *, taps: Sequence[int] = ()
+    ) -> Sequence[ForwardOutput]:
+        """Run all inputs in one forward pass. Each must have its own cache. Logits are cut to `vocab_size` tokens.
+
+        `taps` index the hidden states as transformers does: tap i is the input of layer i, and the tap after the last
+        layer is the output of the final norm.
+        """

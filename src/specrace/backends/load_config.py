@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from specrace.backends.native.weights import WEIGHT_CHOICES
+from specrace.config import EngineConfig
 from specrace.utils.checks import check_bool, check_choice, invalid_value
 
 BACKENDS = ("auto", "native", "transformers")
@@ -32,45 +33,37 @@ class LoadConfig:
         return next((name for name, value in given.items() if value), None)
 
 
-def load_configs(
-    *,
-    weights: object = "stored",
-    draft_weights: object = "q8",
-    backend: object = "auto",
-    draft_backend: object = None,
-    device: object = None,
-    draft_device: object = None,
-    dtype: object = None,
-    device_map: object = None,
-    compile: object = False,
-    tensor_parallel: object = False,
-) -> tuple[LoadConfig, LoadConfig]:
-    """The target's and the draft's, from Engine's arguments. torch's own devices and dtypes count as their names."""
-    if not isinstance(device_map, str | Mapping | None):
-        raise invalid_value("device_map", device_map, "a name such as auto, or a mapping from modules to devices")
-    if device_map is not None and (device is not None or tensor_parallel):
-        raise invalid_value("device_map", device_map, "left out when there is a device, or tensor parallelism")
-    shared: dict[str, Any] = {"compile": check_bool("compile", compile)}
-    if dtype not in (None, "auto"):
-        shared["dtype"] = _DTYPES[check_choice("dtype", str(dtype).removeprefix("torch."), ["auto", *_DTYPES])]
+def load_configs(config: EngineConfig) -> tuple[LoadConfig, LoadConfig]:
+    """Return the target's and the draft's. torch's own devices and dtypes count as their names."""
+    if not isinstance(config.device_map, str | Mapping | None):
+        raise invalid_value(
+            "device_map", config.device_map, "a name such as auto, or a mapping from modules to devices"
+        )
+    if config.device_map is not None and (config.device is not None or config.tensor_parallel):
+        raise invalid_value("device_map", config.device_map, "left out when there is a device, or tensor parallelism")
+    shared: dict[str, Any] = {"compile": check_bool("compile", config.compile)}
+    if config.dtype not in (None, "auto"):
+        shared["dtype"] = _DTYPES[check_choice("dtype", str(config.dtype).removeprefix("torch."), ["auto", *_DTYPES])]
     target: dict[str, Any] = {
-        "backend": check_choice("backend", backend, BACKENDS),
-        "weights": check_choice("weights", weights, WEIGHT_CHOICES),
-        "insists_on_weights": weights != "stored",
-        "device": None if device is None else str(device),
+        "backend": check_choice("backend", config.backend, BACKENDS),
+        "weights": check_choice("weights", config.weights, WEIGHT_CHOICES),
+        "insists_on_weights": config.weights != "stored",
+        "device": None if config.device is None else str(config.device),
     }
     draft: dict[str, Any] = {
-        "backend": check_choice("draft_backend", backend if draft_backend is None else draft_backend, BACKENDS),
-        "weights": check_choice("draft_weights", draft_weights, WEIGHT_CHOICES),
-        "device": target["device"] if draft_device is None else str(draft_device),
+        "backend": check_choice(
+            "draft_backend", config.backend if config.draft_backend is None else config.draft_backend, BACKENDS
+        ),
+        "weights": check_choice("draft_weights", config.draft_weights, WEIGHT_CHOICES),
+        "device": target["device"] if config.draft_device is None else str(config.draft_device),
     }
     # What one of the two honours is not held against the other.
-    if draft_backend == "native":
-        draft |= {"device": None if draft_device is None else draft["device"], **dict.fromkeys(shared)}
-    if backend == "native" and draft_backend == "transformers":
+    if config.draft_backend == "native":
+        draft |= {"device": None if config.draft_device is None else draft["device"], **dict.fromkeys(shared)}
+    if config.backend == "native" and config.draft_backend == "transformers":
         target |= dict.fromkeys(shared)
     spread: dict[str, Any] = {
-        "device_map": device_map,
-        "tensor_parallel": check_bool("tensor_parallel", tensor_parallel),
+        "device_map": config.device_map,
+        "tensor_parallel": check_bool("tensor_parallel", config.tensor_parallel),
     }
     return LoadConfig(**shared | target | spread), LoadConfig(**shared | draft)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from specrace.backends.base import Backend, Cache, ForwardInput, Logits
+from specrace.backends.base import Backend, Cache, ForwardInput, ForwardOutput, Logits
 from specrace.errors import SpecraceError
 from specrace.sampling.host import HostLogits
 from specrace.tokenizer import Tokenizer
@@ -196,21 +196,25 @@ class TranslatedBackend:
     def new_cache(self) -> Cache:
         return TranslatedCache(self._inner.new_cache())
 
-    def score(self, feeds: Sequence[ForwardInput], vocab_size: int | None = None) -> Sequence[Logits]:
+    def forward(
+        self, inputs: Sequence[ForwardInput], vocab_size: int | None = None, *, taps: Sequence[int] = ()
+    ) -> Sequence[ForwardOutput]:
         sources = self._translation.sources
         if vocab_size is not None and vocab_size < len(sources):
             sources = sources[:vocab_size]
-        translated = [self._translated(feed) for feed in feeds]
+        translated = [self._translated(feed) for feed in inputs]
         scored: dict[int, Logits] = {}
         for call in _calls(translated):
-            for index, logits in zip(call, self._inner.score([translated[index] for index in call]), strict=True):
+            for index, output in zip(call, self._inner.forward([translated[index] for index in call]), strict=True):
                 if translated[index].logits_indices:
-                    scored[index] = logits.reindexed(sources)  # a copy, which outlasts the next call
+                    scored[index] = output.logits.reindexed(sources)  # a copy, which outlasts the next call
         # Past the end of its context, the draft has no opinion.
         return [
-            scored.get(index)
-            or HostLogits(np.zeros((len(feed.logits_indices), len(sources)), np.float32), self._kernels)
-            for index, feed in enumerate(feeds)
+            ForwardOutput(
+                scored.get(index)
+                or HostLogits(np.zeros((len(feed.logits_indices), len(sources)), np.float32), self._kernels)
+            )
+            for index, feed in enumerate(inputs)
         ]
 
     def _translated(self, feed: ForwardInput) -> ForwardInput:
@@ -224,11 +228,11 @@ class TranslatedBackend:
         return feed.cache.extend(feed, spellings, self._inner.max_positions)
 
 
-def _calls(feeds: Sequence[ForwardInput]) -> list[list[int]]:
-    """The indexes of the feeds that have tokens, in groups that each fit in one call."""
+def _calls(inputs: Sequence[ForwardInput]) -> list[list[int]]:
+    """The indexes of the inputs that have tokens, in groups that each fit in one call."""
     calls: list[list[int]] = []
     room = 0
-    for index, feed in enumerate(feeds):
+    for index, feed in enumerate(inputs):
         if len(feed.tokens) > max(room, 0):
             calls.append([])
             room = _MAX_ROWS

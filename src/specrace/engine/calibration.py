@@ -1,18 +1,16 @@
 """A short measurement of the acceptance distribution R, for `optimal:K` when none is given.
 
-The loop itself decodes a few prompts with a wide and shallow tree, and the ranks of the winning guesses are counted.
-That suits any rule and drafter. Prompts and seeds are fixed, so the tree, and a seed's text with it, repeats.
+The engine decodes a few prompts with a wide and shallow tree, and the ranks of the accepted guesses are counted. That
+suits any rule and drafter. The prompts and the seed are fixed, so the tree repeats, and a seed's text with it.
 """
 
 import logging
 from collections.abc import Callable
 
 from specrace.backends.model import Model
-from specrace.engine.prompts import EncodedPrompt
 from specrace.engine.request import Request
-from specrace.engine.step import Loop
 from specrace.sampling.params import SamplingParams
-from specrace.speculation.trees.fixed import FixedShape, batch
+from specrace.speculation.trees.fixed import FixedShape
 from specrace.speculation.trees.optimal import optimal
 
 _log = logging.getLogger("specrace")
@@ -27,16 +25,19 @@ _PROMPTS = [
     "Give a recipe for tomato soup.",
 ]
 _TOKENS_PER_PROMPT = 40
-_SETTINGS = ("temperature", "top_k", "top_p", "min_p")  # that R depends on most
+_SETTINGS = ("temperature", "top_k", "top_p", "min_p")  # R depends on these the most.
 _MAX_SHAPES = 64
+
+# This decodes prompts with a named tree, and returns their finished requests.
+Decode = Callable[[str, list[list[int]], SamplingParams], list[Request]]
 
 
 class Calibration:
-    def __init__(self, size: int, model: Model, loop_with: Callable[[FixedShape], Loop]) -> None:
+    def __init__(self, size: int, model: Model, decode: Decode) -> None:
         self._size = size
         self._num_ranks = min(size, max(8, size // 8))
         self._model = model
-        self._loop_with = loop_with
+        self._decode = decode
         self._shapes: dict[SamplingParams, FixedShape] = {}
 
     def shape_for(self, params: SamplingParams) -> FixedShape:
@@ -50,25 +51,16 @@ class Calibration:
         return self._shapes[key]
 
     def acceptance(self, params: SamplingParams) -> list[float]:
-        loop = self._loop_with(batch(self._num_ranks))
-        requests = [Request(self._encoded(text), params, self._model) for text in _PROMPTS]
-        try:
-            while running := [request for request in requests if request.completion is None]:
-                loop.step(running)
-                if error := next((request.error for request in running if request.error), None):
-                    raise error
-        finally:
-            for request in requests:
-                loop.release(request)
+        requests = self._decode(f"batch:{self._num_ranks}", list(map(self._encoded, _PROMPTS)), params)
         # A text's last round may have had no room for guesses.
         rounds = [each for request in requests for each in (request.trace or [])[:-1]]
-        wins = [1 / rank for rank in range(1, self._num_ranks + 1)]  # a prior, so that no rank is written off
+        wins = [1 / rank for rank in range(1, self._num_ranks + 1)]  # This prior keeps any rank from being written off.
         for each in rounds:
             if each.output[0] in each.tokens[1 : 1 + self._num_ranks]:
                 wins[each.tokens.index(each.output[0], 1) - 1] += 1
         return [count / (len(rounds) + self._num_ranks) for count in wins]
 
-    def _encoded(self, text: str) -> EncodedPrompt:
-        tokenizer, is_chat = self._model.tokenizer, self._model.tokenizer.has_chat_template
-        tokens = tokenizer.encode_chat([{"role": "user", "content": text}]) if is_chat else tokenizer.encode(text)
-        return EncodedPrompt(tokens[-(self._model.backend.max_positions // 2) :])
+    def _encoded(self, text: str) -> list[int]:
+        tokenizer, chat = self._model.tokenizer, [{"role": "user", "content": text}]
+        tokens = tokenizer.encode_chat(chat) if tokenizer.has_chat_template else tokenizer.encode(text)
+        return tokens[-(self._model.backend.max_positions // 2) :]

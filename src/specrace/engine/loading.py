@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from specrace import _native
 from specrace.backends.base import Backend
@@ -14,14 +14,16 @@ from specrace.backends.loader import ModelLoader, is_loaded, open_loader
 from specrace.backends.model import Model, Progress
 from specrace.backends.native.native_loader import NativeLoader
 from specrace.backends.translated import TranslatedBackend
+from specrace.config import EngineConfig
 from specrace.errors import SpecraceError
-from specrace.speculation.drafters.drafter import Drafter
+from specrace.speculation.drafters.registry import NAMED_SOURCES, split_draft
 from specrace.speculation.drafters.siblings import small_sibling
-from specrace.utils.checks import check_int, invalid_value
+from specrace.speculation.drafters.user_drafter import Drafter
+from specrace.speculation.speculative_config import LoadedModels
+from specrace.utils.checks import invalid_value
 from specrace.utils.machine import usable_cores
 
 _log = logging.getLogger("specrace")
-_KEYWORDS = ("auto", "none", "lookup", "self")
 _HOW_TO_NAME_ONE = "name a small model in --draft (draft= in Python) to go faster"
 # Settings in generation_config.json that change what transformers generates, each with the value that turns it off.
 _UNAPPLIED_SETTINGS = dict.fromkeys(["guidance_scale", "num_beams", "typical_p"], 1) | dict.fromkeys(
@@ -44,76 +46,60 @@ _UNAPPLIED_SETTINGS = dict.fromkeys(["guidance_scale", "num_beams", "typical_p"]
 )
 
 
-class Pair(NamedTuple):
-    target: Model
-    draft: Backend | Drafter | None = None
-    draft_name: str = "none"
-    wants_lookup: bool = False
-
-    @property
-    def backends(self) -> list[Backend]:
-        return [self.target.backend] if isinstance(self.draft, Drafter | None) else [self.target.backend, self.draft]
-
-
-def load_pairs(
-    model: object,
-    drafts: Sequence[object],
-    *,
-    tokenizer: object = None,
-    threads: int | None = None,
-    progress: Progress | None = None,
-    **placing: Any,
-) -> list[Pair]:
-    """The pairs share one target. Whatever can be refused is refused before any weights are loaded."""
-    load_config, draft_load_config = load_configs(**placing)
-    if is_loaded(model) and (
-        load_config.device or load_config.dtype or load_config.device_map or load_config.tensor_parallel
+def load_models(config: EngineConfig, drafts: Sequence[object], progress: Progress | None = None) -> list[LoadedModels]:
+    """Load the target once, with each of the drafts. Whatever can be refused is refused before any weights are read."""
+    target_config, draft_config = load_configs(config)
+    if is_loaded(config.model) and (
+        target_config.device or target_config.dtype or config.device_map or config.tensor_parallel
     ):
         raise SpecraceError(
             "a loaded model stays where and as it is; drop device, dtype, device_map and tensor_parallel"
         )
-    loader = _Loader(None if threads is None else check_int("threads", threads, 1, 1024), progress)
-    choices = [_checked_draft(draft) for draft in drafts]
-    if placing.get("draft_device") is not None and any(map(is_loaded, choices)):
+    runner, all_parts = _Runner(config.threads, progress), [_checked_parts(draft) for draft in drafts]
+    if config.draft_device is not None and any(is_loaded(parts[0]) for parts in all_parts):
         raise SpecraceError("a loaded draft stays where it is; drop draft_device, and move it yourself")
-    source = open_loader(model, load_config, tokenizer)
-    if isinstance(source, NativeLoader):
-        source.check_fits()
-    elif load_config.insists_on_weights:
-        raise invalid_value("weights", load_config.weights, f"stored, since {source.name} runs on transformers")
+    loader = open_loader(config.model, target_config, config.tokenizer)
+    if isinstance(loader, NativeLoader):
+        loader.check_fits()
+    elif target_config.insists_on_weights:
+        raise SpecraceError(
+            f"weights {config.weights} needs the native back end, which is not running {loader.name}; omit it"
+        )
     else:
-        draft_load_config = replace(draft_load_config, device=source.device_for(draft_load_config))
-        if source.is_follower:
-            return [Pair(loader.load(source)) for _ in choices]
-    draft_sources = [_draft_source(source, model, each, draft_load_config, tokenizer) for each in choices]
+        draft_config = replace(draft_config, device=loader.device_for(draft_config))
+        if loader.is_follower:
+            return [LoadedModels(runner.load(loader)) for _ in drafts]
+    all_loaders = [_draft_loaders(loader, config, parts, draft_config) for parts in all_parts]
 
-    target, pairs = loader.load(source), []
-    if not is_loaded(model):  # inside model.generate, they do apply
+    target, loaded = runner.load(loader), []
+    if not is_loaded(config.model):  # Inside model.generate, those settings do apply.
         _warn_of_unapplied_settings(target)
-    if target.backend.drafts == "none" and any(choice not in (None, "none") for choice in choices):
+    if target.backend.drafts == "none" and any(parts != ["none"] for parts in all_parts):
         _log.warning("Decoding %s plainly: %s", target.name, target.limitation)
-        return [Pair(target) for _ in choices]
-    for draft, draft_source in zip(choices, draft_sources, strict=True):
-        if draft == "auto":
-            pairs.append(_with_sibling(source, target, draft_load_config, loader))
-        elif draft_source is not None:
-            pairs.append(_with_model(target, loader.load(draft_source), "self" if draft == "self" else None))
-        elif isinstance(draft, Drafter):
-            pairs.append(Pair(target, draft, type(draft).__name__))
+        return [LoadedModels(target) for _ in drafts]
+    for parts, loaders in zip(all_parts, all_loaders, strict=True):
+        if parts == ["auto"]:
+            loaded.append(_with_sibling(loader, target, draft_config, runner))
+        elif isinstance(parts[0], Drafter):
+            loaded.append(LoadedModels(target, type(parts[0]).__name__, user_drafter=parts[0]))
         else:
-            pairs.append(Pair(target, None, "lookup", wants_lookup=True) if draft == "lookup" else Pair(target))
-    return pairs
+            name = "+".join(part if part in _keywords() else loaders[part].name for part in parts)
+            backends = tuple(_draft_backend(target, runner.load(each)) for each in loaders.values())
+            loaded.append(LoadedModels(target, name, backends, tuple(part for part in parts if part in NAMED_SOURCES)))
+    return loaded
 
 
-class _Loader:
+class _Runner:
+    """Runs loaders. All native models share one thread pool."""
+
     def __init__(self, threads: int | None, progress: Progress | None) -> None:
         self._threads = threads
         self._progress = progress
 
-    def load(self, source: ModelLoader) -> Model:
-        if isinstance(source, NativeLoader):
-            return source.load(self._pool, self._progress)
-        return source.load(self._threads, self._progress)
+    def load(self, loader: ModelLoader) -> Model:
+        if isinstance(loader, NativeLoader):
+            return loader.load(self._pool, self._progress)
+        return loader.load(self._threads, self._progress)
 
     @functools.cached_property
     def _pool(self) -> _native.ThreadPool:
@@ -130,47 +116,66 @@ def _warn_of_unapplied_settings(model: Model) -> None:
         _log.warning("The generation_config.json of %s sets %s, which is not applied", model.name, ", ".join(names))
 
 
-def _checked_draft(draft: object) -> object:
+def _keywords() -> tuple[str, ...]:
+    return "auto", "none", *NAMED_SOURCES, "self"
+
+
+def _checked_parts(draft: object) -> list[Any]:
+    """Return the distinct parts of a draft. Keywords come in lower case, or "None" would be looked for on the hub."""
     if not isinstance(draft, str | os.PathLike | Drafter | None) and not is_loaded(draft):
-        raise invalid_value("draft", draft, "auto, none, lookup, self, a model or a Drafter")
-    if isinstance(draft, str) and draft.strip().lower() in _KEYWORDS:
-        return draft.strip().lower()  # or "None" would be looked for on the hub
-    return draft
+        raise invalid_value("draft", draft, f"{', '.join(_keywords())}, a model or a Drafter")
+    given = split_draft("none" if draft is None else draft)
+    parts = [
+        word if isinstance(part, str) and (word := part.strip().lower()) in _keywords() else part for part in given
+    ]
+    if len(parts) == 1:
+        return parts
+    if {"", "auto", "none"} & set(parts):
+        raise invalid_value(
+            "draft", draft, 'sources and models joined by "+", as in lookup+MODEL, without auto or none'
+        )
+    return list(dict.fromkeys(parts))
 
 
-def _draft_source(
-    target: ModelLoader, model: object, draft: object, draft_load_config: LoadConfig, tokenizer: object
-) -> "ModelLoader | None":
-    if draft == "self":
-        if not isinstance(target, NativeLoader):
-            raise SpecraceError("draft self is a q4 copy of the target, which only the native back end can make")
-        source = open_loader(model, LoadConfig(backend="native", weights="q4"), tokenizer)
-        if isinstance(source, NativeLoader) and source.num_bytes > 0.95 * target.num_bytes:
-            raise SpecraceError("draft self is a q4 copy of the target, which is q4 already; use draft lookup")
-    elif isinstance(draft, Drafter | None) or draft in _KEYWORDS:
-        return None
-    else:
-        source = open_loader(draft, draft_load_config)
-    if isinstance(source, NativeLoader):
-        source.check_fits(target.num_bytes if isinstance(target, NativeLoader) else 0)
-    return source
+def _draft_loaders(
+    target: ModelLoader, config: EngineConfig, parts: list[Any], draft_config: LoadConfig
+) -> dict[object, ModelLoader]:
+    """Return a loader for each part that is a model."""
+    loaders: dict[object, ModelLoader] = {}
+    num_bytes = target.num_bytes if isinstance(target, NativeLoader) else 0
+    for part in parts:
+        if part == "self":
+            if not isinstance(target, NativeLoader):
+                raise SpecraceError("draft self is a q4 copy of the target, which only the native back end can make")
+            loader = open_loader(config.model, LoadConfig(backend="native", weights="q4"), config.tokenizer)
+            if isinstance(loader, NativeLoader) and loader.num_bytes > 0.95 * target.num_bytes:
+                raise SpecraceError("draft self is a q4 copy of the target, which is q4 already; use draft lookup")
+        elif isinstance(part, Drafter) or part in _keywords():
+            continue
+        else:
+            loader = open_loader(part, draft_config)
+        if isinstance(loader, NativeLoader):
+            loader.check_fits(num_bytes)
+            num_bytes += loader.num_bytes
+        loaders[part] = loader
+    return loaders
 
 
-def _with_model(target: Model, draft: Model, name: str | None = None) -> Pair:
-    backend = draft.backend
-    if backend.drafts == "none":
+def _draft_backend(target: Model, draft: Model) -> Backend:
+    if draft.backend.drafts == "none":
         raise SpecraceError(f"{draft.name} cannot draft: {draft.limitation}; use another draft, or lookup")
-    if mismatch := target.tokenizer.mismatch(draft.tokenizer):
-        backend = TranslatedBackend(backend, draft.tokenizer, target.tokenizer, target.backend.vocab_size)
-        _log.info("Translating the guesses of %s, whose tokenizer differs: %s", draft.name, mismatch)
-    return Pair(target, backend, name or draft.name)
+    if not (mismatch := target.tokenizer.mismatch(draft.tokenizer)):
+        return draft.backend
+    translated = TranslatedBackend(draft.backend, draft.tokenizer, target.tokenizer, target.backend.vocab_size)
+    _log.info("Translating the guesses of %s, whose tokenizer differs: %s", draft.name, mismatch)
+    return translated
 
 
-def _with_sibling(source: ModelLoader, target: Model, load_config: LoadConfig, loader: _Loader) -> Pair:
+def _with_sibling(loader: ModelLoader, target: Model, load_config: LoadConfig, runner: _Runner) -> LoadedModels:
     """Nobody asked for this model by name, so whatever is wrong with it costs only speed."""
-    family = source.config["model_type"] if isinstance(source, NativeLoader) else source.model_type
+    family = loader.config["model_type"] if isinstance(loader, NativeLoader) else loader.model_type
     name = small_sibling(
-        family, target.backend.vocab_size, source.num_weights, chats=target.tokenizer.has_chat_template
+        family, target.backend.vocab_size, loader.num_weights, chats=target.tokenizer.has_chat_template
     )
     if name is None:
         _log.warning("No smaller sibling of %s is known, so only lookup drafts; %s", target.name, _HOW_TO_NAME_ONE)
@@ -179,10 +184,10 @@ def _with_sibling(source: ModelLoader, target: Model, load_config: LoadConfig, l
             sibling = open_loader(name, load_config)
             if mismatch := target.tokenizer.mismatch(sibling.tokenizer):
                 raise SpecraceError(f"{name} is no sibling of {target.name}: {mismatch}")
-            pair = _with_model(target, loader.load(sibling))
+            backend = _draft_backend(target, runner.load(sibling))
         except SpecraceError as error:
             _log.warning("Going on without a draft model: %s. Or %s", error, _HOW_TO_NAME_ONE)
         else:
             _log.info("Drafting with %s", name)
-            return pair._replace(wants_lookup=True)
-    return Pair(target, None, "lookup", wants_lookup=True)
+            return LoadedModels(target, sibling.name, (backend,), ("lookup",))
+    return LoadedModels(target, "lookup", source_names=("lookup",))

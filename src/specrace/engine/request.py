@@ -6,18 +6,21 @@ emitted or counted past a stop.
 
 import itertools
 import math
-from collections import Counter, deque
+from collections import Counter
+from collections.abc import Sequence
 
 from specrace.backends.base import Logits
 from specrace.backends.model import Model
+from specrace.engine.prefix_cache import SequenceState
 from specrace.engine.prompts import EncodedPrompt, checked_token_ids
 from specrace.errors import SpecraceError
 from specrace.outputs import Chunk, Completion, FinishReason, Logprob, Stats, TracedRound
 from specrace.sampling.grammar import Grammar
 from specrace.sampling.params import SamplingParams, with_defaults
 from specrace.sampling.state import Sampling, SamplingState
+from specrace.speculation.drafters.source import RequestView
 from specrace.speculation.tree import TokenTree
-from specrace.speculation.trees.shape import Shape
+from specrace.speculation.trees.builder import Shape
 from specrace.structured.form import OutputSpec, output_spec
 from specrace.structured.reply import Reply
 from specrace.tokenizer import TextStream
@@ -28,7 +31,9 @@ _ids = itertools.count()  # They are unique across engines, which may share a dr
 
 
 class Request:
-    def __init__(self, prompt: EncodedPrompt, params: SamplingParams, model: Model, choice: int = 0) -> None:
+    def __init__(
+        self, prompt: EncodedPrompt, params: SamplingParams, model: Model, max_length: int, choice: int
+    ) -> None:
         """Requests that differ only in `choice` have independent noise."""
         params = with_defaults(params, model.generation_config)
         bias = params.logit_bias or {}
@@ -38,21 +43,23 @@ class Request:
         assert params.seed is not None
 
         self.id = next(_ids)
-        self.tokens = list(prompt.tokens)  # the prompt, then the output
+        self.tokens = list(prompt.tokens)  # This is the prompt, and then the output.
         self.stats = Stats(prompt_tokens=len(prompt.tokens))
         predicted = model.tokenizer.encode_fragment(params.prediction) if params.prediction else []
         self.prediction = tuple(token for token in predicted if token < model.backend.vocab_size)
-        self.chunks: deque[Chunk] = deque()  # not yet handed to the caller
+        self.new_chunks: list[Chunk] = []  # The core hands these to the request's owner after each step.
+        self.sequence: SequenceState | None = None  # It has one from its first prefill chunk until it is preempted.
+        self.group: Sequence[Request] = ()  # It was added together with these, and fails together with them.
         self.completion: Completion | None = None
-        self.error: Exception | None = None  # in place of a completion
+        self.error: Exception | None = None  # A request that fails has this in place of a completion.
         self.prompt_logprobs: list[Logprob] | None = [] if params.prompt_logprobs else None
-        self.rounds: Counter[tuple[int, int]] = Counter()  # by the depth of the tree, and the number of tokens gained
+        self.rounds: Counter[tuple[int, int]] = Counter()  # This counts rounds by their depth and their tokens.
         self.params = params
-        self.shape: Shape | None = None  # of its own, in place of the planner's
+        self.shape: Shape | None = None  # If it is set, it replaces the planner's.
         self.trace: list[TracedRound] | None = [] if params.trace else None
 
         self._seed = params.seed
-        self._max_length = min(model.backend.max_positions, len(prompt.tokens) + (params.max_tokens or 2**63))
+        self._max_length = min(max_length, len(prompt.tokens) + (params.max_tokens or 2**63))
         self.stop_tokens = set(checked_token_ids(params.stop_token_ids, "stop_token_ids", model))
         eos_token_ids = model.eos_token_ids if prompt.chat is None else model.chat_eos_token_ids
         if not params.ignore_eos:
@@ -81,6 +88,22 @@ class Request:
     @property
     def num_tokens_left(self) -> int:
         return self._max_length - len(self.tokens)
+
+    @property
+    def running_sequence(self) -> SequenceState:
+        assert self.sequence is not None
+        return self.sequence
+
+    @property
+    def is_decoding(self) -> bool:
+        """It is not while it prefills its prompt, or recomputes its text after preemption."""
+        is_computed = self.sequence is not None and len(self.sequence.target.committed) == len(self.tokens) - 1
+        return is_computed and self.stats.new_tokens > 0
+
+    def view(self) -> RequestView:
+        return RequestView(
+            self.id, tuple(self.tokens), self.stats.prompt_tokens, self.prediction, self.sampling_state()
+        )
 
     def sampling_state(self) -> SamplingState:
         return self._sampling.state_after(self.output, self._grammar)
@@ -115,7 +138,7 @@ class Request:
             )
         self._sampling.noise.forget_before(math.inf if self.completion else len(self.tokens))
         text, parts = reply.latest()
-        self.chunks.append(
+        self.new_chunks.append(
             Chunk(
                 text=text,
                 content=parts.content,
@@ -128,16 +151,13 @@ class Request:
             )
         )
 
-    def score_prompt(self, logits: Logits, start: int, num_rows: int) -> None:
-        """The rows are those of the prompt's tokens from `start` on."""
+    def add_prompt_logprobs(self, logits: Logits, start: int, num_rows: int) -> None:
+        """Record the log-probabilities of the prompt, from the logits of its tokens from `start` on."""
         assert self.prompt_logprobs is not None
         following = enumerate(self.tokens[start + 1 : start + 1 + num_rows])
         self.prompt_logprobs[start:] = [
             self._logprob(token, logits, row, self._num_top or 0) for row, token in following
         ]
-
-    def limit_length(self, num_tokens: int) -> None:
-        self._max_length = min(self._max_length, num_tokens)
 
     def count_round(self, tree: TokenTree, position: int, elapsed_s: float, draft_s: float, target_s: float) -> None:
         stats, num_guesses = self.stats, len(tree) - 1

@@ -1,92 +1,116 @@
-"""Continuous batching: which requests take part in the next step.
+"""Continuous batching: which requests take part in the next step, and with how many tokens.
 
-They join in order of arrival, as far as the batch and the budget for keys and values allow, and leave when they end.
-A reply's length is unknown, so the running ones may outgrow the budget. The newest then gives up its cache and waits.
-It reads its text again later, which changes none of it.
+Requests are admitted in order of arrival, as far as the batch size and the KV-cache budget allow. A reply's length is
+unknown, so the running ones may outgrow the budget. The newest is then preempted: it gives up its cache, and is
+recomputed later, which changes none of its text. Prompts are prefilled in chunks, in the same steps as decoding.
 """
 
 from collections import deque
-from contextlib import ExitStack
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from specrace.backends.token_cache import PAGE_TOKENS
+from specrace.backends.base import Backend
+from specrace.backends.token_cache import PREFILL_CHUNK_TOKENS, common_prefix_length
+from specrace.engine.prefix_cache import PAGE_TOKENS, PrefixCache, SequenceState
 from specrace.engine.request import Request
-from specrace.engine.step import Loop
+from specrace.speculation.drafters.tree_drafter import TreeDrafter
 
-SPARE_TOKENS = 64 + PAGE_TOKENS  # beside its text, a request holds a round's guesses and a part of a page
+SPARE_TOKENS = 64 + PAGE_TOKENS  # Beside its text, a request holds a round's guesses and a part of a page.
+_SHARED_CHUNK_TOKENS = 72  # This bounds the prefill in a step that others are waiting on for their next token.
+_WORTH_WAITING_TOKENS = 16
+
+
+class Batch(NamedTuple):
+    decoding: list[Request]
+    prefilling: dict[Request, int]  # This has each one's number of tokens, which is 0 if it must wait a step.
 
 
 class Scheduler:
-    """Not safe for several threads at once."""
+    """Only the thread whose turn it is to step the engine may use it."""
 
-    def __init__(self, loop: Loop, max_batch: int, max_cached_tokens: int, *, isolates: bool) -> None:
-        """If it `isolates`, a step that raises costs only the request that caused it."""
+    def __init__(
+        self, target: Backend, drafter: TreeDrafter, max_batch: int, max_cached_tokens: int, *, reuse: bool
+    ) -> None:
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
-        self._loop = loop
+        self.prefix_cache = PrefixCache(target, is_enabled=reuse)
+        self._shares_running_prefixes = reuse and target.drafts == "trees"
+        self._drafter = drafter
         self._max_batch = max_batch
         self._max_cached_tokens = max_cached_tokens
-        self._isolates = isolates
-        self._suspects: set[Request] = set()  # were in a step that failed
 
-    def __len__(self) -> int:
-        return len(self.waiting) + len(self.running)
-
-    def add(self, request: Request) -> None:
-        self.waiting.append(request)
-
-    def remove(self, request: Request) -> None:
-        self._suspects.discard(request)
-        if request in self.running:
-            self.running.remove(request)
-            self._loop.release(request)
-        elif request in self.waiting:
-            self.waiting.remove(request)
-
-    def clear(self) -> None:
-        with ExitStack() as removals:  # all are removed, even if a drafter's `finish` raises
-            for request in [*self.running, *self.waiting]:
-                removals.callback(self.remove, request)
-
-    def step(self) -> list[Request]:
-        """The requests that took part. Those that have a `completion` or an `error` are done with."""
-        self._choose()
-        stepped = [request for request in self.running if request in self._suspects][:1] or list(self.running)
-        num_calls = stepped[0].stats.target_calls
-        try:
-            self._loop.step(stepped)
-        except Exception as error:
-            if not self._isolates:
-                raise
-            if len(stepped) > 1:  # any of them may be the cause, so each must get through a round alone
-                self._suspects.update(stepped)
-                for request in reversed(stepped):
-                    self._put_back(request)
-                return []
-            stepped[0].error = error
-        if stepped[0].stats.target_calls > num_calls:
-            self._suspects.discard(stepped[0])
-        for request in stepped:
-            if request.completion is not None or request.error is not None:
-                self.remove(request)
-        return stepped
-
-    def _choose(self) -> None:
+    def admit(self) -> None:
+        """Preempt running requests if they have outgrown the budget, and admit waiting ones if there is room."""
         room = self._max_cached_tokens - sum(map(_size, self.running))
         while room < 0 and len(self.running) > 1:
             room += _size(self.running[-1])
-            self._put_back(self.running[-1])
-        # A newcomer leaves the others room to grow, or it would soon be put back.
+            self.preempt(self.running[-1])
         while self.waiting and len(self.running) < self._max_batch:
+            # A newcomer must leave the others room to grow, or it would soon be preempted.
             if self.running and _size(self.waiting[0]) + PAGE_TOKENS * len(self.running) > room:
                 break
             self.running.append(self.waiting.popleft())
             room -= _size(self.running[-1])
-        self._loop.limit_prefix_cache(min(room, self._max_cached_tokens // 2))
+        self.prefix_cache.evict_to(min(room, self._max_cached_tokens // 2))
 
-    def _put_back(self, request: Request) -> None:
+    def make_batch(self, requests: Sequence[Request]) -> Batch:
+        """Share the step's prefill tokens among these running requests, and give those that get some a sequence."""
+        decoding = [request for request in requests if request.is_decoding]
+        chunks = {request: 0 for request in requests if not request.is_decoding}
+        room = _SHARED_CHUNK_TOKENS if decoding else PREFILL_CHUNK_TOKENS
+        # Short prompts go first, with up to half of the room, so that they need not wait for the end of a long one.
+        short = [request for request in chunks if self._num_uncomputed(request) <= PREFILL_CHUNK_TOKENS]
+        long = [request for request in chunks if request not in short]
+        for group, reserved in ((short, room // 2 if long else 0), (long, 0)):
+            for request in group:
+                if room > reserved and (request.sequence or self._start(request, chunks)):
+                    chunks[request] = min(room - reserved, self._num_uncomputed(request))
+                    room -= chunks[request]
+        return Batch(decoding, chunks)
+
+    def preempt(self, request: Request) -> None:
         self.running.remove(request)
         self.waiting.appendleft(request)
-        self._loop.release(request)
+        self._free(request)
+
+    def remove(self, request: Request) -> None:
+        """Forget a request and free what it holds, whether it finished, failed or was aborted."""
+        if request in self.running:
+            self.running.remove(request)
+            self._free(request)
+        elif request in self.waiting:
+            self.waiting.remove(request)
+
+    def _num_uncomputed(self, request: Request) -> int:
+        """A request that was preempted recomputes all but its last token, which is the root of its next round."""
+        if request.sequence is None:
+            return len(request.tokens) - self.prefix_cache.longest_match(request.tokens)[0]
+        return len(request.tokens) - len(request.sequence.target.committed) - (request.stats.new_tokens > 0)
+
+    def _start(self, request: Request, chunks: dict[Request, int]) -> bool:
+        """Give the request a sequence, unless waiting a step would let it reuse much of another's prefill."""
+        for other in (other for other, size in chunks.items() if size and self._shares_running_prefixes):
+            assert other.sequence is not None
+            num_shared = common_prefix_length(other.tokens, request.tokens)
+            if num_shared - len(other.sequence.target.committed) >= _WORTH_WAITING_TOKENS:
+                return False
+        is_new = not request.stats.new_tokens
+        needs_every_row = is_new and request.prompt_logprobs is not None
+        target, earlier_states = self.prefix_cache.fork_for(request.tokens[:1] if needs_every_row else request.tokens)
+        if is_new:
+            request.stats.cached_tokens = len(target.committed)
+        request.sequence = SequenceState(target, self._drafter.open(request.view(), earlier_states))
+        self.prefix_cache.add(request.sequence)
+        return True
+
+    def _free(self, request: Request) -> None:
+        if (sequence := request.sequence) is not None:
+            request.sequence = None
+            self.prefix_cache.finish(sequence)
+            try:
+                self._drafter.close(request.view(), sequence.sources)
+            except Exception as error:  # A user's drafter may raise, and that must not fail the other requests.
+                request.error = request.error or error
 
 
 def _size(request: Request) -> int:

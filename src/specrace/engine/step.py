@@ -1,198 +1,147 @@
-"""The one decoding loop: plan, draft, score, verify, commit.
+"""One step of the decoding loop: plan, draft, forward, verify and commit, with one forward pass of the target.
 
-Plain decoding is a tree with only its root, and a single request is a batch of one. A request that is still reading
-its prompt takes part with a chunk of it.
+Plain decoding is a tree with only its root, and a single request is a batch of one. A request that is still in prefill
+takes part with a chunk of its prompt.
 """
 
-import logging
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from specrace.backends.base import Backend, ForwardInput, Logits
-from specrace.backends.token_cache import PREFILL_CHUNK_TOKENS, Context, Contexts, common_prefix_length
+from specrace.backends.base import Backend, ForwardInput, ForwardOutput, Logits
+from specrace.engine.prefix_cache import SequenceState
 from specrace.engine.request import Request
-from specrace.speculation.drafters.drafter import Budget, Drafter, DraftRequest
+from specrace.engine.scheduler import Batch
+from specrace.outputs import Stats
+from specrace.speculation.drafters.growing_tree import TreeRequest
+from specrace.speculation.drafters.source import TargetStep
+from specrace.speculation.drafters.tree_drafter import TreeDrafter
 from specrace.speculation.planner.planner import Planner, Round
 from specrace.speculation.rules.verifier import Verifier
 from specrace.speculation.tree import TokenTree
 
-_log = logging.getLogger("specrace")
-_GUESSES_TO_GIVE_UP_HOPE = 24
-_SHARED_CHUNK_TOKENS = 72  # of prompts, in a step that others are waiting on for their next token
+
+@dataclass
+class _Work:
+    """One request's part in a step."""
+
+    request: Request
+    sequence: SequenceState
+    start: int  # This is the position of the input's first token.
+    input: ForwardInput
+    tree: TokenTree | None = None  # It is None during prefill.
+    was_drafted: bool = False
 
 
-class Loop:
-    """Not safe for several threads at once."""
-
-    def __init__(
-        self, backend: Backend, drafter: Drafter | None, verifier: Verifier, planner: Planner, *, reuses: bool = True
-    ) -> None:
-        self._backend = backend
+class StepRunner:
+    def __init__(self, target: Backend, drafter: TreeDrafter, verifier: Verifier, planner: Planner) -> None:
+        self._target = target
         self._drafter = drafter
         self._verifier = verifier
         self._planner = planner
-        self.contexts = Contexts(backend, reuses=reuses)
-        self._running: dict[Request, Context] = {}
 
-    def step(self, requests: Sequence[Request]) -> None:
-        """Advance these requests by one target call. If this raises, release them: their caches cannot go on."""
-        decoding = [request for request in requests if self._is_decoding(request)]
-        reading = [request for request in requests if request not in decoding]
-        lengths = {request: len(request.tokens) for request in decoding}
+    def run(self, batch: Batch) -> None:
+        """Advance the batch by one target call. If this raises, its requests must give up their caches."""
+        watch = _Stopwatch()
+        prefills = [self._prefill(request, size) for request, size in batch.prefilling.items() if size]
+        drafts = self._plan_and_draft(batch.decoding, num_prompt_rows=sum(batch.prefilling.values()))
+        rounds = [self._round(request, drafts.get(request)) for request in batch.decoding]
+        work = prefills + rounds
+        watch.lap("draft")
+        outputs = self._target.forward([each.input for each in work], taps=self._drafter.taps) if work else []
+        watch.lap("forward")
+        for each, output in zip(work, outputs, strict=True):
+            self._verify(each, output.logits)
+            each.sequence.target.commit(each.request.tokens)
+        watch.lap("verify")
+        self._inform_drafter(work, outputs, len(batch.decoding) + len(batch.prefilling))
+        watch.lap("draft")
+        self._record(batch, rounds, watch.laps_s)
 
-        started = time.perf_counter()
-        feeds = self._feed_prompts(reading, _SHARED_CHUNK_TOKENS if decoding else PREFILL_CHUNK_TOKENS)
-        if self._drafter is not None and self._planner.may_draft(len(requests)):
-            for request, feed in feeds.items():
-                self._drafter._read(self._view(request), len(self._running[request].settled) + len(feed.tokens))
-        num_prompt_rows = sum(len(feed.tokens) for feed in feeds.values())
-        drafts = self._draft(decoding, num_prompt_rows)
-        drafted = time.perf_counter()
-        trees = {request: drafts.get(request) or TokenTree(request.tokens[-1]) for request in decoding}
-        feeds |= {request: self._feed_tree(request, trees[request]) for request in decoding}
-        all_logits = dict(zip(feeds, self._backend.score(list(feeds.values())) if feeds else [], strict=True))
-        scored = time.perf_counter()
-        for request, feed in feeds.items():
-            try:
-                if request in lengths:
-                    self._verify(request, trees[request], all_logits[request], was_drafted=request in drafts)
-                elif feed.logits_indices:
-                    self._end_chunk(request, feed, all_logits[request])
-            except Exception as error:  # it is this request's own, so the others go on
-                request.error = error
-            self._running[request].settle(request.tokens)
-        verified = time.perf_counter()
-        for request in drafts:
-            assert self._drafter is not None
-            self._drafter.commit(self._view(request))
-        ended = time.perf_counter()
+    def explain(self, stats: Stats) -> str:
+        """Return the text of `Stats.plan`."""
+        choice = "plain decoding"
+        if num_drafted := stats.target_calls - stats.plain_calls:
+            choice = f"{stats.drafted_tokens / num_drafted:.1f} guesses in {num_drafted} of {stats.target_calls} calls"
+        return f"{choice}: " + "; ".join(filter(None, [self._planner.explain(), self._drafter.explain()]))
 
-        draft_s = drafted - started + ended - verified
-        if decoding:
-            num_tokens = sum(len(request.tokens) for request in decoding) - sum(lengths.values())
-            self._planner.observe(Round(sum(map(len, trees.values())), num_tokens, draft_s, verified - drafted))
-        elapsed_s = time.perf_counter() - started
-        for request in reading:
-            request.stats.prefill_s += elapsed_s
-        for request in decoding:
-            request.count_round(trees[request], lengths[request], elapsed_s, draft_s, target_s=scored - drafted)
+    def _prefill(self, request: Request, num_tokens: int) -> _Work:
+        sequence = request.running_sequence
+        chunk = sequence.target.prefill_input(request.tokens, num_tokens)
+        if request.prompt_logprobs is not None and not request.stats.new_tokens:
+            chunk = chunk._replace(logits_indices=range(num_tokens))
+        return _Work(request, sequence, len(sequence.target.committed), chunk)
 
-    def release(self, request: Request) -> None:
-        """Free what a request holds, whether it finished, failed or was abandoned."""
-        if (context := self._running.pop(request, None)) is None:
-            return
-        self.contexts.close(context)
-        view, stats = self._view(request), request.stats
-        stats.plan = self._explain(request)
-        if self._drafter is not None:
-            self._drafter.finish(view)
-        if min(stats.target_calls, stats.drafted_tokens) >= _GUESSES_TO_GIVE_UP_HOPE and not stats.accepted_tokens:
-            _log.warning("None of %d guesses was accepted; try another --draft, or none", stats.drafted_tokens)
-
-    def limit_prefix_cache(self, num_tokens: int) -> None:
-        self.contexts.limit(num_tokens)
-        if self._drafter is not None:
-            self._drafter._limit_prefix_cache(num_tokens)
-
-    def clear_cache(self) -> None:
-        self.contexts.clear()
-        if self._drafter is not None:
-            self._drafter.clear_cache()
-
-    def _is_decoding(self, request: Request) -> bool:
-        """One that was released and has come back must first read its text again."""
-        context = self._running.get(request)
-        return bool(request.stats.new_tokens and context and len(context.settled) == len(request.tokens) - 1)
-
-    def _draft(self, requests: Sequence[Request], num_prompt_rows: int) -> dict[Request, TokenTree]:
-        lengths = [len(request.tokens) for request in requests]
-        planned = self._planner.plan(lengths, num_prompt_rows) if requests else None
-        budgets = {
-            request: Budget(shape.size, max_depth, shape)
+    def _plan_and_draft(self, requests: list[Request], num_prompt_rows: int) -> dict[Request, TokenTree]:
+        planned = self._planner.plan([len(each.tokens) for each in requests], num_prompt_rows) if requests else None
+        wanted = {
+            request: TreeRequest(request.view(), request.running_sequence.sources, shape, max_depth)
             for request in requests
             if (shape := request.shape or planned) and shape.size and (max_depth := self._max_depth(request)) > 0
         }
-        if self._drafter is None or not budgets:
+        if not wanted:
             return {}
-        trees = self._drafter.propose([self._view(request) for request in budgets], list(budgets.values()))
-        return dict(zip(budgets, self._planner.choose(trees), strict=True))
+        return dict(zip(wanted, self._planner.prune(self._drafter.propose(list(wanted.values()))), strict=True))
 
     def _max_depth(self, request: Request) -> int:
-        """A round always adds one token of its own, so the last token is never worth a guess."""
+        """A round always adds one token of the target's own, so the last token is never worth a guess."""
         if self._verifier.keeps_text:
             return request.num_tokens_left - 1
-        return self._backend.max_positions - len(request.tokens) - 1  # or max_tokens would rewrite a text's ending
+        # Under the other rules the tree decides the text, so a tree cut to max_tokens would change how a text ends.
+        return self._target.max_positions - len(request.tokens) - 1
 
-    def _feed_tree(self, request: Request, tree: TokenTree) -> ForwardInput:
-        context = self._running[request]
-        root = context.next_slot
-        return context.feed(tree.tokens, [root - 1] + [root + parent for parent in tree.parents[1:]], range(len(tree)))
+    def _round(self, request: Request, draft: TokenTree | None) -> _Work:
+        sequence, tree = request.running_sequence, draft or TokenTree(request.tokens[-1])
+        root = sequence.target.next_slot
+        parents = [root - 1] + [root + parent for parent in tree.parents[1:]]
+        tree_input = sequence.target.input_for(tree.tokens, parents, range(len(tree)))
+        return _Work(request, sequence, root, tree_input, tree, was_drafted=draft is not None)
 
-    def _feed_prompts(self, requests: Sequence[Request], room: int) -> dict[Request, ForwardInput]:
-        """Short prompts go first, up to half of the room, so that they need not wait for the end of a long one."""
-        feeds: dict[Request, ForwardInput] = {}
-        short = [request for request in requests if self._num_unread(request) <= PREFILL_CHUNK_TOKENS]
-        long = [request for request in requests if request not in short]
-        for group, kept_back in ((short, room // 2 if long else 0), (long, 0)):
-            for request in group:
-                if room > kept_back and (feed := self._next_chunk(request, room - kept_back, feeds)):
-                    feeds[request] = feed
-                    room -= len(feed.tokens)
-        return feeds
+    def _verify(self, work: _Work, logits: Logits) -> None:
+        """Emit the tokens that the logits decide. An error here belongs to this request, so the others go on."""
+        request, tree, num_rows = work.request, work.tree, len(work.input.logits_indices)
+        try:
+            if tree is None:
+                if num_rows and request.prompt_logprobs is not None:
+                    request.add_prompt_logprobs(logits, work.start, num_rows)
+                if work.start + len(work.input.tokens) < len(request.tokens):
+                    return
+                tree, logits = TokenTree(request.tokens[-1]), logits.from_row(num_rows - 1)
+            for node, token in self._verifier.verify(tree, logits, request.sampling_state()):
+                request.emit(token, logits, node, drafted=token in tree.children[node])
+                if request.completion is not None:
+                    break
+        except Exception as error:
+            request.error = error
 
-    def _num_unread(self, request: Request) -> int:
-        context = self._running.get(request)
-        return len(request.tokens) - (len(context.settled) if context else self.contexts.closest(request.tokens)[0])
+    def _inform_drafter(self, work: list[_Work], outputs: Sequence[ForwardOutput], batch_size: int) -> None:
+        for each, output in zip(work, outputs, strict=True):
+            if each.sequence.sources:
+                step = TargetStep(
+                    each.request.view(), each.start, each.input.tokens, each.tree, each.was_drafted, output
+                )
+                self._drafter.observe(each.sequence.sources, step, will_draft=self._planner.may_draft(batch_size))
 
-    def _next_chunk(self, request: Request, room: int, others: Iterable[Request]) -> ForwardInput | None:
-        if request not in self._running:
-            if self.contexts.reuses and any(self._is_about_to_read(other, request) for other in others):
-                return None
-            self._start(request)
-        context, has_output = self._running[request], request.stats.new_tokens > 0
-        feed = context.read(request.tokens[:-1] if has_output else request.tokens, room)
-        if has_output:
-            return feed._replace(logits_indices=[]) if feed.tokens else None
-        return feed._replace(logits_indices=range(len(feed.tokens))) if request.prompt_logprobs is not None else feed
+    def _record(self, batch: Batch, rounds: list[_Work], laps_s: dict[str, float]) -> None:
+        """Give the step's times to the planner and to the requests' statistics."""
+        if rounds:
+            num_rows = sum(len(each.input.tokens) for each in rounds)
+            num_tokens = sum(len(each.request.tokens) - each.start - 1 for each in rounds)
+            self._planner.observe(Round(num_rows, num_tokens, laps_s["draft"], laps_s["forward"] + laps_s["verify"]))
+        elapsed_s = sum(laps_s.values())
+        for request in batch.prefilling:
+            request.stats.prefill_s += elapsed_s
+        for each in rounds:
+            assert each.tree is not None
+            each.request.count_round(each.tree, each.start + 1, elapsed_s, laps_s["draft"], laps_s["forward"])
 
-    def _is_about_to_read(self, other: Request, request: Request) -> bool:
-        """Whether waiting a step would let a request take much of its prompt from another's cache."""
-        gain = common_prefix_length(other.tokens, request.tokens) - len(self._running[other].settled)
-        return gain >= 16 and self._backend.drafts == "trees"
 
-    def _end_chunk(self, request: Request, feed: ForwardInput, logits: Logits) -> None:
-        start = len(self._running[request].settled)
-        if request.prompt_logprobs is not None:
-            request.score_prompt(logits, start, len(feed.tokens))
-        if start + len(feed.tokens) == len(request.tokens):
-            last = logits if len(feed.logits_indices) == 1 else logits.from_row(len(feed.logits_indices) - 1)
-            self._verify(request, TokenTree(request.tokens[-1]), last, was_drafted=False)
+class _Stopwatch:
+    def __init__(self) -> None:
+        self.laps_s: dict[str, float] = {}
+        self._last_s = time.perf_counter()
 
-    def _start(self, request: Request) -> None:
-        needs_every_row = request.prompt_logprobs is not None and not request.stats.new_tokens
-        context = self._running[request] = self.contexts.open(request.tokens[:1] if needs_every_row else request.tokens)
-        if not request.stats.new_tokens:
-            request.stats.cached_tokens = len(context.settled)
-        if self._drafter is not None:
-            self._drafter.start(self._view(request))
-
-    def _verify(self, request: Request, tree: TokenTree, logits: Logits, *, was_drafted: bool) -> None:
-        if self._drafter is not None and was_drafted:
-            self._drafter._observe(self._view(request), tree, logits)
-        for node, token in self._verifier.verify(tree, logits, request.sampling_state()):
-            request.emit(token, logits, node, drafted=token in tree.children[node])
-            if request.completion is not None:
-                break
-
-    def _view(self, request: Request) -> DraftRequest:
-        text, prompt_length, draw = tuple(request.tokens), request.stats.prompt_tokens, request.sampling_state()
-        return DraftRequest(request.id, text, prompt_length, request.prediction, draw, self._verifier)
-
-    def _explain(self, request: Request) -> str:
-        stats = request.stats
-        num_drafted = stats.target_calls - stats.plain_calls
-        choice = "plain decoding"
-        if num_drafted:
-            choice = f"{stats.drafted_tokens / num_drafted:.1f} guesses in {num_drafted} of {stats.target_calls} calls"
-        reasons = [self._planner.explain(), self._drafter._explain() if self._drafter else ""]
-        return f"{choice}: " + "; ".join(filter(None, reasons))
+    def lap(self, stage: str) -> None:
+        """Add the time since the last lap to a stage."""
+        before_s, self._last_s = self._last_s, time.perf_counter()
+        self.laps_s[stage] = self.laps_s.get(stage, 0.0) + self._last_s - before_s

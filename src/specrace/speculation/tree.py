@@ -1,7 +1,7 @@
 """A tree of guesses about how a text goes on."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -54,6 +54,15 @@ class TokenTree:
             tokens.append(self.tokens[node])
             node = self.parents[node]
         return tokens[::-1]
+
+    def _walk(self, tokens: Iterable[int]) -> Iterator[tuple[int, int]]:
+        """Follow tokens down from the root. Yield each with the node before it, up to the first that is no guess."""
+        node: int | None = 0
+        for token in tokens:
+            if node is None:
+                return
+            yield node, token
+            node = self.children[node].get(token)
 
     def _subtree(self, nodes: Iterable[int]) -> "TokenTree":
         """The root and these ascending nodes, less any that has lost an ancestor."""

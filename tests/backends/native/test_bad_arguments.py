@@ -76,7 +76,7 @@ def caches(backend):
 @pytest.mark.parametrize("fault", BAD_FEEDS)
 def test_a_bad_feed_leaves_every_cache_of_the_call_as_it_was(backend, caches, fault):
     with pytest.raises(REFUSED):
-        backend.score([feed(caches[0], [1, 2, 3, 4]), ForwardInput(*BAD_FEEDS[fault](caches[1]))])
+        backend.forward([feed(caches[0], [1, 2, 3, 4]), ForwardInput(*BAD_FEEDS[fault](caches[1]))])
 
 
 def test_the_extension_refuses_too_many_rows_and_the_back_end_splits_them(backend, caches):
@@ -91,9 +91,9 @@ def test_the_extension_refuses_too_many_rows_and_the_back_end_splits_them(backen
 
 def test_a_call_needs_feeds_for_different_caches(backend, caches):
     with pytest.raises(ValueError, match="once per call"):
-        backend.score([feed(caches[0], [1]), feed(caches[0], [2])])
+        backend.forward([feed(caches[0], [1]), feed(caches[0], [2])])
     with pytest.raises(ValueError, match="too few"):
-        backend.score([])
+        backend.forward([])
 
 
 @pytest.mark.parametrize(("method", "slot"), [("keep", -1), ("keep", 30), ("trim", -1), ("trim", 31), ("trim", 2**32)])

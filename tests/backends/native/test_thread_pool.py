@@ -31,7 +31,7 @@ def test_other_python_threads_run_during_a_score(tmp_path):
     backend = tiny_backend(tmp_path, isa="portable")
     work, go, ran = feed(backend.new_cache(), TEXT), threading.Event(), []
     other = threading.Thread(target=lambda: ran.append(go.wait()))
-    backend.score([work])  # so that no later call allocates an array
+    backend.forward([work])  # so that no later call allocates an array
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1000)  # the interpreter no longer takes the lock away, so it must be given up
     try:
@@ -39,7 +39,7 @@ def test_other_python_threads_run_during_a_score(tmp_path):
         go.set()
         for _ in range(2000):
             work.cache.trim(0)
-            backend.score([work])
+            backend.forward([work])
             if ran:
                 break
         assert ran
@@ -94,7 +94,7 @@ from specrace.backends.native.native_loader import NativeLoader
 backend = NativeLoader(sys.argv[1], "stored").load(_native.ThreadPool(3)).backend
 
 def logits():
-    return backend.score([ForwardInput(backend.new_cache(), [1, 2, 3], [-1, 0, 1], [2])])[0].row(0).tobytes()
+    return backend.forward([ForwardInput(backend.new_cache(), [1, 2, 3], [-1, 0, 1], [2])])[0].logits.row(0).tobytes()
 
 for pause in [0, 0, 0.05]:  # with the workers spinning, and asleep
     expected = logits()

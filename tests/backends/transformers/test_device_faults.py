@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from specrace import Engine, SamplingParams, SpecraceError
 from specrace.backends.transformers.device_logits import DeviceSampler
+from specrace.engine.api import core_of
 from specrace.errors import OutOfMemoryError
 
 PROMPTS = [random_prompt(length, seed=length) for length in (5, 8, 20)]
@@ -156,15 +157,15 @@ def test_a_gpu_has_finished_a_call_before_its_time_is_taken(monkeypatch):
     model, was_idle = tiny_model("llama").cuda(), []
     engine = Engine(model, "none")
     model.register_forward_hook(lambda *_: torch.cuda._sleep(10**8))
-    backend = engine._pair.target.backend
-    score = backend.score
+    backend = core_of(engine).target.backend
+    score = backend.forward
 
-    def noting(*arguments):
-        logits = score(*arguments)
+    def noting(*arguments, **options):
+        logits = score(*arguments, **options)
         was_idle.append(torch.cuda.current_stream().query())
         return logits
 
-    monkeypatch.setattr(backend, "score", noting)
+    monkeypatch.setattr(backend, "forward", noting)
     engine.generate(PROMPTS[0], GREEDY)
     assert was_idle == [True] * 12
 

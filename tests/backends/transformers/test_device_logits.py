@@ -150,7 +150,7 @@ def test_a_row_that_is_not_finite_fails_only_when_used(sampler, where, value):
     for settings in SETTINGS:
         draw = draw_of(**settings)
         uses += [functools.partial(method, draw=draw) for method in (logits.race, logits.probabilities)]
-        uses.append(functools.partial(logits.finishers, draw=draw, count=2))
+        uses.append(functools.partial(logits.gumbel_top_k, draw=draw, count=2))
     for use in uses:
         use(0)
         with pytest.raises(NonFiniteLogitsError):

@@ -11,6 +11,7 @@ from support.families import FAMILIES, greedy_tokens, random_prompt, tiny_model
 
 from specrace import Engine, SamplingParams
 from specrace.backends.base import ForwardInput
+from specrace.engine.api import core_of
 
 PROMPTS = [random_prompt(length, seed=length) for length in (5, 8, 20)]
 GREEDY = SamplingParams(temperature=0, max_tokens=28)
@@ -19,7 +20,7 @@ DRAFTING = [family for family, (_, _, drafts) in FAMILIES.items() if drafts != "
 
 
 def loaded(family, **changes):
-    return Engine(tiny_model(family, **changes), "none")._pair.target
+    return core_of(Engine(tiny_model(family, **changes), "none")).target
 
 
 def outputs(engine, params):
@@ -30,7 +31,7 @@ def outputs(engine, params):
 def test_plain_decoding_equals_generate(family):
     model = tiny_model(family)
     engine = Engine(model, "none")
-    assert engine._pair.target.backend.drafts == FAMILIES[family][2]
+    assert core_of(engine).target.backend.drafts == FAMILIES[family][2]
     expected = [greedy_tokens(model, prompt, 28) for prompt in PROMPTS]
     assert len({token for text in expected for token in text}) > 8
     assert outputs(engine, GREEDY) == expected
@@ -57,13 +58,13 @@ def test_long_chains_are_taken_back_past_a_window(family):
 @pytest.mark.parametrize("family", ["gemma4", "phi3-longrope", "gpt-neo", "qwen3.5", "rwkv"])
 def test_any_forest_is_scored_right_even_where_it_is_slow(family):
     model, text = tiny_model(family), random_prompt(14)
-    backend = Engine(model, "none")._pair.target.backend
+    backend = core_of(Engine(model, "none")).target.backend
     cache = backend.new_cache()
-    backend.score([ForwardInput(cache, text, range(-1, 13), [])])
+    backend.forward([ForwardInput(cache, text, range(-1, 13), [])])
     twin = cache.fork()
     twin.trim(3)
     tree = ForwardInput(cache, [1, 2, 3, 4, 5, 6], [13, 14, 15, 14, 17, 10], range(6))
-    of_tree, of_twin = backend.score([tree, ForwardInput(twin, [7], [2], [0])])
+    (of_tree, _), (of_twin, _) = backend.forward([tree, ForwardInput(twin, [7], [2], [0])])
     paths = [[*text, *path] for path in ([1], [1, 2], [1, 2, 3], [1, 4], [1, 4, 5])] + [[*text[:11], 6], [*text[:3], 7]]
     for row, path in zip([*map(of_tree.row, range(6)), of_twin.row(0)], paths, strict=True):
         with torch.no_grad():
@@ -121,7 +122,7 @@ def test_a_model_that_misreads_trees_without_an_error_gets_chains():
         return args, kwargs | {"position_ids": positions[:, :1] + torch.arange(positions.shape[1])}
 
     model.register_forward_pre_hook(by_slot, with_kwargs=True)
-    target = Engine(model, "none")._pair.target
+    target = core_of(Engine(model, "none")).target
     assert (target.backend.drafts, target.limitation) == ("chains", "its logits came out wrong in a trial")
 
 
@@ -133,7 +134,7 @@ def test_a_window_that_the_architecture_ignores_is_left_to_the_model():
 def test_the_pool_grows_and_reuses_its_columns():
     model, prompts = tiny_model("llama"), [random_prompt(300, seed) for seed in range(3)]
     engine = Engine(model, "lookup", tree="dynamic:8")
-    pool, capacities = engine._pair.target.backend._reader._pool, []
+    pool, capacities = core_of(engine).target.backend._reader._pool, []
     for _ in range(3):
         assert [done.token_ids for done in engine.generate_many(prompts, GREEDY)] == [
             greedy_tokens(model, prompt, 28) for prompt in prompts

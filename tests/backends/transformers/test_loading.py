@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from specrace import Engine, SamplingParams, SpecraceError
 from specrace.backends.native.native_backend import NativeBackend
 from specrace.backends.transformers.torch_backend import TransformersBackend
+from specrace.engine.api import core_of
 from specrace.entrypoints.cli import app
 
 PARAMS = SamplingParams(temperature=0.8, seed=1, max_tokens=20, ignore_eos=True)
@@ -37,7 +38,7 @@ def no_gpu(monkeypatch):
 
 
 def backends(engine):
-    return type(engine._pair.target.backend), type(engine._pair.draft)
+    return type(core_of(engine).target.backend), type(next(iter(core_of(engine).models.draft_models), None))
 
 
 @pytest.mark.usefixtures("no_gpu")
@@ -67,7 +68,10 @@ def test_devices_and_dtypes_are_honoured(llama, device):
     engine = Engine(
         llama, llama, tree="chain:3", backend="transformers", device=device, draft_device="cpu", dtype="bfloat16"
     )
-    target, draft = (each._reader._model for each in (engine._pair.target.backend, engine._pair.draft))
+    target, draft = (
+        each._reader._model
+        for each in (core_of(engine).target.backend, next(iter(core_of(engine).models.draft_models), None))
+    )
     assert (target.device.type, draft.device.type, target.dtype) == (device, "cpu", torch.bfloat16)
     assert engine.generate("hello", PARAMS).stats.accepted_tokens
 
@@ -75,7 +79,7 @@ def test_devices_and_dtypes_are_honoured(llama, device):
 def test_a_device_map_may_leave_layers_on_the_disk(llama, tmp_path):
     places = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
     engine = Engine(llama, llama, device_map=places | {"model.layers.1": "disk"}, tree="dynamic:6")
-    assert engine._pair.target.backend._reader._model.module.model.layers[1].mlp.up_proj.weight.is_meta
+    assert core_of(engine).target.backend._reader._model.module.model.layers[1].mlp.up_proj.weight.is_meta
     expected = Engine(llama, "none").generate("hello", PARAMS).token_ids
     assert engine.generate("hello", PARAMS).token_ids == expected
     assert Engine(llama, llama, tree="chain:3", device_map="auto").generate("hello", PARAMS).token_ids == expected
@@ -95,7 +99,7 @@ def test_a_loaded_model_finds_its_tokenizer_or_takes_one(llama):
     ("options", "cause"),
     [
         ({"backend": "native", "dtype": "float16"}, "backend native was asked for, but dtype needs"),
-        ({"backend": "transformers", "weights": "q8"}, "weights is 'q8'; it must be stored"),
+        ({"backend": "transformers", "weights": "q8"}, "weights q8 needs the native back end"),
         ({"backend": "transformers", "draft": "self"}, "only the native back end"),
         ({"device": "tpu"}, "device is 'tpu'"),
         ({"device": "cuda:99"}, "device is 'cuda:99'"),

@@ -1,7 +1,7 @@
 """Trained models on the transformers back end, and what its rounding does."""
 
 import pytest
-from support.engines import engine_with
+from support.engines import engine_of
 from support.families import greedy_tokens, random_prompt, tiny_model
 from support.tiny import SMOL_135M
 from transformers import AutoModelForCausalLM
@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 from specrace import Engine, SamplingParams, audit
 from specrace.analysis.auditing import _lead
 from specrace.analysis.replay import replay
+from specrace.engine.api import core_of
 from specrace.sampling.params import with_defaults
 from specrace.speculation.rules.race import Race
 
@@ -19,7 +20,7 @@ def test_gpt2_with_distilgpt2_equals_generate():
     model = AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
     engine = Engine(model, DISTILGPT2, tree="dynamic:6")
     done = engine.generate("The history of the bicycle begins", SamplingParams(temperature=0, max_tokens=24))
-    prompt = engine._pair.target.tokenizer.encode("The history of the bicycle begins")
+    prompt = core_of(engine).target.tokenizer.encode("The history of the bicycle begins")
     assert done.token_ids == greedy_tokens(model, prompt, 24) and done.stats.tokens_per_call > 1.8
 
 
@@ -33,10 +34,10 @@ def test_distilgpt2_drafts_for_smollm2():
 def test_the_back_ends_part_only_in_close_races():
     """Native rounds a product's inputs to bf16, and this model runs in fp32."""
     native, other = Engine(SMOL_135M, "none", device="cpu"), Engine(SMOL_135M, "lookup", dtype="float32")
-    prompt, num_same = native._pair.target.tokenizer.encode("A short story about a fox:"), 0
+    prompt, num_same = core_of(native).target.tokenizer.encode("A short story about a fox:"), 0
     each_params = [with_defaults(SamplingParams(temperature=0.8, seed=seed, max_tokens=20), {}) for seed in range(4)]
     for params, done in zip(each_params, other.generate_many([prompt] * 4, each_params), strict=True):
-        steps = replay(native._pair.target.backend, prompt, done.token_ids[:-1], params, 49152)
+        steps = replay(core_of(native).target.backend, prompt, done.token_ids[:-1], params, 49152)
         for token, step in zip(done.token_ids, steps, strict=True):
             winner = step.logits.race(step.row, step.draw)
             assert winner == token or _lead(step, winner, token) < 0.1
@@ -62,5 +63,10 @@ def test_audit_tells_rounding_from_a_fault(settings):
 
     sound = audit(engine, prompts, params, num_tokens=320)
     assert sound.passed and sound.rounding_forks and sound.forks == []
-    faulty = audit(engine_with(Lenient(), *engine._pair[:2], "batch:3"), prompts, params, num_tokens=160)
+    faulty = audit(
+        engine_of(core_of(engine).target, core_of(engine).models.draft_models[0], Lenient(), "batch:3"),
+        prompts,
+        params,
+        num_tokens=160,
+    )
     assert not faulty.passed and min(fork.margin for fork in faulty.forks) > 0.05

@@ -14,10 +14,11 @@ from specrace import Engine, SamplingParams, SpecraceError
 SCRIPT = """
 import json, os, sys
 from specrace import Engine, SamplingParams
+from specrace.engine.api import core_of
 
 model, draft, dying_rank = sys.argv[1:]
 engine = Engine(model, draft, tensor_parallel=True, device="cpu", threads=1)
-reader = engine._pair.target.backend._reader._inner
+reader = core_of(engine).target.backend._reader._inner
 assert reader._model.module.model.layers[0].self_attn.k_proj.weight.to_local().shape[0] == 12  # half of it
 if os.environ["RANK"] == dying_rank:
     reader._model.module.model.layers[1].register_forward_pre_hook(lambda *_: os._exit(9))

@@ -9,6 +9,7 @@ import pytest
 from support.tiny import write_model
 
 from specrace import Completion, Engine, SamplingParams
+from specrace.engine.api import core_of
 from specrace.entrypoints.batch.decoding import decode_rows
 from specrace.entrypoints.batch.defaults import Defaults
 from specrace.entrypoints.batch.input_file import Row
@@ -198,8 +199,11 @@ def test_a_model_without_a_template_fails_the_job_and_not_each_row(job):
 
 def test_the_batch_stays_full_and_rows_are_read_just_ahead_of_it(target, monkeypatch):
     engine, num_read, batch_sizes = Engine(target, "none", threads=1, max_batch=4), 0, []
-    step = engine._loop.step
-    monkeypatch.setattr(engine._loop, "step", lambda batch: batch_sizes.append((num_read, len(batch))) or step(batch))
+    core = core_of(engine)
+    step = core.scheduler.make_batch
+    monkeypatch.setattr(
+        core.scheduler, "make_batch", lambda batch: batch_sizes.append((num_read, len(batch))) or step(batch)
+    )
 
     def rows():
         nonlocal num_read
@@ -207,7 +211,7 @@ def test_the_batch_stays_full_and_rows_are_read_just_ahead_of_it(target, monkeyp
             yield Row(num_read, "here", {"prompt": "a", "max_tokens": 1 + num_read % 7}, "", None)
 
     defaults = Defaults(SamplingParams(ignore_eos=True), False, [], {})
-    for num_done, _ in enumerate(decode_rows(engine, defaults, rows()), 1):
+    for num_done, _ in enumerate(decode_rows(core, defaults, rows()), 1):
         assert num_read <= num_done + 8
     assert num_done == 40
     assert {size for read, size in batch_sizes if read < 40} == {4}

@@ -6,6 +6,7 @@ import pytest
 from support.tiny import write_model
 
 from specrace import Engine, Stats
+from specrace.engine.api import core_of
 
 FLAGS = ["--max-tokens", "8", "--ignore-eos"]
 RECORDS = [
@@ -45,7 +46,7 @@ def test_modes_take_turns_over_one_target_and_start_from_nothing(bench, monkeypa
     def recording(self, prompt, *args, **kwargs):
         timeline.append((prompt[0], "plain" if self.draft == "none" else "drafted", self in cleared))
         cleared.clear()
-        targets.add(id(self._pair.target))
+        targets.add(id(core_of(self).target))
         return generate(self, prompt, *args, **kwargs)
 
     monkeypatch.setattr(Engine, "generate", recording)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from specrace import _native
-from specrace.backends.base import Cache, Drafts, ForwardInput, Logits
+from specrace.backends.base import Cache, Drafts, ForwardInput, ForwardOutput
 from specrace.errors import OutOfMemoryError
 from specrace.models.spec import Architecture
 from specrace.sampling.host import HostLogits
@@ -32,30 +32,32 @@ class NativeBackend:
     def new_cache(self) -> Cache:
         return self._decoder.new_cache()
 
-    def score(self, feeds: Sequence[ForwardInput], vocab_size: int | None = None) -> Sequence[Logits]:
-        num_rows = sum(len(feed.logits_indices) for feed in feeds)
+    def forward(
+        self, inputs: Sequence[ForwardInput], vocab_size: int | None = None, *, taps: Sequence[int] = ()
+    ) -> Sequence[ForwardOutput]:
+        num_rows = sum(len(feed.logits_indices) for feed in inputs)
         try:
             if num_rows > len(self._logits):
                 self._logits = np.empty((num_rows, self._decoder.logits_stride), np.float32)
             start = 0
-            for call in _calls(feeds):
+            for call in _calls(inputs):
                 self._decoder.score(call, self._logits[start:].reshape(-1))
                 start += sum(len(feed.logits_indices) for feed in call)
         except MemoryError:
             raise OutOfMemoryError("out of memory for the cache; use a shorter text, or --weights q4") from None
         width = min(vocab_size or self.vocab_size, self.vocab_size)
         results, start = [], 0
-        for feed in feeds:
+        for feed in inputs:
             results.append(HostLogits(self._logits[start : start + len(feed.logits_indices), :width], self._kernels))
             start += len(feed.logits_indices)
-        return results
+        return list(map(ForwardOutput, results))
 
 
-def _calls(feeds: Sequence[ForwardInput]) -> Iterator[list[ForwardInput]]:
-    """Split feeds among as few calls as the decoder allows. A row's logits are the same in any call."""
+def _calls(inputs: Sequence[ForwardInput]) -> Iterator[list[ForwardInput]]:
+    """Split inputs among as few calls as the decoder allows. A row's logits are the same in any call."""
     call: list[ForwardInput] = []
     room = _MAX_ROWS
-    for feed in feeds:
+    for feed in inputs:
         while len(feed.tokens) > room:
             cache, tokens, parents, wanted = feed
             if room:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from specrace.backends.base import Cache, ForwardInput, Logits
+from specrace.backends.base import Cache, ForwardInput, ForwardOutput, Logits
 from specrace.backends.transformers.device_logits import DeviceLogits, DeviceSampler
 from specrace.backends.transformers.memory import reporting_out_of_memory
 from specrace.backends.transformers.probe import Choice, cause_of_fallback
@@ -52,9 +52,11 @@ class TransformersBackend:
         return self._reader.new_cache()
 
     @reporting_out_of_memory()
-    def score(self, feeds: Sequence[ForwardInput], vocab_size: int | None = None) -> Sequence[Logits]:
-        logits = [self.logits_of(rows[:, :vocab_size]) for rows in self._reader.read(feeds)]
+    def forward(
+        self, inputs: Sequence[ForwardInput], vocab_size: int | None = None, *, taps: Sequence[int] = ()
+    ) -> Sequence[ForwardOutput]:
+        logits = [self.logits_of(rows[:, :vocab_size]) for rows in self._reader.read(inputs)]
         if self._device.type != "cpu":
             # Callers time this call. Without the wait, they would measure only how long it takes to queue the work.
             torch.accelerator.synchronize(self._device)
-        return logits
+        return list(map(ForwardOutput, logits))

@@ -15,7 +15,7 @@ from specrace.entrypoints.server.replies import ChatReplies, CompletionReplies, 
 from specrace.errors import SpecraceError
 
 if TYPE_CHECKING:
-    from specrace.engine.api import Engine
+    from specrace.engine.core import EngineCore
 
 _STREAMING_FIELDS = ("stream", "stream_options")  # a reply in a file is always whole
 # A body that has one of these has set the flag's field under another name.
@@ -26,23 +26,23 @@ _OTHER_NAMES = {
 }
 
 
-def api_task(row: Row, engine: "Engine", defaults: Defaults) -> Task:
+def api_task(row: Row, core: "EngineCore", defaults: Defaults) -> Task:
     check_names(row.fields, API_FIELDS)
     if not row.has_own_id:
         raise SpecraceError('there is no "custom_id"; give each row its own')
     given = checked_body(row.fields).items()
     own = {name: value for name, value in given if value is not None and name not in _STREAMING_FIELDS}
-    flags, target = _flags_as_fields(row, defaults), engine._pair.target
+    flags, target = _flags_as_fields(row, defaults), core.target
     flags = {name: value for name, value in flags.items() if own.keys().isdisjoint(_OTHER_NAMES.get(name, ()))}
 
     replies: Replies
     if endpoint_of(row.fields) == "chat":
         chat = parse_body(ChatBody, _chat_fields(own, flags, defaults))
-        order = order_for(chat, engine)
+        order = order_for(chat, core)
         replies = ChatReplies(chat, order, target.name, target.tokenizer)
     else:
         completion = parse_body(CompletionBody, flags | own)
-        order = order_for(completion, engine)
+        order = order_for(completion, core)
         replies = CompletionReplies(completion, order, target.name, target.tokenizer)
     return Task(row, order.requests, lambda chunks: response_fields(row.id, row.digest, 200, replies.whole(chunks)))
 

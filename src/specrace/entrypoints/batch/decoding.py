@@ -1,15 +1,18 @@
 """From rows to their results, on one engine. A single process and each of Ray's workers run this same code."""
 
-from collections.abc import Generator, Iterable
+from collections import deque
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import closing
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from specrace.entrypoints.batch.defaults import Defaults
 from specrace.entrypoints.batch.input_file import Row
 from specrace.entrypoints.batch.tasks import Task, plain_failure, plain_task
 from specrace.errors import SpecraceError
+from specrace.outputs import Chunk
 
 if TYPE_CHECKING:
-    from specrace.engine.api import Engine
+    from specrace.engine.core import EngineCore
     from specrace.engine.request import Request
 
 
@@ -19,56 +22,53 @@ class Result(NamedTuple):
     num_new_tokens: int = 0
 
 
-def decode_rows(engine: "Engine", defaults: Defaults, rows: Iterable[Row]) -> Generator[Result, None, None]:
-    """In order of finishing. A row is read only when its turn is near."""
-    scheduler, unread = engine._scheduler(isolates=True), iter(rows)
-    task_of: dict[Request, Task] = {}
-    try:
-        while True:
-            # Every running request may end in one step, so a whole batch waits to take their places.
-            while len(scheduler.waiting) < engine._max_batch and (row := next(unread, None)) is not None:
-                try:
-                    task = _task_for(row, engine, defaults)
-                except Exception as error:  # whatever it is, it would stop every later run at the same row
-                    yield _failure(row, error)
-                    continue
-                for request in task.requests:
-                    task_of[request] = task
-                    scheduler.add(request)
-            if not scheduler:
-                return
-            with engine._lock:
-                stepped = scheduler.step()
-            for request in stepped:
-                if request in task_of and (result := _result_if_done(task_of[request])) is not None:
-                    with engine._lock:
-                        for each in task_of[request].requests:  # after an error, its other choices are still there
-                            del task_of[each]
-                            scheduler.remove(each)
-                    yield result
-    finally:
-        with engine._lock:
-            scheduler.clear()
+def decode_rows(core: "EngineCore", defaults: Defaults, rows: Iterable[Row]) -> Generator[Result, None, None]:
+    """Yield the results in order of finishing. A row is read only when its turn is near."""
+    tasks: dict[Request, Task] = {}
+    chunks: dict[Request, list[Chunk]] = {}
+    unfinished: set[Request] = set()
+    results: deque[Result] = deque()
+
+    def requests_for(row: Row) -> Sequence["Request"]:
+        try:
+            task = _task_for(row, core, defaults)
+        except Exception as error:  # Whatever it is, it would stop every later run at the same row.
+            results.append(_failure(row, error))
+            return []
+        for request in task.requests:
+            tasks[request], chunks[request] = task, []
+        unfinished.update(task.requests)
+        return task.requests
+
+    with closing(core.run(map(requests_for, rows))) as steps:
+        for outputs in steps:
+            for request, new_chunks, is_finished in outputs:
+                task = tasks[request]
+                chunks[request] += new_chunks
+                if is_finished:
+                    unfinished.difference_update(task.requests if request.error else [request])
+                if unfinished.isdisjoint(task.requests):
+                    results.append(_result(task, [chunks.pop(each) for each in task.requests], request.error))
+                    for each in task.requests:
+                        del tasks[each]
+            while results:
+                yield results.popleft()
 
 
-def _task_for(row: Row, engine: "Engine", defaults: Defaults) -> Task:
+def _task_for(row: Row, core: "EngineCore", defaults: Defaults) -> Task:
     if row.problem is not None:
         raise SpecraceError(row.problem)
     if not row.is_for_api:
-        return plain_task(row, engine, defaults)
+        return plain_task(row, core, defaults)
     from specrace.entrypoints.batch.api_requests import api_task
 
-    return api_task(row, engine, defaults)
+    return api_task(row, core, defaults)
 
 
-def _result_if_done(task: Task) -> Result | None:
-    for request in task.requests:
-        if request.error is not None:
-            return _failure(task.row, request.error)
-    if any(request.completion is None for request in task.requests):
-        return None
-    chunks = [list(request.chunks) for request in task.requests]
-    return Result(task.row.id, task.output_fields(chunks), sum(map(len, chunks)))
+def _result(task: Task, chunks: list[list[Chunk]], error: Exception | None) -> Result:
+    return (
+        _failure(task.row, error) if error else Result(task.row.id, task.output_fields(chunks), sum(map(len, chunks)))
+    )
 
 
 def _failure(row: Row, error: Exception) -> Result:

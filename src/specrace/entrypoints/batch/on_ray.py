@@ -28,9 +28,9 @@ from specrace.entrypoints.batch.settings import LoadedSettings
 from specrace.errors import SpecraceError, first_line
 
 if TYPE_CHECKING:
-    from specrace.engine.api import Engine
+    from specrace.engine.core import EngineCore
 
-_LoadEngine = Callable[[], tuple["Engine", LoadedSettings]]
+_LoadEngine = Callable[[], tuple["EngineCore", LoadedSettings]]
 _BATCHES_PER_BLOCK = 4  # the batch thins out at the end of a block, but a whole block is lost with its worker
 
 
@@ -105,16 +105,16 @@ def decode_on_ray(
 class _Worker:
     def __init__(self, load_engine: _LoadEngine, defaults: Defaults) -> None:
         self._defaults = defaults
-        self._engine: Engine | SpecraceError
+        self._core: EngineCore | SpecraceError
         try:
-            self._engine, self._loaded = load_engine()
+            self._core, self._loaded = load_engine()
         except SpecraceError as error:  # raised here, it would reach the user inside Ray's tracebacks
-            self._engine = error
+            self._core = error
 
     def __call__(self, rows: Any) -> Any:
-        if isinstance(self._engine, SpecraceError):
-            return _table_of([self._engine])
-        return _table_of([self._loaded, *decode_rows(self._engine, self._defaults, _items_of(rows))])
+        if isinstance(self._core, SpecraceError):
+            return _table_of([self._core])
+        return _table_of([self._loaded, *decode_rows(self._core, self._defaults, _items_of(rows))])
 
 
 def _table_of(items: Iterable[object]) -> Any:

@@ -12,7 +12,7 @@ from specrace.entrypoints.batch.digests import digest, sampled_digest
 from specrace.entrypoints.batch.fingerprints import fingerprints, has_adapter
 
 if TYPE_CHECKING:
-    from specrace.engine.api import Engine
+    from specrace.engine.core import EngineCore
 
 _OF_THE_TARGET = ("model", "weights", "tokenizer", "dtype", "rule")
 _OF_THE_GUESSES = ("draft", "draft_weights", "tree", "acceptance")
@@ -30,12 +30,12 @@ class LoadedSettings(NamedTuple):
     options_with_adapters: tuple[str, ...]  # those of "model" and "draft" that name a model with a LoRA adapter
 
     @classmethod
-    def of(cls, engine: "Engine", engine_options: Mapping[str, Any]) -> "LoadedSettings":
-        limit = {} if engine._max_length is None else {"max_length": engine._max_length}
+    def of(cls, core: "EngineCore", engine_options: Mapping[str, Any]) -> "LoadedSettings":
+        limit = {} if core.budget_length is None else {"max_length": core.budget_length}
         adapted = tuple(
             option for option, name in _deciding_options(engine_options).items() if has_adapter(option, name)
         )
-        return cls(_files_digests(engine_options, engine.draft) | limit, adapted)
+        return cls(_files_digests(engine_options, core.models.draft_name) | limit, adapted)
 
 
 def record_settings(engine_options: Mapping[str, Any], defaults: Defaults) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from specrace.errors import SpecraceError, first_line
 from specrace.outputs import Chunk
 
 if TYPE_CHECKING:
-    from specrace.engine.api import Engine
+    from specrace.engine.core import EngineCore
     from specrace.engine.request import Request
 
 
@@ -20,8 +20,8 @@ class Task(NamedTuple):
     output_fields: Callable[[Sequence[Sequence[Chunk]]], dict[str, Any]]  # from all the chunks of each request
 
 
-def plain_task(row: Row, engine: "Engine", defaults: Defaults) -> Task:
-    return Task(row, [engine._request(*defaults.applied_to(row))], _completion_fields)
+def plain_task(row: Row, core: "EngineCore", defaults: Defaults) -> Task:
+    return Task(row, [core.make_request(*defaults.applied_to(row))], _completion_fields)
 
 
 def plain_failure(row: Row, error: Exception) -> dict[str, Any]:

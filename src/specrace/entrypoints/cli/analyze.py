@@ -62,7 +62,7 @@ def analyze(
     variables, opening = template.variables(), template.opening_messages()
     prompts = [(each.id, prompt_set.as_prompt(opening, each.text)) for each in prompt_set.read(template)]
 
-    pairs = models.load_pairs(drafts)
+    pairs = models.load_models(drafts)
     if not prompt_set.raw:
         template.check_against(pairs[0].target.tokenizer)
     analyzer = Analyzer(pairs, prompts, params, variables)

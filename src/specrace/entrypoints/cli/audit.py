@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from specrace.analysis import NamedPrompt
 from specrace.entrypoints.cli import interrupts, notices, output
-from specrace.entrypoints.cli.engine_options import EngineOptions
+from specrace.entrypoints.cli.engine_options import EngineOptions, tokenizer_of
 from specrace.entrypoints.cli.option_groups import switch
 from specrace.entrypoints.cli.prompt_set import PromptSet
 from specrace.entrypoints.cli.sampling_options import SamplingOptions
 from specrace.entrypoints.cli.template_options import TemplateOptions
-from specrace.entrypoints.input_files.prompt_files import NamedPrompt
 from specrace.errors import errors_about
 from specrace.utils.checks import check_float, check_int
 from specrace.utils.extras import require_extra
@@ -54,10 +54,12 @@ def audit(
 
     engine = engine_options.load()
     if not prompt_set.raw:
-        template.check_against(engine._pair.target.tokenizer)
+        template.check_against(tokenizer_of(engine))
+    from specrace.engine.api import core_of
+
     for each, prompt in zip(named, prompts, strict=True):
         with errors_about(f"prompt {each.id}"):
-            engine._request(prompt, params, variables)
+            core_of(engine).make_request(prompt, params, variables)
     with notices.holding_log(), step_progress(tokens) as advance:
         result = auditing.audit(
             engine,

@@ -17,7 +17,7 @@ from specrace.entrypoints.batch.job import Job
 from specrace.entrypoints.batch.output_file import OutputFile
 from specrace.entrypoints.batch.settings import LoadedSettings, record_settings
 from specrace.entrypoints.cli import interrupts, notices, own_code
-from specrace.entrypoints.cli.engine_options import EngineOptions
+from specrace.entrypoints.cli.engine_options import EngineOptions, tokenizer_of
 from specrace.entrypoints.cli.option_groups import switch
 from specrace.entrypoints.cli.sampling_options import SamplingOptions
 from specrace.entrypoints.cli.template_options import TemplateOptions
@@ -27,6 +27,7 @@ from specrace.utils.extras import require_extra
 
 if TYPE_CHECKING:
     from specrace.engine.api import Engine
+    from specrace.engine.core import EngineCore
 
 SOME_ROWS_FAILED = 4  # unlike after 1, the same command would do no more
 _Results = Generator[Result, None, None]
@@ -117,9 +118,9 @@ def _store(results: _Results, job: Job) -> None:
 
 @contextmanager
 def _here(job: Job, options: EngineOptions, defaults: Defaults, template: TemplateOptions | None) -> Iterator[_Results]:
-    engine = _checked(options.load(), template)
-    job.confirm(LoadedSettings.of(engine, asdict(options)))
-    yield decode_rows(engine, defaults, job.pending_rows())
+    core = _checked(options.load(), template)
+    job.confirm(LoadedSettings.of(core, asdict(options)))
+    yield decode_rows(core, defaults, job.pending_rows())
 
 
 @contextmanager
@@ -155,16 +156,18 @@ def _with_absolute_paths(options: EngineOptions) -> EngineOptions:
     return options
 
 
-def _load_on_worker(options: EngineOptions, template: TemplateOptions | None) -> tuple["Engine", LoadedSettings]:
+def _load_on_worker(options: EngineOptions, template: TemplateOptions | None) -> tuple["EngineCore", LoadedSettings]:
     """Unlike `options.load`, this draws no progress and leaves signals alone."""
     from specrace.engine.api import Engine
 
     own = {name: own_code.resolved(getattr(options, name), f"--{name}") for name in ("draft", "rule", "tree")}
-    engine = _checked(Engine(**asdict(options) | own), template)
-    return engine, LoadedSettings.of(engine, asdict(options))
+    core = _checked(Engine(**asdict(options) | own), template)
+    return core, LoadedSettings.of(core, asdict(options))
 
 
-def _checked(engine: "Engine", template: TemplateOptions | None) -> "Engine":
+def _checked(engine: "Engine", template: TemplateOptions | None) -> "EngineCore":
+    from specrace.engine.api import core_of
+
     if template is not None:
-        template.check_against(engine._pair.target.tokenizer)
-    return engine
+        template.check_against(tokenizer_of(engine))
+    return core_of(engine)

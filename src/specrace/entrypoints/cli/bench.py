@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from specrace.entrypoints.cli import interrupts, notices, output
-from specrace.entrypoints.cli.engine_options import EngineOptions
+from specrace.entrypoints.cli.engine_options import EngineOptions, tokenizer_of
 from specrace.entrypoints.cli.option_groups import switch
 from specrace.entrypoints.cli.prompt_set import PromptSet
 from specrace.entrypoints.cli.sampling_options import SamplingOptions
@@ -39,7 +39,7 @@ def bench(
 
     engine = replace(engine_options, threads=threads).load()
     if not prompt_set.raw:
-        template.check_against(engine._pair.target.tokenizer)
+        template.check_against(tokenizer_of(engine))
     with interrupts.exiting_at_once():
         from specrace.analysis.bench import Bench
         from specrace.analysis.report import make_report

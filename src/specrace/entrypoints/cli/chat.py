@@ -12,7 +12,7 @@ import typer
 
 from specrace.entrypoints.cli import notices, output
 from specrace.entrypoints.cli.chat_input import user_lines
-from specrace.entrypoints.cli.engine_options import EngineOptions
+from specrace.entrypoints.cli.engine_options import EngineOptions, tokenizer_of
 from specrace.entrypoints.cli.prompt import typed_text
 from specrace.entrypoints.cli.sampling_options import SamplingOptions
 from specrace.entrypoints.cli.template_options import Message, TemplateOptions
@@ -36,7 +36,7 @@ def chat(
         raise SpecraceError("--prediction suits only one reply; use `specrace generate`")
     params, variables, opening = sampling.params(), template.variables(), template.opening_messages()
     engine = engine_options.load()
-    template.check_against(engine._pair.target.tokenizer)
+    template.check_against(tokenizer_of(engine))
     stream = partial(engine.stream, params=params, chat_template_kwargs=variables)
     if sys.stdin.isatty():
         notices.say(_KEYS)

@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from specrace.config import EngineConfig
 from specrace.entrypoints.cli import interrupts, own_code
 from specrace.entrypoints.cli.option_groups import naming_flags, switch
 from specrace.utils.machine import usable_cores
 
 if TYPE_CHECKING:
     from specrace.engine.api import Engine
-    from specrace.engine.loading import Pair
+    from specrace.speculation.speculative_config import LoadedModels
+    from specrace.tokenizer import Tokenizer
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _option = partial(typer.Option, rich_help_panel="Engine", metavar="NAME")
@@ -50,20 +52,20 @@ class ModelOptions:
     def num_threads(self) -> int:
         return usable_cores() if self.threads is None else self.threads
 
-    def load_pairs(self, drafts: list[str]) -> list["Pair"]:
+    def load_models(self, drafts: list[str]) -> list["LoadedModels"]:
         with interrupts.exiting_at_once():
-            from specrace.engine.loading import load_pairs
+            from specrace.engine.loading import load_models
             from specrace.entrypoints.cli.progress import load_progress
         with naming_flags(self), load_progress() as progress:
             options = {field.name: getattr(self, field.name) for field in fields(ModelOptions)}
-            return load_pairs(drafts=drafts, progress=progress, **options)
+            return load_models(EngineConfig(**options), drafts, progress)
 
     def follow_if_asked(self) -> None:
         """Under torchrun, only the first rank runs the command. The others touch neither files nor streams."""
         if self.tensor_parallel and os.environ.get("RANK", "0") != "0":
-            (pair,) = self.load_pairs(["none"])
-            assert pair.target.follow is not None
-            pair.target.follow()
+            (models,) = self.load_models(["none"])
+            assert models.target.follow is not None
+            models.target.follow()
             raise typer.Exit
 
 
@@ -84,3 +86,9 @@ class EngineOptions(ModelOptions):
         own = {name: own_code.resolved(getattr(self, name), f"--{name}") for name in ("draft", "rule", "tree")}
         with naming_flags(self), load_progress() as progress:
             return Engine(**asdict(self) | own, progress=progress)
+
+
+def tokenizer_of(engine: "Engine") -> "Tokenizer":
+    from specrace.engine.api import core_of
+
+    return core_of(engine).target.tokenizer

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from specrace.entrypoints.cli import notices, output
-from specrace.entrypoints.cli.engine_options import EngineOptions
+from specrace.entrypoints.cli.engine_options import EngineOptions, tokenizer_of
 from specrace.entrypoints.cli.option_groups import switch
 from specrace.entrypoints.cli.prompt import read_prompt
 from specrace.entrypoints.cli.sampling_options import SamplingOptions
@@ -37,7 +37,7 @@ def generate(
 
     engine = engine_options.load()
     if not raw:
-        template.check_against(engine._pair.target.tokenizer)
+        template.check_against(tokenizer_of(engine))
     request = text if raw else [*opening, {"role": "user", "content": text}]
     if as_json:
         completion = engine.generate(request, params, chat_template_kwargs=variables)

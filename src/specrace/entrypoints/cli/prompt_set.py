@@ -6,9 +6,10 @@ from typing import Annotated
 import typer
 
 from specrace import analysis
+from specrace.analysis import NamedPrompt
 from specrace.entrypoints.cli.option_groups import switch
 from specrace.entrypoints.cli.template_options import Message, TemplateOptions
-from specrace.entrypoints.input_files.prompt_files import NamedPrompt, read_prompts
+from specrace.entrypoints.input_files.prompt_files import read_prompts
 from specrace.utils.checks import check_int
 
 _PROMPTS_HELP = "JSON Lines, JSON, CSV, TSV, or a prompt a line. Unset, 14 built in."

@@ -48,6 +48,7 @@ def serve(
     if api_key is not None and not (api_key.strip() == api_key != "" and api_key.isascii() and api_key.isprintable()):
         raise SpecraceError("the API key could not be sent in a header; use printable ASCII, with no space at an end")
     with interrupts.exiting_at_once():
+        from specrace.engine.api import core_of
         from specrace.entrypoints.server import app, drain, process
 
     with process.bound_socket(host, port) as bound:
@@ -63,5 +64,5 @@ def serve(
             timeout_s=client_timeout,
         )
         deadline = drain.DrainDeadline()
-        served = app.make_app(engine, settings, deadline)
+        served = app.make_app(core_of(engine), settings, deadline)
         process.run(served, bound, name, deadline=deadline, drain_s=drain_seconds, timeout_s=client_timeout)

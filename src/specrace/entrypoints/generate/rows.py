@@ -6,7 +6,6 @@ temperature, truncation and penalty.
 """
 
 import copy
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -15,14 +14,13 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from specrace.backends.base import Logits
 from specrace.backends.transformers.torch_backend import TransformersBackend, row_tensor
-from specrace.engine.api import Engine
+from specrace.engine.core import EngineCore
 from specrace.engine.request import Request
 from specrace.errors import SpecraceError, errors_about, first_line
 from specrace.outputs import Stats
 from specrace.sampling.params import SamplingParams
 from specrace.sampling.state import Sampling, SamplingState
 from specrace.speculation.rules.race import Race
-from specrace.speculation.tree import TokenTree
 
 _OFF: dict[str, Any] = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
@@ -33,13 +31,8 @@ class ProcessedRace(Race):
     def __init__(self) -> None:
         self.rows: dict[Sampling, _Row] = {}
 
-    def verify(self, tree: TokenTree, target: Logits, draw: SamplingState) -> Iterator[tuple[int, int]]:
-        row = self.rows[draw.sampling]
-        node: int | None = 0
-        while node is not None:
-            winner = row.next_token(row_tensor(target, node), draw)
-            yield node, winner
-            node, draw = tree.children[node].get(winner), draw.after([winner])
+    def winner(self, target: Logits, row: int, state: SamplingState) -> int:
+        return self.rows[state.sampling].next_token(row_tensor(target, row), state)
 
 
 class Batch:
@@ -54,17 +47,17 @@ class Batch:
         self._rows: list[_Row] = []
         self._num_streamed = 0
 
-    def run(self, engine: Engine, prompts: list[list[int]]) -> list[Stats]:
-        race, backend = engine._verifier, engine._pair.target.backend
+    def run(self, core: EngineCore, prompts: list[list[int]]) -> list[Stats]:
+        race, backend = core.verifier, core.target.backend
         assert isinstance(race, ProcessedRace) and isinstance(backend, TransformersBackend)
         for index, prompt in enumerate(prompts):
             with errors_about(f"row {index}"):
-                request = engine._request(prompt, self._params(), None)
+                request = core.make_request(prompt, self._params(), None)
             self._rows.append(_Row(self, index, request, backend, *self._hooks_for(index)))
         own = {row.request.sampling_state().sampling: row for row in self._rows}
         race.rows |= own
         try:
-            for _ in engine._run([row.request for row in self._rows]):
+            for _ in core.stream([row.request for row in self._rows]):
                 self._stream()
         finally:
             for sampling in own:

@@ -5,16 +5,17 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from specrace.backends.load_config import load_configs
-from specrace.engine.api import Engine
-from specrace.engine.loading import load_pairs
+from specrace.config import EngineConfig
+from specrace.engine.core import EngineCore
 from specrace.entrypoints.generate.caller import arguments_of_generate
 from specrace.errors import SpecraceError
 from specrace.outputs import Stats
-from specrace.speculation.drafters.drafter import Drafter
-from specrace.speculation.speculative_config import Strategy
+from specrace.speculation.drafters.user_drafter import Drafter
+from specrace.speculation.speculative_config import SpeculativeConfig
 from specrace.utils.extras import require_extra
 
 if TYPE_CHECKING:
@@ -38,17 +39,18 @@ class Speculative:
     ) -> None:
         require_extra("Speculative", "transformers", "torch")
         self.stats: list[Stats] = []  # of the last call, by row
-        self._draft = draft
-        self._tokenizer = tokenizer
-        self._strategy = Strategy(tree=tree)
-        self._placing: dict[str, Any] = {
-            "draft_weights": draft_weights,
-            "draft_backend": draft_backend,
-            "draft_device": draft_device,
-            "compile": compile,
-        }
-        load_configs(**self._placing)
-        self._engine: Engine | None = None
+        self._config = EngineConfig(
+            draft=draft,
+            tree=tree,
+            draft_weights=draft_weights,
+            draft_backend=draft_backend,
+            draft_device=draft_device,
+            compile=compile,
+            tokenizer=tokenizer,
+        )
+        SpeculativeConfig(self._config)  # These two calls refuse bad options now, and not at the first `generate`.
+        load_configs(self._config)
+        self._core: EngineCore | None = None
         self._made_for: object = None
 
     def __call__(
@@ -70,21 +72,19 @@ class Speculative:
             if assistant_model is not None or withheld.get("assistant_model") is not None:
                 raise SpecraceError("assistant_model is not used by Speculative; pass it as Speculative(draft=...)")
             prompts = checks.plain_prompts(model, input_ids, generation_config, model_kwargs)
-            engine = self._engine_for(model)
+            core = self._core_for(model)
             batch = rows.Batch(model, input_ids, logits_processor, stopping_criteria, generation_config, streamer)
-            self.stats = batch.run(engine, prompts)
+            self.stats = batch.run(core, prompts)
         finally:
             if streamer is not None:
                 streamer.end()
         return batch.output()
 
-    def _engine_for(self, model: Any) -> Engine:
+    def _core_for(self, model: Any) -> EngineCore:
         from specrace.entrypoints.generate.rows import ProcessedRace
 
-        if self._engine is None or self._made_for != (model, model.device, model.dtype):
-            (pair,) = load_pairs(model, [self._draft], tokenizer=self._tokenizer, **self._placing)
-            self._strategy.verifier = ProcessedRace()
-            self._engine = Engine._from_pair(pair, self._strategy)
+        if self._core is None or self._made_for != (model, model.device, model.dtype):
+            self._core = EngineCore.load(replace(self._config, model=model, rule=ProcessedRace()))
             self._made_for = model, model.device, model.dtype
-        self._engine._loop.contexts.clear()  # the weights may have been trained since, or an adapter switched
-        return self._engine
+        self._core.clear_cache(keep_sources=True)  # The weights may have been trained since, or an adapter switched.
+        return self._core

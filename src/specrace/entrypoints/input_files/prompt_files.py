@@ -12,8 +12,9 @@ import reprlib
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from specrace.analysis import NamedPrompt
 from specrace.entrypoints.input_files.json_entries import (
     is_json_string,
     json_entries,
@@ -106,13 +107,6 @@ class PromptFile:
 
 def _text_entries(lines: Iterable[str], file: str) -> Iterator[Entry]:
     return ((f"line {number}", line.strip()) for number, line in enumerate(lines, 1) if line.strip())
-
-
-class NamedPrompt(NamedTuple):
-    id: int | str  # its number in the file, if it has none
-    category: str
-    text: str
-    prediction: str | None = None
 
 
 def read_prompts(path: str | os.PathLike[str]) -> list[NamedPrompt]:

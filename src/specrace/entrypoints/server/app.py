@@ -16,7 +16,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from specrace.engine.api import Engine
+from specrace.engine.core import EngineCore
 from specrace.entrypoints.server import limits
 from specrace.entrypoints.server.bodies import Body, ChatBody, CompletionBody, parse_body
 from specrace.entrypoints.server.delivery import Delivery
@@ -44,19 +44,19 @@ class Settings:
 
 
 class _Service:
-    def __init__(self, engine: Engine, settings: Settings, deadline: DrainDeadline) -> None:
-        self._engine = engine
+    def __init__(self, core: EngineCore, settings: Settings, deadline: DrainDeadline) -> None:
+        self._core = core
         self._name = settings.name
         self._deadline = deadline
         self._metrics = Metrics()
-        self._worker = Worker(engine, self._metrics)
+        self._worker = Worker(core, self._metrics)
         self._backlog = Backlog(settings.max_unread_bytes)
         self._metrics.unread.set_function(lambda: self._backlog.num_bytes)
-        self._max_load = engine._max_batch + settings.max_queue
+        self._max_load = core.config.max_batch + settings.max_queue
         self._num_preparing = 0
         self._large_body_turn = asyncio.Lock()  # tokenising a few megabytes takes a hundred times as much memory
         self._card = {"id": self._name, "object": "model", "created": int(time.time()), "owned_by": "specrace"}
-        self._card["max_model_len"] = min(engine._pair.target.backend.max_positions, engine._max_length or 2**63)
+        self._card["max_model_len"] = core.max_length
 
     @asynccontextmanager
     async def lifespan(self, app: FastAPI) -> AsyncIterator[None]:
@@ -95,7 +95,7 @@ class _Service:
                 order = await self._prepare(body)
         except Exception as error:
             return api_error_for(error).response()
-        replies = kind(body, order, self._name, self._engine._pair.target.tokenizer)
+        replies = kind(body, order, self._name, self._core.target.tokenizer)
         return Delivery(self._worker, Job(order.requests, arrived_s), replies, self._backlog, self._deadline)
 
     async def _prepare(self, body: Body) -> Order:
@@ -106,7 +106,7 @@ class _Service:
             raise ApiError.busy("the queue is full")
         self._num_preparing += size
         try:
-            return await run_in_threadpool(order_for, body, self._engine)
+            return await run_in_threadpool(order_for, body, self._core)
         finally:
             self._num_preparing -= size
 
@@ -116,8 +116,8 @@ class _Service:
             raise ApiError(404, f"there is no such model here; use {self._name}", param="model", code="model_not_found")
 
 
-def make_app(engine: Engine, settings: Settings, deadline: DrainDeadline) -> FastAPI:
-    service = _Service(engine, settings, deadline)
+def make_app(core: EngineCore, settings: Settings, deadline: DrainDeadline) -> FastAPI:
+    service = _Service(core, settings, deadline)
     # FastAPI's pages of documentation would load scripts from elsewhere, and its redirects repeat the Host header.
     app = FastAPI(title="specrace", lifespan=service.lifespan, docs_url=None, redoc_url=None, redirect_slashes=False)
     routes: list[tuple[str, Callable[..., Any], type[BaseModel] | None]] = [

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, replace
 from typing import Any
 
-from specrace.engine.api import Engine
+from specrace.engine.core import EngineCore
 from specrace.engine.prompts import Prompt
 from specrace.engine.request import Request
 from specrace.entrypoints.server import limits
@@ -36,12 +36,12 @@ def prompts_of(body: Body) -> list[Prompt]:
     return prompts
 
 
-def order_for(body: Body, engine: Engine) -> Order:
-    target, prompts = engine._pair.target, prompts_of(body)
+def order_for(body: Body, core: EngineCore) -> Order:
+    target, prompts = core.target, prompts_of(body)
     tokenizer, max_length = target.tokenizer, target.backend.max_positions
     params, variables = sampling_params(body, tokenizer, max_length), template_variables(body, tokenizer)
     predicted = _predicted_tokens(body, tokenizer, max_length)
-    if body.prediction and predicted and engine._takes_predictions:  # otherwise it merely brings no speed
+    if body.prediction and predicted and core.takes_predictions:  # otherwise it merely brings no speed
         params = replace(params, prediction=body.prediction.text)
 
     requests = []
@@ -50,7 +50,7 @@ def order_for(body: Body, engine: Engine) -> Order:
             _check_num_chars(prompt, variables, max_length)
             if isinstance(body, CompletionBody) and isinstance(prompt, str) and not body.add_special_tokens:
                 prompt = tokenizer.encode_fragment(prompt)
-            requests += engine._choices(prompt, params, variables, body.n)
+            requests += core.make_choices(prompt, params, variables, body.n)
     assert params.seed is not None
     return Order(
         requests,

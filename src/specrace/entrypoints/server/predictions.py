@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from specrace.speculation.drafters.prediction import Prediction
+from specrace.speculation.drafters.prediction import Place, Prediction
 
 
 def num_followed(follower: Prediction, output: Sequence[int]) -> int:
     """How many of the predicted tokens appear in the output, in runs of two or more, or at its start."""
-    followed, place = set[int](), follower.start
+    followed, place = set[int](), Place()
     for end, token in enumerate(output, 1):
         if follower.next_token(place) == token:
             followed.update(range(max(place.cursor - min(place.run, 8), 0), place.cursor + 1))

@@ -11,7 +11,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 
-from specrace.engine.api import Engine
+from specrace.engine.core import EngineCore
 from specrace.engine.request import Request
 from specrace.entrypoints.server.metrics import Metrics
 from specrace.outputs import Chunk
@@ -44,16 +44,15 @@ class Job:
 
 
 class Worker:
-    def __init__(self, engine: Engine, metrics: Metrics) -> None:
-        self._engine = engine
+    def __init__(self, core: EngineCore, metrics: Metrics) -> None:
+        self._core = core
         self._metrics = metrics
-        self._scheduler = engine._scheduler(isolates=True)
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._owners: dict[Request, tuple[Job, int]] = {}
         self._num_submitted = self._num_retired = 0  # each has one thread that writes it
         self._thread = threading.Thread(target=self._work, name="specrace-engine", daemon=True)
-        metrics.running.set_function(lambda: len(self._scheduler.running))
-        metrics.waiting.set_function(lambda: len(self._scheduler.waiting))
+        metrics.running.set_function(lambda: len(core.scheduler.running))
+        metrics.waiting.set_function(lambda: len(core.scheduler.waiting))
 
     @property
     def load(self) -> int:
@@ -81,50 +80,39 @@ class Worker:
             self._inbox.put(lambda: self._drop(job, "cancelled"))
 
     def _work(self) -> None:
-        while True:
-            is_idle = not self._scheduler
-            task = self._inbox.get() if is_idle or not self._inbox.empty() else self._step
-            if task is None:
-                return
-            with self._engine._lock:
-                try:
-                    task()
-                except Exception as error:  # in the scheduler's own bookkeeping, so nobody can be singled out
-                    for job in {job for job, _ in self._owners.values()}:
-                        job.post(error)
-                    self._num_retired += len(self._owners)
-                    self._owners.clear()
+        while (task := self._step if self._owners and self._inbox.empty() else self._inbox.get()) is not None:
+            try:
+                task()
+            except Exception as error:  # The engine itself has failed, so no request can be singled out.
+                for job in {job for job, _ in self._owners.values()}:
                     with suppress(Exception):
-                        self._scheduler.clear()
+                        self._drop(job, "error")
+                    job.post(error)
 
     def _add(self, job: Job) -> None:
-        for index, request in enumerate(job.requests):
-            self._owners[request] = job, index
-            self._scheduler.add(request)
+        self._owners |= {request: (job, index) for index, request in enumerate(job.requests)}
+        self._core.add(job.requests)
 
     def _step(self) -> None:
-        for request in self._scheduler.step():
-            if request not in self._owners:
-                continue  # another choice of its job has just failed
+        for request, chunks, is_finished in self._core.advance(self._owners):
             job, index = self._owners[request]
             if request.error is not None:
                 self._drop(job, "error")
                 job.post(request.error)
-            elif chunks := list(request.chunks):
-                request.chunks.clear()
-                if len(chunks) == request.stats.new_tokens:
-                    self._metrics.first_token_s.observe(time.monotonic() - job.arrived_s)
-                if request.completion is not None:
-                    self._retire(request, request.completion.finish_reason)
-                job.post((index, chunks))
+                continue
+            if len(chunks) == request.stats.new_tokens:
+                self._metrics.first_token_s.observe(time.monotonic() - job.arrived_s)
+            if is_finished and request.completion is not None:
+                self._retire(request, request.completion.finish_reason)
+            job.post((index, chunks))
 
     def _drop(self, job: Job, outcome: str) -> None:
-        for request in job.requests:
-            if request in self._owners:
-                self._retire(request, outcome)
+        unfinished = [request for request in job.requests if request in self._owners]
+        for request in unfinished:
+            self._retire(request, outcome)
+        self._core.abort(unfinished)
 
     def _retire(self, request: Request, outcome: str) -> None:
         job, _ = self._owners.pop(request)
         self._num_retired += 1
-        self._scheduler.remove(request)
         self._metrics.count(request, outcome, time.monotonic() - job.arrived_s)

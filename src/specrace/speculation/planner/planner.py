@@ -14,11 +14,11 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from specrace.speculation.planner.account import MEMORY_ROUNDS, Account
-from specrace.speculation.planner.costs import CallCosts
+from specrace.speculation.planner.call_costs import CallCosts
+from specrace.speculation.planner.gate import MEMORY_ROUNDS, SpeculationGate
 from specrace.speculation.tree import TokenTree
+from specrace.speculation.trees.builder import Shape
 from specrace.speculation.trees.dynamic import DynamicShape
-from specrace.speculation.trees.shape import Shape
 
 _MAX_GUESSES = 63  # in a call; past that, time grows in step with the rows on any CPU
 _PROBE_GUESSES = 7
@@ -41,7 +41,7 @@ class Planner(Protocol):
     def plan(self, lengths: Sequence[int], num_prompt_rows: int = 0) -> Shape | None:
         """The shape for each request, given the lengths of their texts. None makes it a plain round."""
 
-    def choose(self, trees: Sequence[TokenTree]) -> Sequence[TokenTree]:
+    def prune(self, trees: Sequence[TokenTree]) -> Sequence[TokenTree]:
         """The parts of the drafted trees to verify."""
 
     def observe(self, done: Round) -> None:
@@ -62,7 +62,7 @@ class FixedPlanner:
     def plan(self, lengths: Sequence[int], num_prompt_rows: int = 0) -> Shape | None:
         return self._shape
 
-    def choose(self, trees: Sequence[TokenTree]) -> Sequence[TokenTree]:
+    def prune(self, trees: Sequence[TokenTree]) -> Sequence[TokenTree]:
         return trees
 
     def observe(self, done: Round) -> None:
@@ -78,8 +78,8 @@ class MeasuringPlanner:
     def __init__(self, *, branches: bool = True) -> None:
         self._branches = branches
         self._costs = CallCosts()
-        self._accounts = dict[int, Account]()
-        self._earned = self._spent = 0.0  # of all sizes, without the prior
+        self._gates = dict[int, SpeculationGate]()
+        self._gained = self._spent = 0.0  # of all sizes, without the prior
         self._last_draft_s = math.inf
         self._num_requests, self._num_prompt_rows, self._mean_length = 1, 0, 0.0
         self._plain_s = 0.0
@@ -89,26 +89,26 @@ class MeasuringPlanner:
         self._recent: deque[tuple[int, float | None]] = deque(maxlen=12)  # batch sizes, with the time if it was plain
 
     def may_draft(self, num_requests: int) -> bool:
-        return self._account(num_requests).may_draft
+        return self._gate(num_requests).is_open
 
     def plan(self, lengths: Sequence[int], num_prompt_rows: int = 0) -> Shape | None:
         count = self._num_requests = len(lengths)
         self._num_prompt_rows, self._mean_length = num_prompt_rows, sum(lengths) / count
-        account = self._account(count)
-        self._probing = account.was_in_debt
-        self._drafting = self._rounds_to_check > 0 and account.may_draft
+        gate = self._gate(count)
+        self._probing = gate.was_closed
+        self._drafting = self._rounds_to_check > 0 and gate.is_open
         if not self._drafting:
             return None
         self._plain_s = self._costs.call_s(count, count, self._mean_length)
-        tokens_per_s = account.speed_up * count / self._plain_s
+        tokens_per_s = gate.speed_up * count / self._plain_s
         # Calls grow by steps, because one far larger than any so far might be very slow.
         max_guesses = min(max(_MAX_GUESSES, 4 * count), 2 * max(self._costs.most_rows, count) + 5)
         row_costs_s = self._costs.row_costs_s(count + num_prompt_rows, max_guesses, self._mean_length)
         self._prices = [cost_s * tokens_per_s for cost_s in row_costs_s]
-        # Each request may grow twice its even share of the rows. `choose` then lets them compete.
+        # Each request may grow twice its even share of the rows. `prune` then lets them compete.
         return DynamicShape(self._prices[:: (count + 1) // 2], tokens_per_s, self._branches)
 
-    def choose(self, trees: Sequence[TokenTree]) -> Sequence[TokenTree]:
+    def prune(self, trees: Sequence[TokenTree]) -> Sequence[TokenTree]:
         guesses = [(-tree._weights[n], index, n) for index, tree in enumerate(trees) for n in range(1, len(tree))]
         kept: list[list[int]] = [[] for _ in trees]
         for rank, ((minus_weight, index, node), price) in enumerate(zip(sorted(guesses), self._prices, strict=False)):
@@ -119,21 +119,21 @@ class MeasuringPlanner:
         return [tree._subtree(sorted(nodes)) for tree, nodes in zip(trees, kept, strict=True)]
 
     def observe(self, done: Round) -> None:
-        count, account = self._num_requests, self._account(self._num_requests)
+        count, gate = self._num_requests, self._gate(self._num_requests)
         num_rows = done.num_rows + self._num_prompt_rows
         self._recent.append((count, done.target_s if num_rows == count else None))
-        self._rounds_to_check -= account.speed_up < 2  # no error in the curve would account for more
+        self._rounds_to_check -= gate.speed_up < 2  # no error in the curve would account for more
         if done.num_rows == count:
             is_as_expected = done.target_s > 0.8 * self._costs.call_s(count, num_rows, self._mean_length)
             self._check_interval = min(8 * self._check_interval, _MAX_CHECK_INTERVAL) if is_as_expected else 2
             self._rounds_to_check = self._check_interval
         self._costs.observe(count, num_rows, self._mean_length, done.target_s)
         if not self._drafting:
-            account.rest()
+            gate.observe_plain_round()
             return
-        earned, (spent, spent_once) = done.num_tokens / count, self._spent_on(done)
-        account.book(earned, spent, spent_once)
-        self._earned += earned - self._earned / MEMORY_ROUNDS
+        gained, (spent, spent_once) = done.num_tokens / count, self._spent_on(done)
+        gate.observe_drafted_round(gained, spent, spent_once)
+        self._gained += gained - self._gained / MEMORY_ROUNDS
         self._spent += spent - self._spent / MEMORY_ROUNDS
 
     def explain(self) -> str:
@@ -144,11 +144,11 @@ class MeasuringPlanner:
         wide_s = self._costs.call_s(self._num_requests, self._num_requests + 11, self._mean_length)
         return (
             f"a target call takes {self._plain_s * 1e3:.3g} ms, and {wide_s * 1e3:.3g} ms with 11 guesses; "
-            f"drafting has lately given {self._earned / self._spent:.1f} times the speed"
+            f"drafting has lately given {self._gained / self._spent:.1f} times the speed"
         )
 
-    def _account(self, num_requests: int) -> Account:
-        return self._accounts.setdefault(num_requests.bit_length(), Account.for_batch(num_requests))
+    def _gate(self, num_requests: int) -> SpeculationGate:
+        return self._gates.setdefault(num_requests.bit_length(), SpeculationGate.for_batch(num_requests))
 
     def _spent_on(self, done: Round) -> tuple[float, float]:
         """In plain rounds: what recurs, and what it took the draft model to catch up.

@@ -19,18 +19,20 @@ class Race:
     chains_only = with_replacement = False
 
     def candidates(
-        self, draft: Logits, row: int, draw: SamplingState, node: int, count: int, *, scored: bool
+        self, draft: Logits, row: int, state: SamplingState, node: int, count: int, *, with_chances: bool
     ) -> Candidates:
-        if not scored:
-            return Candidates(*draft.gumbel_top_k(row, draw, count))
+        if not with_chances:
+            return Candidates(*draft.gumbel_top_k(row, state, count))
         # A wide lead in the draft's race is likely to survive in the target's, so the chances come from the scores.
-        return Candidates(
-            *draft.gumbel_top_k(row, draw._replace(sampling=draw.sampling.rough), count, inverse_temperature=1)
-        )
+        state = state._replace(sampling=state.sampling.rough)
+        return Candidates(*draft.gumbel_top_k(row, state, count, inverse_temperature=1))
 
-    def verify(self, tree: TokenTree, target: Logits, draw: SamplingState) -> Iterator[tuple[int, int]]:
+    def verify(self, tree: TokenTree, target: Logits, state: SamplingState) -> Iterator[tuple[int, int]]:
         node: int | None = 0
         while node is not None:
-            winner = target.race(node, draw)
+            winner = self.winner(target, node, state)
             yield node, winner
-            node, draw = tree.children[node].get(winner), draw.after([winner])
+            node, state = tree.children[node].get(winner), state.after([winner])
+
+    def winner(self, target: Logits, row: int, state: SamplingState) -> int:
+        return target.race(row, state)

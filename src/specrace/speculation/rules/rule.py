@@ -35,12 +35,12 @@ class Node:
     """A point in a round's tree, with the two models' views of the next token. Only the engine makes these."""
 
     def __init__(
-        self, tree: TokenTree, index: int, logits: Logits, draw: SamplingState, *, with_replacement: bool
+        self, tree: TokenTree, index: int, logits: Logits, state: SamplingState, *, with_replacement: bool
     ) -> None:
         self._tree = tree
         self._index = index
         self._logits = logits
-        self._draw = draw
+        self._state = state
         self._with_replacement = with_replacement
         self._sample = tree._samples.get(index)
         self._children: dict[int, Node] = {}
@@ -52,7 +52,7 @@ class Node:
     @functools.cached_property
     def target(self) -> Weights:
         """The target's probabilities, after temperature and truncation."""
-        return normalized(self._logits.probabilities(self._index, self._draw))
+        return normalized(self._logits.probabilities(self._index, self._state))
 
     def draft(self, index: int) -> Weights:
         """The distribution that `guesses[index]` was drawn from. A fixed guess comes from a point mass."""
@@ -68,23 +68,25 @@ class Node:
     def child(self, token: int) -> "Node | None":
         """The node after this token, if it was guessed."""
         if token not in self._children and (index := self._tree.children[self._index].get(token)) is not None:
-            draw = self._draw.after([int(token)])
-            self._children[token] = Node(self._tree, index, self._logits, draw, with_replacement=self._with_replacement)
+            state = self._state.after([int(token)])
+            self._children[token] = Node(
+                self._tree, index, self._logits, state, with_replacement=self._with_replacement
+            )
         return self._children.get(token)
 
     def flip(self, chance: float) -> bool:
         """True with this probability, independently of all else."""
-        return self._draw.noise.flip(chance, "verify", *self._fresh_key())
+        return self._state.noise.flip(chance, "verify", *self._fresh_key())
 
     def choose(self, weights: ArrayLike) -> int:
         """An index drawn in proportion to the weights, independently of all else."""
         values = np.asarray(weights, np.float64)
         if values.ndim != 1 or not 0 < values.sum() < np.inf or values.min() < 0:
             raise SpecraceError("a rule called choose() with weights that are negative, not finite or all zero")
-        return self._draw.noise.choose(values, "verify", *self._fresh_key())
+        return self._state.noise.choose(values, "verify", *self._fresh_key())
 
     def _fresh_key(self) -> tuple[int, int, int]:
-        return self._draw.round_position, self._index, next(self._uses)  # no other round has this position
+        return self._state.round_position, self._index, next(self._uses)  # no other round has this position
 
 
 def total(weights: NDArray[np.floating]) -> float:

@@ -1,35 +1,77 @@
-"""A rule as the loop uses it: a way to draw candidates, and the way to verify them that goes with it."""
+"""A rule as the engine uses it: a way to draw candidates from a draft model, and the matching way to verify them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from specrace.backends.base import Logits
+from specrace.errors import SpecraceError
 from specrace.sampling.state import SamplingState
+from specrace.speculation.rules.rule import Node, Rule
 from specrace.speculation.tree import TokenTree
+from specrace.utils.checks import check_int, invalid_value
 
 
 class Candidates(NamedTuple):
-    tokens: list[int]  # with repeats, if they were drawn with replacement
-    chances: list[float]  # that each will be the output; empty unless asked for
-    distribution: NDArray[np.float32] | None = None  # what they were sampled from, if verification needs it
+    tokens: list[int]  # They may repeat if they were drawn with replacement.
+    chances: list[float]  # Each token becomes the output with this chance. The list is empty unless it was asked for.
+    distribution: NDArray[np.float32] | None = None  # They were sampled from this, if verification needs to know.
 
 
 class Verifier(Protocol):
     name: str
-    keeps_text: bool  # for a seed, whatever is drafted. If so, trees may be pruned and sized at will.
+    keeps_text: bool  # A seed gives one text whatever is drafted, so trees may be merged, pruned and sized at will.
     chains_only: bool
     with_replacement: bool
 
     def candidates(
-        self, draft: Logits, row: int, draw: SamplingState, node: int, count: int, *, scored: bool
+        self, draft: Logits, row: int, state: SamplingState, node: int, count: int, *, with_chances: bool
     ) -> Candidates:
-        """Up to `count` children for a node, from the draft model's logits there."""
+        """Return up to `count` children for a node, from the draft model's logits there."""
 
-    def verify(self, tree: TokenTree, target: Logits, draw: SamplingState) -> Iterator[tuple[int, int]]:
-        """Yield (node, the token that follows it) down the tree. Every token but the last is a child.
+    def verify(self, tree: TokenTree, target: Logits, state: SamplingState) -> Iterator[tuple[int, int]]:
+        """Yield each node on the accepted path with the token that follows it. Every token but the last is a child.
 
-        `target` has a row per node, and `draw` is the root's. The caller may stop early.
+        `target` has a row for each node, and `state` is that of the root. The caller may stop early.
         """
+
+
+class RuleVerifier:
+    """Runs a `Rule`: it samples the guesses from the draft model, and checks that the rule's output fits the tree."""
+
+    keeps_text = False
+
+    def __init__(self, rule: Rule, name: str) -> None:
+        self.name = name
+        self.chains_only = rule.chains_only
+        self.with_replacement = rule.with_replacement
+        self._rule = rule
+
+    def candidates(
+        self, draft: Logits, row: int, state: SamplingState, node: int, count: int, *, with_chances: bool
+    ) -> Candidates:
+        if state.sampling.greedy:
+            return Candidates(*draft.gumbel_top_k(row, state, count))
+        weights, noise = draft.probabilities(row, state), state.noise.stream("draft", state.round_position, node)
+        if self.with_replacement:
+            return Candidates([noise.choose(weights, "guess", index) for index in range(count)], [], weights)
+        # Gumbel top-k with fresh noise is a sample without replacement. It works on logits, so it also ranks tokens
+        # whose probability has rounded to zero.
+        tokens, _ = draft.gumbel_top_k(row, state._replace(noise=noise), count)
+        return Candidates([token for token in tokens if weights[token]], [], weights)
+
+    def verify(self, tree: TokenTree, target: Logits, state: SamplingState) -> Iterator[tuple[int, int]]:
+        tokens = self._rule.verify(Node(tree, 0, target, state, with_replacement=self.with_replacement))
+        if not isinstance(tokens, Iterable):
+            raise invalid_value(f"the result of rule {self.name}", tokens, "a list or a generator of tokens")
+        node: int | None = 0
+        for given in tokens:
+            if node is None:
+                raise SpecraceError(f"rule {self.name} went on after a token that was not guessed; it must stop there")
+            token = check_int(f"a token from rule {self.name}", given, 0, len(target.row(0)) - 1)
+            yield node, token
+            node = tree.children[node].get(token)
+        if node == 0:
+            raise SpecraceError(f"rule {self.name} gave no token; every round must give at least one")

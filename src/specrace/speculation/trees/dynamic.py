@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from specrace.speculation.tree import TokenTree
-from specrace.speculation.trees.shape import Offer, Peek
+from specrace.speculation.trees.builder import DraftCall, Peek
 
 _NODES_PER_CALL = 6  # a draft model takes hardly longer for a few rows than for one
 _CHILDREN_PER_NODE = 8
@@ -29,8 +29,8 @@ class DynamicShape:
     def size(self) -> int:
         return len(self.prices)
 
-    def grow(self, root_token: int, max_depth: int, peek: Peek | None = None) -> "_DynamicGrowth":
-        return _DynamicGrowth(self, root_token, max_depth, peek)
+    def builder(self, root_token: int, max_depth: int, peek: Peek | None = None) -> "_DynamicBuilder":
+        return _DynamicBuilder(self, root_token, max_depth, peek)
 
 
 def dynamic(size: int) -> DynamicShape:
@@ -38,7 +38,7 @@ def dynamic(size: int) -> DynamicShape:
     return DynamicShape([0.0] * size)
 
 
-class _DynamicGrowth:
+class _DynamicBuilder:
     def __init__(self, shape: DynamicShape, root_token: int, max_depth: int, peek: Peek | None) -> None:
         self.tree = TokenTree(root_token)
         self._prices = shape.prices
@@ -49,7 +49,7 @@ class _DynamicGrowth:
         self._expanded: set[int] = set()
         self._weights: dict[int, float] = {}  # of the best tree's nodes, heaviest first; empty when out of date
 
-    def wanted(self, offer: Offer) -> Sequence[tuple[int, int]]:
+    def frontier(self, call: DraftCall) -> Sequence[tuple[int, int]]:
         weights, size = self._best(), len(self._prices)
         # A newcomer must pay for a further row, or push out the lightest node.
         bar = min(self._prices[len(weights) - 1] if len(weights) <= size else 1, min(weights.values()))
@@ -58,11 +58,11 @@ class _DynamicGrowth:
             if node not in self._expanded and self.tree.depths[node] < self._max_depth:
                 # What a peek has covered already, a draft call cannot add.
                 covered = sum(self._candidates[node][1][: None if self._branches else 1])
-                gain = weight * (1 - covered) * offer.reach - bar
+                gain = weight * (1 - covered) * call.coverage - bar
                 if gain > 0:
                     gains.append((gain, node))
         gains = heapq.nlargest(max(_NODES_PER_CALL, size // 8), gains)
-        if sum(gain for gain, _ in gains) * _OUTLOOK <= offer.price:
+        if sum(gain for gain, _ in gains) * _OUTLOOK <= call.cost:
             return []
         nodes = set()
         for _, node in gains:

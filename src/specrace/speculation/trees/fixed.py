@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from specrace.speculation.tree import TokenTree
-from specrace.speculation.trees.shape import Offer, Peek
+from specrace.speculation.trees.builder import DraftCall, Peek
 
 Ranks = tuple[int, ...]
 
@@ -24,8 +24,8 @@ class FixedShape:
         self.num_children = Counter(node[:-1] for node in self.nodes)
         self.is_chain = len(self.num_children) == self.size
 
-    def grow(self, root_token: int, max_depth: int, peek: Peek | None = None) -> "_FixedGrowth":
-        return _FixedGrowth(self.num_children, root_token, max_depth)
+    def builder(self, root_token: int, max_depth: int, peek: Peek | None = None) -> "_FixedBuilder":
+        return _FixedBuilder(self.num_children, root_token, max_depth)
 
 
 def fanout(widths: Sequence[int]) -> FixedShape:
@@ -44,7 +44,7 @@ def batch(size: int) -> FixedShape:
     return fanout([size])
 
 
-class _FixedGrowth:
+class _FixedBuilder:
     """Guesses drawn with replacement may agree. Their node then stands for several of the shape's, with all their
     children."""
 
@@ -55,7 +55,7 @@ class _FixedGrowth:
         self._newest: dict[int, list[Ranks]] = {0: [()]}
         self._vacancies: dict[int, list[Ranks]] = {}  # by parent
 
-    def wanted(self, offer: Offer) -> Sequence[tuple[int, int]]:
+    def frontier(self, call: DraftCall) -> Sequence[tuple[int, int]]:
         self._vacancies = {
             node: [(*name, rank + 1) for name in names for rank in range(self._num_children[name])]
             for node, names in self._newest.items()

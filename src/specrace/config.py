@@ -1,0 +1,47 @@
+"""The options of an engine. `Engine` takes them as keywords, and the command line as flags of the same names."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from specrace.utils.checks import check_bool, check_float, check_int
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    """docs/cli.md says what each option means. The part that uses an option checks it, before any weights are read."""
+
+    # `engine.loading` turns these into models.
+    model: Any = None
+    draft: Any = "auto"
+    tokenizer: Any = None
+    threads: int | None = None
+
+    # These make a `LoadConfig` for the target and one for the draft.
+    weights: str = "stored"
+    draft_weights: str = "q8"
+    backend: str = "auto"
+    draft_backend: str | None = None
+    device: Any = None
+    draft_device: Any = None
+    dtype: Any = None
+    device_map: Any = None
+    compile: bool = False
+    tensor_parallel: bool = False
+
+    # These make the `SpeculativeConfig`.
+    rule: Any = "race"
+    tree: Any = "auto"
+    acceptance: Any = None
+
+    # These are the scheduler's.
+    max_batch: int = 16
+    cache_gb: float | None = None
+    reuse: bool = True
+
+    def __post_init__(self) -> None:
+        check_bool("reuse", self.reuse)
+        check_int("max_batch", self.max_batch, 1, 256)
+        if self.cache_gb is not None:
+            check_float("cache_gb", self.cache_gb, 0, 1e6, above=True)
+        if self.threads is not None:
+            check_int("threads", self.threads, 1, 1024)

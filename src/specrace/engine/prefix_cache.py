@@ -1,0 +1,67 @@
+"""What the engine has computed for a text, and its reuse by other requests that start with the same tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from specrace.backends.base import Backend
+from specrace.backends.token_cache import TokenCache
+from specrace.speculation.drafters.source import SourceStates
+
+PAGE_TOKENS = 32
+_MAX_FINISHED = 32
+
+
+@dataclass(eq=False)
+class SequenceState:
+    """The target's cache and the draft sources' states stay together, so they are reused and evicted together."""
+
+    target: TokenCache
+    sources: SourceStates = field(default_factory=dict)
+
+
+class PrefixCache:
+    """A new sequence starts as a fork of the one that shares the longest prefix with it.
+
+    That may be a running sequence, as when one prompt gets several replies, or one of the last that have finished.
+    """
+
+    def __init__(self, target: Backend, *, is_enabled: bool = True) -> None:
+        self.is_enabled = is_enabled
+        self.finished: list[SequenceState] = []  # The least recently used comes first.
+        self._target = target
+        self._running: list[SequenceState] = []
+
+    def longest_match(self, text: Sequence[int]) -> tuple[int, SequenceState | None]:
+        """Return how many tokens of the text need no prefill, and the sequence that holds them."""
+        prefix = list(text[:-1])
+        matches = [(each.target.num_reusable(prefix), each) for each in [*self._running, *self.finished]]
+        return max(matches, key=lambda match: match[0], default=(0, None))
+
+    def fork_for(self, text: Sequence[int]) -> tuple[TokenCache, SourceStates]:
+        """Return a target cache to start `text` from, and the source states of the sequence that it was forked from."""
+        num_shared, match = self.longest_match(text)
+        if match is None:
+            return TokenCache(self._target), {}
+        if 2 * num_shared > len(match.target.committed):
+            self.finished.sort(key=lambda each: each is match)
+        return match.target.fork_for(text), match.sources
+
+    def add(self, sequence: SequenceState) -> None:
+        if self.is_enabled:
+            self._running.append(sequence)
+
+    def finish(self, sequence: SequenceState) -> None:
+        """Keep a sequence for reuse. Even if its request failed, its committed tokens are sound."""
+        if sequence in self._running:
+            self._running.remove(sequence)
+            text = sequence.target.committed
+            others = [each for each in self.finished if each.target.committed != text[: len(each.target.committed)]]
+            self.finished = [*others, sequence][-_MAX_FINISHED:]
+
+    def evict_to(self, num_tokens: int) -> None:
+        """Drop finished sequences until they hold no more than this. Shared pages count once for each holder."""
+        while self.finished and sum(len(each.target.cache) + PAGE_TOKENS for each in self.finished) > num_tokens:
+            del self.finished[0]
+
+    def clear(self) -> None:
+        self.finished, self._running = [], []

@@ -1,0 +1,130 @@
+"""One request's tree while it is drafted, with the evidence for each node's candidates."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from specrace.backends.base import Logits
+from specrace.errors import NonFiniteLogitsError
+from specrace.sampling.grammar import GrammarError
+from specrace.speculation.drafters.source import (
+    SUFFIX_TOKENS,
+    DraftNode,
+    LookupSource,
+    ModelSource,
+    RequestView,
+    SourceStates,
+)
+from specrace.speculation.planner.acceptance_model import AcceptanceModel, Evidence, Feature, log_odds
+from specrace.speculation.rules.verifier import Candidates, Verifier
+from specrace.speculation.tree import Sample
+from specrace.speculation.trees.builder import Shape
+
+NO_MODEL_PROPOSES = Feature(-1.1, -2.6, 0.7)
+
+
+class TreeRequest(NamedTuple):
+    """What the engine asks the drafter for."""
+
+    request: RequestView
+    states: SourceStates
+    shape: Shape
+    max_depth: int
+
+
+class AcceptanceModels(NamedTuple):
+    """Nodes that a draft model has expanded have other evidence than the rest, so each kind has its own model."""
+
+    lookup_only: AcceptanceModel
+    beside_model: AcceptanceModel
+
+
+class GrowingTree:
+    def __init__(self, wanted: TreeRequest, verifier: Verifier, acceptance: AcceptanceModels) -> None:
+        self.request, self.states = wanted.request, wanted.states
+        self._lookups = [(source, state) for source, state in self.states.items() if isinstance(source, LookupSource)]
+        self.builder = wanted.shape.builder(
+            self.request.tokens[-1], wanted.max_depth, self._peek if self._lookups else None
+        )
+        self._needs_chances = wanted.shape.adaptive or len(self.states) > 1
+        self._verifier = verifier
+        self._acceptance = acceptance
+        state = self.request.sampling_state
+        self._sampling_state = state if state.grammar is None else state._replace(grammar=state.grammar.scout)
+        # Each of these maps a node to what is known about it.
+        self._suffixes: dict[int, tuple[int, ...]] = {}
+        self._lookup_evidence: dict[int, Evidence] = {}
+        self._all_evidence: dict[int, Evidence] = {}
+        self._model_favourites: dict[int, list[int]] = {}
+
+    def extend_by_lookup(self, frontier: Sequence[tuple[int, int]]) -> None:
+        for node, count in frontier:
+            tokens, chances = self._peek(node)
+            self.builder.extend(node, tokens[:count], chances[:count])
+
+    def extend_by_models(self, frontier: Sequence[tuple[int, int]], logits: dict[ModelSource, Logits]) -> None:
+        """Each model's logits have a row for each node of the frontier."""
+        for row, (node, count) in enumerate(frontier):
+            drawn = {model: found for model in logits if (found := self._candidates(logits[model], row, node, count))}
+            if not drawn:
+                continue
+            tokens, chances, distribution = next(iter(drawn.values()))
+            if distribution is not None:
+                self.builder.tree._samples[node] = Sample(tokens, distribution)
+            if self._needs_chances:
+                self._model_favourites[node] = [token for each in drawn.values() for token in each.tokens[:2]]
+                self._all_evidence[node] = _merged(self._look_up(node), drawn)
+                tokens, chances = self._acceptance.beside_model.rank(self._all_evidence[node])
+            self.builder.extend(node, tokens[:count], chances[:count])
+
+    def learn(self, new_tokens: Sequence[int]) -> Iterator[bool]:
+        """Train the acceptance models along the path that the text took, whether or not its nodes were verified.
+
+        For each node on it that the draft models expanded, yield whether their favourites included the right token.
+        """
+        for node, token in self.builder.tree._walk(new_tokens):
+            self._acceptance.lookup_only.learn(self._lookup_evidence.get(node, {}), token)
+            if node in self._all_evidence:
+                self._acceptance.beside_model.learn(self._all_evidence[node], token)
+                yield token in self._model_favourites[node]
+
+    def _peek(self, node: int) -> tuple[list[int], list[float]]:
+        return self._acceptance.lookup_only.rank(self._look_up(node))
+
+    def _candidates(self, logits: Logits, row: int, node: int, count: int) -> Candidates | None:
+        """Return None where a grammar leaves the draft model nothing to say."""
+        state = self._sampling_state.after(self.builder.tree.path(node))
+        try:
+            if state.grammar is not None and not state.grammar.is_open(state.output, state.path):
+                return None
+            return self._verifier.candidates(logits, row, state, node, count, with_chances=self._needs_chances)
+        except GrammarError:
+            return None
+        except NonFiniteLogitsError:
+            if state.grammar is None:
+                raise
+            logits.top_k(row, 1)  # This raises if the model is damaged. Otherwise it only lacks the allowed tokens.
+            return None
+
+    def _look_up(self, node: int) -> Evidence:
+        if self._lookups and node not in self._lookup_evidence:
+            tree, evidence = self.builder.tree, Evidence()
+            text = (*self._suffixes[tree.parents[node]], tree.tokens[node]) if node else self.request.tokens
+            self._suffixes[node] = text[-SUFFIX_TOKENS:]
+            draft_node = DraftNode(self.request, tree, node, self._suffixes[node])
+            for source, state in self._lookups:
+                source.suggest(state, draft_node, evidence)
+            for features in evidence.values():
+                features.append((NO_MODEL_PROPOSES, 1))
+            for source, state in self._lookups:
+                evidence = source.restrict(state, draft_node, evidence)
+            self._lookup_evidence[node] = evidence
+        return self._lookup_evidence.get(node, {})
+
+
+def _merged(from_lookup: Evidence, drawn: dict[ModelSource, Candidates]) -> Evidence:
+    evidence = dict(from_lookup)
+    for model, candidates in drawn.items():
+        for token, score in zip(candidates.tokens, log_odds(candidates.chances), strict=True):
+            others = [pair for pair in evidence.get(token, ()) if pair[0] is not NO_MODEL_PROPOSES]
+            evidence[token] = [*others, (model.proposes, 1), (model.log_odds, score)]
+    return evidence

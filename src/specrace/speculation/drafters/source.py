@@ -1,0 +1,129 @@
+"""The contract of a draft source, which is anything that has a view on the next token.
+
+A source only suggests. Stops, limits and the output belong to the engine, so a bad source costs speed and nothing else.
+`TreeDrafter` runs a list of sources, and the acceptance model weighs their features against each other in one tree.
+
+A `LookupSource` is so cheap that it is asked about every node. A `ModelSource` is called for batches of nodes, and only
+when the call is expected to pay. docs/extending.md shows how to add one.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from specrace.backends.base import ForwardOutput, Logits
+from specrace.backends.model import Model
+from specrace.sampling.state import SamplingState
+from specrace.speculation.planner.acceptance_model import Evidence, Feature
+from specrace.speculation.tree import TokenTree
+
+SUFFIX_TOKENS = 24
+
+
+class SourceSetup(NamedTuple):
+    """What a source in the registry is made from."""
+
+    target: Model
+    may_remember: bool  # If False, one request's guesses must not depend on another request.
+
+
+class RequestView(NamedTuple):
+    """A request as it stands at one moment."""
+
+    id: int
+    tokens: tuple[int, ...]  # This is the prompt, and the output so far.
+    num_prompt_tokens: int
+    prediction: tuple[int, ...]  # The user expects this output. It is often empty.
+    sampling_state: SamplingState  # It has the settings, the noise and the grammar for the next token.
+
+
+class TargetStep(NamedTuple):
+    """One request's part in a forward pass of the target. `output` is valid only while `observe` runs."""
+
+    request: RequestView  # It already has the tokens that this step emitted.
+    start: int  # This is the position of the first input token.
+    tokens: Sequence[int]  # These went in: a chunk of the prompt, or the nodes of `tree`.
+    tree: TokenTree | None  # It is None during prefill. Otherwise `output.logits` has a row for each node.
+    was_drafted: bool  # It is False during prefill and in plain rounds.
+    output: ForwardOutput  # `hidden` is [input token, tap, hidden_size] for this source's `taps`, or None.
+
+
+class DraftNode(NamedTuple):
+    """A node whose children are being guessed. Its parent has been asked about before it, in the same round."""
+
+    request: RequestView
+    tree: TokenTree
+    id: int  # This is its index in the tree. The root is 0, and is the last token of the text.
+    suffix: tuple[int, ...]  # These are the last SUFFIX_TOKENS tokens of the text up to and including this node.
+
+
+class DraftSource:
+    """A source keeps what it knows about a request in a state of any type, which lives beside the target's cache."""
+
+    features: Sequence[Feature] = ()  # These are all that its evidence may name.
+    taps: Sequence[int] = ()  # It gets these hidden states of the target. See `Backend.forward`.
+
+    def open(self, request: RequestView, prefix: Any) -> Any:
+        """Return the state for a request that starts, or restarts after preemption. None leaves the request out.
+
+        `prefix` is None, or this source's state for the cached text that shares the longest prefix with the request.
+        It may be forked, and must not be changed.
+        """
+        return request
+
+    def observe(self, state: Any, step: TargetStep) -> None:
+        """Update the state after any forward pass of the target, also in prefill and in plain rounds."""
+
+    def close(self, state: Any, request: RequestView) -> Any:
+        """The request has ended or is preempted. Return what the prefix cache should keep for `open`, if anything."""
+
+    def clear(self) -> None:
+        """Forget whatever was remembered from earlier requests."""
+
+
+SourceStates = dict[DraftSource, Any]
+
+
+class LookupSource(DraftSource):
+    def __init__(self, setup: SourceSetup) -> None:
+        self.setup = setup
+
+    def suggest(self, state: Any, node: DraftNode, evidence: Evidence) -> None:
+        """Add this source's features to `evidence`, for the tokens that it expects after the node."""
+
+    def restrict(self, state: Any, node: DraftNode, evidence: Evidence) -> Evidence:
+        """Return the evidence without any tokens that cannot follow the node. All sources have suggested by then."""
+        return evidence
+
+
+class Frontier(NamedTuple):
+    """The nodes of one request's tree that a model is to expand. Their ancestors have been expanded, or come first."""
+
+    state: Any
+    text: tuple[int, ...]
+    tree: TokenTree
+    nodes: Sequence[int]
+
+
+class ModelSource(DraftSource, ABC):
+    """The rule draws candidates from its logits, with the request's own noise."""
+
+    max_positions: int
+
+    def __init__(self) -> None:
+        self.proposes, self.log_odds = self.features = Feature(0, 0.1, 0.7), Feature(0, 0.85, 0.2)
+
+    @abstractmethod
+    def num_uncomputed(self, state: Any, text: Sequence[int]) -> int:
+        """Return how many tokens of the text it has yet to compute."""
+
+    @abstractmethod
+    def prefill(self, state: Any, text: Sequence[int], num_tokens: int) -> None:
+        """Compute that many more tokens of the text, which never include its last."""
+
+    @abstractmethod
+    def expand(self, frontiers: Sequence[Frontier]) -> Sequence[Logits]:
+        """Return logits over the target's vocabulary, with a row for each node. They are valid until the next call.
+
+        Expanding a root starts a round, and also computes any tokens of the text that `prefill` has left.
+        """

@@ -1,0 +1,58 @@
+"""Token recycling (Luo et al. 2024): guess what the target itself last rated highly after the same one or two tokens.
+
+Every verified row yields such a list, accepted or not, so the table fills far faster than the text grows. When
+sampling, the noise of the coming race is known, and a token with lucky noise is a better guess.
+"""
+
+from collections import OrderedDict
+
+from specrace.errors import NonFiniteLogitsError
+from specrace.speculation.drafters.source import DraftNode, LookupSource, RequestView, SourceSetup, TargetStep
+from specrace.speculation.planner.acceptance_model import Evidence, Feature, log_odds
+from specrace.utils.isa import chosen_isa, sampler_kernels
+
+_TOP_K = 6
+_CAPACITY = 30_000
+_MAX_SCALE = 1.5  # The table is too rough for a low temperature to make it sure.
+_IS_LISTED, _LOG_ODDS = Feature(-0.7, 0.5, 0.4), Feature(0.3, 0.3, 0.25)
+
+
+class TokenRecycling(LookupSource):
+    features = _IS_LISTED, _LOG_ODDS
+
+    def __init__(self, setup: SourceSetup) -> None:
+        super().__init__(setup)
+        self._kernels = sampler_kernels(chosen_isa())
+        self._table: OrderedDict[tuple[int, ...], tuple[list[int], list[float]]] = OrderedDict()
+
+    def clear(self) -> None:
+        self._table.clear()
+
+    def open(self, request: RequestView, prefix: None) -> bool | None:
+        return self.setup.may_remember or None
+
+    def observe(self, state: bool, step: TargetStep) -> None:
+        if step.tree is None or not step.was_drafted:  # In plain rounds, this would cost more than it could gain.
+            return
+        for node in reversed(range(len(step.tree))):  # The likelier nodes come last, so that theirs are kept.
+            previous = step.tokens[step.tree.parents[node]] if node else step.request.tokens[step.start - 1]
+            try:
+                entry = step.output.logits.top_k(node, _TOP_K)
+            except NonFiniteLogitsError:
+                continue  # If the text got to this row, verification has said so.
+            for key in ((step.tokens[node],), (previous, step.tokens[node])):
+                self._table[key] = entry
+                self._table.move_to_end(key)
+                if len(self._table) > _CAPACITY:
+                    self._table.popitem(last=False)
+
+    def suggest(self, state: bool, node: DraftNode, evidence: Evidence) -> None:
+        if not (entry := self._table.get(node.suffix[-2:]) or self._table.get(node.suffix[-1:])):
+            return
+        tokens, scores, sampling = entry[0], log_odds(entry[1]), node.request.sampling_state.sampling
+        if not sampling.greedy:
+            position, scale = len(node.request.tokens) + node.tree.depths[node.id], min(sampling.scale, _MAX_SCALE)
+            noise = self._kernels.gumbel_of(sampling.noise.key, position, tokens)
+            scores = [score * scale + luck for score, luck in zip(scores, noise, strict=True)]
+        for token, score in zip(tokens, scores, strict=True):
+            evidence.setdefault(token, []).extend([(_IS_LISTED, 1), (_LOG_ODDS, score)])

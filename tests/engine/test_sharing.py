@@ -1,0 +1,136 @@
+"""Threads and open streams share one engine's forward passes, its budget and its batch size."""
+
+import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support.engines import engine_of, visible
+from support.tables import TableBackend, random_table
+
+from specrace import Drafter, SamplingParams, SpecraceError, TokenTree
+
+TARGET = random_table(16, seed=0, spread=2)
+PARAMS = SamplingParams(seed=1, max_tokens=40)
+PROMPTS = [[first, 2] for first in range(4)]
+
+
+class Watcher(Drafter):
+    """Guesses nothing, and notes which requests are live."""
+
+    def __init__(self, on_round=lambda requests: None):
+        self.live, self.batch_sizes, self._on_round = set(), [], on_round
+
+    def start(self, request):
+        self.live.add(request.id)
+
+    def propose(self, requests, budgets):
+        self.batch_sizes.append(len(requests))
+        self._on_round(requests)
+        return [TokenTree(request.tokens[-1]) for request in requests]
+
+    def finish(self, request):
+        self.live.remove(request.id)
+
+
+@pytest.fixture
+def alone(table_model):
+    return [visible(engine_of(table_model(TARGET)).generate(prompt, PARAMS)) for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize(("max_batch", "most_calls"), [(16, 44), (2, 84)])
+def test_open_streams_share_passes_within_max_batch(table_model, alone, max_batch, most_calls):
+    model = table_model(TARGET)
+    engine = engine_of(model, max_batch=max_batch)
+    *_, last_chunks = zip(*(engine.stream(prompt, PARAMS) for prompt in PROMPTS), strict=True)
+    assert [visible(chunk.completion) for chunk in last_chunks] == alone
+    assert len(model.backend.rows_per_call) <= most_calls
+    assert max(model.backend.rows_per_call) <= max_batch + 1  # A prompt here has two rows.
+
+
+def test_threads_share_passes(table_model, alone):
+    """Each thread has begun before any goes on, so that none can finish before the others arrive."""
+    model, barrier = table_model(TARGET), threading.Barrier(4)
+    engine = engine_of(model)
+
+    def reply(prompt):
+        stream = engine.stream(prompt, PARAMS)
+        next(stream)
+        barrier.wait()
+        return visible(list(stream)[-1].completion)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(reply, PROMPTS)) == alone
+    assert len(model.backend.rows_per_call) <= 48
+
+
+def test_many_threads_that_drop_their_streams_disturb_nobody(table_model, alone):
+    watcher = Watcher()
+    engine = engine_of(table_model(TARGET), watcher, tree="chain:2", max_batch=3)
+
+    def work(index):
+        abandoned = engine.stream(PROMPTS[0], PARAMS)
+        next(abandoned)
+        abandoned.close()
+        return visible(engine.generate(PROMPTS[index % 4], PARAMS))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(work, range(64))) == alone * 16
+    assert watcher.live == set() and max(watcher.batch_sizes) <= 3
+
+
+def test_the_cache_budget_holds_for_all_streams_together(table_model):
+    watcher = Watcher()
+    engine = engine_of(table_model(TARGET), watcher, tree="chain:2", cache_gb=300 / 1e9)  # A token takes a byte.
+    streams = [engine.stream(prompt, PARAMS) for prompt in PROMPTS]
+    assert [len(list(chunks)) for chunks in zip(*zip(*streams, strict=True), strict=True)] == [40] * 4
+    assert max(watcher.batch_sizes) == 2
+
+
+def test_a_failure_reaches_only_the_stream_that_caused_it(table_model, alone):
+    def fragile(text):
+        if text[0] == 15 and len(text) > 9:
+            raise RuntimeError("the whole call fails")
+        return TARGET(text)
+
+    engine = engine_of(table_model(fragile))
+    doomed, sound = engine.stream([15, 2], PARAMS), engine.stream(PROMPTS[0], PARAMS)
+    next(doomed)
+    assert visible(list(sound)[-1].completion) == alone[0]
+    with pytest.raises(RuntimeError, match="the whole call fails"):
+        list(doomed)
+
+
+def test_a_drafter_that_cannot_take_a_batch_fails_the_call(table_model):
+    class OneTree(Drafter):
+        def propose(self, requests, budgets):
+            return [TokenTree(0)]
+
+    with pytest.raises(SpecraceError, match="one TokenTree per request"):
+        engine_of(table_model(TARGET), OneTree(), tree="chain:2").generate_many(PROMPTS, PARAMS)
+
+
+def test_a_stream_may_be_collected_in_the_middle_of_a_step(table_model, alone):
+    streams = []
+    watcher = Watcher(lambda requests: len(requests) == 2 and (streams.clear(), gc.collect()))
+    engine = engine_of(table_model(TARGET), watcher, tree="chain:2")
+    streams.append(engine.stream(PROMPTS[1], PARAMS))
+    next(streams[0])
+    assert visible(engine.generate(PROMPTS[0], PARAMS)) == alone[0]
+    assert watcher.batch_sizes.count(2) == 1 and watcher.live == set()
+
+
+def test_ctrl_c_in_one_stream_spoils_no_other(table_model, alone):
+    interrupts = [KeyboardInterrupt()]
+
+    def interrupted(text):
+        if len(text) == 9 and interrupts:
+            raise interrupts.pop()
+        return TARGET(text)
+
+    engine = engine_of(table_model(interrupted), TableBackend(TARGET), tree="chain:3")
+    other = engine.stream(PROMPTS[0], PARAMS)
+    next(other)
+    with pytest.raises(KeyboardInterrupt):
+        engine.generate(PROMPTS[1], PARAMS)
+    assert visible(list(other)[-1].completion) == alone[0]
