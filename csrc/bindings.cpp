@@ -48,13 +48,14 @@ void fill_quantized(Matrix& matrix, int first_output, const Part<uint8_t>& level
   matrix.fill(first_output, rows);
 }
 
-void score(Decoder& decoder, std::vector<std::tuple<Cache*, Ints, Ints, Ints>> tuples, const OutRow& logits) {
+void score(Decoder& decoder, std::vector<std::tuple<Cache*, Ints, Ints, Ints>> tuples, const OutRow& logits,
+           const Ints& taps, const OutRow& hidden) {
   std::vector<Feed> feeds;
   for (auto& [cache, tokens, parents, wanted] : tuples) {
     feeds.push_back({cache, std::move(tokens), std::move(parents), std::move(wanted)});
   }
   const nb::gil_scoped_release release;
-  decoder.score(feeds, span(logits));
+  decoder.score(feeds, span(logits), {taps, span(hidden)});
 }
 
 using Bf16Rows = nb::ndarray<const uint16_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
@@ -110,7 +111,8 @@ void bind_model(nb::module_& m) {
       .def_prop_ro("logits_stride", &Decoder::logits_stride)
       .def_prop_ro("cache_bytes_per_token", &Decoder::cache_bytes_per_token)
       .def("new_cache", &Decoder::new_cache)
-      .def("score", score, "feeds"_a, "logits"_a.noconvert());
+      .def("score", score, "feeds"_a, "logits"_a.noconvert(), "taps"_a = Ints(),
+           "hidden"_a.noconvert() = nb::none());
 }
 
 void bind_sampler(nb::module_& m) {

@@ -52,7 +52,7 @@ Decoder::Decoder(Model model, const Kernels& kernels, std::shared_ptr<ThreadPool
   cache_pages_ = std::make_shared<Recycler>(cache_layout_.page_bytes());
 }
 
-void Decoder::check(std::span<const Feed> feeds, size_t num_logits) const {
+void Decoder::check(std::span<const Feed> feeds, size_t num_logits, const Taps& taps) const {
   size_t num_rows = 0, num_wanted = 0;
   for (const Feed& feed : feeds) {
     require(feed.cache && feed.cache->layout == cache_layout_, "the cache belongs to another model");
@@ -69,6 +69,10 @@ void Decoder::check(std::span<const Feed> feeds, size_t num_logits) const {
   }
   require(0 < num_rows && num_rows <= kMaxRows, "too few or too many rows for one call");
   require(num_wanted * logits_stride() <= num_logits, "no room for the logits");
+  for (const int tap : taps.indices) {
+    require(0 <= tap && tap <= int(model_.layers.size()), "a tap must be from 0 to the number of layers");
+  }
+  require(num_rows * taps.indices.size() * width_ <= taps.hidden.size(), "no room for the hidden states");
 }
 
 void Decoder::lay_out(std::span<const Feed> feeds) {
@@ -125,9 +129,9 @@ void Decoder::plan_attention(std::span<const Feed> feeds) {
   }
 }
 
-void Decoder::score(std::span<const Feed> feeds, std::span<float> logits) {
+void Decoder::score(std::span<const Feed> feeds, std::span<float> logits, const Taps& taps) {
   const std::lock_guard lock(pool_->turn);
-  check(feeds, logits.size());
+  check(feeds, logits.size(), taps);
   std::vector<int> sizes;
   for (const Feed& feed : feeds) sizes.push_back(feed.cache->size());
   try {
@@ -138,7 +142,7 @@ void Decoder::score(std::span<const Feed> feeds, std::span<float> logits) {
     throw;
   }
   const FlushDenormals flush;
-  forward(feeds, logits.data());
+  forward(feeds, logits.data(), taps);
 }
 
 }  // namespace specrace

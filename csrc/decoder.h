@@ -40,6 +40,12 @@ struct Feed {
   std::vector<int> wanted;   // indexes of the tokens whose logits are needed, ascending
 };
 
+// The hidden states to hand back. Tap i is the input of layer i, and the last tap is the output of the final norm.
+struct Taps {
+  std::span<const int> indices;
+  std::span<float> hidden;  // [input token][tap][hidden_size]
+};
+
 class Decoder {
  public:
   Decoder(Model model, const Kernels& kernels, std::shared_ptr<ThreadPool> pool);
@@ -49,7 +55,7 @@ class Decoder {
   int logits_stride() const { return padded(model_.head.num_outputs); }
 
   // Writes a row of logits per wanted token, logits_stride() apart. If it throws, the caches are as they were.
-  void score(std::span<const Feed> feeds, std::span<float> logits);
+  void score(std::span<const Feed> feeds, std::span<float> logits, const Taps& taps = {});
 
  private:
   struct Row {
@@ -67,15 +73,16 @@ class Decoder {
     float* attention_floats;
   };
 
-  void check(std::span<const Feed> feeds, size_t num_logits) const;
+  void check(std::span<const Feed> feeds, size_t num_logits, const Taps& taps) const;
   void lay_out(std::span<const Feed> feeds);
   void plan_attention(std::span<const Feed> feeds);
-  void forward(std::span<const Feed> feeds, float* logits);
+  void forward(std::span<const Feed> feeds, float* logits, const Taps& taps);
 
   void embed();
   void project(const Layer& layer, const Inputs& inputs);
   void remember(const Layer& layer, int first_head, std::span<const Feed> feeds);
   void attend(const Layer& layer, int first_head);
+  void write_tap(const Taps& taps, int tap);
   void drop_unwanted_rows();
   Inputs normalized(const std::vector<float>& gains, Format format);
   Inputs encoded_attention(Format format);

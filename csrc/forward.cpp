@@ -7,18 +7,26 @@
 
 namespace specrace {
 
-void Decoder::forward(std::span<const Feed> feeds, float* logits) {
+void Decoder::forward(std::span<const Feed> feeds, float* logits, const Taps& taps) {
+  const int num_layers = int(model_.layers.size());
+  const bool taps_output = std::count(taps.indices.begin(), taps.indices.end(), num_layers);
   embed();
   int first_head = 0;
   for (const Layer& layer : model_.layers) {
+    write_tap(taps, int(&layer - model_.layers.data()));
     project(layer, normalized(layer.attention_norm, layer.query.format));
     remember(layer, first_head, feeds);
     attend(layer, first_head);
-    if (&layer == &model_.layers.back()) drop_unwanted_rows();  // they have left their keys and values
+    if (&layer == &model_.layers.back() && !taps_output) drop_unwanted_rows();  // their keys are stored
     if (num_rows_ == 0) return;
     add_to_residual(layer.output, encoded_attention(layer.output.format));
     add_to_residual(layer.down, gated(layer, normalized(layer.network_norm, layer.gate.format)));
     first_head += num_kv_heads_;
+  }
+  if (taps_output) {
+    write_tap(taps, num_layers);
+    drop_unwanted_rows();
+    if (num_rows_ == 0) return;
   }
   const Inputs inputs = normalized(model_.final_norm, model_.head.format);
   pool_->run(model_.head.num_panels(), [&](int panel, int thread) {
@@ -120,6 +128,21 @@ void Decoder::attend(const Layer& layer, int first_head) {
     kernels_.attend(run.cache->head(first_head + run.head), queries, run.end - run.begin, head_dim_,
                     threads_[thread].attention_floats);
   });
+}
+
+void Decoder::write_tap(const Taps& taps, int tap) {
+  for (size_t column = 0; column < taps.indices.size(); ++column) {
+    if (taps.indices[column] != tap) continue;
+    for_each_row([&](int row, int) {
+      const float* values = residual_ + row * residual_stride_;
+      float* result = &taps.hidden[(row * taps.indices.size() + column) * width_];
+      if (tap < int(model_.layers.size())) {
+        std::copy_n(values, width_, result);
+      } else {
+        kernels_.normalize(values, model_.final_norm.data(), width_, model_.norm_epsilon, result);
+      }
+    });
+  }
 }
 
 void Decoder::drop_unwanted_rows() {

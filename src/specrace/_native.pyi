@@ -94,7 +94,11 @@ class Decoder:
     def cache_bytes_per_token(self) -> int: ...
     def new_cache(self) -> Cache: ...
     def score(
-        self, feeds: Sequence[tuple[Any, Sequence[int], Sequence[int], Sequence[int]]], logits: NDArray[np.float32]
+        self,
+        feeds: Sequence[tuple[Any, Sequence[int], Sequence[int], Sequence[int]]],
+        logits: NDArray[np.float32],
+        taps: Sequence[int] = (),
+        hidden: NDArray[np.float32] | None = None,
     ) -> None: ...
 
 class Sampler:

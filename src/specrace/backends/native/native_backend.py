@@ -22,6 +22,8 @@ class NativeBackend:
         self, architecture: Architecture, model: _native.Model, isa: str, pool: _native.ThreadPool, weight_bytes: int
     ) -> None:
         self.vocab_size = architecture.vocab_size
+        self.num_layers = len(architecture.windows)
+        self.hidden_size = architecture.width
         self.max_positions = architecture.max_positions
         self.weight_bytes = weight_bytes
         self._decoder = _native.Decoder(model, isa, pool)
@@ -35,22 +37,27 @@ class NativeBackend:
     def forward(
         self, inputs: Sequence[ForwardInput], vocab_size: int | None = None, *, taps: Sequence[int] = ()
     ) -> Sequence[ForwardOutput]:
-        num_rows = sum(len(feed.logits_indices) for feed in inputs)
+        num_rows = sum(len(each.logits_indices) for each in inputs)
+        num_tokens = sum(len(each.tokens) for each in inputs) if taps else 0
         try:
             if num_rows > len(self._logits):
                 self._logits = np.empty((num_rows, self._decoder.logits_stride), np.float32)
-            start = 0
+            hidden = np.empty((num_tokens, len(taps), self.hidden_size), np.float32) if taps else None
+            row = token = 0
             for call in _calls(inputs):
-                self._decoder.score(call, self._logits[start:].reshape(-1))
-                start += sum(len(feed.logits_indices) for feed in call)
+                call_hidden = None if hidden is None else hidden[token:].reshape(-1)
+                self._decoder.score(call, self._logits[row:].reshape(-1), taps, call_hidden)
+                for each in call:
+                    row, token = row + len(each.logits_indices), token + len(each.tokens)
         except MemoryError:
             raise OutOfMemoryError("out of memory for the cache; use a shorter text, or --weights q4") from None
-        width = min(vocab_size or self.vocab_size, self.vocab_size)
-        results, start = [], 0
-        for feed in inputs:
-            results.append(HostLogits(self._logits[start : start + len(feed.logits_indices), :width], self._kernels))
-            start += len(feed.logits_indices)
-        return list(map(ForwardOutput, results))
+        num_columns = min(vocab_size or self.vocab_size, self.vocab_size)
+        outputs, row, token = [], 0, 0
+        for each in inputs:
+            logits = HostLogits(self._logits[row : row + len(each.logits_indices), :num_columns], self._kernels)
+            outputs.append(ForwardOutput(logits, None if hidden is None else hidden[token : token + len(each.tokens)]))
+            row, token = row + len(each.logits_indices), token + len(each.tokens)
+        return outputs
 
 
 def _calls(inputs: Sequence[ForwardInput]) -> Iterator[list[ForwardInput]]:
