@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from specrace import Budget, Drafter, DraftRequest, Engine, SamplingParams, Stats, TokenTree
-from specrace.analysis.host import peak_memory_bytes
+from specrace.analysis.hardware import peak_memory_bytes
 from specrace.config import EngineConfig
 from specrace.engine.api import core_of, engine_over
 from specrace.engine.core import EngineCore

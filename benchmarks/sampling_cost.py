@@ -20,7 +20,7 @@ from specrace.checkpoints import Checkpoint
 from specrace.config import EngineConfig
 from specrace.engine.api import core_of, engine_over
 from specrace.engine.core import EngineCore
-from specrace.sampling.host import HostLogits
+from specrace.sampling.host_logits import HostLogits
 from specrace.speculation.speculative_config import LoadedModels
 
 VOCAB_SIZE = 150_000

@@ -12,8 +12,8 @@ from samples import Sample, Sampler
 from tasks import CODE, SUMMARIES_NUCLEUS, parser_for, read_problems
 
 from specrace import SpecraceError
+from specrace.analysis.analyze.tables import shown
 from specrace.analysis.intervals import Estimate, ratio
-from specrace.analysis.tables import shown
 
 LOOKAHEADS = range(8)
 PANELS = ["Seconds for 128 tokens", "Tokens a round over K + 1", "Milliseconds a round"]

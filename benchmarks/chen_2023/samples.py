@@ -15,7 +15,7 @@ from dataclasses import asdict, dataclass
 from tasks import Problem, Setting
 
 from specrace import Engine, SamplingParams, SpecraceError
-from specrace.analysis.host import processor_name
+from specrace.analysis.hardware import processor_name
 from specrace.config import EngineConfig
 from specrace.engine.api import core_of, engine_over
 from specrace.engine.core import EngineCore

@@ -14,8 +14,8 @@ from scipy.stats import binomtest
 from tasks import CODE, SUMMARIES_GREEDY, SUMMARIES_NUCLEUS, Problem, parser_for, read_problems
 
 from specrace import SpecraceError
+from specrace.analysis.analyze.tables import shown
 from specrace.analysis.intervals import jackknife, ratio
-from specrace.analysis.tables import shown
 
 LOOKAHEAD = 4
 _HEADERS = ["Task", "Method", "Score", "Tokens a call", "ms a token", "P90", "P99", "Speed-up"]

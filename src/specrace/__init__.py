@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 # Names load on first use, so that the command line can answer --help, and catch Ctrl-C, before NumPy is imported.
 _HOMES = {
-    "AuditResult": "analysis.auditing",
+    "AuditResult": "analysis.audit.auditor",
     "Budget": "speculation.drafters.user_drafter",
     "Chunk": "outputs",
     "Completion": "outputs",
@@ -26,11 +26,11 @@ _HOMES = {
     "TokenTree": "speculation.tree",
     "ToolCall": "outputs",
     "TracedRound": "outputs",
-    "audit": "analysis.auditing",
+    "audit": "analysis.audit.auditor",
 }
 
 if TYPE_CHECKING:
-    from specrace.analysis.auditing import AuditResult, audit
+    from specrace.analysis.audit.auditor import AuditResult, audit
     from specrace.engine.api import Engine
     from specrace.entrypoints.generate.speculative import Speculative
     from specrace.errors import SpecraceError

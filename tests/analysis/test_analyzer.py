@@ -8,8 +8,8 @@ from support.engines import engine_of
 from support.tables import TableBackend
 
 from specrace import SamplingParams, SpecraceError
-from specrace.analysis import call_times
-from specrace.analysis.analyzing import Analyzer
+from specrace.analysis.analyze import call_times
+from specrace.analysis.analyze.analyzer import Analyzer
 from specrace.analysis.intervals import ratio
 from specrace.speculation.speculative_config import LoadedModels
 from specrace.speculation.trees.fixed import batch, chain, fanout

@@ -8,7 +8,7 @@ from support.engines import engine_of
 from support.tables import TableBackend, TableCache, random_table
 
 from specrace import SamplingParams, SpecraceError, audit
-from specrace.analysis.fit import POWER, Lens
+from specrace.analysis.audit.goodness_of_fit import POWER, Lens
 from specrace.speculation.rules.race import Race
 from specrace.speculation.rules.rejection import Rejection
 

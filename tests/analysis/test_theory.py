@@ -6,13 +6,13 @@ import math
 import numpy as np
 import pytest
 
-from specrace.analysis import bounds, distances
+from specrace.analysis.analyze import bounds, distances
+from specrace.analysis.analyze.ranks import UNRANKED, count_calls, race_rank, rejection_rank
 from specrace.analysis.intervals import jackknife, ratio
-from specrace.analysis.ranks import UNRANKED, count_calls, race_rank, rejection_rank
 from specrace.analysis.replay import Step
-from specrace.sampling.host import HostLogits
+from specrace.sampling.host_logits import HostLogits
 from specrace.sampling.params import SamplingParams
-from specrace.sampling.state import Sampling
+from specrace.sampling.state import SamplingSettings
 from specrace.speculation.trees.fixed import batch, chain
 from specrace.speculation.trees.optimal import expected_tokens, optimal
 from specrace.utils.isa import chosen_isa, sampler_kernels
@@ -54,7 +54,7 @@ def sampled_ranks(rule, target, draft, count):
     with np.errstate(divide="ignore"):
         logits = HostLogits(np.log([target, draft], dtype=np.float32), kernels)
     for seed in range(count):
-        draw = Sampling(SamplingParams(temperature=1, seed=seed), [0]).state_after([])
+        draw = SamplingSettings(SamplingParams(temperature=1, seed=seed), [0]).state_after([])
         token = logits.race(0, draw)
         yield race_rank(Step(logits, 1, draw), token) if rule == "race" else rejection_rank(target, draft, token, rng)
 

@@ -13,8 +13,8 @@ from support.tiny import write_model
 
 from specrace import SamplingParams, TokenTree
 from specrace.backends.base import ForwardInput
-from specrace.sampling.host import HostLogits
-from specrace.sampling.state import Sampling
+from specrace.sampling.host_logits import HostLogits
+from specrace.sampling.state import SamplingSettings
 from specrace.speculation.rules.race import Race
 from specrace.speculation.rules.rejection import Rejection
 from specrace.speculation.rules.rule_names import verifier_for
@@ -158,7 +158,7 @@ def one_step(rule, target, draft, num_candidates, num_seeds):
     kernels, rule = sampler_kernels(chosen_isa()), verifier_for(rule)
     draft_logits = HostLogits(np.log([draft], dtype=np.float32), kernels)
     target_logits = HostLogits(np.log([target], dtype=np.float32), kernels)
-    sampling = Sampling(SamplingParams(temperature=1, seed=0), PROMPT)
+    sampling = SamplingSettings(SamplingParams(temperature=1, seed=0), PROMPT)
     tokens, num_guessed = [], 0
     for seed in range(num_seeds):
         draw, tree = sampling.state_after([])._replace(noise=sampling.noise.for_request(seed, PROMPT)), TokenTree(0)

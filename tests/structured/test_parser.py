@@ -11,7 +11,7 @@ from support.forms import CHAT, tool
 from specrace import SamplingParams, SpecraceError, ToolCall
 from specrace.structured.conventions import NATIVE_CONVENTIONS
 from specrace.structured.cursor import Cursor
-from specrace.structured.form import OutputSpec
+from specrace.structured.output_spec import OutputSpec
 from specrace.structured.parser import ReplyParser
 from specrace.structured.thinking import Thinking
 

@@ -11,7 +11,7 @@ from unittest import mock
 
 import numpy as np
 
-from specrace.sampling.host import HostLogits
+from specrace.sampling.host_logits import HostLogits
 from specrace.sampling.noise import Noise
 
 NEGLIGIBLE = 1e-9

@@ -3,7 +3,7 @@
 import numpy as np
 
 from specrace.backends.base import ForwardOutput
-from specrace.sampling.host import HostLogits
+from specrace.sampling.host_logits import HostLogits
 from specrace.utils.isa import chosen_isa, sampler_kernels
 
 

@@ -10,7 +10,7 @@ from specrace.backends.token_cache import TokenCache
 from specrace.engine.prefix_cache import PrefixCache
 from specrace.errors import SpecraceError
 from specrace.sampling.params import SamplingParams
-from specrace.sampling.state import Sampling, SamplingState
+from specrace.sampling.state import SamplingSettings, SamplingState
 from specrace.speculation.rules.rule import Weights, normalized
 
 _ROWS_PER_CALL = 120
@@ -57,7 +57,7 @@ def replay(
 
     `params` are the request's, with their defaults filled in. `prefix_cache` may hold the prompt already.
     """
-    sampling, kv_cache = Sampling(params, prompt), read_all_but_last(backend, prompt, prefix_cache)
+    sampling, kv_cache = SamplingSettings(params, prompt), read_all_but_last(backend, prompt, prefix_cache)
     done = 0
     while done <= len(output):
         text = [*prompt, *output]

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from specrace.backends.base import Backend, Cache, ForwardInput, ForwardOutput, Logits
 from specrace.errors import SpecraceError
-from specrace.sampling.host import HostLogits
+from specrace.sampling.host_logits import HostLogits
 from specrace.tokenizer import Tokenizer
 from specrace.utils.isa import chosen_isa, sampler_kernels
 

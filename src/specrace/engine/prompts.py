@@ -9,7 +9,7 @@ from specrace.backends.model import Model
 from specrace.errors import ContextLengthError, SpecraceError
 from specrace.sampling.params import SamplingParams
 from specrace.structured.chat_prompt import ChatPrompt, render_chat
-from specrace.structured.form import offered_tools
+from specrace.structured.output_spec import offered_tools
 from specrace.utils.checks import check_int, invalid_value
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]

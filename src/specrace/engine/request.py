@@ -17,12 +17,12 @@ from specrace.errors import SpecraceError
 from specrace.outputs import Chunk, Completion, FinishReason, Logprob, Stats, TracedRound
 from specrace.sampling.grammar import Grammar
 from specrace.sampling.params import SamplingParams, with_defaults
-from specrace.sampling.state import Sampling, SamplingState
+from specrace.sampling.state import SamplingSettings, SamplingState
 from specrace.speculation.drafters.source import RequestView
 from specrace.speculation.tree import TokenTree
 from specrace.speculation.trees.builder import Shape
-from specrace.structured.form import OutputSpec, output_spec
-from specrace.structured.reply import Reply
+from specrace.structured.output_processor import OutputProcessor
+from specrace.structured.output_spec import OutputSpec, output_spec
 from specrace.tokenizer import TextStream
 from specrace.tokenizer.stops import special_tokens_in
 from specrace.utils.extras import require_extra
@@ -67,17 +67,17 @@ class Request:
         self._tokenizer = model.tokenizer
         named_tokens = special_tokens_in(params.stop, model.tokenizer.vocabulary)
         named_stops = {token for token, text in named_tokens.items() if text in params.stop}
-        self._sampling = Sampling(params, prompt.tokens, choice, self.stop_tokens | named_stops)
-        form = output_spec(params, prompt.chat, model.tokenizer)
-        self._grammar = _grammar(form, model, eos_token_ids) if form.needs_grammar else None
+        self._sampling = SamplingSettings(params, prompt.tokens, choice, self.stop_tokens | named_stops)
+        spec = output_spec(params, prompt.chat, model.tokenizer)
+        self._grammar = _grammar(spec, model, eos_token_ids) if spec.needs_grammar else None
         text = TextStream(
             model.tokenizer,
             prompt.tokens,
             params.stop,
-            continues_prompt=prompt.chat is None or form.has_prefill,
+            continues_prompt=prompt.chat is None or spec.has_prefill,
             min_tokens=params.min_tokens,
         )
-        self._reply = Reply(text, form)
+        self._processor = OutputProcessor(text, spec)
         self._num_top = params.logprobs
         self._logprobs: list[Logprob] = []
 
@@ -118,16 +118,16 @@ class Request:
         self.stats.new_tokens += 1
         self.stats.accepted_tokens += drafted
 
-        reply = self._reply
-        reply.push(None if token in self.stop_tokens else token)
-        ends_itself = token in self.stop_tokens or reply.is_complete or fills_grammar
-        if ends_itself or reply.met_stop_string or self.num_tokens_left == 0:
-            reply.finish()
+        processor = self._processor
+        processor.push(None if token in self.stop_tokens else token)
+        ends_itself = token in self.stop_tokens or processor.is_complete or fills_grammar
+        if ends_itself or processor.met_stop_string or self.num_tokens_left == 0:
+            processor.finish()
             self.completion = Completion(
-                text=reply.text,
-                content=reply.content,
-                reasoning=reply.reasoning,
-                tool_calls=reply.tool_calls,
+                text=processor.text,
+                content=processor.content,
+                reasoning=processor.reasoning,
+                tool_calls=processor.tool_calls,
                 token_ids=self.output,
                 finish_reason=self._finish_reason(ends_itself=ends_itself),
                 seed=self._seed,
@@ -137,7 +137,7 @@ class Request:
                 trace=self.trace,
             )
         self._sampling.noise.forget_before(math.inf if self.completion else len(self.tokens))
-        text, parts = reply.latest()
+        text, parts = processor.latest()
         self.new_chunks.append(
             Chunk(
                 text=text,
@@ -182,11 +182,11 @@ class Request:
             )
 
     def _finish_reason(self, *, ends_itself: bool) -> FinishReason:
-        if self._reply.met_stop_string:
+        if self._processor.met_stop_string:
             return "stop"
         if not ends_itself:
             return "length"
-        return "tool_calls" if self._reply.tool_calls else "stop"
+        return "tool_calls" if self._processor.tool_calls else "stop"
 
     def _logprob(self, token: int, logits: Logits, row: int, num_top: int) -> Logprob:
         (_, own), *others = logits.logprobs(row, token, num_top)
@@ -195,8 +195,8 @@ class Request:
         return Logprob(token_id=token, text=text_of(token), logprob=own, top=top)
 
 
-def _grammar(form: OutputSpec, model: Model, eos_token_ids: frozenset[int]) -> Grammar:
+def _grammar(spec: OutputSpec, model: Model, eos_token_ids: frozenset[int]) -> Grammar:
     require_extra("a response_format, or a tool call that is required or strict,", "llguidance", "serve")
     from specrace.structured.compiler import compile_spec
 
-    return compile_spec(form, model, eos_token_ids)
+    return compile_spec(spec, model, eos_token_ids)

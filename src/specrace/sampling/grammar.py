@@ -22,7 +22,7 @@ class Forced(NamedTuple):
 
 class Grammar(Protocol):
     @property
-    def scout(self) -> "Grammar":
+    def for_drafting(self) -> "Grammar":
         """A twin for drafters. Its work is limited and cached apart, so no guess can change what the target gets."""
 
     def is_open(self, output: Sequence[int], path: Sequence[int]) -> bool:
@@ -34,7 +34,7 @@ class Grammar(Protocol):
     def allowed(self, output: Sequence[int], path: Sequence[int]) -> NDArray[np.bool_] | None:
         """By token, whether it may come next. None unless `is_open`: what is drawn there is never emitted."""
 
-    def sift(
+    def filter_tokens(
         self, output: Sequence[int], path: Sequence[int], tokens: Iterable[int]
     ) -> tuple[list[int], Forced | None]:
         """Those of the tokens that may come next, and any that is forced. It costs far less than `allowed`."""

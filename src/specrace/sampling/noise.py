@@ -47,14 +47,14 @@ class Noise:
 
     def gumbel(self, position: int, num_tokens: int, kernels: _native.Sampler) -> NDArray[np.float32]:
         """Minus the log of each token's exponential, for at least `num_tokens` tokens. Do not write to it."""
-        kept = self.kept(position)
+        kept = self.cached_rows(position)
         noise: NDArray[np.float32] | None = kept.get("host")
         if noise is None or len(noise) < num_tokens:
             noise = kept["host"] = np.empty(num_tokens, np.float32)
             kernels.gumbel(self.key, position, noise)
         return noise
 
-    def kept(self, position: int) -> dict[Hashable, Any]:
+    def cached_rows(self, position: int) -> dict[Hashable, Any]:
         """The position's Gumbel rows, by the device that holds them. Draft and target both look here first."""
         return self._gumbels.setdefault(position, {})
 

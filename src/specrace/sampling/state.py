@@ -1,4 +1,4 @@
-"""All that decides a token besides the logits. It comes as arrays, so a back end can apply it wherever they lie."""
+"""Everything that decides a token besides the logits. It is held in arrays, so that any device can apply it."""
 
 import copy
 import functools
@@ -13,15 +13,15 @@ from specrace.sampling.noise import Noise
 from specrace.sampling.params import SamplingParams
 
 
-class Sampling:
-    """One request's settings. `params` must have been through `with_defaults`."""
+class SamplingSettings:
+    """One request's `SamplingParams`, as samplers use them. `params` must have been through `with_defaults`."""
 
     def __init__(
         self, params: SamplingParams, prompt: Sequence[int], choice: int = 0, stop_tokens: Collection[int] = ()
     ) -> None:
         assert params.temperature is not None and params.seed is not None
         self.greedy = params.temperature == 0
-        # The limits keep 0 * infinity out of the kernels.
+        # Logits are multiplied by this. Its limits keep 0 * infinity out of the kernels.
         self.scale = 1.0 if self.greedy else min(max(1 / params.temperature, 1e-30), 1e30)
         self.top_k = params.top_k or 0
         self.top_p = params.top_p or 1.0
@@ -42,42 +42,47 @@ class Sampling:
         self.truncates = not self.greedy and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
 
     @functools.cached_property
-    def rough(self) -> "Sampling":
-        """For guessing: top-p is replaced by a min-p that usually cuts a little less, at a fraction of the cost."""
-        rough = copy.copy(self)
-        rough.top_p, rough.min_p = 1.0, max(self.min_p, (1 - self.top_p) ** 2)
-        return rough
+    def for_drafting(self) -> "SamplingSettings":
+        """This copy replaces top-p with a min-p that usually cuts a little less, at a fraction of the cost."""
+        cheaper = copy.copy(self)
+        cheaper.top_p, cheaper.min_p = 1.0, max(self.min_p, (1 - self.top_p) ** 2)
+        return cheaper
 
     def state_after(self, output: Sequence[int], grammar: Grammar | None = None) -> "SamplingState":
-        """The first draw of a round: of the token that follows the prompt and `output`."""
+        """Return the state at the start of a round, for the token that follows the prompt and `output`."""
         return SamplingState(self, self.noise, output, (), grammar)
 
 
 class SamplingState(NamedTuple):
-    sampling: Sampling
+    """What is needed to sample the token at one node of a round's tree."""
+
+    settings: SamplingSettings
     noise: Noise
-    output: Sequence[int]  # before this round
-    path: tuple[int, ...]  # the tokens since, accepted or guessed
+    output: Sequence[int]  # These tokens were emitted before this round.
+    path: tuple[int, ...]  # These tokens, accepted or only guessed, lead from there to the node.
     grammar: Grammar | None = None
 
     @property
     def round_position(self) -> int:
-        return self.sampling.num_prompt_tokens + len(self.output)
+        """This is the position of the round's first new token."""
+        return self.settings.num_prompt_tokens + len(self.output)
 
     @property
     def position(self) -> int:
+        """This is the position of the token to be sampled."""
         return self.round_position + len(self.path)
 
     def after(self, tokens: Sequence[int]) -> "SamplingState":
-        return SamplingState(self.sampling, self.noise, self.output, (*self.path, *tokens), self.grammar)
+        """Return the state that these further tokens of the same round lead to."""
+        return SamplingState(self.settings, self.noise, self.output, (*self.path, *tokens), self.grammar)
 
     def allowed(self, num_tokens: int) -> NDArray[np.bool_] | None:
         """Return a mask of the tokens that the grammar and min_tokens allow, or None if neither applies here."""
-        mask, sampling = self._grammar_mask(num_tokens), self.sampling
-        if len(self.output) + len(self.path) >= sampling.min_tokens:
+        mask, settings = self._grammar_mask(num_tokens), self.settings
+        if len(self.output) + len(self.path) >= settings.min_tokens:
             return mask
         without_stops = np.ones(num_tokens, np.bool_) if mask is None else mask.copy()
-        without_stops[sampling.stop_tokens[sampling.stop_tokens < num_tokens]] = False
+        without_stops[settings.stop_tokens[settings.stop_tokens < num_tokens]] = False
         # If only a stop token can follow, the reply ends early, which is better than failing.
         return without_stops if self._has_unbanned_token(without_stops) else mask
 
@@ -92,6 +97,6 @@ class SamplingState(NamedTuple):
         return mask
 
     def _has_unbanned_token(self, mask: NDArray[np.bool_]) -> bool:
-        sampling = self.sampling
-        banned = sampling.biased_tokens[(sampling.biases == -np.inf) & (sampling.biased_tokens < len(mask))]
+        settings = self.settings
+        banned = settings.biased_tokens[(settings.biases == -np.inf) & (settings.biased_tokens < len(mask))]
         return bool(np.count_nonzero(mask) > np.count_nonzero(mask[banned]))

@@ -11,9 +11,9 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from specrace.backends.base import Backend
 from specrace.backends.model import Model
 from specrace.errors import SpecraceError
-from specrace.structured.form import OutputSpec
 from specrace.structured.lark import LarkWriter
 from specrace.structured.matcher import Matcher, cause_of
+from specrace.structured.output_spec import OutputSpec
 from specrace.structured.schemas import SchemaChecker
 from specrace.structured.token_table import TokenTable
 from specrace.structured.trial import compiles_in_time

@@ -27,7 +27,7 @@ class Matcher:
         self._num_sure = 0  # of those, how many are output and not guesses
 
     @functools.cached_property
-    def scout(self) -> "Matcher":
+    def for_drafting(self) -> "Matcher":
         return Matcher(self._compiled, self._tokenizer)
 
     def is_open(self, output: Sequence[int], path: Sequence[int]) -> bool:
@@ -61,7 +61,7 @@ class Matcher:
         self._check()
         return np.unpackbits(bits, bitorder="little").view(np.bool_)
 
-    def sift(
+    def filter_tokens(
         self, output: Sequence[int], path: Sequence[int], tokens: Iterable[int]
     ) -> tuple[list[int], Forced | None]:
         if not self.is_open(output, path):

@@ -8,9 +8,9 @@ import pytest
 
 from specrace import SamplingParams
 from specrace.errors import NonFiniteLogitsError
-from specrace.sampling.host import HostLogits
+from specrace.sampling.host_logits import HostLogits
 from specrace.sampling.params import with_defaults
-from specrace.sampling.state import Sampling
+from specrace.sampling.state import SamplingSettings
 from specrace.utils.isa import chosen_isa, sampler_kernels
 
 torch = pytest.importorskip("torch")
@@ -60,7 +60,7 @@ def noise(sampler):
 
 def draw_of(seed=0, **settings):
     params = with_defaults(SamplingParams(seed=seed, **settings), {})
-    return Sampling(params, [1, 2, 3, WIDTH + 1]).state_after([3, 9, 9, WIDTH + 2]).after([9, 4])
+    return SamplingSettings(params, [1, 2, 3, WIDTH + 1]).state_after([3, 9, 9, WIDTH + 2]).after([9, 4])
 
 
 def some_rows(device, num_rows=4, dtype=torch.float32, width=WIDTH):
@@ -149,8 +149,8 @@ def test_a_row_that_is_not_finite_fails_only_when_used(sampler, where, value):
     logits, uses = sampler.logits(rows), [lambda row: logits.top_k(row, 3), lambda row: logits.logprobs(row, 0, 0)]
     for settings in SETTINGS:
         draw = draw_of(**settings)
-        uses += [functools.partial(method, draw=draw) for method in (logits.race, logits.probabilities)]
-        uses.append(functools.partial(logits.gumbel_top_k, draw=draw, count=2))
+        uses += [functools.partial(method, state=draw) for method in (logits.race, logits.probabilities)]
+        uses.append(functools.partial(logits.gumbel_top_k, state=draw, count=2))
     for use in uses:
         use(0)
         with pytest.raises(NonFiniteLogitsError):

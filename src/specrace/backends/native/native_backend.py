@@ -8,7 +8,7 @@ from specrace import _native
 from specrace.backends.base import Cache, Drafts, ForwardInput, ForwardOutput
 from specrace.errors import OutOfMemoryError
 from specrace.models.spec import Architecture
-from specrace.sampling.host import HostLogits
+from specrace.sampling.host_logits import HostLogits
 from specrace.utils.isa import sampler_kernels
 
 _MAX_ROWS = 4096  # The decoder takes no more in one call.

@@ -18,7 +18,7 @@ from specrace.backends.base import Logits
 from specrace.backends.transformers.device_noise import DeviceNoise
 from specrace.backends.transformers.memory import reporting_out_of_memory
 from specrace.errors import NonFiniteLogitsError
-from specrace.sampling.state import Sampling, SamplingState
+from specrace.sampling.state import SamplingSettings, SamplingState
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _POSITIONS_AT_ONCE = 8  # uncompiled, noise takes some 160 launches however many positions it is for
@@ -75,16 +75,16 @@ class DeviceSampler:
             self._sources = sources, self.upload(sources)
         return self._sources[1]
 
-    def noise(self, draw: SamplingState, num_tokens: int) -> Tensor:
+    def noise(self, state: SamplingState, num_tokens: int) -> Tensor:
         """It is kept with the request's `Noise`, which both models see and which drops positions as they pass."""
-        noise, position = draw.noise, draw.position
-        row: Tensor | None = noise.kept(position).get(self.device)
+        noise, position = state.noise, state.position
+        row: Tensor | None = noise.cached_rows(position).get(self.device)
         if row is None or len(row) < num_tokens:
             # A stream other than the request's own serves a single node.
-            positions = range(position, position + (_POSITIONS_AT_ONCE if noise is draw.sampling.noise else 1))
+            positions = range(position, position + (_POSITIONS_AT_ONCE if noise is state.settings.noise else 1))
             rows = self._noise.gumbel(noise.key, positions, num_tokens)
             for at, each in zip(positions, rows, strict=True):
-                noise.kept(at)[self.device] = each
+                noise.cached_rows(at)[self.device] = each
             row = rows[0]
         return row[:num_tokens]
 
@@ -129,28 +129,28 @@ class DeviceLogits:
         return DeviceLogits(padded[:, self._sampler.upload_sources(sources)], self._sampler)
 
     @_on_device
-    def race(self, row: int, draw: SamplingState) -> int:
-        best, winner = self._scores(row, draw).max(0)  # unlike topk, max promises the first of a tie
+    def race(self, row: int, state: SamplingState) -> int:
+        best, winner = self._scores(row, state).max(0)  # unlike topk, max promises the first of a tie
         best_score, token = _download(torch.stack([best, winner.float()]))
         _require_finite(best_score)
         return int(token)
 
     @_on_device
     def gumbel_top_k(
-        self, row: int, draw: SamplingState, count: int, inverse_temperature: float = 0.0
+        self, row: int, state: SamplingState, count: int, inverse_temperature: float = 0.0
     ) -> tuple[list[int], list[float]]:
-        scores = self._scores(row, draw)
+        scores = self._scores(row, state)
         ranks, summary = self._sampler.standings(scores, self._sampler.constants(inverse_temperature))
         leaders = _unpacked(_download(_packed(scores, ranks, summary, count))).check()
         return leaders.tokens, leaders.chances(inverse_temperature) if inverse_temperature > 0 else []
 
     @_on_device
-    def probabilities(self, row: int, draw: SamplingState) -> NDArray[np.float32]:
-        if draw.sampling.greedy:
+    def probabilities(self, row: int, state: SamplingState) -> NDArray[np.float32]:
+        if state.settings.greedy:
             result = np.zeros(self._num_tokens, np.float32)
-            result[self.race(row, draw)] = 1
+            result[self.race(row, state)] = 1
             return result
-        result = _download(self._processed(row, draw).softmax(0))
+        result = _download(self._processed(row, state).softmax(0))
         _require_finite(result.sum())
         return result
 
@@ -176,15 +176,15 @@ class DeviceLogits:
         ranks, summaries = _standings(self.tensor, self._sampler.constants(1.0))
         return [_unpacked(numbers) for numbers in _download(_packed(self.tensor, ranks, summaries, count))]
 
-    def _scores(self, row: int, draw: SamplingState) -> Tensor:
-        logits = self._processed(row, draw)
-        return logits if draw.sampling.greedy else logits + self._sampler.noise(draw, self._num_tokens)
+    def _scores(self, row: int, state: SamplingState) -> Tensor:
+        logits = self._processed(row, state)
+        return logits if state.settings.greedy else logits + self._sampler.noise(state, self._num_tokens)
 
-    def _processed(self, row: int, draw: SamplingState) -> Tensor:
-        sampling, sampler, logits = draw.sampling, self._sampler, self.tensor[row]
+    def _processed(self, row: int, state: SamplingState) -> Tensor:
+        sampling, sampler, logits = state.settings, self._sampler, self.tensor[row]
         if sampling.penalizes or len(sampling.biases):
-            logits = self._adjusted(logits, draw)
-        if (allowed := draw.allowed(self._num_tokens)) is not None:
+            logits = self._adjusted(logits, state)
+        if (allowed := state.allowed(self._num_tokens)) is not None:
             logits = torch.where(sampler.upload(allowed), logits, -math.inf)
         if sampling.greedy:
             return logits
@@ -193,17 +193,17 @@ class DeviceLogits:
             logits = sampler.truncated(logits, settings)
         return sampler.scaled(logits, settings)
 
-    def _adjusted(self, logits: Tensor, draw: SamplingState) -> Tensor:
-        tokens, amounts = _adjustments(draw, self._num_tokens)
+    def _adjusted(self, logits: Tensor, state: SamplingState) -> Tensor:
+        tokens, amounts = _adjustments(state, self._num_tokens)
         where, (bias, divisor, deduction) = self._sampler.upload(tokens), self._sampler.upload(amounts)
         values = logits[where] + bias
         return logits.index_copy(0, where, torch.where(values > 0, values / divisor, values * divisor) - deduction)
 
 
-def _adjustments(draw: SamplingState, num_tokens: int) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
+def _adjustments(state: SamplingState, num_tokens: int) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
     """The tokens whose logits change, and three rows: their biases, repetition penalties and other penalties."""
-    sampling = draw.sampling
-    written, counts = np.unique(np.array([*draw.output, *draw.path], np.intp), return_counts=True)
+    sampling = state.settings
+    written, counts = np.unique(np.array([*state.output, *state.path], np.intp), return_counts=True)
     seen = np.concatenate([sampling.prompt_tokens, written])
     tokens = np.union1d(sampling.biased_tokens, seen)
     bias, divisor, deduction = amounts = np.zeros((3, len(tokens)), np.float32)
@@ -215,7 +215,7 @@ def _adjustments(draw: SamplingState, num_tokens: int) -> tuple[NDArray[np.intp]
     return tokens[known], amounts[:, known]
 
 
-def _settings(sampling: Sampling, num_tokens: int) -> tuple[float, float, float, float]:
+def _settings(sampling: SamplingSettings, num_tokens: int) -> tuple[float, float, float, float]:
     """The scale, top-k, top-p and log of min-p. One that is off has a value that removes nothing."""
     top_k = min(sampling.top_k or num_tokens, num_tokens)
     top_p = max(sampling.top_p, 1e-30) if sampling.top_p < 1 else math.inf

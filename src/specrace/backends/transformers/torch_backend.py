@@ -10,7 +10,7 @@ from specrace.backends.transformers.device_logits import DeviceLogits, DeviceSam
 from specrace.backends.transformers.memory import reporting_out_of_memory
 from specrace.backends.transformers.probe import Choice, cause_of_fallback
 from specrace.backends.transformers.wrapped import WrappedModel
-from specrace.sampling.host import HostLogits
+from specrace.sampling.host_logits import HostLogits
 from specrace.utils.isa import chosen_isa, sampler_kernels
 
 _log = logging.getLogger("specrace")

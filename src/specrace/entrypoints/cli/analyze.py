@@ -18,7 +18,7 @@ from specrace.utils.checks import check_int
 from specrace.utils.extras import require_extra
 
 if TYPE_CHECKING:
-    from specrace.analysis.findings import Analysis
+    from specrace.analysis.analyze.findings import Analysis
 
 _DRAFT_HELP = "A hub id, a folder, self, or auto (the default) for the target's small sibling. Repeatable."
 
@@ -43,12 +43,12 @@ def analyze(
     if report is not None:
         require_extra("--report", "matplotlib")
     with interrupts.exiting_at_once():
-        from specrace.analysis.analyzing import Analyzer
+        from specrace.analysis.analyze.analyzer import Analyzer
         from specrace.entrypoints.cli.progress import step_progress
         from specrace.speculation.trees.shape_names import MAX_TREE_SIZE
 
         if report is not None:
-            from specrace.analysis.page import render_page
+            from specrace.analysis.analyze.page import render_page
 
     check_int("--max-k", max_k, 1, MAX_TREE_SIZE)
     drafts = list(dict.fromkeys(draft or ["auto"]))
@@ -80,7 +80,7 @@ def analyze(
 
 
 def _summary(analysis: "Analysis") -> str:
-    from specrace.analysis import tables
+    from specrace.analysis.analyze import tables
     from specrace.entrypoints.cli import layout
 
     text = layout.page(layout.facts(tables.facts(analysis)))

@@ -18,7 +18,7 @@ from specrace.utils.checks import check_float, check_int
 from specrace.utils.extras import require_extra
 
 if TYPE_CHECKING:
-    from specrace.analysis.auditing import AuditResult, Fault
+    from specrace.analysis.audit.auditor import AuditResult, Fault
 
 FORMAT_VERSION = 1
 FAILED = 3  # the exit status, which no error shares
@@ -43,11 +43,11 @@ def audit(
     """
     require_extra("audit", "scipy")
     with interrupts.exiting_at_once():
-        from specrace.analysis import auditing
+        from specrace.analysis.audit import auditor
         from specrace.entrypoints.cli.progress import step_progress
 
     check_int("--tokens", tokens, 2)
-    check_float("--false-alarm-rate", false_alarm_rate, *auditing.FALSE_ALARM_RATES)
+    check_float("--false-alarm-rate", false_alarm_rate, *auditor.FALSE_ALARM_RATES)
     params = sampling.params_for_many(seed=0)
     variables, opening, named = template.variables(), template.opening_messages(), prompt_set.read(template)
     prompts = [prompt_set.as_prompt(opening, each.text) for each in named]
@@ -61,7 +61,7 @@ def audit(
         with errors_about(f"prompt {each.id}"):
             core_of(engine).make_request(prompt, params, variables)
     with notices.holding_log(), step_progress(tokens) as advance:
-        result = auditing.audit(
+        result = auditor.audit(
             engine,
             prompts,
             params,

@@ -16,7 +16,7 @@ from specrace.errors import SpecraceError
 from specrace.utils.checks import check_int
 
 if TYPE_CHECKING:
-    from specrace.analysis.bench import Bench, Run
+    from specrace.analysis.bench.runner import Bench, Run
 
 
 def bench(
@@ -41,8 +41,8 @@ def bench(
     if not prompt_set.raw:
         template.check_against(tokenizer_of(engine))
     with interrupts.exiting_at_once():
-        from specrace.analysis.bench import Bench
-        from specrace.analysis.report import make_report
+        from specrace.analysis.bench.report import make_report
+        from specrace.analysis.bench.runner import Bench
         from specrace.entrypoints.cli.bench_tables import render
 
     timer = Bench(engine, chosen, params, as_prompt=as_prompt, chat_template_kwargs=variables)

@@ -19,7 +19,7 @@ from specrace.engine.request import Request
 from specrace.errors import SpecraceError, errors_about, first_line
 from specrace.outputs import Stats
 from specrace.sampling.params import SamplingParams
-from specrace.sampling.state import Sampling, SamplingState
+from specrace.sampling.state import SamplingSettings, SamplingState
 from specrace.speculation.rules.race import Race
 
 _OFF: dict[str, Any] = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -29,10 +29,10 @@ class ProcessedRace(Race):
     """The race, over logits that have been through a row's processors."""
 
     def __init__(self) -> None:
-        self.rows: dict[Sampling, _Row] = {}
+        self.rows: dict[SamplingSettings, _Row] = {}
 
     def winner(self, target: Logits, row: int, state: SamplingState) -> int:
-        return self.rows[state.sampling].next_token(row_tensor(target, row), state)
+        return self.rows[state.settings].next_token(row_tensor(target, row), state)
 
 
 class Batch:
@@ -54,7 +54,7 @@ class Batch:
             with errors_about(f"row {index}"):
                 request = core.make_request(prompt, self._params(), None)
             self._rows.append(_Row(self, index, request, backend, *self._hooks_for(index)))
-        own = {row.request.sampling_state().sampling: row for row in self._rows}
+        own = {row.request.sampling_state().settings: row for row in self._rows}
         race.rows |= own
         try:
             for _ in core.stream([row.request for row in self._rows]):
@@ -140,7 +140,7 @@ class _Row:
         self._criteria = criteria
         # The processors have applied the settings. The seed and the prompt give the drafter's noise again.
         unprocessed = replace(request.params, temperature=float(bool(batch.config.do_sample)), **_OFF)
-        self._as_given = Sampling(unprocessed, request.tokens)
+        self._as_given = SamplingSettings(unprocessed, request.tokens)
 
     def next_token(self, logits: torch.Tensor, draw: SamplingState) -> int:
         scores = logits.to(self._ids.device, torch.float32, copy=True)
@@ -154,7 +154,7 @@ class _Row:
         if self._config.return_dict_in_generate and self._config.output_scores:
             self.scores.append(scores.clone())
 
-        token = self._logits_of(scores[None]).race(0, draw._replace(sampling=self._as_given))
+        token = self._logits_of(scores[None]).race(0, draw._replace(settings=self._as_given))
         self._ids = torch.cat([self._ids, self._ids.new_tensor([token])])
         history = tuple(each.expand(self._size, -1) for each in self.scores) or None
         for criterion in self._criteria:

@@ -13,11 +13,11 @@ class GrammarSource(LookupSource):
 
     def open(self, request: RequestView, prefix: None) -> Grammar | None:
         grammar = request.sampling_state.grammar
-        return None if grammar is None else grammar.scout
+        return None if grammar is None else grammar.for_drafting
 
     def restrict(self, state: Grammar, node: DraftNode, evidence: Evidence) -> Evidence:
         try:
-            legal, forced = state.sift(node.request.sampling_state.output, node.tree.path(node.id), evidence)
+            legal, forced = state.filter_tokens(node.request.sampling_state.output, node.tree.path(node.id), evidence)
         except GrammarError:
             return {}  # If the text gets here, verification will say so.
         kept = {token: evidence[token] for token in legal}

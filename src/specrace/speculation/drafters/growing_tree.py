@@ -49,7 +49,7 @@ class GrowingTree:
         self._verifier = verifier
         self._acceptance = acceptance
         state = self.request.sampling_state
-        self._sampling_state = state if state.grammar is None else state._replace(grammar=state.grammar.scout)
+        self._sampling_state = state if state.grammar is None else state._replace(grammar=state.grammar.for_drafting)
         # Each of these maps a node to what is known about it.
         self._suffixes: dict[int, tuple[int, ...]] = {}
         self._lookup_evidence: dict[int, Evidence] = {}

@@ -49,7 +49,7 @@ class TokenRecycling(LookupSource):
     def suggest(self, state: bool, node: DraftNode, evidence: Evidence) -> None:
         if not (entry := self._table.get(node.suffix[-2:]) or self._table.get(node.suffix[-1:])):
             return
-        tokens, scores, sampling = entry[0], log_odds(entry[1]), node.request.sampling_state.sampling
+        tokens, scores, sampling = entry[0], log_odds(entry[1]), node.request.sampling_state.settings
         if not sampling.greedy:
             position, scale = len(node.request.tokens) + node.tree.depths[node.id], min(sampling.scale, _MAX_SCALE)
             noise = self._kernels.gumbel_of(sampling.noise.key, position, tokens)

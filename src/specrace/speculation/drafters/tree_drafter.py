@@ -77,7 +77,7 @@ class TreeDrafter:
         for each in wanted:
             room = self._room_in_models(each.request, each.states)
             each = each._replace(max_depth=min(each.max_depth, room)) if room > 0 else each
-            tree = GrowingTree(each, self._verifier, self._acceptance[each.request.sampling_state.sampling.greedy])
+            tree = GrowingTree(each, self._verifier, self._acceptance[each.request.sampling_state.settings.greedy])
             self._awaiting_outcome[each.request.id] = tree
             trees.append(tree)
             if room > 0:

@@ -24,7 +24,7 @@ class Race:
         if not with_chances:
             return Candidates(*draft.gumbel_top_k(row, state, count))
         # A wide lead in the draft's race is likely to survive in the target's, so the chances come from the scores.
-        state = state._replace(sampling=state.sampling.rough)
+        state = state._replace(settings=state.settings.for_drafting)
         return Candidates(*draft.gumbel_top_k(row, state, count, inverse_temperature=1))
 
     def verify(self, tree: TokenTree, target: Logits, state: SamplingState) -> Iterator[tuple[int, int]]:

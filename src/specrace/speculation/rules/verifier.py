@@ -52,7 +52,7 @@ class RuleVerifier:
     def candidates(
         self, draft: Logits, row: int, state: SamplingState, node: int, count: int, *, with_chances: bool
     ) -> Candidates:
-        if state.sampling.greedy:
+        if state.settings.greedy:
             return Candidates(*draft.gumbel_top_k(row, state, count))
         weights, noise = draft.probabilities(row, state), state.noise.stream("draft", state.round_position, node)
         if self.with_replacement:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from specrace.analysis import channel, distances
-from specrace.analysis.ranks import race_rank, rejection_rank
+from specrace.analysis.analyze import channel, distances
+from specrace.analysis.analyze.ranks import race_rank, rejection_rank
 from specrace.analysis.replay import Step, replay
 from specrace.backends.base import Backend
 from specrace.engine.core import EngineCore
@@ -37,7 +37,7 @@ class Recording:
     def add(self, target: Weights, step: Step, token: int, random: np.random.Generator) -> None:
         draft, rank = step.probabilities(len(target)), race_rank(step, token)
         self.ranks["race"].append(rank)
-        is_greedy = step.draw.sampling.greedy  # and then both rules draft the best tokens in order
+        is_greedy = step.draw.settings.greedy  # and then both rules draft the best tokens in order
         self.ranks["rejection"].append(rank if is_greedy else rejection_rank(target, draft, token, random))
         self.code_ranks.append(channel.code_rank(step, token, len(target)))
         either = (target > 0) | (draft > 0)

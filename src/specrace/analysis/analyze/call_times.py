@@ -11,7 +11,7 @@ import numpy as np
 from specrace.analysis.replay import read_all_but_last
 from specrace.backends.base import Backend, Logits
 from specrace.sampling.params import SamplingParams
-from specrace.sampling.state import Sampling
+from specrace.sampling.state import SamplingSettings
 from specrace.speculation.rules.rule_names import verifier_for
 from specrace.speculation.tree import Sample, TokenTree
 from specrace.speculation.trees.fixed import FixedShape
@@ -49,7 +49,7 @@ def measure(
     medians = np.maximum.accumulate(np.median(rounds, axis=0), axis=1).tolist()
     target_s, *drafts_s = (dict(zip(sizes, times_s, strict=True)) for times_s in medians)
 
-    found, sampling = {}, Sampling(params, text)
+    found, sampling = {}, SamplingSettings(params, text)
     for name, reader, draft_s in zip(drafts, readers[1:], drafts_s, strict=True):
         logits = readers[0].call(1, target.vocab_size), reader.call(1, target.vocab_size)
         guessing, verifying = zip(*(_time_rule(rule, *logits, sampling) for rule in RULES), strict=True)
@@ -80,7 +80,7 @@ class _Reader:
         return time.perf_counter() - started
 
 
-def _time_rule(rule: str, target: Logits, draft: Logits, sampling: Sampling) -> tuple[float, float]:
+def _time_rule(rule: str, target: Logits, draft: Logits, sampling: SamplingSettings) -> tuple[float, float]:
     verifier, times_s = verifier_for(rule), []
     for repeat in range(4 * _REPEATS):
         draw, tree, started = sampling.state_after([0] * repeat), TokenTree(0), time.perf_counter()

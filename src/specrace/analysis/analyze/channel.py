@@ -39,7 +39,7 @@ def code_rank(draft: Step, token: int, vocab_size: int) -> int:
 
 def _finishing_order(draft: Step, vocab_size: int) -> Iterator[int]:
     """Every token once. Those that the draft's truncation cuts come in after the rest, and last any that it lacks."""
-    untruncated = copy.copy(draft.draw.sampling)
+    untruncated = copy.copy(draft.draw.settings)
     untruncated.truncates = False
     seen: set[int] = set()
 
@@ -48,7 +48,7 @@ def _finishing_order(draft: Step, vocab_size: int) -> Iterator[int]:
         seen.update(fresh)
         return fresh
 
-    for draw in draft.draw, draft.draw._replace(sampling=untruncated):
+    for draw in draft.draw, draft.draw._replace(settings=untruncated):
         for count in (16**power for power in itertools.count(1)):
             finishers, _ = draft.logits.gumbel_top_k(draft.row, draw, min(count, vocab_size))
             yield from unseen(finishers)

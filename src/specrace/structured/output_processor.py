@@ -3,12 +3,12 @@
 from collections import deque
 
 from specrace.outputs import ToolCall
-from specrace.structured.form import OutputSpec
+from specrace.structured.output_spec import OutputSpec
 from specrace.structured.parser import Parts, ReplyParser
 from specrace.tokenizer import TextStream
 
 
-class Reply:
+class OutputProcessor:
     def __init__(self, stream: TextStream, form: OutputSpec) -> None:
         self._stream = stream
         self._parser = ReplyParser(form) if form.functions or form.thinking else None

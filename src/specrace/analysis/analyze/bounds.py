@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from specrace.analysis.distances import entropy
+from specrace.analysis.analyze.distances import entropy
 from specrace.speculation.rules.rule import Weights
 
 

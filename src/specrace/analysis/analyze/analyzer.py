@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from specrace.analysis import call_times
-from specrace.analysis.findings import Analysis, draft_findings
-from specrace.analysis.host import this_machine
-from specrace.analysis.recording import Recording, record
+from specrace.analysis.analyze import call_times
+from specrace.analysis.analyze.findings import Analysis, draft_findings
+from specrace.analysis.analyze.recording import Recording, record
+from specrace.analysis.hardware import this_machine
 from specrace.analysis.replay import check_replayable
 from specrace.backends.base import Backend
 from specrace.config import EngineConfig

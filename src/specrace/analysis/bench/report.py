@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from specrace.analysis.bench import Run
-from specrace.analysis.host import Machine, peak_memory_bytes, this_machine
-from specrace.analysis.summary import Summary, summarize, summarize_categories
+from specrace.analysis.bench.runner import Run
+from specrace.analysis.bench.summary import Summary, summarize, summarize_categories
+from specrace.analysis.hardware import Machine, peak_memory_bytes, this_machine
 from specrace.engine.api import Engine, core_of
 
 FORMAT_VERSION = 1

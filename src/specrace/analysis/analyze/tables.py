@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from specrace.analysis.findings import Analysis, DraftFindings, fastest
+from specrace.analysis.analyze.findings import Analysis, DraftFindings, fastest
 from specrace.analysis.intervals import Estimate
 
 _SIZES_SHOWN = (1, 2, 4, 8, 16, 32, 64, 128)

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import jinja2
 
-from specrace.analysis import plots, tables
-from specrace.analysis.findings import Analysis
+from specrace.analysis.analyze import plots, tables
+from specrace.analysis.analyze.findings import Analysis
 
 
 def render_page(analysis: Analysis) -> str:

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
-from specrace.analysis.findings import DraftFindings, RuleFindings
+from specrace.analysis.analyze.findings import DraftFindings, RuleFindings
 from specrace.analysis.intervals import Estimate
 from specrace.speculation.trees.fixed import Ranks
 from specrace.speculation.trees.optimal import node_weight

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from specrace.analysis import bounds, channel
-from specrace.analysis.call_times import RULES, Times
-from specrace.analysis.host import Machine
+from specrace.analysis.analyze import bounds, channel
+from specrace.analysis.analyze.call_times import RULES, Times
+from specrace.analysis.analyze.ranks import MAX_RANK, UNRANKED, count_calls
+from specrace.analysis.analyze.recording import Recording
+from specrace.analysis.hardware import Machine
 from specrace.analysis.intervals import Estimate, Totals, jackknife, ratio
-from specrace.analysis.ranks import MAX_RANK, UNRANKED, count_calls
-from specrace.analysis.recording import Recording
 from specrace.speculation.trees.acceptance_files import ANALYSIS_FORMAT, ANALYSIS_VERSION
 from specrace.speculation.trees.fixed import FixedShape, Ranks, batch, chain
 from specrace.speculation.trees.optimal import optimal

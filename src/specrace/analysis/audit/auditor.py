@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from specrace.analysis.fit import Fit, Lens
+from specrace.analysis.audit.goodness_of_fit import Fit, Lens
 from specrace.analysis.replay import Step, check_replayable, replay
 from specrace.config import EngineConfig
 from specrace.engine.api import Engine, core_of, engine_over, make_requests
@@ -242,13 +242,13 @@ def _could_win(step: Step, token: int, rival: int, rounding: float) -> bool:
 
 def _favouring(step: Step, token: int, rival: int | None, rounding: float) -> SamplingState:
     """The draw, with all that rounding could do for a token."""
-    logits, sampling = step.logits.row(step.row), copy.copy(step.draw.sampling)
+    logits, sampling = step.logits.row(step.row), copy.copy(step.draw.settings)
     reach = rounding * float(np.abs(logits[np.isfinite(logits)]).max())
     biases = dict(zip(sampling.biased_tokens.tolist(), sampling.biases.tolist(), strict=True))
     for each, change in {token: reach}.items() if rival is None else {token: reach / 2, rival: -reach / 2}.items():
         biases[each] = biases.get(each, 0.0) + change
     sampling.biased_tokens, sampling.biases = np.array(list(biases), np.intp), np.array([*biases.values()], np.float32)
-    return step.draw._replace(sampling=sampling)
+    return step.draw._replace(settings=sampling)
 
 
 def _lead(step: Step, winner: int, loser: int) -> float:
@@ -256,4 +256,4 @@ def _lead(step: Step, winner: int, loser: int) -> float:
     finishers = step.logits.gumbel_top_k(step.row, step.draw, len(step.logits.row(step.row)), inverse_temperature=1)
     chances = dict(zip(*finishers, strict=True))
     with np.errstate(all="ignore"):
-        return float(np.log(chances.get(winner, 0)) - np.log(chances.get(loser, 0))) / step.draw.sampling.scale
+        return float(np.log(chances.get(winner, 0)) - np.log(chances.get(loser, 0))) / step.draw.settings.scale

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from specrace.analysis.bench import Run
+from specrace.analysis.bench.runner import Run
 
 _Key = TypeVar("_Key")
 

@@ -50,29 +50,29 @@ class HostLogits:
     def from_row(self, row: int) -> "HostLogits":
         return HostLogits(self._rows[row:], self._kernels)
 
-    def race(self, row: int, draw: SamplingState) -> int:
-        return self.gumbel_top_k(row, draw, 1)[0][0]
+    def race(self, row: int, state: SamplingState) -> int:
+        return self.gumbel_top_k(row, state, 1)[0][0]
 
     @_needs_finite_logits
     def gumbel_top_k(
-        self, row: int, draw: SamplingState, count: int, inverse_temperature: float = 0.0
+        self, row: int, state: SamplingState, count: int, inverse_temperature: float = 0.0
     ) -> tuple[list[int], list[float]]:
-        sampling = draw.sampling
+        settings = state.settings
         # The race can apply min-p by itself, and that is all that most guesses need.
-        only_min_p = sampling.truncates and not sampling.top_k and sampling.top_p == 1
-        logits = self._processed(row, draw, truncate=not only_min_p)
-        noise = _NO_NOISE if sampling.greedy else draw.noise.gumbel(draw.position, len(logits), self._kernels)
+        only_min_p = settings.truncates and not settings.top_k and settings.top_p == 1
+        logits = self._processed(row, state, truncate=not only_min_p)
+        noise = _NO_NOISE if settings.greedy else state.noise.gumbel(state.position, len(logits), self._kernels)
         return self._kernels.race(
-            logits, noise, sampling.scale, count, inverse_temperature, sampling.min_p if only_min_p else 0
+            logits, noise, settings.scale, count, inverse_temperature, settings.min_p if only_min_p else 0
         )
 
     @_needs_finite_logits
-    def probabilities(self, row: int, draw: SamplingState) -> Row:
+    def probabilities(self, row: int, state: SamplingState) -> Row:
         result = np.zeros(self._rows.shape[1], np.float32)
-        if draw.sampling.greedy:
-            result[self.race(row, draw)] = 1
+        if state.settings.greedy:
+            result[self.race(row, state)] = 1
         else:
-            self._kernels.softmax(self._processed(row, draw), draw.sampling.scale, result)
+            self._kernels.softmax(self._processed(row, state), state.settings.scale, result)
         return result
 
     @_needs_finite_logits
@@ -86,36 +86,36 @@ class HostLogits:
     def top_k(self, row: int, count: int) -> tuple[list[int], list[float]]:
         return self._kernels.race(self.row(row), _NO_NOISE, 1.0, count, 1.0)
 
-    def _processed(self, row: int, draw: SamplingState, *, truncate: bool = True) -> Row:
-        sampling, logits = draw.sampling, self.row(row)
-        truncate = truncate and sampling.truncates
-        is_adjusted = sampling.penalizes or len(sampling.biases)
+    def _processed(self, row: int, state: SamplingState, *, truncate: bool = True) -> Row:
+        settings, logits = state.settings, self.row(row)
+        truncate = truncate and settings.truncates
+        is_adjusted = settings.penalizes or len(settings.biases)
         if is_adjusted:
-            logits = _adjusted(logits, draw)
-        if (allowed := draw.allowed(len(logits))) is not None:
+            logits = _adjusted(logits, state)
+        if (allowed := state.allowed(len(logits))) is not None:
             logits = np.where(allowed, logits, np.float32(-np.inf))
         elif truncate and not is_adjusted:
             logits = logits.copy()
         if truncate:
-            top_k = min(sampling.top_k, len(logits))
-            self._kernels.truncate(logits, sampling.scale, top_k, sampling.top_p, sampling.min_p)
+            top_k = min(settings.top_k, len(logits))
+            self._kernels.truncate(logits, settings.scale, top_k, settings.top_p, settings.min_p)
         return logits
 
 
 @np.errstate(all="ignore")  # what is not finite gets its error from the kernels
-def _adjusted(logits: Row, draw: SamplingState) -> Row:
+def _adjusted(logits: Row, state: SamplingState) -> Row:
     """A copy with the bias and the penalties. Tokens that a narrower draft model lacks are passed over."""
-    sampling, logits = draw.sampling, logits.copy()
-    known = sampling.biased_tokens < len(logits)
-    logits[sampling.biased_tokens[known]] += sampling.biases[known]
-    if not sampling.penalizes:
+    settings, logits = state.settings, logits.copy()
+    known = settings.biased_tokens < len(logits)
+    logits[settings.biased_tokens[known]] += settings.biases[known]
+    if not settings.penalizes:
         return logits
 
-    output = np.array([*draw.output, *draw.path], np.intp)
+    output = np.array([*state.output, *state.path], np.intp)
     written, counts = np.unique(output[output < len(logits)], return_counts=True)
-    if sampling.repetition_penalty != 1:
-        seen = np.concatenate([sampling.prompt_tokens[sampling.prompt_tokens < len(logits)], written])
-        values, penalty = logits[seen], np.float32(sampling.repetition_penalty)
+    if settings.repetition_penalty != 1:
+        seen = np.concatenate([settings.prompt_tokens[settings.prompt_tokens < len(logits)], written])
+        values, penalty = logits[seen], np.float32(settings.repetition_penalty)
         logits[seen] = np.where(values > 0, values / penalty, values * penalty)
-    logits[written] -= (sampling.presence_penalty + sampling.frequency_penalty * counts).astype(np.float32)
+    logits[written] -= (settings.presence_penalty + settings.frequency_penalty * counts).astype(np.float32)
     return logits

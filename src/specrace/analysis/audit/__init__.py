@@ -1,0 +1,1 @@
+"""`specrace audit` checks that an engine is lossless."""

@@ -1,0 +1,1 @@
+"""`specrace bench` times plain against speculative decoding."""
