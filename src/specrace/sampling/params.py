@@ -1,56 +1,36 @@
-"""How one request samples and when it stops."""
+"""How one request samples and when it stops.
 
-import dataclasses
+Each field of `SamplingParams` is annotated with its range, or with the function that checks it. That is the only place
+where they are stated: the server's request bodies and the rows of batch jobs read them from `SAMPLING_FIELDS`. pydantic
+could do this job, but importing it and building the model would add a tenth to the start-up of a small model.
+"""
+
 import math
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, field, fields, replace
+from typing import Annotated, Any, NamedTuple, get_args
 
 from specrace.errors import SpecraceError
 from specrace.sampling import reply_forms
 from specrace.utils.checks import check_bool, check_float, check_int, invalid_value
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class SamplingParams:
-    """Logits pass through bias, penalties, grammar, temperature, top-k, top-p and min-p, in that order.
+class _Float(NamedTuple):
+    least: float
+    most: float = math.inf
+    above: bool = False  # If so, `least` itself is refused.
 
-    The first five fields follow the model's generation_config.json when left at None, and are otherwise off.
-    """
+    def __call__(self, name: str, value: object) -> float:
+        return check_float(name, value, self.least, self.most, above=self.above)
 
-    temperature: float | None = None  # 0 is greedy
-    top_k: int | None = None  # 0 is off
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None  # for tokens in the prompt or the output; 1 is off
-    presence_penalty: float = 0.0  # taken from the logit of each token in the output
-    frequency_penalty: float = 0.0  # the same, once per occurrence
-    logit_bias: Mapping[int, float] | None = dataclasses.field(default=None, hash=False)  # by id; -inf bans a token
-    seed: int | None = None  # None draws one, which the result reports
-    max_tokens: int | None = None  # None runs to the end of the text or of the context
-    min_tokens: int = 0  # until the reply has this many, stop tokens are banned and stop strings are passed over
-    stop: str | Sequence[str] = ()
-    stop_token_ids: Sequence[int] = ()
-    ignore_eos: bool = False
-    logprobs: int | None = None  # report each token's log-probability, with this many of the likeliest tokens
-    prompt_logprobs: bool = False  # the same for the prompt's tokens, which rules out taking them from a cache
-    prediction: str | None = None  # text that the output should resemble; like any draft, it changes only the speed
-    trace: bool = False  # report each round's tree and outcome
-    # These four take what OpenAI's API takes.
-    response_format: Mapping[str, Any] | None = dataclasses.field(default=None, hash=False)
-    tools: Sequence[Mapping[str, Any]] | None = dataclasses.field(default=None, hash=False)
-    tool_choice: str | Mapping[str, Any] | None = dataclasses.field(default=None, hash=False)  # None is "auto"
-    parallel_tool_calls: bool = True
 
-    def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            checked = field.default if value is None else _CHECKS[field.name](field.name, value)
-            object.__setattr__(self, field.name, checked)
-        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise invalid_value("min_tokens", self.min_tokens, f"at most max_tokens, which is {self.max_tokens}")
-        reply_forms.check_choice_is_offered(self.tool_choice, self.tools or ())
+class _Int(NamedTuple):
+    least: int
+    most: int | None = None
+
+    def __call__(self, name: str, value: object) -> int:
+        return check_int(name, value, self.least, self.most)
 
 
 def _bias(name: str, value: object) -> dict[int, float]:
@@ -83,30 +63,71 @@ def _text(name: str, value: object) -> str:
     return value
 
 
-_CHECKS: dict[str, Callable[[str, object], object]] = {
-    "temperature": partial(check_float, least=0),
-    "top_k": partial(check_int, least=0),
-    "top_p": partial(check_float, least=0, most=1, above=True),
-    "min_p": partial(check_float, least=0, most=1),
-    "repetition_penalty": partial(check_float, least=0.001, most=1000),
-    "presence_penalty": partial(check_float, least=-1000, most=1000),
-    "frequency_penalty": partial(check_float, least=-1000, most=1000),
-    "logit_bias": _bias,
-    "seed": partial(check_int, least=-(2**63), most=2**64 - 1),
-    "max_tokens": partial(check_int, least=1),
-    "min_tokens": partial(check_int, least=0),
-    "stop": _stop_strings,
-    "stop_token_ids": _token_ids,
-    "ignore_eos": check_bool,
-    "prediction": _text,
-    "trace": check_bool,
-    "prompt_logprobs": check_bool,
-    "logprobs": partial(check_int, least=0),
-    "response_format": reply_forms.response_format,
-    "tools": reply_forms.tools,
-    "tool_choice": reply_forms.tool_choice,
-    "parallel_tool_calls": check_bool,
-}
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """The settings of one request. Making one checks every field and copies its value, and None means the default.
+
+    Logits pass through bias, penalties, grammar, temperature, top-k, top-p and min-p, in that order. If left at None,
+    `temperature`, `top_k`, `top_p`, `min_p` and `repetition_penalty` follow the model's generation_config.json, and
+    are off if that does not set them.
+
+    Attributes:
+        temperature: 0 means greedy decoding.
+        top_k: 0 turns it off.
+        repetition_penalty: It applies to tokens in the prompt or the output, and 1 turns it off.
+        presence_penalty: It is subtracted from the logit of each token that is in the output.
+        frequency_penalty: It is subtracted once for each time that the token occurs in the output.
+        logit_bias: It maps token ids to numbers that are added to their logits. A bias of -inf bans the token.
+        seed: With None, a seed is drawn at random, and the completion reports it.
+        max_tokens: With None, the reply runs to the end of the text or of the context.
+        min_tokens: Until the reply has this many tokens, stop tokens are banned and stop strings are passed over.
+        logprobs: Report each token's log-probability, with this many of the likeliest tokens at its position.
+        prompt_logprobs: Report them for the prompt's tokens too. The prompt is then never taken from the prefix cache.
+        prediction: This is text that the output should resemble. Like any draft, it changes only the speed.
+        trace: Report each round's tree and outcome.
+        response_format, tools, tool_choice, parallel_tool_calls: These take what OpenAI's API takes. A `tool_choice`
+            of None means "auto".
+    """
+
+    temperature: Annotated[float | None, _Float(0)] = None
+    top_k: Annotated[int | None, _Int(0)] = None
+    top_p: Annotated[float | None, _Float(0, 1, above=True)] = None
+    min_p: Annotated[float | None, _Float(0, 1)] = None
+    repetition_penalty: Annotated[float | None, _Float(0.001, 1000)] = None
+    presence_penalty: Annotated[float, _Float(-1000, 1000)] = 0.0
+    frequency_penalty: Annotated[float, _Float(-1000, 1000)] = 0.0
+    logit_bias: Annotated[Mapping[int, float] | None, _bias] = field(default=None, hash=False)
+    seed: Annotated[int | None, _Int(-(2**63), 2**64 - 1)] = None
+    max_tokens: Annotated[int | None, _Int(1)] = None
+    min_tokens: Annotated[int, _Int(0)] = 0
+    stop: Annotated[str | Sequence[str], _stop_strings] = ()
+    stop_token_ids: Annotated[Sequence[int], _token_ids] = ()
+    ignore_eos: Annotated[bool, check_bool] = False
+    logprobs: Annotated[int | None, _Int(0)] = None
+    prompt_logprobs: Annotated[bool, check_bool] = False
+    prediction: Annotated[str | None, _text] = None
+    trace: Annotated[bool, check_bool] = False
+    response_format: Annotated[Mapping[str, Any] | None, reply_forms.response_format] = field(default=None, hash=False)
+    tools: Annotated[Sequence[Mapping[str, Any]] | None, reply_forms.tools] = field(default=None, hash=False)
+    tool_choice: Annotated[str | Mapping[str, Any] | None, reply_forms.tool_choice] = field(default=None, hash=False)
+    parallel_tool_calls: Annotated[bool, check_bool] = True
+
+    def __post_init__(self) -> None:
+        for name, (_, check, default) in SAMPLING_FIELDS.items():
+            value = getattr(self, name)
+            object.__setattr__(self, name, default if value is None else check(name, value))
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise invalid_value("min_tokens", self.min_tokens, f"at most max_tokens, which is {self.max_tokens}")
+        reply_forms.check_choice_is_offered(self.tool_choice, self.tools or ())
+
+
+class FieldSpec(NamedTuple):
+    type: Any
+    check: Callable[[str, object], object]  # It takes the field's name and value, and returns the value to store.
+    default: object
+
+
+SAMPLING_FIELDS = {each.name: FieldSpec._make([*get_args(each.type), each.default]) for each in fields(SamplingParams)}
 _OFF: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
@@ -121,6 +142,6 @@ def with_defaults(params: SamplingParams, generation_config: Mapping[str, Any]) 
     try:
         if (own_stops := generation_config.get("stop_strings")) and not params.ignore_eos:
             changes["stop"] = tuple(dict.fromkeys([*params.stop, *_stop_strings("stop_strings", own_stops)]))
-        return dataclasses.replace(params, **changes)
+        return replace(params, **changes)
     except SpecraceError as error:
         raise SpecraceError(f"in the model's generation_config.json, {error}. Pass a value of your own") from None

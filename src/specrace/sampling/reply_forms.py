@@ -1,4 +1,4 @@
-"""Checks of the settings that give a reply its form. They take OpenAI's dicts, and return copies in plain JSON types.
+"""Checks of `response_format`, `tools` and `tool_choice`. They take OpenAI's dicts, and return plain JSON copies.
 
 Whether a grammar can follow a schema is settled later, in `structured`.
 """
@@ -13,6 +13,7 @@ from specrace.utils.checks import check_bool, check_choice, invalid_value
 
 _FUNCTION_NAME = re.compile(r"[A-Za-z0-9_./:-]{1,128}")
 _NAMED_FUNCTION = '{"type": "function", "function": {"name": ...}}'
+_TOOL = '{"type": "function", "function": {"name": ..., "parameters": ...}}'
 _OTHER_NAMES = {"input_schema": "parameters", "inputSchema": "parameters"}  # These are Anthropic's and MCP's.
 
 
@@ -31,16 +32,12 @@ def response_format(name: str, value: object) -> dict[str, Any]:
 
 def tools(name: str, value: object) -> tuple[dict[str, Any], ...] | None:
     if not isinstance(value, list | tuple):
-        raise invalid_value(
-            name, value, 'a list like [{"type": "function", "function": {"name": ..., "parameters": ...}}]'
-        )
+        raise invalid_value(name, value, f"a list like [{_TOOL}]")
     checked: dict[str, dict[str, Any]] = {}
     for index, entry in enumerate(_json_copy(name, value)):
         tool = _tool(f"{name}[{index}]", entry)
-        if checked.setdefault(tool["function"]["name"], tool) is not tool:
-            raise invalid_value(
-                f"{name}[{index}].function.name", tool["function"]["name"], "unlike the other tools' names"
-            )
+        if checked.setdefault(function_name := tool["function"]["name"], tool) is not tool:
+            raise invalid_value(f"{name}[{index}].function.name", function_name, "unlike the other tools' names")
     return tuple(checked.values()) or None
 
 
@@ -117,6 +114,5 @@ def _json_copy(name: str, value: object) -> Any:
         # Encoding finds lone surrogates, which JSON's escapes can spell and no text can hold.
         return json.loads(json.dumps(value, allow_nan=False, ensure_ascii=False).encode())
     except (TypeError, ValueError, RecursionError):
-        raise invalid_value(
-            name, value, "made of dicts, lists, valid strings and finite numbers, not too deep"
-        ) from None
+        expected = "made of dicts, lists, valid strings and finite numbers, and not nested too deep"
+        raise invalid_value(name, value, expected) from None
