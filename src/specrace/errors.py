@@ -12,6 +12,18 @@ class SpecraceError(Exception):
         super().__init__(" ".join(line.strip() for line in message.splitlines()))
 
 
+class InvalidValueError(SpecraceError):
+    """A value is of the wrong type or out of range. An entry point may report it under its own name, such as a flag."""
+
+    name = complaint = ""
+
+    @classmethod
+    def of(cls, name: str, complaint: str) -> "InvalidValueError":
+        error = cls(f"{name} {complaint}")
+        error.name, error.complaint = name, complaint
+        return error
+
+
 class NonFiniteLogitsError(SpecraceError):
     def __init__(self, message: str = "") -> None:
         super().__init__(

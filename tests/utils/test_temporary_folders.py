@@ -11,7 +11,7 @@ from support.tiny import write_model
 from specrace import Engine
 
 HOLD_A_FOLDER = """
-from specrace.utils.temporary_folders import temporary_folder
+from specrace.utils.temporary_files import temporary_folder
 import sys
 with temporary_folder() as folder:
     (folder / "weights").symlink_to(sys.argv[1])

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from specrace.checkpoints import layout
 from specrace.errors import SpecraceError
-from specrace.utils.replacing import remove_abandoned_files, replace_file
+from specrace.utils.temporary_files import remove_abandoned_files, replace_file
 
 # Nearly every model has these, so an unexplained gap among them means a partial download.
 _USUAL_FILES = (layout.CONFIG, layout.GENERATION_CONFIG, *layout.TOKENIZER_FILES)

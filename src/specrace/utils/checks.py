@@ -1,19 +1,19 @@
-"""Checks of the values that users pass. Each returns the value as a plain Python type, or says what was wrong."""
+"""Checks of the values that users pass. Each returns the value as a plain Python type, or raises InvalidValueError."""
 
 import math
 import numbers
 import reprlib
 from collections.abc import Collection
 
-from specrace.errors import SpecraceError
+from specrace.errors import InvalidValueError
 
 
-def invalid_value(name: str, value: object, expected: str) -> SpecraceError:
+def invalid_value(name: str, value: object, expected: str) -> InvalidValueError:
     try:
         shown = reprlib.repr(value)
-    except ValueError:  # Python refuses to print an integer of thousands of digits
+    except ValueError:  # Python refuses to print an integer of thousands of digits.
         shown = "far too large"
-    return SpecraceError(f"{name} is {shown}; it must be {expected}")
+    return InvalidValueError.of(name, f"is {shown}; it must be {expected}")
 
 
 def check_int(name: str, value: object, least: int, most: int | None = None) -> int:
@@ -25,7 +25,7 @@ def check_int(name: str, value: object, least: int, most: int | None = None) -> 
 
 
 def check_float(name: str, value: object, least: float, most: float = math.inf, *, above: bool = False) -> float:
-    """A finite number from `least`, or `above` it, to `most`."""
+    """Accept a finite number from `least` to `most`. With `above`, `least` itself is refused."""
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         try:
             number = float(value)
@@ -34,9 +34,8 @@ def check_float(name: str, value: object, least: float, most: float = math.inf, 
         if math.isfinite(number) and (least < number if above else least <= number) and number <= most:
             return number
     lower = f"above {least:g}" if above else f"at least {least:g}"
-    raise invalid_value(
-        name, value, f"a finite number, {lower}" + ("" if most == math.inf else f" and at most {most:g}")
-    )
+    upper = "" if most == math.inf else f" and at most {most:g}"
+    raise invalid_value(name, value, f"a finite number, {lower}{upper}")
 
 
 def check_bool(name: str, value: object) -> bool:

@@ -1,4 +1,4 @@
-"""Which build of the kernels runs. All give the same bits, so this decides only the speed."""
+"""Chooses the instruction set (ISA) of the kernels. All give the same bits, so the choice affects only the speed."""
 
 import functools
 import os
@@ -8,7 +8,7 @@ from specrace.errors import SpecraceError
 
 
 def chosen_isa() -> str:
-    """The fastest instruction set that this processor has, unless SPECRACE_ISA forces one."""
+    """Return the fastest instruction set that this processor has, unless SPECRACE_ISA forces one."""
     supported = _native.supported_isas()
     forced = os.environ.get("SPECRACE_ISA", "").strip().lower()
     if forced and forced not in supported:

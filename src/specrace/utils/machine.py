@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """The default number of threads: one for each full-speed physical core that we may keep busy."""
+    """Return the default number of threads: one for each full-speed physical core that we may keep busy."""
     if sys.platform == "darwin":
         num_cores = _sysctl("hw.perflevel0.physicalcpu") or _sysctl("hw.physicalcpu")
     else:
@@ -22,7 +22,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def usable_memory_bytes(root: Path = Path("/")) -> int | None:
-    """How much more this process could hold without swapping or being killed; None if unknown."""
+    """Return how much more memory this process could use without swapping or being killed, or None if unknown."""
     if sys.platform == "darwin":
         # macOS compresses and swaps others' memory on demand, so what is free now says little.
         return _sysctl("hw.memsize")
@@ -39,16 +39,16 @@ def _num_physical_cores(root: Path) -> int:
 
 
 def _cpu_quotas(root: Path) -> Iterator[int]:
-    """Each group's quota in cores, rounded down: one thread too many gets them all paused until the next period."""
+    """Yield each group's quota in cores, rounded down, as one thread too many gets all paused for the period."""
     for group in _cgroups(root, "cpu"):
         v1_limit = f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
         quota, _, period = (_read(group / "cpu.max") or v1_limit).partition(" ")
-        if quota.isdecimal() and period.isdecimal() and int(period) > 0:  # no limit is "max" in v2 and -1 in v1
+        if quota.isdecimal() and period.isdecimal() and int(period) > 0:  # Unlimited is "max" in v2 and -1 in v1.
             yield int(quota) // int(period)
 
 
 def _memory_headrooms(root: Path) -> Iterator[int]:
-    """Each group's limit, less the part of its use that the kernel can't take back."""
+    """Yield each group's limit, less the memory in use that the kernel cannot reclaim."""
     for group in _cgroups(root, "memory"):
         stats = _read_table(group / "memory.stat")
         if limit := _read(group / "memory.max"):
@@ -57,21 +57,21 @@ def _memory_headrooms(root: Path) -> Iterator[int]:
         else:
             limit, used = _read(group / "memory.limit_in_bytes"), _read(group / "memory.usage_in_bytes")
             reclaimable = ["total_active_file", "total_inactive_file"]
-        if limit.isdecimal() and int(limit) < 2**62:  # no limit is "max" in v2 and nearly 2**63 in v1
+        if limit.isdecimal() and int(limit) < 2**62:  # Unlimited is "max" in v2 and nearly 2**63 in v1.
             held = (int(used) if used.isdecimal() else 0) - sum(stats.get(kind, 0) for kind in reclaimable)
             yield max(0, int(limit) - max(0, held))
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """The folders of this process's groups and their ancestors.
+    """Yield the folders of this process's groups and their ancestors.
 
     Some may not exist: a container can be told its path on the host while its own group is mounted at the top.
     """
     for line in _read(root / "proc/self/cgroup").splitlines():
         controllers, _, path = line.partition(":")[2].partition(":")
-        if not controllers:  # v2 has one tree for everything
+        if not controllers:  # Version 2 has one tree for all controllers.
             mount = root / "sys/fs/cgroup"
-        elif controller in controllers.split(","):  # v1 has one for each controller
+        elif controller in controllers.split(","):  # Version 1 has a tree for each controller.
             mount = root / "sys/fs/cgroup" / controller
         else:
             continue
@@ -80,7 +80,7 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
 
 
 def _read(path: Path) -> str:
-    """A file's text, or nothing: which of these files exist varies with the kernel and the sandbox."""
+    """Return a file's text, or "" if it is unreadable. Which files exist varies with the kernel and the sandbox."""
     try:
         return path.read_text(errors="replace").strip()
     except OSError:

@@ -1,10 +1,11 @@
-"""The one place where users' text files and standard input become strings.
+"""The one place where users' text files and standard input become strings, or JSON values.
 
 chardet chooses among the Unicode encodings. It is not offered the older code pages, because their bytes can mean more
 than one text; such a file is refused at its first line that is not UTF-8.
 """
 
 import io
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -21,8 +22,31 @@ def read_text(path: str | os.PathLike[str]) -> str:
     return "".join(read_file_lines(path))
 
 
+def read_json(path: str | os.PathLike[str], remedy: str = "correct it") -> object:
+    """Return the one JSON value in a file. If the file is not JSON, the error message ends with `remedy`."""
+    try:
+        return json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise SpecraceError(f"line {error.lineno} of {path} is not valid JSON ({error.msg}); {remedy}") from None
+    except (ValueError, RecursionError):
+        raise SpecraceError(f"{path} is nested too deep, or has too long a number; {remedy}") from None
+
+
+def json_or(text: str | bytes, fallback: object) -> object:
+    """Return the JSON value of a text, or `fallback` if it is not JSON."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return fallback
+
+
+def to_strict_json(value: object) -> str:
+    """JSON has no infinity, so a banned token's bias, or the log of a vanishing probability, is written as null."""
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None))
+
+
 def decode_text(data: bytes, where: str) -> str:
-    """Return the text with LF line ends. Errors call the data `where`."""
+    """Return the text with LF line ends. `where` names the data in error messages."""
     return "".join(_decoded_lines(io.BytesIO(data), where))
 
 
@@ -41,7 +65,7 @@ def read_lines(stream: BinaryIO, where: str) -> Iterator[str]:
 
 
 def _decoded_lines(stream: BinaryIO, where: str) -> Iterator[str]:
-    import chardet  # it takes 40 ms, and most programs read no text file
+    import chardet  # The import takes 40 ms, and most programs read no text file.
 
     buffered = stream if isinstance(stream, io.BufferedReader) else io.BufferedReader(io.BytesIO(stream.read()))
     encoding = chardet.detect(buffered.peek(), include_encodings=_ENCODINGS, no_match_encoding="utf-8")["encoding"]
@@ -50,10 +74,10 @@ def _decoded_lines(stream: BinaryIO, where: str) -> Iterator[str]:
         for number, line in enumerate(text, 1):
             if "\0" in line:
                 raise SpecraceError(f"line {number} of {where} has a NUL byte, so it looks binary; {_REMEDY}")
-            yield line.lstrip("\ufeff")  # joining files leaves byte order marks in the middle
-    except UnicodeDecodeError as error:  # it is about a block of bytes, which may hold several more lines
+            yield line.lstrip("\ufeff")  # Joining files leaves byte order marks in the middle.
+    except UnicodeDecodeError as error:  # The error is about a block of bytes, which may hold several more lines.
         number += len(re.split(r"\r\n?|\n", error.object[: error.start].decode(error.encoding)))
         cause = f"is not {error.encoding.upper()} text (byte 0x{error.object[error.start]:02x})"
         raise SpecraceError(f"line {number} of {where} {cause}; {_REMEDY}") from None
     finally:
-        text.detach()  # the stream is the caller's to close
+        text.detach()  # The caller closes the stream.

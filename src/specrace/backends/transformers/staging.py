@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from specrace.checkpoints import Checkpoint, layout
-from specrace.utils.temporary_folders import temporary_folder
+from specrace.utils.temporary_files import temporary_folder
 
 
 @contextmanager

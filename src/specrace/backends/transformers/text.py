@@ -17,7 +17,7 @@ from specrace.checkpoints import Checkpoint, is_gguf, layout, tokenizer_folder
 from specrace.errors import SpecraceError, first_line
 from specrace.tokenizer import Tokenizer, open_tokenizer
 from specrace.tokenizer.vocabulary import Vocabulary
-from specrace.utils.temporary_folders import temporary_folder
+from specrace.utils.temporary_files import temporary_folder
 
 
 def any_tokenizer(given: Any) -> Tokenizer:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from specrace.entrypoints.batch.output_format import StoredRow, decode_row, is_torn
 from specrace.errors import SpecraceError
-from specrace.utils.replacing import remove_abandoned_files, replace_file, try_to_lock
+from specrace.utils.temporary_files import remove_abandoned_files, replace_file, try_to_lock
 
 
 class OutputFile:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from specrace.errors import SpecraceError
-from specrace.utils.replacing import remove_abandoned_files, replace_file
+from specrace.utils.temporary_files import remove_abandoned_files, replace_file
 
 
 def check_outputs(outputs: Mapping[str, str | None], inputs: Mapping[str, str | None]) -> None:

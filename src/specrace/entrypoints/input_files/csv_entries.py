@@ -1,42 +1,53 @@
-"""Finding the header of a CSV or TSV file of prompts.
+"""Reads a CSV or TSV file of prompts. Each row becomes the object that JSON Lines would hold for it.
 
-It is the first row near the top that clearly has column names that we know, and the separator is the one that splits it
-into those names. Guessing the separator from the other rows, as csv.Sniffer does, fails because prompts are full of
-commas.
+The header is the first row near the top that clearly has column names that we know, and the separator is the one that
+splits it into those names. Guessing the separator from the other rows, as csv.Sniffer does, fails because prompts are
+full of commas.
 """
 
 import csv
-import dataclasses
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import Literal, NamedTuple
 
-from specrace.sampling.params import SamplingParams
+from specrace.errors import SpecraceError
+from specrace.sampling.params import SAMPLING_FIELDS
+from specrace.utils.checks import invalid_value
+from specrace.utils.user_files import json_or
 
 _MAX_LINES_TO_HEADER = 100
 _SEPARATORS = ",\t;|"
-_NO_SEPARATOR = "\x1f"  # for a table of one column, whose commas need no quotes
-_DECLARED_SEPARATOR = re.compile(r'"?sep=([^"])"?[,;\t ]*\n?', re.IGNORECASE)  # Excel's convention for the first line
+_NO_SEPARATOR = "\x1f"  # A table of one column uses this, so that its commas need no quotes.
+_DECLARED_SEPARATOR = re.compile(r'"?sep=([^"])"?[,;\t ]*\n?', re.IGNORECASE)  # Excel reads such a first line.
 _NAME = re.compile(r"[\w#/ .?%&'-]{0,40}(\([\w ]*\))?")
 
 _PROMPT_COLUMNS = {"prompt", "messages", "turns"}
 # These mark a header too, so that a table without a prompt column is refused instead of being read as plain text.
 _USUAL_COLUMNS = {"id", "question_id", "custom_id", "category", "prompts", "question", "text", "input", "instruction"}
-_KNOWN_COLUMNS = _PROMPT_COLUMNS | _USUAL_COLUMNS | {field.name for field in dataclasses.fields(SamplingParams)}
+_KNOWN_COLUMNS = _PROMPT_COLUMNS | _USUAL_COLUMNS | SAMPLING_FIELDS.keys()
+
+_TEXT_COLUMNS = {"prompt", "prediction", "stop"}  # The spaces around their cells are kept.
+_LABEL_COLUMNS = {"id", "question_id", "custom_id", "category"}
+_JSON_COLUMNS = {"messages", "turns", "body", "chat_template_kwargs", "logit_bias", "response_format"}
+_JSON_COLUMNS |= {"stop_token_ids", "tools", "tool_choice"}
+_DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+([eE][+-]?\d+)?")
+# This takes 7.0, which pandas writes for 7, but neither 007 nor a number so long that a reader of JSON would round it.
+_PLAIN_INTEGER = re.compile(r"(0|-?[1-9][0-9]{0,14})(\.0)?")
+_QUOTING = 'put the whole cell in quotes, and write each quote inside it as ""'
 
 Verdict = Literal["header", "either", "prompt"]
 
 
 class Header(NamedTuple):
-    names: list[str]  # in lower case, with underscores for spaces; "" for a column without a name
+    names: list[str]  # They are in lower case, with underscores for spaces. A column without a name has "".
     separator: str
-    is_padded: bool  # it has spaces after its separators
+    is_padded: bool  # It has spaces after its separators.
     first_line: int
     last_line: int
     num_title_rows: int
-    is_ambiguous: bool  # it might be a line of plain text
-    is_in_quotes: bool  # an odd number of quotes precede it, so it may be a line within a cell
+    is_ambiguous: bool  # It might be a line of plain text.
+    is_in_quotes: bool  # An odd number of quotes precede it, so it may be a line within a cell.
 
     @property
     def has_prompt_column(self) -> bool:
@@ -49,14 +60,14 @@ class _Row(NamedTuple):
     last_line: int
 
 
-def column_name(cell: str) -> str:
+def _column_name(cell: str) -> str:
     name = re.sub(r"[\s-]+", "_", cell.strip().casefold())
-    return "" if re.fullmatch(r"unnamed:_\d+", name) else name  # pandas calls a column without a name so
+    return "" if re.fullmatch(r"unnamed:_\d+", name) else name  # This is pandas' name for an unnamed column.
 
 
-def is_header_row(cells: Sequence[str]) -> bool:
-    """Whether the cells are the prompt column's name and other names that we know, and nothing else."""
-    names = set(map(column_name, cells)) - {""}
+def _is_header_row(cells: Sequence[str]) -> bool:
+    """Return whether the cells are the prompt column's name and other names that we know, and nothing else."""
+    names = set(map(_column_name, cells)) - {""}
     return names <= _KNOWN_COLUMNS and not _PROMPT_COLUMNS.isdisjoint(names) and len(names) > 1
 
 
@@ -64,7 +75,7 @@ def find_header(lines: Iterable[str], *, is_named_as_table: bool) -> Header | No
     head, separators = list(islice(lines, _MAX_LINES_TO_HEADER)), _SEPARATORS
     if declared := _DECLARED_SEPARATOR.fullmatch(next(filter(str.strip, head), "")):
         head[head.index(declared[0])], separators, is_named_as_table = "\n", declared[1], True
-    csv.field_size_limit(2**31 - 1)  # the default, 131,072 characters, is less than a long prompt
+    csv.field_size_limit(2**31 - 1)  # The default, 131,072 characters, is less than a long prompt.
     candidates = (header for each in separators for header in _candidates(head, each, is_named_as_table))
     return max(candidates, key=_rank, default=None)
 
@@ -86,7 +97,7 @@ def _candidates(head: Sequence[str], separator: str, is_named_as_table: bool) ->
         first_line = reader.line_num + 1
 
     for index, row in enumerate(rows):
-        names = [column_name(cell) for cell in row.cells]
+        names = [_column_name(cell) for cell in row.cells]
         if (_PROMPT_COLUMNS | _USUAL_COLUMNS).isdisjoint(names):
             continue
         is_padded = separator + " " in head[row.first_line - 1]
@@ -102,14 +113,87 @@ def _candidates(head: Sequence[str], separator: str, is_named_as_table: bool) ->
 def _verdict(rows: Sequence[_Row], index: int, *, is_padded: bool) -> Verdict:
     """Decide what a row with a known name is, in a file that may be plain text such as "Define token, prompt, seed"."""
     cells = [cell.strip() for cell in rows[index].cells]
-    names, widths_below = {column_name(cell) for cell in cells}, {len(row.cells) for row in rows[index + 1 :]}
+    names, widths_below = {_column_name(cell) for cell in cells}, {len(row.cells) for row in rows[index + 1 :]}
     if len(cells) == 1:
         return "prompt" if names != {"prompt"} or not widths_below else "header" if index == 0 else "either"
-    if is_header_row(cells):
+    if _is_header_row(cells):
         return "header"
     if len(cells) not in widths_below or not all(map(_NAME.fullmatch, cells)):
         return "prompt"
-    if not is_padded:  # prose has a space after each comma
+    if not is_padded:  # Prose has a space after each comma.
         return "header"
     is_regular = len(widths_below) == 1 and all(len(cell.split()) <= 2 for cell in cells)
     return "either" if is_regular and ("prompt" in names or "id" in names) else "prompt"
+
+
+def csv_entries(lines: Iterable[str], file: str, header: Header) -> Iterator[tuple[str, object]]:
+    """Yield the place and the value of each row below the header. A broken row has its SpecraceError for a value."""
+    below = islice(lines, header.last_line, None)
+    reader = csv.reader(below, delimiter=header.separator, skipinitialspace=header.is_padded, strict=True)
+    while True:
+        line = header.last_line + reader.line_num + 1
+        try:
+            cells = next(reader, None)
+            if cells is None:
+                return
+            if _is_filler(cells, header):
+                continue
+            if _is_another_header(cells, header):
+                break
+            yield f"line {line}", _fields(cells, header)
+        except SpecraceError as error:
+            yield f"line {line}", SpecraceError(f"in line {line} of {file}, {error}")
+        except csv.Error:
+            cause = f"in line {line} of {file}, a cell starts with a quote and does not end with one; {_QUOTING}"
+            if header.last_line + reader.line_num > line:  # The start of the next row is unknown.
+                raise SpecraceError(cause) from None
+            yield f"line {line}", SpecraceError(cause)
+    raise SpecraceError(f"line {line} of {file} is a second header with other columns; give each table its own file")
+
+
+def _is_filler(cells: Sequence[str], header: Header) -> bool:
+    """Return whether the row is empty, a repeated header from joined files, or Markdown's rule or fence."""
+    return (
+        not any(map(str.strip, cells))
+        or all(_column_name(cell) == name for cell, name in zip_longest(cells, header.names, fillvalue=""))
+        or cells == ["```"]
+        or (header.separator == "|" and not "".join(cells).strip("-:+ "))
+    )
+
+
+def _is_another_header(cells: Sequence[str], header: Header) -> bool:
+    """Such a row must not be skipped, as the cells below it would be read under the wrong names."""
+    names = sorted(filter(None, map(_column_name, cells)))
+    return _is_header_row(cells) or names == sorted(filter(None, header.names))
+
+
+def _fields(cells: Sequence[str], header: Header) -> dict[str, object]:
+    fields = {}
+    for number, (name, cell) in enumerate(zip_longest(header.names, cells, fillvalue=""), 1):
+        if name and (cell if name == "stop" else cell.strip()):
+            fields[name] = _value(name, cell)
+        # Data frames write their row numbers before the first named column.
+        elif cell.strip() and (any(header.names[:number]) or not cell.strip().isdigit()):
+            raise SpecraceError(
+                f"cell {number} has text, but its column has no name in the header; "
+                f"if a cell has {header.separator!r} in it, put that cell in quotes"
+            )
+    if "prompt" in header.names and fields.keys().isdisjoint(("prompt", "messages", "turns", "body")):
+        fields["prompt"] = ""  # The error is then about the empty cell.
+    return fields
+
+
+def _value(name: str, cell: str) -> object:
+    """Numbers and flags stay text here. `batch` converts them as it does in JSON, where they may be quoted too."""
+    text = cell.strip()
+    is_list_of_stops = name == "stop" and re.match(r"""\[\s*["'\]]""", text)
+    if is_list_of_stops or (name in _JSON_COLUMNS and text.startswith(("[", "{"))):
+        if (value := json_or(text, None)) is None:
+            raise invalid_value(name, text, "valid JSON, with double quotes around its strings")
+        return value
+    if name in _TEXT_COLUMNS:
+        return cell
+    if name in _LABEL_COLUMNS:
+        number = _PLAIN_INTEGER.fullmatch(text) if name in ("id", "question_id") else None
+        return int(number[1]) if number else text
+    return text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text

@@ -8,9 +8,11 @@ import json
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from specrace.errors import SpecraceError
+from specrace.utils.user_files import json_or
 
 _OPENS_OBJECT = re.compile(r"""\{\s*(["'\u201c]|(id|question_id|category|prompt|turns)\s*:|\}?$)""")
 _OPENS_ARRAY = re.compile(r"""\[\s*([{"]|\]?$)""")
@@ -34,7 +36,7 @@ def is_json_string(line: str) -> bool:
 def json_entries(lines: Iterable[str], file: str) -> Iterator[tuple[str, object]]:
     """Yield the place and the value of each entry. A broken entry has its SpecraceError for a value.
 
-    In a file that starts with an array, the items are the entries, and a fault anywhere refuses the file.
+    In a file that starts with an array, the items are the entries, and an error anywhere in it refuses the whole file.
     """
     queue, num_items = _LineQueue(lines), 0
     has_arrays = any(_OPENS_ARRAY.match(line.text) for line in queue.peek(1))
@@ -42,7 +44,7 @@ def json_entries(lines: Iterable[str], file: str) -> Iterator[tuple[str, object]
         place = f"line {queue.peek(1)[0].number}"
         try:
             values = _take_values(queue)
-        except _Fault as fault:
+        except _ParseError as fault:
             if has_arrays:
                 raise fault.as_error(file) from None
             yield place, _drop_broken_value(queue, fault).as_error(file)
@@ -58,11 +60,11 @@ def json_entries(lines: Iterable[str], file: str) -> Iterator[tuple[str, object]
 class _Line(NamedTuple):
     number: int
     indent: int
-    text: str  # without the white space around it
+    text: str  # The white space around it has been stripped.
 
 
 class _LineQueue:
-    """The lines that are not blank, with as much look-ahead as is asked for."""
+    """Holds the lines that are not blank, and lets the parser look any number of them ahead."""
 
     def __init__(self, lines: Iterable[str]) -> None:
         self._unread = (
@@ -75,17 +77,17 @@ class _LineQueue:
     def peek(self, count: int) -> list[_Line]:
         while len(self._ahead) < count and (line := next(self._unread, None)) is not None:
             self._ahead.append(line)
-        return [line for line, _ in zip(self._ahead, range(count), strict=False)]
+        return list(islice(self._ahead, count))
 
     def pop(self) -> _Line:
         return self._ahead.popleft()
 
 
-class _Fault(Exception):
+class _ParseError(Exception):
     def __init__(self, line_number: int, cause: str, *, is_unfinished: bool = False) -> None:
         self.line_number = line_number
         self.cause = cause
-        self.is_unfinished = is_unfinished  # more lines might complete the value
+        self.is_unfinished = is_unfinished  # If so, more lines might complete the value.
 
     def as_error(self, file: str) -> SpecraceError:
         remedy = 'write each prompt as {"prompt": "..."}'
@@ -99,7 +101,7 @@ def _take_values(queue: _LineQueue) -> list[object]:
         lines = queue.peek(count)
         try:
             values, num_lines = _parse(lines)
-        except _Fault as fault:
+        except _ParseError as fault:
             if not fault.is_unfinished or len(lines) < count:
                 raise
             count *= 2
@@ -124,13 +126,13 @@ def _parse(lines: list[_Line]) -> tuple[list[object], int]:
     except json.JSONDecodeError as error:
         line = lines[error.lineno - 1]
         cause = f"{error.msg.removesuffix(' at')} at column {line.indent + error.colno}"
-        raise _Fault(line.number, cause, is_unfinished=error.pos == len(text)) from None
+        raise _ParseError(line.number, cause, is_unfinished=error.pos == len(text)) from None
     except (ValueError, RecursionError):
-        raise _Fault(lines[0].number, "a number is too long, or the nesting too deep") from None
+        raise _ParseError(lines[0].number, "a number is too long, or the nesting too deep") from None
 
 
-def _drop_broken_value(queue: _LineQueue, fault: _Fault) -> _Fault:
-    """Drop the lines of the next value, and return the fault to report for it."""
+def _drop_broken_value(queue: _LineQueue, fault: _ParseError) -> _ParseError:
+    """Drop the lines of the next value, and return the error to report for it."""
     first = queue.pop()
 
     def is_inside(line: _Line) -> bool:
@@ -142,9 +144,9 @@ def _drop_broken_value(queue: _LineQueue, fault: _Fault) -> _Fault:
 
     try:
         _parse([first])
-    except _Fault as own:
+    except _ParseError as own:
         if not (own.is_unfinished and any(map(continues_first, queue.peek(1)))):
-            return own  # it is a row of JSON Lines, and the next line is the next row
+            return own  # It is a row of JSON Lines, and the next line is the next row.
     while any(map(is_inside, queue.peek(1))):
         line = queue.pop()
         if line.indent <= first.indent and line.text == "}":
@@ -153,11 +155,7 @@ def _drop_broken_value(queue: _LineQueue, fault: _Fault) -> _Fault:
 
 
 def _is_whole_value(line: str) -> bool:
-    try:
-        json.loads(line)
-    except (ValueError, RecursionError):
-        return False
-    return True
+    return json_or(line, fallback=...) is not ...
 
 
 def _is_meant_as_json(line: str, opening: re.Pattern[str]) -> bool:

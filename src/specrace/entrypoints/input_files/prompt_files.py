@@ -15,14 +15,13 @@ from pathlib import Path
 from typing import Any
 
 from specrace.analysis import NamedPrompt
+from specrace.entrypoints.input_files.csv_entries import Header, csv_entries, find_header
 from specrace.entrypoints.input_files.json_entries import (
     is_json_string,
     json_entries,
     looks_like_array,
     looks_like_object,
 )
-from specrace.entrypoints.input_files.table_entries import table_entries
-from specrace.entrypoints.input_files.table_headers import Header, find_header
 from specrace.errors import SpecraceError
 from specrace.utils.checks import invalid_value
 from specrace.utils.user_files import read_file_lines
@@ -31,9 +30,9 @@ _log = logging.getLogger("specrace")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 _WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
-_SENTENCE = re.compile(r"""[^,;|\t"]*([.?!\u3002\uff1f]|( [^,;|\t" ]+){3})""")  # with nothing of a table in it
+_SENTENCE = re.compile(r"""[^,;|\t"]*([.?!\u3002\uff1f]|( [^,;|\t" ]+){3})""")  # It has no separator or quote.
 
-Entry = tuple[str, object]  # where it is, such as "line 3", and what is there
+Entry = tuple[str, object]  # This is a place, such as "line 3", and the value that is there.
 
 
 class PromptFile:
@@ -47,10 +46,10 @@ class PromptFile:
         self._name, self._suffix = os.fspath(path), Path(path).suffix.lower()
         if self._suffix in _WORKBOOK_SUFFIXES:
             raise SpecraceError(f'{path} is a workbook; save its sheet as "CSV UTF-8"')
-        if text is None and not Path(path).is_file():  # a pipe can be read only once
+        if text is None and not Path(path).is_file():  # A pipe can be read only once.
             text = "".join(read_file_lines(path))
         self._text = text
-        self.columns: list[str] = []  # the names in its header, if it is a table
+        self.columns: list[str] = []  # If the file is a table, these are the names in its header.
         self._read = self._choose_reader(prefers_json)
 
     def entries_and_errors(self) -> Iterator[Entry]:
@@ -76,7 +75,7 @@ class PromptFile:
         if header := find_header(self._lines(), is_named_as_table=is_named_as_table):
             self.columns = [name for name in header.names if name]
             self._check(header)
-            return partial(table_entries, header=header)
+            return partial(csv_entries, header=header)
         if any(line == "[" or looks_like_object(line) for line in self._stripped_lines()):
             return json_entries
         if not is_named_as_table:
@@ -128,7 +127,7 @@ def _named_prompt(value: object, number: int) -> NamedPrompt:
         raise invalid_value("the entry", value, 'a string, or an object such as {"prompt": "..."}')
     fields = {name: field for name, field in value.items() if field is not None}
     prompt_id = fields.get("id", fields.get("question_id", number))
-    if isinstance(prompt_id, float) and prompt_id.is_integer():  # as pandas writes a column with gaps
+    if isinstance(prompt_id, float) and prompt_id.is_integer():  # pandas writes 7.0 for 7 in a column with gaps.
         prompt_id = int(prompt_id)
     category, prediction = fields.get("category", ""), fields.get("prediction")
     for name, label in ("id", prompt_id), ("category", category):

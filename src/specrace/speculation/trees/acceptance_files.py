@@ -1,13 +1,12 @@
 """The acceptance distribution R as users give it: as numbers, or in a file that `specrace analyze` wrote."""
 
-import json
 import logging
 import os
 from collections.abc import Sequence
 
 from specrace.errors import SpecraceError
 from specrace.utils.checks import check_float, invalid_value
-from specrace.utils.user_files import read_text
+from specrace.utils.user_files import read_json
 
 ANALYSIS_FORMAT = "specrace-analysis"
 ANALYSIS_VERSION = 1
@@ -34,12 +33,7 @@ class Acceptance:
 
 
 def _read(path: str, rule: str) -> dict[str, list[float]]:
-    try:
-        document = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise SpecraceError(f"line {error.lineno} of {path} is not valid JSON ({error.msg}); {_REMEDY}") from None
-    except (ValueError, RecursionError):
-        document = None
+    document = read_json(path, _REMEDY)
     if not isinstance(document, dict) or document.get("format") != ANALYSIS_FORMAT:
         raise SpecraceError(f"{path} is not an analysis; {_REMEDY}")
     if document.get("format_version") != ANALYSIS_VERSION:
