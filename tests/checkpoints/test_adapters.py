@@ -190,7 +190,7 @@ A, B = lora_tensors(Q_PROJ).items()
         ({}, {}, "holds no tensors"),
         ({}, dict([A]), f"lacks {Q_PROJ}.lora_B"),
         ({}, dict([A, (B[0], B[1] * np.nan)]), "lora_B.weight .* NaN"),
-        ({}, lora_tensors(Q_PROJ, shape=(48, 32)), r"shape \[48, 32\], and the model has \[48, 48\]"),
+        ({}, lora_tensors(Q_PROJ, shape=(48, 32)), r"shape \[48, 32\], not \[48, 48\]"),
         ({}, lora_tensors(Q_PROJ.replace("0", "5"), shape=(48, 48)), "layers.5.* which the base model lacks"),
         ({}, dict([A, B]) | {"score.weight": Q}, "score.weight, which the base model lacks"),
         ({}, {f"{EMBEDDING}.weight": NEW_ROWS}, "lm_head.weight"),

@@ -36,6 +36,7 @@ class TableCache:
 class TableBackend:
     drafts = "trees"
     rounding = weight_bytes = 0
+    num_layers, hidden_size = 2, 3
     cache_bytes_per_token = 1
 
     def __init__(self, logits_after, max_positions=4096):
@@ -49,21 +50,30 @@ class TableBackend:
     def new_cache(self):
         return TableCache()
 
-    def forward(self, feeds, vocab_size=None, *, taps=()):
-        self.rows_per_call.append(sum(len(feed.tokens) for feed in feeds))
+    def forward(self, inputs, vocab_size=None, *, taps=()):
+        if not all(0 <= tap <= self.num_layers for tap in taps):
+            raise ValueError("a tap must be from 0 to the number of layers")
+        self.rows_per_call.append(sum(len(each.tokens) for each in inputs))
         results = []
-        for cache, tokens, parents, wanted in feeds:
+        for cache, tokens, parents, logits_indices in inputs:
             start = len(cache)
             for token, parent in zip(tokens, parents, strict=True):
                 assert 0 <= token < self.vocab_size
                 cache.texts.append((*(cache.texts[parent] if cache.texts else ()), token))
                 assert len(cache.texts[-1]) <= self.max_positions
-            rows = np.array([self.logits_after(cache.texts[start + index]) for index in wanted], np.float32)
-            results.append(ForwardOutput(HostLogits(rows.reshape(-1, self.vocab_size)[:, :vocab_size], self._kernels)))
+            rows = np.array([self.logits_after(cache.texts[start + index]) for index in logits_indices], np.float32)
+            logits = HostLogits(rows.reshape(-1, self.vocab_size)[:, :vocab_size], self._kernels)
+            hidden = np.array([table_hidden_states(text)[list(taps)] for text in cache.texts[start:]]) if taps else None
+            results.append(ForwardOutput(logits, hidden))
         return results
 
 
+def table_hidden_states(text):
+    """Return [tap, hidden_size] for the last token of a text. The values depend on the tap and on the whole text."""
+    return np.array([[tap, len(text), hash(tuple(text)) % 1009] for tap in range(3)], np.float32)
+
+
 def random_table(vocab_size, seed, spread=1.0, like=None):
-    """Logits that depend on the last two tokens. With `like`, they are that table's plus noise."""
+    """Return logits that depend on the last two tokens. With `like`, they are that table's plus noise."""
     table = spread * np.random.default_rng(seed).normal(size=(vocab_size,) * 3)
     return lambda text: table[text[-2] if len(text) > 1 else 0, text[-1]] + (like(text) if like else 0)

@@ -1,1 +1,1 @@
-"""What runs a model. The engine and the drafters know only `contract`."""
+"""The back ends, which run models. The engine and the drafters know only the contract in `base`."""

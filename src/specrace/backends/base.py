@@ -90,6 +90,8 @@ class Backend(Protocol):
     """A loaded model that can run forward passes. One thread may use it at a time."""
 
     vocab_size: int  # This counts the embedding's rows, padding included.
+    num_layers: int
+    hidden_size: int
     max_positions: int
     drafts: Drafts  # This is what it can verify in one call, and roll back cheaply.
     rounding: float  # Logits vary with the rest of a call by this share of a row's largest. 0 is batch-invariant.
@@ -105,5 +107,6 @@ class Backend(Protocol):
         """Run all inputs in one forward pass. Each must have its own cache. Logits are cut to `vocab_size` tokens.
 
         `taps` index the hidden states as transformers does: tap i is the input of layer i, and the tap after the last
-        layer is the output of the final norm.
+        layer is the output of the final norm. Every input token gets them, whether or not it gets logits. A tap that is
+        not from 0 to `num_layers` raises ValueError, and leaves the caches as they were.
         """

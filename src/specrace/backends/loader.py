@@ -1,7 +1,7 @@
-"""Which back end runs a model.
+"""Chooses the back end for a model, and returns its loader.
 
-A *source* is a model of which only the small files have been read, so that whatever can be refused is refused before
-gigabytes are downloaded. torch takes seconds to import, and is left alone unless it is needed or there is a GPU.
+A loader has read only the model's small files, so that whatever can be refused is refused before gigabytes are
+downloaded. torch takes seconds to import, so it is imported only if it is needed or there is a GPU.
 """
 
 import importlib.util
@@ -23,14 +23,16 @@ if TYPE_CHECKING:
 
 ModelLoader: TypeAlias = "NativeLoader | NamedModelLoader | LoadedModelLoader"
 _log = logging.getLogger("specrace")
-_GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's, and that of WSL
+_GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # These are NVIDIA's, AMD's and WSL's.
 
 
 def is_loaded(model: object) -> bool:
+    """Return whether this is a PyTorch model, without importing torch."""
     return hasattr(model, "named_parameters")
 
 
 def open_loader(model: object, load_config: LoadConfig, tokenizer: object = None) -> ModelLoader:
+    """Return a loader for a model's name or a loaded model. A `tokenizer` replaces the model's own."""
     if not isinstance(tokenizer, str | os.PathLike | None) and not hasattr(tokenizer, "save_pretrained"):
         raise invalid_value("tokenizer", tokenizer, "a hub id, a folder or a transformers tokenizer")
     if isinstance(model, str | os.PathLike):
@@ -49,13 +51,12 @@ def open_loader(model: object, load_config: LoadConfig, tokenizer: object = None
     require_extra(f"{need}, which", "torch", "torch")
     require_extra(f"{need}, which", "transformers", "torch")
 
-    from specrace.backends.transformers import text
-    from specrace.backends.transformers import torch_loader as source
+    from specrace.backends.transformers import torch_loader, torch_tokenizer
 
-    own = None if tokenizer is None else text.any_tokenizer(tokenizer)
+    own = None if tokenizer is None else torch_tokenizer.any_tokenizer(tokenizer)
     if isinstance(model, str | os.PathLike):
-        return source.NamedModelLoader(model, load_config, own)
-    return source.LoadedModelLoader(model, load_config, own)
+        return torch_loader.NamedModelLoader(model, load_config, own)
+    return torch_loader.LoadedModelLoader(model, load_config, own)
 
 
 def _need_for_transformers(name: str | os.PathLike[str], load_config: LoadConfig, tokenizer: object) -> str | None:

@@ -10,20 +10,27 @@ from specrace.tokenizer import Tokenizer
 from specrace.utils.checks import check_int
 from specrace.utils.machine import usable_memory_bytes
 
-Progress = Callable[[str, float], None]  # a model's name, and the share of it that is loaded
+Progress = Callable[[str, float], None]  # It gets a model's name, and the share of the model that is loaded.
 
 
 @dataclass(frozen=True)
 class Model:
+    """A back end, with what the model's files say about its text.
+
+    Raw text ends at `eos_token_ids`. A chat also ends at `other_eos_token_ids`, which the other configs name.
+    `limitation` says why the back end takes no trees. `free_bytes` returns the room on the device that holds the KV
+    cache. Under tensor parallelism, every rank but the first has `follow`, which repeats the first rank's calls.
+    """
+
     name: str
     backend: Backend
     tokenizer: Tokenizer
     generation_config: Mapping[str, Any]
-    eos_token_ids: frozenset[int]  # where raw text ends
-    limitation: str = ""  # why its back end takes no trees
-    follow: Callable[[], None] | None = None  # under tensor parallelism, the work of every rank but the first
-    free_bytes: Callable[[], int | None] = usable_memory_bytes  # where its keys and values go
-    other_eos_token_ids: frozenset[int] = frozenset()  # named by a config that `eos_token_ids` does not come from
+    eos_token_ids: frozenset[int]
+    limitation: str = ""
+    follow: Callable[[], None] | None = None
+    free_bytes: Callable[[], int | None] = usable_memory_bytes
+    other_eos_token_ids: frozenset[int] = frozenset()
 
     @functools.cached_property
     def chat_eos_token_ids(self) -> frozenset[int]:

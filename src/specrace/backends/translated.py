@@ -1,38 +1,38 @@
-"""A draft model with a tokenizer of its own, made to read and answer in the target's token ids.
+"""Makes a draft model with another tokenizer take the target's token ids, and give logits over those.
 
-Each target token is read as the draft tokens that spell it, and gets the logit of the draft token with the same bytes.
-All else sees target ids only, so a race gives a draft token the noise of its match, and the rejection rules get a
-distribution over the target's vocabulary. The rules hold for any draft, so a rough translation costs only speed.
+Each target token goes in as the draft tokens that spell its bytes, and gets the logit of the draft token with the same
+bytes. Other code sees only target ids, so a race gives a draft token the noise of its match, and the rejection rules
+get a distribution over the target's vocabulary. The rules hold for any draft, so a rough translation costs only speed.
 
 *Outer* slots and positions count the target's tokens, and *inner* ones the draft's.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from specrace.backends.base import Backend, Cache, ForwardInput, ForwardOutput, Logits
+from specrace.backends.base import Backend, Cache, ForwardInput, ForwardOutput
 from specrace.errors import SpecraceError
 from specrace.sampling.host_logits import HostLogits
 from specrace.tokenizer import Tokenizer
 from specrace.utils.isa import chosen_isa, sampler_kernels
 
-_MAX_ROWS = 4096  # of one native call
-_MAX_SPELLING = 16  # so that a chunk of a prompt always fits in a call
-_MIN_SHARED = 0.02  # of the target's tokens
+_MAX_ROWS = 4096  # One input may become at most this many draft tokens.
+_MAX_SPELLING = 16  # This keeps a chunk of a prompt within `_MAX_ROWS`.
+_MIN_SHARED = 0.02  # The draft must have more than this share of the target's tokens.
 
 
-class _Lexicon:
-    """One tokenizer's tokens, by what they stand for."""
+class _TokenIndex:
+    """One tokenizer's ids, by the bytes that they stand for, or by name for special tokens."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         vocabulary = tokenizer.vocabulary
         self.tokenizer = tokenizer
         self.size = vocab_size
         self.pieces: dict[bytes, int] = {}
-        self.fallbacks: dict[bytes, int] = {}  # like <0x41>, which a tokenizer uses only for want of a piece
+        self.fallbacks: dict[bytes, int] = {}  # A byte token such as <0x41> is used only where no piece fits.
         self.specials: dict[str, int] = {}
         for token in range(vocab_size):
             if (name := vocabulary.token(token)) is None:
@@ -48,27 +48,29 @@ class _Lexicon:
         self.eos = tokenizer.eos_token_id if tokenizer.eos_token_id in range(vocab_size) else None
 
     def spell(self, data: bytes) -> list[int]:
-        """As the tokenizer would, unless it adds a space, loses a character or needs whole ones."""
+        """Return tokens with exactly these bytes: the tokenizer's own if they fit, or else the longest matches.
+
+        A tokenizer may add a space, lose a character, or be unable to take a part of one.
+        """
         text = data.decode(errors="ignore")
-        for attempt in dict.fromkeys([text, text.removeprefix(" ")]):  # SentencePiece puts that space back itself
+        for attempt in dict.fromkeys([text, text.removeprefix(" ")]):  # SentencePiece puts that space back itself.
             tokens = self.tokenizer.encode_fragment(attempt)
             parts = [self.tokenizer.vocabulary.token_bytes(token) or b"" for token in tokens if token < self.size]
             if len(parts) == len(tokens) and b"".join(parts) == data:
                 return tokens
-        return list(self._longest_matches(data))
-
-    def _longest_matches(self, data: bytes) -> Iterator[int]:
+        tokens = []
         while data:
             length = next((length for length in range(len(data), 1, -1) if data[:length] in self.by_bytes), 1)
             if data[:length] in self.by_bytes:
-                yield self.by_bytes[data[:length]]
+                tokens.append(self.by_bytes[data[:length]])
             data = data[length:]
+        return tokens
 
 
 class _Translation:
-    """Which draft token stands for each target token, and how to spell those for which none does."""
+    """`sources` has the draft token that matches each target token, or -1. A token without a match is spelt out."""
 
-    def __init__(self, draft: _Lexicon, target: _Lexicon) -> None:
+    def __init__(self, draft: _TokenIndex, target: _TokenIndex) -> None:
         self._draft = draft
         self._target = target
         self._spellings: dict[int, list[int]] = {}
@@ -90,13 +92,13 @@ class _Translation:
         self.sources[list(matches)] = list(matches.values())
 
     def spelling(self, token: int, *, starts_text: bool) -> list[int]:
-        """At least one token, so that every outer slot has logits of its own."""
+        """Return the draft tokens for a target token. There is at least one, so that every outer slot has logits."""
         if token not in self._spellings:
             self._spellings[token] = self._spell(token)[-_MAX_SPELLING:] or [self._draft.by_bytes.get(b" ", 0)]
         spelling, bos = self._spellings[token], self._draft.bos
         if not starts_text:
             return spelling
-        if token == self._target.bos:  # to a model without BOS, a text starts after the end of another
+        if token == self._target.bos:  # To a model without BOS, a text starts after the end of another.
             return next(([each] for each in (bos, self._draft.eos) if each is not None), spelling)
         return spelling if bos is None or spelling == [bos] else [bos, *spelling]
 
@@ -107,22 +109,22 @@ class _Translation:
         ends_turn = token == self._target.eos and name not in draft.specials and not draft.tokenizer.has_chat_template
         if self.sources[token] >= 0 and not ends_turn:
             return [int(self.sources[token])]
-        # A control token is spelt by its name, which at least marks the spot.
+        # A control token is spelt by its name, which at least marks its place.
         return draft.spell(vocabulary.token_bytes(token) or name.encode())
 
 
 class _Slot(NamedTuple):
-    """An outer slot. One that lies beyond the draft model's context is unread, and has the `tip` of its parent."""
+    """An outer slot. One beyond the draft model's context is not computed, and has the `tip` of its parent."""
 
     parent: int
     position: int
-    is_read: bool
-    tip: int  # the inner slot in which its text ends
-    length: int  # of that text, in inner tokens
-    end: int  # the number of inner slots that it and all earlier slots take
+    is_computed: bool
+    tip: int  # Its text ends in this inner slot.
+    length: int  # That text has this many inner tokens.
+    end: int  # It and all earlier slots take this many inner slots.
 
 
-_BEFORE_THE_TEXT = _Slot(parent=-1, position=-1, is_read=True, tip=-1, length=0, end=0)
+_ROOT_PARENT = _Slot(parent=-1, position=-1, is_computed=True, tip=-1, length=0, end=0)
 
 
 class TranslatedCache:
@@ -139,7 +141,7 @@ class TranslatedCache:
         else:
             self.inner.keep(tip)
         branch = []
-        while self._slots[slot].position != slot:  # from there back, the path is in place already
+        while self._slots[slot].position != slot:  # The rest of the path is in place already.
             branch.append(self._slots[slot])
             slot = self._slots[slot].parent
         self._slots[slot + 1 :] = [
@@ -153,44 +155,43 @@ class TranslatedCache:
     def fork(self) -> "TranslatedCache":
         return TranslatedCache(self.inner.fork(), self._slots)
 
-    def extend(self, feed: ForwardInput, spellings: Sequence[Sequence[int]], max_positions: int) -> ForwardInput:
-        """Give the feed its slots, and return its translation. If a wanted token is unread, no logits are wanted."""
+    def extend(self, outer: ForwardInput, spellings: Sequence[Sequence[int]], max_positions: int) -> ForwardInput:
+        """Add the input's slots, and return its translation. That asks for no logits if any of them is out of reach."""
         first_slot, start = len(self), len(self.inner)
         tokens: list[int] = []
         parents: list[int] = []
-        for spelling, parent_slot in zip(spellings, feed.parents, strict=True):
+        for spelling, parent_slot in zip(spellings, outer.parents, strict=True):
             parent = self._slot(parent_slot)
-            is_read = parent.is_read and parent.length + len(spelling) <= max_positions
+            is_computed = parent.is_computed and parent.length + len(spelling) <= max_positions
             tip, length = parent.tip, parent.length
-            for token in spelling if is_read else ():
+            for token in spelling if is_computed else ():
                 parents.append(tip)
                 tip, length = start + len(tokens), length + 1
                 tokens.append(token)
-            self._slots.append(_Slot(parent_slot, parent.position + 1, is_read, tip, length, start + len(tokens)))
-        wanted = [self._slots[first_slot + index] for index in feed.logits_indices]
-        rows = [each.tip - start for each in wanted] if all(each.is_read for each in wanted) else []
+            self._slots.append(_Slot(parent_slot, parent.position + 1, is_computed, tip, length, start + len(tokens)))
+        wanted = [self._slots[first_slot + index] for index in outer.logits_indices]
+        rows = [each.tip - start for each in wanted] if all(each.is_computed for each in wanted) else []
         return ForwardInput(self.inner, tokens, parents, rows)
 
     def _slot(self, slot: int) -> _Slot:
-        return _BEFORE_THE_TEXT if slot < 0 else self._slots[slot]
+        return _ROOT_PARENT if slot < 0 else self._slots[slot]
 
 
 class TranslatedBackend:
-    """The back-end contract in the target's ids, on top of a draft model's back end."""
+    """The back-end contract in the target's ids, on top of a draft model's back end. It gives no hidden states."""
 
-    def __init__(
-        self, inner: Backend, draft_tokenizer: Tokenizer, target_tokenizer: Tokenizer, target_vocab_size: int
-    ) -> None:
-        self.vocab_size = target_vocab_size
-        self.max_positions = inner.max_positions  # at best: the inner text is the longer one
+    def __init__(self, inner: Backend, tokenizer: Tokenizer, target_tokenizer: Tokenizer, vocab_size: int) -> None:
+        """`inner` and `tokenizer` are the draft model's, and `vocab_size` is the target's."""
+        self.vocab_size = vocab_size
+        self.num_layers, self.hidden_size = inner.num_layers, inner.hidden_size
+        self.max_positions = inner.max_positions  # This is an upper bound, as the inner text is the longer one.
         self.drafts = inner.drafts
         self.rounding = inner.rounding
         self.weight_bytes = inner.weight_bytes
         self.cache_bytes_per_token = inner.cache_bytes_per_token
         self._inner = inner
-        self._translation = _Translation(
-            _Lexicon(draft_tokenizer, inner.vocab_size), _Lexicon(target_tokenizer, target_vocab_size)
-        )
+        draft, target = _TokenIndex(tokenizer, inner.vocab_size), _TokenIndex(target_tokenizer, vocab_size)
+        self._translation = _Translation(draft, target)
         self._kernels = sampler_kernels(chosen_isa())
 
     def new_cache(self) -> Cache:
@@ -199,44 +200,28 @@ class TranslatedBackend:
     def forward(
         self, inputs: Sequence[ForwardInput], vocab_size: int | None = None, *, taps: Sequence[int] = ()
     ) -> Sequence[ForwardOutput]:
+        if taps:
+            raise ValueError("a translated model only drafts, and has no hidden states for the target's tokens")
         sources = self._translation.sources
         if vocab_size is not None and vocab_size < len(sources):
             sources = sources[:vocab_size]
-        translated = [self._translated(feed) for feed in inputs]
-        scored: dict[int, Logits] = {}
-        for call in _calls(translated):
-            for index, output in zip(call, self._inner.forward([translated[index] for index in call]), strict=True):
-                if translated[index].logits_indices:
-                    scored[index] = output.logits.reindexed(sources)  # a copy, which outlasts the next call
-        # Past the end of its context, the draft has no opinion.
+        translated = [self._translated(each) for each in inputs]
+        computed = {index: each for index, each in enumerate(translated) if each.tokens}
+        results = dict(zip(computed, self._inner.forward(list(computed.values())) if computed else (), strict=True))
         return [
-            ForwardOutput(
-                scored.get(index)
-                or HostLogits(np.zeros((len(feed.logits_indices), len(sources)), np.float32), self._kernels)
-            )
-            for index, feed in enumerate(inputs)
+            ForwardOutput(results[index].logits.reindexed(sources))
+            if translated[index].logits_indices
+            # Past the end of its context, the draft finds all tokens equally likely.
+            else ForwardOutput(HostLogits(np.zeros((len(each.logits_indices), len(sources)), "f4"), self._kernels))
+            for index, each in enumerate(inputs)
         ]
 
-    def _translated(self, feed: ForwardInput) -> ForwardInput:
-        assert isinstance(feed.cache, TranslatedCache)
+    def _translated(self, outer: ForwardInput) -> ForwardInput:
+        assert isinstance(outer.cache, TranslatedCache)
         spellings = [
             self._translation.spelling(token, starts_text=parent < 0)
-            for token, parent in zip(feed.tokens, feed.parents, strict=True)
+            for token, parent in zip(outer.tokens, outer.parents, strict=True)
         ]
-        if sum(map(len, spellings)) > _MAX_ROWS:  # only a huge tree can be, and its nodes make do with their endings
+        if sum(map(len, spellings)) > _MAX_ROWS:  # Only a huge tree is so large. Its nodes keep their last tokens.
             spellings = [spelling[-max(_MAX_ROWS // len(spellings), 1) :] for spelling in spellings]
-        return feed.cache.extend(feed, spellings, self._inner.max_positions)
-
-
-def _calls(inputs: Sequence[ForwardInput]) -> list[list[int]]:
-    """The indexes of the inputs that have tokens, in groups that each fit in one call."""
-    calls: list[list[int]] = []
-    room = 0
-    for index, feed in enumerate(inputs):
-        if len(feed.tokens) > max(room, 0):
-            calls.append([])
-            room = _MAX_ROWS
-        if feed.tokens:
-            calls[-1].append(index)
-            room -= len(feed.tokens)
-    return calls
+        return outer.cache.extend(outer, spellings, self._inner.max_positions)

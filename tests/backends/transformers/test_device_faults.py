@@ -158,10 +158,10 @@ def test_a_gpu_has_finished_a_call_before_its_time_is_taken(monkeypatch):
     engine = Engine(model, "none")
     model.register_forward_hook(lambda *_: torch.cuda._sleep(10**8))
     backend = core_of(engine).target.backend
-    score = backend.forward
+    forward = backend.forward
 
     def noting(*arguments, **options):
-        logits = score(*arguments, **options)
+        logits = forward(*arguments, **options)
         was_idle.append(torch.cuda.current_stream().query())
         return logits
 

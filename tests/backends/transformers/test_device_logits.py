@@ -58,7 +58,7 @@ def noise(sampler):
     return DeviceNoise(sampler.upload, compiled=lambda function: function)
 
 
-def draw_of(seed=0, **settings):
+def state_of(seed=0, **settings):
     params = with_defaults(SamplingParams(seed=seed, **settings), {})
     return SamplingSettings(params, [1, 2, 3, WIDTH + 1]).state_after([3, 9, 9, WIDTH + 2]).after([9, 4])
 
@@ -81,11 +81,11 @@ def assert_same_ranking(found, expected):
     assert found[1] == pytest.approx(expected[1], rel=1e-4, abs=1e-30)
 
 
-def assert_same_samples(found, expected, row, draw):
-    assert found.race(row, draw) == expected.race(row, draw)
-    assert found.gumbel_top_k(row, draw, 3) == expected.gumbel_top_k(row, draw, 3)
-    assert_same_ranking(found.gumbel_top_k(row, draw, 12, 0.8), expected.gumbel_top_k(row, draw, 12, 0.8))
-    np.testing.assert_allclose(found.probabilities(row, draw), expected.probabilities(row, draw), rtol=1e-4)
+def assert_same_samples(found, expected, row, state):
+    assert found.race(row, state) == expected.race(row, state)
+    assert found.gumbel_top_k(row, state, 3) == expected.gumbel_top_k(row, state, 3)
+    assert_same_ranking(found.gumbel_top_k(row, state, 12, 0.8), expected.gumbel_top_k(row, state, 12, 0.8))
+    np.testing.assert_allclose(found.probabilities(row, state), expected.probabilities(row, state), rtol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -117,8 +117,8 @@ def test_samples_are_the_hosts(sampler, settings, dtype):
     rows = some_rows(sampler.device, dtype=dtype)
     found, expected = sampler.logits(rows), on_host(rows)
     for row in range(len(rows)):
-        draw = draw_of(row, **settings)
-        for each in (draw, draw.after([7] * 5), draw._replace(noise=draw.noise.stream("draft", row))):
+        state = state_of(row, **settings)
+        for each in (state, state.after([7] * 5), state._replace(noise=state.noise.stream("draft", row))):
             assert_same_samples(found, expected, row, each)
         np.testing.assert_array_equal(found.row(row), expected.row(row), strict=True)
 
@@ -135,11 +135,11 @@ def test_unprocessed_probabilities_are_the_hosts(sampler, count):
 def test_ties_go_to_the_lowest_id(sampler):
     rows = torch.full((1, WIDTH), -1.0, device=sampler.device)
     rows[0, 100::2], rows[0, 101::2] = -0.0, 0.0
-    logits, greedy = sampler.logits(rows), draw_of(temperature=0)
+    logits, greedy = sampler.logits(rows), state_of(temperature=0)
     assert logits.race(0, greedy) == 100
     assert logits.gumbel_top_k(0, greedy, 4)[0] == logits.top_k(0, 4)[0] == [100, 101, 102, 103]
     for cut in ({"top_k": 4}, {"top_k": 8, "top_p": 0.5}):
-        assert np.flatnonzero(logits.probabilities(0, draw_of(**cut))).tolist() == [100, 101, 102, 103]
+        assert np.flatnonzero(logits.probabilities(0, state_of(**cut))).tolist() == [100, 101, 102, 103]
 
 
 @pytest.mark.parametrize(("where", "value"), [(40, math.nan), (40, -math.nan), (40, math.inf), (..., -math.inf)])
@@ -148,9 +148,9 @@ def test_a_row_that_is_not_finite_fails_only_when_used(sampler, where, value):
     rows[1, where] = value
     logits, uses = sampler.logits(rows), [lambda row: logits.top_k(row, 3), lambda row: logits.logprobs(row, 0, 0)]
     for settings in SETTINGS:
-        draw = draw_of(**settings)
-        uses += [functools.partial(method, state=draw) for method in (logits.race, logits.probabilities)]
-        uses.append(functools.partial(logits.gumbel_top_k, state=draw, count=2))
+        state = state_of(**settings)
+        uses += [functools.partial(method, state=state) for method in (logits.race, logits.probabilities)]
+        uses.append(functools.partial(logits.gumbel_top_k, state=state, count=2))
     for use in uses:
         use(0)
         with pytest.raises(NonFiniteLogitsError):
@@ -165,14 +165,14 @@ def test_reindexing_moves_and_removes_logits(sampler, num_rows):
             moved = logits.reindexed(np.array([first, -1, WIDTH - 1, 0]))
             for row, values in enumerate(rows.tolist()):
                 assert moved.row(row).tolist() == [values[first], -math.inf, values[-1], values[0]]
-                assert sorted(moved.gumbel_top_k(row, draw_of(), 4)[0]) == [0, 2, 3]
+                assert sorted(moved.gumbel_top_k(row, state_of(), 4)[0]) == [0, 2, 3]
 
 
 def test_logits_outlast_the_buffer_that_they_came_in(sampler):
     rows = torch.eye(3, device=sampler.device)
     logits = sampler.logits(rows)
     rows.zero_()
-    assert logits.race(2, draw_of(temperature=0)) == 2
+    assert logits.race(2, state_of(temperature=0)) == 2
 
 
 class Reads(TorchFunctionMode):
@@ -192,11 +192,11 @@ class Reads(TorchFunctionMode):
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 def test_each_call_reads_a_few_numbers_once(sampler, settings):
-    rows, draw = some_rows(sampler.device), draw_of(**settings)
+    rows, state = some_rows(sampler.device), state_of(**settings)
     with Reads() as reads:
         logits = sampler.logits(rows)
-        logits.race(0, draw)
-        logits.reindexed(np.arange(WIDTH)).gumbel_top_k(1, draw, 4, 1.0)
+        logits.race(0, state)
+        logits.reindexed(np.arange(WIDTH)).gumbel_top_k(1, state, 4, 1.0)
         logits.logprobs(2, 0, 5)
         for row in range(4):
             logits.top_k(row, 6)
@@ -207,16 +207,16 @@ def test_noise_is_made_once_for_both_models_and_dropped_when_passed(device, monk
     made, gumbel = [], DeviceNoise.gumbel
     monkeypatch.setattr(DeviceNoise, "gumbel", lambda *args: made.append(args[-1]) or gumbel(*args))
     draft, target = (DeviceSampler(device, compile=False).logits(some_rows(device)) for _ in range(2))
-    draw = draw_of()
+    state = state_of()
     for logits in (draft, target):
         for depth in range(6):
-            logits.race(0, draw.after([1] * depth))
+            logits.race(0, state.after([1] * depth))
     assert made == [WIDTH]
 
     wider = some_rows(device, width=2 * WIDTH)
-    assert_same_samples(DeviceSampler(device, compile=False).logits(wider), on_host(wider), 0, draw)
-    draw.noise.forget_before(draw.position + 1)
-    target.race(0, draw)
+    assert_same_samples(DeviceSampler(device, compile=False).logits(wider), on_host(wider), 0, state)
+    state.noise.forget_before(state.position + 1)
+    target.race(0, state)
     assert made == [WIDTH, 2 * WIDTH, WIDTH]
 
 
@@ -234,8 +234,8 @@ def test_all_is_compiled_at_once_for_any_settings_and_any_vocabulary(device, com
     for seed, settings in enumerate(SETTINGS):
         width = [WIDTH, 64, 5000][seed % 3]
         rows = some_rows(device, 1 + seed, [torch.float32, torch.bfloat16][seed % 2], width)
-        found, expected, draw = sampler.logits(rows), on_host(rows), draw_of(seed, **settings).after([2] * seed)
-        for each in (draw, draw._replace(noise=draw.noise.stream("draft"))):
+        found, expected, state = sampler.logits(rows), on_host(rows), state_of(seed, **settings).after([2] * seed)
+        for each in (state, state._replace(noise=state.noise.stream("draft"))):
             assert_same_samples(found, expected, seed, each)
         assert found.logprobs(0, 0, seed)[-1][0] == expected.logprobs(0, 0, seed)[-1][0]
         assert_same_ranking(found.top_k(0, 1 + seed), expected.top_k(0, 1 + seed))

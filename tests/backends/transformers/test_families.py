@@ -9,7 +9,7 @@ from support.drafters import Oracle, Rubbish
 from support.engines import engine_of
 from support.families import FAMILIES, greedy_tokens, random_prompt, tiny_model
 
-from specrace import Engine, SamplingParams
+from specrace import Engine, SamplingParams, SpecraceError
 from specrace.backends.base import ForwardInput
 from specrace.engine.api import core_of
 
@@ -47,7 +47,7 @@ def test_drafts_change_no_text(family):
 
 
 @pytest.mark.parametrize("family", ["mistral", "gemma3", "phi3-longrope", "bloom", "qwen3.5"])
-def test_long_chains_are_taken_back_past_a_window(family):
+def test_long_chains_are_rolled_back_past_a_window(family):
     target = loaded(family)
     plain = engine_of(target).generate(PROMPTS[0], SAMPLED).token_ids
     for drafter, tree in ((Oracle(plain, wrong_at={4, 5, 19}), "chain:12"), (Rubbish(), "dynamic:20")):
@@ -56,17 +56,17 @@ def test_long_chains_are_taken_back_past_a_window(family):
 
 
 @pytest.mark.parametrize("family", ["gemma4", "phi3-longrope", "gpt-neo", "qwen3.5", "rwkv"])
-def test_any_forest_is_scored_right_even_where_it_is_slow(family):
+def test_any_batch_of_trees_gets_the_right_logits_even_where_it_is_slow(family):
     model, text = tiny_model(family), random_prompt(14)
     backend = core_of(Engine(model, "none")).target.backend
     cache = backend.new_cache()
     backend.forward([ForwardInput(cache, text, range(-1, 13), [])])
-    twin = cache.fork()
-    twin.trim(3)
+    clone = cache.fork()
+    clone.trim(3)
     tree = ForwardInput(cache, [1, 2, 3, 4, 5, 6], [13, 14, 15, 14, 17, 10], range(6))
-    (of_tree, _), (of_twin, _) = backend.forward([tree, ForwardInput(twin, [7], [2], [0])])
+    (of_tree, _), (of_clone, _) = backend.forward([tree, ForwardInput(clone, [7], [2], [0])])
     paths = [[*text, *path] for path in ([1], [1, 2], [1, 2, 3], [1, 4], [1, 4, 5])] + [[*text[:11], 6], [*text[:3], 7]]
-    for row, path in zip([*map(of_tree.row, range(6)), of_twin.row(0)], paths, strict=True):
+    for row, path in zip([*map(of_tree.row, range(6)), of_clone.row(0)], paths, strict=True):
         with torch.no_grad():
             assert row == pytest.approx(model(torch.tensor([path])).logits[0, -1].numpy(), abs=2e-4)
 
@@ -80,7 +80,7 @@ def test_a_ragged_batch_of_trees_takes_one_call():
 
 
 @pytest.mark.parametrize("tree", ["auto", "dynamic:6", "fanout:3x2", "optimal:5"])
-def test_a_recurrent_model_gets_chains_and_reads_nothing_twice(tree):
+def test_a_recurrent_model_gets_chains_and_computes_nothing_twice(tree):
     target, draft, first_positions = tiny_model("qwen3.5"), tiny_model("qwen3.5", blur=0.01), []
     engine = Engine(target, draft, tree=tree)
     for model in (target, draft):
@@ -114,7 +114,7 @@ def test_a_model_that_cannot_roll_back_decodes_plainly_and_says_why(caplog):
     assert "cannot be rolled back" in stats.plan and "cannot be rolled back" in caplog.text
 
 
-def test_a_model_that_misreads_trees_without_an_error_gets_chains():
+def test_a_model_that_mishandles_trees_without_an_error_gets_chains():
     model = tiny_model("llama")
 
     def by_slot(_, args, kwargs):
@@ -128,13 +128,38 @@ def test_a_model_that_misreads_trees_without_an_error_gets_chains():
 
 def test_a_window_that_the_architecture_ignores_is_left_to_the_model():
     model = tiny_model("llama", sliding_window=8)
-    assert Engine(model, "none").generate(PROMPTS[2], GREEDY).token_ids == greedy_tokens(model, PROMPTS[2], 28)
+    engine = Engine(model, "none")
+    assert "sliding window that its masks do not apply" in core_of(engine).target.limitation
+    assert engine.generate(PROMPTS[2], GREEDY).token_ids == greedy_tokens(model, PROMPTS[2], 28)
+
+
+@pytest.mark.parametrize("window", [2, 8])
+def test_a_subclass_in_another_module_keeps_its_window_and_its_trees(window):
+    model = tiny_model("mistral", sliding_window=window)
+    model.model.__class__ = type("Decoder", (type(model.model),), {"__module__": "support.families"})
+    assert core_of(Engine(model, "none")).target.backend.drafts == "trees" and model.config.sliding_window == window
+
+
+def test_a_window_that_varies_by_layer_is_left_to_the_model():
+    model = tiny_model("llama", sliding_window=16, per_layer_config={0: {"sliding_window": 12}})
+    target = core_of(Engine(model, "none")).target
+    assert target.backend.drafts == "chains" and "per-layer attribute" in target.limitation
+
+
+def test_hidden_states_with_several_vectors_for_each_token_are_refused():
+    def two_streams(_, __, output):
+        output.hidden_states = [None if each is None else torch.stack([each] * 2, 2) for each in output.hidden_states]
+
+    backend = core_of(Engine(model := tiny_model("llama"), "none")).target.backend
+    model.register_forward_hook(two_streams)
+    with pytest.raises(SpecraceError, match="not one vector for each token"):
+        backend.forward([ForwardInput(backend.new_cache(), [1, 2], [-1, 0], [])], taps=[1])
 
 
 def test_the_pool_grows_and_reuses_its_columns():
     model, prompts = tiny_model("llama"), [random_prompt(300, seed) for seed in range(3)]
     engine = Engine(model, "lookup", tree="dynamic:8")
-    pool, capacities = core_of(engine).target.backend._reader._pool, []
+    pool, capacities = core_of(engine).target.backend._runner._pool, []
     for _ in range(3):
         assert [done.token_ids for done in engine.generate_many(prompts, GREEDY)] == [
             greedy_tokens(model, prompt, 28) for prompt in prompts

@@ -10,8 +10,10 @@ from support.families import greedy_tokens, random_prompt, tiny_model
 from torch._dynamo.utils import counters
 
 from specrace import Engine, SamplingParams
+from specrace.backends.base import ForwardInput
 from specrace.backends.transformers import device_logits
 from specrace.backends.transformers.device_logits import DeviceSampler
+from specrace.engine.api import core_of
 
 PROMPTS = [random_prompt(length, seed=length) for length in (3, 20, 250)]
 SETTINGS = [
@@ -84,7 +86,7 @@ def test_nothing_is_compiled_or_recorded_after_loading(monkeypatch, compiler, de
     sample_on_the_device(monkeypatch)
     engine = Engine(target.to(device), draft.to(device), tree="fanout:3x2", compile=True)
     programs, graphs = list(compiler.programs), compiler.graphs.copy()
-    assert programs.count("_forward") == 2 and min(graphs.values()) >= 2  # torch records on a shape's second call
+    assert programs.count("_logits") == 2 and min(graphs.values()) >= 2  # torch records on a shape's second call
 
     assert outputs(engine) == expected
     assert compiler.programs == programs and compiler.graphs.keys() == graphs.keys()
@@ -107,6 +109,21 @@ def test_compiled_calls_stay_right_and_record_nothing_when_the_cache_outgrows_th
         assert batch is not later or dones[0].stats.cached_tokens > 2100  # with what compiled calls had computed
     assert compiler.programs == programs and compiler.graphs.keys() == graphs.keys()
     assert compiler.graphs.total() > graphs.total() + 100
+
+
+def test_a_call_for_hidden_states_runs_uncompiled_between_compiled_ones(compiler, device):
+    model, text = tiny_model("llama", num_hidden_layers=1).to(device), random_prompt(9)
+    backend = core_of(Engine(model, "none", compile=True)).target.backend
+    programs, num_replays, cache = list(compiler.programs), compiler.graphs.total(), backend.new_cache()
+    _, tapped, last = [
+        backend.forward([ForwardInput(cache, text[start : start + 3], range(start - 1, start + 2), [2])], taps=taps)[0]
+        for start, taps in ((0, []), (3, [1]), (6, []))
+    ]
+    assert (compiler.programs, compiler.graphs.total()) == (programs, num_replays + 2)
+    with torch.no_grad():
+        expected = model(torch.tensor([text], device=device), output_hidden_states=True)
+    torch.testing.assert_close(tapped.hidden[:, 0], expected.hidden_states[1][0, 3:6], atol=1e-4, rtol=0)
+    assert last.logits.row(0) == pytest.approx(expected.logits[0, -1].cpu().numpy(), abs=1e-4)
 
 
 def test_a_model_that_cannot_be_compiled_runs_as_it_is_and_says_so(compiler, caplog):

@@ -69,8 +69,7 @@ def test_devices_and_dtypes_are_honoured(llama, device):
         llama, llama, tree="chain:3", backend="transformers", device=device, draft_device="cpu", dtype="bfloat16"
     )
     target, draft = (
-        each._reader._model
-        for each in (core_of(engine).target.backend, next(iter(core_of(engine).models.draft_models), None))
+        each._model for each in (core_of(engine).target.backend, next(iter(core_of(engine).models.draft_models), None))
     )
     assert (target.device.type, draft.device.type, target.dtype) == (device, "cpu", torch.bfloat16)
     assert engine.generate("hello", PARAMS).stats.accepted_tokens
@@ -79,7 +78,7 @@ def test_devices_and_dtypes_are_honoured(llama, device):
 def test_a_device_map_may_leave_layers_on_the_disk(llama, tmp_path):
     places = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
     engine = Engine(llama, llama, device_map=places | {"model.layers.1": "disk"}, tree="dynamic:6")
-    assert core_of(engine).target.backend._reader._model.module.model.layers[1].mlp.up_proj.weight.is_meta
+    assert core_of(engine).target.backend._model.module.model.layers[1].mlp.up_proj.weight.is_meta
     expected = Engine(llama, "none").generate("hello", PARAMS).token_ids
     assert engine.generate("hello", PARAMS).token_ids == expected
     assert Engine(llama, llama, tree="chain:3", device_map="auto").generate("hello", PARAMS).token_ids == expected

@@ -7,27 +7,33 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from support.tiny import write_model
+from transformers import AutoModelForCausalLM
 
 from specrace import Engine, SamplingParams, SpecraceError
 
 SCRIPT = """
 import json, os, sys
 from specrace import Engine, SamplingParams
+from specrace.backends.base import ForwardInput
 from specrace.engine.api import core_of
 
 model, draft, dying_rank = sys.argv[1:]
 engine = Engine(model, draft, tensor_parallel=True, device="cpu", threads=1)
-reader = core_of(engine).target.backend._reader._inner
-assert reader._model.module.model.layers[0].self_attn.k_proj.weight.to_local().shape[0] == 12  # half of it
+backend = core_of(engine).target.backend
+module = backend._model.module
+assert module.model.layers[0].self_attn.k_proj.weight.to_local().shape[0] == 12  # This is half of it.
 if os.environ["RANK"] == dying_rank:
-    reader._model.module.model.layers[1].register_forward_pre_hook(lambda *_: os._exit(9))
+    module.model.layers[1].register_forward_pre_hook(lambda *_: os._exit(9))
 if not engine.follow():
     params = SamplingParams(temperature=0.8, seed=5, max_tokens=30, ignore_eos=True)
     dones = engine.generate_many(["hello there", "ab", "a longer prompt"], params)
     dones.append(engine.generate("hello there", params))
     dones.append(engine.generate("hello there again", params))
     print(json.dumps([[done.token_ids, done.stats.accepted_tokens, done.stats.cached_tokens] for done in dones]))
+    (output,) = backend.forward([ForwardInput(backend.new_cache(), [5, 6, 7], [-1, 0, 1], [])], taps=[0, 1, 2])
+    print(output.hidden.tolist())
 """
 PARAMS = SamplingParams(temperature=0.8, seed=5, max_tokens=30, ignore_eos=True)
 ENVIRONMENT = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
@@ -63,12 +69,15 @@ def run_ranks(*arguments):
             rank.kill()
 
 
-def test_two_ranks_give_the_tokens_of_one_process(models):
+def test_two_ranks_give_the_tokens_and_hidden_states_of_one_process(models):
     (printed, errors, status), (_, others_errors, others_status) = run_ranks(*models, "none")
     assert (status, others_status) == (0, 0), errors + others_errors
+    results, hidden = map(json.loads, printed.splitlines())
+    whole = AutoModelForCausalLM.from_pretrained(models[0])(torch.tensor([[5, 6, 7]]), output_hidden_states=True)
+    torch.testing.assert_close(torch.tensor(hidden), torch.stack(whole.hidden_states, 2)[0], atol=1e-4, rtol=0)
     prompts = ["hello there", "ab", "a longer prompt", "hello there", "hello there again"]
     expected = Engine(models[0], "none", backend="transformers", device="cpu").generate_many(prompts, PARAMS)
-    outputs, num_accepted, num_cached = zip(*json.loads(printed), strict=True)
+    outputs, num_accepted, num_cached = zip(*results, strict=True)
     assert list(outputs) == [done.token_ids for done in expected]
     assert sum(num_accepted) and num_cached[-1]
 

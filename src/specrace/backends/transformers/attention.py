@@ -1,29 +1,25 @@
-"""Attention under a tree mask, without copies of the cache.
+"""The attention kernels that our calls use."""
 
-Given a mask and several rows, transformers' SDPA wrapper copies the keys and values once for each query head that
-shares them. Stacking those heads' queries as further rows needs no copy. FlashAttention takes no such mask at all.
-"""
-
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-_NAME = "specrace_sdpa"
+TREE_ATTENTION = "specrace_sdpa"
 
 
-def _attend(
-    module: torch.nn.Module,
-    query: torch.Tensor,  # [batch, head, row, dimension]
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: torch.Tensor | None,
-    **options: Any,
-) -> tuple[torch.Tensor, None]:
+def _tree_attention(
+    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    """Attend under a tree mask, which FlashAttention cannot take. The tensors are [batch, head, row, dimension].
+
+    Given a mask and several rows, transformers' SDPA wrapper copies the keys and values once for each query head that
+    shares them. Stacking those heads' queries as further rows needs no copy.
+    """
     batch_size, num_heads, num_rows, _ = query.shape
     group_size = num_heads // key.shape[1]
     is_special = any(options.get(name) is not None for name in ("softcap", "position_bias"))
@@ -36,17 +32,37 @@ def _attend(
     return attended.reshape(batch_size, num_heads, num_rows, -1).transpose(1, 2).contiguous(), None
 
 
-AttentionInterface.register(_NAME, _attend)
-AttentionMaskInterface.register(_NAME, sdpa_mask)
+AttentionInterface.register(TREE_ATTENTION, _tree_attention)
+AttentionMaskInterface.register(TREE_ATTENTION, sdpa_mask)
 
 
-@contextmanager
-def taking_tree_masks(model: Any, config: Any) -> Iterator[None]:
-    """Only for the length of a call, since the model may be somebody else's."""
-    own = config._attn_implementation_internal
-    if own != "eager":
-        config._attn_implementation_internal = _NAME if model._supports_sdpa else "eager"
-    try:
-        yield
-    finally:
-        config._attn_implementation_internal = own
+class _WithoutCudnnAttention:
+    """A context in which PyTorch's attention does not use cuDNN.
+
+    On H100 and later GPUs, PyTorch may prefer cuDNN for `scaled_dot_product_attention`. cuDNN builds a plan for each
+    new shape, which takes longer than a whole forward pass, and in decoding nearly every call has a new number of keys.
+    The switch is for the whole process, so the first call to begin turns it off, and the last to end restores it.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._num_calls = 0
+        self._was_enabled = False
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._num_calls:
+                self._was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+                # A caller who has turned off the kernel of last resort has chosen among the others, and may need cuDNN.
+                if torch.backends.cuda.math_sdp_enabled():
+                    torch.backends.cuda.enable_cudnn_sdp(False)
+            self._num_calls += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._num_calls -= 1
+            if not self._num_calls:
+                torch.backends.cuda.enable_cudnn_sdp(self._was_enabled)
+
+
+without_cudnn_attention = _WithoutCudnnAttention()

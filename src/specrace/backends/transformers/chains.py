@@ -1,7 +1,7 @@
-"""Running a model through its own cache, which holds a single text: for ALiBi, recurrent layers and the unforeseen.
+"""Runs a model through its own cache, which holds a single text. ALiBi, recurrent layers and unusual models need this.
 
-A chain of guesses takes one call, and the rejected ones are cropped. Any other feed is scored right too, but slowly: a
-call for each branch and each sequence, and where the state cannot go back far enough, the text is read again.
+A chain of guesses takes one call, and the rejected ones are cropped. Any other input gets the right results too, but
+slowly: each branch and each sequence takes a call, and a state that cannot roll back far enough is computed again.
 """
 
 import copy
@@ -13,97 +13,109 @@ from transformers import DynamicCache
 
 from specrace.backends.base import ForwardInput
 from specrace.backends.token_cache import common_prefix_length
-from specrace.backends.transformers.slots import Slots
-from specrace.backends.transformers.wrapped import WrappedModel
+from specrace.backends.transformers.runner import RunnerOutput, SlotTable
+from specrace.backends.transformers.wrapped_model import WrappedModel
 
-# What a model's state is trusted with: going back; a prompt and then single tokens, as in `generate`; or nothing.
-Trust = Literal["rollback", "steps", "none"]
+# A model's cache can roll back; or takes a prompt and then single tokens, as in `generate`; or cannot be used at all.
+CacheSupport = Literal["rollback", "steps", "none"]
 _FEW_TOKENS, _MAX_CHAIN = 32, 256
 
 
-class _ChainCache(Slots):
-    def __init__(self, trust: Trust) -> None:
-        super().__init__()
-        self.state: Any = None  # the model's own cache
-        self.read: list[int] = []  # what the state holds
-        self.floor = 0  # the shortest length that it can go back to
-        self.num_recorded = 0  # of a call's last tokens, how many can be taken back
-        self._trust = trust
+class _ChainCache(SlotTable):
+    """`state` is the model's own cache, which holds the tokens in `computed` and can roll back to `min_length`."""
 
-    def go_back(self, length: int) -> None:
-        """To this length, or else to the start."""
-        if length < self.floor or self.state is None:
-            self.state, self.read, self.floor = None, [], 0
-        elif self._trust == "rollback":
-            self.state.crop(length - len(self.read))  # even by nothing: that drops what was recorded for going back
-            del self.read[length:]
-            self.floor = length
+    def __init__(self, support: CacheSupport) -> None:
+        super().__init__()
+        self.state: Any = None
+        self.computed: list[int] = []
+        self.min_length = 0
+        self.num_recorded = 0  # This many of a call's last tokens can be rolled back.
+        self._support = support
+
+    def roll_back(self, length: int) -> None:
+        """Crop the state to this length, or drop it if it cannot go back that far."""
+        if length < self.min_length or self.state is None:
+            self.state, self.computed, self.min_length = None, [], 0
+        elif self._support == "rollback":
+            self.state.crop(length - len(self.computed))  # Cropping no tokens still frees the recorded states.
+            del self.computed[length:]
+            self.min_length = length
 
     def fork(self) -> Self:
-        twin = super().fork()
-        twin.state, twin.read = copy.deepcopy(self.state), list(self.read)
-        return twin
+        clone = super().fork()
+        clone.state, clone.computed = copy.deepcopy(self.state), list(self.computed)
+        return clone
 
     def _retain(self, num_slots: int, branch: Sequence[int]) -> None:
         super()._retain(num_slots, branch)
-        self.go_back(common_prefix_length(self.read, self.tokens))
+        self.roll_back(common_prefix_length(self.computed, self.tokens))
 
 
-class ChainReader:
-    def __init__(self, model: WrappedModel, trust: Trust) -> None:
+class ChainRunner:
+    def __init__(self, model: WrappedModel, support: CacheSupport) -> None:
         self._model = model
-        self._trust = trust
-        self._state_name = "state" if model.takes("state") else "cache"  # RWKV has a name of its own
+        self._support = support
+        self._state_name = "state" if "state" in model.argument_names else "cache"  # RWKV has a name of its own.
 
     def new_cache(self) -> _ChainCache:
-        return _ChainCache(self._trust)
+        return _ChainCache(self._support)
 
-    def read(self, feeds: Sequence[ForwardInput]) -> list[torch.Tensor]:
-        with self._model.inferring():
-            return [self._read_feed(feed) for feed in feeds]
+    def forward(self, inputs: Sequence[ForwardInput], taps: Sequence[int] = ()) -> list[RunnerOutput]:
+        with self._model.inference_mode():
+            return [self._forward_one(*each, taps) for each in inputs]
 
-    def _read_feed(self, feed: ForwardInput) -> torch.Tensor:
-        cache = feed.cache
+    def _forward_one(
+        self, cache: object, tokens: Sequence[int], parents: Sequence[int], indices: Sequence[int], taps: Sequence[int]
+    ) -> RunnerOutput:
+        """Split the slots whose results are needed into chains, and run each chain in one call."""
         assert isinstance(cache, _ChainCache)
-        slots = cache.extend(feed.tokens, feed.parents)
-        wanted = [slots[index] for index in feed.logits_indices]
-        if not wanted and self._trust == "rollback":  # the others read a prompt at one go, when its end is wanted
-            self._advance(cache, cache.text(slots[-1]), 1)
-        rows: dict[int, torch.Tensor] = {}
-        for tip in reversed(wanted):
-            if tip not in rows:
-                run = [tip]
-                while (parent := cache.parents[run[-1]]) in wanted and parent not in rows:
-                    run.append(parent)
-                rows |= zip(reversed(run), self._advance(cache, cache.text(tip), len(run)), strict=True)
-        return torch.stack([rows[slot] for slot in wanted]) if wanted else self._model.no_rows()
+        slots, model = cache.extend(tokens, parents), self._model
+        with_logits = [slots[index] for index in indices]
+        pending = set(slots if taps else with_logits)
+        if not pending and self._support == "rollback":  # The others compute a prompt at one go, with its last chunk.
+            pending.add(slots[-1])
+        logits, hidden = dict[int, torch.Tensor](), dict[int, torch.Tensor]()
+        while pending:
+            chain = [max(pending)]  # It runs backwards from its last slot.
+            while cache.parents[chain[-1]] in pending:
+                chain.append(cache.parents[chain[-1]])
+            pending.difference_update(chain)
+            num_logits = max((count for count, slot in enumerate(chain, 1) if slot in with_logits), default=1)
+            output = self._advance(cache, cache.text(chain[0]), len(chain), num_logits, taps)
+            logits.update(zip(chain, output.logits.unbind()[::-1], strict=False))
+            hidden.update(zip(chain, () if output.hidden is None else output.hidden.unbind()[::-1], strict=False))
+        no_logits = torch.empty((0, model.vocab_size), dtype=model.dtype, device=model.device)
+        return RunnerOutput(
+            torch.stack([logits[slot] for slot in with_logits]) if with_logits else no_logits,
+            torch.stack([hidden[slot] for slot in slots]) if taps else None,
+        )
 
-    def _advance(self, cache: _ChainCache, text: list[int], num_rows: int) -> torch.Tensor:
-        """Bring the state to the end of the text, and return the logits of its last tokens."""
-        start = min(common_prefix_length(cache.read, text), len(text) - num_rows)
-        if self._trust != "rollback" and len(text) - start > 1:
+    def _advance(
+        self, cache: _ChainCache, text: list[int], num_rows: int, num_logits: int, taps: Sequence[int]
+    ) -> RunnerOutput:
+        """Bring the state to the end of the text, in a call that computes at least its last `num_rows` tokens.
+
+        Return the logits of the last `num_logits` tokens, and the hidden states of all that were computed.
+        """
+        start, model = min(common_prefix_length(cache.computed, text), len(text) - num_rows), self._model
+        if self._support != "rollback" and len(text) - start > 1:
             start = 0
-        if start < len(cache.read):
-            cache.go_back(start)
-        start, floor, state = len(cache.read), cache.floor, cache.state
-        cache.go_back(-1)  # a call that fails leaves the state half changed
-        if self._trust == "rollback" and floor == start:
+        if start < len(cache.computed):
+            cache.roll_back(start)
+        start, min_length, state = len(cache.computed), cache.min_length, cache.state
+        cache.roll_back(-1)  # A call that fails leaves the state half changed, so the cache must not keep it.
+        if self._support == "rollback" and min_length == start:
             # Recurrent layers step through the tokens whose states they record, which is too slow for a prompt.
-            cache.num_recorded = _MAX_CHAIN if len(text) - start <= max(num_rows, _FEW_TOKENS) else num_rows
-            state = DynamicCache(config=self._model.module.config) if state is None else state
+            cache.num_recorded = _MAX_CHAIN if len(text) - start <= max(num_logits, _FEW_TOKENS) else num_logits
+            state = DynamicCache(config=model.module.config) if state is None else state
             state.activate_past_recording(recurrent_states_to_keep=cache.num_recorded)
 
-        device = self._model.device
-        optional = {
-            self._state_name: state,
-            "use_cache": self._trust != "none",
-            "position_ids": torch.arange(start, len(text), device=device)[None],
-            "logits_to_keep": num_rows,
-        }
-        arguments = {name: value for name, value in optional.items() if self._model.takes(name)}
-        output = self._model.module(input_ids=torch.tensor([text[start:]], device=device), **arguments)
-        if self._trust != "none":
-            cache.state, cache.read = output[self._state_name], text
-            cache.floor = floor if len(text) - start <= cache.num_recorded else len(text) - cache.num_recorded
-        logits: torch.Tensor = output.logits[0, -num_rows:]
-        return logits
+        tokens = torch.tensor([text[start:]], device=model.device)
+        positions = torch.arange(start, len(text), device=model.device)[None]
+        options = model.supported(position_ids=positions, logits_to_keep=num_logits, use_cache=self._support != "none")
+        options |= model.supported(**{self._state_name: state}) | model.asking_for(taps)
+        output = model.module(input_ids=tokens, **options)
+        if self._support != "none":
+            cache.state, cache.computed = output[self._state_name], text
+            cache.min_length = min_length if len(text) - start <= cache.num_recorded else len(text) - cache.num_recorded
+        return RunnerOutput(output.logits[0, -num_logits:], model.hidden_states(output, taps, len(text) - start))

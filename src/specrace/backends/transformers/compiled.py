@@ -1,85 +1,144 @@
-"""The tree reader under torch.compile, so that a small model on a GPU is not bound by launching its kernels.
+"""The tree runner under torch.compile, so that a small model on a GPU is not bound by launching its kernels.
 
 There is one compiled program, for calls of any shape. On CUDA, torch records a graph for each shape that it meets,
 which would stall a reply, and the planner would take the stall for that shape's cost. So a fixed list of shapes is
 recorded at load, and each call is padded to one of them. A call that fits none, such as a chunk of a long prompt, is
-too large to be bound by launches, and runs uncompiled.
+too large to be bound by launches, and runs uncompiled. So does a call that asks for hidden states.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch._inductor.config
 
-from specrace.backends.transformers.attention import taking_tree_masks
-from specrace.backends.transformers.forest import Forest, lay_out
-from specrace.backends.transformers.graph_store import GraphStore
-from specrace.backends.transformers.pool import PoolView
-from specrace.backends.transformers.trees import TreeReader
-from specrace.backends.transformers.wrapped import WrappedModel
+from specrace.backends.transformers.kv_pool import PADDING_COLUMN, KVPool, PoolView
+from specrace.backends.transformers.runner import RunnerOutput
+from specrace.backends.transformers.trees import Integers, PackedBatch, TreeMask, TreeRunner, pack
+from specrace.backends.transformers.wrapped_model import WrappedModel
 
-_ROW_COUNTS = (2, 8, 16, 32, 64)  # one row would get a program of its own
+_ROW_COUNTS = (2, 8, 16, 32, 64)  # A single row would get a program of its own.
 _COLUMN_COUNTS = (256, 512, 1024, 2048, 4096, 8192)
 
 
 class _Shape(NamedTuple):
     num_rows: int
-    num_columns: Mapping[str, int]  # by kind of layer
+    num_columns: Mapping[str, int]  # Each layer type has its own count.
 
-    def holds(self, forest: Forest) -> bool:
-        """Padding takes one column more."""
-        has_columns = all(len(sight.columns) < self.num_columns[kind] for kind, sight in forest.sights.items())
-        return has_columns and len(forest.tokens) <= self.num_rows
+    def holds(self, batch: PackedBatch) -> bool:
+        """Return whether the batch fits, with one column left for padding."""
+        has_columns = all(len(mask.columns) < self.num_columns[layer_type] for layer_type, mask in batch.masks.items())
+        return has_columns and len(batch.tokens) <= self.num_rows
 
 
 def _shapes(windows: Mapping[str, int | None]) -> list[_Shape]:
-    """From the smallest up. For a single text, a layer with a window needs no more columns than cover that window."""
+    """Return the shapes, the smallest first. For a single text, a sliding layer needs only enough for its window."""
     sizes: list[dict[str, int]] = []
     for count in _COLUMN_COUNTS:
         full = dict.fromkeys(windows, count)
         covering = {
-            kind: min(count, max(_COLUMN_COUNTS[0], 1 << (window + _ROW_COUNTS[-1]).bit_length()))
-            for kind, window in windows.items()
+            layer_type: min(count, max(_COLUMN_COUNTS[0], 1 << (window + _ROW_COUNTS[-1]).bit_length()))
+            for layer_type, window in windows.items()
             if window is not None
         }
-        for size in (full | covering, full):
-            if size not in sizes:
-                sizes.append(size)
+        sizes += [full] if full | covering == full else [full | covering, full]
     return [_Shape(num_rows, size) for num_rows in _ROW_COUNTS for size in sizes]
 
 
-class CompiledTreeReader(TreeReader):
+class CompiledTreeRunner(TreeRunner):
     def __init__(self, model: WrappedModel) -> None:
-        """This compiles the model and records every shape, so it takes long, and may fail in any way."""
+        """Compile the model and record every shape. That takes long, and may fail in any way."""
         super().__init__(model)
-        self._shapes = _shapes(self._windows)
+        self._shapes = _shapes(model.windows)
         options: dict[str, Any] = {"fullgraph": True, "mode": "reduce-overhead", "isolate_recompiles": True}
-        self._compiled: Callable[..., torch.Tensor] = torch.compile(self._forward, **options)
+        self._compiled: Callable[..., torch.Tensor] = torch.compile(self._logits, **options)
 
         cache = self.new_cache()
         slots = cache.extend([0], [-1])
-        cache.take_columns()
-        forest = lay_out([(cache, slots)], self._windows)
-        many_graphs_are_meant = torch._inductor.config.patch({"triton.cudagraph_dynamic_shape_warn_limit": None})
-        with model.inferring(), taking_tree_masks(model.module, model.config), many_graphs_are_meant:
-            super()._logits(forest, [0])  # the first call allocates the pool's stores
-            self._store = GraphStore(self._pool, _COLUMN_COUNTS[-1])
-            self._store_view = PoolView(self._store.copies, self._kinds)
-            for shape in self._shapes * 2:  # torch records a shape on its second call
-                self._replay(forest, shape)
+        cache.allocate_columns()
+        batch = pack([(cache, slots)], model.windows)
+        no_warning_of_many_graphs = torch._inductor.config.patch({"triton.cudagraph_dynamic_shape_warn_limit": None})
+        with model.inference_mode(), model.tree_attention(), no_warning_of_many_graphs:
+            super()._run(batch, [0], ())  # The first call allocates the pool's tensors.
+            self._static_pool = _StaticPool(self._pool, _COLUMN_COUNTS[-1])
+            self._static_view = PoolView(self._static_pool, model.layer_types)
+            for shape in self._shapes * 2:  # torch records a shape on its second call.
+                self._replay(batch, shape)
 
-    def _logits(self, forest: Forest, wanted: Sequence[int]) -> torch.Tensor:
-        shape = next((shape for shape in self._shapes if shape.holds(forest)), None)
-        if shape is None:
-            self._store.flush()
-            return super()._logits(forest, wanted)
-        return self._replay(forest, shape)[wanted]  # a copy, as the next replay overwrites the output
+    def _run(self, batch: PackedBatch, rows: Sequence[int], taps: Sequence[int]) -> RunnerOutput:
+        shape = next((shape for shape in self._shapes if shape.holds(batch)), None)
+        if shape is None or taps:
+            self._static_pool.flush()
+            return super()._run(batch, rows, taps)
+        return RunnerOutput(self._replay(batch, shape)[rows])  # Indexing copies what the next replay will overwrite.
 
-    def _replay(self, forest: Forest, shape: _Shape) -> torch.Tensor:
-        view = self._store_view
-        tokens, positions, masks = self._to_device(view, self._store.load(forest).padded(*shape))
-        for tensor in (tokens, positions, view.written, *view.seen.values(), *masks.values()):
+    def _replay(self, batch: PackedBatch, shape: _Shape) -> torch.Tensor:
+        view = self._static_view
+        tokens, positions, masks = self._upload(view, self._static_pool.load(batch).padded(*shape))
+        for tensor in (tokens, positions, view.written, *view.attended.values(), *masks.values()):
             torch._dynamo.mark_dynamic(tensor, [2, 3] if tensor.ndim == 4 else tensor.ndim - 1)
         torch.compiler.cudagraph_mark_step_begin()
         return self._compiled(view, tokens, positions, masks)
+
+    def _logits(self, view: PoolView, *inputs: Any) -> torch.Tensor:
+        return torch.squeeze(self._call_model(view, *inputs).logits, 0)
+
+
+class _StaticPool(KVPool):
+    """A pool of keys and values that never moves, for CUDA graphs.
+
+    A CUDA graph replays fixed addresses, but the main pool moves whenever it grows. So compiled calls work on copies of
+    the columns that they need. This is a write-back cache of the main pool: while the same requests go on decoding,
+    their columns are here already, and nothing is copied. The padding column has the same index in both pools.
+    """
+
+    def __init__(self, main: KVPool, capacity: int) -> None:
+        """The main pool must have its tensors already, since they give the shapes and the devices."""
+        super().__init__(capacity)
+        for layer, tensors in main.tensors.items():
+            self.add_layer(layer, tensors)
+            for tensor in self.tensors[layer]:
+                torch._dynamo.mark_static_address(tensor, guard=False)
+        self._main = main
+        self._originals = np.array([PADDING_COLUMN])  # Each column in use is a copy of this one of the main pool.
+        self._is_dirty = np.zeros(capacity, bool)  # The main pool lacks what was written to a dirty column.
+
+    def load(self, batch: PackedBatch) -> PackedBatch:
+        """Copy in the columns that a batch attends to, which must fit. Return the batch in this pool's columns."""
+        is_missing = np.zeros(self._main.capacity, bool)
+        for mask in batch.masks.values():
+            is_missing[mask.columns] = True
+        needed = np.flatnonzero(is_missing)
+        is_missing[self._originals] = False
+        missing = np.flatnonzero(is_missing)
+        if len(self._originals) + len(missing) > self.capacity:
+            self.flush()
+            missing = needed
+
+        originals = np.concatenate([self._originals, missing])
+        copies = np.empty(self._main.capacity, np.int64)  # This maps the main pool's columns to ours.
+        copies[originals] = np.arange(len(originals))
+        computed = np.setdiff1d(missing, batch.columns)  # The call itself fills the others.
+        _copy(self._main, computed, self, copies[computed])
+        self._originals = originals
+        self._is_dirty[copies[batch.columns]] = True
+        masks = {layer_type: TreeMask(copies[mask.columns], mask.visible) for layer_type, mask in batch.masks.items()}
+        return batch._replace(columns=copies[batch.columns], masks=masks)
+
+    def flush(self) -> None:
+        """Bring the main pool up to date, and forget the copies. This must come before any call that uses that pool."""
+        dirty = np.flatnonzero(self._is_dirty)
+        _copy(self, dirty, self._main, self._originals[dirty])
+        self._originals = self._originals[:1]
+        self._is_dirty[:] = False
+
+
+def _copy(source: KVPool, source_columns: Integers, target: KVPool, target_columns: Integers) -> None:
+    if not len(source_columns):
+        return
+    indexes = torch.from_numpy(np.stack([source_columns, target_columns]))
+    for layer, tensors in source.tensors.items():
+        indexes = indexes.to(tensors[0].device)
+        for from_tensor, to_tensor in zip(tensors, target.tensors[layer], strict=True):
+            to_tensor.index_copy_(0, indexes[1], from_tensor.index_select(0, indexes[0]))

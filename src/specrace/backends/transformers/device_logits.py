@@ -21,18 +21,18 @@ from specrace.errors import NonFiniteLogitsError
 from specrace.sampling.state import SamplingSettings, SamplingState
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_POSITIONS_AT_ONCE = 8  # uncompiled, noise takes some 160 launches however many positions it is for
+_POSITIONS_AT_ONCE = 8  # Uncompiled, noise takes some 160 kernel launches for any number of positions.
 # A compiled pass serves a range of sizes, and Inductor ends some ranges at 2**15. Real vocabularies lie on both sides.
 _WARM_UP_VOCAB_SIZES = (150_000, 32_000)
 
 
 def _on_device(method: _Function) -> _Function:
-    """Marks a method that makes tensors. They must all be made in one mode, or the passes would be compiled again."""
+    """Mark a method that makes tensors. They must all be made in one mode, or the passes would be compiled again."""
     return reporting_out_of_memory()(torch.inference_mode()(method))
 
 
 class DeviceSampler:
-    """What one model's logits share: the passes over a vocabulary, compiled if asked, and their constants.
+    """Holds what all of a model's logits share: the passes over a vocabulary, compiled if asked, and constants.
 
     The passes are compiled without CUDA graphs. Each fuses into a kernel or two anyway, and a replay would overwrite
     earlier results that are still in use, such as the noise. They are compiled at once, so that no reply waits for it,
@@ -41,11 +41,10 @@ class DeviceSampler:
 
     def __init__(self, device: torch.device, *, compile: bool) -> None:
         self.device = device
-        compiled = _compiled if compile else _uncompiled
-        self.truncated = compiled(_truncated)
-        self.scaled = compiled(_scaled)
-        self.standings = compiled(_standings)
-        self._noise = DeviceNoise(self.upload, compiled)
+        self.truncated = _compiled_if(compile, _truncated)
+        self.scaled = _compiled_if(compile, _scaled)
+        self.ranking = _compiled_if(compile, _ranking)
+        self._noise = DeviceNoise(self.upload, functools.partial(_compiled_if, compile))
         # Settings go in as tensors, so that a new value is not a new program.
         self.constants = functools.lru_cache(256)(lambda *values: self.upload(np.array(values, np.float32)))
         self._sources: tuple[NDArray[np.intp], Tensor] | None = None
@@ -55,14 +54,14 @@ class DeviceSampler:
 
     @_on_device
     def _warm_up(self, vocab_size: int) -> None:
-        logits, settings = torch.zeros(vocab_size, device=self.device), self.constants(1.0, 1.0, 1.0, 0.0)
-        self.standings(self.scaled(self.truncated(logits, settings), settings), self.constants(1.0))
+        logits, constants = torch.zeros(vocab_size, device=self.device), self.constants(1.0, 1.0, 1.0, 0.0)
+        self.ranking(self.scaled(self.truncated(logits, constants), constants), self.constants(1.0))
         for num_positions in (1, _POSITIONS_AT_ONCE):
             self._noise.gumbel(0, range(num_positions), vocab_size)
 
     @_on_device
     def logits(self, rows: Tensor) -> Logits:
-        """`rows` is [row, token]. It is copied, so it may be the output of a CUDA graph."""
+        """Return `Logits` for a tensor of [row, token]. It is copied, so it may be the output of a CUDA graph."""
         return DeviceLogits(rows.to(self.device, torch.float32, copy=True, memory_format=torch.contiguous_format), self)
 
     def upload(self, values: NDArray[Any]) -> Tensor:
@@ -70,13 +69,16 @@ class DeviceSampler:
         return torch.from_numpy(values).to(self.device, non_blocking=self.device.type == "cuda")
 
     def upload_sources(self, sources: NDArray[np.intp]) -> Tensor:
-        """A draft model is reindexed by the same table at every call, so the last one stays on the device."""
+        """Upload a table for `reindexed`. A draft uses the same one at every call, so the last stays on the device."""
         if self._sources is None or self._sources[0] is not sources:
             self._sources = sources, self.upload(sources)
         return self._sources[1]
 
     def noise(self, state: SamplingState, num_tokens: int) -> Tensor:
-        """It is kept with the request's `Noise`, which both models see and which drops positions as they pass."""
+        """Return the Gumbel noise for the state's position.
+
+        It is kept in the request's `Noise`, which both models see, and which drops positions as they pass.
+        """
         noise, position = state.noise, state.position
         row: Tensor | None = noise.cached_rows(position).get(self.device)
         if row is None or len(row) < num_tokens:
@@ -89,17 +91,13 @@ class DeviceSampler:
         return row[:num_tokens]
 
 
-class _Leaders(NamedTuple):
-    """The best few of a row of scores, on the host."""
+class _TopK(NamedTuple):
+    """The best few of a row of scores, copied to the host."""
 
     tokens: list[int]
     scores: list[float]
     best: float
-    total: float  # of exp(inverse_temperature * (score - best)) over the whole row
-
-    def check(self) -> "_Leaders":
-        _require_finite(self.best)
-        return self
+    total: float  # This is the sum of exp(inverse_temperature * (score - best)) over the whole row.
 
     def chances(self, inverse_temperature: float) -> list[float]:
         return [math.exp(inverse_temperature * (score - self.best)) / self.total for score in self.scores]
@@ -113,7 +111,7 @@ class DeviceLogits:
         self._sampler = sampler
         self._num_tokens = rows.shape[1]
         self._on_host: dict[int, NDArray[np.float32]] = {}
-        self._likeliest: dict[int, list[_Leaders]] = {}  # of every row, by count
+        self._top_k: dict[int, NDArray[np.float32]] = {}  # This maps a count to the packed results of all rows.
 
     def row(self, row: int) -> NDArray[np.float32]:
         if row not in self._on_host:
@@ -125,12 +123,12 @@ class DeviceLogits:
 
     @_on_device
     def reindexed(self, sources: NDArray[np.intp]) -> "DeviceLogits":
-        padded = torch.nn.functional.pad(self.tensor, (0, 1), value=-math.inf)  # which is where -1 points
+        padded = torch.nn.functional.pad(self.tensor, (0, 1), value=-math.inf)  # An index of -1 points here.
         return DeviceLogits(padded[:, self._sampler.upload_sources(sources)], self._sampler)
 
     @_on_device
     def race(self, row: int, state: SamplingState) -> int:
-        best, winner = self._scores(row, state).max(0)  # unlike topk, max promises the first of a tie
+        best, winner = self._scores(row, state).max(0)  # Unlike topk, max promises the first of a tie.
         best_score, token = _download(torch.stack([best, winner.float()]))
         _require_finite(best_score)
         return int(token)
@@ -140,9 +138,9 @@ class DeviceLogits:
         self, row: int, state: SamplingState, count: int, inverse_temperature: float = 0.0
     ) -> tuple[list[int], list[float]]:
         scores = self._scores(row, state)
-        ranks, summary = self._sampler.standings(scores, self._sampler.constants(inverse_temperature))
-        leaders = _unpacked(_download(_packed(scores, ranks, summary, count))).check()
-        return leaders.tokens, leaders.chances(inverse_temperature) if inverse_temperature > 0 else []
+        ranks, summary = self._sampler.ranking(scores, self._sampler.constants(inverse_temperature))
+        top = _unpacked(_download(_packed(scores, ranks, summary, count)))
+        return top.tokens, top.chances(inverse_temperature) if inverse_temperature > 0 else []
 
     @_on_device
     def probabilities(self, row: int, state: SamplingState) -> NDArray[np.float32]:
@@ -157,41 +155,38 @@ class DeviceLogits:
     @_on_device
     def logprobs(self, row: int, token: int, num_top: int) -> list[tuple[int, float]]:
         logits = self.tensor[row]
-        ranks, summary = self._sampler.standings(logits, self._sampler.constants(1.0))
+        ranks, summary = self._sampler.ranking(logits, self._sampler.constants(1.0))
         numbers = _download(torch.cat([logits[token, None], _packed(logits, ranks, summary, num_top)]))
-        top = _unpacked(numbers[1:]).check()
+        top = _unpacked(numbers[1:])
         log_total = top.best + math.log(top.total)
         pairs = zip([token, *top.tokens], [float(numbers[0]), *top.scores], strict=True)
         return [(each, logit - log_total) for each, logit in pairs]
 
-    def top_k(self, row: int, count: int) -> tuple[list[int], list[float]]:
-        if count not in self._likeliest:
-            self._likeliest[count] = self._leaders_of_all_rows(count)
-        leaders = self._likeliest[count][row].check()
-        return leaders.tokens, leaders.chances(1.0)
-
     @_on_device
-    def _leaders_of_all_rows(self, count: int) -> list[_Leaders]:
-        # Not compiled: it runs once a round, on a number of rows that keeps changing.
-        ranks, summaries = _standings(self.tensor, self._sampler.constants(1.0))
-        return [_unpacked(numbers) for numbers in _download(_packed(self.tensor, ranks, summaries, count))]
+    def top_k(self, row: int, count: int) -> tuple[list[int], list[float]]:
+        """The first call ranks all rows. That is not compiled, because the number of rows keeps changing."""
+        if count not in self._top_k:
+            ranks, summaries = _ranking(self.tensor, self._sampler.constants(1.0))
+            self._top_k[count] = _download(_packed(self.tensor, ranks, summaries, count))
+        top = _unpacked(self._top_k[count][row])
+        return top.tokens, top.chances(1.0)
 
     def _scores(self, row: int, state: SamplingState) -> Tensor:
         logits = self._processed(row, state)
         return logits if state.settings.greedy else logits + self._sampler.noise(state, self._num_tokens)
 
     def _processed(self, row: int, state: SamplingState) -> Tensor:
-        sampling, sampler, logits = state.settings, self._sampler, self.tensor[row]
-        if sampling.penalizes or len(sampling.biases):
+        settings, sampler, logits = state.settings, self._sampler, self.tensor[row]
+        if settings.penalizes or len(settings.biases):
             logits = self._adjusted(logits, state)
         if (allowed := state.allowed(self._num_tokens)) is not None:
             logits = torch.where(sampler.upload(allowed), logits, -math.inf)
-        if sampling.greedy:
+        if settings.greedy:
             return logits
-        settings = sampler.constants(*_settings(sampling, self._num_tokens))
-        if sampling.top_k or sampling.top_p < 1:
-            logits = sampler.truncated(logits, settings)
-        return sampler.scaled(logits, settings)
+        constants = sampler.constants(*_constants(settings, self._num_tokens))
+        if settings.top_k or settings.top_p < 1:
+            logits = sampler.truncated(logits, constants)
+        return sampler.scaled(logits, constants)
 
     def _adjusted(self, logits: Tensor, state: SamplingState) -> Tensor:
         tokens, amounts = _adjustments(state, self._num_tokens)
@@ -201,53 +196,53 @@ class DeviceLogits:
 
 
 def _adjustments(state: SamplingState, num_tokens: int) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
-    """The tokens whose logits change, and three rows: their biases, repetition penalties and other penalties."""
-    sampling = state.settings
+    """Return the tokens whose logits change, and three rows: their biases, repetition penalties and other penalties."""
+    settings = state.settings
     written, counts = np.unique(np.array([*state.output, *state.path], np.intp), return_counts=True)
-    seen = np.concatenate([sampling.prompt_tokens, written])
-    tokens = np.union1d(sampling.biased_tokens, seen)
+    seen = np.concatenate([settings.prompt_tokens, written])
+    tokens = np.union1d(settings.biased_tokens, seen)
     bias, divisor, deduction = amounts = np.zeros((3, len(tokens)), np.float32)
-    bias[tokens.searchsorted(sampling.biased_tokens)] = sampling.biases
+    bias[tokens.searchsorted(settings.biased_tokens)] = settings.biases
     divisor[:] = 1
-    divisor[tokens.searchsorted(seen)] = sampling.repetition_penalty
-    deduction[tokens.searchsorted(written)] = sampling.presence_penalty + sampling.frequency_penalty * counts
-    known = tokens < num_tokens  # a draft model may be narrower than its target
+    divisor[tokens.searchsorted(seen)] = settings.repetition_penalty
+    deduction[tokens.searchsorted(written)] = settings.presence_penalty + settings.frequency_penalty * counts
+    known = tokens < num_tokens  # A draft's vocabulary may be smaller than its target's.
     return tokens[known], amounts[:, known]
 
 
-def _settings(sampling: SamplingSettings, num_tokens: int) -> tuple[float, float, float, float]:
-    """The scale, top-k, top-p and log of min-p. One that is off has a value that removes nothing."""
-    top_k = min(sampling.top_k or num_tokens, num_tokens)
-    top_p = max(sampling.top_p, 1e-30) if sampling.top_p < 1 else math.inf
-    return sampling.scale, top_k, top_p, math.log(sampling.min_p) if sampling.min_p else -math.inf
+def _constants(settings: SamplingSettings, num_tokens: int) -> tuple[float, float, float, float]:
+    """Return the scale, top-k, top-p and log of min-p. One that is off has a value that removes nothing."""
+    top_k = min(settings.top_k or num_tokens, num_tokens)
+    top_p = max(settings.top_p, 1e-30) if settings.top_p < 1 else math.inf
+    return settings.scale, top_k, top_p, math.log(settings.min_p) if settings.min_p else -math.inf
 
 
-def _truncated(logits: Tensor, settings: Tensor) -> Tensor:
-    """Top-k and then top-p. One sort serves both, and lets k be a tensor."""
-    scale, top_k, top_p, _ = settings.unbind()
+def _truncated(logits: Tensor, constants: Tensor) -> Tensor:
+    """Apply top-k and then top-p. One sort serves both, and lets k be a tensor."""
+    scale, top_k, top_p, _ = constants.unbind()
     descending, tokens = logits.sort(descending=True, stable=True)
     in_top_k = torch.arange(len(logits), device=logits.device) < top_k
-    # In fixed point, because a GPU's running sum of floats loses the tail and varies from run to run.
+    # The sum is in fixed point, because a GPU's running sum of floats loses the tail and varies from run to run.
     weights = (torch.exp((descending - descending[0]) * scale) * 2.0**40).long() * in_top_k
     running = weights.cumsum(0)
     kept = in_top_k & (running - weights < top_p * running[-1])
-    # Adding -inf, where writing it would do, leaves a NaN there to be noticed.
+    # Adding -inf keeps a NaN in the row, so that it is noticed. Writing -inf would hide it.
     return logits + torch.empty_like(logits).scatter(0, tokens, torch.where(kept, 0.0, -math.inf))
 
 
-def _scaled(logits: Tensor, settings: Tensor) -> Tensor:
-    """Temperature and min-p. Unless the largest logit is finite, the result holds a NaN."""
-    scale, _, _, log_min_p = settings.unbind()
+def _scaled(logits: Tensor, constants: Tensor) -> Tensor:
+    """Apply the temperature and min-p. Unless the largest logit is finite, the result holds a NaN."""
+    scale, _, _, log_min_p = constants.unbind()
     scaled = (logits - logits.amax()) * scale
     return scaled.masked_fill(scaled < log_min_p, -math.inf)
 
 
-def _standings(scores: Tensor, inverse_temperature: Tensor) -> tuple[Tensor, Tensor]:
-    """For each token, an integer that ranks it by score and then by lowest id. For each row, its best and its total.
+def _ranking(scores: Tensor, inverse_temperature: Tensor) -> tuple[Tensor, Tensor]:
+    """Return integers that rank the tokens by score and then by lowest id, and each row's `best` and `total`.
 
     topk breaks ties as it likes, and bfloat16 logits tie all the time. These integers never do.
     """
-    magnitude = scores.view(torch.int32) & 0x7FFFFFFF  # the bits of floats of one sign sort as the floats do
+    magnitude = scores.view(torch.int32) & 0x7FFFFFFF  # The bits of floats of one sign sort as the floats do.
     ordered = torch.where(scores < 0, -magnitude, magnitude)
     ranks = ordered.long() * 2**32 - torch.arange(scores.shape[-1], device=scores.device)
     best = scores.amax(-1, keepdim=True)
@@ -255,15 +250,16 @@ def _standings(scores: Tensor, inverse_temperature: Tensor) -> tuple[Tensor, Ten
 
 
 def _packed(scores: Tensor, ranks: Tensor, summary: Tensor, count: int) -> Tensor:
-    """All that `_Leaders` needs, in one tensor. A float32 holds any token id exactly, up to 16 million."""
+    """Return all that `_TopK` needs in one tensor. A float32 holds any token id exactly, up to 16 million."""
     tokens = ranks.topk(min(count, scores.shape[-1])).indices
     return torch.cat([summary, tokens.float(), scores.gather(-1, tokens)], -1)
 
 
-def _unpacked(numbers: NDArray[np.float32]) -> _Leaders:
+def _unpacked(numbers: NDArray[np.float32]) -> _TopK:
+    _require_finite(numbers[0])
     tokens, scores = numbers[2:].reshape(2, -1)
-    finishes = scores > -np.inf
-    return _Leaders(tokens[finishes].astype(int).tolist(), scores[finishes].tolist(), *numbers[:2].tolist())
+    is_possible = scores > -np.inf
+    return _TopK(tokens[is_possible].astype(int).tolist(), scores[is_possible].tolist(), *numbers[:2].tolist())
 
 
 def _download(values: Tensor) -> NDArray[np.float32]:
@@ -275,11 +271,7 @@ def _require_finite(value: float) -> None:
         raise NonFiniteLogitsError
 
 
-def _compiled(function: _Function) -> _Function:
-    # Dynamo allows each function only a few programs. Isolated, models do not use up each other's allowance.
+def _compiled_if(compile: bool, function: _Function) -> _Function:
+    """Dynamo allows each function only a few programs. Isolation keeps models from using up each other's allowance."""
     options: dict[str, Any] = {"fullgraph": True, "dynamic": True, "isolate_recompiles": True}
-    return cast(_Function, torch.compile(function, **options))
-
-
-def _uncompiled(function: _Function) -> _Function:
-    return function
+    return cast(_Function, torch.compile(function, **options)) if compile else function

@@ -20,6 +20,8 @@ def torch_lacks_bf16() -> bool:
 
 
 class FastLinears:
+    """The linear layers of a model that our kernel can run. On most processors there are none."""
+
     def __init__(self, model: torch.nn.Module) -> None:
         self._isa = chosen_isa()
         is_wanted = self._isa != "portable" and torch_lacks_bf16()
@@ -29,7 +31,7 @@ class FastLinears:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Only for the length of a call, since the model may be somebody else's."""
+        """Replace the layers' products for one call only, since the model may be the caller's own."""
         for layer, forward in self._forwards.items():
             vars(layer)["forward"] = forward
         try:

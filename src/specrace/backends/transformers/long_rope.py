@@ -1,7 +1,8 @@
 """LongRoPE (Phi-3): once a text passes a certain length, all of it is rotated with other frequencies.
 
-transformers picks them by the largest position in a call, and `generate` reads the text again when it gets there. A
-tree may have nodes on both sides of that line, so we run what amounts to two models, each with a cache of its own.
+transformers picks the frequencies by the largest position in a call, and `generate` computes the text again when it
+reaches that length. A tree may have nodes on both sides of the threshold, so we run what amounts to two models, a short
+one and a long one, each with a cache of its own. A token's results come from the side on which its own position lies.
 """
 
 from collections.abc import Sequence
@@ -12,76 +13,77 @@ import torch
 
 from specrace.backends.base import Cache, ForwardInput
 from specrace.backends.token_cache import PREFILL_CHUNK_TOKENS
-from specrace.backends.transformers.forest import Forest
-from specrace.backends.transformers.slots import Slots
-from specrace.backends.transformers.trees import TreeReader
-from specrace.backends.transformers.wrapped import WrappedModel
+from specrace.backends.transformers.runner import RunnerOutput, SlotTable
+from specrace.backends.transformers.trees import PackedBatch, TreeRunner
+from specrace.backends.transformers.wrapped_model import WrappedModel
 
 
-class _OneSide(TreeReader):
-    def __init__(self, model: WrappedModel, start: int, *, is_long: bool) -> None:
+class _OneSide(TreeRunner):
+    def __init__(self, model: WrappedModel, threshold: int, *, is_long: bool) -> None:
         super().__init__(model)
-        self._start = start
+        self._threshold = threshold
         self._is_long = is_long
 
-    def _logits(self, forest: Forest, wanted: Sequence[int]) -> torch.Tensor:
-        if self._is_long:  # one far row is enough to switch the frequencies
-            sizes = {kind: len(sight.columns) + 1 for kind, sight in forest.sights.items()}
-            return super()._logits(forest.padded(len(forest.tokens) + 1, sizes, self._start), wanted)
-        # Rows beyond the line come out wrong here, but no row on this side of it sees them.
-        return super()._logits(forest._replace(positions=np.minimum(forest.positions, self._start - 1)), wanted)
+    def _run(self, batch: PackedBatch, rows: Sequence[int], taps: Sequence[int]) -> RunnerOutput:
+        if self._is_long:  # One padding row beyond the threshold is enough to switch the frequencies.
+            sizes = {layer_type: len(mask.columns) + 1 for layer_type, mask in batch.masks.items()}
+            return super()._run(batch.padded(len(batch.tokens) + 1, sizes, self._threshold), rows, taps)
+        # Rows beyond the threshold come out wrong here, but no row before it attends to them.
+        return super()._run(batch._replace(positions=np.minimum(batch.positions, self._threshold - 1)), rows, taps)
 
 
-class _TwoCaches(Slots):
+class _TwoCaches(SlotTable):
+    """`sides` are the short cache and the long one. Each holds some of the first slots, and may lag behind."""
+
     def __init__(self, sides: Sequence[Cache]) -> None:
         super().__init__()
-        self.sides = sides  # each has read some of the first slots
+        self.sides = sides
 
     def fork(self) -> Self:
-        twin = super().fork()
-        twin.sides = [side.fork() for side in self.sides]
-        return twin
+        clone = super().fork()
+        clone.sides = [side.fork() for side in self.sides]
+        return clone
 
     def _retain(self, num_slots: int, branch: Sequence[int]) -> None:
         super()._retain(num_slots, branch)
         for side in self.sides:
-            if read := [slot for slot in branch if slot < len(side)]:
-                side.keep(read[-1])
+            if computed := [slot for slot in branch if slot < len(side)]:
+                side.keep(computed[-1])
             else:
                 side.trim(min(num_slots, len(side)))
 
 
-class LongRopeReader:
-    def __init__(self, model: WrappedModel, start: int) -> None:
-        self._model = model
-        self._start = start
-        self._sides = [_OneSide(model, start, is_long=is_long) for is_long in (False, True)]
+class LongRopeRunner:
+    def __init__(self, model: WrappedModel, threshold: int) -> None:
+        self._threshold = threshold
+        self._sides = [_OneSide(model, threshold, is_long=is_long) for is_long in (False, True)]
 
     def new_cache(self) -> Cache:
         return _TwoCaches([side.new_cache() for side in self._sides])
 
-    def read(self, feeds: Sequence[ForwardInput]) -> list[torch.Tensor]:
+    def forward(self, inputs: Sequence[ForwardInput], taps: Sequence[int] = ()) -> list[RunnerOutput]:
         by_side: list[dict[int, ForwardInput]] = [{}, {}]
-        orders = []  # for each feed, its wanted slots in the order in which their logits will come
-        for index, (cache, tokens, parents, wanted) in enumerate(feeds):
+        is_long: list[torch.Tensor] = []  # For each input, this says which tokens lie beyond the threshold.
+        for index, (cache, tokens, parents, logits_indices) in enumerate(inputs):
             assert isinstance(cache, _TwoCaches)
-            slots, order = cache.extend(tokens, parents), list[int]()
-            for side in (0, 1):
-                own = [slots[each] for each in wanted if (cache.positions[slots[each]] >= self._start) == side]
-                if own or (not wanted and (cache.positions[-1] >= self._start) == side):
-                    by_side[side][index] = self._caught_up(cache, side, slots.start, own)
-                order += own
-            orders.append(order)
-        parts: list[list[torch.Tensor]] = [[] for _ in feeds]
-        for reader, own_feeds in zip(self._sides, by_side, strict=True):
-            for index, rows in zip(own_feeds, reader.read(list(own_feeds.values())) if own_feeds else [], strict=True):
-                parts[index].append(rows)
-        return [torch.cat(rows)[np.argsort(order).tolist()] for rows, order in zip(parts, orders, strict=True)]
+            start = cache.extend(tokens, parents).start
+            is_long.append(torch.tensor(cache.positions[start:], device="cpu") >= self._threshold)
+            for side in set((is_long[-1] if taps else is_long[-1][list(logits_indices) or [-1]]).tolist()):
+                by_side[side][index] = inputs[index]._replace(cache=self._catch_up(cache, side, start))
+        outputs: dict[int, RunnerOutput] = {}
+        for runner, own in zip(self._sides, by_side, strict=True):
+            for index, output in zip(own, runner.forward(list(own.values()), taps), strict=True):
+                if (kept := outputs.setdefault(index, output)) is not output:  # Both sides ran this input.
+                    rows = is_long[index][list(inputs[index].logits_indices)]
+                    kept.logits[rows] = output.logits[rows]
+                    if kept.hidden is not None and output.hidden is not None:
+                        kept.hidden[is_long[index]] = output.hidden[is_long[index]]
+        return [outputs[index] for index in range(len(inputs))]
 
-    def _caught_up(self, cache: _TwoCaches, side: int, first_new: int, wanted: Sequence[int]) -> ForwardInput:
-        """The feed for one side, after it has read the earlier slots that it missed."""
+    def _catch_up(self, cache: _TwoCaches, side: int, num_slots: int) -> Cache:
+        """Compute those of the first `num_slots` slots that one side has missed, and return that side's cache."""
         inner = cache.sides[side]
-        while (start := len(inner)) < first_new:
-            chunk = slice(start, min(start + PREFILL_CHUNK_TOKENS, first_new))
-            self._sides[side].read([ForwardInput(inner, cache.tokens[chunk], cache.parents[chunk], [])])
-        return ForwardInput(inner, cache.tokens[start:], cache.parents[start:], [slot - start for slot in wanted])
+        while len(inner) < num_slots:
+            chunk = slice(len(inner), min(len(inner) + PREFILL_CHUNK_TOKENS, num_slots))
+            self._sides[side].forward([ForwardInput(inner, cache.tokens[chunk], cache.parents[chunk], [])])
+        return inner

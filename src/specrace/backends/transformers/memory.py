@@ -1,4 +1,4 @@
-"""Recognising that PyTorch has run out of memory.
+"""Recognises that PyTorch has run out of memory.
 
 Only CUDA's caching allocator raises `torch.OutOfMemoryError`. MPS, the CPU, the CUDA driver and cuBLAS raise a plain
 `RuntimeError`, which only its message tells apart.
@@ -12,8 +12,8 @@ import torch
 from specrace.errors import OutOfMemoryError
 
 _MESSAGES = (
-    "out of memory",  # MPS, and the CUDA driver
-    "Invalid buffer size",  # MPS, for one tensor that is larger than Metal allows
+    "out of memory",  # MPS and the CUDA driver say this.
+    "Invalid buffer size",  # MPS says this of one tensor that is larger than Metal allows.
     "DefaultCPUAllocator",
     "CUBLAS_STATUS_ALLOC_FAILED",
 )

@@ -1,7 +1,7 @@
-"""Tensor parallelism under torchrun. transformers shards the model; all that is left is to call it in step.
+"""Tensor parallelism under torchrun. transformers shards the model, and we only have to call it in step on all ranks.
 
 The planner goes by the clock, so ranks that each ran it would drift apart. Rank 0 alone drafts, plans and samples.
-Before each forward pass it broadcasts the feeds, with whatever has happened to the caches since the last one.
+Before each forward pass it broadcasts the inputs, with whatever has happened to the caches since the last one.
 """
 
 import itertools
@@ -19,11 +19,12 @@ import torch.distributed as dist
 from transformers.distributed import DistributedConfig
 
 from specrace.backends.base import Cache, ForwardInput
-from specrace.backends.transformers.reader import Reader
+from specrace.backends.transformers.runner import ModelRunner, RunnerOutput
 from specrace.errors import SpecraceError, first_line
 
-_Change = tuple[str, int, int]  # a method of a cache, the cache's number, and the argument
-_IDLE_TIMEOUT = timedelta(days=3650)  # a server may wait long for work. A rank that dies closes its sockets
+_Change = tuple[str, int, int]  # These are the name of an operation, the id of the cache, and the argument.
+_IDLE_TIMEOUT = timedelta(days=3650)  # A server may wait long for work. A rank that dies closes its sockets anyway.
+_cache_ids = itertools.count()
 
 
 def check_shardable(name: str, config: Any) -> None:
@@ -36,7 +37,7 @@ def check_shardable(name: str, config: Any) -> None:
         raise SpecraceError(f"{name} has {heads} key-value heads, which {size} ranks cannot share; use a divisor")
 
 
-def join(device: torch.device) -> DistributedConfig:
+def distributed_config(device: torch.device) -> DistributedConfig:
     if torch.cuda.is_available() and device.type != "cuda":
         raise SpecraceError('transformers shards over the GPUs that it sees; hide them with CUDA_VISIBLE_DEVICES=""')
     return DistributedConfig(tp_size=_world_size())
@@ -50,94 +51,92 @@ def _world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else int(os.environ["WORLD_SIZE"])
 
 
-class _SharedCache:
-    def __init__(self, inner: Cache, changes: deque[_Change], numbers: Iterator[int]) -> None:
+class _MirroredCache:
+    """A cache on rank 0 that logs its changes, so that the other ranks can repeat them on their own copies."""
+
+    def __init__(self, inner: Cache, changes: deque[_Change], forked_from: "_MirroredCache | None" = None) -> None:
         self.inner = inner
-        self.number = next(numbers)
+        self.id: int = next(_cache_ids)
         self._changes = changes
-        self._numbers = numbers
-        weakref.finalize(self, changes.append, ("free", self.number, 0))
+        changes.append(("new", self.id, 0) if forked_from is None else ("fork", self.id, forked_from.id))
+        weakref.finalize(self, changes.append, ("free", self.id, 0))
 
     def __len__(self) -> int:
         return len(self.inner)
 
     def keep(self, slot: int, /) -> None:
         self.inner.keep(slot)
-        self._changes.append(("keep", self.number, slot))
+        self._changes.append(("keep", self.id, slot))
 
     def trim(self, num_slots: int, /) -> None:
         self.inner.trim(num_slots)
-        self._changes.append(("trim", self.number, num_slots))
+        self._changes.append(("trim", self.id, num_slots))
 
-    def fork(self) -> "_SharedCache":
-        twin = _SharedCache(self.inner.fork(), self._changes, self._numbers)
-        self._changes.append(("fork", twin.number, self.number))
-        return twin
+    def fork(self) -> Cache:
+        return _MirroredCache(self.inner.fork(), self._changes, self)
 
 
-class SharedReader:
-    """Every rank makes one. Rank 0 reads with it, and the others call `follow`."""
+class ParallelRunner:
+    """Every rank makes one. Rank 0 calls `forward`, and the others call `follow`."""
 
-    def __init__(self, inner: Reader) -> None:
+    def __init__(self, inner: ModelRunner) -> None:
         self._inner = inner
         self._group = dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT)
         self._changes: deque[_Change] = deque()
-        self._numbers = itertools.count()
-        self.rank = dist.get_rank()
-        self._dismiss = weakref.finalize(self, _dismiss if self.rank == 0 else id, self._group)
+        self._stop_followers = weakref.finalize(self, _stop_followers, self._group, rank())
 
-    def new_cache(self) -> _SharedCache:
-        cache = _SharedCache(self._inner.new_cache(), self._changes, self._numbers)
-        self._changes.append(("new", cache.number, 0))
-        return cache
+    def new_cache(self) -> Cache:
+        return _MirroredCache(self._inner.new_cache(), self._changes)
 
-    def read(self, feeds: Sequence[ForwardInput]) -> list[torch.Tensor]:
-        if self.rank:
-            raise SpecraceError(f"only rank 0 generates, and this is rank {self.rank}; call engine.follow() here")
-        if not self._dismiss.alive:
+    def forward(self, inputs: Sequence[ForwardInput], taps: Sequence[int] = ()) -> list[RunnerOutput]:
+        if rank():
+            raise SpecraceError(f"only rank 0 generates, and this is rank {rank()}; call engine.follow() here")
+        if not self._stop_followers.alive:
             raise SpecraceError("the ranks are out of step since an earlier failure; start them again")
         own, sent = [], []
-        for cache, *rest in feeds:
-            assert isinstance(cache, _SharedCache)
+        for cache, *rest in inputs:
+            assert isinstance(cache, _MirroredCache)
             own.append(ForwardInput(cache.inner, *rest))
-            sent.append((cache.number, *map(list, rest)))
+            sent.append((cache.id, *map(list, rest)))
         changes = [self._changes.popleft() for _ in range(len(self._changes))]
         with self._in_step():
-            dist.broadcast_object_list([(changes, sent)], src=0, group=self._group)
-            return self._inner.read(own)
+            _broadcast(self._group, (changes, sent, list(taps)))
+            return self._inner.forward(own, taps)
 
     def follow(self) -> None:
-        """Make rank 0's calls, until it is done."""
+        """Repeat rank 0's calls, until it is done."""
         caches: dict[int, Cache] = {}
         with self._in_step():
-            while True:
-                box: list[Any] = [None]
-                dist.broadcast_object_list(box, src=0, group=self._group)
-                if box[0] is None:
-                    return
-                changes, feeds = box[0]
-                for method, number, argument in changes:
-                    if method == "free":
-                        del caches[number]
-                    elif method in ("new", "fork"):
-                        caches[number] = self._inner.new_cache() if method == "new" else caches[argument].fork()
+            while (message := _broadcast(self._group, None)) is not None:
+                changes, inputs, taps = message
+                for operation, cache_id, argument in changes:
+                    if operation == "free":
+                        del caches[cache_id]
+                    elif operation in ("new", "fork"):
+                        caches[cache_id] = self._inner.new_cache() if operation == "new" else caches[argument].fork()
                     else:
-                        getattr(caches[number], method)(argument)
-                self._inner.read([ForwardInput(caches[number], *rest) for number, *rest in feeds])
+                        getattr(caches[cache_id], operation)(argument)
+                self._inner.forward([ForwardInput(caches[cache_id], *rest) for cache_id, *rest in inputs], taps)
 
     @contextmanager
     def _in_step(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
-            self._dismiss.detach()  # the others are in the middle of a call, and would not hear it
+            self._stop_followers.detach()  # The others are in the middle of a call, and would not get the message.
             if not isinstance(error, RuntimeError):
                 raise
             raise SpecraceError(f"a rank failed or died ({first_line(error)}); start them all again") from error
 
 
-def _dismiss(group: Any) -> None:
-    if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
-        return  # rank 0 is dying of an exception, so the others should fail too
-    with suppress(RuntimeError, ValueError):  # they may be gone already
-        dist.broadcast_object_list([None], src=0, group=group)
+def _broadcast(group: Any, message: Any) -> Any:
+    """Return rank 0's message on every rank."""
+    dist.broadcast_object_list(box := [message], src=0, group=group)
+    return box[0]
+
+
+def _stop_followers(group: Any, own_rank: int) -> None:
+    """Tell the other ranks that rank 0 is done. If it is dying of an exception, they are left to fail too."""
+    if own_rank == 0 and not (hasattr(sys, "last_value") and not hasattr(sys, "ps1")):
+        with suppress(RuntimeError, ValueError):  # They may be gone already.
+            _broadcast(group, None)

@@ -1,4 +1,4 @@
-"""The back-end contract on top of a `Reader`."""
+"""The back-end contract on top of a `ModelRunner`."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -8,8 +8,8 @@ import torch
 from specrace.backends.base import Cache, ForwardInput, ForwardOutput, Logits
 from specrace.backends.transformers.device_logits import DeviceLogits, DeviceSampler
 from specrace.backends.transformers.memory import reporting_out_of_memory
-from specrace.backends.transformers.probe import Choice, cause_of_fallback
-from specrace.backends.transformers.wrapped import WrappedModel
+from specrace.backends.transformers.probe import RunnerChoice, cause_of_fallback
+from specrace.backends.transformers.wrapped_model import WrappedModel
 from specrace.sampling.host_logits import HostLogits
 from specrace.utils.isa import chosen_isa, sampler_kernels
 
@@ -17,7 +17,7 @@ _log = logging.getLogger("specrace")
 
 
 def sampler_for(device: torch.device, *, compile: bool) -> Callable[[torch.Tensor], Logits]:
-    """Logits are sampled where they lie."""
+    """Return a function that turns a tensor of [row, token] into `Logits`, which sample on that device."""
     if device.type != "cpu":
         return DeviceSampler(device, compile=compile).logits
     kernels = sampler_kernels(chosen_isa())
@@ -25,16 +25,26 @@ def sampler_for(device: torch.device, *, compile: bool) -> Callable[[torch.Tenso
 
 
 def row_tensor(logits: Logits, row: int) -> torch.Tensor:
+    """Return a row of this back end's logits where it lies, without a copy."""
     return logits.tensor[row] if isinstance(logits, DeviceLogits) else torch.from_numpy(logits.row(row))
 
 
 class TransformersBackend:
-    def __init__(self, model: WrappedModel, choice: Choice, *, compile: bool) -> None:
+    """Its hidden states are tensors in the model's dtype, on the device that takes the model's inputs.
+
+    They are whatever transformers calls `hidden_states`. For a few old architectures, such as Mamba and RWKV, those
+    start with the first layer's output and not with its input.
+    """
+
+    def __init__(self, model: WrappedModel, choice: RunnerChoice, *, compile: bool) -> None:
+        self._model = model
+        self._runner, self.drafts, _ = choice
         self.vocab_size = model.vocab_size
+        self.num_layers: int = model.config.num_hidden_layers
+        self.hidden_size: int = model.config.hidden_size
         self.max_positions = model.max_positions
-        if choice.drafts != "trees":  # only the tree reader can cross that line
+        if self.drafts != "trees":  # Only the tree runner can cross LongRoPE's threshold.
             self.max_positions = model.long_rope_start or model.max_positions
-        self.drafts = choice.drafts
         self.rounding = model.rounding
         self.weight_bytes = sum(weights.nbytes for weights in model.module.parameters())
         self.cache_bytes_per_token = model.cache_bytes_per_token
@@ -45,18 +55,19 @@ class TransformersBackend:
                 raise
             _log.warning("Sampling without compiling: %s", cause_of_fallback(error))
             self.logits_of = sampler_for(model.device, compile=False)
-        self._reader = choice.reader
-        self._device = model.device
 
     def new_cache(self) -> Cache:
-        return self._reader.new_cache()
+        return self._runner.new_cache()
 
     @reporting_out_of_memory()
     def forward(
         self, inputs: Sequence[ForwardInput], vocab_size: int | None = None, *, taps: Sequence[int] = ()
     ) -> Sequence[ForwardOutput]:
-        logits = [self.logits_of(rows[:, :vocab_size]) for rows in self._reader.read(inputs)]
-        if self._device.type != "cpu":
+        if not all(0 <= tap <= self.num_layers for tap in taps):
+            raise ValueError(f"a tap must be from 0 to the number of layers, which is {self.num_layers}")
+        results = self._runner.forward(inputs, taps)
+        outputs = [ForwardOutput(self.logits_of(logits[:, :vocab_size]), hidden) for logits, hidden in results]
+        if (device := self._model.device).type != "cpu":
             # Callers time this call. Without the wait, they would measure only how long it takes to queue the work.
-            torch.accelerator.synchronize(self._device)
-        return list(map(ForwardOutput, logits))
+            torch.accelerator.synchronize(device)
+        return outputs

@@ -1,11 +1,13 @@
-"""From a model's name, or a model that is loaded already, to something that runs on PyTorch."""
+"""Makes a `Model` on the transformers back end, from a name or from a model that is loaded already."""
 
 import contextlib
+import json
 import logging
 import os
 import re
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,53 +18,89 @@ from specrace.backends.load_config import LoadConfig
 from specrace.backends.model import Model, Progress, eos_token_ids, named_eos_token_ids
 from specrace.backends.transformers import parallel
 from specrace.backends.transformers.memory import is_out_of_memory
-from specrace.backends.transformers.probe import choose_reader
-from specrace.backends.transformers.staging import staged_model
-from specrace.backends.transformers.text import NoTokenizer, any_tokenizer, checkpoint_tokenizer
+from specrace.backends.transformers.probe import choose_runner
 from specrace.backends.transformers.torch_backend import TransformersBackend
 from specrace.backends.transformers.torch_lora import merge_adapter
-from specrace.backends.transformers.wrapped import WrappedModel
-from specrace.checkpoints import Checkpoint
+from specrace.backends.transformers.torch_tokenizer import NoTokenizer, any_tokenizer, folder_tokenizer
+from specrace.backends.transformers.wrapped_model import WrappedModel, input_device
+from specrace.checkpoints import Checkpoint, layout
 from specrace.checkpoints.unused import refuse_unused
 from specrace.errors import SpecraceError, first_line
-from specrace.models.yarn import yarn_context_length
 from specrace.tokenizer import Tokenizer
 from specrace.utils.checks import check_int, invalid_value
 from specrace.utils.extras import require_extra
+from specrace.utils.temporary_files import temporary_folder
 
 _log = logging.getLogger("specrace")
 
 
-class NamedModelLoader:
-    """Only the small files have been read. As for the native back end, no pickle or repository's code is ever run."""
+class _TorchLoader:
+    """What both loaders have. A follower is a rank other than 0 under tensor parallelism."""
+
+    name: str
+    model_type: str
+    tokenizer: Tokenizer
+    num_weights = 0  # A named model's count is known only once it is loaded.
+    is_follower = False
+    _load_config: LoadConfig
+
+    def _finish(
+        self, module: Any, generation_config: dict[str, Any], all_configs: Sequence[object], threads: int | None
+    ) -> Model:
+        """Probe the loaded module, and put the back end on top of it."""
+        if threads is not None:
+            torch.set_num_threads(threads)
+        wrapped, load_config, follow = WrappedModel(module), self._load_config, None
+        choice = choose_runner(wrapped, self.name, compile=load_config.compile)
+        if load_config.tensor_parallel:
+            choice = choice._replace(runner=(runner := parallel.ParallelRunner(choice.runner)))
+            follow = runner.follow if self.is_follower else None
+        config = {"eos_token_id": getattr(wrapped.config, "eos_token_id", None)}
+        return Model(
+            self.name,
+            TransformersBackend(wrapped, choice, compile=load_config.compile),
+            self.tokenizer,
+            generation_config,
+            eos_token_ids(self.name, self.tokenizer, generation_config, config),
+            choice.limitation,
+            follow,
+            wrapped.free_bytes,
+            named_eos_token_ids(all_configs),
+        )
+
+
+class NamedModelLoader(_TorchLoader):
+    """Reads only the small files until `load`. As on the native back end, no pickle or repository's code is run."""
 
     def __init__(self, name: str | os.PathLike[str], load_config: LoadConfig, tokenizer: Tokenizer | None) -> None:
         self._checkpoint = checkpoint = Checkpoint.open(name)
         self._load_config = load_config
-        self._device = checked_device(load_config.device)
+        self._device = _checked_device(load_config.device)
         self.name = checkpoint.name
         if load_config.device_map is not None:
             require_extra("device_map", "accelerate", "torch")
-        with self._explaining(), staged_model(checkpoint) as folder:
+        with self._plain_errors(), _staged(checkpoint) as folder:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or not _is_causal(config):
             raise SpecraceError(f"{self.name} is a {config.model_type} model, not a causal language model; use one")
         num_layers = getattr(config.get_text_config(decoder=True), "num_hidden_layers", 1)
-        check_int(f"num_hidden_layers of {self.name}", num_layers, 1, 4096)  # or building them might never end
-        self.model_type: str = config.get_text_config(decoder=True).model_type
-        self.tokenizer = tokenizer or checkpoint_tokenizer(checkpoint)
+        check_int(f"num_hidden_layers of {self.name}", num_layers, 1, 4096)  # Building more might never end.
+        self.model_type = config.get_text_config(decoder=True).model_type
+        self.tokenizer = tokenizer or folder_tokenizer(
+            checkpoint.folder, checkpoint.base.name, self.name, checkpoint.adapter_folder
+        )
         if checkpoint.adapter is not None:
             if load_config.tensor_parallel:
-                raise checkpoint.adapter.refusal("tensor parallelism splits the weights")
+                raise checkpoint.adapter.merge_error("tensor parallelism splits the weights")
             if checkpoint.config.get("quantization_config"):
-                raise checkpoint.adapter.refusal(f"its base model {checkpoint.base.name} is stored quantised")
-            checkpoint.adapter.changes()  # a damaged adapter is refused before its base is downloaded
+                raise checkpoint.adapter.merge_error(f"its base model {checkpoint.base.name} is stored quantised")
+            checkpoint.adapter.changes()  # This refuses a damaged adapter before its base is downloaded.
         if load_config.tensor_parallel:
             parallel.check_shardable(self.name, config)
-        self.is_follower = load_config.tensor_parallel and parallel.rank() > 0
-        self.num_weights = 0  # until it is loaded
+            self.is_follower = parallel.rank() > 0
 
     def device_for(self, draft: LoadConfig) -> str | None:
+        """Return the device for this target's draft model."""
         return draft.device
 
     def load(self, threads: int | None, progress: Progress | None) -> Model:
@@ -72,15 +110,15 @@ class NamedModelLoader:
         checkpoint.tensors()
         options: dict[str, Any] = {"device_map": load_config.device_map}
         if load_config.tensor_parallel:
-            options = {"distributed_config": parallel.join(self._device)}
+            options = {"distributed_config": parallel.distributed_config(self._device)}
         elif load_config.device_map is None and self._device.type != "cpu":
             require_extra("a GPU", "accelerate", "torch")
             options = {"device_map": self._device}
         if progress is not None:
             progress(self.name, 0.0)
-        with self._explaining(), contextlib.ExitStack() as staging:
+        with self._plain_errors(), contextlib.ExitStack() as staging:
             loaded: Any = AutoModelForCausalLM.from_pretrained(
-                staging.enter_context(staged_model(checkpoint)),
+                staging.enter_context(_staged(checkpoint)),
                 dtype=load_config.dtype or "auto",
                 use_safetensors=True,
                 trust_remote_code=False,
@@ -88,32 +126,24 @@ class NamedModelLoader:
                 **options,
             )
             module, report = loaded
-            if any(weights.is_meta for weights in module.parameters()):  # those are read from the folder at each call
+            if any(weights.is_meta for weights in module.parameters()):  # Each call reads those from the folder.
                 weakref.finalize(module, staging.pop_all().close)
-        if report["missing_keys"]:  # transformers would fill them with random numbers
+        if report["missing_keys"]:  # transformers would fill them with random numbers.
             raise SpecraceError(f"{self.name} lacks the tensor {min(report['missing_keys'])}; get a complete copy")
-        unused = [name for name in report["unexpected_keys"] if not _predicts_further_tokens(name, module.config)]
+        unused = [name for name in report["unexpected_keys"] if not _is_mtp_head(name, module.config)]
         refuse_unused(unused, self.name, checkpoint.config_name)
         if checkpoint.adapter is not None:
-            with self._explaining():
+            with self._plain_errors():
                 merge_adapter(checkpoint.adapter, module)
         self.num_weights = module.num_parameters()
-        model = _model(
-            self.name,
-            module,
-            self.tokenizer,
-            checkpoint.generation_config,
-            checkpoint.all_configs,
-            load_config,
-            threads,
-        )
+        model = self._finish(module, checkpoint.generation_config, checkpoint.all_configs, threads)
         if progress is not None:
             progress(self.name, 1.0)
         return model
 
     @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
-        """transformers' bars and reports stay off the terminal, and its errors become one line."""
+    def _plain_errors(self) -> Iterator[None]:
+        """Keep transformers' progress bars and reports off the terminal, and put its errors into one line."""
         logs = transformers.utils.logging
         verbosity, had_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
         logs.set_verbosity_error()
@@ -135,39 +165,36 @@ class NamedModelLoader:
                 logs.enable_progress_bar()
 
 
-class LoadedModelLoader:
-    """The caller's model. It stays where and as it is."""
+class LoadedModelLoader(_TorchLoader):
+    """Wraps a model that the caller has loaded. The model stays on its devices and in its dtype."""
 
     def __init__(self, module: object, load_config: LoadConfig, tokenizer: Tokenizer | None) -> None:
-        module = getattr(module, "_orig_mod", module)  # from torch.compile
+        module = getattr(module, "_orig_mod", module)  # This undoes torch.compile.
         if not isinstance(module, PreTrainedModel) and hasattr(module, "get_base_model"):
             if getattr(getattr(module, "active_peft_config", None), "is_prompt_learning", False):
-                raise SpecraceError(
-                    "a learnt prompt lies outside the model, and would be lost; use LoRA, or no adapter"
-                )
-            module = module.get_base_model()  # PEFT's other adapters lie within it
+                raise SpecraceError("prompt-learning adapters are not supported; use LoRA, or no adapter")
+            module = module.get_base_model()  # PEFT's other adapters lie within this model.
         if not isinstance(module, PreTrainedModel) or not module.can_generate() or not _is_causal(module.config):
             raise SpecraceError(f"{type(module).__name__} is not a causal language model; use AutoModelForCausalLM")
         self._module = module
         self._load_config = load_config
         self.name = module.name_or_path or type(module).__name__
-        self.model_type: str = module.config.get_text_config(decoder=True).model_type
+        self.model_type = module.config.get_text_config(decoder=True).model_type
         self.tokenizer = tokenizer or self._own_tokenizer()
-        self.is_follower = False
         self.num_weights = module.num_parameters()
 
     def device_for(self, draft: LoadConfig) -> str | None:
-        """A draft goes where its target is."""
-        return draft.device or (None if draft.backend == "native" else str(WrappedModel(self._module).device))
+        """Return the device for this target's draft model, which by default is the target's."""
+        return draft.device or (None if draft.backend == "native" else str(input_device(self._module)))
 
     def load(self, threads: int | None, progress: Progress | None) -> Model:
         generation_config = self._module.generation_config.to_diff_dict()
         config = self._module.config
         configs = [self._stated_eos(each) for each in (config, config.get_text_config(decoder=True))]
-        return _model(self.name, self._module, self.tokenizer, generation_config, configs, self._load_config, threads)
+        return self._finish(self._module, generation_config, configs, threads)
 
     def _stated_eos(self, config: Any) -> dict[str, Any]:
-        """A class's default, such as Llama's 2, may come from no file, and be an ordinary token of this model."""
+        """Return the config's EOS, unless it is only its class's default, like Llama's 2, and an ordinary token."""
         ids = getattr(config, "eos_token_id", None)
         is_default = isinstance(ids, int) and ids == getattr(type(config), "eos_token_id", None)
         return {} if is_default and ids not in self.tokenizer.vocabulary.special_tokens else {"eos_token_id": ids}
@@ -180,20 +207,20 @@ class LoadedModelLoader:
 
 
 def _is_causal(config: Any) -> bool:
-    # XLM and XLNet generate by filling in a mask token.
+    """XLM and XLNet count as causal in transformers, but they generate by filling in a mask token."""
     if getattr(config, "is_encoder_decoder", False) or config.model_type in ("xlm", "xlnet"):
         return False
     return getattr(config, "is_causal", None) is not False
 
 
-def _predicts_further_tokens(tensor_name: str, config: Any) -> bool:
+def _is_mtp_head(tensor_name: str, config: Any) -> bool:
     """DeepSeek-V3 and GLM-4.5 store their heads for multi-token prediction as layers after the last."""
     config, layer = config.get_text_config(decoder=True), re.search(r"\.layers\.(\d+)\.", tensor_name)
     num_heads = getattr(config, "num_nextn_predict_layers", None) or getattr(config, "num_mtp_layers", None) or 0
     return bool(num_heads) and layer is not None and 0 <= int(layer[1]) - config.num_hidden_layers < num_heads
 
 
-def checked_device(name: str | None) -> torch.device:
+def _checked_device(name: str | None) -> torch.device:
     try:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
     except RuntimeError:
@@ -201,42 +228,26 @@ def checked_device(name: str | None) -> torch.device:
     if device is None or device.type not in ("cpu", "cuda", "mps"):
         raise invalid_value("device", name, "cpu, cuda, cuda:N or mps")
     if (device.index or 0) >= (count := getattr(torch, device.type).device_count()):
-        raise invalid_value(
-            "device", name, f"one that torch {torch.__version__} can use, and it finds {count} of that kind"
-        )
+        raise invalid_value("device", name, f"one that exists, and torch {torch.__version__} finds {count} of its kind")
     return device
 
 
-def _model(
-    name: str,
-    module: Any,
-    tokenizer: Tokenizer,
-    generation_config: dict[str, Any],
-    all_configs: Sequence[Mapping[str, Any]],
-    load_config: LoadConfig,
-    threads: int | None,
-) -> Model:
-    if threads is not None:
-        torch.set_num_threads(threads)
-    wrapped = WrappedModel(module)
-    wrapped.max_positions = yarn_context_length(wrapped.max_positions, getattr(wrapped.config, "rope_parameters", None))
-    choice = choose_reader(wrapped, name, compile=load_config.compile)
-    follow = None
-    if load_config.tensor_parallel:
-        choice = choice._replace(reader=(shared := parallel.SharedReader(choice.reader)))
-        follow = shared.follow if shared.rank else None
-    backend = TransformersBackend(wrapped, choice, compile=load_config.compile)
-    eos = eos_token_ids(
-        name, tokenizer, generation_config, {"eos_token_id": getattr(wrapped.config, "eos_token_id", None)}
-    )
-    return Model(
-        name,
-        backend,
-        tokenizer,
-        generation_config,
-        eos,
-        choice.limitation,
-        follow,
-        wrapped.free_bytes,
-        other_eos_token_ids=named_eos_token_ids(all_configs),
-    )
+@contextlib.contextmanager
+def _staged(checkpoint: Checkpoint) -> Iterator[Path]:
+    """Yield a temporary folder with the settings as we have read them, and with links to the weights.
+
+    Given the model's own folder, transformers would fail on a byte order mark, miss an adapter's settings, and attach
+    the adapter a second time if PEFT happened to be installed.
+    """
+    settings = {layout.CONFIG: checkpoint.config}
+    if checkpoint.generation_config:
+        settings[layout.GENERATION_CONFIG] = checkpoint.generation_config
+    if checkpoint.shard_map:
+        settings[layout.INDEX] = {"metadata": {}, "weight_map": checkpoint.shard_map}
+    with temporary_folder() as folder:
+        for file, values in settings.items():
+            (folder / file).write_text(json.dumps(values))
+        for file in checkpoint.weight_files:
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            (folder / file).symlink_to(checkpoint.folder / file)
+        yield folder

@@ -14,6 +14,7 @@ _SLICE_WEIGHTS = 2**20
 
 @torch.no_grad()
 def merge_adapter(adapter: Adapter, model: Any) -> None:
+    """Change the model's parameters in place. Tied embeddings become two matrices if the adapter makes them differ."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     names = {module: f"{name}.weight" for name, module in model.named_modules()}
     embedding_name, head_name = names[embedding], names.get(head, "")
@@ -22,9 +23,9 @@ def merge_adapter(adapter: Adapter, model: Any) -> None:
 
     new_embedding = changes.get(embedding_name, Change()).replacement
     shape = embedding.weight.shape if new_embedding is None else new_embedding.shape
-    if shape[1:] == embedding.weight.shape[1:] and shape[0] != len(embedding.weight):  # trained with added tokens
+    if shape[1:] == embedding.weight.shape[1:] and shape[0] != len(embedding.weight):  # Tokens were added.
         if head is not None and changes.get(head_name, Change()).replacement is None:
-            raise adapter.refusal(f"it resizes {embedding_name} but not {head_name}")
+            raise adapter.merge_error(f"it resizes {embedding_name} but not {head_name}")
         model.resize_token_embeddings(shape[0], mean_resizing=False)
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     unties = tied and (embedding_name in changes or head_name in changes)
@@ -40,14 +41,14 @@ def merge_adapter(adapter: Adapter, model: Any) -> None:
         transposed = tensor is not None and isinstance(model.get_submodule(name.rpartition(".")[0]), Conv1D)
         adapter.check_fits(name, change, None if tensor is None else tuple(tensor.shape), transposed=transposed)
         if tensor.is_meta:
-            raise adapter.refusal(f"device_map leaves {name} off the devices")
+            raise adapter.merge_error(f"device_map leaves {name} off the devices")
         _apply(change, tensor, transposed=transposed)
     if unties and head.weight.device == embedding.weight.device and torch.equal(head.weight, embedding.weight):
         head.weight = embedding.weight
 
 
 def _by_own_names(changes: dict[str, Change], model: Any) -> dict[str, Change]:
-    """An adapter of a multimodal model may have its text layers under another prefix than the loaded model has."""
+    """Return the changes under the model's names. A multimodal model's adapter may use another prefix for them."""
     known = model.state_dict().keys()
 
     def own_name(name: str) -> str:
@@ -71,6 +72,6 @@ def _apply(change: Change, tensor: torch.Tensor, *, transposed: bool) -> None:
 
 
 def _slices(matrix: torch.Tensor) -> list[tuple[int, torch.Tensor]]:
-    """Return views of a few rows each, with the index of their first."""
+    """Return views of a few rows, each with the index of its first row."""
     step = max(1, _SLICE_WEIGHTS // matrix[0].numel())
     return [(start, matrix.detach()[start : start + step]) for start in range(0, len(matrix), step)]

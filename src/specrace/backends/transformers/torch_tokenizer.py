@@ -4,16 +4,17 @@ A tokenizer.json is read as on the native back end, because transformers replace
 that has no such file, or that the caller has loaded, goes through transformers.
 """
 
+import codecs
 import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
 import tokenizers
 from transformers import AutoTokenizer
 
-from specrace.backends.transformers.staging import staged_tokenizer
-from specrace.checkpoints import Checkpoint, is_gguf, layout, tokenizer_folder
+from specrace.checkpoints import is_gguf, layout, tokenizer_folder
 from specrace.errors import SpecraceError, first_line
 from specrace.tokenizer import Tokenizer, open_tokenizer
 from specrace.tokenizer.vocabulary import Vocabulary
@@ -21,24 +22,19 @@ from specrace.utils.temporary_files import temporary_folder
 
 
 def any_tokenizer(given: Any) -> Tokenizer:
-    """From a hub id, a folder, a GGUF file, or one that is loaded."""
+    """Return the tokenizer of a hub id, a folder or a GGUF file, or convert a tokenizer that is loaded."""
     if not isinstance(given, str | os.PathLike):
         return _converted(given, given.name_or_path or type(given).__name__)
     if is_gguf(given):
         return open_tokenizer(given)
-    name, folder = os.fspath(given), tokenizer_folder(given)
-    return Tokenizer(folder, name) if _has_json(folder) else _converted(_from_older_files(name, name), name)
+    return folder_tokenizer(tokenizer_folder(given), os.fspath(given), os.fspath(given))
 
 
-def checkpoint_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
-    name, adapter_folder = checkpoint.name, checkpoint.adapter_folder
-    if _has_json(checkpoint.folder) or (adapter_folder is not None and _has_json(adapter_folder)):
-        return Tokenizer(checkpoint.folder, name, adapter_folder=adapter_folder)
-    return _converted(_from_older_files(checkpoint.base.name, name), name, adapter_folder)
-
-
-def _has_json(folder: Path) -> bool:
-    return (folder / "tokenizer.json").exists()
+def folder_tokenizer(folder: Path, source: str, name: str, adapter_folder: Path | None = None) -> Tokenizer:
+    """Return the tokenizer in a folder. `source` is the path or hub id that led there, and `name` is for messages."""
+    if any(each is not None and (each / "tokenizer.json").exists() for each in (folder, adapter_folder)):
+        return Tokenizer(folder, name, adapter_folder=adapter_folder)
+    return _converted(_from_older_files(source, name), name, adapter_folder)
 
 
 def _converted(tokenizer: Any, name: str, adapter_folder: Path | None = None) -> Tokenizer:
@@ -51,17 +47,29 @@ def _from_older_files(source: str, name: str) -> Any:
     """Load a tokenizer from files such as vocab.json or tokenizer.model, in a folder or on the hub."""
     folder = layout.expanded(source)
     try:
-        with staged_tokenizer(folder) if folder.is_dir() else contextlib.nullcontext(source) as place:
+        with _without_byte_order_marks(folder) if folder.is_dir() else contextlib.nullcontext(source) as place:
             tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
-    except Exception as error:  # each family fails in its own way
+    except Exception as error:  # Each family fails in its own way.
         raise SpecraceError(f"cannot load the tokenizer of {name} ({first_line(error)}); pass --tokenizer") from None
-    if set(tokenizer.get_vocab()) <= set(tokenizer.get_added_vocab()):  # what it makes up when there are no files
+    if set(tokenizer.get_vocab()) <= set(tokenizer.get_added_vocab()):  # Without files, transformers makes this up.
         raise SpecraceError(f"{name} has no tokenizer; pass --tokenizer")
     return tokenizer
 
 
+@contextlib.contextmanager
+def _without_byte_order_marks(source: Path) -> Iterator[Path]:
+    """Yield a folder with clean copies of the text files, and links to all else. transformers fails on such a mark."""
+    with temporary_folder() as folder:
+        for path in source.absolute().iterdir():
+            if path.suffix in (".json", ".txt", ".jinja") and path.is_file():
+                (folder / path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+            else:
+                (folder / path.name).symlink_to(path)
+        yield folder
+
+
 class NoTokenizer(Tokenizer):
-    """For a loaded model that came without one. It works on token ids, and all its text is empty."""
+    """Stands in when a loaded model comes without a tokenizer. Only token ids work then, and all text is empty."""
 
     def __init__(self, name: str) -> None:
         self.name = name
