@@ -11,12 +11,13 @@ import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
-from huggingface_hub import constants, file_download, hf_hub_download
+from huggingface_hub import constants, file_download, hf_hub_download, snapshot_download
 from safetensors.numpy import save
 from support.adapters import write_adapter
 from support.tiny import write_model
@@ -54,14 +55,19 @@ class Handler(BaseHTTPRequestHandler):
         for ending, (status, code) in hub.refusals.items():
             if path.endswith(ending):
                 return self.reply(status, {"X-Error-Code": code})
-        if path == f"/api/models/{MODEL}":
+        if path in (f"/api/models/{MODEL}", f"/api/models/{MODEL}/revision/main"):
             siblings = [{"rfilename": name} for name in hub.commits[hub.main]]
             return self.reply(200, {}, json.dumps({"id": MODEL, "sha": hub.main, "siblings": siblings}).encode())
+        if path.startswith(f"/api/models/{MODEL}/tree/"):
+            files = hub.commits[path.rpartition("/")[2]]
+            listing = [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()]
+            return self.reply(200, {}, json.dumps(listing).encode())
         if not path.startswith(f"/{MODEL}/resolve/"):
             return self.reply(401, {"X-Error-Code": "RepoNotFound"})
         revision, name = path.removeprefix(f"/{MODEL}/resolve/").split("/", 1)
         commit = hub.main if revision == "main" else revision
-        data = hub.commits[commit][name]
+        if (data := hub.commits[commit].get(name)) is None:
+            return self.reply(404, {"X-Repo-Commit": commit, "X-Error-Code": "EntryNotFound"})
         if self.command == "GET":
             hub.downloads.append(name)
         headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(data).hexdigest()}
@@ -132,7 +138,7 @@ def test_small_files_come_first_and_then_only_the_weights(hub, request, layout):
 
 
 def test_a_cached_model_opens_without_the_network_or_the_download_code(hub, sharded_files):
-    del sharded_files["generation_config.json"]  # its absence has to be remembered
+    del sharded_files["generation_config.json"]  # Its absence has to be remembered.
     hub.publish(sharded_files)
     Checkpoint.open(MODEL).tensors()
     hub.requests.clear()
@@ -145,17 +151,41 @@ def test_a_cached_model_opens_without_the_network_or_the_download_code(hub, shar
     assert hub.requests == []
 
 
-def test_the_next_run_removes_what_a_killed_one_left_in_the_cache(hub):
-    script = (
-        "import os, pathlib; from specrace.checkpoints import Checkpoint; replace = pathlib.Path.replace;"
-        "pathlib.Path.replace = lambda old, new: os._exit(9) if new.name == 'main' else replace(old, new);"
-        f"Checkpoint.open({MODEL!r})"
-    )
-    env = os.environ | {"HF_HUB_CACHE": constants.HF_HUB_CACHE, "HF_ENDPOINT": constants.ENDPOINT}
-    env |= {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    assert subprocess.run([sys.executable, "-c", script], env=env, check=False).returncode == 9
-    refs = Checkpoint.open(MODEL).folder.parents[1] / "refs"
-    assert [path.name for path in refs.iterdir()] == ["main"]
+def test_a_cache_as_the_first_release_wrote_it_needs_no_network(hub, sharded_files):
+    model = Path(constants.HF_HUB_CACHE) / "models--owner--model"
+    del sharded_files["generation_config.json"]
+    files = {f"snapshots/{hub.main}/{name}": data for name, data in sharded_files.items()}
+    files |= {f".no_exist/{hub.main}/{name}": b"" for name in ("generation_config.json", "model.safetensors")}
+    for name, data in (files | {"refs/main": hub.main.encode()}).items():
+        (model / name).parent.mkdir(parents=True, exist_ok=True)
+        (model / name).write_bytes(data)
+    assert Checkpoint.open(MODEL).tensors().keys() == {"a", "b"}
+    assert (tokenizer_folder(MODEL).name, hub.requests) == (hub.main, [])
+
+
+def test_the_library_finds_what_we_downloaded_and_we_find_what_it_downloaded(hub, single_files):
+    folder = Checkpoint.open(MODEL).folder
+    assert Path(hf_hub_download(MODEL, "config.json", local_files_only=True)).parent.samefile(folder)
+    hub.publish({name: data for name, data in single_files.items() if name != "generation_config.json"})
+    folder = snapshot_download(MODEL)  # This is what `hf download` does.
+    hub.requests.clear()
+    assert Checkpoint.open(MODEL).folder.samefile(folder) and hub.requests == []
+
+
+def test_a_new_revision_that_fails_to_download_does_not_displace_the_cached_one(hub, single_files):
+    for name in ("config.json", "model.safetensors"):
+        hf_hub_download(MODEL, name)
+    hub.publish(single_files | {"config.json": b'{"new": 1}'})
+    hub.refusals["tokenizer.json"] = (403, "GatedRepo")
+    assert [Checkpoint.open(MODEL).config for _ in range(2)] == [{"model_type": "llama"}] * 2
+
+
+def test_a_mirror_that_does_not_confirm_an_absent_file_still_serves(hub, single_files):
+    del single_files["generation_config.json"]
+    hub.refusals["generation_config.json"] = (404, "")
+    assert Checkpoint.open(MODEL).tensors().keys() == {"a", "b"}
+    hub.stop()
+    assert Checkpoint.open(MODEL).tensors().keys() == {"a", "b"}
 
 
 def test_a_model_cached_by_another_program_needs_no_network(hub, single_files):
@@ -178,11 +208,7 @@ def test_a_partly_cached_model_is_completed(hub, single_files, cached):
 
 def test_a_cached_listing_reveals_a_missing_template(hub, single_files, fails_with, monkeypatch):
     hub.publish(single_files | {"chat_template.jinja": b"template"})
-    for name in single_files:
-        hf_hub_download(MODEL, name)
-    trees = Checkpoint.open(MODEL).folder.parent.with_name("trees")
-    trees.mkdir(exist_ok=True)
-    (trees / f"{hub.main}.json").write_text(json.dumps({"files": {name: {} for name in hub.commits[hub.main]}}))
+    snapshot_download(MODEL, ignore_patterns="*.jinja")
     with monkeypatch.context() as patch:
         patch.setattr(constants, "HF_HUB_OFFLINE", True)
         fails_with("fully cached")
@@ -238,7 +264,7 @@ def test_an_unknown_model(fails_with):
         ("model.safetensors", 500, "", "500.*try again later"),
     ],
 )
-def test_refusals(hub, fails_with, path, status, code, message):
+def test_http_errors_name_their_cause(hub, fails_with, path, status, code, message):
     hub.refusals[path] = (status, code)
     fails_with(message)
 

@@ -12,6 +12,7 @@ from typing import Any
 from specrace.checkpoints import layout
 from specrace.checkpoints.adapter import Adapter
 from specrace.checkpoints.folder import ModelFolder
+from specrace.checkpoints.gguf.file_names import find_files, is_gguf
 from specrace.checkpoints.tensors import StoredTensor, list_tensors
 from specrace.errors import SpecraceError
 
@@ -34,14 +35,14 @@ class Checkpoint:
         self._folders = [folder] if self.base is folder else [self.base, folder]
         configs = [each.settings(layout.CONFIG) for each in self._folders]
         generation_configs = [each.settings(layout.GENERATION_CONFIG) for each in self._folders]
-        self.all_configs = configs + generation_configs  # each may name end-of-turn tokens
+        self.all_configs = configs + generation_configs  # Each of them may name end-of-turn tokens.
         overrides = {key: value for key, value in configs[-1].items() if key not in _KEYS_OF_THE_WEIGHTS}
         self.config = _with_rope_theta(configs[0] | overrides)
         self.generation_config = generation_configs[0] | generation_configs[-1]
         self.shard_map = layout.read_shard_map(self.base.path, self.base.files)
         self.weight_files = layout.weight_files(self.shard_map)
         if self.base.snapshot is not None:
-            self._check_nothing_lacks([file for file in self.weight_files if file not in self.base.files])
+            self._refuse_missing([file for file in self.weight_files if file not in self.base.files])
 
     @classmethod
     def open(cls, name: str | os.PathLike[str]) -> "Checkpoint":
@@ -50,17 +51,17 @@ class Checkpoint:
 
     @property
     def folder(self) -> Path:
-        """Where the base model lies."""
+        """This folder holds the base model."""
         return self.base.path
 
     @property
     def adapter_folder(self) -> Path | None:
-        """Where the adapter lies, if it has a folder of its own."""
+        """This is the adapter's folder, if it has one of its own."""
         return self._folders[1].path if len(self._folders) > 1 else None
 
     @property
     def has_weights(self) -> bool:
-        """Whether every weight file of the base model is on disk already."""
+        """This says whether every weight file of the base model is on disk already."""
         return not self.base.absent(self.weight_files)
 
     @property
@@ -76,27 +77,35 @@ class Checkpoint:
         return paths if self.adapter is None else [*paths, self.adapter.weights_file]
 
     def tensors(self) -> dict[str, StoredTensor]:
-        """The base model's tensors by name, after downloading them if need be. Only the files' headers are read."""
+        """Return the base model's tensors by name, downloading them if need be. Only the files' headers are read."""
         self.base.download(self.weight_files)
-        self._check_nothing_lacks(self.base.absent(self.weight_files))
+        self._refuse_missing(self.base.absent(self.weight_files))
 
         shards = {file: list_tensors(self.folder / file) for file in self.weight_files}
         tensors = {name: tensor for shard in shards.values() for name, tensor in shard.items()}
         for name, file in self.shard_map.items():
             if name not in shards[file]:
-                raise SpecraceError(
-                    f"{self.folder / file} lacks {name}, which the index puts there; download the model again"
-                )
-            tensors[name] = shards[file][name]  # the index decides if two shards hold one name
+                raise SpecraceError(f"{self.folder / file} lacks {name}, which the index puts there; download it again")
+            tensors[name] = shards[file][name]  # The index decides if two shards hold one name.
         return tensors
 
-    def _check_nothing_lacks(self, lacking: list[str]) -> None:
-        if lacking and self.shard_map:
-            raise SpecraceError(
-                f"{self.base.name} lacks {lacking[0]}, a shard that its index names; get a complete copy"
-            )
-        if lacking:
+    def _refuse_missing(self, missing: list[str]) -> None:
+        if missing and self.shard_map:
+            raise SpecraceError(f"{self.base.name} lacks {missing[0]}, a shard in its index; get a complete copy")
+        if missing:
             raise layout.no_weights(self.base.name)
+
+
+def model_files(name: str | os.PathLike[str]) -> list[Path]:
+    """Return every file that makes up a model, in a fixed order, or raise the `SpecraceError` that loading would.
+
+    These are the settings, the tokenizer and the weights, all parts of a split GGUF file, and an adapter with its
+    base. The list is the same before and after the model is loaded, and a cached model never touches the network.
+
+    A hub model's files lie in `snapshots/COMMIT/`. Its safetensors weights are not downloaded here, so those paths
+    exist only once it has been loaded. A GGUF file is downloaded, because it holds the settings too.
+    """
+    return find_files(name) if is_gguf(name) else Checkpoint.open(name).files()
 
 
 def _with_rope_theta(config: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The folder that a model's name stands for: a local one, or a hub model's snapshot in the cache."""
+"""Finds the folder for the name of a model or a tokenizer: a local one, or a hub snapshot in the cache."""
 
 import os
 from collections.abc import Collection, Iterable
@@ -17,12 +17,15 @@ _PICKLES = "which can run code and are never loaded; convert them to safetensors
 
 @dataclass(frozen=True)
 class ModelFolder:
-    """It holds a model, an adapter or both. The small files are on disk; the weights may still be on the hub."""
+    """A folder with a model, an adapter or both. Making one refuses files in a format that cannot be loaded.
+
+    The small files are on disk. If there is a `snapshot`, the other `files` may still have to be downloaded from it.
+    """
 
     name: str
     path: Path
     files: Collection[str]
-    snapshot: Snapshot | None = None  # where to download the files that are not on disk yet
+    snapshot: Snapshot | None = None
 
     def __post_init__(self) -> None:
         if self.has_adapter:
@@ -61,7 +64,7 @@ class ModelFolder:
         return layout.read_json_object(self.path / file) if file in self.files else {}
 
     def absent(self, files: Iterable[str]) -> list[str]:
-        # Unlike Path.is_file, this never raises.
+        """Return those of `files` that are not on disk. Unlike `Path.is_file`, the test used here never raises."""
         return [file for file in files if not os.path.isfile(self.path / file)]  # noqa: PTH113
 
     def download(self, files: Iterable[str]) -> None:
@@ -80,9 +83,7 @@ class ModelFolder:
             if any(file.endswith(layout.PICKLE_SUFFIXES) and file != "training_args.bin" for file in self.files):
                 raise SpecraceError(f"{self.name} has only pickle weights (.bin, .pt), {_PICKLES}")
         if layout.CONFIG not in self.files:
-            raise SpecraceError(
-                f"{self.name} has no {layout.CONFIG}; give a model in the Hugging Face transformers layout"
-            )
+            raise SpecraceError(f"{self.name} has no {layout.CONFIG}; give a model in the layout of transformers")
         if self.snapshot is not None and not self.has_model_weights:
             raise layout.no_weights(self.name)
 
@@ -90,28 +91,56 @@ class ModelFolder:
         if layout.ADAPTER_WEIGHTS not in self.files and layout.ADAPTER_PICKLE in self.files:
             raise SpecraceError(f"{self.name} has its adapter only as pickle weights (adapter_model.bin), {_PICKLES}")
         needed = [layout.ADAPTER_CONFIG, layout.ADAPTER_WEIGHTS]
-        for present, lacking in (needed, needed[::-1]):
-            if lacking not in self.files:
+        for present, missing in (needed, needed[::-1]):
+            if missing not in self.files:
                 raise SpecraceError(
-                    f"{self.name} has {present} but no {lacking}; add that, or remove {present} if the model's "
+                    f"{self.name} has {present} but no {missing}; add that, or remove {present} if the model's "
                     "weights include the adapter already"
                 )
 
 
+def tokenizer_folder(name: str | os.PathLike[str]) -> Path:
+    """Return a folder or, if there is none of that name, a hub id's small files, downloaded if need be.
+
+    Unlike a model, a tokenizer needs neither a config nor weights beside it.
+    """
+    text = os.fspath(name)
+    try:
+        if text.strip() and (path := layout.expanded(text)).is_dir():
+            return path.absolute()
+        if isinstance(name, str) and layout.is_hub_id(text):
+            return _hub_tokenizer_folder(text)
+    except OSError as error:
+        raise layout.unreadable(error.filename or text, error) from None
+    raise SpecraceError(f"the tokenizer {text!r} is not a folder; give a folder with tokenizer.json, or a hub id")
+
+
 def _open_hub_id(repo_id: str) -> ModelFolder:
     cached = Snapshot.last_fetched(repo_id)
-    if cached is not None and cached.is_complete():
-        return ModelFolder(repo_id, cached.folder, layout.list_folder(cached.folder))
+    if cached is None or not cached.is_complete():
+        from specrace.checkpoints import hub
 
-    from specrace.checkpoints import hub
+        try:
+            snapshot, files = hub.list_files(repo_id)
+            folder = ModelFolder(repo_id, snapshot.folder, files, snapshot)  # This refuses a wrong format.
+            hub.fetch_small_files(snapshot, files)
+            return folder
+        except SpecraceError:  # The model may never have had the files that we came for, and only the hub could say.
+            if cached is None or not cached.is_usable():
+                raise
+    return ModelFolder(repo_id, cached.folder, layout.list_folder(cached.folder))
 
-    try:
-        snapshot, files = hub.list_files(repo_id)
-        folder = ModelFolder(repo_id, snapshot.folder, files, snapshot)  # this refuses a wrong format
-        hub.fetch_settings(snapshot, files)
-    except SpecraceError:
-        if cached is None or not cached.is_usable():
-            raise
-        # The model may never have had the files that we came for, and only the hub could say.
-        return ModelFolder(repo_id, cached.folder, layout.list_folder(cached.folder))
-    return folder
+
+def _hub_tokenizer_folder(repo_id: str) -> Path:
+    cached = Snapshot.last_fetched(repo_id)
+    if cached is None or not cached.has_tokenizer():
+        from specrace.checkpoints import hub
+
+        try:
+            snapshot, files = hub.list_files(repo_id)
+            hub.fetch_small_files(snapshot, files)
+            return snapshot.folder
+        except SpecraceError:  # transformers caches only the files that it needs, and the hub may be out of reach.
+            if cached is None or not any((cached.folder / file).is_file() for file in layout.TOKENIZER_FILES):
+                raise
+    return cached.folder

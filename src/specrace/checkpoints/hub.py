@@ -1,7 +1,8 @@
 """Downloads from the Hugging Face hub, with each way of failing put into one line.
 
 The branch is resolved to a commit once and every file is fetched at that commit, so an upload between two downloads
-can't pair one revision's config with another's weights. This module is slow to import: load it only to download.
+can't pair one revision's config with another's weights. This module is slow to import, so import it only
+to download.
 """
 
 import errno
@@ -9,19 +10,19 @@ import logging
 import os
 import warnings
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download
 
 from specrace.checkpoints import layout
-from specrace.checkpoints.snapshot import Snapshot, cache_folder
+from specrace.checkpoints.snapshot import USUAL_FILES, Snapshot, cache_folder
 from specrace.errors import SpecraceError, first_line
 
 _NO_ROOM_WARNING = "Not enough free disk space"
 
 
 def list_files(repo_id: str) -> tuple[Snapshot, set[str]]:
-    """The current revision, and the names of all its files."""
+    """Return the current revision, and the names of all its files."""
     with _plain_errors(repo_id):
         info = HfApi().model_info(repo_id, timeout=constants.HF_HUB_ETAG_TIMEOUT)
     if info.sha is None:
@@ -29,11 +30,15 @@ def list_files(repo_id: str) -> tuple[Snapshot, set[str]]:
     return Snapshot(repo_id, info.sha), {sibling.rfilename for sibling in info.siblings or ()}
 
 
-def fetch_settings(snapshot: Snapshot, files: Collection[str]) -> None:
-    """Fetch those of a revision's `files` that are not weights, and make it the one that later runs open."""
+def fetch_small_files(snapshot: Snapshot, files: Collection[str]) -> None:
+    """Fetch those of a revision's `files` that are not weights, and make it the revision that later runs open."""
     fetch(snapshot, sorted(layout.small_files(files)))
-    with _plain_errors(snapshot.repo_id):
-        snapshot.record(files)  # last, so that an interrupted run never looks finished
+    # Asked for a file that does not exist, the library marks it as absent. Later runs then need not ask the hub.
+    for file in sorted({*USUAL_FILES, layout.WEIGHTS}.difference(files)):
+        with suppress(SpecraceError):
+            fetch(snapshot, [file])
+    with _plain_errors(snapshot.repo_id):  # This updates refs/main. It comes last, so that a broken run leaves that.
+        HfApi().resolve_revision(snapshot.repo_id, cache_dir=cache_folder())
 
 
 def fetch(snapshot: Snapshot, files: Iterable[str]) -> None:
@@ -48,7 +53,7 @@ def _plain_errors(repo_id: str) -> Iterator[None]:
     """Hold back the library's remarks on retries, but not its progress bars, and reword what it raises."""
     logger = logging.getLogger("huggingface_hub")
     level = logger.level
-    if level >= logging.WARNING:  # HF_HUB_VERBOSITY=info or debug asks for them
+    if level >= logging.WARNING:  # HF_HUB_VERBOSITY=info or debug asks for them.
         logger.setLevel(logging.CRITICAL)
     try:
         with warnings.catch_warnings():
@@ -57,23 +62,22 @@ def _plain_errors(repo_id: str) -> Iterator[None]:
             yield
     except SpecraceError:
         raise
-    except Exception as error:  # the HTTP client and the Xet client raise types of their own, which vary by version
+    except Exception as error:  # The HTTP client and the Xet client raise types of their own, which vary by version.
         raise SpecraceError(_explain(repo_id, error)) from None
     finally:
         logger.setLevel(level)
 
 
 def _explain(repo_id: str, error: BaseException) -> str:
-    # "Not in the cache" is how the library reports most failed requests; the reason is underneath.
+    """Return the message for an error. The library reports most as "not in the cache", with the cause underneath."""
     if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ is not None:
         error = error.__cause__
     detail = first_line(error)
-
     if isinstance(error, errors.HfHubHTTPError):
-        return _explain_refusal(repo_id, error)
+        return _explain_http_error(repo_id, error)
     if isinstance(error, errors.OfflineModeIsEnabled):
         return f"{repo_id} is not a folder or fully cached, and offline mode is on; unset HF_HUB_OFFLINE to download it"
-    # By text, since the Xet client passes on the system's message without its number.
+    # This goes by the text, since the Xet client passes on the system's message without its number.
     if any(sign in str(error) for sign in (_NO_ROOM_WARNING, os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))):
         return f"the disk is too full for {repo_id}; free space in {cache_folder()} or set HF_HOME to a larger disk"
     if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR):
@@ -84,7 +88,7 @@ def _explain(repo_id: str, error: BaseException) -> str:
     )
 
 
-def _explain_refusal(repo_id: str, error: errors.HfHubHTTPError) -> str:
+def _explain_http_error(repo_id: str, error: errors.HfHubHTTPError) -> str:
     status = error.response.status_code
     if isinstance(error, errors.GatedRepoError):
         return f"{repo_id} is gated; accept its licence at {constants.ENDPOINT}/{repo_id}, then run `hf auth login`"

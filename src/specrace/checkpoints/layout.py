@@ -1,4 +1,4 @@
-"""Which files make up a model, and how its JSON files are read.
+"""Names the files that make up a model, and reads its JSON files.
 
 Only settings, the tokenizer, safetensors weights and a LoRA adapter count. Whatever else a model ships with (code,
 pickles, second copies of the weights in other formats) is never fetched or opened.
@@ -43,12 +43,12 @@ def is_hub_id(name: str) -> bool:
 
 
 def expanded(name: str) -> Path:
-    # Path.expanduser would raise on an unknown user; this leaves a path that doesn't exist.
+    """Expand a leading ~. An unknown user gives a path that does not exist, where `Path.expanduser` would raise."""
     return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 def small_files(files: Collection[str]) -> list[str]:
-    """Those of `files` that describe the model, as opposed to holding its weights."""
+    """Return those of `files` that describe the model, as opposed to holding its weights."""
     return [file for file in files if file in SMALL_FILES or file.startswith("additional_chat_templates/")]
 
 
@@ -62,26 +62,28 @@ def read_json_object(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise unreadable(path, error) from None
     except (ValueError, RecursionError) as error:
-        raise SpecraceError(f"{path} is not valid JSON ({error}); mend it or download it again") from None
+        raise SpecraceError(f"{path} is not valid JSON ({error}); repair it or download it again") from None
     if not isinstance(value, dict):
-        raise SpecraceError(f"{path} is not a JSON object; mend it or download it again")
+        raise SpecraceError(f"{path} is not a JSON object; repair it or download it again")
     return value
 
 
 def read_shard_map(folder: Path, files: Collection[str]) -> dict[str, str]:
-    """The shard that holds each tensor. Empty unless the model, whose files are `files`, is sharded."""
-    # A single file wins over an index, as in transformers: merging shards often leaves a stale index behind.
+    """Return the shard that holds each tensor, or nothing if the model with these `files` is not sharded.
+
+    A single file wins over an index, as in transformers, because merging shards often leaves a stale index behind.
+    """
     if WEIGHTS in files or INDEX not in files:
         return {}
     path = folder / INDEX
     shard_map = read_json_object(path).get("weight_map")
     if not isinstance(shard_map, dict) or not shard_map:
-        raise SpecraceError(f"{path} has no weight_map from tensors to files; mend it or download it again")
+        raise SpecraceError(f"{path} has no weight_map from tensors to files; repair it or download it again")
     for shard in shard_map.values():
         if not _is_shard_name(shard):
             raise SpecraceError(
                 f"{path} names {shard!r}, which is not a .safetensors file inside the model's folder; "
-                "mend the index or use another copy of the model"
+                "repair the index or use another copy of the model"
             )
     return shard_map
 
@@ -99,7 +101,7 @@ def unreadable(path: Path | str, error: OSError) -> SpecraceError:
 
 
 def _is_shard_name(shard: object) -> bool:
-    # Judged by name, not by where links lead: the hub's cache links every file to a blob outside the folder.
+    """This goes by the name and follows no links, since the hub's cache links every file to a blob elsewhere."""
     if not isinstance(shard, str) or not shard.isprintable():
         return False
     path = PurePosixPath(shard)

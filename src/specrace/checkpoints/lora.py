@@ -13,22 +13,27 @@ from numpy.typing import NDArray
 from specrace.checkpoints.tensors import StoredTensor
 from specrace.errors import SpecraceError
 
-# Takes the index of a row, and the rows from there on. Returns them merged, as a new array.
+# This takes the index of a row and the rows from there on, and returns them merged, as a new array.
 MergeRows = Callable[[int, NDArray[np.float32]], NDArray[np.float32]]
 _FLOAT64_BITS = 53
 
 
 @dataclass(frozen=True)
 class Lora:
-    a: StoredTensor  # [rank, inputs]
-    b: StoredTensor  # [outputs, rank]
+    """The factors for one matrix. `a` is [rank, inputs], `b` is [outputs, rank], and `magnitude` is DoRA's row lengths.
+
+    An embedding has a row for each input, where a linear layer has one for each output.
+    """
+
+    a: StoredTensor
+    b: StoredTensor
     scale: float
-    magnitude: StoredTensor | None  # DoRA's length of each row
-    is_embedding: bool  # an embedding has a row per input, where a linear layer has one per output
+    magnitude: StoredTensor | None
+    is_embedding: bool
 
     @property
     def shape(self) -> tuple[int, int]:
-        """The shape of the matrix that it fits."""
+        """This is the shape of the matrix that the factors fit."""
         outputs, inputs = self.b.shape[0], self.a.shape[1]
         return (inputs, outputs) if self.is_embedding else (outputs, inputs)
 

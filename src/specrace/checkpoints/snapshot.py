@@ -1,29 +1,29 @@
-"""One revision of a hub model in huggingface_hub's cache, inspected without the network.
+"""Looks up a hub model in huggingface_hub's cache, without the network and without changing anything.
 
-The library's download code takes a quarter of a second to import, and can't always tell whether a snapshot is whole.
-So we read the cache ourselves. A model's folder there holds:
+Only the library writes to its cache; see `hub`. Its functions for reading the cache take a tenth to a quarter of a
+second to import, which every start would pay. So we look at the folders ourselves. A model's folder holds:
 
     refs/main                 the commit that was current at the last download
     snapshots/COMMIT/FILE     the files fetched so far; a file appears only once it is whole
-    trees/COMMIT.json         every file of the commit, if it was fetched by a recent `hf download`
+    trees/COMMIT.json         a listing of the commit's files, if it was fetched by a recent `hf download`
     .no_exist/COMMIT/FILE     a mark that the commit has no such file
 """
 
-import os
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from specrace.checkpoints import layout
 from specrace.errors import SpecraceError
-from specrace.utils.temporary_files import remove_abandoned_files, replace_file
 
-# Nearly every model has these, so an unexplained gap among them means a partial download.
-_USUAL_FILES = (layout.CONFIG, layout.GENERATION_CONFIG, *layout.TOKENIZER_FILES)
+# Nearly every model has these. If one is neither cached nor known to be absent, the download may be partial.
+USUAL_FILES = (layout.CONFIG, layout.GENERATION_CONFIG, *layout.TOKENIZER_FILES)
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """One revision of a hub model. Any of its files may be missing from `folder`."""
+
     repo_id: str
     commit: str
 
@@ -36,7 +36,7 @@ class Snapshot:
 
     @staticmethod
     def all_fetched(repo_id: str) -> list["Snapshot"]:
-        """Every revision of which some files are here, the newest first."""
+        """Return every revision of which some files are here, the newest first."""
         folders = sorted(_model_folder(repo_id).glob("snapshots/*"), key=lambda folder: -folder.stat().st_mtime)
         return [Snapshot(repo_id, folder.name) for folder in folders]
 
@@ -45,7 +45,7 @@ class Snapshot:
         return _model_folder(self.repo_id) / "snapshots" / self.commit
 
     def is_usable(self) -> bool:
-        """Whether the config and weights are here, and no small file is known to be missing."""
+        """Return whether the config and weights are here, and no small file is known to be missing."""
         try:
             on_disk = layout.list_folder(self.folder)
             files = {*on_disk, *self._listing()}
@@ -59,30 +59,23 @@ class Snapshot:
             return False
 
     def is_complete(self) -> bool:
-        """Whether the hub has nothing to add."""
-        if not self.is_usable():
-            return False
-        return bool(self._listing()) or self._knows_of(_USUAL_FILES)
+        """Return whether the hub has nothing to add to the model."""
+        return self.is_usable() and (bool(self._listing()) or self._is_settled(USUAL_FILES))
 
     def has_tokenizer(self) -> bool:
-        """Whether the hub has nothing to add to the tokenizer."""
-        return self._knows_of(layout.small_files(self._listing()) or layout.TOKENIZER_FILES)
-
-    def record(self, files: Collection[str]) -> None:
-        """Make this the revision that later runs open. The library does so only for downloads by branch name."""
-        for file in (*_USUAL_FILES, layout.WEIGHTS):
-            if file not in files:
-                _write_atomically(self._absence_mark(file), "")
-        _write_atomically(_model_folder(self.repo_id) / "refs" / "main", self.commit)
+        """Return whether the hub has nothing to add to the tokenizer."""
+        return self._is_settled(layout.small_files(self._listing()) or layout.TOKENIZER_FILES)
 
     def _may_have_model_weights(self, files: Collection[str]) -> bool:
         """An adapter's repository has them only if it has a config too, but some have a config alone."""
         if layout.WEIGHTS in files or layout.INDEX in files:
             return True
-        return layout.CONFIG in files and not self._listing() and not self._absence_mark(layout.WEIGHTS).exists()
+        return layout.CONFIG in files and not self._listing() and not self._is_settled([layout.WEIGHTS])
 
-    def _knows_of(self, files: Collection[str]) -> bool:
-        return all((self.folder / file).is_file() or self._absence_mark(file).exists() for file in files)
+    def _is_settled(self, files: Collection[str]) -> bool:
+        """Return whether each file is either cached or marked as absent."""
+        marks = _model_folder(self.repo_id) / ".no_exist" / self.commit
+        return all((self.folder / file).is_file() or (marks / file).exists() for file in files)
 
     def _listing(self) -> Collection[str]:
         try:
@@ -91,22 +84,12 @@ class Snapshot:
             return ()
         return files if isinstance(files, dict) else ()
 
-    def _absence_mark(self, file: str) -> Path:
-        return _model_folder(self.repo_id) / ".no_exist" / self.commit / file
-
 
 def cache_folder() -> Path:
-    from huggingface_hub import constants  # light, unlike the rest of the library
+    from huggingface_hub import constants  # Unlike the rest of the library, this is quick to import.
 
     return Path(constants.HF_HUB_CACHE).expanduser().absolute()
 
 
 def _model_folder(repo_id: str) -> Path:
     return cache_folder() / f"models--{repo_id.replace('/', '--')}"
-
-
-def _write_atomically(path: Path, text: str) -> None:
-    # Another process may be opening the same model.
-    path.parent.mkdir(parents=True, exist_ok=True)
-    remove_abandoned_files(path.parent)
-    os.close(replace_file(path, [text.encode()]))

@@ -26,22 +26,22 @@ _LFS_POINTER_START = b"version https://git-lfs"
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """Where a tensor lies on disk. It keeps no file open, so any number of threads may read at once."""
+    """The place of a tensor on disk. It keeps no file open, so any number of threads may read at once."""
 
     name: str
-    dtype: str  # as safetensors spells it: "BF16", "F16", "F32", ...
+    dtype: str  # It is spelt as in safetensors, such as "BF16".
     shape: tuple[int, ...]
     path: Path
     offset_bytes: int
 
     def read_rows(self, start: int, stop: int) -> NDArray[Any]:
-        """A fresh C-contiguous copy of `tensor[start:stop]`: float32, float16, or bfloat16's bits as uint16."""
+        """Return a new C-contiguous copy of `tensor[start:stop]`, as float32, float16, or bfloat16's bits in uint16."""
         rows = range(self.shape[0])[start:stop]
         row_shape = self.shape[1:]
         return self._read(rows.start * math.prod(row_shape), (len(rows), *row_shape))
 
     def read_floats(self) -> NDArray[np.float32]:
-        """The whole tensor as float32, which holds every stored value exactly."""
+        """Return the whole tensor as float32, which holds every stored value exactly."""
         return to_floats(self._read(0, self.shape))
 
     def row_reader(self) -> Callable[[int, int], NDArray[Any]]:
@@ -69,11 +69,11 @@ class StoredTensor:
 
 
 def to_floats(stored: NDArray[Any]) -> NDArray[np.float32]:
-    """Widen what `read_rows` returns."""
+    """Convert what `read_rows` returns to float32."""
     if stored.dtype != np.uint16:
         return stored.astype(np.float32, copy=False)
     bits = stored.astype(np.uint32)
-    bits <<= 16  # a bfloat16 is the upper half of a float32
+    bits <<= 16  # A bfloat16 is the upper half of a float32.
     return bits.view(np.float32)
 
 

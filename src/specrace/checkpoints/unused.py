@@ -9,25 +9,21 @@ from collections.abc import Iterable
 
 from specrace.errors import SpecraceError
 
-_HARMLESS = re.compile(
-    "|".join(
-        [
-            # Tables that follow from the config, which older releases of transformers saved.
-            r"(^|\.)(inv_freq|cos_cached|sin_cached|position_ids|_float_tensor|masked_bias|causal_mask)$",
-            r"\.(attn|attention)\.bias$",  # GPT-2's name for its causal mask
-            r"\._extra_state$",  # training state of NVIDIA's Transformer Engine
-            r"\.(k|v|kv)_scale$",  # for a cache in fp8, which we never use
-            # The parts of a multimodal model that read or write other things than text.
-            r"(^|\.)(visual|(vision|audio|image|video)_\w+|embed_(vision|audio)|(multi_modal|mm)_projector)(\.|$)",
-            # Heads for multi-token prediction, reinforcement learning and sentence pairs.
-            r"(^|\.)(mtp(_\w+)?|v_head|value_head|multiple_choice_head|pooler|seq_relationship)\.",
-        ]
-    )
+_HARMLESS = (
+    # Older releases of transformers saved these tables, which follow from the config.
+    r"(^|\.)(inv_freq|cos_cached|sin_cached|position_ids|_float_tensor|masked_bias|causal_mask)$",
+    r"\.(attn|attention)\.bias$",  # This is GPT-2's name for its causal mask.
+    r"\._extra_state$",  # NVIDIA's Transformer Engine keeps training state here.
+    r"\.(k|v|kv)_scale$",  # These are for a cache in fp8, which we never use.
+    # These parts of a multimodal model read or write other things than text.
+    r"(^|\.)(visual|(vision|audio|image|video)_\w+|embed_(vision|audio)|(multi_modal|mm)_projector)(\.|$)",
+    # These are heads for multi-token prediction, reinforcement learning and sentence pairs.
+    r"(^|\.)(mtp(_\w+)?|v_head|value_head|multiple_choice_head|pooler|seq_relationship)\.",
 )
 
 
 def is_harmless(tensor_name: str) -> bool:
-    return _HARMLESS.search(tensor_name) is not None
+    return any(re.search(pattern, tensor_name) for pattern in _HARMLESS)
 
 
 def refuse_unused(tensor_names: Iterable[str], model_name: str, config_name: str) -> None:
