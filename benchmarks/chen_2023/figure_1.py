@@ -12,7 +12,6 @@ from samples import Sample, Sampler
 from tasks import CODE, SUMMARIES_NUCLEUS, parser_for, read_problems
 
 from specrace import SpecraceError
-from specrace.analysis.analyze.tables import shown
 from specrace.analysis.intervals import Estimate, ratio
 
 LOOKAHEADS = range(8)
@@ -60,7 +59,7 @@ def main() -> None:
     print(f"| Task | K | {' | '.join(PANELS)} |\n" + "|---" * 5 + "|")
     for name, by_k in curves.items():
         for k, estimates in enumerate(by_k):
-            print(f"| {name} | {k} | {' | '.join(map(shown, estimates))} |")
+            print(f"| {name} | {k} | {' | '.join(map(Estimate.shown, estimates))} |")
     print(f"\n{args.samples} samples a row, with 95% intervals.")
     if args.plot:
         plot(curves).savefig(args.plot)

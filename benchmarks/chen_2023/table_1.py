@@ -14,7 +14,6 @@ from scipy.stats import binomtest
 from tasks import CODE, SUMMARIES_GREEDY, SUMMARIES_NUCLEUS, Problem, parser_for, read_problems
 
 from specrace import SpecraceError
-from specrace.analysis.analyze.tables import shown
 from specrace.analysis.intervals import jackknife, ratio
 
 LOOKAHEAD = 4
@@ -41,17 +40,17 @@ def timing_cells(samples: Sequence[Sample], plain: Sequence[Sample]) -> list[str
     tokens, times_ms = totals[:, 0], totals[:, 1]
     speed_up = jackknife(totals, lambda sums: sums[0] / sums[1] * sums[3] / sums[2])
     return [
-        shown(ratio(tokens, [each.target_calls for each, _ in timed])) if samples is not plain else "1",
-        shown(ratio(times_ms, tokens), 1),
+        ratio(tokens, [each.target_calls for each, _ in timed]).shown() if samples is not plain else "1",
+        ratio(times_ms, tokens).shown(1),
         *(f"{value:.1f}" for value in np.percentile(times_ms / tokens, [90, 99])),
-        shown(speed_up) if samples is not plain else "1",
+        speed_up.shown() if samples is not plain else "1",
     ]
 
 
 def mean_score(scores: Sequence[float], num_problems: int) -> str:
     """Samples of one problem are alike, so they count as one in the margin."""
     problems = np.arange(len(scores)) % num_problems
-    return shown(ratio(np.bincount(problems, scores), np.bincount(problems)), 3)
+    return ratio(np.bincount(problems, scores), np.bincount(problems)).shown(3)
 
 
 def pass_rate(scores: Sequence[float], num_problems: int) -> str:

@@ -21,8 +21,8 @@ TREES = [("chain", 1), ("chain", 5), ("batch", 4), ("optimal", 3), ("optimal", 1
 
 
 def analyze(target, drafts, prompts=PROMPTS, params=PARAMS):
-    pairs = [LoadedModels(target, name, (backend,)) for name, backend in drafts.items()]
-    return Analyzer(pairs, list(enumerate(prompts)), params).run(16, 1, {}, lambda outcome: None)
+    loaded = [LoadedModels(target, name, (backend,)) for name, backend in drafts.items()]
+    return Analyzer(loaded, list(enumerate(prompts)), params).run(16, 1, {}, lambda outcome: None)
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +52,7 @@ def test_tokens_per_call_agree_with_the_engines_under_rejection(target, draft, a
     assert abs(replayed.value - real.value) <= np.hypot(replayed.margin, real.margin) < 0.08 * real.value
 
 
-def test_the_toy_pair_gives_its_known_figures(table_model):
+def test_the_toy_models_give_their_known_figures(table_model):
     toy, far = (
         TableBackend(lambda text, own=own: np.log(own)) for own in ([0.2, 0.2, 0.3, 0.3], [1e-4, 1e-4, 1e-4, 1])
     )
@@ -91,5 +91,5 @@ def test_a_round_takes_one_target_call_and_a_draft_call_per_depth():
 
 
 def test_a_draft_with_too_short_a_context_is_refused_at_once(target):
-    with pytest.raises(SpecraceError, match="may take 133 tokens, and short holds 100"):
+    with pytest.raises(SpecraceError, match="may take 133 tokens, but the maximum context length of short is 100"):
         analyze(target, {"short": TableBackend(lambda text: np.zeros(64), max_positions=100)})

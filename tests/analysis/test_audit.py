@@ -6,9 +6,10 @@ from support.clock import where_drafting_pays
 from support.drafters import Oracle, Rubbish
 from support.engines import engine_of
 from support.tables import TableBackend, TableCache, random_table
+from support.tiny import write_model
 
-from specrace import SamplingParams, SpecraceError, audit
-from specrace.analysis.audit.goodness_of_fit import POWER, Lens
+from specrace import Engine, SamplingParams, SpecraceError, audit
+from specrace.analysis.audit.goodness_of_fit import POWER, GoodnessOfFitTest
 from specrace.speculation.rules.race import Race
 from specrace.speculation.rules.rejection import Rejection
 
@@ -27,6 +28,16 @@ def test_sound_rules_pass(target, draft, rule, tree):
     assert result.passed and result.num_tokens == 1500 and result.num_accepted > 0
     assert result.forks == ([] if rule == "race" else None)
     assert [0 < fit.detectable_share < 0.5 for fit in result.fits] == [True, True]
+
+
+def test_each_of_several_draft_models_gets_its_own_test(target, draft, tmp_path):
+    other = write_model(tmp_path / "other", blur=0.5)
+    engine = Engine(target.name, f"lookup+{draft.name}+{other}", tree="dynamic:6", threads=1)
+    result = audit(engine, PROMPTS, SamplingParams(seed=0), num_tokens=600)
+    assert result.passed and result.forks == [] and result.num_accepted > 0
+    _, near, far = result.fits
+    assert [near.rival, far.rival] == [f"the distribution of draft model {number}" for number in (1, 2)]
+    assert far.detectable_share < near.detectable_share  # A leak from a draft that differs more is easier to see.
 
 
 def test_greedy_texts_are_compared_under_any_rule_and_drafter(target):
@@ -90,10 +101,10 @@ def test_a_token_outside_the_nucleus_fails_at_once(table_model):
 @pytest.mark.parametrize("temperature", [0, 0.5])
 def test_a_fork_is_found_with_its_position_and_margin(table_model, temperature):
     class SlipsOnce(Race):
-        def verify(self, tree, target, draw):
-            for node, token in super().verify(tree, target, draw):
-                here = draw.after(tree.path(node))
-                if len(draw.output) + len(here.path) == 7:
+        def verify(self, tree, target, state):
+            for node, token in super().verify(tree, target, state):
+                here = state.after(tree.path(node))
+                if len(state.output) + len(here.path) == 7:
                     noise = 0 if temperature == 0 else here.noise.gumbel(here.position, 12, target._kernels)
                     scores = target.row(node) + temperature * noise
                     second, first = np.argsort(scores)[-2:].tolist()
@@ -120,21 +131,21 @@ def test_a_cache_that_keeps_the_wrong_branch_fails(table_model, monkeypatch, rul
     assert not audit(engine, PROMPTS, PARAMS).passed
 
 
-def lens_fit(share, seed, false_alarm_rate):
+def fit_with_fault(share, seed, false_alarm_rate):
     """Of 150 tokens, a share come from the rival."""
     rng = np.random.default_rng(seed)
-    lens, pairs = Lens("rival", rng), np.random.default_rng(0).dirichlet(np.ones(6), (150, 2))
-    for target, rival in pairs:
+    test, distributions = GoodnessOfFitTest("rival", rng), np.random.default_rng(0).dirichlet(np.ones(6), (150, 2))
+    for target, rival in distributions:
         token = np.searchsorted(np.cumsum(rival if rng.random() < share else target), rng.random())
-        lens.add(token, target, rival, -rival / target)
-    return lens.fit(false_alarm_rate)
+        test.add(token, target, rival, -rival / target)
+    return test.result(false_alarm_rate)
 
 
 def test_false_alarms_and_power_are_as_stated():
-    assert 4 <= sum(lens_fit(0, seed, 0.1).p_value <= 0.1 for seed in range(300)) <= 30
-    share = lens_fit(0, 0, 0.1).detectable_share
-    assert sum(lens_fit(share, seed, 0.1).p_value <= 0.1 for seed in range(200)) >= POWER * 200
-    assert sum(lens_fit(share / 2, seed, 0.1).p_value <= 0.1 for seed in range(100)) < POWER * 100
+    assert 4 <= sum(fit_with_fault(0, seed, 0.1).p_value <= 0.1 for seed in range(300)) <= 30
+    share = fit_with_fault(0, 0, 0.1).detectable_share
+    assert sum(fit_with_fault(share, seed, 0.1).p_value <= 0.1 for seed in range(200)) >= POWER * 200
+    assert sum(fit_with_fault(share / 2, seed, 0.1).p_value <= 0.1 for seed in range(100)) < POWER * 100
 
 
 @pytest.mark.parametrize(

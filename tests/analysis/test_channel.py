@@ -7,7 +7,7 @@ from support.tables import TableBackend, random_table
 
 from specrace import Engine, SamplingParams
 from specrace.analysis.analyze import channel
-from specrace.analysis.analyze.distances import entropy
+from specrace.analysis.analyze.theory import entropy
 from specrace.engine.api import core_of
 
 PROMPT = [5, 6, 7]

@@ -6,8 +6,8 @@ import math
 import numpy as np
 import pytest
 
-from specrace.analysis.analyze import bounds, distances
-from specrace.analysis.analyze.ranks import UNRANKED, count_calls, race_rank, rejection_rank
+from specrace.analysis.analyze import theory
+from specrace.analysis.analyze.recording import UNRANKED, count_calls, race_rank, rejection_rank
 from specrace.analysis.intervals import jackknife, ratio
 from specrace.analysis.replay import Step
 from specrace.sampling.host_logits import HostLogits
@@ -22,30 +22,28 @@ ACCEPTANCE = np.array([0.6, 0.2, 0.1, 0.05, 0.03, 0.02])
 TOY_RANKS = {"rejection": [0.6, 0.214286, 0.091429, 0.094286], "race": [0.562834, 0.264077, 0.138046, 0.035043]}
 
 
-def random_pair(seed):
+def random_distributions(seed):
     rng = np.random.default_rng(seed)
     weights = rng.random((2, 7)) ** 3 * (rng.random((2, 7)) < 0.75) + np.eye(2, 7, seed % 5) * 0.01
     return weights / weights.sum(axis=1, keepdims=True)
 
 
 def test_distances_have_their_known_values():
-    assert distances.total_variation(TARGET, DRAFT) == pytest.approx(0.4)
-    assert distances.harmonic_mean_bound(TARGET, DRAFT) == pytest.approx(0.405714, abs=1e-6)
-    assert distances.race_acceptance(TARGET, DRAFT) == pytest.approx(0.562834, abs=1e-6)
-    assert distances.kl_divergence(np.array([0.01, 0.99]), np.array([0.99, 0.01])) == pytest.approx(6.50, abs=0.005)
-    assert distances.kl_divergence(np.array([0.5, 0.5]), np.array([1.0, 0.0])) == math.inf
-    assert (distances.harmonic_mean_bound(DRAFT, DRAFT), distances.race_acceptance(DRAFT, DRAFT)) == pytest.approx(
-        (0.5, 1)
-    )
+    assert theory.total_variation(TARGET, DRAFT) == pytest.approx(0.4)
+    assert theory.harmonic_mean_bound(TARGET, DRAFT) == pytest.approx(0.405714, abs=1e-6)
+    assert theory.race_acceptance(TARGET, DRAFT) == pytest.approx(0.562834, abs=1e-6)
+    assert theory.kl_divergence(np.array([0.01, 0.99]), np.array([0.99, 0.01])) == pytest.approx(6.50, abs=0.005)
+    assert theory.kl_divergence(np.array([0.5, 0.5]), np.array([1.0, 0.0])) == math.inf
+    assert (theory.harmonic_mean_bound(DRAFT, DRAFT), theory.race_acceptance(DRAFT, DRAFT)) == pytest.approx((0.5, 1))
 
 
 @pytest.mark.parametrize("seed", range(60))
 def test_a_races_acceptance_is_its_formula_and_lies_within_its_bounds(seed):
-    target, draft = random_pair(seed)
-    found, variation = distances.race_acceptance(target, draft), distances.total_variation(target, draft)
+    target, draft = random_distributions(seed)
+    found, variation = theory.race_acceptance(target, draft), theory.total_variation(target, draft)
     terms = [1 / np.maximum(target / target[i], draft / draft[i]).sum() for i in np.flatnonzero(target * draft)]
     assert found == pytest.approx(sum(terms))
-    lower = max(distances.harmonic_mean_bound(target, draft), (1 - variation) / (1 + variation))
+    lower = max(theory.harmonic_mean_bound(target, draft), (1 - variation) / (1 + variation))
     assert lower - 1e-12 <= found <= 1 - variation + 1e-12
 
 
@@ -54,9 +52,9 @@ def sampled_ranks(rule, target, draft, count):
     with np.errstate(divide="ignore"):
         logits = HostLogits(np.log([target, draft], dtype=np.float32), kernels)
     for seed in range(count):
-        draw = SamplingSettings(SamplingParams(temperature=1, seed=seed), [0]).state_after([])
-        token = logits.race(0, draw)
-        yield race_rank(Step(logits, 1, draw), token) if rule == "race" else rejection_rank(target, draft, token, rng)
+        state = SamplingSettings(SamplingParams(temperature=1, seed=seed), [0]).state_after([])
+        token = logits.race(0, state)
+        yield race_rank(Step(logits, 1, state), token) if rule == "race" else rejection_rank(target, draft, token, rng)
 
 
 @pytest.mark.parametrize(("rule", "bits"), [("rejection", 1.5552), ("race", 1.5378)])
@@ -64,8 +62,8 @@ def test_ranks_follow_their_known_distribution(rule, bits):
     count, exact = 20_000, np.array(TOY_RANKS[rule])
     shares = np.bincount(list(sampled_ranks(rule, TARGET, DRAFT, count)))[1:] / count
     assert (abs(shares - exact) < 4 * np.sqrt(exact * (1 - exact) / count)).all()
-    assert bounds.rank_entropy(exact) == pytest.approx(bits, abs=1e-4)
-    assert bounds.rank_entropy(exact) <= bounds.entropy_bound(distances.kl_divergence(TARGET, DRAFT))
+    assert theory.rank_entropy(exact) == pytest.approx(bits, abs=1e-4)
+    assert theory.rank_entropy(exact) <= theory.entropy_bound(theory.kl_divergence(TARGET, DRAFT))
 
 
 @pytest.mark.parametrize("rule", TOY_RANKS)
@@ -85,13 +83,13 @@ def test_a_token_that_the_draft_cannot_give_has_no_rank(rule):
     ],
 )
 def test_bounds_have_their_known_values(size, expected):
-    found = bounds.tunstall_bound(size, ACCEPTANCE), bounds.vocabulary_bound(size, ACCEPTANCE, 6)
+    found = theory.tunstall_bound(size, ACCEPTANCE), theory.vocabulary_bound(size, ACCEPTANCE, 6)
     assert found == pytest.approx(expected[:2], abs=5e-5)
-    assert bounds.asymptote(size, ACCEPTANCE) == pytest.approx(expected[2], abs=5e-3)
+    assert theory.asymptote(size, ACCEPTANCE) == pytest.approx(expected[2], abs=5e-3)
 
 
 def test_certain_ranks_have_no_bound():
-    assert bounds.tunstall_bound(4, np.array([1.0])) == math.inf
+    assert theory.tunstall_bound(4, np.array([1.0])) == math.inf
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -100,7 +98,7 @@ def test_independent_ranks_give_the_prediction_and_stay_under_the_bound(seed):
     chances = rng.dirichlet([3, 1, 1, 0.5, 0.5, 1])
     acceptance, ranks = chances[:-1], rng.choice([1, 2, 3, 4, 5, UNRANKED], 30_000, p=chances).tolist()
     for size in (1, 4, 16, 64):
-        bound = bounds.tunstall_bound(size, acceptance)
+        bound = theory.tunstall_bound(size, acceptance)
         for shape in chain(size), batch(min(size, 5)), optimal(size, acceptance.tolist()):
             simulated, predicted = len(ranks) / count_calls(ranks, shape), expected_tokens(shape, acceptance)
             assert simulated == pytest.approx(predicted, rel=0.025)
@@ -110,7 +108,7 @@ def test_independent_ranks_give_the_prediction_and_stay_under_the_bound(seed):
 @pytest.mark.parametrize("size", [1, 4, 16, 64, 256])
 def test_the_optimal_tree_keeps_up_with_the_asymptote(size):
     tokens = expected_tokens(optimal(size, ACCEPTANCE.tolist()), ACCEPTANCE)
-    assert tokens + math.log2(tokens) / bounds.rank_entropy(ACCEPTANCE) >= bounds.asymptote(size, ACCEPTANCE)
+    assert tokens + math.log2(tokens) / theory.rank_entropy(ACCEPTANCE) >= theory.asymptote(size, ACCEPTANCE)
 
 
 def test_calls_are_counted_as_the_loop_makes_them():
@@ -124,8 +122,8 @@ def test_an_entropy_is_not_underestimated_for_the_ranks_that_a_sample_misses():
 
     def mean_error(**options):
         samples = rng.multinomial(127, chances, (200, 14))
-        found = [jackknife(counts, lambda sums: distances.entropy(sums / sums.sum()), **options) for counts in samples]
-        return np.mean([each.value for each in found]) - distances.entropy(chances)
+        found = [jackknife(counts, lambda sums: theory.entropy(sums / sums.sum()), **options) for counts in samples]
+        return np.mean([each.value for each in found]) - theory.entropy(chances)
 
     assert mean_error() < -0.03 and abs(mean_error(debias=True)) < 0.025
 

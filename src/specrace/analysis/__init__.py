@@ -1,4 +1,4 @@
-"""Measurements of the engine. Nothing here prints."""
+"""Measurements of the engine, with a folder for each of the commands bench, analyze and audit. Nothing here prints."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -7,7 +7,7 @@ BUILT_IN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
 
 
 class NamedPrompt(NamedTuple):
-    id: int | str  # its number in the file, if it has none
+    id: int | str  # A prompt without an id gets its number in the file.
     category: str
     text: str
     prediction: str | None = None

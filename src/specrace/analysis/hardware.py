@@ -1,4 +1,4 @@
-"""What a reader must know of the machine to judge a measurement."""
+"""Facts about the machine, without which a measurement cannot be judged."""
 
 import platform
 import re
@@ -29,10 +29,10 @@ def processor_name() -> str:
             return subprocess.check_output(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], text=True).strip()
         if found := re.search(r"model name\s*: *(.+)", Path("/proc/cpuinfo").read_text(errors="replace")):
             return found[1].strip()
-    return platform.machine()  # Linux on ARM gives no name
+    return platform.machine()  # Linux on ARM gives no name.
 
 
 def peak_memory_bytes() -> int:
-    """The most that this process has had resident, loading included."""
+    """Return the peak resident memory of this process, including that of loading."""
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else peak * 1024

@@ -13,16 +13,21 @@ Totals = NDArray[np.float64]
 
 class Estimate(NamedTuple):
     value: float
-    margin: float | None  # either way. One text gives none, and nor does an infinite value.
+    margin: float | None  # This is half the interval's width. It is None for a single text or an infinite value.
 
     def scaled(self, factor: float) -> "Estimate":
         return Estimate(self.value * factor, None if self.margin is None else self.margin * factor)
 
+    def shown(self, digits: int = 2) -> str:
+        if not math.isfinite(self.value):
+            return "infinite"
+        return f"{self.value:.{digits}f}" + ("" if self.margin is None else f" ± {self.margin:.{digits}f}")
+
 
 def jackknife(totals_by_text: ArrayLike, statistic: Callable[[Totals], float], *, debias: bool = False) -> Estimate:
-    """A statistic of the texts' summed totals. Its spread comes from leaving out one text at a time.
+    """Estimate a statistic of the texts' summed totals, with a margin from leaving out one text at a time.
 
-    So does its bias, which is worth removing from an entropy: a sample always misses some rare outcomes.
+    `debias` also removes its bias. An entropy needs that, because a sample always misses some rare outcomes.
     """
     rows = np.asarray(totals_by_text, np.float64)
     whole = rows.sum(axis=0)
@@ -37,5 +42,5 @@ def jackknife(totals_by_text: ArrayLike, statistic: Callable[[Totals], float], *
 
 
 def ratio(amounts: ArrayLike, counts: ArrayLike) -> Estimate:
-    """A total over a total, given each text's part of both."""
+    """Estimate the ratio of two totals, given each text's part of both."""
     return jackknife(np.transpose([amounts, counts]), lambda totals: totals[0] / totals[1])

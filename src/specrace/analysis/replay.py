@@ -1,4 +1,4 @@
-"""A model's logits along a text that is already known. Reading it in chunks is far faster than writing it was."""
+"""A model's logits along a text that is already known. This is a prefill, so it is far faster than decoding was."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -21,15 +21,16 @@ class Step(NamedTuple):
 
     logits: Logits
     row: int
-    draw: SamplingState
+    state: SamplingState
 
     def probabilities(self, vocab_size: int) -> Weights:
-        weights = self.logits.probabilities(self.row, self.draw)
+        """Return the token's distribution, with zeros for the tokens that a narrower vocabulary lacks."""
+        weights = self.logits.probabilities(self.row, self.state)
         return normalized(np.pad(weights, (0, vocab_size - len(weights))))
 
 
 def check_replayable(params: SamplingParams, command: str) -> None:
-    """Steps know no grammar, so they would give the wrong probabilities for a text that had one."""
+    """Refuse the settings that a replay does not apply, for which it would give the wrong probabilities."""
     if params.tools or (params.response_format or {}).get("type", "text") != "text":
         name = "tools" if params.tools else "response_format"
         raise SpecraceError(f"{name} is not supported by {command}, which replays texts without a grammar; drop it")
@@ -37,7 +38,8 @@ def check_replayable(params: SamplingParams, command: str) -> None:
         raise SpecraceError(f"min_tokens is not supported by {command}; use ignore_eos to get long texts")
 
 
-def read_all_but_last(backend: Backend, text: Sequence[int], prefix_cache: PrefixCache | None = None) -> TokenCache:
+def prefill(backend: Backend, text: Sequence[int], prefix_cache: PrefixCache | None = None) -> TokenCache:
+    """Return a new cache that holds all of the text but its last token."""
     kv_cache = TokenCache(backend) if prefix_cache is None else prefix_cache.fork_for(text)[0]
     while len(kv_cache.committed) < len(text) - 1:
         backend.forward([kv_cache.prefill_input(text[:-1])._replace(logits_indices=[])])
@@ -53,18 +55,17 @@ def replay(
     vocab_size: int,
     prefix_cache: PrefixCache | None = None,
 ) -> Iterator[Step]:
-    """The step before each token of `output`. If tokens are appended to it between steps, the steps go on.
+    """Yield the step before each token of `output`, and one after the last. `output` may grow between steps.
 
     `params` are the request's, with their defaults filled in. `prefix_cache` may hold the prompt already.
     """
-    sampling, kv_cache = SamplingSettings(params, prompt), read_all_but_last(backend, prompt, prefix_cache)
-    done = 0
-    while done <= len(output):
-        text = [*prompt, *output]
-        feed = kv_cache.prefill_input(text, _ROWS_PER_CALL)
-        ((logits, _),) = backend.forward([feed._replace(logits_indices=range(len(feed.tokens)))], vocab_size)
-        for row in range(len(feed.tokens)):
-            yield Step(logits, row, sampling.state_after(output[: done + row]))
-            sampling.noise.forget_before(len(prompt) + done + row)
-        done += len(feed.tokens)
-        kv_cache.commit([*prompt, *output, 0][: len(prompt) + done])
+    settings, kv_cache = SamplingSettings(params, prompt), prefill(backend, prompt, prefix_cache)
+    num_steps = 0
+    while num_steps <= len(output):
+        chunk = kv_cache.prefill_input([*prompt, *output], _ROWS_PER_CALL)
+        ((logits, _),) = backend.forward([chunk._replace(logits_indices=range(len(chunk.tokens)))], vocab_size)
+        for row in range(len(chunk.tokens)):
+            yield Step(logits, row, settings.state_after(output[:num_steps]))
+            settings.noise.forget_before(len(prompt) + num_steps)
+            num_steps += 1
+        kv_cache.commit([*prompt, *output, 0][: len(prompt) + num_steps])  # A commit ignores the last token.

@@ -7,7 +7,7 @@ from support.tiny import SMOL_135M
 from transformers import AutoModelForCausalLM
 
 from specrace import Engine, SamplingParams, audit
-from specrace.analysis.audit.auditor import _lead
+from specrace.analysis.audit.auditor import _margin
 from specrace.analysis.replay import replay
 from specrace.engine.api import core_of
 from specrace.sampling.params import with_defaults
@@ -39,8 +39,8 @@ def test_the_back_ends_part_only_in_close_races():
     for params, done in zip(each_params, other.generate_many([prompt] * 4, each_params), strict=True):
         steps = replay(core_of(native).target.backend, prompt, done.token_ids[:-1], params, 49152)
         for token, step in zip(done.token_ids, steps, strict=True):
-            winner = step.logits.race(step.row, step.draw)
-            assert winner == token or _lead(step, winner, token) < 0.1
+            winner = step.logits.race(step.row, step.state)
+            assert winner == token or _margin(step, winner, token) < 0.1
             num_same += winner == token
     assert num_same > 70
 

@@ -5,8 +5,8 @@ import re
 import pytest
 from support.tiny import write_model
 
-from specrace import Engine, Stats
-from specrace.engine.api import core_of
+from specrace import Stats
+from specrace.engine.core import EngineCore
 
 FLAGS = ["--max-tokens", "8", "--ignore-eos"]
 RECORDS = [
@@ -27,30 +27,51 @@ def bench(cli, prompts, draft):
 
 
 @pytest.fixture
+def requests(monkeypatch):
+    """The prompt, the params and the template's variables of every request that a core runs."""
+    made, seen, make_request, stream = {}, [], EngineCore.make_request, EngineCore.stream
+
+    def making(self, prompt, params, variables):
+        request = make_request(self, prompt, params, variables)
+        made[request] = {"prompt": prompt, "params": params, "variables": variables}
+        return request
+
+    def running(self, group):
+        seen.extend(made[request] for request in group)
+        return stream(self, group)
+
+    monkeypatch.setattr(EngineCore, "make_request", making)
+    monkeypatch.setattr(EngineCore, "stream", running)
+    return seen
+
+
+@pytest.fixture
 def wrong_drafts(monkeypatch):
     """Speculative decoding ends the second prompt's reply with another token."""
-    generate = Engine.generate
+    stream = EngineCore.stream
 
-    def planted(self, prompt, *args, **kwargs):
-        done = generate(self, prompt, *args, **kwargs)
-        done.token_ids[-1] += self.draft != "none" and prompt[-1]["content"] == "bye"
-        return done
+    def planted(self, requests):
+        (request,) = requests
+        is_second = "bye" in "".join(map(self.target.tokenizer.token_text, request.tokens))
+        yield from stream(self, requests)
+        request.tokens[-1] += self.models.has_drafter and is_second
 
-    monkeypatch.setattr(Engine, "generate", planted)
+    monkeypatch.setattr(EngineCore, "stream", planted)
 
 
 def test_modes_take_turns_over_one_target_and_start_from_nothing(bench, monkeypatch):
     timeline, cleared, targets = [], set(), set()
-    generate = Engine.generate
+    stream = EngineCore.stream
 
-    def recording(self, prompt, *args, **kwargs):
-        timeline.append((prompt[0], "plain" if self.draft == "none" else "drafted", self in cleared))
+    def recording(self, requests):
+        letter = self.target.tokenizer.token_text(requests[0].tokens[0])
+        timeline.append((letter, "drafted" if self.models.has_drafter else "plain", self in cleared))
         cleared.clear()
-        targets.add(id(core_of(self).target))
-        return generate(self, prompt, *args, **kwargs)
+        targets.add(id(self.target))
+        return stream(self, requests)
 
-    monkeypatch.setattr(Engine, "generate", recording)
-    monkeypatch.setattr(Engine, "clear_cache", lambda self: cleared.add(self))
+    monkeypatch.setattr(EngineCore, "stream", recording)
+    monkeypatch.setattr(EngineCore, "clear_cache", lambda self: cleared.add(self))
     assert bench("--raw").status == 0
     assert [mode for _, mode, _ in timeline[:2]] == ["plain", "drafted"]  # the warm-up
     assert [f"{letter} {mode}" for letter, mode, _ in timeline[2:]] == [
@@ -59,6 +80,11 @@ def test_modes_take_turns_over_one_target_and_start_from_nothing(bench, monkeypa
     ]
     assert all(was_cleared for *_, was_cleared in timeline[2:])
     assert len(targets) == 1
+
+
+def test_min_tokens_may_exceed_the_length_of_the_warm_up(bench):
+    status, out, _ = bench("--json", "--min-tokens", 20, "--max-tokens", 20, "--repeats", 1)
+    assert status == 0 and {run["stats"]["new_tokens"] for run in json.loads(out)["runs"]} == {20}
 
 
 def test_json_has_the_settings_the_summaries_and_every_run(bench):

@@ -86,6 +86,8 @@ def test_degenerate_cases_give_valid_json_and_a_page(analyze, target, draft, tmp
     ("flags", "reason"),
     [
         (["--draft", "lookup"], "specrace bench"),
+        (["--draft", "lookup+self"], "joins several sources"),
+        (["--draft", "self", "--draft", "one/model+another/model"], "give each model a --draft of its own"),
         ([], "name one in --draft"),
         (["--max-k", 0], "--max-k is 0"),
         (["--report", "no/such/folder/report.html"], "--report cannot write"),

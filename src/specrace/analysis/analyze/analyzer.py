@@ -1,55 +1,71 @@
-"""`analyze` from start to end: record the target's texts, time the models, and work out the figures."""
+"""Runs `analyze` from start to end: the target writes each text once, every draft replays it, and calls are timed."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
+import numpy as np
+
 from specrace.analysis.analyze import call_times
 from specrace.analysis.analyze.findings import Analysis, draft_findings
-from specrace.analysis.analyze.recording import Recording, record
+from specrace.analysis.analyze.recording import Recording
 from specrace.analysis.hardware import this_machine
-from specrace.analysis.replay import check_replayable
-from specrace.backends.base import Backend
+from specrace.analysis.replay import check_replayable, replay
 from specrace.config import EngineConfig
 from specrace.engine.core import EngineCore
 from specrace.engine.prompts import Prompt
 from specrace.engine.request import Request
 from specrace.errors import SpecraceError, errors_about
 from specrace.sampling.params import SamplingParams, with_defaults
+from specrace.speculation.drafters.registry import NAMED_SOURCES, split_draft
 from specrace.speculation.speculative_config import LoadedModels
 
 
-class Analyzer:
-    """Making one checks every prompt. The n-th text gets the seed plus n, so that equal prompts differ."""
+def check_is_one_model(draft: str) -> None:
+    """Refuse a `--draft` that has no single distribution to measure. This needs no loaded model."""
+    if len(split_draft(draft)) > 1:
+        raise SpecraceError(
+            f"--draft {draft} joins several sources, and analyze measures one model at a time; "
+            "give each model a --draft of its own, or time the combination with `specrace bench`"
+        )
+    if draft.strip().lower() in ("none", *NAMED_SOURCES) or ".py:" in draft:
+        raise SpecraceError(f"--draft {draft} is not a model, so it has no distribution; time it with `specrace bench`")
 
+
+class Analyzer:
     def __init__(
         self,
-        pairs: Sequence[LoadedModels],
+        loaded: Sequence[LoadedModels],
         prompts: Sequence[tuple[int | str, Prompt]],
         params: SamplingParams,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
+        """Check every prompt. `loaded` has an entry for each draft model, all with the same target."""
         check_replayable(params, "analyze")
-        self._target = pairs[0].target
-        self._drafts = {pair.draft_name: _draft_model(pair) for pair in pairs}
-        self._core = EngineCore(pairs[0], EngineConfig())
+        self._target = loaded[0].target
+        if not all(models.draft_models for models in loaded):
+            raise SpecraceError(f"no draft model for {self._target.name} is known; name one in --draft")
+        self._drafts = {models.draft_name: models.draft_models[0] for models in loaded}
+        self._core = EngineCore(loaded[0], EngineConfig())  # Its rule is the race, whose noise the replays share.
         self._params = with_defaults(params, self._target.generation_config)
         self._requests = [self._request(index, *named, chat_template_kwargs) for index, named in enumerate(prompts)]
 
-    def run(self, max_size: int, threads: int, settings: Mapping[str, Any], tell: Callable[[str], None]) -> Analysis:
-        """`tell` hears of each text, and then of the timing."""
+    def run(
+        self, max_size: int, threads: int, settings: Mapping[str, Any], progress: Callable[[str], None]
+    ) -> Analysis:
+        """Analyze trees of up to `max_size` guesses. `progress` is called after each text, and after the timing."""
         texts: list[dict[str, Recording]] = []
         for request in self._requests:
-            recordings = record(self._core, self._drafts, request)
-            tell(f"recorded {request.stats.new_tokens} tokens")
+            recordings = self._record(request)
+            progress(f"recorded {request.stats.new_tokens} tokens")
             if request.stats.new_tokens > 1:
                 texts.append(recordings)
         if not texts:
             raise SpecraceError("every reply ended at its first token, so nothing was guessed; try --ignore-eos")
 
-        target, typical = self._target.backend, call_times.typical([request.tokens for request in self._requests])
-        times = call_times.measure(target, self._drafts, typical, self._params, max_size)
-        tell("timed the models")
+        target, by_length = self._target.backend, sorted((request.tokens for request in self._requests), key=len)
+        times = call_times.measure(target, self._drafts, by_length[(len(by_length) - 1) // 2], self._params, max_size)
+        progress("timed the models")
         return Analysis(
             model=self._target.name,
             settings={**settings, "sampling": asdict(self._params)},
@@ -62,23 +78,31 @@ class Analyzer:
             ],
         )
 
-    def _request(
-        self, index: int, prompt_id: int | str, prompt: Prompt, variables: Mapping[str, Any] | None
-    ) -> Request:
+    def _request(self, index: int, name: int | str, prompt: Prompt, variables: Mapping[str, Any] | None) -> Request:
+        """The n-th text gets the seed plus n, so that equal prompts give different texts."""
         params = replace(self._params, seed=((self._params.seed or 0) + index) % 2**64)
-        with errors_about(f"prompt {prompt_id}"):
+        with errors_about(f"prompt {name}"):
             request = self._core.make_request(prompt, params, variables)
         length = len(request.tokens) + request.num_tokens_left
-        for name, draft in self._drafts.items():
+        for draft_name, draft in self._drafts.items():
             if length > draft.max_positions:
                 raise SpecraceError(
-                    f"prompt {prompt_id} and its reply may take {length} tokens, and {name} holds "
-                    f"{draft.max_positions}; shorten it, or lower --max-tokens"
+                    f"prompt {name} and its reply may take {length} tokens, but the maximum context length of "
+                    f"{draft_name} is {draft.max_positions}; shorten the prompt, or lower --max-tokens"
                 )
         return request
 
-
-def _draft_model(pair: LoadedModels) -> Backend:
-    if len(pair.draft_models) != 1:
-        raise SpecraceError(f"no draft model for {pair.target.name} is known; name one in --draft")
-    return pair.draft_models[0]
+    def _record(self, request: Request) -> dict[str, Recording]:
+        """Write the request's text, and return each draft's recording along it."""
+        prompt, params, target = list(request.tokens), request.params, self._target.backend
+        output = [chunk.token_id for chunk in self._core.stream([request])]
+        replays = [replay(target, prompt, output[:-1], params, target.vocab_size, self._core.scheduler.prefix_cache)]
+        replays += [replay(draft, prompt, output[:-1], params, target.vocab_size) for draft in self._drafts.values()]
+        recordings = {name: Recording() for name in self._drafts}
+        random = np.random.default_rng([(params.seed or 0) % 2**64, *prompt])
+        for index, (token, target_step, *draft_steps) in enumerate(zip(output, *replays, strict=True)):
+            if index:
+                weights = target_step.probabilities(target.vocab_size)
+                for recording, step in zip(recordings.values(), draft_steps, strict=True):
+                    recording.add(weights, step, token, random)
+        return recordings

@@ -1,6 +1,5 @@
-"""What a round of a fixed shape would take on this machine, from timed calls of a few sizes."""
+"""Predicts how long a round of a fixed shape takes on this machine, from timed calls of a few sizes."""
 
-import statistics
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -8,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from specrace.analysis.replay import read_all_but_last
+from specrace.analysis.replay import prefill
 from specrace.backends.base import Backend, Logits
 from specrace.sampling.params import SamplingParams
 from specrace.sampling.state import SamplingSettings
@@ -23,12 +22,12 @@ _REPEATS = 5
 
 @dataclass(frozen=True)
 class Times:
-    """Of one pair of models, in seconds."""
+    """The seconds for each part of a round with one draft model. Calls are keyed by rows, and the rest by rule."""
 
-    target_call: dict[int, float]  # by the number of rows
+    target_call: dict[int, float]
     draft_call: dict[int, float]
-    guessing: dict[str, float]  # by rule: drawing one node's children
-    verifying: dict[str, float]  # and drawing one token
+    guessing: dict[str, float]  # This is the time to sample one node's children.
+    verifying: dict[str, float]  # This is the time to decide one token.
 
     def speed_up(self, shape: FixedShape, rule: str, tokens_per_call: float) -> float:
         """The draft is called once per depth, with a row for each node there that has children."""
@@ -41,38 +40,33 @@ class Times:
 def measure(
     target: Backend, drafts: Mapping[str, Backend], text: Sequence[int], params: SamplingParams, max_size: int
 ) -> dict[str, Times]:
-    """Calls that follow `text`. Models and sizes take turns, since a machine's speed drifts."""
+    """Time calls that continue `text`, for each draft. Models and sizes take turns, since a machine's speed drifts."""
     sizes = [1, *(rows for rows in _ROWS if rows < max_size), max_size + 1]
-    readers = [_Reader(backend, text) for backend in (target, *drafts.values())]
-    rounds = [[[reader.time_call(rows) for rows in sizes] for reader in readers] for _ in range(_REPEATS)]
+    timers = [_Timer(backend, text) for backend in (target, *drafts.values())]
+    rounds = [[[timer.time_call(rows) for rows in sizes] for timer in timers] for _ in range(_REPEATS)]
     # A further row never saves time, so a dip is noise.
     medians = np.maximum.accumulate(np.median(rounds, axis=0), axis=1).tolist()
     target_s, *drafts_s = (dict(zip(sizes, times_s, strict=True)) for times_s in medians)
 
-    found, sampling = {}, SamplingSettings(params, text)
-    for name, reader, draft_s in zip(drafts, readers[1:], drafts_s, strict=True):
-        logits = readers[0].call(1, target.vocab_size), reader.call(1, target.vocab_size)
-        guessing, verifying = zip(*(_time_rule(rule, *logits, sampling) for rule in RULES), strict=True)
+    found, settings = {}, SamplingSettings(params, text)
+    for name, timer, draft_s in zip(drafts, timers[1:], drafts_s, strict=True):
+        logits = timers[0].call(1, target.vocab_size), timer.call(1, target.vocab_size)
+        guessing, verifying = zip(*(_time_rule(rule, *logits, settings) for rule in RULES), strict=True)
         found[name] = Times(target_s, draft_s, *(dict(zip(RULES, each, strict=True)) for each in (guessing, verifying)))
     return found
 
 
-def typical(texts: Sequence[Sequence[int]]) -> Sequence[int]:
-    length = statistics.median_low(map(len, texts))
-    return next(text for text in texts if len(text) == length)
-
-
-class _Reader:
+class _Timer:
     def __init__(self, backend: Backend, text: Sequence[int]) -> None:
         self._backend = backend
-        self._text = text[:-1]  # which leaves room for guesses, however long the text
-        self._kv_cache = read_all_but_last(backend, self._text)
+        self._text = text[:-1]  # Dropping a token leaves room for guesses, however long the text is.
+        self._kv_cache = prefill(backend, self._text)
 
     def call(self, rows: int, vocab_size: int | None = None) -> Logits:
         root = len(self._text) - 1
         self._kv_cache.cache.trim(root)
-        feed = self._kv_cache.input_for([self._text[-1]] * rows, [root - 1] + [root] * (rows - 1), range(rows))
-        return self._backend.forward([feed], vocab_size)[0].logits
+        guesses = self._kv_cache.input_for([self._text[-1]] * rows, [root - 1] + [root] * (rows - 1), range(rows))
+        return self._backend.forward([guesses], vocab_size)[0].logits
 
     def time_call(self, rows: int) -> float:
         started = time.perf_counter()
@@ -80,17 +74,17 @@ class _Reader:
         return time.perf_counter() - started
 
 
-def _time_rule(rule: str, target: Logits, draft: Logits, sampling: SamplingSettings) -> tuple[float, float]:
+def _time_rule(rule: str, target: Logits, draft: Logits, settings: SamplingSettings) -> tuple[float, float]:
     verifier, times_s = verifier_for(rule), []
     for repeat in range(4 * _REPEATS):
-        draw, tree, started = sampling.state_after([0] * repeat), TokenTree(0), time.perf_counter()
-        guesses, _, distribution = verifier.candidates(draft, 0, draw, 0, 2, with_chances=False)
+        state, tree, started = settings.state_after([0] * repeat), TokenTree(0), time.perf_counter()
+        guesses, _, distribution = verifier.candidates(draft, 0, state, 0, 2, with_chances=False)
         for guess in guesses:
             tree.add(0, guess)
         if distribution is not None:
             tree._samples[0] = Sample(guesses, distribution)
         guessed = time.perf_counter()
-        next(verifier.verify(tree, target, draw))
+        next(verifier.verify(tree, target, state))
         times_s.append((guessed - started, time.perf_counter() - guessed))
     guessing_s, verifying_s = np.median(times_s, axis=0).tolist()
     return guessing_s, verifying_s

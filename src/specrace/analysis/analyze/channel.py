@@ -13,13 +13,13 @@ from specrace.analysis.replay import Step, replay
 from specrace.backends.base import Backend
 from specrace.sampling.params import SamplingParams
 
-_NUM_CLASSES = 24  # of ranks, by their number of binary digits
+_NUM_CLASSES = 24  # Ranks are classed by their number of binary digits.
 
 
 def encode(
     draft: Backend, prompt: Sequence[int], output: Sequence[int], params: SamplingParams, vocab_size: int
 ) -> list[int]:
-    """The ranks of a text. `params` hold the seed and the settings with which the target wrote it."""
+    """Return the ranks of a text. `params` hold the seed and the settings with which the target wrote it."""
     steps = replay(draft, prompt, output[:-1], params, vocab_size)
     return [code_rank(step, token, vocab_size) for token, step in zip(output, steps, strict=False)]
 
@@ -27,6 +27,7 @@ def encode(
 def decode(
     draft: Backend, prompt: Sequence[int], ranks: Sequence[int], params: SamplingParams, vocab_size: int
 ) -> list[int]:
+    """Return the text that has these ranks."""
     output: list[int] = []
     for rank, step in zip(ranks, replay(draft, prompt, output, params, vocab_size), strict=False):
         output.append(next(itertools.islice(_finishing_order(step, vocab_size), rank - 1, None)))
@@ -38,8 +39,8 @@ def code_rank(draft: Step, token: int, vocab_size: int) -> int:
 
 
 def _finishing_order(draft: Step, vocab_size: int) -> Iterator[int]:
-    """Every token once. Those that the draft's truncation cuts come in after the rest, and last any that it lacks."""
-    untruncated = copy.copy(draft.draw.settings)
+    """Yield every token once: those that the draft's truncation keeps, those that it cuts, and those that it lacks."""
+    untruncated = copy.copy(draft.state.settings)
     untruncated.truncates = False
     seen: set[int] = set()
 
@@ -48,17 +49,17 @@ def _finishing_order(draft: Step, vocab_size: int) -> Iterator[int]:
         seen.update(fresh)
         return fresh
 
-    for draw in draft.draw, draft.draw._replace(settings=untruncated):
+    for state in draft.state, draft.state._replace(settings=untruncated):
         for count in (16**power for power in itertools.count(1)):
-            finishers, _ = draft.logits.gumbel_top_k(draft.row, draw, min(count, vocab_size))
-            yield from unseen(finishers)
-            if len(finishers) < count:
+            ranking, _ = draft.logits.gumbel_top_k(draft.row, state, min(count, vocab_size))
+            yield from unseen(ranking)
+            if len(ranking) < count:
                 break
     yield from unseen(range(vocab_size))
 
 
 def pack(ranks: Sequence[int]) -> bytes:
-    """An entropy code (rANS, on one long integer) that learns R as it goes, so that R need not be sent."""
+    """Compress ranks with rANS on one long integer. The code learns R as it goes, so that R need not be sent."""
     counts, shares = [1] * _NUM_CLASSES, list[tuple[int, int, int]]()
     for rank in ranks:
         digits = rank.bit_length() - 1

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from specrace.analysis.analyze import bounds, channel
+from specrace.analysis.analyze import channel, theory
 from specrace.analysis.analyze.call_times import RULES, Times
-from specrace.analysis.analyze.ranks import MAX_RANK, UNRANKED, count_calls
-from specrace.analysis.analyze.recording import Recording
+from specrace.analysis.analyze.recording import MAX_RANK, UNRANKED, Recording, count_calls
 from specrace.analysis.hardware import Machine
 from specrace.analysis.intervals import Estimate, Totals, jackknife, ratio
 from specrace.speculation.trees.acceptance_files import ANALYSIS_FORMAT, ANALYSIS_VERSION
@@ -23,12 +22,12 @@ _LEAST_WORTHWHILE_SPEED_UP = 1.05
 
 @dataclass(frozen=True)
 class Point:
-    """One shape at one size."""
+    """The figures of one shape with k guesses."""
 
     k: int
-    measured: Estimate  # tokens per target call, along the recorded texts
-    predicted: Estimate  # the same, were ranks independent draws from R
-    speed_up: Estimate  # from `measured` and the call times. The margin leaves out the noise in those times.
+    measured: Estimate  # This is the tokens per target call, along the recorded texts.
+    predicted: Estimate  # This is the same if ranks were independent samples from R.
+    speed_up: Estimate  # It comes from `measured` and the call times, whose noise its margin leaves out.
 
 
 @dataclass(frozen=True)
@@ -41,13 +40,13 @@ class Limit:
 
 @dataclass(frozen=True)
 class RuleFindings:
-    acceptance: list[float]  # R, up to the last rank that occurred or MAX_RANK
+    acceptance: list[float]  # This is R, up to the last rank that occurred or MAX_RANK.
     acceptance_margins: list[float | None]
-    first_guess: Estimate  # R(1)
+    first_guess: Estimate  # This is R(1).
     rank_entropy_bits: Estimate
     shapes: dict[str, list[Point]]
     limits: list[Limit]
-    optimal_tree: list[Ranks]  # of the size with the best speed-up
+    optimal_tree: list[Ranks]  # It has the size with the best speed-up.
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ class DraftFindings:
     total_variation: Estimate
     harmonic_mean_bound: Estimate
     race_formula: Estimate
-    code_bits: float  # per token, of all texts' ranks packed together
+    code_bits: float  # This is per token, with the ranks of all texts packed together.
     rank_entropy_bound_bits: float
     rules: dict[str, RuleFindings]
 
@@ -90,7 +89,7 @@ class Analysis:
 
     @property
     def best(self) -> Choice:
-        """A race if it is as fast within the margin, since it also keeps a seed's text."""
+        """This is the fastest choice. A race within its margin is preferred, since it also keeps a seed's text."""
         choices = [choice for draft in self.drafts for choice in draft.choices()]
         top = max(choices, key=lambda choice: choice.speed_up.value)
         race = max((choice for choice in choices if choice.rule == "race"), key=lambda choice: choice.speed_up.value)
@@ -115,7 +114,7 @@ class Analysis:
 
     def as_dict(self) -> dict[str, Any]:
         head = {"format": ANALYSIS_FORMAT, "format_version": ANALYSIS_VERSION}
-        return {**head, **_plain(self), "best": _plain(self.best), "recommendation": self.recommendation}
+        return {**head, **_as_json(self), "best": _as_json(self.best), "recommendation": self.recommendation}
 
 
 def fastest(points: Sequence[Point]) -> Point:
@@ -132,7 +131,7 @@ def draft_findings(
         name=name,
         times_s=times,
         code_bits=8 * len(channel.pack([rank for each in recordings for rank in each.code_ranks])) / sum(lengths),
-        rank_entropy_bound_bits=bounds.entropy_bound(means["kl_bits"].value),
+        rank_entropy_bound_bits=theory.entropy_bound(means["kl_bits"].value),
         rules={
             rule: rule_findings(rule, [each.ranks[rule] for each in recordings], times, max_size, vocab_size)
             for rule in RULES
@@ -144,7 +143,7 @@ def draft_findings(
 def rule_findings(
     rule: str, texts: Sequence[Sequence[int]], times: Times, max_size: int, vocab_size: int
 ) -> RuleFindings:
-    """`texts` are strings of ranks."""
+    """Each of the `texts` is given as the ranks of its tokens."""
     counts = np.array([np.bincount(ranks, minlength=UNRANKED + 1)[1:] for ranks in texts])
     lengths = counts.sum(axis=1)
     whole = _acceptance(counts.sum(axis=0))
@@ -156,12 +155,8 @@ def rule_findings(
         uses = np.array([np.bincount(node, minlength=UNRANKED)[1:] for node in shape.nodes])  # [node, rank]
         used = uses.any(axis=0)
         predicted = jackknife(counts, lambda totals: 1 + (_acceptance(totals)[used] ** uses[:, used]).prod(1).sum())
-        return Point(
-            shape.size,
-            measured,
-            predicted,
-            measured.scaled(times.speed_up(shape, rule, measured.value) / measured.value),
-        )
+        speed_up = measured.scaled(times.speed_up(shape, rule, measured.value) / measured.value)
+        return Point(shape.size, measured, predicted, speed_up)
 
     sizes = range(1, max_size + 1)
     trees = [optimal(size, acceptance.tolist()) for size in sizes]
@@ -171,14 +166,14 @@ def rule_findings(
         acceptance=acceptance.tolist(),
         acceptance_margins=[each.margin for each in by_rank],
         first_guess=by_rank[0],
-        rank_entropy_bits=jackknife(counts, lambda totals: bounds.rank_entropy(_acceptance(totals)), debias=True),
+        rank_entropy_bits=jackknife(counts, lambda totals: theory.rank_entropy(_acceptance(totals)), debias=True),
         shapes=points,
         limits=[
             Limit(
                 size,
-                bounds.tunstall_bound(size, acceptance),
-                bounds.vocabulary_bound(size, acceptance, vocab_size),
-                bounds.asymptote(size, acceptance),
+                theory.tunstall_bound(size, acceptance),
+                theory.vocabulary_bound(size, acceptance, vocab_size),
+                theory.asymptote(size, acceptance),
             )
             for size in sizes
         ],
@@ -191,14 +186,14 @@ def _acceptance(counts: Totals) -> Totals:
     return shares
 
 
-def _plain(value: Any) -> Any:
-    """As JSON holds it, which has no infinity."""
+def _as_json(value: Any) -> Any:
+    """Convert a value to JSON's types. JSON has no infinity, so that becomes None."""
     if is_dataclass(value):
         value = {each.name: getattr(value, each.name) for each in fields(value)}
     if isinstance(value, Estimate):
         value = value._asdict()
     if isinstance(value, Mapping):
-        return {str(key): _plain(each) for key, each in value.items()}
+        return {str(key): _as_json(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
+        return [_as_json(each) for each in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,31 +1,33 @@
-"""What `analyze` measures at each token: the target writes a text once, and every draft reads it."""
+"""What `analyze` measures at each token of the target's text.
+
+A token's *rank* is its place among the draft's candidates, if drafting went on through the whole vocabulary. The ranks
+along a text are all that decides how any fixed tree would have fared on it.
+"""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from specrace.analysis.analyze import channel, distances
-from specrace.analysis.analyze.ranks import race_rank, rejection_rank
-from specrace.analysis.replay import Step, replay
-from specrace.backends.base import Backend
-from specrace.engine.core import EngineCore
-from specrace.engine.request import Request
-from specrace.sampling.params import SamplingParams
+from specrace.analysis.analyze import channel, theory
+from specrace.analysis.replay import Step
 from specrace.speculation.rules.rule import Weights
+from specrace.speculation.trees.fixed import FixedShape, Ranks
 
 _DISTANCES = {
-    "kl_bits": distances.kl_divergence,
-    "total_variation": distances.total_variation,
-    "harmonic_mean_bound": distances.harmonic_mean_bound,
-    "race_formula": distances.race_acceptance,
+    "kl_bits": theory.kl_divergence,
+    "total_variation": theory.total_variation,
+    "harmonic_mean_bound": theory.harmonic_mean_bound,
+    "race_formula": theory.race_acceptance,
 }
+MAX_RANK = 256
+UNRANKED = MAX_RANK + 1  # This stands for any later rank, and for a token that the draft never gives.
 
 
 @dataclass
 class Recording:
-    """One draft along one text, less the first token, which comes with the prompt and is never guessed."""
+    """One draft's figures along one text. The first token is left out, since it is never guessed."""
 
     ranks: dict[str, list[int]] = field(default_factory=lambda: {"race": [], "rejection": []})
     code_ranks: list[int] = field(default_factory=list)
@@ -37,29 +39,50 @@ class Recording:
     def add(self, target: Weights, step: Step, token: int, random: np.random.Generator) -> None:
         draft, rank = step.probabilities(len(target)), race_rank(step, token)
         self.ranks["race"].append(rank)
-        is_greedy = step.draw.settings.greedy  # and then both rules draft the best tokens in order
+        is_greedy = step.state.settings.greedy  # If so, both rules draft the best tokens in order.
         self.ranks["rejection"].append(rank if is_greedy else rejection_rank(target, draft, token, random))
         self.code_ranks.append(channel.code_rank(step, token, len(target)))
         either = (target > 0) | (draft > 0)
         for name, distance in _DISTANCES.items():
             self.sums[name] += distance(target[either], draft[either])
-        self.sums["target_entropy_bits"] += distances.entropy(target)
+        self.sums["target_entropy_bits"] += theory.entropy(target)
 
 
-def record(core: EngineCore, drafts: Mapping[str, Backend], request: Request) -> dict[str, Recording]:
-    """The engine's rule must be the race, whose noise the drafts then share."""
-    prompt, target = list(request.tokens), core.target.backend
-    output = [chunk.token_id for chunk in core.stream([request])]
-    replays = [replay(target, prompt, output[:-1], request.params, target.vocab_size, core.scheduler.prefix_cache)]
-    replays += [replay(draft, prompt, output[:-1], request.params, target.vocab_size) for draft in drafts.values()]
-    recordings, random = {name: Recording() for name in drafts}, _generator(request.params, prompt)
-    for index, (token, target_step, *draft_steps) in enumerate(zip(output, *replays, strict=True)):
-        if index:
-            weights = target_step.probabilities(target.vocab_size)
-            for recording, step in zip(recordings.values(), draft_steps, strict=True):
-                recording.add(weights, step, token, random)
-    return recordings
+def race_rank(draft: Step, token: int) -> int:
+    ranking, _ = draft.logits.gumbel_top_k(draft.row, draft.state, MAX_RANK)
+    return ranking.index(token) + 1 if token in ranking else UNRANKED
 
 
-def _generator(params: SamplingParams, prompt: Sequence[int]) -> np.random.Generator:
-    return np.random.default_rng([(params.seed or 0) % 2**64, *prompt])
+def rejection_rank(target: Weights, draft: Weights, token: int, random: np.random.Generator) -> int:
+    """Sample the rank of the guess at which rejection would have emitted this token, given that it did emit it.
+
+    At each stage the output follows the current residual, so the token comes from this stage's guess with probability
+    min(1, draft / residual). If it does not, that guess was a rejected one, and those follow the draft's excess over
+    the residual whatever the output is. So the text of any exact sampler can stand in for rejection's.
+    """
+    for rank in range(1, UNRANKED):
+        if draft[token] == 0:
+            break
+        if random.random() * target[token] < draft[token]:
+            return rank
+        excess = draft - target
+        totals = np.cumsum(np.maximum(excess, 0))
+        if totals[-1] == 0:  # The two differ only by rounding.
+            return rank
+        draft = draft.copy()
+        draft[np.searchsorted(totals, random.random() * totals[-1], side="right")] = 0
+        if not draft.any():
+            break
+        target = np.maximum(-excess, 0)
+        target, draft = target / target.sum(), draft / draft.sum()
+    return UNRANKED
+
+
+def count_calls(ranks: Sequence[int], shape: FixedShape) -> int:
+    """Return how many target calls it takes to write tokens of these ranks."""
+    num_calls = 0
+    node: Ranks = ()
+    for rank in ranks:
+        num_calls += not node
+        node = (*node, rank) if rank <= shape.num_children[node] else ()
+    return num_calls

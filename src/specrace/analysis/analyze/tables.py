@@ -1,9 +1,9 @@
-"""An analysis in words and tables, the same for the terminal and the report."""
+"""An analysis in words and tables. The terminal and the HTML page show the same ones."""
 
 import math
 from typing import NamedTuple
 
-from specrace.analysis.analyze.findings import Analysis, DraftFindings, fastest
+from specrace.analysis.analyze.findings import Analysis, DraftFindings
 from specrace.analysis.intervals import Estimate
 
 _SIZES_SHOWN = (1, 2, 4, 8, 16, 32, 64, 128)
@@ -37,7 +37,7 @@ def first_guess(draft: DraftFindings) -> Table:
         "Rejection, measured": draft.rules["rejection"].first_guess,
         "Upper bound for any rule, 1 - TV": ceiling,
     }
-    return Table(["The first guess", "is accepted"], [[name, shown(each, 3)] for name, each in figures.items()])
+    return Table(["The first guess", "is accepted"], [[name, each.shown(3)] for name, each in figures.items()])
 
 
 def information(draft: DraftFindings) -> Table:
@@ -51,7 +51,7 @@ def information(draft: DraftFindings) -> Table:
     }
     if math.isinf(draft.kl_bits.value):
         figures["(The draft's truncation cuts tokens that the target keeps.)"] = None
-    rows = [[name, shown(each) if each else ""] for name, each in figures.items()]
+    rows = [[name, each.shown() if each else ""] for name, each in figures.items()]
     return Table(["Information", "bits a token"], rows)
 
 
@@ -61,22 +61,12 @@ def tokens_per_call(draft: DraftFindings, rule: str) -> Table:
     for index, limit in enumerate(found.limits):
         if limit.k in _SIZES_SHOWN or limit.k == len(found.limits):
             points = [points[index] for points in found.shapes.values()]
-            cells = [f"{shown(point.measured)} ({point.predicted.value:.2f})" for point in points]
-            limits = [shown(Estimate(each, None)) for each in (limit.tunstall_bound, limit.asymptote)]
+            cells = [f"{point.measured.shown()} ({point.predicted.value:.2f})" for point in points]
+            limits = [Estimate(each, None).shown() for each in (limit.tunstall_bound, limit.asymptote)]
             rows.append([f"k = {limit.k}", *cells, *limits])
     return Table([rule, *found.shapes, "bound", "asymptote"], rows)
 
 
 def speed_ups(draft: DraftFindings) -> Table:
-    rows = []
-    for rule, found in draft.rules.items():
-        for shape, points in found.shapes.items():
-            best = fastest(points)
-            rows.append([rule, f"{shape}:{best.k}", shown(best.measured), shown(best.speed_up)])
+    rows = [[each.rule, each.tree, each.tokens_per_call.shown(), each.speed_up.shown()] for each in draft.choices()]
     return Table(["Rule", "Best size", "Tokens a call", "Predicted speed-up"], rows)
-
-
-def shown(estimate: Estimate, digits: int = 2) -> str:
-    if not math.isfinite(estimate.value):
-        return "infinite"
-    return f"{estimate.value:.{digits}f}" + ("" if estimate.margin is None else f" ± {estimate.margin:.{digits}f}")

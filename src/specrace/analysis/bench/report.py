@@ -1,15 +1,47 @@
-"""All that a benchmark found, with what it takes to repeat it."""
+"""From a benchmark's runs to its figures. These classes are the format of `specrace bench --json`.
 
-from collections.abc import Mapping, Sequence
+Every rate is a total over a total, since a mean of rates would let short replies count as much as long ones. A figure
+is None where there was nothing to measure, as when every reply is a single token.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, TypeVar
 
-from specrace.analysis.bench.runner import Run
-from specrace.analysis.bench.summary import Summary, summarize, summarize_categories
+from specrace.analysis.bench.runner import Bench, Run
 from specrace.analysis.hardware import Machine, peak_memory_bytes, this_machine
-from specrace.engine.api import Engine, core_of
 
+_Key = TypeVar("_Key")
 FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Speeds:
+    """The figures of one mode. Times are means, and the three shares divide a round's time."""
+
+    tokens_per_s: float | None  # This counts decoding only.
+    tokens_per_s_spread: tuple[float, float] | None  # These are the slowest repeat and the fastest.
+    tokens_per_s_with_prompt: float | None
+    prompt_tokens_per_s: float | None
+    first_token_s: float | None
+    tokens_per_call: float | None
+    round_s: float | None
+    draft_share: float | None
+    target_share: float | None
+    rest_share: float | None
+    weight_bytes_per_s: float | None  # This is during the target's calls, each of which reads its weights once.
+
+
+@dataclass(frozen=True)
+class Summary:
+    num_prompts: int
+    plain: Speeds
+    speculative: Speeds
+    speed_up: float | None
+    speed_up_with_prompt: float | None
+    identical: bool
+    differing_prompt_ids: list[int | str]  # The runs of these prompts did not all give the same tokens.
 
 
 @dataclass(frozen=True)
@@ -22,11 +54,11 @@ class Memory:
 @dataclass(frozen=True)
 class Report:
     settings: Mapping[str, Any]
-    drafter: str  # what the setting `draft` led to
+    drafter: str  # This is what the setting `draft` resolved to.
     machine: Machine
     memory: Memory
     expects_identical: bool
-    plan: str  # of the last speculative run
+    plan: str  # This is the last speculative run's.
     overall: Summary
     categories: dict[str, Summary]
     runs: Sequence[Run]
@@ -38,26 +70,77 @@ class Report:
         return {"format_version": FORMAT_VERSION, **fields}
 
 
-def make_report(
-    engine: Engine, runs: Sequence[Run], settings: Mapping[str, Any], *, threads: int, expects_identical: bool
-) -> Report:
-    memory = Memory(
-        peak_memory_bytes(),
-        _weight_bytes(core_of(engine).target.backend),
-        sum(each.weight_bytes for each in core_of(engine).models.draft_models),
-    )
+def make_report(bench: Bench, runs: Sequence[Run], settings: Mapping[str, Any], threads: int) -> Report:
+    core = bench.cores["speculative"]
+    target_bytes, *draft_bytes = (backend.weight_bytes for backend in core.models.backends)
     return Report(
         settings=settings,
-        drafter=engine.draft,
+        drafter=core.models.draft_name,
         machine=this_machine(threads),
-        memory=memory,
-        expects_identical=expects_identical,
+        memory=Memory(peak_memory_bytes(), target_bytes, sum(draft_bytes)),
+        expects_identical=core.verifier.keeps_text or bench.params.temperature == 0,
         plan=next(run.stats.plan for run in reversed(runs) if run.mode == "speculative"),
-        overall=summarize(runs, memory.target_weight_bytes),
-        categories=summarize_categories(runs, memory.target_weight_bytes),
+        overall=summarize(runs, target_bytes),
+        categories=summarize_categories(runs, target_bytes),
         runs=runs,
     )
 
 
-def _weight_bytes(model: object) -> int:
-    return getattr(model, "weight_bytes", 0)  # a draft may be a Drafter, or None
+def summarize(runs: Sequence[Run], weight_bytes: int) -> Summary:
+    plain = _speeds([run for run in runs if run.mode == "plain"], weight_bytes)
+    speculative = _speeds([run for run in runs if run.mode == "speculative"], weight_bytes)
+    by_prompt = _grouped(runs, lambda run: run.prompt_index).values()
+    differing = [first.prompt_id for first, *rest in by_prompt if any(run.token_ids != first.token_ids for run in rest)]
+    return Summary(
+        num_prompts=len(by_prompt),
+        plain=plain,
+        speculative=speculative,
+        speed_up=_ratio(speculative.tokens_per_s, plain.tokens_per_s),
+        speed_up_with_prompt=_ratio(speculative.tokens_per_s_with_prompt, plain.tokens_per_s_with_prompt),
+        identical=not differing,
+        differing_prompt_ids=differing,
+    )
+
+
+def summarize_categories(runs: Sequence[Run], weight_bytes: int) -> dict[str, Summary]:
+    return {name: summarize(own, weight_bytes) for name, own in _grouped(runs, lambda run: run.category).items()}
+
+
+def _speeds(runs: Sequence[Run], weight_bytes: int) -> Speeds:
+    stats = [run.stats for run in runs]
+    new_tokens, num_calls = sum(each.new_tokens for each in stats), sum(each.target_calls for each in stats)
+    prefill_s, decode_s = sum(each.prefill_s for each in stats), sum(each.decode_s for each in stats)
+    draft_s, target_s = sum(each.draft_s for each in stats), sum(each.target_s for each in stats)
+    rates = [rate for own in _grouped(runs, lambda run: run.repeat).values() if (rate := _decode_rate(own))]
+    return Speeds(
+        tokens_per_s=_decode_rate(runs),
+        tokens_per_s_spread=(min(rates), max(rates)) if len(rates) > 1 else None,
+        tokens_per_s_with_prompt=_ratio(new_tokens, prefill_s + decode_s),
+        prompt_tokens_per_s=_ratio(sum(each.prompt_tokens for each in stats), prefill_s),
+        first_token_s=_ratio(prefill_s, len(runs)),
+        tokens_per_call=_ratio(_num_decoded(runs), num_calls),
+        round_s=_ratio(decode_s, num_calls),
+        draft_share=_ratio(draft_s, decode_s),
+        target_share=_ratio(target_s, decode_s),
+        rest_share=_ratio(decode_s - draft_s - target_s, decode_s),
+        weight_bytes_per_s=_ratio(weight_bytes * num_calls, target_s),
+    )
+
+
+def _decode_rate(runs: Sequence[Run]) -> float | None:
+    return _ratio(_num_decoded(runs), sum(run.stats.decode_s for run in runs))
+
+
+def _num_decoded(runs: Sequence[Run]) -> int:
+    return sum(run.stats.new_tokens - 1 for run in runs)  # The first token comes from the prefill.
+
+
+def _ratio(amount: float | None, per: float | None) -> float | None:
+    return amount / per if amount is not None and per else None
+
+
+def _grouped(runs: Iterable[Run], key: Callable[[Run], _Key]) -> dict[_Key, list[Run]]:
+    groups = defaultdict(list)
+    for run in runs:
+        groups[key(run)].append(run)
+    return groups

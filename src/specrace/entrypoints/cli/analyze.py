@@ -13,7 +13,6 @@ from specrace.entrypoints.cli.option_groups import switch
 from specrace.entrypoints.cli.prompt_set import PromptSet
 from specrace.entrypoints.cli.sampling_options import SamplingOptions
 from specrace.entrypoints.cli.template_options import TemplateOptions
-from specrace.errors import SpecraceError
 from specrace.utils.checks import check_int
 from specrace.utils.extras import require_extra
 
@@ -43,7 +42,7 @@ def analyze(
     if report is not None:
         require_extra("--report", "matplotlib")
     with interrupts.exiting_at_once():
-        from specrace.analysis.analyze.analyzer import Analyzer
+        from specrace.analysis.analyze.analyzer import Analyzer, check_is_one_model
         from specrace.entrypoints.cli.progress import step_progress
         from specrace.speculation.trees.shape_names import MAX_TREE_SIZE
 
@@ -53,19 +52,16 @@ def analyze(
     check_int("--max-k", max_k, 1, MAX_TREE_SIZE)
     drafts = list(dict.fromkeys(draft or ["auto"]))
     for name in drafts:
-        if name.strip().lower() in ("none", "lookup") or ".py:" in name:
-            raise SpecraceError(
-                f"--draft {name} is not a model, so it has no distribution; time it with `specrace bench`"
-            )
+        check_is_one_model(name)
     saving.check_outputs({"--output": saved, "--report": report}, {"--prompts": prompt_set.prompts})
     params = sampling.params_for_many(max_tokens=128, seed=0)
     variables, opening = template.variables(), template.opening_messages()
     prompts = [(each.id, prompt_set.as_prompt(opening, each.text)) for each in prompt_set.read(template)]
 
-    pairs = models.load_models(drafts)
+    loaded = models.load_models(drafts)
     if not prompt_set.raw:
-        template.check_against(pairs[0].target.tokenizer)
-    analyzer = Analyzer(pairs, prompts, params, variables)
+        template.check_against(loaded[0].target.tokenizer)
+    analyzer = Analyzer(loaded, prompts, params, variables)
     settings = asdict(prompt_set) | asdict(models) | {"output": saved}
     settings |= {"template": {"messages": opening, "variables": variables}}
     with notices.holding_log(), step_progress(len(prompts) + 1) as advance:

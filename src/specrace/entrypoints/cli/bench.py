@@ -43,9 +43,10 @@ def bench(
     with interrupts.exiting_at_once():
         from specrace.analysis.bench.report import make_report
         from specrace.analysis.bench.runner import Bench
+        from specrace.engine.api import core_of
         from specrace.entrypoints.cli.bench_tables import render
 
-    timer = Bench(engine, chosen, params, as_prompt=as_prompt, chat_template_kwargs=variables)
+    timer = Bench(core_of(engine), chosen, params, as_prompt=as_prompt, chat_template_kwargs=variables)
     runs = _measure(timer, len(chosen), repeats)
     settings = {
         **asdict(prompt_set),
@@ -54,7 +55,7 @@ def bench(
         "sampling": asdict(timer.params),
         "template": {"messages": opening, "variables": variables},
     }
-    report = make_report(engine, runs, settings, threads=threads, expects_identical=timer.expects_same_text)
+    report = make_report(timer, runs, settings, threads)
     if as_json:
         output.write_json(report.as_dict())
     else:
@@ -71,7 +72,7 @@ def _measure(timer: "Bench", num_prompts: int, num_repeats: int) -> list["Run"]:
     notices.say("Warming up")
     with notices.holding_log(), step_progress(num_prompts * num_repeats) as advance:
         timer.warm_up()
-        for plain, speculative in timer.pairs(num_repeats):
+        for plain, speculative in timer.run(num_repeats):
             runs += plain, speculative
             speeds = f"{plain.stats.tokens_per_s:.1f} tokens/s plain, {speculative.stats.tokens_per_s:.1f} speculative"
             advance(f"prompt {plain.prompt_id} ({plain.category}): {speeds if plain.stats.target_calls else '1 token'}")

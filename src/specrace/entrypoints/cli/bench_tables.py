@@ -1,7 +1,6 @@
 """A benchmark's report as plain text."""
 
-from specrace.analysis.bench.report import Report
-from specrace.analysis.bench.summary import Speeds, Summary
+from specrace.analysis.bench.report import Report, Speeds, Summary
 from specrace.entrypoints.cli import layout
 
 _NAME_WIDTH = 16

@@ -3,8 +3,8 @@ from dataclasses import asdict, replace
 import pytest
 
 from specrace import Stats
+from specrace.analysis.bench.report import summarize, summarize_categories
 from specrace.analysis.bench.runner import MODES, Run
-from specrace.analysis.bench.summary import summarize, summarize_categories
 
 
 def run(index, mode, repeat, new_tokens, target_calls, decode_s):
