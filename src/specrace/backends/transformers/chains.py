@@ -13,7 +13,7 @@ from transformers import DynamicCache
 
 from specrace.backends.base import ForwardInput
 from specrace.backends.token_cache import common_prefix_length
-from specrace.backends.transformers.runner import RunnerOutput, SlotTable
+from specrace.backends.transformers.model_runner import RunnerOutput, SlotTable
 from specrace.backends.transformers.wrapped_model import WrappedModel
 
 # A model's cache can roll back; or takes a prompt and then single tokens, as in `generate`; or cannot be used at all.

@@ -14,7 +14,7 @@ import torch
 import torch._inductor.config
 
 from specrace.backends.transformers.kv_pool import PADDING_COLUMN, KVPool, PoolView
-from specrace.backends.transformers.runner import RunnerOutput
+from specrace.backends.transformers.model_runner import RunnerOutput
 from specrace.backends.transformers.trees import Integers, PackedBatch, TreeMask, TreeRunner, pack
 from specrace.backends.transformers.wrapped_model import WrappedModel
 

@@ -13,7 +13,7 @@ import torch
 
 from specrace.backends.base import Cache, ForwardInput
 from specrace.backends.token_cache import PREFILL_CHUNK_TOKENS
-from specrace.backends.transformers.runner import RunnerOutput, SlotTable
+from specrace.backends.transformers.model_runner import RunnerOutput, SlotTable
 from specrace.backends.transformers.trees import PackedBatch, TreeRunner
 from specrace.backends.transformers.wrapped_model import WrappedModel
 

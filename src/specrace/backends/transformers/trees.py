@@ -15,7 +15,7 @@ from torch import Tensor
 
 from specrace.backends.base import ForwardInput
 from specrace.backends.transformers.kv_pool import PADDING_COLUMN, KVPool, PoolCache, PoolView
-from specrace.backends.transformers.runner import RunnerOutput
+from specrace.backends.transformers.model_runner import RunnerOutput
 from specrace.backends.transformers.wrapped_model import WrappedModel
 
 Integers = NDArray[np.int64]
