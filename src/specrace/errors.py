@@ -1,11 +1,11 @@
-"""What bad input raises."""
+"""The errors that specrace raises."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 
 class SpecraceError(Exception):
-    """Something the caller can mend. The message is one line: the cause, then the remedy."""
+    """The caller can correct the cause of this error. The message is one line: the cause, then the remedy."""
 
     def __init__(self, message: str) -> None:
         # Messages quote other libraries and users' files, which may span lines.
@@ -46,17 +46,17 @@ class ContextLengthError(SpecraceError):
 
 
 class OutOfMemoryError(SpecraceError):
-    """A server must not blame this on the request."""
+    """The machine is at fault and not the request, so a server answers with status 500."""
 
 
 def first_line(error: BaseException) -> str:
-    """Of another library's error, for quoting."""
+    """Return the first line of another library's error, for quoting."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 @contextmanager
 def errors_about(subject: str | None) -> Iterator[None]:
-    """Says which of several inputs was refused."""
+    """Put the name of an input before any SpecraceError, to say which of several was refused."""
     try:
         yield
     except SpecraceError as error:

@@ -1,4 +1,4 @@
-"""What a request gives back."""
+"""What a request gives back. The engine never changes a result after it has handed it out."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -11,21 +11,21 @@ class Stats:
     """Times count the engine's work, not a stream's waits for its reader. In a batch, requests share them."""
 
     prompt_tokens: int = 0
-    cached_tokens: int = 0  # of the prompt, which an earlier request had read
+    cached_tokens: int = 0  # This many of the prompt came from the prefix cache.
     new_tokens: int = 0
-    target_calls: int = 0  # after the first token
-    drafted_tokens: int = 0  # guesses that the target checked
+    target_calls: int = 0  # This counts from the first token on.
+    drafted_tokens: int = 0  # The target checked this many guesses.
     accepted_tokens: int = 0
-    prefill_s: float = 0.0  # up to the first token, for both models
-    decode_s: float = 0.0  # from there
-    draft_s: float = 0.0  # the part of decode_s spent on drafting
-    target_s: float = 0.0  # and in the target's forward passes
-    plain_calls: int = 0  # target calls without a guess
-    plan: str = ""  # what the planner chose, and why
+    prefill_s: float = 0.0  # This is the time up to the first token, for both models.
+    decode_s: float = 0.0  # This is the time from the first token on.
+    draft_s: float = 0.0  # This part of decode_s went into drafting.
+    target_s: float = 0.0  # This part went into the target's forward passes.
+    plain_calls: int = 0  # This many target calls had no guess.
+    plan: str = ""  # This says what the planner chose, and why.
 
     @property
     def tokens_per_s(self) -> float:
-        """While decoding."""
+        """This is the speed of decoding, from the first token on."""
         return (self.new_tokens - 1) / self.decode_s if self.decode_s else 0.0
 
     @property
@@ -40,17 +40,17 @@ class Logprob:
     token_id: int
     text: str
     logprob: float
-    top: tuple["Logprob", ...] = ()  # the likeliest tokens at this position
+    top: tuple["Logprob", ...] = ()  # These are the likeliest tokens at this position.
 
 
 @dataclass(frozen=True, kw_only=True)
 class TracedRound:
-    """One target call after the first token."""
+    """This records one target call after the first token."""
 
-    position: int  # of its first new token, in the prompt and the output together
-    tokens: list[int]  # of the tree: the text's last token, and then the guesses, with siblings in order of rank
-    parents: list[int]  # each node's, as an index into `tokens`; the root is its own
-    output: list[int]  # the accepted guesses and the target's own token, up to any stop
+    position: int  # This is its first new token's index, in the prompt and the output together.
+    tokens: list[int]  # The tree has the text's last token and then the guesses, with siblings in order of rank.
+    parents: list[int]  # Each node's parent is an index into `tokens`. The root is its own parent.
+    output: list[int]  # These are the accepted guesses and the target's own token, up to any stop.
     elapsed_s: float
     draft_s: float
     target_s: float
@@ -58,34 +58,38 @@ class TracedRound:
 
 @dataclass(frozen=True)
 class ToolCall:
+    """The model asks for a function to be called."""
+
     name: str
-    arguments: str  # a JSON object, as text
+    arguments: str  # This is a JSON object, as text.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Completion:
-    text: str  # all that the model wrote, less special tokens. The next three fields are its parts.
+    """A whole reply. Its lists are None unless the `SamplingParams` asked for them."""
+
+    text: str  # This is all that the model wrote, without special tokens. The next three fields are its parts.
     content: str
-    reasoning: str | None  # None if it did not think
+    reasoning: str | None  # It is None if the model did not think.
     tool_calls: list[ToolCall]
-    token_ids: list[int]  # with the token that stopped it, which `text` leaves out
+    token_ids: list[int]  # These include the token that stopped the reply, which `text` leaves out.
     finish_reason: FinishReason
     seed: int
     stats: Stats
     logprobs: list[Logprob] | None = None
-    prompt_logprobs: list[Logprob] | None = None  # from its second token on
+    prompt_logprobs: list[Logprob] | None = None  # These start at the prompt's second token.
     trace: list[TracedRound] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Chunk:
-    """One token of a stream."""
+    """One token of a stream. Joined, the chunks' texts and parts are those of the `Completion`."""
 
-    text: str  # empty while a character or a possible stop string is incomplete
-    content: str  # this and the next two hold what became certain with this token
+    text: str  # It is empty while a character or a possible stop string is incomplete.
+    content: str  # This field and the next two hold what became certain with this token.
     reasoning: str
-    tool_calls: tuple[ToolCall, ...]  # each comes whole
+    tool_calls: tuple[ToolCall, ...]  # Each call comes whole.
     token_id: int
-    drafted: bool  # whether the drafter had guessed it
+    drafted: bool  # It is True if the drafter had guessed the token.
     logprob: Logprob | None = None
-    completion: Completion | None = None  # on the last chunk
+    completion: Completion | None = None  # Only the last chunk has it.

@@ -10,7 +10,7 @@ from support.tiny import LETTERS, write_model, write_tokenizer
 
 from specrace import Engine, SamplingParams
 from specrace.engine import loading as pairing
-from specrace.speculation.drafters.siblings import small_sibling
+from specrace.speculation.drafters.registry import small_sibling
 
 PARAMS = SamplingParams(seed=2, max_tokens=41, ignore_eos=True)
 

@@ -59,12 +59,11 @@ class EngineCore:
         size = speculative.size_to_calibrate(models)
         self._calibration = Calibration(size, self.target, self._generate_with_tree) if size else None
 
-        self._turn = threading.Condition()  # It guards the next two.
+        self._turn = threading.Condition()  # It guards `_is_busy` and `_outputs`.
         self._is_busy = False
         self._outputs: dict[Request, RequestOutput] = {}
         self._added: deque[Request] = deque()
         self._aborted: deque[Request] = deque()
-        self._suspects: list[Sequence[Request]] = []  # These groups were in a step that failed.
 
     @classmethod
     def load(cls, config: EngineConfig, progress: Progress | None = None) -> "EngineCore":
@@ -95,7 +94,7 @@ class EngineCore:
             raise ContextLengthError.of(f"{len(encoded.tokens)} tokens", self.max_length, " within cache_gb")
         requests = [Request(encoded, params, self.target, self.max_length, choice) for choice in range(count)]
         if self._calibration is not None:
-            with self._exclusively():
+            with self._turn_taken():
                 for request in requests:
                     request.shape = self._calibration.shape_for(request.params)
         return requests
@@ -109,19 +108,25 @@ class EngineCore:
     def abort(self, requests: Iterable[Request]) -> None:
         """Drop requests and their outputs. This never waits, as the garbage collector may call it within a step."""
         self._aborted.extend(requests)
-        with self._exclusively(wait=False):
-            pass
+        if self._try_to_take_turn():
+            self._end_turn()
 
     def advance(self, own: Container[Request]) -> list[RequestOutput]:
         """Return the new outputs of the caller's requests. If there are none, step once or wait for a step."""
+
+        def ready() -> list[Request]:
+            return [request for request in list(self._outputs) if request in own]
+
         with self._turn:
-            self._turn.wait_for(lambda: not self._is_busy or any(request in own for request in self._outputs))
-            needs_step = not any(request in own for request in self._outputs)
-        with self._exclusively(wait=False, is_needed=needs_step) as has_turn:
-            if has_turn:
-                self._publish(self._step())
+            self._turn.wait_for(lambda: not self._is_busy or ready())
+            has_turn = not ready() and self._try_to_take_turn()
+        if has_turn:
+            try:
+                self._step()
+            finally:
+                self._end_turn()
         with self._turn:
-            return [self._outputs.pop(request) for request in list(self._outputs) if request in own]
+            return [self._outputs.pop(request) for request in ready()]
 
     def run(self, groups: Iterable[Sequence[Request]]) -> Generator[list[RequestOutput], None, None]:
         """Yield the outputs of these groups until all have finished. Closing the generator aborts what is left.
@@ -134,9 +139,11 @@ class EngineCore:
             while own or has_more:
                 # Every running request may end in one step, so a whole batch waits to take their places.
                 for _ in range(2 * self.config.max_batch - len(own) if has_more else 0):
-                    if has_more := (group := next(unread, None)) is not None:
-                        own.update(group or ())
-                        self.add(group or ())
+                    if (group := next(unread, None)) is None:
+                        has_more = False
+                        break
+                    own.update(group)
+                    self.add(group)
                 outputs = self.advance(own) if own else []
                 for request, _, is_finished in outputs:
                     if is_finished:
@@ -155,51 +162,42 @@ class EngineCore:
 
     def clear_cache(self, *, keep_sources: bool = False) -> None:
         """Empty the prefix cache and, unless `keep_sources`, what the draft sources remember of earlier requests."""
-        with self._exclusively():
+        with self._turn_taken():
             self.scheduler.prefix_cache.clear()
             if not keep_sources:
                 self._drafter.clear()
 
-    def _step(self) -> list[Request]:
-        """Schedule a batch and run it. Return the requests that may have new output."""
-        scheduler = self.scheduler
-        scheduler.admit()
-        # After a step has failed, each group that was in it must get through a round alone, to find the cause.
-        suspect = next((each.group for each in scheduler.running if each.group in self._suspects), None)
-        requests = [each for each in scheduler.running if suspect is None or each.group is suspect]
+    def _step(self) -> None:
+        self._take_in_changes()
+        requests = self.scheduler.schedule()
         try:
-            batch = scheduler.make_batch(requests)
-            self._runner.run(batch)
+            self._runner.run(self.scheduler.make_batch(requests))
         except BaseException as error:
-            for request in reversed(requests):
-                scheduler.preempt(request)
+            self.scheduler.recover(requests, error)
             if not isinstance(error, Exception):
                 raise
-            if any(request.group is not requests[0].group for request in requests):
-                self._suspects = [request.group for request in requests]
-            else:
-                requests[0].error = error
-        else:
-            if batch.decoding:
-                self._suspects = [group for group in self._suspects if group is not suspect]
-        return requests
+        finally:
+            self._publish(requests)
 
     def _publish(self, requests: list[Request]) -> None:
-        """Retire the requests that have ended, and hand all new chunks to their owners."""
+        """Retire the requests that have ended, and keep all new chunks for their owners."""
         for request in requests:
-            if request.completion is not None or request.error is not None:
+            if request.is_finished:
                 self._retire(request)
-        failed = {id(request.group): request for request in reversed(requests) if request.error is not None}
-        for sibling in (each for request in failed.values() for each in request.group):
-            self._retire(sibling)
+        # The owner of a group that has failed hears only from the first request that did.
+        failures = {id(request.group): request for request in reversed(requests) if request.error is not None}
+        for failed in failures.values():
+            for request in failed.group:
+                self._retire(request)
         with self._turn:
             for request in requests:
-                is_finished = request.completion is not None or request.error is not None
-                if failed.get(id(request.group), request) is request and (request.new_chunks or is_finished):
-                    earlier = self._outputs[request].chunks if request in self._outputs else []
-                    earlier += request.new_chunks
-                    self._outputs[request] = RequestOutput(request, earlier, is_finished)
+                if failures.get(id(request.group), request) is request and (request.new_chunks or request.is_finished):
+                    chunks = self._outputs[request].chunks if request in self._outputs else []
+                    chunks += request.new_chunks
+                    self._outputs[request] = RequestOutput(request, chunks, request.is_finished)
                 request.new_chunks = []
+                if request.completion is not None and request.error is None:
+                    request.group = ()  # The reference cycle would keep a finished request in memory.
 
     def _retire(self, request: Request) -> None:
         stats = request.stats
@@ -209,25 +207,28 @@ class EngineCore:
             if min(stats.target_calls, stats.drafted_tokens) >= _GUESSES_BEFORE_WARNING and not stats.accepted_tokens:
                 _log.warning("None of %d guesses was accepted; try another --draft, or none", stats.drafted_tokens)
 
-    @contextmanager
-    def _exclusively(self, *, wait: bool = True, is_needed: bool = True) -> Iterator[bool]:
-        """Take the turn to use the scheduler and the models. Without `wait`, yield False if another has it."""
+    def _try_to_take_turn(self) -> bool:
+        """Only the thread that has the turn may use the scheduler, the drafter and the models."""
         with self._turn:
-            if has_turn := is_needed and (
-                self._turn.wait_for(lambda: not self._is_busy) if wait else not self._is_busy
-            ):
-                self._is_busy = True
-        if not has_turn:
-            yield False
-            return
+            was_free, self._is_busy = not self._is_busy, True
+        return was_free
+
+    def _end_turn(self) -> None:
         try:
-            self._take_in_changes()
-            yield True
             self._take_in_changes()
         finally:
             with self._turn:
                 self._is_busy = False
                 self._turn.notify_all()
+
+    @contextmanager
+    def _turn_taken(self) -> Iterator[None]:
+        with self._turn:
+            self._turn.wait_for(self._try_to_take_turn)
+        try:
+            yield
+        finally:
+            self._end_turn()
 
     def _take_in_changes(self) -> None:
         while self._added or self._aborted:

@@ -1,4 +1,4 @@
-"""Loading a target together with the drafter that the user asked for."""
+"""Loads a target, together with the draft models that the user's `draft` names or implies."""
 
 import functools
 import logging
@@ -16,8 +16,7 @@ from specrace.backends.native.native_loader import NativeLoader
 from specrace.backends.translated import TranslatedBackend
 from specrace.config import EngineConfig
 from specrace.errors import SpecraceError
-from specrace.speculation.drafters.registry import NAMED_SOURCES, split_draft
-from specrace.speculation.drafters.siblings import small_sibling
+from specrace.speculation.drafters.registry import NAMED_SOURCES, small_sibling, split_draft
 from specrace.speculation.drafters.user_drafter import Drafter
 from specrace.speculation.speculative_config import LoadedModels
 from specrace.utils.checks import invalid_value
@@ -183,7 +182,7 @@ def _with_sibling(loader: ModelLoader, target: Model, load_config: LoadConfig, r
         try:
             sibling = open_loader(name, load_config)
             if mismatch := target.tokenizer.mismatch(sibling.tokenizer):
-                raise SpecraceError(f"{name} is no sibling of {target.name}: {mismatch}")
+                raise SpecraceError(f"{name} does not share the tokenizer of {target.name}: {mismatch}")
             backend = _draft_backend(target, runner.load(sibling))
         except SpecraceError as error:
             _log.warning("Going on without a draft model: %s. Or %s", error, _HOW_TO_NAME_ONE)

@@ -1,4 +1,4 @@
-"""From what users pass as a prompt to checked token ids."""
+"""Turns what users pass as a prompt into checked token ids."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ _TOKENS_AT_A_CUT = 1024  # Cutting a text changes far fewer of its last tokens.
 
 class EncodedPrompt(NamedTuple):
     tokens: list[int]
-    chat: ChatPrompt | None = None  # None for raw text or token ids
+    chat: ChatPrompt | None = None  # It is None for raw text and token ids.
 
 
 def encode_prompt(

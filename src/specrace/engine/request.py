@@ -1,4 +1,4 @@
-"""One request's state.
+"""The state of one request, from its prompt to its completion.
 
 Tokens enter one at a time, however many a round accepted, and every stop rule is applied to each. So nothing is
 emitted or counted past a stop.
@@ -50,6 +50,7 @@ class Request:
         self.new_chunks: list[Chunk] = []  # The core hands these to the request's owner after each step.
         self.sequence: SequenceState | None = None  # It has one from its first prefill chunk until it is preempted.
         self.group: Sequence[Request] = ()  # It was added together with these, and fails together with them.
+        self.suspect_until_call = 0  # After a failed step, its group runs alone until it has made this many calls.
         self.completion: Completion | None = None
         self.error: Exception | None = None  # A request that fails has this in place of a completion.
         self.prompt_logprobs: list[Logprob] | None = [] if params.prompt_logprobs else None
@@ -90,6 +91,10 @@ class Request:
         return self._max_length - len(self.tokens)
 
     @property
+    def is_finished(self) -> bool:
+        return self.completion is not None or self.error is not None
+
+    @property
     def running_sequence(self) -> SequenceState:
         assert self.sequence is not None
         return self.sequence
@@ -110,7 +115,7 @@ class Request:
 
     def emit(self, token: int, logits: Logits, row: int, *, drafted: bool) -> None:
         """Append a token that was drawn from this row, and finish if it is the last."""
-        fills_grammar = self._grammar is not None and self._grammar.ends_with(self.output, token)
+        completes_grammar = self._grammar is not None and self._grammar.ends_with(self.output, token)
         logprob = None if self._num_top is None else self._logprob(token, logits, row, self._num_top)
         if logprob is not None:
             self._logprobs.append(logprob)
@@ -120,7 +125,7 @@ class Request:
 
         processor = self._processor
         processor.push(None if token in self.stop_tokens else token)
-        ends_itself = token in self.stop_tokens or processor.is_complete or fills_grammar
+        ends_itself = token in self.stop_tokens or processor.is_complete or completes_grammar
         if ends_itself or processor.met_stop_string or self.num_tokens_left == 0:
             processor.finish()
             self.completion = Completion(

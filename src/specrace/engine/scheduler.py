@@ -39,12 +39,12 @@ class Scheduler:
         self._max_batch = max_batch
         self._max_cached_tokens = max_cached_tokens
 
-    def admit(self) -> None:
-        """Preempt running requests if they have outgrown the budget, and admit waiting ones if there is room."""
+    def schedule(self) -> list[Request]:
+        """Preempt requests that have outgrown the budget, admit those that fit, and return those of the next step."""
         room = self._max_cached_tokens - sum(map(_size, self.running))
         while room < 0 and len(self.running) > 1:
             room += _size(self.running[-1])
-            self.preempt(self.running[-1])
+            self._preempt(self.running[-1])
         while self.waiting and len(self.running) < self._max_batch:
             # A newcomer must leave the others room to grow, or it would soon be preempted.
             if self.running and _size(self.waiting[0]) + PAGE_TOKENS * len(self.running) > room:
@@ -52,6 +52,8 @@ class Scheduler:
             self.running.append(self.waiting.popleft())
             room -= _size(self.running[-1])
         self.prefix_cache.evict_to(min(room, self._max_cached_tokens // 2))
+        suspect = next((each for each in self.running if each.stats.target_calls < each.suspect_until_call), None)
+        return [request for request in self.running if suspect is None or request.group is suspect.group]
 
     def make_batch(self, requests: Sequence[Request]) -> Batch:
         """Share the step's prefill tokens among these running requests, and give those that get some a sequence."""
@@ -68,7 +70,17 @@ class Scheduler:
                     room -= chunks[request]
         return Batch(decoding, chunks)
 
-    def preempt(self, request: Request) -> None:
+    def recover(self, requests: Sequence[Request], error: BaseException) -> None:
+        """A step has raised, so its caches are unsound. Blame its group or, if it had several, try each one alone."""
+        is_one_group = all(request.group is requests[0].group for request in requests)
+        for request in reversed(requests):
+            self._preempt(request)
+            if isinstance(error, Exception) and is_one_group:
+                request.error = error
+            elif isinstance(error, Exception):
+                request.suspect_until_call = request.stats.target_calls + 1
+
+    def _preempt(self, request: Request) -> None:
         self.running.remove(request)
         self.waiting.appendleft(request)
         self._free(request)

@@ -9,30 +9,33 @@ from numpy.typing import NDArray
 
 
 class Sample(NamedTuple):
-    """How a node's children were drawn."""
+    """This records how a node's children were drawn, for rules that must know."""
 
-    tokens: list[int]  # in order, with any repeats
+    tokens: list[int]  # They are in order, with any repeats.
     distribution: NDArray[np.float32]
 
 
 class TokenTree:
-    """Node 0 is the root: the text's last token. Every other node is a guess, and comes after its parent."""
+    """Node 0 is the root: the text's last token. Every other node is a guess, and comes after its parent.
+
+    `tokens`, `parents`, `depths` and `children` are lists with an entry for each node. Change them only through `add`.
+    """
 
     def __init__(self, root_token: int) -> None:
         self.tokens = [root_token]
-        self.parents = [0]  # the root is its own
+        self.parents = [0]  # The root is its own parent.
         self.depths = [0]
-        self.children: list[dict[int, int]] = [{}]  # nodes by token, in the order in which they were added
-        self._samples: dict[int, Sample] = {}  # by parent. Races need none; other rules take none to mean fixed guesses
-        self._weights = [1.0]  # for the planner: the chance that the target gets to each node
+        self.children: list[dict[int, int]] = [{}]  # Each maps tokens to nodes, in the order they were added.
+        self._samples: dict[int, Sample] = {}  # A parent without one has fixed guesses. Races need none.
+        self._weights = [1.0]  # This is the chance that the target gets to each node.
 
     def __len__(self) -> int:
-        """The number of nodes with the root, which is the number of rows that it takes to verify them."""
+        """Return the number of nodes with the root, which is the number of rows that it takes to verify them."""
         return len(self.tokens)
 
     def add(self, parent: int, token: int) -> int:
-        """The child of `parent` that guesses `token`. It is added unless it is there already."""
-        token = operator.index(token)  # NumPy's integers too
+        """Return the child of `parent` that guesses `token`. It is added unless it is there already."""
+        token = operator.index(token)  # This also takes NumPy's integers.
         node = self.children[parent].setdefault(token, len(self.tokens))
         if node == len(self.tokens):
             self.tokens.append(token)
@@ -48,7 +51,7 @@ class TokenTree:
         return parent
 
     def path(self, node: int) -> list[int]:
-        """The guesses that lead from the root to `node`."""
+        """Return the guesses that lead from the root to `node`."""
         tokens = []
         while node:
             tokens.append(self.tokens[node])
@@ -65,7 +68,7 @@ class TokenTree:
             node = self.children[node].get(token)
 
     def _subtree(self, nodes: Iterable[int]) -> "TokenTree":
-        """The root and these ascending nodes, less any that has lost an ancestor."""
+        """Return a tree of the root and these ascending nodes, without any whose ancestor is left out."""
         tree, renumbered = TokenTree(self.tokens[0]), {0: 0}
         for node in nodes:
             if self.parents[node] in renumbered:

@@ -1,1 +1,1 @@
-"""Sources of guesses."""
+"""Draft sources. `source` has their contract, `registry` their names, and `tree_drafter` runs them."""

@@ -1,1 +1,1 @@
-"""How much to draft and to verify, decided each round from live measurements. It sees only numbers and trees."""
+"""Decides each round how much to draft and to verify, from live measurements. It sees only numbers and trees."""

@@ -1,4 +1,4 @@
-"""What a target call costs, learnt from the calls that are made anyway.
+"""Predicts the time of a target call, from the calls that are made anyway.
 
 The log of the time is a level, plus a curve over the log of the rows, plus terms for the length of the context. The
 curve's slope is near 0 where memory is the limit and near 1 where arithmetic is. All this is linear in the unknowns, so
@@ -11,30 +11,30 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-_KNOTS = np.array([1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 2**20])  # rows, between which the slope is constant
+_KNOTS = np.array([1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 2**20])  # The slope is constant between these numbers of rows.
 _LOG_STARTS, _LOG_LENGTHS = np.log(_KNOTS[:-1]), np.diff(np.log(_KNOTS))
 _SLOPES = slice(1, -3)
 
-# The level; the slopes; and the context's effect: alone, with the rows, and with the number of requests.
+# The unknowns are the level, the slopes, and the context's effect: alone, with the rows, and with the batch size.
 _PRIOR = np.array([0, 0.04, 0.08, 0.15, 0.25, 0.4, 0.55, 0.7, 0.85, 0.9, 0.95, 0.15, 0.02, 0.15])
 _PRIOR_SPREAD = np.array([30, 0.1, 0.15, *[0.22] * 5, 0.15, 0.1, 0.05, 0.15, 0.05, 0.15])
 _DRIFT_PER_CALL = np.array([0, *[0.004] * 10, 0.002, 0.001, 0.002])
 _NEIGHBOUR_CORRELATION = 0.7
-_LEVEL_DRIFT = 0.12  # its variance per call, as a share of the timing noise's
+_LEVEL_DRIFT = 0.12  # This is its variance per call, as a share of the timing noise's.
 _LEAST_SLOPE, _MOST_SLOPE = 0.015, 1.1
-_DARING = 0.3  # how far from its best estimate it plans, in standard deviations
+_THOMPSON_SCALE = 0.3  # It plans with a curve this many standard deviations from its best estimate.
 
 
 class CallCosts:
     def __init__(self) -> None:
-        self.most_rows = 0  # in any call so far
-        self._is_alarmed = False
+        self.most_rows = 0  # No call so far has had more.
+        self._saw_slow_call = False
         self._mean = _PRIOR.copy()
-        correlation, stretches = np.eye(len(_PRIOR)), np.arange(len(_LOG_STARTS))
-        correlation[_SLOPES, _SLOPES] = _NEIGHBOUR_CORRELATION ** abs(stretches[:, None] - stretches)
+        correlation, segments = np.eye(len(_PRIOR)), np.arange(len(_LOG_STARTS))
+        correlation[_SLOPES, _SLOPES] = _NEIGHBOUR_CORRELATION ** abs(segments[:, None] - segments)
         self._covariance = correlation * np.outer(_PRIOR_SPREAD, _PRIOR_SPREAD)
         self._drift = correlation * np.outer(_DRIFT_PER_CALL, _DRIFT_PER_CALL)
-        self._noise = 0.12**2  # the variance of a log time
+        self._noise = 0.12**2  # This is the variance of a log time.
         self._random = np.random.default_rng(0)
 
     def call_s(self, num_requests: int, num_rows: int, mean_length: float) -> float:
@@ -44,23 +44,23 @@ class CallCosts:
         features = _features(num_requests, num_rows, mean_length)
         surprise = math.log(max(elapsed_s, 1e-9)) - float(features @ self._mean)
         if 0 < 2 * self.most_rows <= num_rows and surprise > math.log(2):
-            self._is_alarmed = not self._is_alarmed
-            if self._is_alarmed:
-                return  # it may have been a stall
-            # Twice, new ground was far dearer than the prior says: arithmetic is the limit much sooner here.
+            self._saw_slow_call = not self._saw_slow_call
+            if self._saw_slow_call:
+                return  # It may have been a stall.
+            # Two calls of a new size were far slower than the prior says, so arithmetic is the limit much sooner.
             self._mean[_SLOPES] += surprise / math.log(num_rows / self.most_rows) * (_KNOTS[1:] > self.most_rows)
             self._mean[_SLOPES] = _plausible(self._mean[_SLOPES])
             surprise = math.log(elapsed_s) - float(features @ self._mean)
         if num_rows > self.most_rows:
-            self.most_rows, self._is_alarmed = num_rows, False
+            self.most_rows, self._saw_slow_call = num_rows, False
         self._covariance += self._drift
         self._covariance[0, 0] += _LEVEL_DRIFT * self._noise
         variance = float(features @ self._covariance @ features) + self._noise
         self._noise = max(self._noise * (1 + (min(surprise**2 / variance, 6) - 1) / 20), 0.02**2)
-        if surprise < -4 * variance**0.5:  # nothing speeds a call up by accident, so the level was wrong
+        if surprise < -4 * variance**0.5:  # Nothing speeds a call up by accident, so the level was wrong.
             self._covariance[0, 0] += surprise**2
             variance += surprise**2
-        variance = max(variance, (surprise / 2) ** 2)  # a stall says little
+        variance = max(variance, (surprise / 2) ** 2)  # This keeps an outlier from counting for much.
         shared = self._covariance @ features
         self._mean += shared * (surprise / variance)
         self._covariance -= np.outer(shared, shared / variance)
@@ -75,18 +75,18 @@ class CallCosts:
         self._covariance *= np.outer(shrinkage, shrinkage)
 
     def row_costs_s(self, first_row: int, num_rows: int, mean_length: float) -> list[float]:
-        """What each further row adds to a call of `first_row` rows. The costs never fall.
+        """Return what each further row adds to a call of `first_row` rows. The costs never fall.
 
-        The curve is a random draw from the plausible ones, or a size that once seemed dear would never be tried again.
+        The curve is drawn by Thompson sampling. Otherwise a size that once seemed slow would never be tried again.
         """
         spread = np.linalg.cholesky(self._covariance[_SLOPES, _SLOPES])
         slopes = self._mean[_SLOPES] + self._mean[-2] * _context(mean_length)
-        slopes = _plausible(slopes + _DARING * spread @ self._random.standard_normal(len(slopes)))
+        slopes = _plausible(slopes + _THOMPSON_SCALE * spread @ self._random.standard_normal(len(slopes)))
         rows = np.minimum(np.maximum(_KNOTS, first_row), first_row + num_rows)
         log_ratios = np.cumsum(slopes * np.diff(np.log(rows)))
         times_s = [1.0, *np.exp(log_ratios).tolist()]
         lengths, first_s = np.diff(rows).tolist(), self.call_s(first_row, first_row, mean_length)
-        return _rising([first_s * (times_s[i + 1] - times_s[i]) / max(n, 1) for i, n in enumerate(lengths)], lengths)
+        return _isotonic([first_s * (times_s[i + 1] - times_s[i]) / max(n, 1) for i, n in enumerate(lengths)], lengths)
 
 
 def _plausible(slopes: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -103,8 +103,8 @@ def _features(num_requests: int, num_rows: int, mean_length: float) -> NDArray[n
     return np.array([1, *covered, context, context * log_rows, context * math.log(num_requests)])
 
 
-def _rising(costs: list[float], lengths: list[int]) -> list[float]:
-    """A cost per row. A cheap stretch lies behind a dear one, so the two are averaged."""
+def _isotonic(costs: list[float], lengths: list[int]) -> list[float]:
+    """Return a cost for each row by isotonic regression. Cheap rows after costly ones are averaged with them."""
     runs: list[tuple[float, int]] = []
     for cost, length in zip(costs, lengths, strict=True):
         while length and runs and runs[-1][0] > cost:

@@ -1,11 +1,11 @@
-"""The planner: it turns time into tokens, so that every choice in a round can be made by comparing the two.
+"""The planner maximises expected tokens per second.
 
-At the speed that the engine is reaching, a second is worth so many tokens. A guess is verified if its chance of being
-accepted exceeds the worth of its row, and a draft call is made if what it should add exceeds the worth of its time.
-Choosing so in every round gives the most tokens per second in the long run.
+It multiplies each cost in seconds by the current token rate, which makes it comparable with a gain in tokens. A guess
+is verified when its chance of acceptance exceeds the cost of its row, and a draft call is made when its expected gain
+exceeds its cost. Choosing so in every round gives the highest rate in the long run.
 
-Whether to draft at all is up to `account`. That reckons in plain rounds, so now and then one is made just to time it:
-the more often, the more the last one surprised.
+A `SpeculationGate` decides whether to draft at all. It counts in plain rounds, so now and then one is made just to time
+it. That happens more often after a plain round was faster than predicted.
 """
 
 import math
@@ -20,35 +20,35 @@ from specrace.speculation.tree import TokenTree
 from specrace.speculation.trees.builder import Shape
 from specrace.speculation.trees.dynamic import DynamicShape
 
-_MAX_GUESSES = 63  # in a call; past that, time grows in step with the rows on any CPU
+_MAX_GUESSES = 63  # Beyond this many in a call, time grows in step with the rows on any CPU.
 _PROBE_GUESSES = 7
 _MAX_CHECK_INTERVAL = 512
 
 
 class Round(NamedTuple):
-    """What a step did."""
+    """This is what a step did for the requests that were decoding."""
 
-    num_rows: int  # of the trees, without those of any prompts in the same call
+    num_rows: int  # This counts the trees' rows, without those of any prompts in the same call.
     num_tokens: int
     draft_s: float
-    target_s: float  # with everything else that is not drafting
+    target_s: float  # This includes everything else that is not drafting.
 
 
 class Planner(Protocol):
     def may_draft(self, num_requests: int) -> bool:
-        """Whether it is worth getting the drafter ready for a batch of this size."""
+        """Return whether it is worth getting the drafter ready for a batch of this size."""
 
     def plan(self, lengths: Sequence[int], num_prompt_rows: int = 0) -> Shape | None:
-        """The shape for each request, given the lengths of their texts. None makes it a plain round."""
+        """Return the shape for each request, given the lengths of their texts. None makes it a plain round."""
 
     def prune(self, trees: Sequence[TokenTree]) -> Sequence[TokenTree]:
-        """The parts of the drafted trees to verify."""
+        """Return the parts of the drafted trees that are worth verifying."""
 
     def observe(self, done: Round) -> None:
         """Learn from the round that was just planned."""
 
     def explain(self) -> str:
-        """Why it is doing what it does."""
+        """Return the reason for its current choice, in words for the user."""
 
 
 class FixedPlanner:
@@ -73,20 +73,21 @@ class FixedPlanner:
 
 
 class MeasuringPlanner:
-    """Only for rules that keep the text whatever is drafted, because its choices depend on the clock."""
+    """Its choices depend on the clock, so it suits only rules that keep the text whatever is drafted."""
 
     def __init__(self, *, branches: bool = True) -> None:
         self._branches = branches
         self._costs = CallCosts()
         self._gates = dict[int, SpeculationGate]()
-        self._gained = self._spent = 0.0  # of all sizes, without the prior
+        self._gained = self._spent = 0.0  # These decaying sums cover all batch sizes, for `explain`.
         self._last_draft_s = math.inf
         self._num_requests, self._num_prompt_rows, self._mean_length = 1, 0, 0.0
         self._plain_s = 0.0
-        self._prices: list[float] = []  # of each further row, in tokens
+        self._row_costs: list[float] = []  # This is the cost of each further row, in tokens.
         self._drafting = self._probing = False
-        self._rounds_to_check, self._check_interval = 0, 1  # the very first round measures a plain call
-        self._recent: deque[tuple[int, float | None]] = deque(maxlen=12)  # batch sizes, with the time if it was plain
+        self._rounds_to_check, self._check_interval = 0, 1  # The very first round times a plain call.
+        # These are the batch sizes of the last rounds, each with its time if it was plain.
+        self._recent: deque[tuple[int, float | None]] = deque(maxlen=12)
 
     def may_draft(self, num_requests: int) -> bool:
         return self._gate(num_requests).is_open
@@ -101,19 +102,19 @@ class MeasuringPlanner:
             return None
         self._plain_s = self._costs.call_s(count, count, self._mean_length)
         tokens_per_s = gate.speed_up * count / self._plain_s
-        # Calls grow by steps, because one far larger than any so far might be very slow.
+        # Calls grow gradually, because one far larger than any so far might be very slow.
         max_guesses = min(max(_MAX_GUESSES, 4 * count), 2 * max(self._costs.most_rows, count) + 5)
         row_costs_s = self._costs.row_costs_s(count + num_prompt_rows, max_guesses, self._mean_length)
-        self._prices = [cost_s * tokens_per_s for cost_s in row_costs_s]
+        self._row_costs = [cost_s * tokens_per_s for cost_s in row_costs_s]
         # Each request may grow twice its even share of the rows. `prune` then lets them compete.
-        return DynamicShape(self._prices[:: (count + 1) // 2], tokens_per_s, self._branches)
+        return DynamicShape(self._row_costs[:: (count + 1) // 2], tokens_per_s, self._branches)
 
     def prune(self, trees: Sequence[TokenTree]) -> Sequence[TokenTree]:
         guesses = [(-tree._weights[n], index, n) for index, tree in enumerate(trees) for n in range(1, len(tree))]
         kept: list[list[int]] = [[] for _ in trees]
-        for rank, ((minus_weight, index, node), price) in enumerate(zip(sorted(guesses), self._prices, strict=False)):
-            # After a rest, the weights are old news: let some guesses show whether they are still that poor.
-            if -minus_weight <= price and not (self._probing and rank < _PROBE_GUESSES):
+        for rank, ((minus_weight, index, node), cost) in enumerate(zip(sorted(guesses), self._row_costs, strict=False)):
+            # After the gate was closed, the estimates are stale, so a few guesses are verified to update them.
+            if -minus_weight <= cost and not (self._probing and rank < _PROBE_GUESSES):
                 break
             kept[index].append(node)
         return [tree._subtree(sorted(nodes)) for tree, nodes in zip(trees, kept, strict=True)]
@@ -122,7 +123,7 @@ class MeasuringPlanner:
         count, gate = self._num_requests, self._gate(self._num_requests)
         num_rows = done.num_rows + self._num_prompt_rows
         self._recent.append((count, done.target_s if num_rows == count else None))
-        self._rounds_to_check -= gate.speed_up < 2  # no error in the curve would account for more
+        self._rounds_to_check -= gate.speed_up < 2  # No error in the curve could explain a larger gain.
         if done.num_rows == count:
             is_as_expected = done.target_s > 0.8 * self._costs.call_s(count, num_rows, self._mean_length)
             self._check_interval = min(8 * self._check_interval, _MAX_CHECK_INTERVAL) if is_as_expected else 2
@@ -151,20 +152,20 @@ class MeasuringPlanner:
         return self._gates.setdefault(num_requests.bit_length(), SpeculationGate.for_batch(num_requests))
 
     def _spent_on(self, done: Round) -> tuple[float, float]:
-        """In plain rounds: what recurs, and what it took the draft model to catch up.
+        """Return the round's recurring cost and the draft models' one-off catch-up, both in plain rounds.
 
-        The clock's readings are capped, so that one stall cannot run up a debt.
+        The clock's readings are capped, so that one stall cannot close the gate.
         """
         count = self._num_requests
         plain_s, target_s = (self._costs.call_s(count, rows, self._mean_length) for rows in (count, done.num_rows))
         if self._num_prompt_rows:
-            # The prompts had to be read anyway, so drafting is charged only for the time that its rows added.
+            # The prompts needed their prefill anyway, so drafting is charged only for the time that its rows added.
             without_s, with_s = (
                 self._costs.call_s(count, rows + self._num_prompt_rows, self._mean_length)
                 for rows in (count, done.num_rows)
             )
             target_s = plain_s + with_s - without_s
-        # Where drafting barely pays, the smooth curve of costs is too coarse a judge. Plain calls are common there.
+        # Where drafting barely pays, the smooth curve of costs is too coarse. Plain calls are common there.
         elif timed_s := [elapsed_s for size, elapsed_s in self._recent if size == count and elapsed_s]:
             plain_s, target_s = min(statistics.median(timed_s), 1.1 * plain_s), min(done.target_s, 1.3 * target_s)
         draft_s = self._last_draft_s = min(done.draft_s, 3 * self._last_draft_s + 0.02 * plain_s)

@@ -15,7 +15,7 @@ class Block(Rule):
 
     def verify(self, root: Node) -> list[int]:
         node, path, weight = root, list[int](), 1.0
-        longest = 0, root.target  # the length of the longest prefix to win, and the weights of the token after it
+        longest = 0, root.target  # This is the longest winning prefix's length, and the next token's weights.
         while node.guesses:
             token, draft = node.guesses[0], node.draft(0)
             rest = np.maximum(weight * node.target - draft, 0)
@@ -23,7 +23,7 @@ class Block(Rule):
                 longest = len(path), rest
             weight = min(1.0, weight * node.target[token] / draft[token])
             child = node.child(token)
-            if weight == 0 or child is None:  # no longer prefix can win, so its rows must not even be read
+            if weight == 0 or child is None:  # No longer prefix can win, so its rows must not be used.
                 break
             node, path = child, [*path, token]
         else:

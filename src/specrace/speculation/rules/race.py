@@ -1,8 +1,8 @@
 """Exponential races (Kobus & Gündüz 2025; the Gumbel coupling of Daliri, Musco & Suresh 2024).
 
-Every token has an exponential clock, and runs at the speed of its probability. The first to finish is a sample. The
-drafter runs the same race with its own probabilities and guesses its earliest finishers. The output is the target's
-winner whatever was guessed; a right guess only means that the next race's logits are already there.
+Every token has an exponential clock, and runs at the speed of its probability. The first to finish is a sample. This
+is the Gumbel-max trick. The drafter runs the same race with its own probabilities, and guesses the first few to finish.
+The output is the target's winner whatever was guessed; a right guess only means that the next race's logits are there.
 """
 
 from collections.abc import Iterator

@@ -16,7 +16,8 @@ class SpecTr(Rejection):
     with_replacement = True
 
     def next_token(self, node: Node) -> int:
-        if not node.sampled or len(node.guesses) < 2:  # rejection is k-SEQ for one guess, and optimal for fixed ones
+        # Rejection is k-SEQ for one guess, and is optimal for fixed ones.
+        if not node.sampled or len(node.guesses) < 2:
             return super().next_token(node)
         target, draft, count = node.target, node.draft(0), len(node.guesses)
         rho = least_rho(target, draft, count)
@@ -44,7 +45,7 @@ def least_rho(target: Weights, draft: Weights, count: int) -> float:
 
 
 def _expected_tries(acceptance: float, count: int) -> float:
-    """(1 - (1 - acceptance) ** count) / acceptance, as a sum, which holds at 0 and rounds alike everywhere."""
+    """Compute (1 - (1 - acceptance) ** count) / acceptance as a sum, which holds at 0 and rounds alike everywhere."""
     tries = 0.0
     for _ in range(count):
         tries = 1 + (1 - acceptance) * tries

@@ -1,8 +1,8 @@
-"""A tree that follows the drafter's confidence: deep where it is sure, wide where it is torn.
+"""A tree that follows the drafter's confidence: deep where it is sure, and wide where it is not.
 
 A node's weight is the product of the chances along its path, which estimates the probability that the target gets
 there. The weights add up to the number of guesses that a round should accept, so the best tree holds the heaviest
-nodes, for as long as they outweigh the price of a row. No child outweighs its parent, so those do form a tree. This is
+nodes, for as long as they outweigh the cost of a row. No child outweighs its parent, so those do form a tree. This is
 Kobus & Gündüz's priority-queue construction, with each node's own chances in place of their average.
 """
 
@@ -13,56 +13,57 @@ from dataclasses import dataclass
 from specrace.speculation.tree import TokenTree
 from specrace.speculation.trees.builder import DraftCall, Peek
 
-_NODES_PER_CALL = 6  # a draft model takes hardly longer for a few rows than for one
+_NODES_PER_CALL = 6  # A draft model takes hardly longer for a few rows than for one.
 _CHILDREN_PER_NODE = 8
-_OUTLOOK = 1.3  # children are worth more than their weight, because they can be expanded in turn
+_LOOKAHEAD_BONUS = 1.3  # Children are worth more than their weight, because they can be expanded in turn.
 
 
 @dataclass(frozen=True)
 class DynamicShape:
-    prices: Sequence[float]  # in tokens, of the first guess, the second and so on; never falling
+    row_costs: Sequence[float]  # These are the costs of successive guesses in tokens, and never fall.
     tokens_per_s: float | None = None
-    branches: bool = True  # or else it is a chain, of whatever length pays
+    branches: bool = True  # If False, the tree is a chain of whatever length pays.
     adaptive = True
 
     @property
     def size(self) -> int:
-        return len(self.prices)
+        return len(self.row_costs)
 
     def builder(self, root_token: int, max_depth: int, peek: Peek | None = None) -> "_DynamicBuilder":
         return _DynamicBuilder(self, root_token, max_depth, peek)
 
 
 def dynamic(size: int) -> DynamicShape:
-    """The best `size` guesses, whatever they cost."""
+    """Return the shape that holds the best `size` guesses, whatever they cost."""
     return DynamicShape([0.0] * size)
 
 
 class _DynamicBuilder:
     def __init__(self, shape: DynamicShape, root_token: int, max_depth: int, peek: Peek | None) -> None:
         self.tree = TokenTree(root_token)
-        self._prices = shape.prices
+        self._row_costs = shape.row_costs
         self._branches = shape.branches
         self._max_depth = max_depth
         self._peek = peek
         self._candidates: dict[int, tuple[Sequence[int], Sequence[float]]] = {}
         self._expanded: set[int] = set()
-        self._weights: dict[int, float] = {}  # of the best tree's nodes, heaviest first; empty when out of date
+        # These are the best tree's nodes, the heaviest first. It is empty when it is out of date.
+        self._weights: dict[int, float] = {}
 
     def frontier(self, call: DraftCall) -> Sequence[tuple[int, int]]:
-        weights, size = self._best(), len(self._prices)
-        # A newcomer must pay for a further row, or push out the lightest node.
-        bar = min(self._prices[len(weights) - 1] if len(weights) <= size else 1, min(weights.values()))
+        weights, size = self._best(), len(self._row_costs)
+        # A new node must pay for a further row, or push out the lightest node.
+        threshold = min(self._row_costs[len(weights) - 1] if len(weights) <= size else 1, min(weights.values()))
         gains = []
         for node, weight in weights.items():
             if node not in self._expanded and self.tree.depths[node] < self._max_depth:
                 # What a peek has covered already, a draft call cannot add.
                 covered = sum(self._candidates[node][1][: None if self._branches else 1])
-                gain = weight * (1 - covered) * call.coverage - bar
+                gain = weight * (1 - covered) * call.coverage - threshold
                 if gain > 0:
                     gains.append((gain, node))
         gains = heapq.nlargest(max(_NODES_PER_CALL, size // 8), gains)
-        if sum(gain for gain, _ in gains) * _OUTLOOK <= call.cost:
+        if sum(gain for gain, _ in gains) * _LOOKAHEAD_BONUS <= call.cost:
             return []
         nodes = set()
         for _, node in gains:
@@ -73,14 +74,14 @@ class _DynamicBuilder:
         return [(node, min(size, _CHILDREN_PER_NODE)) for node in sorted(nodes)]
 
     def extend(self, node: int, tokens: Sequence[int], chances: Sequence[float]) -> None:
-        if not self._branches and (read := [t for t, n in self.tree.children[node].items() if n in self._expanded]):
-            # The draft model has read on from here, and may be unable to go back.
-            tokens, chances = read, [dict(zip(tokens, chances, strict=True)).get(read[0], 0.0)]
+        if not self._branches and (computed := [t for t, n in self.tree.children[node].items() if n in self._expanded]):
+            # The draft model has computed a child of this node, and may be unable to roll back.
+            tokens, chances = computed, [dict(zip(tokens, chances, strict=True)).get(computed[0], 0.0)]
         self._candidates[node] = tokens, chances
         self._weights = {}
 
     def result(self) -> TokenTree:
-        """Depth first and heaviest first: the likeliest path then lies in the slots where the cache will want it."""
+        """Order the nodes depth first and heaviest first, so that the likeliest path need not move in the cache."""
         weights, result = self._best(), TokenTree(self.tree.tokens[0])
         children: dict[int, list[int]] = {node: [] for node in weights}
         for node in reversed(weights):
@@ -98,7 +99,7 @@ class _DynamicBuilder:
         if self._weights:
             return self._weights
         weights = {0: 1.0}
-        queue: list[tuple[float, int, int]] = []  # minus the weight, the parent, and the rank among its candidates
+        queue: list[tuple[float, int, int]] = []  # An entry is (minus the weight, parent, rank among siblings).
 
         def push(parent: int, rank: int) -> None:
             if parent not in self._candidates:
@@ -109,8 +110,8 @@ class _DynamicBuilder:
                 heapq.heappush(queue, (-weights[parent] * chances[rank], parent, rank))
 
         push(0, 0)
-        for price in self._prices:
-            if not queue or -queue[0][0] <= price:
+        for cost in self._row_costs:
+            if not queue or -queue[0][0] <= cost:
                 break
             minus_weight, parent, rank = heapq.heappop(queue)
             node = self.tree.add(parent, self._candidates[parent][0][rank])

@@ -18,7 +18,7 @@ class FixedShape:
     tokens_per_s = None
 
     def __init__(self, nodes: Iterable[Ranks]) -> None:
-        """With each node, `nodes` holds its parent (the root aside) and its earlier siblings."""
+        """If `nodes` holds a node, it must also hold its earlier siblings, and its parent unless that is the root."""
         self.nodes = list(nodes)
         self.size = len(self.nodes)
         self.num_children = Counter(node[:-1] for node in self.nodes)
@@ -29,18 +29,18 @@ class FixedShape:
 
 
 def fanout(widths: Sequence[int]) -> FixedShape:
-    """Every node of a depth has the same number of children."""
+    """Return the shape in which every node of a depth has the same number of children."""
     choices = [range(1, width + 1) for width in widths]
     return FixedShape(node for depth in range(len(widths)) for node in itertools.product(*choices[: depth + 1]))
 
 
 def chain(size: int) -> FixedShape:
-    """One guess after another."""
+    """Return the shape with one guess after another."""
     return fanout([1] * size)
 
 
 def batch(size: int) -> FixedShape:
-    """Alternatives for the next token."""
+    """Return the shape with `size` alternatives for the next token."""
     return fanout([size])
 
 
@@ -53,7 +53,7 @@ class _FixedBuilder:
         self._num_children = num_children
         self._max_depth = max_depth
         self._newest: dict[int, list[Ranks]] = {0: [()]}
-        self._vacancies: dict[int, list[Ranks]] = {}  # by parent
+        self._vacancies: dict[int, list[Ranks]] = {}  # These are the children that each node may get.
 
     def frontier(self, call: DraftCall) -> Sequence[tuple[int, int]]:
         self._vacancies = {

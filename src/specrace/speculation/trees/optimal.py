@@ -16,7 +16,7 @@ from specrace.speculation.trees.fixed import FixedShape, Ranks
 
 
 def expected_tokens(shape: FixedShape, acceptance: Sequence[float]) -> float:
-    """Per target call."""
+    """Return the expected number of tokens per target call."""
     return 1 + sum(node_weight(node, acceptance) for node in shape.nodes)
 
 
@@ -36,19 +36,19 @@ def by_priority_queue(size: int, acceptance: Sequence[float]) -> FixedShape:
     for _ in range(size):
         _, node = heapq.heappop(queue)
         nodes.append(node)
-        for successor in (*node, 1), (*node[:-1], node[-1] + 1):  # its first child, and its next sibling
+        for successor in (*node, 1), (*node[:-1], node[-1] + 1):  # These are its first child and next sibling.
             if successor[-1] <= len(acceptance):
                 heapq.heappush(queue, (-node_weight(successor, acceptance), successor))
     return FixedShape(nodes)
 
 
 def by_subtree_sizes(size: int, acceptance: Sequence[float]) -> FixedShape:
-    """A dynamic programme, as in Sequoia (Chen et al. 2024), for when a light sibling hides a heavy one."""
+    """Use dynamic programming, as Sequoia does (Chen et al. 2024), since a light sibling may hide a heavy one."""
     chances = np.array(acceptance[:size])
     # best[j, n]: the most weight that n nodes can have as a root's children of rank above j, and their descendants.
     best = np.zeros((len(chances) + 1, size + 1))
     best[-1, 1:] = -np.inf
-    below = np.zeros(best.shape, int)  # how many of the n then go under the first of those children
+    below = np.zeros(best.shape, int)  # This many of the n then go under the first of those children.
     for count in range(1, size + 1):
         splits = chances[:, None] * (1 + best[0, :count]) + best[1:, :count][:, ::-1]
         best[:-1, count], below[:-1, count] = splits.max(axis=1), splits.argmax(axis=1)
