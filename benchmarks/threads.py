@@ -30,7 +30,7 @@ def main() -> None:
         started = time.perf_counter()
         with ThreadPoolExecutor(count) as pool:
             list(pool.map(lambda text: engine.generate([{"role": "user", "content": text}], params), texts[:count]))
-        return count * args.max_tokens / (time.perf_counter() - started)
+        return count * int(args.max_tokens) / (time.perf_counter() - started)
 
     for _ in range(args.repeats):
         one = tokens_per_s(engines["none"], 1)
