@@ -4,6 +4,7 @@ Each example needs a check here, which finds it by a piece of its code. A check 
 variables that it left.
 """
 
+import inspect
 import re
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,6 +13,7 @@ from types import SimpleNamespace
 import pytest
 from support.clock import where_drafting_pays
 
+import specrace
 from specrace import Engine, SamplingParams
 
 ROOT = Path(__file__).parent.parent
@@ -77,6 +79,12 @@ def passes_an_audit_with_the_given_tree(printed, example):
     assert done.text == Engine("HuggingFaceTB/SmolLM2-135M-Instruct", "none").generate("Once upon a time", params).text
 
 
+@checks("class Periodic(LookupSource)")
+def has_every_guess_accepted(printed, example):
+    del example.NAMED_SOURCES["periodic"]
+    assert (printed, example.done.text) == ("7.0\n", " one two three" * 2 + " one two")
+
+
 @pytest.fixture
 def steady_engines(monkeypatch):
     """Whether an example's engine drafts must not depend on how busy this machine is."""
@@ -108,3 +116,12 @@ def test_each_check_has_its_example():
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("name", specrace.__all__)
+def test_the_api_reference_names_every_public_member(name):
+    value = getattr(specrace, name)
+    members = [] if name == "SpecraceError" else [*vars(value), *getattr(value, "__dataclass_fields__", ())]
+    arguments = inspect.signature(value).parameters if name in ("Engine", "audit") else ()
+    documented = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`]+`", (ROOT / "docs/api.md").read_text()))))
+    assert [each for each in (name, *members, *arguments) if each[0] != "_" and each not in documented] == []
