@@ -100,6 +100,8 @@ def test_reasoning_effort_is_a_hint_for_a_model_without_one(smol):
         ({"documents": [{"text": "a"}]}, "does not read documents"),
         ({"n_predict": -7}, "n_predict is not valid"),
         ({"top_k": 2.5}, "top_k is not valid"),
+        ({"min_p": 2}, "min_p is 2.0; it must be a finite number, at least 0 and at most 1"),
+        ({"ignore_eos": 1}, "ignore_eos is not valid"),
         ({"logit_bias": [[1, True]]}, "logit_bias is not valid"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -8,10 +8,10 @@ from specrace.entrypoints.batch.defaults import Defaults
 from specrace.entrypoints.batch.field_names import API_FIELDS, check_names
 from specrace.entrypoints.batch.input_file import Row
 from specrace.entrypoints.batch.tasks import Task, described
-from specrace.entrypoints.server.bodies import ChatBody, CompletionBody, parse_body
-from specrace.entrypoints.server.errors import ApiError, api_error_for
-from specrace.entrypoints.server.orders import order_for
-from specrace.entrypoints.server.replies import ChatReplies, CompletionReplies, Replies
+from specrace.entrypoints.server.api_errors import ApiError, api_error_for
+from specrace.entrypoints.server.preparation import prepare
+from specrace.entrypoints.server.protocol import ChatBody, CompletionBody, parse_body
+from specrace.entrypoints.server.replies import replies_for
 from specrace.errors import SpecraceError
 
 if TYPE_CHECKING:
@@ -35,16 +35,12 @@ def api_task(row: Row, core: "EngineCore", defaults: Defaults) -> Task:
     flags, target = _flags_as_fields(row, defaults), core.target
     flags = {name: value for name, value in flags.items() if own.keys().isdisjoint(_OTHER_NAMES.get(name, ()))}
 
-    replies: Replies
     if endpoint_of(row.fields) == "chat":
-        chat = parse_body(ChatBody, _chat_fields(own, flags, defaults))
-        order = order_for(chat, core)
-        replies = ChatReplies(chat, order, target.name, target.tokenizer)
+        prepared = prepare(parse_body(ChatBody, _chat_fields(own, flags, defaults)), core)
     else:
-        completion = parse_body(CompletionBody, flags | own)
-        order = order_for(completion, core)
-        replies = CompletionReplies(completion, order, target.name, target.tokenizer)
-    return Task(row, order.requests, lambda chunks: response_fields(row.id, row.digest, 200, replies.whole(chunks)))
+        prepared = prepare(parse_body(CompletionBody, flags | own), core)
+    replies = replies_for(prepared, target.name, target.tokenizer)
+    return Task(row, prepared.requests, lambda chunks: response_fields(row.id, row.digest, 200, replies.whole(chunks)))
 
 
 def api_failure(row: Row, error: Exception) -> dict[str, Any]:

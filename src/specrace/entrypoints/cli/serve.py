@@ -49,13 +49,13 @@ def serve(
         raise SpecraceError("the API key could not be sent in a header; use printable ASCII, with no space at an end")
     with interrupts.exiting_at_once():
         from specrace.engine.api import core_of
-        from specrace.entrypoints.server import app, drain, process
+        from specrace.entrypoints.server import http_server, middleware, routes
 
-    with process.bound_socket(host, port) as bound:
+    with http_server.bound_socket(host, port) as bound:
         engine, name = engine_options.load(), served_model_name or engine_options.model
         if api_key is None and not ipaddress.ip_address(bound.getsockname()[0]).is_loopback:
             notices.say(f"Anyone who can reach this machine can use the server; set --api-key or {_KEY_VARIABLE}")
-        settings = app.Settings(
+        config = routes.ServerConfig(
             name=name,
             api_key=api_key,
             origins=allow_origin or [],
@@ -63,6 +63,6 @@ def serve(
             max_unread_bytes=buffer_mb * 10**6,
             timeout_s=client_timeout,
         )
-        deadline = drain.DrainDeadline()
-        served = app.make_app(core_of(engine), settings, deadline)
-        process.run(served, bound, name, deadline=deadline, drain_s=drain_seconds, timeout_s=client_timeout)
+        deadline = middleware.DrainDeadline()
+        served = routes.make_app(core_of(engine), config, deadline)
+        http_server.run(served, bound, name, deadline=deadline, drain_s=drain_seconds, timeout_s=client_timeout)

@@ -1,20 +1,20 @@
 """How much clients may ask for. Each limit is checked before any work that it bounds."""
 
 BODY_BYTES = 4 * 2**20
-LARGE_BODY_BYTES = 64 * 2**10  # larger bodies are parsed and tokenised one at a time
-ALL_BODIES_BYTES = 256 * 2**20  # of all open requests together
+LARGE_BODY_BYTES = 64 * 2**10  # Larger bodies are parsed and tokenised one at a time.
+ALL_BODIES_BYTES = 256 * 2**20  # This bounds the bodies of all open requests together.
 NESTING = 64
-CONTAINERS = 100_000  # arrays and objects in a body, each of which takes far more memory than its two bytes of JSON
-FIELDS = 256  # in one object of known fields
-CHOICES = 16  # n
-REPLIES = 128  # prompts times n
+CONTAINERS = 100_000  # Each array or object in a body takes far more memory than its two bytes of JSON.
+FIELDS = 256  # This holds for each object whose fields we know.
+CHOICES = 16  # This bounds n.
+REPLIES = 128  # This bounds the number of prompts times n.
 STOPS = 64
-STOP_CHARS = 256  # and of a text in logit_bias
+STOP_CHARS = 256  # It also bounds a text in logit_bias.
 TOP_LOGPROBS = 20
-BIASES = 1024  # and stop token ids
+BIASES = 1024  # It also bounds stop_token_ids.
 MESSAGES = 4096
 TOOLS = 128
-SCHEMA_BYTES = 64 * 2**10  # of response_format, of all tools together, and of chat_template_kwargs
-CHARS_PER_POSITION = 32  # of text, for each token of the context; more could not fit, and takes seconds to tokenise
+SCHEMA_BYTES = 64 * 2**10  # It holds for each of response_format, tools, tool_choice and chat_template_kwargs.
+CHARS_PER_POSITION = 32  # More text for each token of the context could not fit, and takes seconds to tokenise.
 CONNECTIONS = 4096
-HEADERS_S = 10  # for sending a request's headers
+HEADERS_S = 10  # A client has this long to send a request's headers.

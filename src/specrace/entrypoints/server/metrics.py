@@ -5,7 +5,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from specrace.engine.request import Request
 
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500)
-_DEEPEST = 16  # that gets a label of its own
+_DEEPEST = 16  # Deeper guesses are not counted, which bounds the number of labels.
 
 
 class Metrics:

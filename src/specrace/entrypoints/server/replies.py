@@ -1,84 +1,81 @@
 """The engine's chunks in OpenAI's shapes. A whole reply is made by the same code as a piece of a stream."""
 
+import io
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from specrace.entrypoints.server.bodies import Body, ChatBody, CompletionBody
-from specrace.entrypoints.server.encoding import encoded, encoded_in_steps
-from specrace.entrypoints.server.errors import ApiError
-from specrace.entrypoints.server.logprobs import LogprobTable, finite
-from specrace.entrypoints.server.offsets import DecodedOffsets, encoded_offsets
-from specrace.entrypoints.server.orders import Order
-from specrace.entrypoints.server.predictions import num_followed
+from specrace.entrypoints.server.api_errors import JSON_ENCODER, ApiError
+from specrace.entrypoints.server.logprobs import DecodedOffsets, LogprobTable, encoded_offsets, finite
+from specrace.entrypoints.server.preparation import PreparedRequest
+from specrace.entrypoints.server.protocol import ChatBody, CompletionBody
 from specrace.outputs import Chunk, Logprob
+from specrace.speculation.drafters.prediction import Place, Prediction
 from specrace.tokenizer import TextStream, Tokenizer
 
 Json = dict[str, Any]
 
 
 class Replies(ABC):
-    _id_prefix: str
-    _objects: tuple[str, str]  # of a whole response, and of a piece
+    """Formats the response to one HTTP request. Each choice's chunks must be passed once, and in order."""
 
-    def __init__(self, body: Body, order: Order, model_name: str, tokenizer: Tokenizer) -> None:
-        self.body = body
-        self._order = order
+    _id_prefix: str
+    _objects: tuple[str, str]  # These are the "object" of a whole response, and that of a piece of a stream.
+
+    def __init__(self, prepared: PreparedRequest, model_name: str, tokenizer: Tokenizer) -> None:
+        self.body = prepared.body
+        self._prepared = prepared
         self._tokenizer = tokenizer
-        self._num_streamed = [0] * len(order.requests)  # tokens, by choice
+        self._num_streamed = [0] * len(prepared.requests)  # This and the next two have an entry for each choice.
+        self._num_calls = [0] * len(prepared.requests)
+        self._tables: dict[int, LogprobTable] = {}
         self._head: Json = {
             "id": f"{self._id_prefix}-{secrets.token_hex(12)}",
-            "object": self._objects[body.stream],
+            "object": self._objects[self.body.stream],
             "created": int(time.time()),
             "model": model_name,
-            "seed": order.seed,
+            "seed": prepared.requests[0].params.seed,
         }
 
     def whole(self, chunks_by_choice: Sequence[Sequence[Chunk]]) -> Json:
-        """The response to a body without `stream`, from all the chunks of each of the order's requests."""
-        choices = [self.choice(index, chunks, is_first=True) for index, chunks in enumerate(chunks_by_choice)]
+        """Return the response to a body without `stream`, given all the chunks of each choice."""
+        choices = [self._choice(index, chunks, is_first=True) for index, chunks in enumerate(chunks_by_choice)]
         return self._head | {"choices": choices, "usage": self._usage()}
 
     def events(self, index: int, chunks: Sequence[Chunk], *, is_first: bool) -> bytes:
-        """The server-sent events for the next chunks of one choice."""
+        """Return the server-sent events for the next chunks of one choice."""
         options = self.body.stream_options
-        piece = self._head | {"choices": [self.choice(index, chunks, is_first=is_first)]}
+        piece = self._head | {"choices": [self._choice(index, chunks, is_first=is_first)]}
         self._num_streamed[index] += len(chunks) if self.body.token_limit != 0 else 0
         if options.include_usage:
-            counts = _counts(self._order.requests[index].stats.prompt_tokens, self._num_streamed[index])
+            counts = _counts(self._prepared.requests[index].stats.prompt_tokens, self._num_streamed[index])
             piece["usage"] = counts if options.continuous_usage_stats else None
-        return _event(encoded_in_steps(piece) if is_first else encoded(piece))
+        return _event(piece, is_large=is_first)
 
     def closing_events(self) -> bytes:
-        """The events that follow when all choices have ended."""
+        """Return the events that follow when all choices have ended."""
         if not self.body.stream_options.include_usage:
             return b""
-        return _event(encoded(self._head | {"choices": [], "usage": self._usage()}))
+        return _event(self._head | {"choices": [], "usage": self._usage()})
 
-    @staticmethod
-    def stream_ending(refusal: ApiError | None) -> bytes:
-        """The last bytes of a stream, with the error if it failed."""
-        return (_event(encoded(refusal.body)) if refusal else b"") + _event(b"[DONE]")
-
-    def choice(self, index: int, chunks: Sequence[Chunk], *, is_first: bool) -> Json:
-        """The next chunks of one choice."""
+    def _choice(self, index: int, chunks: Sequence[Chunk], *, is_first: bool) -> Json:
         completion = chunks[-1].completion
-        choice = {"index": index, "finish_reason": completion and completion.finish_reason}
+        choice: Json = {"index": index, "finish_reason": completion and completion.finish_reason}
         if self.body.return_token_ids:
-            choice["token_ids"] = [chunk.token_id for chunk in chunks]  # type: ignore[assignment]
+            choice["token_ids"] = [chunk.token_id for chunk in chunks]
         return choice | self._fields(index, chunks, is_first)
 
     @abstractmethod
     def _fields(self, index: int, chunks: Sequence[Chunk], is_first: bool) -> Json: ...
 
     def _usage(self) -> Json:
-        requests, num_predicted = self._order.requests, self._order.num_predicted
-        firsts = [request.stats for request in requests[:: self.body.n]]  # a prompt counts once
-        num_written = sum(request.stats.new_tokens for request in requests) if self.body.token_limit != 0 else 0
-        num_accepted = sum(num_followed(self._order.prediction, each.output) for each in requests if num_predicted)
-        return _counts(sum(stats.prompt_tokens for stats in firsts), num_written) | {
+        requests, num_predicted = self._prepared.requests, self._prepared.num_predicted
+        firsts = [request.stats for request in requests[:: self.body.n]]  # A prompt counts once.
+        num_new = sum(request.stats.new_tokens for request in requests) if self.body.token_limit != 0 else 0
+        num_accepted = sum(_num_followed(self._prepared.prediction, each.output) for each in requests if num_predicted)
+        return _counts(sum(stats.prompt_tokens for stats in firsts), num_new) | {
             "prompt_tokens_details": {"cached_tokens": sum(stats.cached_tokens for stats in firsts)},
             "completion_tokens_details": {
                 "accepted_prediction_tokens": num_accepted,
@@ -87,12 +84,8 @@ class Replies(ABC):
         }
 
 
-class ChatReplies(Replies):
+class _ChatReplies(Replies):
     _id_prefix, _objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
-
-    def __init__(self, body: ChatBody, order: Order, model_name: str, tokenizer: Tokenizer) -> None:
-        super().__init__(body, order, model_name, tokenizer)
-        self._num_calls = [0] * len(order.requests)
 
     def _fields(self, index: int, chunks: Sequence[Chunk], is_first: bool) -> Json:
         message: Json = {"role": "assistant"} if is_first else {}
@@ -124,13 +117,9 @@ class ChatReplies(Replies):
         return {"token": logprob.text, "logprob": finite(logprob), "bytes": list(data)}
 
 
-class CompletionReplies(Replies):
+class _CompletionReplies(Replies):
     _id_prefix, _objects = "cmpl", ("text_completion", "text_completion")
     body: CompletionBody
-
-    def __init__(self, body: CompletionBody, order: Order, model_name: str, tokenizer: Tokenizer) -> None:
-        super().__init__(body, order, model_name, tokenizer)
-        self._tables: dict[int, LogprobTable] = {}
 
     def _fields(self, index: int, chunks: Sequence[Chunk], is_first: bool) -> Json:
         fields: Json = {}
@@ -147,7 +136,7 @@ class CompletionReplies(Replies):
         return fields | {"text": echoed + text, "logprobs": self._tables[index].next_part(chunks, is_last=is_last)}
 
     def _new_table(self, index: int, echoed: str) -> LogprobTable:
-        prompt, request = self._order.prompts[index], self._order.requests[index]
+        prompt, request = self._prepared.prompts[index // self.body.n], self._prepared.requests[index]
         prompt_ids = request.tokens[: request.stats.prompt_tokens]
         table = LogprobTable(DecodedOffsets(self._tokenizer, prompt_ids, len(echoed)), len(echoed))
         if self.body.echo:
@@ -160,16 +149,47 @@ class CompletionReplies(Replies):
         return table
 
     def _prompt_text(self, index: int) -> str:
-        prompt, request = self._order.prompts[index], self._order.requests[index]
+        prompt, request = self._prepared.prompts[index // self.body.n], self._prepared.requests[index]
         if isinstance(prompt, str):
             return prompt
         stream = TextStream(self._tokenizer, [], [], continues_prompt=False)
         return "".join(map(stream.push, request.tokens[: request.stats.prompt_tokens])) + stream.flush()
 
 
-def _counts(num_read: int, num_written: int) -> Json:
-    return {"prompt_tokens": num_read, "completion_tokens": num_written, "total_tokens": num_read + num_written}
+def replies_for(prepared: PreparedRequest, model_name: str, tokenizer: Tokenizer) -> Replies:
+    return (_ChatReplies if isinstance(prepared.body, ChatBody) else _CompletionReplies)(
+        prepared, model_name, tokenizer
+    )
 
 
-def _event(data: bytes) -> bytes:
-    return b"data: " + data + b"\n\n"
+def encode_large(value: Json) -> bytes:
+    """Encode JSON that may run to megabytes. This is slower than one call, but lets other threads run meanwhile."""
+    buffer = io.BytesIO()
+    buffer.writelines(piece.encode() for piece in JSON_ENCODER.iterencode(value))
+    return buffer.getvalue()
+
+
+def stream_ending(error: ApiError | None) -> bytes:
+    """Return the last bytes of a stream, with the error if it failed."""
+    return (_event(error.body) if error else b"") + b"data: [DONE]\n\n"
+
+
+def _event(value: Json, *, is_large: bool = False) -> bytes:
+    return b"data: " + (encode_large(value) if is_large else JSON_ENCODER.encode(value).encode()) + b"\n\n"
+
+
+def _counts(num_prompt: int, num_new: int) -> Json:
+    return {"prompt_tokens": num_prompt, "completion_tokens": num_new, "total_tokens": num_prompt + num_new}
+
+
+def _num_followed(prediction: Prediction, output: Sequence[int]) -> int:
+    """Count the predicted tokens that appear in the output, in runs of two or more, or at its start.
+
+    The count depends on the text alone, so it is as reproducible as the text.
+    """
+    followed, place = set[int](), Place()
+    for end, token in enumerate(output, 1):
+        if prediction.next_token(place) == token:
+            followed.update(range(max(place.cursor - min(place.run, 8), 0), place.cursor + 1))
+        place = prediction.advance(place, tuple(output[max(end - 8, 0) : end]))
+    return len(followed)

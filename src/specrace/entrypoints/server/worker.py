@@ -1,7 +1,7 @@
-"""The one thread that steps the engine, and its mailboxes to and from the event loop.
+"""The one thread that steps the engine's core, and its queues to and from the event loop.
 
-It never waits for a client. It posts a reply's chunks to its job and goes on, so a slow reader holds neither a place
-in the batch nor keys and values.
+It never waits for a client. It posts a reply's chunks to its job and goes on, so a slow client holds neither a place
+in the batch nor any KV cache.
 """
 
 import asyncio
@@ -16,11 +16,11 @@ from specrace.engine.request import Request
 from specrace.entrypoints.server.metrics import Metrics
 from specrace.outputs import Chunk
 
-Event = tuple[int, list[Chunk]] | Exception  # a choice's index with a step's chunks, or the job's failure
+Event = tuple[int, list[Chunk]] | Exception  # This is a choice's index with its new chunks, or the job's failure.
 
 
 class Job:
-    """The replies to one HTTP request. Make it in the event loop."""
+    """Carries the replies to one HTTP request from the worker to the event loop. Make it in the event loop."""
 
     def __init__(self, requests: Sequence[Request], arrived_s: float) -> None:
         self.requests = requests
@@ -29,11 +29,11 @@ class Job:
         self._loop = asyncio.get_running_loop()
 
     def post(self, event: Event) -> None:
-        with suppress(RuntimeError):  # the event loop has closed
+        with suppress(RuntimeError):  # The event loop has closed.
             self._loop.call_soon_threadsafe(self._events.put_nowait, event)
 
     async def steps(self) -> AsyncIterator[tuple[int, list[Chunk]]]:
-        """Yield a choice's index with its new chunks, until all choices have ended. Raises the job's failure."""
+        """Yield a choice's index with its new chunks, until all choices have ended. Raise the job's failure."""
         num_unfinished = len(self.requests)
         while num_unfinished:
             event = await self._events.get()
@@ -43,43 +43,36 @@ class Job:
             yield event
 
 
-class Worker:
+class Worker(threading.Thread):
     def __init__(self, core: EngineCore, metrics: Metrics) -> None:
+        super().__init__(name="specrace-engine", daemon=True)
         self._core = core
         self._metrics = metrics
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._owners: dict[Request, tuple[Job, int]] = {}
-        self._num_submitted = self._num_retired = 0  # each has one thread that writes it
-        self._thread = threading.Thread(target=self._work, name="specrace-engine", daemon=True)
+        self._num_submitted = self._num_retired = 0  # Only one thread writes each, so they need no lock.
         metrics.running.set_function(lambda: len(core.scheduler.running))
         metrics.waiting.set_function(lambda: len(core.scheduler.waiting))
 
     @property
     def load(self) -> int:
-        """The replies that are being written or waiting."""
+        """This many replies are running or waiting."""
         return self._num_submitted - self._num_retired
-
-    @property
-    def is_alive(self) -> bool:
-        return self._thread.is_alive()
-
-    def start(self) -> None:
-        self._thread.start()
 
     def stop(self) -> None:
         self._inbox.put(None)
-        self._thread.join()
+        self.join()
 
     def submit(self, job: Job) -> None:
         self._num_submitted += len(job.requests)
         self._inbox.put(lambda: self._add(job))
 
     def cancel(self, job: Job) -> None:
-        """What is left of it takes no part in the next step."""
+        """Abort the job's unfinished requests before the next step."""
         if any(request.completion is None for request in job.requests):
             self._inbox.put(lambda: self._drop(job, "cancelled"))
 
-    def _work(self) -> None:
+    def run(self) -> None:
         while (task := self._step if self._owners and self._inbox.empty() else self._inbox.get()) is not None:
             try:
                 task()

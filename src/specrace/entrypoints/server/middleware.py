@@ -1,24 +1,57 @@
-"""What a request must pass before its body is parsed: the key, and the limits on the body's size and time."""
+"""What a request must pass before its body is parsed: the API key, the body's limits and the shutdown deadline."""
 
 import asyncio
 import hashlib
 import hmac
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from specrace.entrypoints.server import limits
-from specrace.entrypoints.server.drain import DrainDeadline
-from specrace.entrypoints.server.errors import ApiError
+from specrace.entrypoints.server.api_errors import ApiError
 
 
-class Guard:
+class DrainDeadline:
+    """When the server shuts down, open requests may go on until this expires."""
+
+    def __init__(self) -> None:
+        self._has_passed = False
+        self._timeouts: set[asyncio.Timeout] = set()
+
+    @asynccontextmanager
+    async def enforced(self) -> AsyncIterator[None]:
+        """When the deadline passes, interrupt the block and raise an ApiError from it."""
+        try:
+            async with asyncio.timeout(0 if self._has_passed else None) as timeout:
+                self._timeouts.add(timeout)
+                try:
+                    yield
+                finally:
+                    self._timeouts.remove(timeout)
+        except TimeoutError:
+            if not timeout.expired():
+                raise
+            message = "the server shut down before this request was done; send it again"
+            raise ApiError(503, message, code="server_shutting_down") from None
+
+    def expire(self) -> None:
+        if not self._has_passed:
+            self._has_passed = True
+            for timeout in self._timeouts:
+                timeout.reschedule(0)
+
+
+class AdmissionMiddleware:
+    """Checks the API key, and reads the whole body within the limits on its size and time."""
+
     def __init__(self, app: ASGIApp, api_key: str | None, timeout_s: float, deadline: DrainDeadline) -> None:
         self._app = app
         self._key_digest = None if api_key is None else _digest(api_key.encode())
         self._timeout_s = timeout_s
         self._deadline = deadline
-        self._num_body_bytes = 0  # of all open requests
+        self._num_body_bytes = 0  # This counts the bodies of all open requests.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -36,7 +69,7 @@ class Guard:
             num_bytes += (size := len(message.get("body", b"")))
             self._num_body_bytes += size
             if size and self._num_body_bytes > limits.ALL_BODIES_BYTES:
-                raise ApiError.busy("the open requests fill the server's memory")
+                raise ApiError.busy("the bodies of open requests have reached the server's memory limit")
             return message
 
         try:
@@ -44,8 +77,8 @@ class Guard:
                 self._check_key(headers.get("authorization", ""))
             async with self._deadline.enforced():
                 unread.append(await self._read_body(headers, receive_counted))
-        except ApiError as refusal:
-            await refusal.response()(scope, receive, send)
+        except ApiError as error:
+            await error.response()(scope, receive, send)
         else:
             if unread[0]["type"] == "http.request":
                 await self._app(scope, receive_again, send)
@@ -78,11 +111,11 @@ class Guard:
                         raise ApiError(413, too_large)
         except TimeoutError:
             raise ApiError(408, f"the body took over {self._timeout_s:g} seconds to arrive; send it again") from None
-        # A web page can post any other type to a local server without asking.
+        # A browser lets any web page post some other types to a local server, with no CORS preflight.
         if body and headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise ApiError(415, "the body is not marked as JSON; send Content-Type: application/json")
         return {"type": "http.request", "body": bytes(body)}
 
 
 def _digest(key: bytes) -> bytes:
-    return hashlib.sha256(key).digest()  # so that not even the key's length shows in the time
+    return hashlib.sha256(key).digest()  # Comparing digests keeps even the key's length from showing in the time.

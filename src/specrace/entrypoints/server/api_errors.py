@@ -1,19 +1,24 @@
-"""Failures in the shape that OpenAI's clients expect."""
+"""Errors in the shape that OpenAI's clients expect."""
 
+import json
 import logging
 import traceback
 from collections.abc import Mapping
 
 from starlette.responses import Response
 
-from specrace.entrypoints.server.encoding import encoded
-from specrace.errors import ContextLengthError, NonFiniteLogitsError, OutOfMemoryError, SpecraceError
+from specrace.errors import ContextLengthError, InvalidValueError, NonFiniteLogitsError, OutOfMemoryError, SpecraceError
+from specrace.sampling.params import SAMPLING_FIELDS
 
+# Responses are ASCII, as a client's lone surrogate may come back in an error, and some clients break lines at U+2028.
+JSON_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
 _log = logging.getLogger("specrace")
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
 class ApiError(Exception):
+    """An HTTP status with OpenAI's error object. `param` names the request's field that is at fault."""
+
     def __init__(
         self,
         status: int,
@@ -23,6 +28,7 @@ class ApiError(Exception):
         code: str | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> None:
+        super().__init__(message)
         kind = "server_error" if status >= 500 else _TYPES.get(status, "invalid_request_error")
         self.status = status
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
@@ -33,20 +39,20 @@ class ApiError(Exception):
         return cls(429, f"{cause}; try again shortly", code="queue_full", headers={"Retry-After": "1"})
 
     def response(self) -> Response:
-        return Response(encoded(self.body), self.status, self._headers, "application/json")
+        return Response(JSON_ENCODER.encode(self.body), self.status, self._headers, "application/json")
 
 
 def api_error_for(error: Exception) -> ApiError:
-    """What the client is told. Faults of ours are logged without their message, which might quote a prompt."""
+    """Return what the client is told. A bug of ours is logged without its message, which might quote a prompt."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, NonFiniteLogitsError | OutOfMemoryError):
         _log.error("A request failed: %s", error)
         return ApiError(500, str(error))
     if isinstance(error, SpecraceError):
-        is_too_long = isinstance(error, ContextLengthError)
-        return ApiError(400, str(error), code="context_length_exceeded" if is_too_long else None)
-    _log.error(
-        "A request failed with %s at\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
-    )
+        param = error.name if isinstance(error, InvalidValueError) and error.name in SAMPLING_FIELDS else None
+        code = "context_length_exceeded" if isinstance(error, ContextLengthError) else None
+        return ApiError(400, str(error), param=param, code=code)
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    _log.error("A request failed with %s at\n%s", type(error).__name__, frames)
     return ApiError(500, "the server failed on this request; its log says where")

@@ -1,0 +1,186 @@
+"""From a checked body to the engine's requests, with the conventions of vLLM and llama.cpp.
+
+Tokenising and compiling a grammar take time, so the server runs this in a thread.
+"""
+
+import json
+import math
+import secrets
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from specrace.engine.core import EngineCore
+from specrace.engine.prompts import Prompt
+from specrace.engine.request import Request
+from specrace.entrypoints.server import limits
+from specrace.entrypoints.server.api_errors import ApiError
+from specrace.entrypoints.server.protocol import Body, ChatBody, CompletionBody
+from specrace.errors import ContextLengthError, errors_about
+from specrace.sampling.params import SamplingParams
+from specrace.speculation.drafters.prediction import Prediction, indexed
+from specrace.tokenizer import Tokenizer
+
+
+class PreparedRequest(NamedTuple):
+    body: Body
+    prompts: list[Prompt]
+    requests: list[Request]  # There is one for each choice, and each prompt's n choices are in a row.
+    num_predicted: int
+    prediction: Prediction  # It is indexed here, so that the engine's thread does not have to do it.
+
+
+def prompts_of(body: Body) -> list[Prompt]:
+    if isinstance(body, ChatBody):
+        return [body.messages]
+    assert isinstance(body, CompletionBody)
+    given: Any = body.prompt
+    prompts = given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
+    if len(prompts) * body.n > limits.REPLIES:
+        raise ApiError(400, f"the prompts times n are more than {limits.REPLIES}; split the request", param="n")
+    return prompts
+
+
+def prepare(body: Body, core: EngineCore) -> PreparedRequest:
+    """Check and encode all that the body asks for. The requests have not been added to the core."""
+    target, prompts = core.target, prompts_of(body)
+    tokenizer, max_length = target.tokenizer, target.backend.max_positions
+    params, variables = _sampling_params(body, tokenizer, max_length), _template_variables(body, tokenizer)
+    predicted = _predicted_tokens(body, tokenizer, max_length)
+    if body.prediction and predicted and core.takes_predictions:  # An unused one costs only speed.
+        params = replace(params, prediction=body.prediction.text)
+
+    requests = []
+    for index, prompt in enumerate(prompts):
+        with errors_about(f"prompt[{index}]" if len(prompts) > 1 else None):
+            _check_num_chars(prompt, variables, max_length)
+            if isinstance(body, CompletionBody) and isinstance(prompt, str) and not body.add_special_tokens:
+                prompt = tokenizer.encode_fragment(prompt)
+            requests += core.make_choices(prompt, params, variables, body.n)
+    return PreparedRequest(body, prompts, requests, len(predicted), indexed(tuple(predicted)))
+
+
+def _check_num_chars(prompt: Prompt, variables: dict[str, Any], max_length: int) -> None:
+    """Refuse text that cannot fit before it is rendered and tokenised. The engine counts token ids by itself."""
+    if not isinstance(prompt, str) and not (prompt and isinstance(prompt[0], dict)):
+        return
+    text = prompt if isinstance(prompt, str) else json.dumps([prompt, variables], ensure_ascii=False)
+    if len(text) > (most := limits.CHARS_PER_POSITION * max_length):
+        raise ContextLengthError.of(f"over {most} characters", max_length)
+
+
+def _predicted_tokens(body: Body, tokenizer: Tokenizer, max_length: int) -> list[int]:
+    text = body.prediction.text if body.prediction else ""
+    if len(text) <= limits.CHARS_PER_POSITION * max_length:
+        tokens = tokenizer.encode_fragment(text) if text else []
+        if len(tokens) <= max_length:
+            return tokens
+    message = f"the prediction is longer than the context: this model's maximum context length is {max_length} tokens"
+    raise ApiError(400, f"{message}; shorten it", param="prediction", code="context_length_exceeded")
+
+
+def _sampling_params(body: Body, tokenizer: Tokenizer, max_length: int) -> SamplingParams:
+    """The result always has a seed, which all the body's prompts share and the response reports."""
+    fields = body.sampling_fields()
+    fields |= _penalties(body, fields, max_length) | {"max_tokens": body.token_limit}
+    if fields["seed"] in (None, -1):
+        fields["seed"] = secrets.randbits(32)
+    if fields["top_k"] == -1:
+        fields["top_k"] = 0
+    if is_greedy := fields["top_p"] == 0:  # This keeps only the likeliest token.
+        fields["top_p"] = None
+    fields["stop"] = [stop for stop in ([body.stop] if isinstance(body.stop, str) else body.stop) if stop]
+    fields["logit_bias"] = _logit_bias(body, tokenizer)
+    fields["response_format"] = _response_format(body)
+    if isinstance(body, ChatBody):
+        _check_size("tools", body.tools)
+        _check_size("tool_choice", body.tool_choice)
+        if body.top_logprobs and not body.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs; set that to true", param="top_logprobs")
+        fields["logprobs"] = (body.top_logprobs or 0) if body.logprobs else None
+        fields |= {"tools": body.tools or None, "tool_choice": body.tool_choice}
+        fields["parallel_tool_calls"] = body.parallel_tool_calls
+    elif isinstance(body, CompletionBody):
+        if body.best_of not in (None, 1, body.n):
+            raise ApiError(400, "best_of is not supported; ask for n replies with logprobs instead", param="best_of")
+        if body.token_limit == 0:
+            fields["max_tokens"] = 1  # The engine always writes a token, which the response then leaves out.
+        fields |= {"logprobs": body.logprobs, "prompt_logprobs": body.echo and body.logprobs is not None}
+    params = SamplingParams(**fields, stop_token_ids=body.stop_token_ids)
+    return replace(params, temperature=0) if is_greedy else params
+
+
+def _template_variables(body: Body, tokenizer: Tokenizer) -> dict[str, Any]:
+    """A variable in chat_template_kwargs overrides the field that stands for it."""
+    if not isinstance(body, ChatBody):
+        return {}
+    # Documents are part of the prompt's text, so the context length bounds them instead.
+    _check_size("chat_template_kwargs", body.chat_template_kwargs | {"documents": None})
+    fields: dict[str, Any] = {
+        "continue_final_message": body.continue_final_message,
+        "add_generation_prompt": body.add_generation_prompt,
+        "documents": body.documents or None,
+    }
+    if body.reasoning_effort is not None and tokenizer.template_uses("reasoning_effort"):
+        fields["reasoning_effort"] = body.reasoning_effort
+    elif body.reasoning_effort is not None and tokenizer.template_uses("enable_thinking"):
+        fields["enable_thinking"] = body.reasoning_effort != "none"
+    variables = {name: value for name, value in fields.items() if value is not None} | body.chat_template_kwargs
+    for name in ("chat_template", "tools", "documents"):  # To transformers these are more than variables.
+        if name in variables and not tokenizer.template_uses(name):
+            param = "chat_template_kwargs" if name in body.chat_template_kwargs else name
+            raise ApiError(400, f"this model's chat template does not read {name}; drop it", param=param)
+    return variables
+
+
+def _penalties(body: Body, fields: dict[str, Any], max_length: int) -> dict[str, float | None]:
+    """llama.cpp applies its penalties to the last `repeat_last_n` tokens. Ours have no such window."""
+    if body.repeat_last_n == 0:
+        return {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+    given = [penalty for penalty in (fields["repetition_penalty"], body.repeat_penalty) if penalty is not None]
+    active = set(given) - {1.0}
+    if len(active) > 1:
+        raise ApiError(400, "repeat_penalty and repetition_penalty differ; send one of them", param="repeat_penalty")
+    if 0 < body.repeat_last_n < max_length and (active or fields["presence_penalty"] or fields["frequency_penalty"]):
+        message = "repeat_last_n is not supported with a penalty, which covers the whole text; drop it, or set it to -1"
+        raise ApiError(400, message, param="repeat_last_n", code="unsupported_parameter")
+    return {"repetition_penalty": next(iter(active or given), None)}
+
+
+def _logit_bias(body: Body, tokenizer: Tokenizer) -> dict[int, float]:
+    """As in llama.cpp, a text stands for each of its tokens, and the biases of one token add up."""
+    given = body.logit_bias
+    pairs = [(int(key), bias) for key, bias in given.items()] if isinstance(given, dict) else given
+    biases: dict[int, float] = {}
+    for key, bias in pairs:
+        for token in tokenizer.encode_fragment(key) if isinstance(key, str) else [key]:
+            biases[token] = biases.get(token, 0.0) + (-math.inf if bias is False else bias)
+        if len(biases) > limits.BIASES:
+            raise ApiError(400, f"logit_bias names more than {limits.BIASES} tokens; send fewer", param="logit_bias")
+    return biases
+
+
+def _response_format(body: Body) -> dict[str, Any] | None:
+    """Return the schema in OpenAI's form, from whichever field OpenAI, vLLM or llama.cpp would take it."""
+    given = body.response_format or {}
+    schemas = {
+        "json_schema": body.json_schema,
+        "guided_json": body.guided_json,
+        "structured_outputs": body.structured_outputs and body.structured_outputs.json_schema,
+    }
+    if given.keys() == {"type", "schema"} and given["type"] in ("json_object", "json_schema"):
+        schemas["response_format"], given = given["schema"], {}
+    names = [name for name, schema in schemas.items() if schema is not None]
+    if not names:
+        _check_size("response_format", body.response_format)
+        return body.response_format
+    if given not in ({}, {"type": "text"}, {"type": "json_object"}):
+        names.append("response_format")
+    if len(names) > 1:
+        raise ApiError(400, f"{names[0]} and {names[1]} both set the reply's format; send one of them", param=names[0])
+    _check_size(names[0], schemas[names[0]])
+    return {"type": "json_schema", "json_schema": {"schema": schemas[names[0]]}}
+
+
+def _check_size(name: str, value: object) -> None:
+    if len(json.dumps(value, separators=(",", ":"))) > limits.SCHEMA_BYTES:
+        raise ApiError(400, f"{name} is larger than {limits.SCHEMA_BYTES} bytes; send less", param=name)

@@ -1,0 +1,298 @@
+"""The two request bodies. A field that is not listed here is refused, so none is ignored by mistake.
+
+The sampling fields take their types from `SAMPLING_FIELDS`, and `SamplingParams` checks their ranges later. pydantic
+describes every faulty entry of a collection, which can take seconds, so each collection has its size checked first or
+stops at its first fault.
+
+Clients of OpenAI, vLLM, llama.cpp and Ollama often send every setting that they know, whatever its value. So some
+fields are accepted and ignored. A field may be ignored only if that cannot make a reply wrong.
+"""
+
+import difflib
+import json
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+
+import numpy as np
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    Strict,
+    ValidationError,
+    create_model,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
+
+from specrace.entrypoints.server import limits
+from specrace.entrypoints.server.api_errors import ApiError
+from specrace.sampling.params import SAMPLING_FIELDS
+
+# These fields of SamplingParams have the same name and type in a body. The last five are vLLM's.
+_SAME_FIELDS: tuple[str, ...] = ("seed", "temperature", "top_p", "presence_penalty", "frequency_penalty")
+_SAME_FIELDS += ("top_k", "min_p", "repetition_penalty", "min_tokens", "ignore_eos")
+
+# These are accepted with any value.
+_HINTS = (
+    # These go into a provider's records.
+    *("user", "safety_identifier", "metadata", "store", "request_id", "session_id"),
+    # These concern caching, scheduling and the pace of a stream.
+    *("service_tier", "priority", "keep_alive", "id_slot", "n_keep", "cache_prompt", "n_cache_reuse"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "stream_interval", "sse_ping_interval"),
+    *("timings_per_token", "return_progress", "speculative.n_max", "speculative.n_min", "speculative.p_min"),
+    # This is only a hint, which no model has to follow.
+    "verbosity",
+    # These configure features that _NEUTRAL_VALUES keeps switched off.
+    *("mirostat_tau", "mirostat_eta", "dynatemp_exponent", "xtc_threshold", "adaptive_decay"),
+    *("dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers", "spaces_between_special_tokens"),
+)
+
+# These are accepted only with a value that asks for what the server does anyway.
+_NEUTRAL_VALUES: dict[str, list[Any]] = {
+    # These are llama.cpp's.
+    "typical_p": [1],
+    "tfs_z": [1],
+    "top_n_sigma": [-1, 0],
+    "dynatemp_range": [0],
+    "xtc_probability": [0],
+    "dry_multiplier": [0],
+    "mirostat": [0],
+    "adaptive_target": [-1],
+    "min_keep": [0, 1],
+    "penalize_nl": [True],
+    "n_probs": [0],
+    "post_sampling_probs": [False],
+    "return_tokens": [False],
+    "n_indent": [0],
+    "t_max_predict_ms": [0, -1],
+    "grammar": [""],
+    "lora": [[]],
+    "reasoning_format": ["auto", "deepseek"],
+    "thinking_budget_tokens": [-1],
+    # These are vLLM's.
+    "use_beam_search": [False],
+    "length_penalty": [1],
+    "bad_words": [[]],
+    "skip_special_tokens": [True],
+    "include_stop_str_in_output": [False],
+    "return_tokens_as_token_ids": [False],
+    "include_reasoning": [True],
+    "thinking_token_budget": [-1],
+    # This is OpenAI's.
+    "functions": [[]],
+}
+_ALL_IGNORED = {*_HINTS, *_NEUTRAL_VALUES}
+
+_DEPTH_STEPS = np.zeros(256, np.int8)
+_DEPTH_STEPS[list(b"[{")], _DEPTH_STEPS[list(b"]}")] = 1, -1
+
+
+def _whole_float_as_int(value: object) -> object:
+    """JSON has one type of number, and some clients write 40 as 40.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _check_num_biases(value: object) -> object:
+    """pydantic would count the entries of an object only after it has checked them all."""
+    if isinstance(value, dict | list) and len(value) > limits.BIASES:
+        raise PydanticCustomError("too_long", "it should have at most {most} items", {"most": limits.BIASES})
+    return value
+
+
+_WHOLE = BeforeValidator(_whole_float_as_int)
+_Limit = Annotated[int, Field(ge=-1), _WHOLE]  # -1 means no limit.
+_Top = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS), _WHOLE]
+_ShortText = Annotated[str, Field(max_length=limits.STOP_CHARS)]
+_Tokens = Annotated[list[int], Field(fail_fast=True)]
+_Object = dict[str, Any]
+
+_Bias = float | Literal[False]  # A bias of false bans the token.
+_BiasById = dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], _Bias]
+_BiasPairs = list[Annotated[tuple[int | _ShortText, _Bias], Strict(False)]]  # This is llama.cpp's form.
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, data: object) -> object:
+        """Clients write null for a field that is not set."""
+        if isinstance(data, dict) and len(data) > limits.FIELDS:
+            raise PydanticCustomError("too_long", "it has more than {most} fields", {"most": limits.FIELDS})
+        return {name: value for name, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+
+class StreamOptions(_Strict):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False  # With include_usage, each chunk has its choice's counts so far, as in vLLM.
+    include_obfuscation: bool = False  # This asks for padding of chunks, which is no part of the output.
+
+
+class TextPart(_Strict):
+    type: Literal["text"]
+    text: str
+
+
+class Prediction(_Strict):
+    type: Literal["content"]
+    content: str | Annotated[list[TextPart], Field(fail_fast=True)]
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
+
+
+class StructuredOutputs(_Strict):
+    json_schema: _Object = Field(alias="json")
+
+
+def _document_ignored_fields(schema: dict[str, Any]) -> None:
+    note = {"description": "Accepted, with no effect."}
+    schema["properties"] |= dict.fromkeys(_HINTS, note)
+    schema["properties"] |= {name: note | {"enum": neutral} for name, neutral in _NEUTRAL_VALUES.items()}
+
+
+def _sampling_field(name: str) -> Any:
+    kind, _, default = SAMPLING_FIELDS[name]
+    return Annotated[kind, _WHOLE] if kind in (int, int | None) else kind, default
+
+
+if TYPE_CHECKING:
+    _SamplingFields = BaseModel
+else:
+    _SamplingFields = create_model("_SamplingFields", **{name: _sampling_field(name) for name in _SAME_FIELDS})
+
+
+class Body(_Strict, _SamplingFields):
+    model_config = ConfigDict(json_schema_extra=_document_ignored_fields)
+
+    model: str | None = None
+    n: Annotated[int, Field(ge=1, le=limits.CHOICES), _WHOLE] = 1
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    max_tokens: _Limit | None = None
+    max_completion_tokens: _Limit | None = None
+    logit_bias: Annotated[_BiasById | _BiasPairs, BeforeValidator(_check_num_biases)] = {}
+    stop: _ShortText | Annotated[list[_ShortText], Field(max_length=limits.STOPS)] = []
+    response_format: _Object | None = None
+    prediction: Prediction | None = None
+
+    # These are vLLM's.
+    stop_token_ids: Annotated[list[int], Field(max_length=limits.BIASES)] = []
+    return_token_ids: bool = False
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: _Object | None = None
+
+    # These are llama.cpp's.
+    n_predict: _Limit | None = None
+    repeat_penalty: float | None = None
+    repeat_last_n: _Limit = -1
+    json_schema: _Object | None = None
+
+    def sampling_fields(self) -> dict[str, Any]:
+        """Return a new dict of the fields that SamplingParams has too. Conventions such as -1 are not yet applied."""
+        return {name: getattr(self, name) for name in _SAME_FIELDS}
+
+    @property
+    def token_limit(self) -> int | None:
+        """This is the most tokens that a choice may have, under whichever of its three names the limit was given."""
+        given = (self.n_predict, self.max_completion_tokens, self.max_tokens)
+        return next((limit for limit in given if limit not in (None, -1)), None)
+
+
+class CompletionBody(Body):
+    prompt: str | _Tokens | Annotated[list[str | _Tokens], Field(max_length=limits.REPLIES)]
+    logprobs: _Top | None = None
+    echo: bool = False
+    best_of: Annotated[int, _WHOLE] | None = None
+    suffix: Literal[""] = ""
+    add_special_tokens: bool = True
+
+    @property
+    def token_limit(self) -> int | None:
+        is_unset = self.n_predict is self.max_completion_tokens is self.max_tokens is None
+        return 16 if is_unset else super().token_limit
+
+
+class ChatBody(Body):
+    messages: Annotated[list[_Object], Field(min_length=1, max_length=limits.MESSAGES)]
+    logprobs: bool = False
+    top_logprobs: _Top | None = None
+    tools: Annotated[list[_Object], Field(max_length=limits.TOOLS)] = []
+    tool_choice: str | _Object | None = None
+    parallel_tool_calls: bool = True
+    reasoning_effort: _ShortText | None = None
+    modalities: Annotated[list[Literal["text"]], Field(max_length=1)] = ["text"]
+
+    # These are vLLM's.
+    chat_template_kwargs: _Object = {}
+    documents: Annotated[list[_Object], Field(max_length=limits.MESSAGES)] = []
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+    add_special_tokens: Literal[False] = False  # The template writes them.
+    echo: Literal[False] = False
+
+
+_Kind = TypeVar("_Kind", bound=Body)
+_NESTED: dict[str, type[BaseModel]] = {"stream_options": StreamOptions, "prediction": Prediction}
+
+
+def parse_json(body: bytes) -> object:
+    """Count the brackets first, which bounds the time and memory of parsing.
+
+    Python's parser holds the interpreter's lock until it is done, so a thread alone would not keep the event loop free.
+    """
+    try:
+        text = body.decode(json.detect_encoding(body))
+        _check_brackets(text.encode())
+        return json.loads(text)
+    except UnicodeDecodeError as error:
+        raise ApiError(400, f"the body is not JSON ({error.reason} at byte {error.start}); send UTF-8") from None
+    except json.JSONDecodeError as error:
+        raise ApiError(400, f"the body is not JSON ({error.msg} at character {error.pos})") from None
+    except ValueError:  # Python refuses to convert an integer of thousands of digits.
+        raise ApiError(400, "the body has a number with too many digits") from None
+
+
+def _check_brackets(utf8: bytes) -> None:
+    codes = np.frombuffer(utf8.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    is_quoted = np.logical_xor.accumulate(codes == ord('"'))
+    steps = _DEPTH_STEPS[codes] * ~is_quoted
+    if np.cumsum(steps, dtype=np.int32).max(initial=0) > limits.NESTING:
+        raise ApiError(400, f"the body is nested deeper than {limits.NESTING} levels; flatten it")
+    if np.count_nonzero(steps == 1) > limits.CONTAINERS:
+        raise ApiError(400, f"the body has more than {limits.CONTAINERS} arrays and objects; send less")
+
+
+def parse_body(kind: type[_Kind], data: object) -> _Kind:
+    """Check parsed JSON against `ChatBody` or `CompletionBody`. Raise an ApiError that names the first fault."""
+    if not isinstance(data, dict):
+        raise ApiError(400, "the body is not a JSON object; send one with the request's fields")
+    for ignored, neutral in _NEUTRAL_VALUES.items():
+        if data.get(ignored) is not None and data[ignored] not in neutral:
+            message = f"{ignored} is not supported with this value; drop it, or set it to {json.dumps(neutral[0])}"
+            raise ApiError(400, message, param=ignored, code="unsupported_parameter")
+    try:
+        return kind.model_validate({name: value for name, value in data.items() if name not in _ALL_IGNORED})
+    except ValidationError as error:
+        faults = error.errors(include_input=False, include_url=False)
+    # A misspelt field also leaves the right one missing, so it is reported first.
+    if unknown := next((fault for fault in faults if fault["type"] == "extra_forbidden"), None):
+        raise _unknown_field(kind, [str(part)[:100] for part in unknown["loc"]])
+    # A field that takes several types fails once for each. The useful message is that for the value's own type.
+    own = [fault for fault in faults if fault["loc"][:1] == faults[0]["loc"][:1]]
+    fault = next((fault for fault in own if not fault["type"].endswith("_type")), own[0])
+    name = str(fault["loc"][0])[:100] if fault["loc"] else None
+    raise ApiError(400, f"{name or 'the body'} is not valid: {fault['msg']}", param=name)
+
+
+def _unknown_field(kind: type[Body], path: list[str]) -> ApiError:
+    known = [*kind.model_fields, *_ALL_IGNORED]
+    if len(path) > 1:
+        known = list(_NESTED[path[0]].model_fields) if len(path) == 2 and path[0] in _NESTED else []
+    matches = difflib.get_close_matches(path[-1].lower(), known, n=1, cutoff=0.75)
+    remedy = f"did you mean {matches[0]}?" if matches else "drop it"
+    field = path[0] if len(path) == 1 else f"{path[0]}.{path[-1]}"
+    return ApiError(400, f"{field} is not supported; {remedy}", param=path[0], code="unsupported_parameter")

@@ -1,0 +1,202 @@
+"""Sends a job's replies, whole or as server-sent events, for as long as the client is there to take them.
+
+One task encodes the replies into a send buffer as the engine writes them, and another sends from it at the client's
+pace. So once the engine is done, a slow client holds only bytes, and one limit bounds those of all clients together.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from specrace.entrypoints.server.api_errors import ApiError, api_error_for
+from specrace.entrypoints.server.middleware import DrainDeadline
+from specrace.entrypoints.server.replies import Replies, encode_large, stream_ending
+from specrace.entrypoints.server.worker import Job, Worker
+from specrace.outputs import Chunk
+
+_PIECE_BYTES = 2**15  # A client must take one piece within the time-out.
+_EVENT_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
+
+
+class SendBuffers:
+    """Counts the unsent bytes of all responses. When they exceed the limit, the largest response is given up."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
+        self.num_bytes = 0
+        self.non_empty: set[_SendBuffer] = set()
+
+
+class _SendBuffer:
+    """Holds the unsent part of one response."""
+
+    def __init__(self, all_buffers: SendBuffers, on_overflow: Callable[[], None]) -> None:
+        """`on_overflow` is called if this response must be given up, and must clear the buffer."""
+        self.num_bytes = 0
+        self.is_closed = False
+        self._on_overflow = on_overflow
+        self._all = all_buffers
+        self._pieces: deque[bytes] = deque()
+        self._has_changed = asyncio.Event()
+
+    def put(self, data: bytes) -> None:
+        """Add data, unless the response has ended."""
+        if not self.is_closed:
+            self._append(data)
+            # The largest buffer holds at least what was just added, so giving up one is enough.
+            if self._all.num_bytes > self._all.max_bytes:
+                max(self._all.non_empty, key=lambda buffer: buffer.num_bytes)._on_overflow()
+
+    def close(self, last_data: bytes = b"") -> None:
+        """End the response. `last_data` is a short ending, which may exceed the limit."""
+        self._append(last_data)
+        self.is_closed = True
+
+    def clear(self) -> None:
+        self._pieces.clear()
+        self._count(-self.num_bytes)
+
+    async def wait_until_closed(self) -> None:
+        while not self.is_closed:
+            await self._next_change()
+
+    async def take(self) -> bytes:
+        """Wait for the next piece. It is empty if the response has ended."""
+        while not self._pieces and not self.is_closed:
+            await self._next_change()
+        piece = self._pieces.popleft() if self._pieces else b""
+        self._count(-len(piece))
+        return piece
+
+    async def _next_change(self) -> None:
+        self._has_changed.clear()
+        await self._has_changed.wait()
+
+    def _append(self, data: bytes) -> None:
+        self._pieces.extend(data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES))
+        self._count(len(data))
+        self._has_changed.set()
+
+    def _count(self, change: int) -> None:
+        self.num_bytes += change
+        self._all.num_bytes += change
+        (self._all.non_empty.add if self.num_bytes else self._all.non_empty.discard)(self)
+
+
+class StreamingResponse(Response):
+    """Runs a job and sends its replies. If the client leaves, the rest of the job is cancelled."""
+
+    def __init__(
+        self, worker: Worker, job: Job, replies: Replies, buffers: SendBuffers, deadline: DrainDeadline
+    ) -> None:
+        super().__init__()
+        self._worker = worker
+        self._unstarted = [(job, replies)]  # The encoding task takes these, so that they are freed when it ends.
+        self._deadline = deadline
+        self._buffer = _SendBuffer(buffers, self._overflow)
+        self._is_stream = replies.body.stream
+        self._is_mid_message = False  # If so, the client has only a part of an event, or of a whole response.
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Raise ConnectionAbortedError if the response cannot be ended in a way that the client would understand."""
+        self._encoding = self._start(*self._unstarted.pop())
+        self._sending = asyncio.create_task(self._send(send))
+        # With the body read, the next message is the disconnect. It comes even while nothing is being sent.
+        listening = asyncio.ensure_future(receive())
+        try:
+            async with self._deadline.enforced():
+                await asyncio.wait([self._sending, listening], return_when=asyncio.FIRST_COMPLETED)
+        except ApiError as error:
+            if self._is_mid_message:  # The rest of that message gets a moment to arrive.
+                self._encoding.cancel()
+                self._end(error)
+            else:
+                self._cut_short(error)
+            await asyncio.wait([self._sending, listening], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in (self._encoding, self._sending, listening):
+                task.cancel()
+            self._buffer.clear()
+        if self._sending.cancelled():
+            raise ConnectionAbortedError
+        if self._sending.done():
+            self._sending.result()
+
+    def _start(self, job: Job, replies: Replies) -> asyncio.Task[None]:
+        self._worker.submit(job)
+        task = asyncio.create_task(self._encode(job, replies))
+        task.add_done_callback(lambda _: self._worker.cancel(job))
+        return task
+
+    async def _encode(self, job: Job, replies: Replies) -> None:
+        try:
+            await (self._encode_stream if self._is_stream else self._encode_whole)(job, replies)
+        except Exception as error:
+            self._end(api_error_for(error))
+        except asyncio.CancelledError:
+            pass  # A cancelled task would keep its traceback, and with that the job.
+        else:
+            self._end(None)
+
+    async def _encode_whole(self, job: Job, replies: Replies) -> None:
+        by_choice: list[list[Chunk]] = [[] for _ in job.requests]
+        async for index, chunks in job.steps():
+            by_choice[index] += chunks
+        self._buffer.put(await asyncio.to_thread(lambda: encode_large(replies.whole(by_choice))))
+
+    async def _encode_stream(self, job: Job, replies: Replies) -> None:
+        begun = set[int]()
+        async for index, chunks in job.steps():
+            if index in begun:
+                self._buffer.put(replies.events(index, chunks, is_first=False))
+            else:  # The first event may echo and score a long prompt.
+                self._buffer.put(await asyncio.to_thread(replies.events, index, chunks, is_first=True))
+            begun.add(index)
+        self._buffer.put(await asyncio.to_thread(replies.closing_events))
+
+    def _end(self, error: ApiError | None) -> None:
+        if not self._buffer.is_closed:
+            self._close(error)
+
+    def _close(self, error: ApiError | None) -> None:
+        if self._is_stream:  # It is too late for a status code.
+            self._buffer.close(stream_ending(error))
+        elif error is None:
+            self._buffer.close()
+        else:
+            self.status_code = error.status
+            self._buffer.close(encode_large(error.body))
+
+    def _overflow(self) -> None:
+        message = (
+            "the server's buffer for unread replies is full, and this was the largest; read faster, or ask for less"
+        )
+        self._cut_short(ApiError(503, message, code="buffer_full"))
+
+    def _cut_short(self, error: ApiError) -> None:
+        """Replace all that is unsent with an error, or give up the connection if it would land inside a message."""
+        self._encoding.cancel()
+        self._buffer.clear()
+        if self._is_mid_message:
+            self._buffer.close()
+            self._sending.cancel()
+        else:
+            self._close(error)
+
+    async def _send(self, send: Send) -> None:
+        buffer, headers = self._buffer, _EVENT_HEADERS
+        if not self._is_stream:
+            await buffer.wait_until_closed()
+            headers = {"content-type": "application/json", "content-length": str(buffer.num_bytes)}
+            self._is_mid_message = True
+        pairs = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await send({"type": "http.response.start", "status": self.status_code, "headers": pairs})
+        has_more = True
+        while has_more:
+            piece = await buffer.take()
+            self._is_mid_message = not piece.endswith(b"\n\n")
+            has_more = buffer.num_bytes > 0 or not buffer.is_closed
+            await send({"type": "http.response.body", "body": piece, "more_body": has_more})
