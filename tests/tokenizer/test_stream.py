@@ -7,7 +7,7 @@ import pytest
 
 from specrace.errors import SpecraceError
 from specrace.tokenizer import TextStream
-from specrace.tokenizer.stops import StopScanner
+from specrace.tokenizer.stream import StopScanner
 
 FRAGMENTS = ["the", " fox", " ", "\n", "\n\n", "ab", "é", "日本", "🙂", "한", "\ufffd", "<think>", "</s>", "<｜é ü｜>"]
 

@@ -24,7 +24,6 @@ from specrace.speculation.trees.builder import Shape
 from specrace.structured.output_processor import OutputProcessor
 from specrace.structured.output_spec import OutputSpec, output_spec
 from specrace.tokenizer import TextStream
-from specrace.tokenizer.stops import special_tokens_in
 from specrace.utils.extras import require_extra
 
 _ids = itertools.count()  # They are unique across engines, which may share a drafter.
@@ -66,7 +65,7 @@ class Request:
         if not params.ignore_eos:
             self.stop_tokens |= eos_token_ids
         self._tokenizer = model.tokenizer
-        named_tokens = special_tokens_in(params.stop, model.tokenizer.vocabulary)
+        named_tokens = model.tokenizer.vocabulary.special_tokens_in(params.stop)
         named_stops = {token for token, text in named_tokens.items() if text in params.stop}
         self._sampling = SamplingSettings(params, prompt.tokens, choice, self.stop_tokens | named_stops)
         spec = output_spec(params, prompt.chat, model.tokenizer)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from specrace.outputs import ToolCall
 from specrace.structured.cursor import Cursor, Incomplete, Mismatch
 from specrace.structured.output_spec import OutputSpec
-from specrace.tokenizer.stops import start_of_partial_match
+from specrace.tokenizer.stream import start_of_partial_match
 
 
 class Parts(NamedTuple):

@@ -17,7 +17,8 @@ class Thinking(NamedTuple):
 def thinking_after(prompt: ChatPrompt, tokenizer: Tokenizer) -> Thinking | None:
     """Return None if the reply to this prompt cannot hold a thought."""
     for start, end in _TAGS:
-        if tokenizer.vocabulary.token_id(start) is None and not tokenizer.template_mentions(start):
+        is_in_template = tokenizer.has_chat_template and tokenizer.chat_template.mentions(start)
+        if tokenizer.vocabulary.token_id(start) is None and not is_in_template:
             continue
         if prompt.prefill and prompt.prefill.strip():
             is_open = prompt.prefill.lstrip().startswith(start) and end not in prompt.prefill

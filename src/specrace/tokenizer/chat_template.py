@@ -12,12 +12,10 @@ from jinja2 import Template, TemplateSyntaxError, meta
 from jinja2.exceptions import SecurityError
 
 from specrace.errors import SpecraceError
-from specrace.tokenizer.files import ModelFiles
-from specrace.tokenizer.messages import Message, normalize_messages, plain_data
-from specrace.tokenizer.sandbox import Clock, TemplateRefusal, compile_template, make_environment
-from specrace.tokenizer.template_limits import TemplateLimitError, render_limited
+from specrace.tokenizer.messages import Message, json_copy, normalize_messages
+from specrace.tokenizer.sandbox import Clock, LimitedEnvironment, RejectedChatError, TemplateLimitError, render_limited
 
-USE_RAW_TEXT = "pass a string, or --raw"
+_USE_RAW = "pass a string, or --raw"
 
 
 class TemplateFailure(SpecraceError):
@@ -31,7 +29,7 @@ class ChatTemplate:
         self._model_name = model_name
         self._sources = sources
         self._tokens_by_role = tokens_by_role
-        self._environment = make_environment(clock)
+        self._environment = LimitedEnvironment(clock)
         self._compiled: dict[str, Template] = {}
 
     @property
@@ -39,10 +37,11 @@ class ChatTemplate:
         return "default" in self._sources
 
     def uses(self, variable: str) -> bool:
-        """Whether a template reads the variable, which is more than mentioning its name."""
+        """Return whether a template reads the variable, which is more than mentioning its name."""
         return variable in self._variables
 
     def mentions(self, text: str) -> bool:
+        """Return whether the text occurs anywhere in a template's source."""
         return any(text in source for source in self._sources_in_use)
 
     def render(self, messages: object, template_kwargs: Mapping[str, Any]) -> str:
@@ -60,10 +59,10 @@ class ChatTemplate:
         }
         name = "tool_use" if variables["tools"] is not None and "tool_use" in self._sources else "default"
         if name not in self._sources:
-            raise SpecraceError(f"{self._model_name} has no chat template; {USE_RAW_TEXT}, or use an instruct model")
+            raise SpecraceError(f"{self._model_name} has no chat template; {_USE_RAW}, or use an instruct model")
         with self._explain_errors():
             if name not in self._compiled:
-                self._compiled[name] = compile_template(self._environment, self._sources[name])
+                self._compiled[name] = self._environment.compile_limited(self._sources[name])
             return render_limited(self._compiled[name], variables)
 
     @property
@@ -81,27 +80,20 @@ class ChatTemplate:
         template = f"the chat template of {self._model_name}"
         try:
             yield
-        except TemplateRefusal as error:
+        except RejectedChatError as error:
             raise TemplateFailure(f"{template} refuses this chat ({error}); change the messages") from error
         except TemplateLimitError as error:
-            raise SpecraceError(
-                f"{template} was stopped because {error}; shorten the chat, or {USE_RAW_TEXT}"
-            ) from None
+            raise SpecraceError(f"{template} was stopped because {error}; shorten the chat, or {_USE_RAW}") from None
         except TemplateSyntaxError as error:
             raise SpecraceError(
-                f"{template} has a syntax error in line {error.lineno} ({error.message}); {USE_RAW_TEXT}"
+                f"{template} has a syntax error in line {error.lineno} ({error.message}); {_USE_RAW}"
             ) from error
         except SecurityError as error:
-            raise TemplateFailure(f"{template} does what the sandbox forbids ({error}); {USE_RAW_TEXT}") from error
-        except Exception as error:  # a template is a program, and may fail in any way
+            raise TemplateFailure(f"{template} does what the sandbox forbids ({error}); {_USE_RAW}") from error
+        except Exception as error:  # A template is a program, and may fail in any way.
             raise TemplateFailure(
-                f"{template} failed ({type(error).__name__}: {error}); check the messages, or {USE_RAW_TEXT}"
+                f"{template} failed ({type(error).__name__}: {error}); check the messages, or {_USE_RAW}"
             ) from error
-
-
-def read_templates(files: ModelFiles, config: Mapping[str, Any]) -> dict[str, str]:
-    """A folder's templates by name. `config` is tokenizer_config.json."""
-    return _sources_in_files(files) or _sources_in_config(files, config)
 
 
 def check_variables(template_kwargs: object) -> dict[str, Any]:
@@ -110,22 +102,4 @@ def check_variables(template_kwargs: object) -> dict[str, Any]:
         raise SpecraceError('the template arguments have no names; pass a dict such as {"enable_thinking": False}')
     if "messages" in template_kwargs:
         raise SpecraceError("the template argument 'messages' would replace the chat; remove it")
-    return dict(plain_data(template_kwargs, "the template arguments"))
-
-
-def _sources_in_files(files: ModelFiles) -> dict[str, str]:
-    paths = {"default": "chat_template.jinja"}
-    for path in files.folder.glob("additional_chat_templates/*.jinja"):
-        paths[path.stem] = f"{path.parent.name}/{path.name}"
-    return {name: source for name, path in paths.items() if (source := files.text(path))}
-
-
-def _sources_in_config(files: ModelFiles, config: Mapping[str, Any]) -> dict[str, str]:
-    stored = config.get("chat_template") or {}
-    if isinstance(stored, str):
-        return {"default": stored}
-    if isinstance(stored, list) and all(isinstance(entry, dict) for entry in stored):
-        stored = {entry.get("name"): entry.get("template") for entry in stored}
-    if not isinstance(stored, dict) or not all(isinstance(source, str) for source in stored.values()):
-        raise files.broken("tokenizer_config.json", "chat_template is neither a string nor a list of named templates")
-    return stored
+    return dict(json_copy(template_kwargs, "the template arguments"))

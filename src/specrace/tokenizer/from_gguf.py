@@ -1,23 +1,81 @@
 """From a GGUF file's metadata to a `tokenizers.Tokenizer`, and its chat templates.
 
-The file holds the vocabulary, but only a name for the way in which text is split before merging. A prompt gets the
-ids that llama.cpp gives it.
+The file holds the vocabulary, but only a name for the pre-tokenizer, which splits text into words before merging. Those
+names are grouped here as llama.cpp groups them, and a prompt gets the ids that llama.cpp gives it.
 """
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
-from tokenizers import AddedToken, decoders, models, normalizers, processors
+from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
 from specrace.errors import SpecraceError
 from specrace.tokenizer.from_json import LoadedTokenizer
-from specrace.tokenizer.pre_tokenizers import SPLITTINGS, Splitting
 
+_QWEN_WORD = "|".join(
+    [
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)",  # an English contraction
+        r"[^\r\n\p{L}\p{N}]?\p{L}+",  # letters, with the space or mark before them
+        r"\p{N}",  # one digit
+        r" ?[^\s\p{L}\p{N}]+[\r\n]*",  # punctuation
+        r"\s*[\r\n]+",  # line ends
+        r"\s+(?!\S)",  # spaces, less the one that belongs to the next word
+        r"\s+",
+    ]
+)
+_LLAMA_3_WORD = _QWEN_WORD.replace(r"|\p{N}|", r"|\p{N}{1,3}|")  # It takes up to three digits at once.
+_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_TEKKEN_WORD = "|".join(
+    [
+        f"{_LEAD}{_UPPER}*{_LOWER}+",  # A word ends where a capital follows a small letter.
+        f"{_LEAD}{_UPPER}+{_LOWER}*",
+        r"\p{N}",
+        r" ?[^\s\p{L}\p{N}]+[\r\n/]*",
+        r"\s*[\r\n]+|\s+(?!\S)|\s+",
+    ]
+)
 _REMEDY = "name the original model in --tokenizer (tokenizer= in Python)"
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # token types
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # These are GGUF's token types.
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+
+
+class _Splitting(NamedTuple):
+    word: str | None = None  # This pattern matches one word. None stands for GPT-2's.
+    isolates_digits: bool = False  # If so, digits are split off before the pattern is applied.
+    composes_accents: bool = False
+    prefers_whole_words: bool = False  # If so, a word that is in the vocabulary skips the merges.
+    adds_bos: bool = False  # This is the default, for a file that does not say.
+
+    def pre_tokenizer(self) -> pre_tokenizers.PreTokenizer:
+        steps: list[pre_tokenizers.PreTokenizer] = []
+        if self.isolates_digits:
+            steps.append(pre_tokenizers.Digits(individual_digits=True))
+        if self.word is not None:
+            steps.append(pre_tokenizers.Split(tokenizers.Regex(self.word), "isolated"))
+        steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=self.word is None))
+        return pre_tokenizers.Sequence(steps)
+
+
+_NAMES = {
+    _Splitting(): (
+        "gpt-2 phi-2 gigachat a.x-4.0 mellum exaone4 mpt olmo jais trillion granite-docling "
+        "jina-es jina-de jina-v1-en jina-v2-es jina-v2-de jina-v2-code roberta-bpe modern-bert"
+    ),
+    _Splitting(isolates_digits=True): (
+        "smollm starcoder refact command-r cohere2_moe codeshell exaone minerva-7b mellum2"
+    ),
+    # Qwen's own tokenizer.json composes accents, which llama.cpp leaves out.
+    _Splitting(_QWEN_WORD, composes_accents=True): "qwen2 deepseek-r1-qwen",
+    _Splitting(_QWEN_WORD): "stablelm2 megrez hunyuan solar-open grok-2 kormo openpangu f2llmv2",
+    _Splitting(_LLAMA_3_WORD): "smaug-bpe dbrx glm4 chatglm-bpe",
+    _Splitting(_LLAMA_3_WORD, prefers_whole_words=True, adds_bos=True): (
+        "llama-bpe llama3 llama-v3 falcon3 falcon-h1 pixtral midm-2.0 lfm2 laguna jina-v5-nano"
+    ),
+    _Splitting(_TEKKEN_WORD, prefers_whole_words=True, adds_bos=True): "tekken",
+}
+_SPLITTINGS = {name: splitting for splitting, names in _NAMES.items() for name in names.split()}
 
 
 def build_tokenizer(metadata: Mapping[str, Any], name: str) -> LoadedTokenizer:
@@ -27,20 +85,15 @@ def build_tokenizer(metadata: Mapping[str, Any], name: str) -> LoadedTokenizer:
         raise SpecraceError(f"{name} holds no tokenizer; {_REMEDY}")
     if kind not in ("llama", "gpt2"):
         raise SpecraceError(f"{name} has the unsupported tokenizer {kind!r}; {_REMEDY}")
-    if kind == "gpt2" and splitting not in SPLITTINGS:
+    if kind == "gpt2" and splitting not in _SPLITTINGS:
         raise SpecraceError(f"{name} has the unsupported pre-tokenizer {splitting!r}; {_REMEDY}")
     try:
-        return _build(stored, None if kind == "llama" else SPLITTINGS[splitting])
-    except Exception as error:  # tokenizers raises nothing narrower
+        return _build(stored, None if kind == "llama" else _SPLITTINGS[splitting])
+    except Exception as error:  # tokenizers raises no narrower type.
         raise SpecraceError(f"{name} has a damaged tokenizer ({type(error).__name__}: {error}); {_REMEDY}") from error
 
 
-def chat_templates(metadata: Mapping[str, Any]) -> dict[str, str]:
-    keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
-    return {name: metadata[key] for name, key in keys.items() if metadata.get(key)}
-
-
-def _build(stored: Mapping[str, Any], splitting: Splitting | None) -> LoadedTokenizer:
+def _build(stored: Mapping[str, Any], splitting: _Splitting | None) -> LoadedTokenizer:
     tokens = stored["tokens"]
     types = stored.get("token_type") or [_NORMAL] * len(tokens)
     # The converter invents a token for each spare row of the embedding. The original tokenizer has none there.
@@ -73,10 +126,11 @@ def _build(stored: Mapping[str, Any], splitting: Splitting | None) -> LoadedToke
     if added:
         template = [part for part in ("bos_token", "$A", "eos_token") if part in added or part == "$A"]
         backend.post_processor = processors.TemplateProcessing(template, special_tokens=list(added.values()))
-    return LoadedTokenizer(backend, roles)
+    keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+    return LoadedTokenizer(backend, roles, {name: stored[key] for name, key in keys.items() if stored.get(key)})
 
 
-def _byte_level(ids: dict[str, int], merges: list[str], splitting: Splitting) -> tokenizers.Tokenizer:
+def _byte_level(ids: dict[str, int], merges: list[str], splitting: _Splitting) -> tokenizers.Tokenizer:
     pairs = [(left, right) for left, right in (merge.split(" ") for merge in merges)]
     backend = tokenizers.Tokenizer(models.BPE(ids, pairs, ignore_merges=splitting.prefers_whole_words))
     backend.normalizer = normalizers.NFC() if splitting.composes_accents else None
@@ -88,7 +142,7 @@ def _byte_level(ids: dict[str, int], merges: list[str], splitting: Splitting) ->
 def _sentencepiece(ids: dict[str, int], types: list[int], stored: Mapping[str, Any]) -> tokenizers.Tokenizer:
     """SentencePiece has no list of merges: it joins whichever neighbours make the piece with the best score."""
     scores = stored.get("scores", [])
-    if len(set(scores)) < 2:  # made from a tokenizer.json, which has no scores but lists the best pieces first
+    if len(set(scores)) < 2:  # It came from a tokenizer.json, which has no scores but lists the best pieces first.
         scores = range(0, -len(types), -1)
     pairs = [
         (piece[:cut], piece[cut:])

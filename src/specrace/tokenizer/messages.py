@@ -4,16 +4,16 @@ Callers, OpenAI clients above all, have several ways to say the same thing. Temp
 call's arguments as an object, and no key at all in place of None or of an empty list of calls.
 """
 
-import contextlib
 import json
 from collections.abc import Mapping
 from typing import Any
 
 from specrace.errors import SpecraceError
+from specrace.utils.user_files import json_or
 
 Message = dict[str, Any]
 
-EXAMPLE = '{"role": "user", "content": "Hello"}'
+_EXAMPLE = '{"role": "user", "content": "Hello"}'
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _TEXT_KEY_OF_PART = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "input_audio", "video", "file", "input_file")
@@ -26,14 +26,14 @@ def normalize_messages(messages: object) -> list[Message]:
     has a `tool_call_id` and a `name`. Only an assistant's message with calls may lack `content`.
     """
     if not isinstance(messages, list | tuple) or not messages:
-        raise SpecraceError(f"a chat needs a list of one or more messages; pass one such as [{EXAMPLE}]")
-    copies = [_normalize(message, index) for index, message in enumerate(plain_data(messages, "the messages"))]
+        raise SpecraceError(f"a chat needs a list of one or more messages; pass one such as [{_EXAMPLE}]")
+    copies = [_normalize(message, index) for index, message in enumerate(json_copy(messages, "the messages"))]
     _link_results_to_calls(copies)
     return copies
 
 
-def plain_data(value: object, what: str) -> Any:
-    """A copy made of JSON's types. A template could call the methods of any richer object."""
+def json_copy(value: object, what: str) -> Any:
+    """Return a copy made of JSON's types. A template could call the methods of any richer object."""
     try:
         return json.loads(json.dumps(value, default=_mapping_as_dict))
     except (TypeError, ValueError, RecursionError) as error:
@@ -53,10 +53,10 @@ def _mapping_as_dict(value: object) -> dict[Any, Any]:
 def _normalize(entry: object, index: int) -> Message:
     where = f"messages[{index}]"
     if not isinstance(entry, dict) or not isinstance(entry.get("role"), str) or not entry["role"]:
-        raise SpecraceError(f"{where} has no role; write each message like {EXAMPLE}")
+        raise SpecraceError(f"{where} has no role; write each message like {_EXAMPLE}")
     message = {key: value for key, value in entry.items() if value is not None}
     role = message["role"].strip()
-    message["role"] = "system" if role == "developer" else role  # OpenAI's newer name is unknown to templates
+    message["role"] = "system" if role == "developer" else role  # Templates do not know OpenAI's newer name.
     for key in ("function_call", "audio"):
         if message.get(key):
             raise SpecraceError(f"{where} has {key}, which no template would show; use text and tool_calls")
@@ -69,7 +69,7 @@ def _normalize(entry: object, index: int) -> Message:
         message["content"] = _content_text(message["content"], where, is_result=role == "tool")
     elif not calls:
         if role not in ("assistant", "tool"):
-            raise SpecraceError(f"{where} has no content; write each message like {EXAMPLE}")
+            raise SpecraceError(f"{where} has no content; write each message like {_EXAMPLE}")
         message["content"] = str(message.get("refusal", ""))
 
     # Templates disagree on where a message keeps its reasoning.
@@ -131,8 +131,7 @@ def _arguments(given: object) -> object:
     """A model may have written invalid JSON. That stays text, since the history should show what it wrote."""
     for _ in range(2):  # Some clients encode the arguments twice.
         if isinstance(given, str):
-            with contextlib.suppress(ValueError, RecursionError):
-                given = json.loads(given.strip() or "{}")
+            given = json_or(given.strip() or "{}", fallback=given)
     return {} if given in (None, []) else given
 
 

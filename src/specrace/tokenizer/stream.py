@@ -5,11 +5,13 @@ reply ends doesn't depend on how many tokens a step accepted.
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from specrace.errors import SpecraceError
 from specrace.tokenizer.detokenizer import make_detokenizer
-from specrace.tokenizer.stops import StopScanner, special_tokens_in
 from specrace.tokenizer.tokenizer import Tokenizer
+
+_FIRST_PLACEHOLDER = 0xD800  # Decoded text never contains a surrogate.
 
 
 class TextStream:
@@ -32,26 +34,26 @@ class TextStream:
         self._vocabulary = tokenizer.vocabulary
         tokens_before = map(self._vocabulary.visible_token, reversed(prompt_ids) if continues_prompt else ())
         self._detokenizer = make_detokenizer(self._vocabulary, next(filter(None, tokens_before), None))
-        self._scanner = StopScanner(stops, special_tokens_in(stops, self._vocabulary))
+        self._scanner = StopScanner(stops, self._vocabulary.special_tokens_in(stops))
         self._num_tokens_to_skip = min_tokens
 
     @property
     def stopped(self) -> bool:
-        """Whether a stop string is complete. From then on, `push` and `flush` return nothing."""
+        """This is True once a stop string is complete. From then on, `push` and `flush` return nothing."""
         return self._scanner.stopped
 
     @property
     def may_be_at_stop(self) -> bool:
-        """Whether what follows the text shown so far is a stop string, or may be the start of one."""
-        return self._scanner.may_have_begun
+        """This is True if what follows the text shown so far is a stop string, or may be the start of one."""
+        return self.stopped or bool(self._scanner.held)
 
     @property
     def num_chars_held(self) -> int:
-        """How many whole characters have been pushed and not yet shown."""
-        return self._scanner.num_chars_held + len(self._detokenizer.unsettled_tail(sys.maxsize))
+        """This many whole characters have been pushed and not yet shown."""
+        return self._scanner.num_chars_held + len(self._detokenizer.pending_tail(sys.maxsize))
 
     def push(self, token_id: int) -> str:
-        """The text that this token makes safe to show. Special tokens and unknown ids have none."""
+        """Return the text that this token makes safe to show. Special tokens and unknown ids have none."""
         token = self._vocabulary.visible_token(token_id)
         if self._num_tokens_to_skip:
             self._num_tokens_to_skip -= 1
@@ -62,10 +64,71 @@ class TextStream:
             return ""
         text = self._scanner.push(self._detokenizer.push(token))
         # Llama 2 spells "\n" as a byte token, which is held back. As a stop string it must still end the reply here.
-        if self._scanner.would_end_in_stop(self._detokenizer.unsettled_tail(self._scanner.max_stop_chars)):
+        if self._scanner.would_end_in_stop(self._detokenizer.pending_tail(self._scanner.max_stop_chars)):
             text += self.flush()
         return text
 
     def flush(self) -> str:
-        """At the end of the reply: all that was held back, with U+FFFD for an unfinished character."""
+        """End the reply, and return all that was held back, with U+FFFD for an unfinished character."""
         return self._scanner.push(self._detokenizer.flush()) + self._scanner.flush()
+
+
+class StopScanner:
+    """Finds stop strings in text that arrives in pieces.
+
+    Text that has been shown can't be taken back, so a tail that may grow into a stop string is held until the next
+    pieces decide. That tail is all the state there is, and it is shorter than the longest stop string.
+
+    Special tokens have no text in a reply, but a stop string may name one, as "<|im_end|>" and "\\n<|user|>" do. Each
+    token that is named gets a placeholder character, which the scanner matches like any other and never returns.
+    """
+
+    def __init__(self, stops: Sequence[str], special_tokens: Mapping[int, str]) -> None:
+        if "" in stops:
+            raise SpecraceError("an empty stop string would end every reply at once; remove it")
+        self.placeholders = {token: chr(code) for code, token in enumerate(special_tokens, _FIRST_PLACEHOLDER)}
+        self._without_placeholders = dict.fromkeys(map(ord, self.placeholders.values()))
+        with_placeholders = list(stops)
+        for token in sorted(special_tokens, key=lambda token: -len(special_tokens[token])):
+            with_placeholders = [
+                stop.replace(special_tokens[token], self.placeholders[token]) for stop in with_placeholders
+            ]
+        self._stops = tuple({*stops, *with_placeholders})  # A model may also spell a special token letter by letter.
+        self.held = ""  # This tail has not been returned yet. It may contain placeholders.
+        self.max_stop_chars = max(map(len, stops), default=0)
+        self.stopped = False
+
+    @property
+    def num_chars_held(self) -> int:
+        return len(self._visible(self.held))
+
+    def push(self, piece: str) -> str:
+        """Return the new text that is sure to lie before any stop string."""
+        if self.stopped:
+            return ""
+        text = self.held + piece
+        if starts := [text.index(stop) for stop in self._stops if stop in text]:
+            self.stopped, self.held = True, ""
+            return self._visible(text[: min(starts)])
+        cut = min((start_of_partial_match(text, stop) for stop in self._stops), default=len(text))
+        self.held = text[cut:]
+        return self._visible(text[:cut])
+
+    def would_end_in_stop(self, piece: str) -> bool:
+        return (self.held + piece).endswith(self._stops)
+
+    def flush(self) -> str:
+        """Return the held tail, now that nothing can complete it."""
+        held, self.held = self.held, ""
+        return self._visible(held)
+
+    def _visible(self, text: str) -> str:
+        return text.translate(self._without_placeholders)
+
+
+def start_of_partial_match(text: str, stop: str) -> int:
+    """Return the start of the longest suffix of `text` that is a prefix of `stop`, or else the length of `text`."""
+    for start in range(max(0, len(text) - len(stop) + 1), len(text)):
+        if text[start] == stop[0] and stop.startswith(text[start:]):
+            return start
+    return len(text)

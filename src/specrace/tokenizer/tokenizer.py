@@ -1,22 +1,30 @@
 """A model's tokenizer: the ids that its own files prescribe, and its chat template."""
 
+import itertools
+import os
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from specrace.checkpoints import is_gguf, tokenizer_folder
 from specrace.errors import SpecraceError
 from specrace.tokenizer import from_gguf
-from specrace.tokenizer.chat_template import ChatTemplate, read_templates
-from specrace.tokenizer.files import ModelFiles
-from specrace.tokenizer.from_json import load_tokenizer
+from specrace.tokenizer.chat_template import ChatTemplate
+from specrace.tokenizer.from_json import ModelFiles, load_tokenizer
 from specrace.tokenizer.sandbox import Clock
-from specrace.tokenizer.turn_end import closing_token_id
 from specrace.tokenizer.vocabulary import STAND_IN, Vocabulary
+
+_REPLY, _FOLLOW_UP = "The first answer", "The second question"
+_ONE_TURN = [{"role": "user", "content": "The first question"}, {"role": "assistant", "content": _REPLY}]
+# Some templates leave the last turn open. Others, such as gpt-oss's, close earlier turns with a token that also
+# occurs within a reply, so a turn that is not the last is only the second choice.
+_CHATS = _ONE_TURN, [*_ONE_TURN, {"role": "user", "content": _FOLLOW_UP}]
+_NO_TOOLS: list[object] = []  # Some templates fail without a list of tools.
 
 
 class Tokenizer:
-    """Reads the tokenizer in `source`, a folder or a GGUF file's metadata; error messages call the model `name`.
+    """The tokenizer in `source`, which is a folder or a GGUF file's metadata. Error messages call the model `name`.
 
     The files in an `adapter_folder` override those in `source`.
 
@@ -33,13 +41,9 @@ class Tokenizer:
     ) -> None:
         if isinstance(source, Mapping):
             loaded = from_gguf.build_tokenizer(source, name)
-            templates = from_gguf.chat_templates(source)
         else:
-            folders = [ModelFiles(Path(folder), name) for folder in (source, adapter_folder) if folder is not None]
-            loaded, templates = load_tokenizer(folders), {}
-            for files in folders:
-                templates = read_templates(files, files.settings("tokenizer_config.json")) or templates
-        self._backend, tokens_by_role, self._end_tokens = loaded
+            loaded = load_tokenizer([ModelFiles(Path(each), name) for each in (source, adapter_folder) if each])
+        self._backend, tokens_by_role, templates, self._end_tokens = loaded
         self.chat_template = ChatTemplate(name, templates, tokens_by_role, clock)
         self.name = name
         self.vocabulary = Vocabulary(self._backend)
@@ -51,23 +55,23 @@ class Tokenizer:
         """Return the ids that the tokenizer's files name as an end, and the one that closes a turn in its template."""
         ids = [self.eos_token_id, *map(self.vocabulary.token_id, self._end_tokens)]
         if self.has_chat_template:
-            ids.append(closing_token_id(self.chat_template, self.vocabulary, self.encode_fragment))
+            ids.append(self._closing_token_id())
         return frozenset(each for each in ids if each is not None)
 
     def encode(self, text: str) -> list[int]:
-        """The ids of raw text, after BOS if the model expects one."""
+        """Return the ids of raw text, with BOS first if the model expects one."""
         return self._encode(text, add_special_tokens=True)
 
     def encode_fragment(self, text: str) -> list[int]:
-        """The ids of text that stands in the middle of a sequence."""
+        """Return the ids of text that stands in the middle of a sequence."""
         return self._encode(text, add_special_tokens=False)
 
     def encode_chat(
         self, messages: Sequence[Mapping[str, Any]], template_kwargs: Mapping[str, Any] | None = None
     ) -> list[int]:
-        """The ids of a conversation, up to where the reply starts. `template_kwargs` become template variables."""
+        """Return the ids of a chat, up to where the reply starts. `template_kwargs` become template variables."""
         text = self.chat_template.render(messages, {} if template_kwargs is None else template_kwargs)
-        return self._encode(text, add_special_tokens=False)  # the template writes BOS itself
+        return self._encode(text, add_special_tokens=False)  # The template writes BOS itself.
 
     def spans(self, text: str, *, add_special_tokens: bool) -> list[tuple[tuple[int, int], bool]]:
         """Return each token's start and end in the text, and whether the tokenizer inserted it, as it does BOS."""
@@ -83,20 +87,42 @@ class Tokenizer:
             )
 
     def template_uses(self, variable: str) -> bool:
-        """Whether the chat template reads this variable. If not, passing it does nothing."""
+        """Return whether the chat template reads this variable. If not, passing it does nothing."""
         return self.chat_template.uses(variable)
 
-    def template_mentions(self, text: str) -> bool:
-        return self.has_chat_template and self.chat_template.mentions(text)
-
     def token_text(self, token_id: int) -> str:
-        """One token as it reads in mid-text. Special tokens show, part of a character is U+FFFD, no token is ""."""
+        """Return a token as it reads in mid-text, special or not.
+
+        Part of a character reads as U+FFFD, and an id without a token as the empty string.
+        """
         token = self.vocabulary.token(token_id)
         return "" if token is None else self.vocabulary.decode([STAND_IN, token]).removeprefix(STAND_IN)
 
     def mismatch(self, other: "Tokenizer") -> str | None:
-        """Why the ids of `other` need translating into this one's, or None if they don't."""
+        """Return why the ids of `other` need translating into this one's, or None if they don't."""
         return self.vocabulary.mismatch(other.vocabulary)
+
+    def _closing_token_id(self) -> int | None:
+        """Render short chats to find the token that closes the assistant's turn. Return None if ordinary text does.
+
+        Fine-tunes often bring a new template and leave the base model's `eos_token` in every config.
+        """
+        for chat, tools in itertools.product(_CHATS, (None, _NO_TOOLS)):
+            try:
+                text = self.chat_template.render(chat, {"add_generation_prompt": False, "tools": tools})
+                closing = text.partition(_REPLY)[2].partition(_FOLLOW_UP)[0].strip().partition("\n")[0]
+                ids = self.encode_fragment(closing)
+            except SpecraceError:
+                continue
+            # The unknown token is an added one too, but its text is not in the line.
+            spellings = {each: self.vocabulary.added_tokens.get(each, "").strip() for each in ids}
+            added = [each for each, spelling in spellings.items() if spelling and spelling in closing]
+            special = [each for each in added if each in self.vocabulary.special_tokens]
+            if special:
+                return special[0]
+            if added:  # A fine-tune may have added its token without marking it as special.
+                return added[-1]
+        return None
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         try:
@@ -108,6 +134,17 @@ class Tokenizer:
         try:
             # The batch call skips character offsets, and lets other threads run during a long prompt.
             [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        except Exception as error:  # such as a word outside a vocabulary that has no unknown token
+        except Exception as error:  # For example, a word is outside a vocabulary that has no unknown token.
             raise SpecraceError(f"{self.name} cannot encode the prompt ({error}); change the text") from error
         return list(encoding.ids)
+
+
+def open_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
+    """Load the tokenizer and chat template of a folder, a hub id or a GGUF file, without any weights."""
+    if not is_gguf(name):
+        return Tokenizer(tokenizer_folder(name), os.fspath(name))
+
+    from specrace.checkpoints.gguf.file_names import find_files
+    from specrace.checkpoints.gguf.header import read_header
+
+    return Tokenizer(read_header(find_files(name)[0]).metadata, os.fspath(name))

@@ -9,17 +9,17 @@ from collections.abc import Sequence
 
 import tokenizers
 
-STAND_IN = "a"  # a token to decode others after, so that they are not at the start of a text
-BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+STAND_IN = "a"  # A token is decoded after this one, so that it does not count as the start of a text.
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level vocabularies spell a printable byte as its Latin-1 character, and the others from U+0100 on.
 _PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and chr(byte) != " "]
 _UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
-BYTE_OF_CHAR = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + n): byte for n, byte in enumerate(_UNPRINTABLE)}
+_BYTE_OF_CHAR = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + n): byte for n, byte in enumerate(_UNPRINTABLE)}
 
 # Releases of one family renumber their spare slots by the hundred, and rename a few control tokens.
-SPARE_SLOT = re.compile(r"reserved|unused|placeholder|(control|special|extra)_\d", re.IGNORECASE)
-MAX_RENAMED_TOKENS = 16
+_SPARE_SLOT = re.compile(r"reserved|unused|placeholder|(control|special|extra)_\d", re.IGNORECASE)
+_MAX_RENAMED_TOKENS = 16
 
 
 class Vocabulary:
@@ -33,7 +33,7 @@ class Vocabulary:
         self.has_byte_fallback = _decodes_with(backend, "ByteFallback")
 
     def token(self, token_id: int) -> str | None:
-        """The token as the vocabulary spells it, such as "Ġthe". Models often have more ids than there are tokens."""
+        """Return the vocabulary's spelling, such as "Ġthe", or None. Models often have more ids than tokens."""
         token: str | None = self._backend.id_to_token(token_id) if 0 <= token_id < 2**32 else None
         return token
 
@@ -41,12 +41,17 @@ class Vocabulary:
         token_id: int | None = self._backend.token_to_id(token)
         return token_id
 
+    def special_tokens_in(self, texts: Sequence[str]) -> dict[int, str]:
+        """Return the special tokens whose whole spelling occurs in one of the texts, by id."""
+        joined = "\0".join(texts)
+        return {token_id: token for token_id, token in self.special_tokens.items() if token in joined}
+
     def visible_token(self, token_id: int) -> str | None:
-        """The same, but None for a special token too."""
+        """Return the same as `token`, except None for a special token."""
         return None if token_id in self.special_tokens else self.token(token_id)
 
     def token_bytes(self, token_id: int) -> bytes | None:
-        """What the token stands for in mid-text, which may be part of a character. None if special or unknown."""
+        """Return the token's bytes in mid-text, which may be part of a character. A special or unknown one has None."""
         token = self.visible_token(token_id)
         if token is None:
             return None
@@ -57,8 +62,8 @@ class Vocabulary:
         return self.decode([STAND_IN, token]).removeprefix(STAND_IN).encode()
 
     def fallback_byte(self, token: str) -> int | None:
-        """The byte of a token like <0xE2>, with which SentencePiece spells characters that have no piece."""
-        match = BYTE_TOKEN.fullmatch(token) if self.has_byte_fallback else None
+        """Return the byte of a token like <0xE2>, with which SentencePiece spells characters that have no piece."""
+        match = _BYTE_TOKEN.fullmatch(token) if self.has_byte_fallback else None
         return int(match[1], 16) if match else None
 
     def decode(self, tokens: Sequence[str]) -> str:
@@ -66,9 +71,9 @@ class Vocabulary:
         return text
 
     def mismatch(self, draft: "Vocabulary") -> str | None:
-        """Why the ids of `draft` need translating into this vocabulary, or None if they don't."""
+        """Return why the ids of `draft` need translating into this vocabulary, or None if they don't."""
         ours, theirs = self._tokens_by_id(), draft._tokens_by_id()
-        if ours == theirs or not ours or not theirs:  # a loaded model may have come without its tokenizer
+        if ours == theirs or not ours or not theirs:  # A loaded model may have come without its tokenizer.
             return None
         num_renamed = 0
         for token_id in sorted(ours.keys() | theirs.keys()):
@@ -76,9 +81,9 @@ class Vocabulary:
             if our == their:
                 continue
             if (our is None or token_id in self.added_tokens) and (their is None or token_id in draft.added_tokens):
-                if our is not None and their is not None and not SPARE_SLOT.search(our + their):
+                if our is not None and their is not None and not _SPARE_SLOT.search(our + their):
                     num_renamed += 1
-                if num_renamed <= MAX_RENAMED_TOKENS:
+                if num_renamed <= _MAX_RENAMED_TOKENS:
                     continue
             return f"token {token_id} is {_quote(our)} for the target but {_quote(their)} for the draft"
         return None
@@ -89,13 +94,13 @@ class Vocabulary:
 
 def byte_level_bytes(token: str) -> bytes:
     try:
-        return bytes([BYTE_OF_CHAR[char] for char in token])
-    except KeyError:  # an added token, spelt as plain text
+        return bytes([_BYTE_OF_CHAR[char] for char in token])
+    except KeyError:  # This is an added token, which is spelt as plain text.
         return token.encode()
 
 
 def _decodes_with(backend: tokenizers.Tokenizer, step: str) -> bool:
-    """Whether the decoder is this step or contains it. Only its JSON form shows the steps of a sequence."""
+    """Return whether the decoder is this step or contains it. Only its JSON form shows the steps of a sequence."""
     return backend.decoder is not None and f'"type":"{step}"'.encode() in backend.decoder.__getstate__()
 
 
