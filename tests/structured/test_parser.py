@@ -11,9 +11,8 @@ from support.forms import CHAT, tool
 from specrace import SamplingParams, SpecraceError, ToolCall
 from specrace.structured.conventions import NATIVE_CONVENTIONS
 from specrace.structured.cursor import Cursor
-from specrace.structured.output_spec import OutputSpec
-from specrace.structured.parser import ReplyParser
-from specrace.structured.thinking import Thinking
+from specrace.structured.output_processor import OutputParser
+from specrace.structured.output_spec import OutputSpec, Thinking
 
 TYPED = {
     "s": {"type": "string"},
@@ -134,7 +133,7 @@ def test_a_reply_has_these_parts(model_of, family, text, expected):
 
 @pytest.mark.parametrize(("family", "text", "expected"), CASES)
 def test_a_reply_parses_the_same_wherever_it_is_cut(family, text, expected):
-    form = OutputSpec(
+    spec = OutputSpec(
         thinking=Thinking(*(("[THINK]", "[/THINK]") if family == "mistral" else ("<think>", "</think>")), False),
         functions={each["function"]["name"]: each["function"] for each in TOOLS},
         convention=next(each for each in NATIVE_CONVENTIONS if type(each).__name__ == CONVENTIONS[family]),
@@ -142,7 +141,7 @@ def test_a_reply_parses_the_same_wherever_it_is_cut(family, text, expected):
     places = range(len(text) + 1)
     cuts = [(place,) for place in places] + list(itertools.combinations(places[::5], 2))
     for cut in cuts + [places[::size] for size in range(1, 17)]:
-        parser = ReplyParser(form)
+        parser = OutputParser(spec)
         parts = [parser.push(text[start:end]) for start, end in itertools.pairwise([0, *cut, len(text)])]
         content, reasoning, calls = zip(*parts, parser.push("", is_last=True), strict=True)
         assert ("".join(content), "".join(reasoning), list(itertools.chain(*calls))) == expected

@@ -1,4 +1,7 @@
-"""What sampling and drafting need of a grammar. A point in a reply is its `output` so far and a `path` beyond it."""
+"""The contract of a grammar, which is what sampling and drafting need for constrained decoding.
+
+Each method is asked about one point in a reply: the `output` that has been emitted, and a `path` of guesses after it.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
@@ -13,28 +16,28 @@ class GrammarError(SpecraceError):
     """No token can follow. That fails a request, but only ends a branch of its draft."""
 
 
-class Forced(NamedTuple):
+class ForcedToken(NamedTuple):
     """The first token of a text that the grammar dictates."""
 
     token: int
-    is_certain: bool  # or else the text may be spelt with other tokens
+    is_certain: bool  # It is False if other tokens could spell the same text.
 
 
 class Grammar(Protocol):
     @property
     def for_drafting(self) -> "Grammar":
-        """A twin for drafters. Its work is limited and cached apart, so no guess can change what the target gets."""
+        """Drafters use this copy. It has its own work limits and caches, so no guess can affect the target."""
 
     def is_open(self, output: Sequence[int], path: Sequence[int]) -> bool:
-        """Whether the tokens are legal, and more can follow."""
+        """Return whether the tokens are legal and more can follow."""
 
     def ends_with(self, output: Sequence[int], token: int) -> bool:
-        """Whether the token that is being emitted completes the grammar. It raises if that token is illegal."""
+        """Return whether the token being emitted completes the grammar. Raise GrammarError if it is illegal."""
 
     def allowed(self, output: Sequence[int], path: Sequence[int]) -> NDArray[np.bool_] | None:
-        """By token, whether it may come next. None unless `is_open`: what is drawn there is never emitted."""
+        """Return a mask of the tokens that may come next, or None unless `is_open`: no token is emitted there."""
 
     def filter_tokens(
         self, output: Sequence[int], path: Sequence[int], tokens: Iterable[int]
-    ) -> tuple[list[int], Forced | None]:
-        """Those of the tokens that may come next, and any that is forced. It costs far less than `allowed`."""
+    ) -> tuple[list[int], ForcedToken | None]:
+        """Return those of the tokens that may come next, and any forced one. It costs far less than `allowed`."""

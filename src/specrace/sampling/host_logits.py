@@ -102,9 +102,9 @@ class HostLogits:
         return logits
 
 
-@np.errstate(all="ignore")  # what is not finite gets its error from the kernels
+@np.errstate(all="ignore")  # The kernels report any value that is not finite.
 def _adjusted(logits: Row, state: SamplingState) -> Row:
-    """A copy with the bias and the penalties. Tokens that a narrower draft model lacks are passed over."""
+    """Return a copy with the bias and the penalties applied. Tokens that a narrower draft model lacks are skipped."""
     settings, logits = state.settings, logits.copy()
     known = settings.biased_tokens < len(logits)
     logits[settings.biased_tokens[known]] += settings.biases[known]

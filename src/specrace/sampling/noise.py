@@ -1,7 +1,7 @@
 """Randomness as a pure function of (key, position, token).
 
-Nothing is consumed by being looked at. The drafter and the target can therefore read the same noise, in any order and
-any number of times, and no draft, batch or retry can shift what a later token gets.
+The generator is counter-based, so reading a number uses nothing up. The drafter and the target can therefore read the
+same noise, in any order and any number of times, and no draft, batch or retry can shift what a later token gets.
 """
 
 import hashlib
@@ -30,34 +30,34 @@ class Noise:
         return cls(_hash(seed, choice, *prompt))
 
     def stream(self, purpose: str, *indexes: int) -> "Noise":
-        """Noise that is independent of this one and of every other stream."""
+        """Return noise that is independent of this one and of every other stream."""
         return Noise(_hash(self.key, purpose, *indexes))
 
     def uniform(self, purpose: str, *indexes: int) -> float:
-        """A number strictly between 0 and 1."""
+        """Return a number strictly between 0 and 1."""
         return ((_hash(self.key, purpose, *indexes) >> 12) + 0.5) / 2**52
 
     def flip(self, chance: float, purpose: str, *indexes: int) -> bool:
         return bool(self.uniform(purpose, *indexes) < chance)
 
     def choose(self, weights: NDArray[np.floating], purpose: str, *indexes: int) -> int:
-        """An index, drawn in proportion to the weights."""
+        """Return an index, sampled in proportion to the weights."""
         totals = np.cumsum(weights, dtype=np.float64)
         return int(np.searchsorted(totals / totals[-1], self.uniform(purpose, *indexes)))
 
     def gumbel(self, position: int, num_tokens: int, kernels: _native.Sampler) -> NDArray[np.float32]:
-        """Minus the log of each token's exponential, for at least `num_tokens` tokens. Do not write to it."""
-        kept = self.cached_rows(position)
-        noise: NDArray[np.float32] | None = kept.get("host")
+        """Return Gumbel noise, which is -log Exp(1), for at least `num_tokens` tokens. Do not write to it."""
+        cached = self.cached_rows(position)
+        noise: NDArray[np.float32] | None = cached.get("host")
         if noise is None or len(noise) < num_tokens:
-            noise = kept["host"] = np.empty(num_tokens, np.float32)
+            noise = cached["host"] = np.empty(num_tokens, np.float32)
             kernels.gumbel(self.key, position, noise)
         return noise
 
     def cached_rows(self, position: int) -> dict[Hashable, Any]:
-        """The position's Gumbel rows, by the device that holds them. Draft and target both look here first."""
+        """Return the position's cache of Gumbel rows, by device. The draft and the target both read and fill it."""
         return self._gumbels.setdefault(position, {})
 
     def forget_before(self, position: float) -> None:
-        """Free the rows that were kept for reuse. They can always be made again."""
+        """Free the cached rows of earlier positions. They can always be made again."""
         self._gumbels = {at: rows for at, rows in self._gumbels.items() if at >= position}

@@ -1,1 +1,1 @@
-"""Replies that have a form: thinking, JSON and tool calls. Only a request that needs a grammar loads llguidance."""
+"""Structured output: reasoning, JSON and tool calls. Only a request that needs a grammar loads llguidance."""

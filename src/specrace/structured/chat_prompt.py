@@ -3,7 +3,7 @@
 A template that knows tools, in a convention that we can read, is left to show them. For any other, the tools are
 described in the system message, and earlier calls and results are written out as text.
 
-A history goes to the template as it is, apart from the rewrites that `template_fit` found necessary. If the template
+A history goes to the template as it is, apart from the rewrites that `template_caps` found necessary. If the template
 refuses it, plainer forms of it are tried.
 """
 
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from specrace.errors import SpecraceError
 from specrace.structured import history
 from specrace.structured.conventions import FALLBACK, Convention
-from specrace.structured.template_fit import TemplateFit, template_fit
+from specrace.structured.template_caps import TemplateCaps, template_caps
 from specrace.tokenizer.chat_template import ChatTemplate, TemplateFailure, check_variables
 from specrace.tokenizer.messages import Message, normalize_messages
 from specrace.utils.checks import check_bool
@@ -31,7 +31,7 @@ class ChatPrompt(NamedTuple):
 
 class _Attempt(NamedTuple):
     messages: list[Message]
-    fit: TemplateFit
+    caps: TemplateCaps
     convention: Convention = FALLBACK
     tools: Tools = ()  # These are left to the template.
 
@@ -50,7 +50,7 @@ def render_chat(template: ChatTemplate, chat: object, tools: Tools, template_kwa
         tools_variable = {"tools": attempt.tools} if attempt.tools else {}
         try:
             text = template.render_normalized(
-                attempt.fit.apply(attempt.messages), {**attempt.fit.variables, **variables, **tools_variable}
+                attempt.caps.apply(attempt.messages), {**attempt.caps.variables, **variables, **tools_variable}
             )
         except TemplateFailure as failure:
             failures.append(failure)
@@ -61,20 +61,20 @@ def render_chat(template: ChatTemplate, chat: object, tools: Tools, template_kwa
 
 def _attempts(template: ChatTemplate, messages: list[Message], tools: Tools, has_own_tools: bool) -> Iterator[_Attempt]:
     """Yield forms of the chat, from the most faithful to the plainest."""
-    fit = template_fit(template, with_tools=bool(tools) or has_own_tools)
-    if fit.convention is not None or not tools:
-        convention = fit.convention or FALLBACK
+    caps = template_caps(template, with_tools=bool(tools) or has_own_tools)
+    if caps.convention is not None or not tools:
+        convention = caps.convention or FALLBACK
         as_text = history.with_calls_as_text(messages, convention)
-        own = messages if fit.shows_calls else as_text
-        yield _Attempt(own, fit, convention, tools)
+        own = messages if caps.shows_calls else as_text
+        yield _Attempt(own, caps, convention, tools)
         for form in (own, as_text):
-            yield _Attempt(history.with_alternating_roles(form), fit, convention, _completed(tools))
+            yield _Attempt(history.with_alternating_roles(form), caps, convention, _completed(tools))
 
-    fit, plain = template_fit(template, with_tools=has_own_tools), history.with_calls_as_text(messages, FALLBACK)
+    caps, plain = template_caps(template, with_tools=has_own_tools), history.with_calls_as_text(messages, FALLBACK)
     plain = _with_instructions(plain, FALLBACK.describe_tools(tools)) if tools else plain
-    yield _Attempt(plain, fit)
-    yield _Attempt(history.with_alternating_roles(plain), fit)
-    yield _Attempt(history.with_alternating_roles(history.without_system_role(plain)), fit)
+    yield _Attempt(plain, caps)
+    yield _Attempt(history.with_alternating_roles(plain), caps)
+    yield _Attempt(history.with_alternating_roles(history.without_system_role(plain)), caps)
 
 
 def _completed(tools: Tools) -> Tools:

@@ -1,9 +1,14 @@
-"""From a reply's form to a matcher over one model's tokens. Any thread may call `compile_spec`."""
+"""Compiles an `OutputSpec` to a matcher over one model's tokens. Any thread may call `compile_spec`."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
+import os
+import subprocess
+import sys
 import threading
+from collections.abc import Collection
 from weakref import WeakKeyDictionary
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -15,40 +20,50 @@ from specrace.structured.lark import LarkWriter
 from specrace.structured.matcher import Matcher, cause_of
 from specrace.structured.output_spec import OutputSpec
 from specrace.structured.schemas import SchemaChecker
-from specrace.structured.token_table import TokenTable
-from specrace.structured.trial import compiles_in_time
+from specrace.tokenizer import Tokenizer
 
 _log = logging.getLogger("specrace")
 _MAX_GRAMMAR_CHARS = 100_000
 _LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
-_NUM_KEPT = 16
+_CACHE_SIZE = 16
+_TRIAL_LIMIT_S = 1.0
+_HARMLESS_CHARS = 2000
+_COSTLY_KEYWORDS = ('"pattern', '"multipleOf"')
+_TRIAL_PROGRAM = f"""
+import signal, sys
+from llguidance import LLMatcher, LLTokenizer
+grammar = sys.stdin.buffer.read().decode()
+signal.setitimer(signal.ITIMER_PROF, {_TRIAL_LIMIT_S})
+LLMatcher(LLTokenizer("byte"), grammar, log_level=0).compute_bitmask()
+"""
+_SPECIAL = b"\xff"  # This is llguidance's mark for a token that is not text. UTF-8 never has this byte.
 
 
 class _Compiler:
     def __init__(self, model: Model, eos_token_ids: frozenset[int]) -> None:
-        table = TokenTable(model.tokenizer, model.backend.vocab_size, eos_token_ids)
+        table = _TokenTable(model.tokenizer, model.backend.vocab_size, eos_token_ids)
         self.tokenizer = LLTokenizer(TokenizerWrapper(table), eos_token=table.eos_token_ids)
-        # Clients send the same schema again and again. What is kept here is only ever copied.
-        self.compile = functools.lru_cache(_NUM_KEPT)(functools.partial(_compile, self.tokenizer))
-        self.warn_once = functools.lru_cache(_NUM_KEPT)(_log.warning)
+        # Clients send the same schema again and again. A cached matcher is never changed, only copied.
+        self.compile = functools.lru_cache(_CACHE_SIZE)(functools.partial(_compile, self.tokenizer))
+        self.warn_once = functools.lru_cache(_CACHE_SIZE)(_log.warning)
 
 
-# By back end, which a model has to itself, and then by the tokens that end a reply, of which chats may have more.
+# The keys are a model's back end, and then the tokens that end a reply, which may differ between chats and raw text.
 _compilers: WeakKeyDictionary[Backend, dict[frozenset[int], _Compiler]] = WeakKeyDictionary()
 _lock = threading.Lock()
 
 
-def compile_spec(form: OutputSpec, model: Model, eos_token_ids: frozenset[int]) -> Matcher:
-    subject = (
-        "response_format" if not form.functions else "tools" if form.schema is None else "response_format or tools"
-    )
-    grammar, passed_over = _write_grammar(form)
+def compile_spec(spec: OutputSpec, model: Model, eos_token_ids: frozenset[int]) -> Matcher:
+    """Return a new matcher for one request. The model's vocabulary and recent grammars are cached."""
+    is_given = {"response_format": spec.schema is not None, "tools": bool(spec.functions)}
+    subject = " or ".join(name for name in is_given if is_given[name])
+    grammar, unenforced = _write_grammar(spec)
     if len(grammar) > _MAX_GRAMMAR_CHARS:
         raise SpecraceError(
             f"{subject} is too large: its grammar has {len(grammar)} characters, and the limit is "
             f"{_MAX_GRAMMAR_CHARS}; use a smaller schema"
         )
-    if not compiles_in_time(_write_grammar(dataclasses.replace(form, hidden_markers={}))[0]):
+    if not _compiles_in_time(_write_grammar(dataclasses.replace(spec, marker_ids={}))[0]):
         raise SpecraceError(f"{subject} is too complex to compile in time; simplify the schema")
     with _lock:
         compilers = _compilers.setdefault(model.backend, {})
@@ -58,30 +73,30 @@ def compile_spec(form: OutputSpec, model: Model, eos_token_ids: frozenset[int]) 
     compiled = compiler.compile(grammar)
     if fault := compiled.get_error() or "".join(compiled.get_grammar_warnings()[:1]):
         raise SpecraceError(f"{subject} is not supported ({cause_of(fault)}); correct or simplify the schema")
-    if passed_over:
-        keywords = ", ".join(map(repr, sorted(passed_over)[:10]))
+    if unenforced:
+        keywords = ", ".join(map(repr, sorted(unenforced)[:10]))
         compiler.warn_once(f"In {subject}, the grammar does not enforce {keywords}; set strict to refuse such a schema")
     return Matcher(compiled, compiler.tokenizer)
 
 
-def _write_grammar(form: OutputSpec) -> tuple[str, set[str]]:
-    """Return the grammar, and the schemas' keywords that it leaves out. `parser` must read whatever it allows."""
+def _write_grammar(spec: OutputSpec) -> tuple[str, set[str]]:
+    """Return the grammar, and the schemas' keywords that it leaves out. `OutputParser` must read whatever it allows."""
     checker = SchemaChecker()
-    lark, answers = LarkWriter(checker, form.hidden_markers, must_call=form.must_call), []
-    if form.schema is not None:
-        content = lark.content(form.schema, is_strict=form.is_strict)
-        if not form.must_call:
+    lark, answers = LarkWriter(checker, spec.marker_ids, must_call=spec.must_call), []
+    if spec.schema is not None:
+        content = lark.content(spec.schema, is_strict=spec.is_strict)
+        if not spec.must_call:
             answers.append(lark.rule("content", content))
-    if form.functions:
-        form.convention.grammar(lark, form.functions, one_call=form.one_call)
-        answers.append("calls" if form.must_call or form.schema is not None else "text_or_calls")
+    if spec.functions:
+        spec.convention.grammar(lark, spec.functions, one_call=spec.one_call)
+        answers.append("calls" if spec.must_call or spec.schema is not None else "text_or_calls")
     thought = ""
-    if form.thinking is not None:
-        thought = lark.rule("thought", f"{lark.up_to('TEXT', form.thinking.end)} GAP?")
-        if not form.thinking.has_begun:
-            thought = f"({lark.up_to('GAP?', form.thinking.start)} {thought})?"
+    if spec.thinking is not None:
+        thought = lark.rule("thought", f"{lark.up_to('TEXT', spec.thinking.end)} GAP?")
+        if not spec.thinking.has_begun:
+            thought = f"({lark.up_to('GAP?', spec.thinking.start)} {thought})?"
     lark.rule("start", f"{thought} ({' | '.join(answers)})")
-    return str(lark), checker.passed_over
+    return str(lark), checker.unenforced
 
 
 def _compile(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
@@ -90,3 +105,73 @@ def _compile(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
     matcher.compute_ff_bytes()
     matcher.compute_bitmask()
     return matcher
+
+
+@functools.lru_cache(64)
+def _compiles_in_time(grammar: str) -> bool:
+    """Return whether llguidance compiles or rejects the grammar in time. The grammar must name no token ids.
+
+    llguidance limits most of its work, but a few dozen patterns or a large multipleOf can keep it busy for minutes. So
+    the trial runs in a process, which can be stopped where a thread cannot. The allowance is processor time, so a busy
+    machine refuses no more than an idle one.
+    """
+    if len(grammar) <= _HARMLESS_CHARS and not any(keyword in grammar for keyword in _COSTLY_KEYWORDS):
+        return True
+    trial = subprocess.run(
+        [sys.executable, "-S", "-P", "-c", _TRIAL_PROGRAM],
+        input=grammar.encode(),
+        capture_output=True,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        check=False,
+    )
+    if trial.returncode > 0:
+        cause = trial.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise SpecraceError(f"the process that tries out a grammar could not run ({cause}); reinstall llguidance")
+    return trial.returncode == 0
+
+
+class _TokenTable:
+    """A model's vocabulary as llguidance's `TokenizerWrapper` wants it.
+
+    llguidance can read tokenizer.json itself, but it takes every added token for a special one. With this table, a
+    grammar sees just the bytes that the reply's text will show.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Collection[int]) -> None:
+        self._tokenizer = tokenizer
+        self._prefixs = {text: len(tokenizer.encode_fragment(text)) for text in ("", "\n")}
+        # llguidance needs an EOS. If the model has none, it gets one past the end of the vocabulary.
+        self.eos_token_ids = sorted(token for token in eos_token_ids if token < vocab_size) or [vocab_size]
+        self.eos_token_id = self.eos_token_ids[0]
+        self.tokens = [self._bytes_of(token) for token in range(max(vocab_size, self.eos_token_id + 1))]
+        self._ids = {text: token for token, text in enumerate(self.tokens)}
+        self._longest = max(map(len, self.tokens))
+
+    def __call__(self, text: bytes | str) -> list[int]:
+        """Return tokens that spell exactly this text, if possible those that the model is used to.
+
+        A tokenizer may put a space before a text, normalise it, or find a special token in it.
+        """
+        wanted = text.encode() if isinstance(text, str) else text
+        for prefix, num_skipped in self._prefixs.items():
+            with contextlib.suppress(SpecraceError):  # llguidance is the caller, and could not pass an error on.
+                tokens = self._tokenizer.encode_fragment(prefix + wanted.decode(errors="replace"))[num_skipped:]
+                if b"".join(self.tokens[token] for token in tokens if token < len(self.tokens)) == wanted:
+                    return tokens
+        return self._longest_first(wanted)
+
+    def _bytes_of(self, token: int) -> bytes:
+        text = None if token in self.eos_token_ids else self._tokenizer.vocabulary.token_bytes(token)
+        return _SPECIAL + b"<%d>" % token if not text or text.startswith(_SPECIAL) else text
+
+    def _longest_first(self, text: bytes) -> list[int]:
+        tokens, start = [], 0
+        while start < len(text):
+            pieces = (text[start : start + length] for length in range(self._longest, 0, -1))
+            if (piece := next((each for each in pieces if each in self._ids), None)) is None:
+                break
+            tokens.append(self._ids[piece])
+            start += len(piece)
+        return tokens

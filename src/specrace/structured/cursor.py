@@ -1,4 +1,4 @@
-"""Reading text that is still arriving.
+"""A cursor for parsing text that is still arriving.
 
 Whenever an answer depends on text that has not arrived, the cursor raises `Incomplete`, and the caller starts again
 when there is more. A convention can therefore be read as if the whole reply were there, and the result never depends on
@@ -32,12 +32,12 @@ class Incomplete(Exception):
 
 
 class Mismatch(Exception):
-    """The text is not what the reader expects."""
+    """The text is not what the parser expects."""
 
 
 @dataclass
 class Cursor:
-    """A position in a text. All methods but `read_until` pass over white space before what they look for."""
+    """A position in a text. All methods but `read_until` skip white space before what they look for."""
 
     text: str
     position: int = 0

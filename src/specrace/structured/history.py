@@ -1,6 +1,6 @@
 """Rewrites of a chat's history, for templates that cannot take it as it is.
 
-Each function takes normalised messages and returns new ones that say the same. `template_fit` finds out which of them
+Each function takes normalised messages and returns new ones that say the same. `template_caps` finds out which of them
 a template needs.
 """
 

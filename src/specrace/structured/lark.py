@@ -1,4 +1,4 @@
-"""Writing a grammar in llguidance's dialect of Lark. Methods return expressions that can go into a rule."""
+"""Writes a grammar in llguidance's dialect of Lark. Methods return expressions that can go into a rule."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from specrace.structured.schema_facts import Schema, alternatives
 if TYPE_CHECKING:
     from specrace.structured.schemas import SchemaChecker
 
-# One layout, that of json.dumps: a model cannot lose itself in white space, and more of the text is forced.
+# JSON must be spaced as by json.dumps. A model then cannot emit endless white space, and more of the text is forced.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _NO_PARAMETERS = {"additionalProperties": False}
 _REFERENCE = re.compile(r'"\$ref": "#/\$defs/(\d+)"')
@@ -21,10 +21,10 @@ def literal(text: str) -> str:
 
 
 class LarkWriter:
-    def __init__(self, checker: "SchemaChecker", hidden_markers: Mapping[str, int], *, must_call: bool) -> None:
+    def __init__(self, checker: "SchemaChecker", marker_ids: Mapping[str, int], *, must_call: bool) -> None:
         """With `must_call`, the arguments of all functions are held to their schemas, and otherwise the strict ones."""
         self._checker = checker
-        self._hidden_markers = hidden_markers
+        self._marker_ids = marker_ids
         self._must_call = must_call
         self._rules = {"TEXT": "/(?s:.*)/", "GAP": r"/[ \n]{1,4}/"}
         self._lazy_rules: dict[str, str] = {}
@@ -41,12 +41,12 @@ class LarkWriter:
         return f"{item} ({literal(separator) if separator else ''} {item})*"
 
     def marker(self, marker: str) -> str:
-        return f"<[{self._hidden_markers[marker]}]>" if marker in self._hidden_markers else literal(marker)
+        return f"<[{self._marker_ids[marker]}]>" if marker in self._marker_ids else literal(marker)
 
     def up_to(self, text: str, marker: str) -> str:
         """Match `text` and then the marker, whether that is spelt out or is a special token."""
         spelt = self._lazy(f"{text} {literal(marker)}")
-        return f"({spelt} | {text} {self.marker(marker)})" if marker in self._hidden_markers else spelt
+        return f"({spelt} | {text} {self.marker(marker)})" if marker in self._marker_ids else spelt
 
     def lines_until(self, ending: str, min_chars: int = 0, max_chars: int | None = None) -> str:
         """Match a line break and any text of this length, and then the first occurrence of `ending`.
@@ -81,23 +81,23 @@ class LarkWriter:
         return _json(self._parameters(function))
 
     def properties(self, function: Mapping[str, Any]) -> tuple[Schema, dict[str, Any] | None, list[str]]:
-        """For conventions that write arguments one by one: return their whole schema, each one's, and those required.
+        """Return the schema of all the arguments, each argument's schema, and the names of those that are required.
 
-        The second is None if any names and values will do.
+        This is for conventions that write arguments one by one. The second is None if any names and values will do.
         """
         root = self._parameters(function)
         top = {key: value for key, value in root.items() if key != "$defs"}
         if len(options := alternatives(top, root)) == 1:
             top = dict(options[0])
         for keyword in top.keys() - {"type", "properties", "required", "additionalProperties"}:
-            self._checker.pass_over(keyword, "#", " in this model's tool calls")
+            self._checker.leave_unenforced(keyword, "#", " in this model's tool calls")
         others, required = top.get("additionalProperties", True), top.get("required", [])
         properties = top.get("properties", {})
         properties = properties | {key: others for key in required if key not in properties}
         if properties or others is False:
             return root, properties, required
         if others not in (True, {}):
-            self._checker.pass_over("additionalProperties", "#", " in this model's tool calls")
+            self._checker.leave_unenforced("additionalProperties", "#", " in this model's tool calls")
         return root, None, required
 
     def json_within(self, schema: Schema, root: Schema) -> str:

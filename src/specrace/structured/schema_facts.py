@@ -9,7 +9,7 @@ from urllib.parse import unquote
 Schema = Mapping[str, Any]
 
 ALL_TYPES = frozenset(["null", "boolean", "integer", "number", "string", "array", "object"])
-_NOTES = ("title", "description", "default")
+_METADATA = ("title", "description", "default")
 _TYPE_NAMES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
 
 
@@ -39,7 +39,7 @@ def alternatives(schema: object, root: Schema) -> list[Schema]:
             followed.add(reference)
         elif union := next((key for key in ("anyOf", "oneOf") if isinstance(rest.get(key), list)), None):
             options = [_both(rest, option) for option in rest.pop(union)]
-        elif isinstance(rest.get("allOf"), list) and len(rest["allOf"]) == 1 and rest.keys() <= {"allOf", *_NOTES}:
+        elif isinstance(rest.get("allOf"), list) and len(rest["allOf"]) == 1 and rest.keys() <= {"allOf", *_METADATA}:
             options = rest["allOf"]
         else:
             found.append(rest)
@@ -51,7 +51,7 @@ def alternatives(schema: object, root: Schema) -> list[Schema]:
 def _both(first: Schema, second: object) -> Any:
     if not isinstance(second, Mapping):
         return False if second is False else first
-    if all(first[key] == second[key] or key in _NOTES for key in first.keys() & second.keys()):
+    if all(first[key] == second[key] or key in _METADATA for key in first.keys() & second.keys()):
         return {**second, **first}
     return {"allOf": [first, second]}
 

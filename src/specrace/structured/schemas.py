@@ -1,7 +1,7 @@
 """From a user's JSON schema to the part of it that llguidance can enforce.
 
 What cannot be enforced is refused by name if the schema is strict, and is otherwise left out and noted. llguidance
-would itself pass over a misspelt "requird" without a word. Its limits on work also have gaps, which those here fill: it
+would itself silently ignore a misspelt "requird". Its limits on work also have gaps, which those here fill: it
 follows references until the stack overflows, and one mask over many nested options takes it minutes.
 """
 
@@ -27,11 +27,11 @@ _TYPE_CONSTRAINED_BY = {
     **dict.fromkeys(["minProperties", "maxProperties"], "object"),
     "type": None,
 }
-_NOTES = {
+_ANNOTATIONS = {
     *("title", "description", "$comment", "default", "example", "examples", "deprecated", "readOnly", "writeOnly"),
     *("contentEncoding", "contentMediaType", "discriminator", "$id", "id", "$anchor", "markdownDescription"),
     *("$defs", "definitions"),  # Those that are used are copied when a reference leads to them.
-    "$schema",  # If it named an old draft, llguidance would pass over the newer keywords.
+    "$schema",  # If it named an old draft, llguidance would ignore the newer keywords.
 }
 _RULE_NOTHING_OUT = [
     *(("uniqueItems", False), ("nullable", False), ("type", "any")),
@@ -51,7 +51,7 @@ class SchemaChecker:
     """The schemas of one grammar share its limits."""
 
     def __init__(self) -> None:
-        self.passed_over: set[str] = set()  # These keywords are not enforced somewhere.
+        self.unenforced: set[str] = set()  # These keywords are not enforced somewhere.
         self._counts: Counter[str] = Counter()
         self._tried: set[str] = set()
         self._root: Schema = {}
@@ -70,19 +70,19 @@ class SchemaChecker:
         copy = copy if isinstance(copy, dict) else {"allOf": [copy]}
         return copy | ({"$defs": definitions} if definitions else {})
 
-    def pass_over(self, keyword: str, path: str, why: str = "") -> None:
+    def leave_unenforced(self, keyword: str, path: str, why: str = "") -> None:
         """Note that a keyword of the latest schema is not enforced, or refuse it if that schema is strict."""
         if self._is_strict:
-            raise self._refusal(f"no grammar can enforce {f'{path}/{keyword}'[-200:]}{why}", "remove it, or strict")
-        self.passed_over.add(keyword[:40])
+            raise self._error(f"no grammar can enforce {f'{path}/{keyword}'[-200:]}{why}", "remove it, or strict")
+        self.unenforced.add(keyword[:40])
 
     def _copy(self, schema: Any, path: str, depth: int) -> Any:
         if isinstance(schema, bool):
             return schema
         if not isinstance(schema, Mapping):
-            raise self._refusal(f"{path[-200:]} is not a schema", "put an object there")
+            raise self._error(f"{path[-200:]} is not a schema", "put an object there")
         if depth > _MAX_DEPTH:
-            raise self._refusal(f"it is nested more than {_MAX_DEPTH} deep", "flatten it")
+            raise self._error(f"it is nested more than {_MAX_DEPTH} deep", "flatten it")
         if schema.get("not") in ({}, True):  # This is how zod writes "undefined".
             return False
         if schema.get("nullable") is True:  # This is how OpenAPI and smolagents allow null.
@@ -97,7 +97,7 @@ class SchemaChecker:
                 copy[keyword] = value
             else:
                 shown = keyword in _TYPE_CONSTRAINED_BY or keyword == "$ref"
-                self.pass_over(keyword, path, f", which is {json.dumps(value)[:100]}" if shown else "")
+                self.leave_unenforced(keyword, path, f", which is {json.dumps(value)[:100]}" if shown else "")
         return copy
 
     def _in_plain_keywords(self, schema: Schema, path: str) -> dict[str, Any]:
@@ -106,20 +106,20 @@ class SchemaChecker:
             keyword: value
             for keyword, value in schema.items()
             # Extensions go too, among them x-guidance, with which a schema could set llguidance's options.
-            if keyword not in _NOTES
+            if keyword not in _ANNOTATIONS
             and not keyword.startswith("x-")
             and (keyword, value) not in _RULE_NOTHING_OUT
             and (value is not None or keyword == "const")
         }
         if "format" in plain and "string" not in types_of({"type": plain.get("type")}, {}):
-            del plain["format"]  # Formats such as int32 are notes.
+            del plain["format"]  # Formats such as int32 are only annotations.
         if "oneOf" in plain and "anyOf" not in plain and isinstance(plain["oneOf"], list):
             self._restate_one_of(plain, schema.get("discriminator"), path)
         if "propertyNames" in plain and not plain.keys() & _HOLD_NAMED_SCHEMAS:
             self._restate_property_names(plain)
         patterns = plain.get("patternProperties")
         if isinstance(patterns, Mapping) and not all(self._compiles(pattern=pattern) for pattern in patterns):
-            self.pass_over("patternProperties", path)
+            self.leave_unenforced("patternProperties", path)
             plain = {key: plain[key] for key in plain if key not in ("patternProperties", "additionalProperties")}
         return plain
 
@@ -136,7 +136,7 @@ class SchemaChecker:
             elif self._is_strict:
                 return  # llguidance may find a proof of its own, and otherwise refuses the keyword.
             else:
-                self.pass_over("oneOf", path)
+                self.leave_unenforced("oneOf", path)
         plain["anyOf"] = plain.pop("oneOf")
 
     def _restate_property_names(self, plain: dict[str, Any]) -> None:
@@ -144,7 +144,7 @@ class SchemaChecker:
         if len(options) != 1:
             return
         (names,), values = options, plain.get("additionalProperties", True)
-        keywords = names.keys() - _NOTES - {"type"}
+        keywords = names.keys() - _ANNOTATIONS - {"type"}
         if keywords in ({"enum"}, {"const"}):
             plain["properties"] = {name: values for name in listed_values(names) or () if isinstance(name, str)}
         elif keywords == {"pattern"} and isinstance(names["pattern"], str) and self._compiles(pattern=names["pattern"]):
@@ -197,10 +197,10 @@ class SchemaChecker:
 
     def _count(self, what: str, number: int, *, dry_run: bool = False) -> None:
         if self._counts[what] + number > _MAX_COUNTS[what]:
-            raise self._refusal(f"a request may have {_MAX_COUNTS[what]} {what} at most", "use a smaller schema")
+            raise self._error(f"a request may have {_MAX_COUNTS[what]} {what} at most", "use a smaller schema")
         self._counts[what] += 0 if dry_run else number
 
-    def _refusal(self, cause: str, remedy: str) -> SpecraceError:
+    def _error(self, cause: str, remedy: str) -> SpecraceError:
         return SpecraceError(f"{self._subject}: {cause}; {remedy}")
 
 

@@ -27,22 +27,21 @@ class ChatTemplate:
         self, model_name: str, sources: Mapping[str, str], tokens_by_role: Mapping[str, str], clock: Clock
     ) -> None:
         self._model_name = model_name
-        self._sources = sources
+        self._sources = {name: sources[name] for name in ("default", "tool_use") if name in sources}
         self._tokens_by_role = tokens_by_role
         self._environment = LimitedEnvironment(clock)
         self._compiled: dict[str, Template] = {}
 
-    @property
-    def exists(self) -> bool:
-        return "default" in self._sources
-
-    def uses(self, variable: str) -> bool:
-        """Return whether a template reads the variable, which is more than mentioning its name."""
-        return variable in self._variables
+    @functools.cached_property
+    def variables(self) -> set[str]:
+        """A template reads these variables, which is more than mentioning their names."""
+        with self._explain_errors():
+            trees = map(self._environment.parse, self._sources.values())
+            return {variable for tree in trees for variable in meta.find_undeclared_variables(tree)}
 
     def mentions(self, text: str) -> bool:
         """Return whether the text occurs anywhere in a template's source."""
-        return any(text in source for source in self._sources_in_use)
+        return any(text in source for source in self._sources.values())
 
     def render(self, messages: object, template_kwargs: Mapping[str, Any]) -> str:
         return self.render_normalized(normalize_messages(messages), check_variables(template_kwargs))
@@ -64,16 +63,6 @@ class ChatTemplate:
             if name not in self._compiled:
                 self._compiled[name] = self._environment.compile_limited(self._sources[name])
             return render_limited(self._compiled[name], variables)
-
-    @property
-    def _sources_in_use(self) -> list[str]:
-        return [source for name, source in self._sources.items() if name in ("default", "tool_use")]
-
-    @functools.cached_property
-    def _variables(self) -> set[str]:
-        with self._explain_errors():
-            trees = map(self._environment.parse, self._sources_in_use)
-            return {variable for tree in trees for variable in meta.find_undeclared_variables(tree)}
 
     @contextmanager
     def _explain_errors(self) -> Iterator[None]:

@@ -47,7 +47,7 @@ class Tokenizer:
         self.chat_template = ChatTemplate(name, templates, tokens_by_role, clock)
         self.name = name
         self.vocabulary = Vocabulary(self._backend)
-        self.has_chat_template = self.chat_template.exists
+        self.has_chat_template = "default" in templates
         eos_token = tokens_by_role.get("eos_token")
         self.eos_token_id: int | None = None if eos_token is None else self._backend.token_to_id(eos_token)
 
@@ -88,7 +88,7 @@ class Tokenizer:
 
     def template_uses(self, variable: str) -> bool:
         """Return whether the chat template reads this variable. If not, passing it does nothing."""
-        return self.chat_template.uses(variable)
+        return variable in self.chat_template.variables
 
     def token_text(self, token_id: int) -> str:
         """Return a token as it reads in mid-text, special or not.

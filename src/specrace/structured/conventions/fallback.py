@@ -9,9 +9,8 @@ model was trained on that shape. The wording was chosen by trial on small models
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from specrace.structured.conventions.convention import Functions
+from specrace.structured.conventions.convention import Functions, json_call_rule, write_json_call
 from specrace.structured.conventions.hermes import CALL, END_CALL, Hermes
-from specrace.structured.conventions.json_calls import json_call_rule, write_json_call
 from specrace.structured.lark import LarkWriter
 from specrace.tokenizer.messages import Message, to_json
 

@@ -8,8 +8,13 @@
 from collections.abc import Sequence
 
 from specrace.outputs import ToolCall
-from specrace.structured.conventions.convention import Convention, Functions
-from specrace.structured.conventions.json_calls import json_call_rule, read_json_calls, write_json_call
+from specrace.structured.conventions.convention import (
+    Convention,
+    Functions,
+    json_call_rule,
+    read_json_calls,
+    write_json_call,
+)
 from specrace.structured.cursor import Cursor, Mismatch
 from specrace.structured.lark import LarkWriter
 from specrace.tokenizer.messages import Message

@@ -1,4 +1,4 @@
-"""What a chat template can take, found by trying it on sample chats.
+"""A chat template's capabilities, found by probing it with sample chats.
 
 A template does not declare what it supports. Given anything else, it may raise an error, or silently leave a message
 out. Every text in a sample is therefore a unique word, and a template passes if all of those words are in its output.
@@ -71,11 +71,11 @@ _ROLE_REPAIRS: list[tuple[Rewrite, list[Message]]] = [
 
 
 @dataclass(frozen=True)
-class TemplateFit:
-    """The defaults leave a chat as it is."""
+class TemplateCaps:
+    """What a template can show, and what a chat needs before it is rendered. The defaults leave a chat as it is."""
 
-    shows_calls: bool = True  # Whether earlier calls and their results appear in the prompt.
-    convention: Convention | None = None  # None if the template shows no tools, or we cannot read its calls.
+    shows_calls: bool = True  # If so, earlier calls and their results appear in the prompt.
+    convention: Convention | None = None  # It is None if the template shows no tools, or we cannot parse its calls.
     rewrites: Sequence[Rewrite] = ()
     variables: Mapping[str, Any] = field(default_factory=dict)  # The user's own take precedence.
 
@@ -85,17 +85,17 @@ class TemplateFit:
         return messages
 
 
-_fits: WeakKeyDictionary[ChatTemplate, dict[bool, TemplateFit]] = WeakKeyDictionary()
+_known_caps: WeakKeyDictionary[ChatTemplate, dict[bool, TemplateCaps]] = WeakKeyDictionary()
 
 
-def template_fit(template: ChatTemplate, *, with_tools: bool) -> TemplateFit:
-    """Return the template's fit, which is found once. It may differ with tools and without."""
-    known = _fits.setdefault(template, {})
+def template_caps(template: ChatTemplate, *, with_tools: bool) -> TemplateCaps:
+    """Return the template's capabilities, which are probed once. They may differ with tools and without."""
+    known = _known_caps.setdefault(template, {})
     if with_tools not in known:
         tools = {"tools": _TOOLS} if with_tools else {}
-        fits = (_Probe(template, variables, tools, rewrites).run() for variables, rewrites in _BASIC_NEEDS)
+        found = (_Probe(template, variables, tools, rewrites).run() for variables, rewrites in _BASIC_NEEDS)
         # If all fail, nothing can be learnt, perhaps because the template needs a variable from the user.
-        known[with_tools] = next(filter(None, fits), TemplateFit(shows_calls=template.mentions("tool_calls")))
+        known[with_tools] = next(filter(None, found), TemplateCaps(shows_calls=template.mentions("tool_calls")))
     return known[with_tools]
 
 
@@ -107,7 +107,7 @@ class _Probe:
     _last_rewrites: list[Rewrite]
     _shows_tools: bool = False
 
-    def run(self) -> TemplateFit | None:
+    def run(self) -> TemplateCaps | None:
         opening = self._render([_QUESTION], [])
         if opening is None:
             return None
@@ -116,7 +116,7 @@ class _Probe:
         call_form = next((each for each in forms if self._shows_calls(each)), None)
         rewrites = self._with_repairs(call_form or [], _ROLE_REPAIRS + ([] if call_form is None else _CALL_REPAIRS))
         convention = self._convention(call_form) if self._shows_tools else None
-        return TemplateFit(call_form is not None, convention, rewrites + self._last_rewrites, self._variables)
+        return TemplateCaps(call_form is not None, convention, rewrites + self._last_rewrites, self._variables)
 
     def _shows_calls(self, rewrites: list[Rewrite]) -> bool:
         texts = [self._render(sample, rewrites) for sample in (_ROUND, _ROUND + _NEXT_TURN)]
@@ -140,7 +140,7 @@ class _Probe:
 
     def _render(self, sample: list[Message], rewrites: list[Rewrite]) -> str | None:
         """Return the prompt for a sample chat, or None if the template fails or leaves any of the sample out."""
-        messages = TemplateFit(rewrites=rewrites + self._last_rewrites).apply(normalize_messages(sample))
+        messages = TemplateCaps(rewrites=rewrites + self._last_rewrites).apply(normalize_messages(sample))
         try:
             text = self._template.render_normalized(messages, self._variables | self._tools)
         except TemplateFailure:
