@@ -15,14 +15,15 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from specrace import Engine, SamplingParams, analysis
-from specrace.engine.api import core_of
 from specrace.entrypoints.input_files.prompt_files import read_prompts
+from specrace.tokenizer import open_tokenizer
 
-Mode = Callable[[list[int], int], tuple[int, float]]  # from a prompt and a length, to the tokens timed and their time
+# A mode takes a prompt and a length, and returns how many tokens it timed and their seconds.
+Mode = Callable[[list[int], int], tuple[int, float]]
 
 
 class Clock:
-    """A streamer. It is shown the prompt, and then each round's tokens."""
+    """A streamer for transformers, which shows it the prompt and then each round's tokens."""
 
     def __init__(self) -> None:
         self.counts: list[int] = []
@@ -73,14 +74,13 @@ def main() -> None:
     )
     for model in (target, draft):
         model.generation_config.update(do_sample=False, eos_token_id=None)
-    engine = Engine(target, draft, compile=args.compile)
     modes = {
         "transformers, plain": of_transformers(target),
         "specrace, plain": of_specrace(Engine(target, "none", compile=args.compile)),
         "transformers, assisted": of_transformers(target, assistant_model=draft),
-        "specrace": of_specrace(engine),
+        "specrace": of_specrace(Engine(target, draft, compile=args.compile)),
     }
-    encode = core_of(engine).target.tokenizer.encode_chat
+    encode = open_tokenizer(args.model).encode_chat
     prompts = [encode([{"role": "user", "content": each.text}]) for each in read_prompts(args.prompts)[: args.limit]]
     for run in modes.values():
         run(encode([{"role": "user", "content": "Describe a river."}])[-8:], 16)

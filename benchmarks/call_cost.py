@@ -10,10 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from specrace import Engine
-from specrace.backends.native.native_backend import NativeBackend
-from specrace.backends.token_cache import TokenCache
-from specrace.engine.api import core_of
+from specrace.analysis.replay import prefill
+from specrace.config import EngineConfig
+from specrace.engine.core import EngineCore
 from specrace.utils.machine import usable_cores
 
 
@@ -26,24 +25,19 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=15)
     args = parser.parse_args()
 
-    backend = core_of(Engine(args.model, "none", weights=args.weights)).target.backend
-    assert isinstance(backend, NativeBackend)
-    text = [position % backend.vocab_size for position in range(args.context + 1)]
-    kv_cache = TokenCache(backend)
-    while len(kv_cache.committed) < args.context:
-        backend.forward([kv_cache.prefill_input(text)])
-        kv_cache.commit(text)
+    backend = EngineCore.load(EngineConfig(model=args.model, draft="none", weights=args.weights)).target.backend
+    kv_cache = prefill(backend, [position % backend.vocab_size for position in range(args.context + 1)])
 
-    # As much memory as the weights, read by as many threads, with NumPy's vectorised maximum.
+    # For comparison, as many threads read as much memory as the weights take, with NumPy's vectorised maximum.
     parts = [np.ones(backend.weight_bytes // 8 // usable_cores(), np.int64) for _ in range(usable_cores())]
     times_s: dict[int, list[float]] = {rows: [] for rows in [0, *args.rows]}
     with ThreadPoolExecutor(len(parts)) as threads:
         for _ in range(args.repeats):
             for rows, samples in times_s.items():
-                time.sleep(0.005)  # until the engine's threads have stopped spinning
+                time.sleep(0.005)  # This lets the engine's threads stop spinning.
                 started = time.perf_counter()
                 if rows:
-                    parents = [args.context + (node - 1) // 2 for node in range(rows)]  # a binary tree
+                    parents = [args.context + (node - 1) // 2 for node in range(rows)]  # This is a binary tree.
                     backend.forward([kv_cache.input_for(range(rows), parents, range(rows))])
                 else:
                     list(threads.map(np.max, parts))

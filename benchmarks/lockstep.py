@@ -1,4 +1,4 @@
-"""Ratios between our own settings. They write their replies in step, so that a drifting machine slows all alike.
+"""Speed ratios between our own settings. They decode in step, so that a drifting machine slows all alike.
 
 python benchmarks/lockstep.py worst PROMPTS --limit 2 --max-tokens 256
 """
@@ -12,10 +12,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from specrace import Budget, Drafter, DraftRequest, Engine, SamplingParams, Stats, TokenTree
+from specrace import Budget, Drafter, DraftRequest, SamplingParams, Stats, TokenTree
 from specrace.analysis.hardware import peak_memory_bytes
 from specrace.config import EngineConfig
-from specrace.engine.api import core_of, engine_over
 from specrace.engine.core import EngineCore
 from specrace.entrypoints.input_files.prompt_files import read_prompts
 from specrace.speculation.speculative_config import LoadedModels
@@ -26,6 +25,8 @@ FILE = "".join(inspect.getsourcelines(bisect)[0][:60])
 
 
 class Useless(Drafter):
+    """Guesses random tokens, after an optional delay."""
+
     def __init__(self, delay_s: float = 0) -> None:
         self._delay_s = delay_s
 
@@ -38,30 +39,30 @@ class Useless(Drafter):
 
 
 class Setting(NamedTuple):
-    pair: LoadedModels
+    models: LoadedModels
     params: SamplingParams
     tree: str = "auto"
 
 
-def settings_for(case: str, pair: LoadedModels, params: SamplingParams) -> dict[str, Setting]:
-    """Ratios are to the first."""
-    plain = Setting(LoadedModels(pair.target), params)
+def settings_for(case: str, models: LoadedModels, params: SamplingParams) -> dict[str, Setting]:
+    """Return the settings that a case compares. Ratios are to the first."""
+    plain = Setting(LoadedModels(models.target), params)
     if case == "trees":
-        return {tree: Setting(pair, params, tree) for tree in ["auto", *FIXED_TREES]}
+        return {tree: Setting(models, params, tree) for tree in ["auto", *FIXED_TREES]}
     if case == "rewrite":
-        return {"plain": plain, "auto": Setting(pair, replace(params, prediction=FILE))}
+        return {"plain": plain, "auto": Setting(models, replace(params, prediction=FILE))}
     if case == "worst":
         params = replace(params, temperature=1.5, ignore_eos=True)
         return {
             "plain": plain._replace(params=params),
-            "auto": Setting(pair, params),
-            "useless": Setting(LoadedModels(pair.target, user_drafter=Useless()), params),
-            "useless, slow": Setting(LoadedModels(pair.target, user_drafter=Useless(0.1)), params),
+            "auto": Setting(models, params),
+            "useless": Setting(LoadedModels(models.target, user_drafter=Useless()), params),
+            "useless, slow": Setting(LoadedModels(models.target, user_drafter=Useless(0.1)), params),
         }
-    return {"plain": plain, "auto": Setting(pair, params)}
+    return {"plain": plain, "auto": Setting(models, params)}
 
 
-def texts_for(case: str, pair: LoadedModels, prompts: Sequence[str], limit: int) -> list[str]:
+def texts_for(case: str, models: LoadedModels, prompts: Sequence[str], limit: int) -> list[str]:
     if case == "rewrite":
         return [f"Rename the variable `lo` to `low` in this file, and reply with the whole file.\n\n```\n{FILE}```"]
     if case != "context":
@@ -69,24 +70,22 @@ def texts_for(case: str, pair: LoadedModels, prompts: Sequence[str], limit: int)
     texts, longest = [], iter(sorted(prompts, key=len, reverse=True))
     for _ in range(limit):
         text = ""
-        while (length := len(pair.target.tokenizer.encode(text))) < CONTEXT_TOKENS:
+        while (length := len(models.target.tokenizer.encode(text))) < CONTEXT_TOKENS:
             text += next(longest).removeprefix("Summarize: ") + "\n\n"
         texts.append(text[: len(text) * CONTEXT_TOKENS // length] + "\n\nDescribe each of these stories in detail.")
     return texts
 
 
-def run_in_step(engines: Mapping[str, Engine], settings: Mapping[str, Setting], text: str) -> dict[str, Stats]:
-    chat, (first, *_) = [{"role": "user", "content": text}], engines.values()
-    for engine in engines.values():
-        engine.clear_cache()
-        core_of(engine).scheduler.prefix_cache = core_of(
-            first
-        ).scheduler.prefix_cache  # the target reads the prompt just once
-    reading = first.generate(chat, SamplingParams(max_tokens=1)).stats
-    print(
-        f"a prompt of {reading.prompt_tokens} tokens, read at {reading.prompt_tokens / reading.prefill_s:.0f} a second"
-    )
-    streams = [engines[name].stream(chat, setting.params) for name, setting in settings.items()]
+def run_in_step(cores: Mapping[str, EngineCore], settings: Mapping[str, Setting], text: str) -> dict[str, Stats]:
+    chat, (first, *_) = [{"role": "user", "content": text}], cores.values()
+    for core in cores.values():
+        core.clear_cache()
+        core.scheduler.prefix_cache = first.scheduler.prefix_cache  # The target then prefills the prompt only once.
+    request = first.make_request(chat, SamplingParams(max_tokens=1))
+    list(first.stream([request]))
+    num_tokens, prefill_s = request.stats.prompt_tokens, request.stats.prefill_s
+    print(f"a prompt of {num_tokens} tokens, prefilled at {num_tokens / prefill_s:.0f} a second")
+    streams = [core.stream([core.make_request(chat, settings[name].params)]) for name, core in cores.items()]
     *_, last_chunks = zip(*streams, strict=True)
     done = [chunk.completion for chunk in last_chunks if chunk.completion]
     assert all(each.token_ids == done[0].token_ids for each in done), "the texts differ"
@@ -105,14 +104,12 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=128)
     args = parser.parse_args()
 
-    pair = core_of(Engine(args.model, args.draft, weights=args.weights)).models
+    models = EngineCore.load(EngineConfig(model=args.model, draft=args.draft, weights=args.weights)).models
     params = SamplingParams(temperature=args.temperature, seed=0, max_tokens=args.max_tokens)
-    settings = settings_for(args.case, pair, params)
-    engines = {
-        name: engine_over(EngineCore(each.pair, EngineConfig(tree=each.tree))) for name, each in settings.items()
-    }
-    texts = texts_for(args.case, pair, [each.text for each in read_prompts(args.prompts)], args.limit)
-    runs = [run_in_step(engines, settings, text) for text in texts]
+    settings = settings_for(args.case, models, params)
+    cores = {name: EngineCore(each.models, EngineConfig(tree=each.tree)) for name, each in settings.items()}
+    texts = texts_for(args.case, models, [each.text for each in read_prompts(args.prompts)], args.limit)
+    runs = [run_in_step(cores, settings, text) for text in texts]
 
     tokens, first_s = sum(next(iter(run.values())).new_tokens - 1 for run in runs), None
     print(f"{'':14} tokens/s  ratio  tokens a call  ms a round: drafting, target, rest")

@@ -9,11 +9,11 @@ import json
 import math
 from pathlib import Path
 
-from specrace import _native
-from specrace.backends.native.native_loader import NativeLoader
-from specrace.backends.token_cache import TokenCache
+from specrace import SamplingParams
+from specrace.config import EngineConfig
+from specrace.engine.api import engine_over
+from specrace.engine.core import EngineCore
 from specrace.entrypoints.input_files.prompt_files import read_prompts
-from specrace.utils.machine import usable_cores
 
 
 def main() -> None:
@@ -28,15 +28,12 @@ def main() -> None:
 
     texts = sorted((each.text for each in read_prompts(args.prompts)), key=len, reverse=True)[: args.texts]
     for weights in args.weights:
-        model, logprobs = NativeLoader(args.model, weights).load(_native.ThreadPool(usable_cores())), []
-        encoded = [model.tokenizer.encode(text)[: args.tokens] for text in texts]
+        core = EngineCore.load(EngineConfig(model=args.model, draft="none", weights=weights, backend="native"))
+        encoded = [core.target.tokenizer.encode(text)[: args.tokens] for text in texts]
         if args.save_ids:
             args.save_ids.write_text(json.dumps(encoded))
-        for tokens in encoded:
-            rows = range(len(tokens) - 1)
-            feed = TokenCache(model.backend).input_for(tokens[:-1], [row - 1 for row in rows], rows)
-            ((logits, _),) = model.backend.forward([feed])
-            logprobs += [logits.logprobs(row, tokens[row + 1], 0)[0][1] for row in rows]
+        completions = engine_over(core).generate_many(encoded, SamplingParams(max_tokens=1, prompt_logprobs=True))
+        logprobs = [each.logprob for completion in completions for each in completion.prompt_logprobs or ()]
         print(f"{weights:7} {math.exp(-sum(logprobs) / len(logprobs)):.3f} over {len(logprobs)} tokens")
 
 

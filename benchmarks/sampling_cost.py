@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from specrace import Engine, SamplingParams
+from specrace import SamplingParams
 from specrace.checkpoints import Checkpoint
 from specrace.config import EngineConfig
-from specrace.engine.api import core_of, engine_over
+from specrace.engine.api import engine_over
 from specrace.engine.core import EngineCore
 from specrace.sampling.host_logits import HostLogits
 from specrace.speculation.speculative_config import LoadedModels
@@ -39,7 +39,8 @@ def write_random_model(like: str, folder: Path) -> Path:
         start, end = end, end + 2 * int(np.prod(shape))
         header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
     encoded = json.dumps(header).encode()
-    values = 0.02 * np.random.default_rng(0).standard_normal(10_000_019, np.float32)  # a prime, so no row repeats
+    # The number of values is a prime, so that no row repeats.
+    values = 0.02 * np.random.default_rng(0).standard_normal(10_000_019, np.float32)
     with (folder / "model.safetensors").open("wb") as file:
         file.write(len(encoded).to_bytes(8, "little") + encoded)
         for index, shape in enumerate(shapes.values()):
@@ -65,19 +66,19 @@ def main() -> None:
             write_random_model(f"HuggingFaceTB/SmolLM2-{size}-Instruct", Path(scratch, size))
             for size in ("1.7B", "135M")
         )
-        pair = core_of(Engine(target, draft)).models
+        loaded = EngineCore.load(EngineConfig(model=target, draft=draft)).models
     log: list[float] = []
-    for name in ("gumbel_top_k", "top_k"):  # all work on logits, the drafter's and the noise included
+    for name in ("gumbel_top_k", "top_k"):  # These do all the work on logits, including the drafter's and the noise.
         setattr(HostLogits, name, timed(getattr(HostLogits, name), log))
 
     params = SamplingParams(temperature=1, top_p=0.95, seed=0, max_tokens=128, ignore_eos=True)
     for label, models, tree in [
-        ("plain", LoadedModels(pair.target), "auto"),
-        ("auto", pair, "auto"),
-        ("chain:4", pair, "chain:4"),
+        ("plain", LoadedModels(loaded.target), "auto"),
+        ("auto", loaded, "auto"),
+        ("chain:4", loaded, "chain:4"),
     ]:
         log.clear()
-        stats = engine_over(EngineCore(models, EngineConfig(rule="race", tree=tree))).generate([1, 2, 3], params).stats
+        stats = engine_over(EngineCore(models, EngineConfig(tree=tree))).generate([1, 2, 3], params).stats
         share, round_ms = sum(log) / stats.decode_s, 1e3 * stats.decode_s / stats.target_calls
         print(f"{label:8} {share:.1%} of {round_ms:.0f} ms a round, at {stats.tokens_per_call:.2f} tokens per call")
 

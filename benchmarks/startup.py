@@ -25,7 +25,7 @@ def run_once() -> tuple[float, int]:
 
 
 def main() -> None:
-    run_once()  # brings the files into the page cache
+    run_once()  # This brings the files into the page cache.
     times_s, peaks = zip(*(run_once() for _ in range(5)), strict=True)
     print(f"first text after {statistics.median(times_s):.2f} s ({min(times_s):.2f} to {max(times_s):.2f})")
     print(f"peak memory {max(peaks) / 1e9:.3f} GB")

@@ -34,7 +34,7 @@ class Task(NamedTuple):
     function: str
     arguments: dict[str, Any]
     result: str
-    fact: str  # a regular expression that the answer must match
+    fact: str  # The answer must match this regular expression.
 
 
 TASKS = [

@@ -14,11 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 Text = tuple[int, ...]
-Model = Callable[[Text], NDArray[np.float64]]  # the tokens so far -> the next token's probabilities
+Model = Callable[[Text], NDArray[np.float64]]  # It maps the tokens so far to the next token's probabilities.
 
 
 def race(probs: NDArray[np.float64], seed: int, position: int) -> list[int]:
-    """The tokens in order of arrival. Those with no probability never arrive."""
+    """Return the tokens in order of arrival. Those with no probability never arrive."""
     noise = np.random.default_rng([seed, position]).exponential(size=len(probs))
     return sorted(np.flatnonzero(probs).tolist(), key=lambda token: noise[token] / probs[token])
 
@@ -31,7 +31,7 @@ def generate_plainly(target: Model, prompt: Text, num_tokens: int, seed: int) ->
 
 
 def grow_tree(draft: Model, text: Text, widths: list[int], seed: int) -> list[Text]:
-    """`text` and its guessed continuations. A node at depth d gets the first `widths[d]` arrivals as children."""
+    """Return `text` and its guessed continuations. The first `widths[d]` arrivals are the children at depth d."""
     tree, leaves = [text], [text]
     for width in widths:
         leaves = [(*leaf, token) for leaf in leaves for token in race(draft(leaf), seed, len(leaf))[:width]]
@@ -40,7 +40,7 @@ def grow_tree(draft: Model, text: Text, widths: list[int], seed: int) -> list[Te
 
 
 def speculate(target: Model, draft: Model, text: Text, widths: list[int], seed: int) -> Text:
-    """One round: `text` with at least one more token, for one call of the target."""
+    """Run one round. Return `text` with at least one more token, for one call of the target."""
     # A transformer scores the whole tree in one pass, each node attending to its ancestors.
     scored = {node: target(node) for node in grow_tree(draft, text, widths, seed)}
     # This is plain sampling, for as long as it stays in the tree. The winner that leaves the tree counts too:
@@ -53,7 +53,7 @@ def speculate(target: Model, draft: Model, text: Text, widths: list[int], seed: 
 def generate(
     target: Model, draft: Model, prompt: Text, num_tokens: int, widths: list[int], seed: int
 ) -> tuple[Text, int]:
-    """The new tokens, and how many calls of the target they took."""
+    """Return the new tokens, and how many calls of the target they took."""
     text, num_calls = prompt, 0
     while len(text) < len(prompt) + num_tokens:
         text = speculate(target, draft, text, widths, seed)

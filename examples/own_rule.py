@@ -11,7 +11,7 @@ import numpy as np
 
 from specrace import Budget, Drafter, DraftRequest, Engine, Node, Rule, SamplingParams, TokenTree, audit
 
-# Nodes are named by their ranks from the root: two rivals, of which the first is continued in the same way.
+# Nodes are named by their ranks from the root. There are two guesses, and the first is continued in the same way.
 COMB = [(1,), (2,), (1, 1), (1, 2), (1, 1, 1)]
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Probs = NDArray[np.float64]
-Model = Callable[[list[int]], Probs]  # the tokens so far -> the next token's probabilities
+Model = Callable[[list[int]], Probs]  # It maps the tokens so far to the next token's probabilities.
 
 
 def sample(weights: Probs, rng: np.random.Generator) -> int:
@@ -21,7 +21,7 @@ def sample(weights: Probs, rng: np.random.Generator) -> int:
 
 
 def speculate(target: Model, draft: Model, text: list[int], num_guesses: int, rng: np.random.Generator) -> list[int]:
-    """One round: between 1 and `num_guesses + 1` new tokens, for one call of the target."""
+    """Run one round. Return between 1 and `num_guesses + 1` new tokens, for one call of the target."""
     guesses: list[int] = []
     draft_probs: list[Probs] = []
     for _ in range(num_guesses):
@@ -45,7 +45,7 @@ def speculate(target: Model, draft: Model, text: list[int], num_guesses: int, rn
 def generate(
     target: Model, draft: Model, prompt: list[int], num_tokens: int, num_guesses: int, rng: np.random.Generator
 ) -> tuple[list[int], int]:
-    """The new tokens, and how many calls of the target they took. With no guesses, this is plain sampling."""
+    """Return the new tokens, and how many calls of the target they took. With no guesses, this is plain sampling."""
     tokens: list[int] = []
     num_calls = 0
     while len(tokens) < num_tokens:

@@ -60,6 +60,16 @@ def test_a_run_that_was_cut_short_resumes_with_the_same_samples(run, script, mon
     assert [each | {"decode_s": 0} for each in samples()] == [each | {"decode_s": 0} for each in whole]
 
 
+def test_humaneval_runs_alone_and_takes_each_problem_once(run, script, monkeypatch, capsys):
+    rows = [PROBLEM | {"prompt": f"def double({name}):\n"} for name in "xyz"]
+    Path("code.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = "--model target --draft draft --humaneval code.jsonl --results out.jsonl --samples 3"
+    monkeypatch.setattr(sys, "argv", ["table_1", *flags.split()])
+    script("table_1").main()
+    assert capsys.readouterr().out.count("| HumanEval") == 2
+    assert len({(each["problem"], each["k"]) for each in samples()}) == len(samples()) == 6
+
+
 def test_results_made_otherwise_are_left_alone(run):
     run("table_1")
     before = Path("out.jsonl").read_bytes()
@@ -81,7 +91,7 @@ def test_a_row_without_its_fields_is_named(run):
 
 def test_an_article_that_is_too_long_is_named_before_any_work(run):
     Path("xsum.jsonl").write_text("\n".join(json.dumps({"document": "a" * size, "summary": "b"}) for size in (1, 200)))
-    with pytest.raises(SpecraceError, match=r"in line 2 of xsum\.jsonl, the prompt has"):
+    with pytest.raises(SpecraceError, match=r"line 2 of xsum\.jsonl: the prompt has"):
         run("table_1")
     assert samples() == []
 

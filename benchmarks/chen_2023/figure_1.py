@@ -4,12 +4,11 @@
         --results figure.jsonl --plot figure.svg
 """
 
-import sys
 from collections.abc import Mapping, Sequence
 
 from matplotlib.figure import Figure
 from samples import Sample, Sampler
-from tasks import CODE, SUMMARIES_NUCLEUS, parser_for, read_problems
+from tasks import CODE, SUMMARIES_NUCLEUS, parser_for, read_problems, run_script
 
 from specrace import SpecraceError
 from specrace.analysis.intervals import Estimate, ratio
@@ -66,9 +65,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (SpecraceError, OSError) as error:
-        sys.exit(str(error))
-    except KeyboardInterrupt:
-        sys.exit("Stopped; the same command resumes")
+    run_script(main)

@@ -14,11 +14,12 @@ from dataclasses import asdict, dataclass
 
 from tasks import Problem, Setting
 
-from specrace import Engine, SamplingParams, SpecraceError
+from specrace import SamplingParams, SpecraceError
 from specrace.analysis.hardware import processor_name
 from specrace.config import EngineConfig
-from specrace.engine.api import core_of, engine_over
+from specrace.engine.api import engine_over
 from specrace.engine.core import EngineCore
+from specrace.errors import errors_about
 from specrace.speculation.rules.rule_names import verifier_for
 from specrace.speculation.speculative_config import LoadedModels
 
@@ -31,9 +32,9 @@ class Sample:
     index: int
     k: int
     seed: int
-    problem: str  # a digest, by which other data is noticed
+    problem: str  # This digest reveals a resumed run that has other data.
     text: str
-    decoded_tokens: int  # after the first, as are the calls and the time
+    decoded_tokens: int  # This and the next two fields count from after the first token.
     target_calls: int
     decode_s: float
 
@@ -52,7 +53,7 @@ class Sampler:
         return problems[index % len(problems)]
 
     def samples(self, setting: Setting, lookaheads: Sequence[int]) -> dict[int, list[Sample]]:
-        """By lookahead K, where 0 is plain decoding. The lookaheads take turns, since a machine's speed drifts."""
+        """Return the samples by lookahead K, where 0 is plain decoding. The Ks take turns, since speed drifts."""
         for index in range(self._args.samples):
             digest = _digest(self.problem(setting, index).row)
             for k in lookaheads[:: -1 if index % 2 else 1]:
@@ -63,26 +64,24 @@ class Sampler:
         return {k: [self._done[setting.name, index, k] for index in range(self._args.samples)] for k in lookaheads}
 
     @functools.cached_property
-    def _engine(self) -> Engine:
-        engine = Engine(self._args.model, self._args.draft)
-        for problems in self._problems.values():  # so that a bad one cannot end a long run halfway
+    def _core(self) -> EngineCore:
+        """Load the models and check every problem, so that a bad one cannot end a long run halfway."""
+        core = EngineCore.load(EngineConfig(model=self._args.model, draft=self._args.draft))
+        for problems in self._problems.values():
             for problem in problems[: self._args.samples]:
-                try:
-                    engine.stream(problem.prompt)
-                except SpecraceError as error:
-                    raise SpecraceError(f"in {problem.where}, {error}") from None
-        engine.generate([0], SamplingParams(max_tokens=8, ignore_eos=True))  # first calls allocate buffers
-        return engine
+                with errors_about(problem.where):
+                    core.make_request(problem.prompt, None)
+        engine_over(core).generate([0], SamplingParams(max_tokens=8, ignore_eos=True))  # First calls allocate buffers.
+        return core
 
     def _make(self, setting: Setting, index: int, k: int, digest: str) -> Sample:
         seed = int(_digest([self._args.seed, setting.name, index, k]), 16)
         params = SamplingParams(**{**setting.sampling, **self._fixed, "seed": seed})
-        pair = core_of(self._engine).models if k else LoadedModels(core_of(self._engine).target)
-        engine = engine_over(EngineCore(pair, EngineConfig(rule=self._args.rule, tree=f"chain:{k}")))
-        core_of(engine).scheduler.prefix_cache = core_of(
-            self._engine
-        ).scheduler.prefix_cache  # only decoding is timed, so a prompt is read just once
-        done = engine.generate(self.problem(setting, index).prompt, params)
+        models = self._core.models if k else LoadedModels(self._core.target)
+        core = EngineCore(models, EngineConfig(rule=self._args.rule, tree=f"chain:{k}"))
+        # Only decoding is timed, so the lookaheads may share the target's prefill of a prompt.
+        core.scheduler.prefix_cache = self._core.scheduler.prefix_cache
+        done = engine_over(core).generate(self.problem(setting, index).prompt, params)
         stats = done.stats
         print(f"{setting.name}, sample {index + 1}, K = {k}: {stats.tokens_per_s:.1f} tokens/s", file=sys.stderr)
         return Sample(

@@ -1,4 +1,4 @@
-"""Running a model's code with bubblewrap: no network, only the system's files to read, and limited time and memory."""
+"""Runs a model's code with bubblewrap: no network, only the system's files to read, and limited time and memory."""
 
 import secrets
 import shutil
@@ -28,7 +28,7 @@ def check_sandbox() -> None:
 
 
 def finishes(program: str, time_s: int = _TIME_S) -> bool:
-    """Whether the program reaches its end without an exception."""
+    """Return whether the program reaches its end without an exception."""
     command = [shutil.which("bwrap") or "bwrap", "--unshare-all", "--die-with-parent", "--new-session"]
     command += ["--cap-drop", "ALL", "--dev", "/dev"]
     for folder in "/usr", "/lib", "/lib64", sys.base_prefix:

@@ -3,7 +3,6 @@
 python benchmarks/chen_2023/table_1.py --summaries xsum.jsonl --humaneval HumanEval.jsonl.gz --results table.jsonl
 """
 
-import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,9 +10,8 @@ import sandbox
 from rouge_score.rouge_scorer import RougeScorer
 from samples import Sample, Sampler
 from scipy.stats import binomtest
-from tasks import CODE, SUMMARIES_GREEDY, SUMMARIES_NUCLEUS, Problem, parser_for, read_problems
+from tasks import CODE, SUMMARIES_GREEDY, SUMMARIES_NUCLEUS, Problem, parser_for, read_problems, run_script
 
-from specrace import SpecraceError
 from specrace.analysis.intervals import jackknife, ratio
 
 LOOKAHEAD = 4
@@ -54,7 +52,7 @@ def mean_score(scores: Sequence[float], num_problems: int) -> str:
 
 
 def pass_rate(scores: Sequence[float], num_problems: int) -> str:
-    """With Wilson's interval, which holds near 0 and 1 too."""
+    """Return the rate with Wilson's interval, which holds near 0 and 1 too."""
     count, rate = min(len(scores), num_problems), sum(scores) / len(scores)
     interval = binomtest(round(rate * count), count).proportion_ci(method="wilson")
     return f"{rate:.0%} ({interval.low:.0%} to {interval.high:.0%})"
@@ -84,9 +82,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (SpecraceError, OSError) as error:
-        sys.exit(str(error))
-    except KeyboardInterrupt:
-        sys.exit("Stopped; the same command resumes")
+    run_script(main)

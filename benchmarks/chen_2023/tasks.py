@@ -2,8 +2,9 @@
 
 import argparse
 import gzip
+import sys
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -53,6 +54,15 @@ def parser_for(description: str | None, num_samples: int) -> argparse.ArgumentPa
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rule", default="rejection")
     return parser
+
+
+def run_script(main: Callable[[], None]) -> None:
+    try:
+        main()
+    except (SpecraceError, OSError) as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit("Stopped; the same command resumes")
 
 
 def read_problems(args: argparse.Namespace) -> dict[str, list[Problem]]:

@@ -16,23 +16,22 @@ from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 
-from specrace.checkpoints import Checkpoint
 from specrace.entrypoints.input_files.prompt_files import read_prompts
-from specrace.tokenizer import Tokenizer
+from specrace.tokenizer import open_tokenizer
 
 WARM_UP = list(range(1000, 1100))
 
 
 def ask(process: "subprocess.Popen[str]", prompt: list[int], max_tokens: int, options: object) -> dict[str, float]:
     assert process.stdin and process.stdout
-    time.sleep(0.3)  # until the last engine's threads have stopped spinning
+    time.sleep(0.3)  # This lets the last engine's threads stop spinning.
     print(json.dumps({"prompt": prompt, "max_tokens": max_tokens, "options": options}), file=process.stdin, flush=True)
     figures: dict[str, float] = json.loads(process.stdout.readline() or sys.exit(f"{process.args!r} has failed"))
     return figures
 
 
 def report(totals: dict[str, Counter[str]], prompts: list[list[int]]) -> None:
-    print(f"{'tokens/s':28}{'decoding':>16}{'with the prompt':>16}{'prompt reading':>16}")
+    print(f"{'tokens/s':28}{'decoding':>16}{'with the prompt':>16}{'prefill':>16}")
     first = None
     for name, total in totals.items():
         rates = [
@@ -53,7 +52,7 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=128)
     args = parser.parse_args()
 
-    tokenizer = Tokenizer(Checkpoint.open(args.tokenizer).folder, args.tokenizer)
+    tokenizer = open_tokenizer(args.tokenizer)
     chats = [[{"role": "user", "content": each.text}] for each in read_prompts(args.prompts)[: args.limit]]
     prompts = [tokenizer.encode_chat(chat) for chat in chats]
     contestants = tomllib.loads(args.contestants.read_text())

@@ -5,15 +5,15 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from run_llama_cpp import Reader
+from run_llama_cpp import ModelRunner
 
 
 def main(ids_file: str, *paths: str) -> None:
     for path in paths:
-        reader, logprobs = Reader(path), []
+        runner, logprobs = ModelRunner(path), []
         for tokens in json.loads(Path(ids_file).read_text()):
-            reader.rewind(0)
-            logits = reader.read(tokens[:-1], len(tokens) - 1).astype(np.float64)
+            runner.rewind(0)
+            logits = runner.forward(tokens[:-1], len(tokens) - 1).astype(np.float64)
             logprobs += (logits[range(len(logits)), tokens[1:]] - np.log(np.exp(logits).sum(axis=1))).tolist()
         print(f"{path} {np.exp(-np.mean(logprobs)):.3f} over {len(logprobs)} tokens")
 

@@ -26,9 +26,9 @@ class Stopwatch:
 
 
 def serve(generate: Callable[..., None]) -> None:
-    """Calls `generate(prompt, max_tokens, stopwatch, **options)` for each request."""
+    """Call `generate(prompt, max_tokens, stopwatch, **options)` for each request."""
     replies = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # whatever an engine prints must not pass for a reply
+    os.dup2(2, 1)  # What an engine prints must not be taken for a reply.
     for line in sys.stdin:
         request, stopwatch = json.loads(line), Stopwatch()
         generate(request["prompt"], request["max_tokens"], stopwatch, **request["options"])

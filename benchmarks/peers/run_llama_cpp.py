@@ -14,7 +14,7 @@ from protocol import Stopwatch, serve
 MAX_POSITIONS = 2048
 
 
-class Reader:
+class ModelRunner:
     """A model with one sequence. LLAMA_FLASH=0 and LLAMA_MMAP=1 change the settings that matter for speed."""
 
     def __init__(self, path: str) -> None:
@@ -36,14 +36,14 @@ class Reader:
         self.length = min(self.length, length)
         llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self.llama.ctx), 0, self.length, -1)
 
-    def read(self, text: list[int], num_rows: int = 1) -> NDArray[np.float32]:
-        """Reads what is new in `text`, and gives the logits of its last rows."""
-        batch, unread = self._batch, text[self.length :]
-        batch.n_tokens = len(unread)
-        for row, token in enumerate(unread):
+    def forward(self, text: list[int], num_rows: int = 1) -> NDArray[np.float32]:
+        """Compute the new tokens of `text`, and return the logits of its last rows."""
+        batch, uncomputed = self._batch, text[self.length :]
+        batch.n_tokens = len(uncomputed)
+        for row, token in enumerate(uncomputed):
             batch.token[row], batch.pos[row] = token, self.length + row
             batch.n_seq_id[row], batch.seq_id[row][0] = 1, 0
-            batch.logits[row] = len(unread) - row <= num_rows
+            batch.logits[row] = len(uncomputed) - row <= num_rows
         if status := llama_cpp.llama_decode(self.llama.ctx, batch):
             sys.exit(f"llama_decode gave {status}")
         self.length = len(text)
@@ -53,7 +53,7 @@ class Reader:
         guesses: list[int] = []
         self.rewind(len(text) - 1)
         for _ in range(length):
-            (logits,) = self.read(text + guesses)
+            (logits,) = self.forward(text + guesses)
             guesses.append(int(logits.argmax()))
             if least_chance and np.exp(logits - logits[guesses[-1]]).sum() * least_chance > 1:
                 break
@@ -61,25 +61,25 @@ class Reader:
 
 
 def main(*paths: str) -> None:
-    target, *drafts = map(Reader, paths)
+    target, *drafts = map(ModelRunner, paths)
 
     def generate(
         prompt: list[int], max_tokens: int, stopwatch: Stopwatch, k: int = 0, p_min: float = 0, draft: int = 0
     ) -> None:
         if k:
-            drafts[draft].read(prompt)
-        text = [*prompt, int(target.read(prompt).argmax())]
+            drafts[draft].forward(prompt)
+        text = [*prompt, int(target.forward(prompt).argmax())]
         stopwatch.tick()
         while (room := len(prompt) + max_tokens - len(text)) and text[-1] != target.llama.token_eos():
             guesses = drafts[draft].chain(text, min(k, room - 1), p_min) if k else []
-            for row, token in enumerate(target.read(text + guesses, len(guesses) + 1).argmax(axis=1).tolist()):
+            for row, token in enumerate(target.forward(text + guesses, len(guesses) + 1).argmax(axis=1).tolist()):
                 text.append(token)
                 stopwatch.tick()
                 if guesses[row : row + 1] != [token] or token == target.llama.token_eos():
                     break
             target.rewind(len(text) - 1)
-        for reader in (target, *drafts):
-            reader.rewind(0)
+        for runner in (target, *drafts):
+            runner.rewind(0)
 
     serve(generate)
 

@@ -7,22 +7,23 @@ from protocol import Stopwatch, serve
 
 from specrace import Engine, SamplingParams
 from specrace.config import EngineConfig
-from specrace.engine.api import core_of, engine_over
+from specrace.engine.api import engine_over
 from specrace.engine.core import EngineCore
 from specrace.speculation.speculative_config import LoadedModels
 
 
 def main(model: str, weights: str = "stored") -> None:
-    both = core_of(Engine(model, weights=weights)).models
-    pairs = {
-        "auto": both,
-        "none": LoadedModels(both.target),
-        "lookup": LoadedModels(both.target, source_names=("lookup",)),
+    loaded = EngineCore.load(EngineConfig(model=model, weights=weights)).models
+    by_draft = {
+        "auto": loaded,
+        "none": LoadedModels(loaded.target),
+        "lookup": LoadedModels(loaded.target, "lookup", source_names=("lookup",)),
     }
 
     @functools.cache
-    def engine_for(draft: str, tree: str, temperature: float) -> Engine:  # each with a planner of its own
-        return engine_over(EngineCore(pairs[draft], EngineConfig(rule="race", tree=tree)))
+    def engine_for(draft: str, tree: str, temperature: float) -> Engine:
+        """Each setting gets its own engine, so that its planner learns only from that setting."""
+        return engine_over(EngineCore(by_draft[draft], EngineConfig(tree=tree)))
 
     def generate(
         prompt: list[int],
