@@ -19,18 +19,16 @@ if(SPECRACE_SANITIZE)
 endif()
 
 find_package(Threads REQUIRED)
-add_library(core STATIC
-  csrc/borrowed.cpp
-  csrc/cache.cpp csrc/cpu.cpp csrc/decoder.cpp csrc/forward.cpp csrc/matrix.cpp csrc/memory.cpp csrc/sampler.cpp
-  csrc/thread_pool.cpp)
-target_include_directories(core INTERFACE ${PROJECT_SOURCE_DIR})
+file(GLOB sources CONFIGURE_DEPENDS csrc/cache/*.cpp csrc/layers/*.cpp csrc/runtime/*.cpp)
+include_directories(csrc)
+add_library(core STATIC csrc/decoder.cpp csrc/forward.cpp ${sources})
 target_compile_options(core PRIVATE -Wall -Wextra)
 target_link_libraries(core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 function(add_kernels isa)
   add_library(kernels_${isa} OBJECT csrc/kernels/table.cpp)
   target_compile_definitions(kernels_${isa} PRIVATE
-    SPECRACE_ISA=${isa} SPECRACE_ISA_NAME="${isa}" SPECRACE_SIMD="../simd/${isa}.h")
+    SPECRACE_ISA=${isa} SPECRACE_ISA_NAME="${isa}" SPECRACE_SIMD="simd/${isa}.h")
   target_compile_options(kernels_${isa} PRIVATE -Wall -Wextra ${ARGN})
   target_sources(core PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
 endfunction()

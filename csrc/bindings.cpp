@@ -7,10 +7,10 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "borrowed.h"
-#include "cpu.h"
 #include "decoder.h"
-#include "sampler.h"
+#include "layers/sampler.h"
+#include "layers/unpacked_linear.h"
+#include "runtime/cpu.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -32,25 +32,24 @@ auto span(const Array& array) {
 }
 
 void fill(Matrix& matrix, const std::string& isa, int first_output, Format format, const Stored& rows) {
-  require(!is_integer(format) && rows.itemsize() == (format == Format::f32 ? 4 : 2),
-          "rows are not of the stated format");
+  require(int(rows.itemsize()) == float_bytes(format), "rows are not of the stated format");
   require(std::max(rows.shape(0), rows.shape(1)) < 1 << 24, "too many rows or columns");
   const StoredRows stored{format, static_cast<const std::byte*>(rows.data()), int(rows.shape(0)), int(rows.shape(1))};
   const nb::gil_scoped_release release;
   matrix.fill(kernels_named(isa), first_output, stored);
 }
 
-void fill_quantized(Matrix& matrix, int first_output, const Part<uint8_t>& levels, const Part<uint16_t>& factors,
+void fill_quantized(Matrix& matrix, int first_output, const Part<uint8_t>& quants, const Part<uint16_t>& factors,
                     const Part<int8_t>& multipliers) {
-  require(levels.ndim() == 2 && levels.shape(0) < 1 << 24, "levels must be rows of a matrix");
-  const QuantizedRows rows{span(levels), span(factors), span(multipliers), int(levels.shape(0))};
+  require(quants.ndim() == 2 && quants.shape(0) < 1 << 24, "quants must be rows of a matrix");
+  const QuantizedRows rows{span(quants), span(factors), span(multipliers), int(quants.shape(0))};
   const nb::gil_scoped_release release;
   matrix.fill(first_output, rows);
 }
 
-void score(Decoder& decoder, std::vector<std::tuple<Cache*, Ints, Ints, Ints>> tuples, const OutRow& logits,
+void score(Decoder& decoder, std::vector<std::tuple<KvCache*, Ints, Ints, Ints>> tuples, const OutRow& logits,
            const Ints& taps, const OutRow& hidden) {
-  std::vector<Feed> feeds;
+  std::vector<ForwardInput> feeds;
   for (auto& [cache, tokens, parents, wanted] : tuples) {
     feeds.push_back({cache, std::move(tokens), std::move(parents), std::move(wanted)});
   }
@@ -65,88 +64,87 @@ void multiply_rows(const std::string& isa, int num_threads, Bf16Rows weights, Bf
   const size_t num_outputs = weights.shape(0), size = weights.shape(1), num_rows = inputs.shape(0);
   require(inputs.shape(1) == size && results.shape(0) == num_rows && results.shape(1) == num_outputs, "shapes differ");
   const nb::gil_scoped_release release;
-  multiply_borrowed(kernels_named(isa), num_threads, {span(weights), span(inputs), size, results.data()});
+  multiply_unpacked(kernels_named(isa), num_threads, {span(weights), span(inputs), size, results.data()});
 }
 
 void bind_model(nb::module_& m) {
-  nb::enum_<Format>(m, "Format")
-      .value("f32", Format::f32)
-      .value("f16", Format::f16)
-      .value("bf16", Format::bf16)
-      .value("q8", Format::q8)
-      .value("q4", Format::q4)
-      .value("q4_1", Format::q4_1)
-      .value("q5_0", Format::q5_0)
-      .value("q5_1", Format::q5_1)
-      .value("q2_k", Format::q2_k)
-      .value("q3_k", Format::q3_k)
-      .value("q4_k", Format::q4_k)
-      .value("q5_k", Format::q5_k)
-      .value("q6_k", Format::q6_k);
+  nb::enum_<Format> formats(m, "Format");
+  for (const FormatInfo& row : kFormats) formats.value(row.name, row.format);
   m.def("block_bytes", block_bytes);
-  m.def("take_same_inputs", take_same_inputs);
+  m.def("take_same_activations", take_same_activations);
   nb::class_<ThreadPool>(m, "ThreadPool").def(nb::init<int>()).def_prop_ro("size", &ThreadPool::size);
   nb::class_<Arena>(m, "Arena").def(nb::init<>());
   nb::class_<Matrix>(m, "Matrix")
       .def(nb::init<Arena&, Format, int, int, Floats>())
       .def("fill", fill)
-      .def("fill_quantized", fill_quantized, "first_output"_a, "levels"_a.noconvert(), "factors"_a.noconvert(),
+      .def("fill_quantized", fill_quantized, "first_output"_a, "quants"_a.noconvert(), "factors"_a.noconvert(),
            "multipliers"_a.noconvert());
   nb::class_<Layer>(m, "Layer")
       .def(nb::init<Floats, Matrix, Matrix, Matrix, Floats, Floats, Matrix, Floats, Matrix, Matrix, Matrix, int>(),
-           "attention_norm"_a, "query"_a, "key"_a, "value"_a, "query_norm"_a, "key_norm"_a, "output"_a,
-           "network_norm"_a, "gate"_a, "up"_a, "down"_a, "window"_a);
+           "attention_norm"_a, "query"_a, "key"_a, "value"_a, "query_norm"_a, "key_norm"_a, "output"_a, "mlp_norm"_a,
+           "gate"_a, "up"_a, "down"_a, "window"_a);
   nb::class_<Model>(m, "Model")
       .def(nb::init<Matrix, std::vector<Layer>, Floats, Matrix, Floats, float, float>(), "embedding"_a, "layers"_a,
            "final_norm"_a, "head"_a, "frequencies"_a, "rotary_scale"_a, "norm_epsilon"_a);
-  nb::class_<Cache>(m, "Cache")
-      .def("__len__", &Cache::size)
-      .def_prop_ro("num_bytes", &Cache::num_bytes)
-      .def("fork", [](const Cache& cache) { return Cache(cache); })
-      .def("keep", &Cache::keep)
-      .def("trim", &Cache::trim);
+  nb::class_<KvCache>(m, "Cache")
+      .def("__len__", &KvCache::size)
+      .def_prop_ro("num_bytes", &KvCache::num_bytes)
+      .def("fork", [](const KvCache& cache) { return KvCache(cache); })
+      .def("keep", &KvCache::keep)
+      .def("trim", &KvCache::trim);
   nb::class_<Decoder>(m, "Decoder")
       .def("__init__", [](Decoder* self, const Model& model, const std::string& isa,
                           std::shared_ptr<ThreadPool> pool) { new (self) Decoder(model, kernels_named(isa), pool); })
       .def_prop_ro("logits_stride", &Decoder::logits_stride)
       .def_prop_ro("cache_bytes_per_token", &Decoder::cache_bytes_per_token)
       .def("new_cache", &Decoder::new_cache)
-      .def("score", score, "feeds"_a, "logits"_a.noconvert(), "taps"_a = Ints(),
-           "hidden"_a.noconvert() = nb::none());
+      .def("score", score, "feeds"_a, "logits"_a.noconvert(), "taps"_a = Ints(), "hidden"_a.noconvert() = nb::none());
 }
 
 void bind_sampler(nb::module_& m) {
   nb::exception<NonFiniteLogits>(m, "NonFiniteLogits");
   nb::class_<Sampler>(m, "Sampler")
       .def("__init__", [](Sampler* self, const std::string& isa) { new (self) Sampler(kernels_named(isa)); })
-      .def("gumbel", [](const Sampler& self, uint64_t key, uint32_t position,
-                        const OutRow& noise) { self.gumbel(key, position, span(noise)); },
-           "key"_a, "position"_a, "noise"_a.noconvert())
+      .def(
+          "gumbel",
+          [](const Sampler& self, uint64_t key, uint32_t position, const OutRow& noise) {
+            self.gumbel(key, position, span(noise));
+          },
+          "key"_a, "position"_a, "noise"_a.noconvert())
       .def("gumbel_of", &Sampler::gumbel_of)
-      .def("truncate", [](const Sampler& self, const OutRow& logits, float scale, int top_k, double top_p,
-                          float min_p) { self.truncate(span(logits), scale, top_k, top_p, min_p); },
-           "logits"_a.noconvert(), "scale"_a, "top_k"_a, "top_p"_a, "min_p"_a)
-      .def("race", [](const Sampler& self, const InRow& logits, const InRow& noise, float scale, int count,
-                      float sharpness, float min_p) {
-        Candidates finishers = self.race(span(logits), span(noise), scale, count, sharpness, min_p);
-        return std::pair(std::move(finishers.tokens), std::move(finishers.chances));
-      }, "logits"_a, "noise"_a, "scale"_a, "count"_a, "sharpness"_a, "min_p"_a = 0.f)
-      .def("softmax", [](const Sampler& self, const InRow& logits, float scale,
-                         const OutRow& result) { self.softmax(span(logits), scale, span(result)); },
-           "logits"_a, "scale"_a, "result"_a.noconvert())
+      .def(
+          "truncate",
+          [](const Sampler& self, const OutRow& logits, float scale, int top_k, double top_p, float min_p) {
+            self.truncate(span(logits), scale, top_k, top_p, min_p);
+          },
+          "logits"_a.noconvert(), "scale"_a, "top_k"_a, "top_p"_a, "min_p"_a)
+      .def(
+          "race",
+          [](const Sampler& self, const InRow& logits, const InRow& noise, float scale, int count,
+             float inverse_temperature, float min_p) {
+            Candidates candidates = self.race(span(logits), span(noise), scale, count, inverse_temperature, min_p);
+            return std::pair(std::move(candidates.tokens), std::move(candidates.chances));
+          },
+          "logits"_a, "noise"_a, "scale"_a, "count"_a, "inverse_temperature"_a, "min_p"_a = 0.f)
+      .def(
+          "softmax",
+          [](const Sampler& self, const InRow& logits, float scale, const OutRow& result) {
+            self.softmax(span(logits), scale, span(result));
+          },
+          "logits"_a, "scale"_a, "result"_a.noconvert())
       .def("log_sum_exp", [](const Sampler& self, const InRow& logits) { return self.log_sum_exp(span(logits)); });
 }
 
 }  // namespace
 
 NB_MODULE(_native, m) {
-  nb::set_leak_warnings(false);  // an engine that lives until the interpreter exits is no leak
+  nb::set_leak_warnings(false);  // An engine that lives until the interpreter exits is not a leak.
   m.def("supported_isas", [] {
     std::vector<std::string> names;
     for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);
     return names;
   });
-  m.def("multiply_borrowed", multiply_rows, "isa"_a, "num_threads"_a, "weights"_a.noconvert(), "inputs"_a.noconvert(),
+  m.def("multiply_unpacked", multiply_rows, "isa"_a, "num_threads"_a, "weights"_a.noconvert(), "inputs"_a.noconvert(),
         "results"_a.noconvert());
   bind_model(m);
   bind_sampler(m);

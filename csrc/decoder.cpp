@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "cpu.h"
+#include "runtime/cpu.h"
 
 namespace specrace {
 
@@ -32,13 +32,13 @@ Decoder::Decoder(Model model, const Kernels& kernels, std::shared_ptr<ThreadPool
     require_shape(layer.gate, hidden, width_);
     require_shape(layer.up, hidden, width_);
     require_shape(layer.down, width_, hidden);
-    require(int(layer.attention_norm.size()) == width_ && int(layer.network_norm.size()) == width_, "norm size");
-    for (const auto* gains : {&layer.query_norm, &layer.key_norm}) {
-      require(gains->empty() || int(gains->size()) == head_dim_, "head norm size");
+    require(int(layer.attention_norm.size()) == width_ && int(layer.mlp_norm.size()) == width_, "norm size");
+    for (const auto* weight : {&layer.query_norm, &layer.key_norm}) {
+      require(weight->empty() || int(weight->size()) == head_dim_, "head norm size");
     }
-    require(take_same_inputs(layer.key.format, layer.query.format) &&
-                take_same_inputs(layer.value.format, layer.query.format) &&
-                take_same_inputs(layer.up.format, layer.gate.format),
+    require(take_same_activations(layer.key.format, layer.query.format) &&
+                take_same_activations(layer.value.format, layer.query.format) &&
+                take_same_activations(layer.up.format, layer.gate.format),
             "matrices that share inputs must take them in the same form");
     require(layer.window > 0, "a window must hold the token itself");
   }
@@ -49,14 +49,15 @@ Decoder::Decoder(Model model, const Kernels& kernels, std::shared_ptr<ThreadPool
   projected_stride_ = attended_stride_ + 2 * padded(num_kv_heads_ * head_dim_);
   cache_layout_ = {model_.layers[0].key.format == Format::f32 ? Format::f32 : Format::f16,
                    int(model_.layers.size()) * num_kv_heads_, blocks_for(head_dim_)};
-  cache_pages_ = std::make_shared<Recycler>(cache_layout_.page_bytes());
+  cache_pages_ = std::make_shared<PagePool>(cache_layout_.page_bytes());
 }
 
-void Decoder::check(std::span<const Feed> feeds, size_t num_logits, const Taps& taps) const {
+void Decoder::check(std::span<const ForwardInput> feeds, size_t num_logits, const Taps& taps) const {
   size_t num_rows = 0, num_wanted = 0;
-  for (const Feed& feed : feeds) {
+  for (const ForwardInput& feed : feeds) {
     require(feed.cache && feed.cache->layout == cache_layout_, "the cache belongs to another model");
-    for (const Feed& other : feeds) require(&other == &feed || other.cache != feed.cache, "feed a cache once per call");
+    for (const ForwardInput& other : feeds)
+      require(&other == &feed || other.cache != feed.cache, "feed a cache once per call");
     require(!feed.tokens.empty() && feed.tokens.size() == feed.parents.size(), "each token needs a parent");
     for (const int token : feed.tokens) require(0 <= token && token < model_.embedding.num_outputs, "no such token");
     int previous = -1;
@@ -75,13 +76,13 @@ void Decoder::check(std::span<const Feed> feeds, size_t num_logits, const Taps& 
   require(num_rows * taps.indices.size() * width_ <= taps.hidden.size(), "no room for the hidden states");
 }
 
-void Decoder::lay_out(std::span<const Feed> feeds) {
+void Decoder::lay_out(std::span<const ForwardInput> feeds) {
   rows_.clear();
   first_rows_.assign(1, 0);
   wanted_rows_.clear();
   branch_slots_.clear();
   int num_pages = 0;
-  for (const Feed& feed : feeds) {
+  for (const ForwardInput& feed : feeds) {
     int slot = feed.cache->size();
     feed.cache->extend(feed.parents);
     for (const int index : feed.wanted) wanted_rows_.push_back(int(rows_.size()) + index);
@@ -114,7 +115,7 @@ void Decoder::lay_out(std::span<const Feed> feeds) {
 }
 
 // Queries that share a key-value head read it together, in runs short enough to give every thread some.
-void Decoder::plan_attention(std::span<const Feed> feeds) {
+void Decoder::plan_attention(std::span<const ForwardInput> feeds) {
   const int group_size = num_heads_ / num_kv_heads_, num_pairs = int(feeds.size()) * num_kv_heads_;
   const int min_runs = (pool_->size() + num_pairs - 1) / num_pairs;
   query_runs_.clear();
@@ -129,11 +130,11 @@ void Decoder::plan_attention(std::span<const Feed> feeds) {
   }
 }
 
-void Decoder::score(std::span<const Feed> feeds, std::span<float> logits, const Taps& taps) {
-  const std::lock_guard lock(pool_->turn);
+void Decoder::score(std::span<const ForwardInput> feeds, std::span<float> logits, const Taps& taps) {
+  const std::lock_guard lock(pool_->in_use);
   check(feeds, logits.size(), taps);
   std::vector<int> sizes;
-  for (const Feed& feed : feeds) sizes.push_back(feed.cache->size());
+  for (const ForwardInput& feed : feeds) sizes.push_back(feed.cache->size());
   try {
     lay_out(feeds);
     plan_attention(feeds);

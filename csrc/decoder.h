@@ -5,9 +5,9 @@
 #include <span>
 #include <vector>
 
-#include "cache.h"
-#include "matrix.h"
-#include "thread_pool.h"
+#include "cache/kv_cache.h"
+#include "layers/matrix.h"
+#include "runtime/thread_pool.h"
 
 namespace specrace {
 
@@ -18,7 +18,7 @@ struct Layer {
   Matrix query, key, value;
   std::vector<float> query_norm, key_norm;  // per head; both may be empty
   Matrix output;
-  std::vector<float> network_norm;
+  std::vector<float> mlp_norm;
   Matrix gate, up, down;
   int window;  // how many positions a token sees, its own included
 };
@@ -33,8 +33,8 @@ struct Model {
 };
 
 // New tokens for one sequence. They take the cache's next slots.
-struct Feed {
-  Cache* cache;
+struct ForwardInput {
+  KvCache* cache;
   std::vector<int> tokens;
   std::vector<int> parents;  // slots
   std::vector<int> wanted;   // indexes of the tokens whose logits are needed, ascending
@@ -50,12 +50,12 @@ class Decoder {
  public:
   Decoder(Model model, const Kernels& kernels, std::shared_ptr<ThreadPool> pool);
 
-  Cache new_cache() const { return Cache(cache_layout_, cache_pages_); }
+  KvCache new_cache() const { return KvCache(cache_layout_, cache_pages_); }
   size_t cache_bytes_per_token() const { return cache_layout_.page_bytes() / kBlock; }
   int logits_stride() const { return padded(model_.head.num_outputs); }
 
   // Writes a row of logits per wanted token, logits_stride() apart. If it throws, the caches are as they were.
-  void score(std::span<const Feed> feeds, std::span<float> logits, const Taps& taps = {});
+  void score(std::span<const ForwardInput> feeds, std::span<float> logits, const Taps& taps = {});
 
  private:
   struct Row {
@@ -64,7 +64,7 @@ class Decoder {
   };
   // Some queries of one sequence that share a key-value head. They count by row, then by head within the group.
   struct QueryRun {
-    const Cache* cache;
+    const KvCache* cache;
     int head, begin, end;
   };
   struct ThreadScratch {
@@ -73,22 +73,22 @@ class Decoder {
     float* attention_floats;
   };
 
-  void check(std::span<const Feed> feeds, size_t num_logits, const Taps& taps) const;
-  void lay_out(std::span<const Feed> feeds);
-  void plan_attention(std::span<const Feed> feeds);
-  void forward(std::span<const Feed> feeds, float* logits, const Taps& taps);
+  void check(std::span<const ForwardInput> feeds, size_t num_logits, const Taps& taps) const;
+  void lay_out(std::span<const ForwardInput> feeds);
+  void plan_attention(std::span<const ForwardInput> feeds);
+  void forward(std::span<const ForwardInput> feeds, float* logits, const Taps& taps);
 
   void embed();
-  void project(const Layer& layer, const Inputs& inputs);
-  void remember(const Layer& layer, int first_head, std::span<const Feed> feeds);
+  void project(const Layer& layer, const Activations& inputs);
+  void store_kv(const Layer& layer, int first_head, std::span<const ForwardInput> feeds);
   void attend(const Layer& layer, int first_head);
   void write_tap(const Taps& taps, int tap);
   void drop_unwanted_rows();
-  Inputs normalized(const std::vector<float>& gains, Format format);
-  Inputs encoded_attention(Format format);
-  Inputs gated(const Layer& layer, const Inputs& inputs);
-  void add_to_residual(const Matrix& matrix, const Inputs& inputs);
-  void store_panel(const Matrix& matrix, int panel, const Inputs& inputs, float* result, int stride, int thread);
+  Activations normalized(const std::vector<float>& weight, Format format);
+  Activations encoded_attention(Format format);
+  Activations gated(const Layer& layer, const Activations& inputs);
+  void add_to_residual(const Matrix& matrix, const Activations& inputs);
+  void store_panel(const Matrix& matrix, int panel, const Activations& inputs, float* result, int stride, int thread);
   template <class Task>
   void for_each_row(const Task& task);
 
@@ -98,7 +98,7 @@ class Decoder {
   int width_, head_dim_, num_heads_, num_kv_heads_;
   int residual_stride_, attended_stride_, projected_stride_;
   CacheLayout cache_layout_;
-  std::shared_ptr<Recycler> cache_pages_;
+  std::shared_ptr<PagePool> cache_pages_;
 
   // The call in progress.
   int num_rows_ = 0;
@@ -111,8 +111,8 @@ class Decoder {
   float* angles_;     // [row][cosines, sines]
   float* projected_;  // [row][queries, keys, values]
   float* attended_;   // [row][head][head_dim]
-  float* inputs_;     // Inputs of any product but `down`
-  float* hidden_;     // Inputs of `down`
+  float* inputs_;     // Activations of any product but `down`
+  float* hidden_;     // Activations of `down`
 };
 
 }  // namespace specrace

@@ -3,11 +3,11 @@
 #include <cmath>
 
 #include "decoder.h"
-#include "rotary.h"
+#include "layers/rope.h"
 
 namespace specrace {
 
-void Decoder::forward(std::span<const Feed> feeds, float* logits, const Taps& taps) {
+void Decoder::forward(std::span<const ForwardInput> feeds, float* logits, const Taps& taps) {
   const int num_layers = int(model_.layers.size());
   const bool taps_output = std::count(taps.indices.begin(), taps.indices.end(), num_layers);
   embed();
@@ -15,12 +15,12 @@ void Decoder::forward(std::span<const Feed> feeds, float* logits, const Taps& ta
   for (const Layer& layer : model_.layers) {
     write_tap(taps, int(&layer - model_.layers.data()));
     project(layer, normalized(layer.attention_norm, layer.query.format));
-    remember(layer, first_head, feeds);
+    store_kv(layer, first_head, feeds);
     attend(layer, first_head);
     if (&layer == &model_.layers.back() && !taps_output) drop_unwanted_rows();  // their keys are stored
     if (num_rows_ == 0) return;
     add_to_residual(layer.output, encoded_attention(layer.output.format));
-    add_to_residual(layer.down, gated(layer, normalized(layer.network_norm, layer.gate.format)));
+    add_to_residual(layer.down, gated(layer, normalized(layer.mlp_norm, layer.gate.format)));
     first_head += num_kv_heads_;
   }
   if (taps_output) {
@@ -28,10 +28,9 @@ void Decoder::forward(std::span<const Feed> feeds, float* logits, const Taps& ta
     drop_unwanted_rows();
     if (num_rows_ == 0) return;
   }
-  const Inputs inputs = normalized(model_.final_norm, model_.head.format);
-  pool_->run(model_.head.num_panels(), [&](int panel, int thread) {
-    store_panel(model_.head, panel, inputs, logits, logits_stride(), thread);
-  });
+  const Activations inputs = normalized(model_.final_norm, model_.head.format);
+  pool_->run(model_.head.num_panels(),
+             [&](int panel, int thread) { store_panel(model_.head, panel, inputs, logits, logits_stride(), thread); });
 }
 
 // A few rows are done sooner than another thread could be told about them.
@@ -54,18 +53,18 @@ void Decoder::embed() {
   });
 }
 
-Inputs Decoder::normalized(const std::vector<float>& gains, Format format) {
-  const Inputs inputs{format, reinterpret_cast<std::byte*>(inputs_), num_rows_};
+Activations Decoder::normalized(const std::vector<float>& weight, Format format) {
+  const Activations inputs{format, reinterpret_cast<std::byte*>(inputs_), num_rows_};
   for_each_row([&](int row, int thread) {
     float* values = threads_[thread].floats;
-    kernels_.normalize(residual_ + row * residual_stride_, gains.data(), width_, model_.norm_epsilon, values);
+    kernels_.rms_norm(residual_ + row * residual_stride_, weight.data(), width_, model_.norm_epsilon, values);
     std::fill(values + width_, values + padded(width_), 0.f);
-    kernels_.encode(values, 0, blocks_for(width_), inputs, row);
+    kernels_.quantize_activations(values, 0, blocks_for(width_), inputs, row);
   });
   return inputs;
 }
 
-void Decoder::store_panel(const Matrix& matrix, int panel, const Inputs& inputs, float* result, int stride,
+void Decoder::store_panel(const Matrix& matrix, int panel, const Activations& inputs, float* result, int stride,
                           int thread) {
   float* sums = threads_[thread].floats;
   matrix.multiply(kernels_, panel, inputs, sums);
@@ -74,7 +73,7 @@ void Decoder::store_panel(const Matrix& matrix, int panel, const Inputs& inputs,
   }
 }
 
-void Decoder::project(const Layer& layer, const Inputs& inputs) {
+void Decoder::project(const Layer& layer, const Activations& inputs) {
   const int keys_at = layer.query.num_panels(), values_at = keys_at + layer.key.num_panels();
   pool_->run(values_at + layer.value.num_panels(), [&](int panel, int thread) {
     const Matrix& matrix = panel < keys_at ? layer.query : panel < values_at ? layer.key : layer.value;
@@ -84,13 +83,13 @@ void Decoder::project(const Layer& layer, const Inputs& inputs) {
 }
 
 // Copies a head out of the projections, pads it to whole blocks, and normalises it if the model does.
-static void take_head(const Kernels& kernels, const float* head, int size, const std::vector<float>& gains,
+static void take_head(const Kernels& kernels, const float* head, int size, const std::vector<float>& weight,
                       float epsilon, float* result) {
   std::fill(std::copy_n(head, size, result), result + padded(size), 0.f);
-  if (!gains.empty()) kernels.normalize(result, gains.data(), size, epsilon, result);
+  if (!weight.empty()) kernels.rms_norm(result, weight.data(), size, epsilon, result);
 }
 
-void Decoder::remember(const Layer& layer, int first_head, std::span<const Feed> feeds) {
+void Decoder::store_kv(const Layer& layer, int first_head, std::span<const ForwardInput> feeds) {
   const int keys_at = padded(layer.query.num_outputs), values_at = keys_at + padded(layer.key.num_outputs);
   pool_->run(int(feeds.size()) * num_kv_heads_, [&](int item, int) {
     const int feed = item / num_kv_heads_, head = item % num_kv_heads_;
@@ -101,8 +100,8 @@ void Decoder::remember(const Layer& layer, int first_head, std::span<const Feed>
       const float* angles = angles_ + row * head_dim_;
       take_head(kernels_, heads + keys_at, head_dim_, layer.key_norm, model_.norm_epsilon, key);
       take_head(kernels_, heads + values_at, head_dim_, {}, 0, value);
-      kernels_.rotate(key, angles, angles + head_dim_ / 2, head_dim_, 1);
-      kernels_.remember(cached, rows_[row].slot, key, value);
+      kernels_.apply_rope(key, angles, angles + head_dim_ / 2, head_dim_, 1);
+      kernels_.store_kv(cached, rows_[row].slot, key, value);
     }
   });
 }
@@ -119,11 +118,11 @@ void Decoder::attend(const Layer& layer, int first_head) {
       const float* angles = angles_ + row * head_dim_;
       take_head(kernels_, projected_ + row * projected_stride_ + offset, head_dim_, layer.query_norm,
                 model_.norm_epsilon, vector);
-      kernels_.rotate(vector, angles, angles + head_dim_ / 2, head_dim_, scale);
+      kernels_.apply_rope(vector, angles, angles + head_dim_ / 2, head_dim_, scale);
       const Row& at = rows_[row];
       const int first = std::max(0, at.position + 1 - layer.window), depth = at.branch_end - at.branch_begin;
-      const Sight sight{first, at.position + 1 - depth, at.position, branch_slots_.data() + at.branch_begin};
-      queries[index - run.begin] = {vector, attended_ + row * attended_stride_ + offset, sight};
+      const AttentionSpan span{first, at.position + 1 - depth, at.position, branch_slots_.data() + at.branch_begin};
+      queries[index - run.begin] = {vector, attended_ + row * attended_stride_ + offset, span};
     }
     kernels_.attend(run.cache->head(first_head + run.head), queries, run.end - run.begin, head_dim_,
                     threads_[thread].attention_floats);
@@ -139,7 +138,7 @@ void Decoder::write_tap(const Taps& taps, int tap) {
       if (tap < int(model_.layers.size())) {
         std::copy_n(values, width_, result);
       } else {
-        kernels_.normalize(values, model_.final_norm.data(), width_, model_.norm_epsilon, result);
+        kernels_.rms_norm(values, model_.final_norm.data(), width_, model_.norm_epsilon, result);
       }
     });
   }
@@ -155,31 +154,32 @@ void Decoder::drop_unwanted_rows() {
   }
 }
 
-Inputs Decoder::encoded_attention(Format format) {
-  const Inputs inputs{format, reinterpret_cast<std::byte*>(inputs_), num_rows_};
+Activations Decoder::encoded_attention(Format format) {
+  const Activations inputs{format, reinterpret_cast<std::byte*>(inputs_), num_rows_};
   const int size = num_heads_ * head_dim_;
   for_each_row([&](int row, int) {
     float* values = attended_ + row * attended_stride_;
     std::fill(values + size, values + padded(size), 0.f);
-    kernels_.encode(values, 0, blocks_for(size), inputs, row);
+    kernels_.quantize_activations(values, 0, blocks_for(size), inputs, row);
   });
   return inputs;
 }
 
 // A panel of `gate` and `up` yields exactly one block of the inputs of `down`.
-Inputs Decoder::gated(const Layer& layer, const Inputs& inputs) {
-  const Inputs hidden{layer.down.format, reinterpret_cast<std::byte*>(hidden_), num_rows_};
+Activations Decoder::gated(const Layer& layer, const Activations& inputs) {
+  const Activations hidden{layer.down.format, reinterpret_cast<std::byte*>(hidden_), num_rows_};
   pool_->run(layer.gate.num_panels(), [&](int panel, int thread) {
     float *gates = threads_[thread].floats, *ups = gates + num_rows_ * kBlock;
     layer.gate.multiply(kernels_, panel, inputs, gates);
     layer.up.multiply(kernels_, panel, inputs, ups);
     kernels_.swiglu(gates, ups, num_rows_ * kBlock);
-    for (int row = 0; row < num_rows_; ++row) kernels_.encode(gates + row * kBlock, panel, 1, hidden, row);
+    for (int row = 0; row < num_rows_; ++row)
+      kernels_.quantize_activations(gates + row * kBlock, panel, 1, hidden, row);
   });
   return hidden;
 }
 
-void Decoder::add_to_residual(const Matrix& matrix, const Inputs& inputs) {
+void Decoder::add_to_residual(const Matrix& matrix, const Activations& inputs) {
   pool_->run(matrix.num_panels(), [&](int panel, int thread) {
     float* sums = threads_[thread].floats;
     matrix.multiply(kernels_, panel, inputs, sums);

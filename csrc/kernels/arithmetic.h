@@ -1,4 +1,4 @@
-// exp, log and sums, built only from operations that IEEE 754 fixes. Each libm rounds these in its own way.
+// exp, log and sums are built here from operations that IEEE 754 fixes, because each libm rounds in its own way.
 
 constexpr int kBlockVectors = kBlock / kLanes;
 constexpr float kInfinity = __builtin_inff();
@@ -7,12 +7,12 @@ constexpr float kInfinity = __builtin_inff();
 constexpr float kRounder = 0x1.8p23f;
 constexpr uint32_t kRounderBits = 0x4b400000;
 
-// ln 2 in two parts. The first has few bits, so its product with an exponent is exact.
+// ln 2 is split in two parts. The first has few bits, so its product with an exponent is exact.
 constexpr float kLn2High = 0x1.63p-1f, kLn2Low = -0x1.bd0106p-13f;
 
 INLINE F32 nearest_integer(F32 x) { return x + kRounder - kRounder; }
 
-// Zero below -87, where the result would be denormal.
+// Returns zero below -87, where the result would be denormal.
 INLINE F32 exp(F32 x) {
   const F32 limited = smaller(larger(x, splat(-87)), splat(88));
   const F32 shifted = fma(limited, splat(0x1.715476p0f), splat(kRounder));
@@ -25,7 +25,7 @@ INLINE F32 exp(F32 x) {
   return x < -87 ? F32{} : series * power_of_two;
 }
 
-// log((1 + s) / (1 - s)) for |s| <= 1/3, accurate in relative terms however small s is.
+// Returns log((1 + s) / (1 - s)) for |s| <= 1/3. It is accurate in relative terms however small s is.
 INLINE F32 log_ratio(F32 s) {
   const F32 square = s * s;
   F32 series = splat(2.f / 15);
@@ -33,15 +33,15 @@ INLINE F32 log_ratio(F32 s) {
   return series * s;
 }
 
-// For positive normal x.
+// x must be positive and normal.
 INLINE F32 log(F32 x) {
-  const I32 exponent = (I32)((U32)x - 0x3f3504f3) >> 23;  // leaves the mantissa within a factor sqrt(2) of 1
+  const I32 exponent = (I32)((U32)x - 0x3f3504f3) >> 23;  // The mantissa is then within a factor sqrt(2) of 1.
   const F32 mantissa = (F32)((U32)x - ((U32)exponent << 23));
   const F32 near_one = log_ratio((mantissa - 1) / (mantissa + 1));
   return fma(to_float(exponent), splat(kLn2High), fma(to_float(exponent), splat(kLn2Low), near_one));
 }
 
-// A sum over 32 lanes on every instruction set: term i goes to lane i % 32, and the lanes then fold in halves.
+// This sums over 32 lanes on every instruction set. Term i goes to lane i % 32, and the lanes then fold in halves.
 struct LaneSum {
   F32 parts[kBlockVectors] = {};
 
@@ -61,7 +61,7 @@ INLINE float largest_lane(F32 values) {
   return largest;
 }
 
-// The vector at `start` in an array of any size. Lanes past the end hold `padding`.
+// Returns the vector at `start` in an array of any size. Lanes past the end hold `padding`.
 INLINE F32 load_within(const float* values, int start, int size, float padding) {
   if (start + kLanes <= size) return load<F32>(values + start);
   F32 vector = splat(padding);

@@ -4,7 +4,7 @@
 // place of their position, and from there on everything is summed by position: the softmax in lane position % 32,
 // the values in position order. Keys that a query cannot see take no part, not even with weight zero.
 
-// One number per query and slot, as [page][query][32]: the sums of the first product and the inputs of the second.
+// The scores lie as [page][query][32 slots]. They are the sums of the first product and the inputs of the second.
 struct Scores {
   float* data;
   int first_page, num_queries;
@@ -13,29 +13,29 @@ struct Scores {
   INLINE float& at(int slot, int query) const { return page(slot / kBlock, query)[slot % kBlock]; }
 };
 
-INLINE int slot_of(const Sight& sight, int position) {
-  return position < sight.trunk ? position : sight.branch_slots[position - sight.trunk];
+INLINE int slot_of(const AttentionSpan& span, int position) {
+  return position < span.trunk ? position : span.branch_slots[position - span.trunk];
 }
 
 // Turns one query's scores by slot into unnormalised weights by position, and returns their sum.
-float softmax_by_position(const Scores& scores, int query, const Sight& sight) {
-  for (int position = larger(sight.first, sight.trunk); position <= sight.last; ++position) {
-    scores.at(position, query) = scores.at(slot_of(sight, position), query);
+float softmax_by_position(const Scores& scores, int query, const AttentionSpan& span) {
+  for (int position = larger(span.first, span.trunk); position <= span.last; ++position) {
+    scores.at(position, query) = scores.at(slot_of(span, position), query);
   }
-  const int first_page = sight.first / kBlock, last_page = sight.last / kBlock;
-  for (int i = 0; i < sight.first % kBlock; ++i) scores.page(first_page, query)[i] = -kInfinity;
-  for (int i = sight.last % kBlock + 1; i < kBlock; ++i) scores.page(last_page, query)[i] = -kInfinity;
+  const int first_page = span.first / kBlock, last_page = span.last / kBlock;
+  for (int i = 0; i < span.first % kBlock; ++i) scores.page(first_page, query)[i] = -kInfinity;
+  for (int i = span.last % kBlock + 1; i < kBlock; ++i) scores.page(last_page, query)[i] = -kInfinity;
 
-  F32 peaks = splat(-kInfinity);
+  F32 maxima = splat(-kInfinity);
   for (int page = first_page; page <= last_page; ++page) {
-    UNROLL for (int i = 0; i < kBlock; i += kLanes) peaks = larger(peaks, load<F32>(scores.page(page, query) + i));
+    UNROLL for (int i = 0; i < kBlock; i += kLanes) maxima = larger(maxima, load<F32>(scores.page(page, query) + i));
   }
-  const float peak = largest_lane(peaks);
+  const float max_value = largest_lane(maxima);
   LaneSum sum;
   for (int page = first_page; page <= last_page; ++page) {
     UNROLL for (int v = 0; v < kBlockVectors; ++v) {
       float* part = scores.page(page, query) + v * kLanes;
-      const F32 weights = exp(load<F32>(part) - peak);
+      const F32 weights = exp(load<F32>(part) - max_value);
       store(part, weights);
       sum.parts[v] += weights;
     }
@@ -51,7 +51,7 @@ struct Head {
   INLINE std::byte* keys(int page) const { return cache.pages[page] + cache.offset; }
   INLINE std::byte* values(int page, int block) const { return keys(page) + (cache.num_blocks + block) * kBytes; }
 
-  void remember(int slot, const float* key, const float* value) const {
+  void store_kv(int slot, const float* key, const float* value) const {
     const int page = slot / kBlock, lane = slot % kBlock;
     for (int i = 0; i < cache.num_blocks * kBlock; i += kLanes) {
       F::store_weights(values(page, i / kBlock), lane * kBlock + i % kBlock, load<F32>(value + i));
@@ -65,13 +65,13 @@ struct Head {
   }
 
   // Adds one query's weighted values of positions [begin, end) to its sums, which lie as [block][query][32].
-  void add_values(const Scores& weights, int query, const Sight& sight, int begin, int end, float* sums) const {
+  void add_values(const Scores& weights, int query, const AttentionSpan& span, int begin, int end, float* sums) const {
     for (int b = 0; b < cache.num_blocks && begin < end; ++b) {
       float* block_sums = sums + (b * weights.num_queries + query) * kBlock;
       F32 parts[kBlockVectors];
       UNROLL for (int v = 0; v < kBlockVectors; ++v) parts[v] = load<F32>(block_sums + v * kLanes);
       for (int position = begin; position < end; ++position) {
-        const unsigned slot = slot_of(sight, position);
+        const unsigned slot = slot_of(span, position);
         const std::byte* block = values(slot / kBlock, b);
         const F32 weight = splat(weights.at(position, query));
         UNROLL for (int v = 0; v < kBlockVectors; ++v) {
@@ -86,11 +86,11 @@ struct Head {
     // Pages [first_page, last_page] hold a key of some query. Pages [shared_begin, shared_end) are seen whole by all.
     int first_page = INT32_MAX, last_page = 0, shared_begin = 0, shared_end = INT32_MAX;
     for (int q = 0; q < num_queries; ++q) {
-      const Sight& sight = queries[q].sight;
-      first_page = smaller(first_page, sight.first / kBlock);
-      last_page = larger(last_page, slot_of(sight, sight.last) / kBlock);
-      shared_begin = larger(shared_begin, (sight.first + kBlock - 1) / kBlock);
-      shared_end = smaller(shared_end, sight.trunk / kBlock);
+      const AttentionSpan& span = queries[q].span;
+      first_page = smaller(first_page, span.first / kBlock);
+      last_page = larger(last_page, slot_of(span, span.last) / kBlock);
+      shared_begin = larger(shared_begin, (span.first + kBlock - 1) / kBlock);
+      shared_end = smaller(shared_end, span.trunk / kBlock);
     }
     if (shared_begin >= shared_end) shared_begin = shared_end = 0;
 
@@ -99,7 +99,7 @@ struct Head {
     float* sums = scratch + num_blocks * page_floats;              // [block][query][32]
     const Scores scores{sums + num_blocks * page_floats, first_page, num_queries};
     for (int b = 0; b < num_blocks; ++b) {
-      for (int q = 0; q < num_queries; ++q) F::encode(queries[q].vector + b * kBlock, inputs[b * num_queries + q]);
+      for (int q = 0; q < num_queries; ++q) F::store_input(queries[q].vector + b * kBlock, inputs[b * num_queries + q]);
     }
 
     // Pages lie far apart, so each product prefetches a later page. The last keys prefetch the first values.
@@ -112,27 +112,27 @@ struct Head {
     const Tiling tiling(num_queries);
     for (int page = first_page; page <= last_page; ++page) {
       for (int i = 0; i < page_floats; i += kLanes) store(scores.page(page, 0) + i, F32{});
-      const Stretch<F> stretch{keys(page), num_blocks, inputs, num_queries, scores.page(page, 0)};
-      tiling.add(stretch, upcoming(page + kPagesAhead, 0));
+      const KBlock<F> k_block{keys(page), num_blocks, inputs, num_queries, scores.page(page, 0)};
+      tiling.add(k_block, upcoming(page + kPagesAhead, 0));
     }
 
     float totals[kMaxQueries];
     for (int i = 0; i < num_blocks * page_floats; i += kLanes) store(sums + i, F32{});
     for (int q = 0; q < num_queries; ++q) {
-      const Sight& sight = queries[q].sight;
-      totals[q] = softmax_by_position(scores, q, sight);
-      add_values(scores, q, sight, sight.first, shared_begin * kBlock, sums);
+      const AttentionSpan& span = queries[q].span;
+      totals[q] = softmax_by_position(scores, q, span);
+      add_values(scores, q, span, span.first, shared_begin * kBlock, sums);
     }
     for (int page = shared_begin; page < shared_end; ++page) {
       const auto* weights = reinterpret_cast<const typename F::Input*>(scores.page(page, 0));
       for (int b = 0; b < num_blocks; ++b) {
-        const Stretch<F> stretch{values(page, b), 1, weights, num_queries, sums + b * page_floats};
-        tiling.add(stretch, reinterpret_cast<uintptr_t>(values(smaller(page + kPagesAhead, last_page), b)));
+        const KBlock<F> k_block{values(page, b), 1, weights, num_queries, sums + b * page_floats};
+        tiling.add(k_block, reinterpret_cast<uintptr_t>(values(smaller(page + kPagesAhead, last_page), b)));
       }
     }
     for (int q = 0; q < num_queries; ++q) {
-      const Sight& sight = queries[q].sight;
-      add_values(scores, q, sight, larger(sight.first, shared_end * kBlock), sight.last + 1, sums);
+      const AttentionSpan& span = queries[q].span;
+      add_values(scores, q, span, larger(span.first, shared_end * kBlock), span.last + 1, sums);
       const float scale = 1 / totals[q];
       for (int i = 0; i < head_dim; i += kLanes) {
         const F32 sum = load<F32>(sums + i / kBlock * page_floats + q * kBlock + i % kBlock);
@@ -142,9 +142,9 @@ struct Head {
   }
 };
 
-void remember(const CachedHead& cache, int slot, const float* key, const float* value) {
-  if (cache.format == Format::f32) return Head<FloatFormat<Format::f32>>{cache}.remember(slot, key, value);
-  Head<FloatFormat<Format::f16>>{cache}.remember(slot, key, value);
+void store_kv(const CachedHead& cache, int slot, const float* key, const float* value) {
+  if (cache.format == Format::f32) return Head<FloatFormat<Format::f32>>{cache}.store_kv(slot, key, value);
+  Head<FloatFormat<Format::f16>>{cache}.store_kv(slot, key, value);
 }
 
 void attend(const CachedHead& cache, const Query* queries, int num_queries, int head_dim, float* scratch) {

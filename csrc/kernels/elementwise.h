@@ -1,6 +1,6 @@
-// The small steps between a layer's products.
+// The element-wise operations between a layer's matrix products.
 
-void normalize(const float* values, const float* gains, int size, float epsilon, float* result) {
+void rms_norm(const float* values, const float* weight, int size, float epsilon, float* result) {
   LaneSum squares;
   for (int start = 0; start < size; start += kBlock) {
     UNROLL for (int v = 0; v < kBlockVectors; ++v) {
@@ -9,7 +9,7 @@ void normalize(const float* values, const float* gains, int size, float epsilon,
     }
   }
   const float scale = 1 / __builtin_sqrtf(squares.total() / size + epsilon);
-  for (int i = 0; i < size; ++i) result[i] = values[i] * scale * gains[i];
+  for (int i = 0; i < size; ++i) result[i] = values[i] * scale * weight[i];
 }
 
 void swiglu(float* gates, const float* ups, int size) {
@@ -19,8 +19,8 @@ void swiglu(float* gates, const float* ups, int size) {
   }
 }
 
-// Rotary position embedding: dimension i turns together with dimension i + head_dim / 2.
-void rotate(float* head, const float* cosines, const float* sines, int head_dim, float scale) {
+// In the rotary position embedding, dimension i turns together with dimension i + head_dim / 2.
+void apply_rope(float* head, const float* cosines, const float* sines, int head_dim, float scale) {
   const int half = head_dim / 2;
   for (int i = 0; i < half; ++i) {
     const float x = head[i], y = head[i + half];

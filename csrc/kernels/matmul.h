@@ -2,15 +2,15 @@
 //
 // Decoding is bound by memory, so the aim is to read each weight once, without a pause, and to hide the arithmetic
 // of all rows behind that read. A tile keeps the sums of a few rows in registers. More rows take more tiles, which
-// reread a short stretch of the panel from the L1 cache. Tiling decides only which outputs are computed together;
-// formats.h fixes the order in which each is summed.
+// reread a short part of the panel (a k-block) from the L1 cache. Tiling decides only which outputs are computed
+// together; block_products.h fixes the order in which each is summed.
 
-constexpr size_t kStretchBytes = kLanes == 16 ? 16384 : 8192;  // wide vectors get through a stretch sooner
+constexpr size_t kKBlockBytes = kLanes == 16 ? 16384 : 8192;  // Wide vectors finish a k-block sooner.
 constexpr size_t kPrefetchBytes = 4096;
 
-// Blocks of weights, with the inputs that they take and the sums ([row][32]) that they add to.
+// A k-block is a range of blocks along the inputs, with their activations and the sums ([row][32]) that they add to.
 template <class F>
-struct Stretch {
+struct KBlock {
   const std::byte* weights;
   int num_blocks;
   const typename F::Input* inputs;
@@ -25,14 +25,14 @@ constexpr int tile_vectors(int num_rows) {
 }
 
 template <class F, int R>
-__attribute__((noinline)) void add_tile(const Stretch<F>& stretch, int row, Prefetcher& prefetcher) {
+__attribute__((noinline)) void add_tile(const KBlock<F>& k_block, int row, Prefetcher& prefetcher) {
   constexpr int V = tile_vectors(R);
   constexpr size_t kBytes = block_bytes(F::kFormat);
-  const auto [weights, num_blocks, inputs, num_rows, all_sums] = stretch;
+  const auto [weights, num_blocks, inputs, num_rows, all_sums] = k_block;
   float* sums = all_sums + row * kBlock;
   Prefetcher ahead = prefetcher;
   NO_UNROLL for (int column = 0; column < kBlock; column += V * kLanes) {
-    if constexpr (is_integer(F::kFormat)) {
+    if constexpr (is_quantized(F::kFormat)) {
       for (int b = 0; b < num_blocks; b += blocks_per_group(F::kFormat)) {
         F::template add_group<R, V>(sums, weights + b * kBytes, column, inputs + b * num_rows + row, num_rows, ahead);
       }
@@ -53,12 +53,12 @@ __attribute__((noinline)) void add_tile(const Stretch<F>& stretch, int row, Pref
 }
 
 template <class F, int R = kTileRows>
-INLINE void add_tile_of(int height, const Stretch<F>& stretch, int row, Prefetcher& ahead) {
-  if (height == R) return add_tile<F, R>(stretch, row, ahead);
-  if constexpr (R > 1) add_tile_of<F, R - 1>(height, stretch, row, ahead);
+INLINE void add_tile_of(int height, const KBlock<F>& k_block, int row, Prefetcher& ahead) {
+  if (height == R) return add_tile<F, R>(k_block, row, ahead);
+  if constexpr (R > 1) add_tile_of<F, R - 1>(height, k_block, row, ahead);
 }
 
-// Tiles of nearly equal height for some rows: 13 rows run better as 7 + 6 than as 12 + 1.
+// Splits rows into tiles of nearly equal height, because 13 rows run better as 7 + 6 than as 12 + 1.
 struct Tiling {
   // The tallest tiles fill every register and run slower per row, so they pay only where they make a single pass.
   static constexpr int kSplitRows = kTileRows < 10 ? kTileRows : 10;
@@ -73,39 +73,39 @@ struct Tiling {
     prefetch_stride = (64 + num_passes - 1) / num_passes;
   }
 
-  // While it works, it prefetches as many bytes at `upcoming` as the stretch holds.
+  // While it works, it prefetches as many bytes at `upcoming` as the k-block holds.
   template <class F>
-  INLINE void add(const Stretch<F>& stretch, uintptr_t upcoming) const {
+  INLINE void add(const KBlock<F>& k_block, uintptr_t upcoming) const {
     Prefetcher ahead{upcoming, prefetch_stride};
     for (int tile = 0, row = 0; tile < num_tiles; ++tile) {
       const int rows = height + (tile < num_taller);
-      add_tile_of(rows, stretch, row, ahead);
+      add_tile_of(rows, k_block, row, ahead);
       row += rows;
     }
   }
 };
 
-void multiply(const Panel& panel, const Inputs& inputs, float* sums) {
+void multiply(const Panel& panel, const Activations& inputs, float* sums) {
   with_format(panel.format, [&]<class F>(F) {
     constexpr size_t kBytes = block_bytes(F::kFormat);
-    constexpr int kGroup = blocks_per_group(F::kFormat), kStretchBlocks = kStretchBytes / kBytes / kGroup * kGroup;
-    static_assert(kStretchBlocks > 0);
+    constexpr int kGroup = blocks_per_group(F::kFormat), kKBlockSize = kKBlockBytes / kBytes / kGroup * kGroup;
+    static_assert(kKBlockSize > 0);
     const Tiling tiling(inputs.num_rows);
     const bool one_pass = tiling.prefetch_stride == 64;
-    const int step = one_pass ? panel.num_blocks : kStretchBlocks;
-    const size_t lead = one_pass ? kPrefetchBytes : kPrefetchBytes + kStretchBytes;
+    const int step = one_pass ? panel.num_blocks : kKBlockSize;
+    const size_t lead = one_pass ? kPrefetchBytes : kPrefetchBytes + kKBlockBytes;
     for (int b = 0; b < panel.num_blocks; b += step) {
       const std::byte* weights = panel.data + b * kBytes;
       const auto* x = reinterpret_cast<const typename F::Input*>(inputs.data) + b * inputs.num_rows;
-      const Stretch<F> stretch{weights, smaller(step, panel.num_blocks - b), x, inputs.num_rows, sums};
-      tiling.add(stretch, reinterpret_cast<uintptr_t>(weights) + lead);
+      const KBlock<F> k_block{weights, smaller(step, panel.num_blocks - b), x, inputs.num_rows, sums};
+      tiling.add(k_block, reinterpret_cast<uintptr_t>(weights) + lead);
     }
   });
 }
 
-void encode(const float* values, int first_block, int num_blocks, const Inputs& inputs, int row) {
+void quantize_activations(const float* values, int first_block, int num_blocks, const Activations& inputs, int row) {
   with_format(inputs.format, [&]<class F>(F) {
     auto* blocks = reinterpret_cast<typename F::Input*>(inputs.data) + first_block * inputs.num_rows + row;
-    for (int b = 0; b < num_blocks; ++b) F::encode(values + b * kBlock, blocks[b * inputs.num_rows]);
+    for (int b = 0; b < num_blocks; ++b) F::store_input(values + b * kBlock, blocks[b * inputs.num_rows]);
   });
 }

@@ -1,4 +1,4 @@
-// From a checkpoint's rows to panels, quantising on the way if asked, and back for embedding look-ups.
+// Packs a checkpoint's rows into panels, quantising them if asked, and unpacks single rows for embedding look-ups.
 
 // Copies one block's worth of the stored rows, in units of T, so that each row becomes a lane.
 template <class T>
@@ -22,7 +22,7 @@ void pack_as_stored(const StoredRows& rows, int block, std::byte* result) {
   transpose<uint32_t>(rows, block, 2, result);
 }
 
-// The weights that one input has for a vector of outputs, in a block of f32, f16 or bf16.
+// Returns the weights that one input has for a vector of outputs, in a block of f32, f16 or bf16.
 INLINE F32 weights_at(Format format, const std::byte* block, int k, int column) {
   if (format == Format::f32) return load<F32>(block + 4 * (k * kBlock + column));
   if (format == Format::f16) return load_half(block + 2 * (k * kBlock + column));
@@ -32,23 +32,23 @@ INLINE F32 weights_at(Format format, const std::byte* block, int k, int column) 
 
 INLINE F32 reciprocal_or_zero(F32 x) { return x == 0 ? F32{} : 1 / x; }
 
-INLINE F32 nearest_level(F32 scaled, float lowest, float highest) {
+INLINE F32 nearest_quant(F32 scaled, float lowest, float highest) {
   return nearest_integer(smaller(larger(scaled, splat(lowest)), splat(highest)));
 }
 
-// Sixteen levels are so few that the scale is worth a search. Try some, refit each by least squares, and keep the one
+// Sixteen values are so few that the scale is worth a search. Try some, refit each by least squares, and keep the one
 // that leaves the least error. Errors count by the square of their weight: clipping the large ones costs a model far
 // more than their share of the plain error suggests.
 INLINE F32 best_q4_scale(const F32 (&weights)[kBlock], F32 extreme) {
   F32 best_scale = extreme * -0.125f, best_fit = {};
   const F32 inverse = reciprocal_or_zero(extreme);
-  for (float reach = 7; reach <= 9; reach += 0.5f) {
+  for (float max_quant = 7; max_quant <= 9; max_quant += 0.5f) {
     F32 overlap = {}, energy = {};
     for (const F32& weight : weights) {
-      const F32 share = weight * inverse, level = nearest_level(share * -reach, -8, 7);
-      const F32 stressed = level * share * share;
-      overlap = fma(stressed, weight, overlap);
-      energy = fma(stressed, level, energy);
+      const F32 ratio = weight * inverse, quant = nearest_quant(ratio * -max_quant, -8, 7);
+      const F32 weighted = quant * ratio * ratio;
+      overlap = fma(weighted, weight, overlap);
+      energy = fma(weighted, quant, energy);
     }
     const F32 scale = overlap * reciprocal_or_zero(energy), fit = scale * overlap;
     best_scale = fit > best_fit ? scale : best_scale;
@@ -58,10 +58,10 @@ INLINE F32 best_q4_scale(const F32 (&weights)[kBlock], F32 extreme) {
 }
 
 void quantize(const F32 (&weights)[kBlock], Format format, std::byte* block, int column) {
-  const bool nibbles = format == Format::q4;
+  const bool nibbles = format == Format::q4_0;
   F32 extreme = {};
   for (const F32& weight : weights) {
-    extreme = ((I32)weight & 0x7fffffff) > ((I32)extreme & 0x7fffffff) ? weight : extreme;  // a NaN wins
+    extreme = ((I32)weight & 0x7fffffff) > ((I32)extreme & 0x7fffffff) ? weight : extreme;  // A NaN is the largest.
   }
   std::byte* scales = block + 2 * column;
   store_half(scales, nibbles ? best_q4_scale(weights, extreme) : extreme * (1.f / 127));
@@ -72,14 +72,14 @@ void quantize(const F32 (&weights)[kBlock], Format format, std::byte* block, int
     U32 lanes = {};
     for (int k = 0; k < per_lane; ++k) {
       const F32 scaled = weights[first + k] * inverse;
-      const F32 level = nibbles ? nearest_level(scaled, -8, 7) + 8 : nearest_level(scaled, -127, 127) + 128;
-      lanes |= ((U32)(level + kRounder) & (nibbles ? 15 : 255)) << (8 * (k % 4) + (k & 4));
+      const F32 quant = nibbles ? nearest_quant(scaled, -8, 7) + 8 : nearest_quant(scaled, -127, 127) + 128;
+      lanes |= ((U32)(quant + kRounder) & (nibbles ? 15 : 255)) << (8 * (k % 4) + (k & 4));
     }
-    store(block + levels_at(coding_of(format), 0) + first / per_lane * kWordBytes + 4 * column, lanes);
+    store(block + quants_at(layout_of(format), 0) + first / per_lane * kWordBytes + 4 * column, lanes);
   }
 }
 
-// The panel's format is the stored one, f32, q8 or q4.
+// The panel's format is the stored one, f32, q8_0 or q4_0.
 void pack(const StoredRows& rows, const Panel& panel) {
   for (int b = 0; b < panel.num_blocks; ++b) {
     std::byte* block = panel.data + b * block_bytes(panel.format);
@@ -108,7 +108,7 @@ void unpack(const Panel& panel, int output, float* weights) {
     for (int b = 0; b < panel.num_blocks; b += kGroup) {
       const std::byte* group = panel.data + b * block_bytes(F::kFormat);
       NO_UNROLL for (int k = 0; k < kGroup * kBlock; ++k) {
-        if constexpr (is_integer(F::kFormat)) {
+        if constexpr (is_quantized(F::kFormat)) {
           weights[b * kBlock + k] = F::weights(group, k, column)[lane];
         } else {
           weights[b * kBlock + k] = weights_at(F::kFormat, group, k, column)[lane];

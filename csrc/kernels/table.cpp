@@ -1,6 +1,6 @@
-// Compiled once per instruction set, with SPECRACE_ISA naming it and SPECRACE_SIMD naming its header.
+// This file is compiled once per instruction set, with SPECRACE_ISA naming it and SPECRACE_SIMD naming its header.
 // The kernels sit in an unnamed namespace and use no library templates, so no code is shared between builds.
-#include "../kernels.h"
+#include "kernels/kernels.h"
 
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -10,16 +10,16 @@
 
 namespace specrace::SPECRACE_ISA {
 namespace {
-// clang-format off: each part builds on those before it
+// clang-format off: Each part builds on those before it.
 #include SPECRACE_SIMD
 #include "arithmetic.h"
-#include "formats.h"
+#include "block_products.h"
 #include "matmul.h"
-#include "borrowed.h"
+#include "unpacked_matmul.h"
 #include "pack.h"
 #include "elementwise.h"
 #include "attention.h"
-#include "vocabulary.h"
+#include "sampling.h"
 // clang-format on
 }  // namespace
 
@@ -27,17 +27,17 @@ const Kernels kTable = {
     .name = SPECRACE_ISA_NAME,
     .pack = pack,
     .unpack = unpack,
-    .normalize = normalize,
-    .encode = encode,
+    .rms_norm = rms_norm,
+    .quantize_activations = quantize_activations,
     .multiply = multiply,
     .widen = widen,
-    .multiply_borrowed = multiply_borrowed,
+    .multiply_unpacked = multiply_unpacked,
     .swiglu = swiglu,
-    .rotate = rotate,
-    .remember = remember,
+    .apply_rope = apply_rope,
+    .store_kv = store_kv,
     .attend = attend,
     .gumbel = gumbel,
-    .peak = peak,
+    .max_value = max_value,
     .race_scores = race_scores,
     .sum_exp = sum_exp,
     .sum_above = sum_above,

@@ -1,4 +1,4 @@
-// Any processor. It is slow, and it spells out what the other instruction sets must compute.
+// This runs on any processor. It is slow, and it spells out what the other instruction sets must compute.
 constexpr int kLanes = 4, kSumRegisters = 8, kTileRows = 4, kByteOffset = 128;
 #include "vector.h"
 
@@ -20,7 +20,7 @@ INLINE F32 load_half(const void* from) {
 INLINE void store_half(void* to, F32 values) {
   const U32 size = (U32)values & 0x7fffffff;
   const U32 normal = (size - ((127 - 15) << 23) + 0xfff + (size >> 13 & 1)) >> 13;
-  const U32 denormal = (U32)((F32)size + 0.5f) & 0x7ff;  // floats near 0.5 are 2^-24 apart, as fp16 denormals are
+  const U32 denormal = (U32)((F32)size + 0.5f) & 0x7ff;  // Floats near 0.5 are 2^-24 apart, like fp16 denormals.
   const U32 finite = size < (127 - 14) << 23 ? denormal : smaller(normal, splat_bits(0x7c00));
   const U32 half = (size > 0x7f800000 ? splat_bits(0x7e00) : finite) | ((U32)values >> 31 << 15);
   for (int i = 0; i < kLanes; ++i) store(static_cast<std::byte*>(to) + 2 * i, uint16_t(half[i]));

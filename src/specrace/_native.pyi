@@ -9,27 +9,20 @@ from numpy.typing import NDArray
 
 def supported_isas() -> list[str]: ...
 def block_bytes(format: Format, /) -> int: ...
-def take_same_inputs(a: Format, b: Format, /) -> bool: ...
-def multiply_borrowed(
+def take_same_activations(a: Format, b: Format, /) -> bool: ...
+def multiply_unpacked(
     isa: str, num_threads: int, weights: NDArray[np.uint16], inputs: NDArray[np.uint16], results: NDArray[np.float32]
 ) -> None: ...
 
 class NonFiniteLogits(Exception): ...
 
 class Format(enum.Enum):
-    f32 = 0
-    f16 = 1
-    bf16 = 2
-    q8 = 3
-    q4 = 4
-    q4_1 = 5
-    q5_0 = 6
-    q5_1 = 7
-    q2_k = 8
-    q3_k = 9
-    q4_k = 10
-    q5_k = 11
-    q6_k = 12
+    """There is a member for each row of csrc/kernels/weight_formats.h. Only those that Python names are listed here."""
+
+    f32 = ...
+    f16 = ...
+    bf16 = ...
+    q8_0 = ...
 
 class ThreadPool:
     def __init__(self, num_threads: int, /) -> None: ...
@@ -44,7 +37,7 @@ class Matrix:
     ) -> None: ...
     def fill(self, isa: str, first_output: int, stored_format: Format, rows: NDArray[Any], /) -> None: ...
     def fill_quantized(
-        self, first_output: int, levels: NDArray[np.uint8], factors: NDArray[np.uint16], multipliers: NDArray[np.int8]
+        self, first_output: int, quants: NDArray[np.uint8], factors: NDArray[np.uint16], multipliers: NDArray[np.int8]
     ) -> None: ...
 
 class Layer:
@@ -58,7 +51,7 @@ class Layer:
         query_norm: Sequence[float],
         key_norm: Sequence[float],
         output: Matrix,
-        network_norm: Sequence[float],
+        mlp_norm: Sequence[float],
         gate: Matrix,
         up: Matrix,
         down: Matrix,
@@ -112,7 +105,7 @@ class Sampler:
         noise: NDArray[np.float32],
         scale: float,
         count: int,
-        sharpness: float,
+        inverse_temperature: float,
         min_p: float = 0.0,
     ) -> tuple[list[int], list[float]]: ...
     def softmax(self, logits: NDArray[np.float32], scale: float, result: NDArray[np.float32]) -> None: ...

@@ -9,9 +9,9 @@
 #include <cstdio>
 #include <tuple>
 
-#include "csrc/cpu.h"
-#include "csrc/decoder.h"
-#include "csrc/sampler.h"
+#include "decoder.h"
+#include "layers/sampler.h"
+#include "runtime/cpu.h"
 
 using namespace specrace;
 using enum Format;
@@ -59,7 +59,7 @@ constexpr Shape kWholeGroups = {45, 256, 768, 4, 1, 64, true, false};  // as rea
 
 // Powers of two that set the size of a model's numbers.
 struct Sizes {
-  int embedding = 0, gains = 1, weights = -2, final_gains = 1, head = -1;
+  int embedding = 0, weight = 1, weights = -2, final_gains = 1, head = -1;
 };
 
 struct Case {
@@ -74,25 +74,25 @@ constexpr Case kCases[] = {
     {"bf16", bf16, bf16, {}, 0x5036f9a3a0faaa2c},
     {"f32 from f16", f16, f32, {}, 0x97b65079f1623580},
     {"f32 from bf16", bf16, f32, {}, 0x5a12f391e8813f8d},
-    {"q8 from f32", f32, q8, {}, 0x12a94b8a6096ebae},
-    {"q8 from f16", f16, q8, {}, 0xf1a69d926286b5fd},
-    {"q8 from bf16", bf16, q8, {}, 0xb4698d9c0a6cb209},
-    {"q4 from f32", f32, q4, {}, 0x847d2355c647593d},
-    {"q4 from f16", f16, q4, {}, 0x650e469fe4d7d5b4},
-    {"q4 from bf16", bf16, q4, {}, 0x37f9f4ebd86fa55e},
+    {"q8_0 from f32", f32, q8_0, {}, 0x12a94b8a6096ebae},
+    {"q8_0 from f16", f16, q8_0, {}, 0xf1a69d926286b5fd},
+    {"q8_0 from bf16", bf16, q8_0, {}, 0xb4698d9c0a6cb209},
+    {"q4_0 from f32", f32, q4_0, {}, 0x847d2355c647593d},
+    {"q4_0 from f16", f16, q4_0, {}, 0x650e469fe4d7d5b4},
+    {"q4_0 from bf16", bf16, q4_0, {}, 0x37f9f4ebd86fa55e},
     {"f32, denormal weights", f32, f32, {.final_gains = 100, .head = -124}, 0x84b82b1cd883011d},
     {"bf16, denormal weights", bf16, bf16, {.final_gains = 100, .head = -124}, 0xb37feeb8e302f48d},
-    {"f16, denormal weights", f16, f16, {.gains = 11, .weights = -12}, 0x0054ae01eabd8c58},
-    {"q8, denormal scales", f16, q8, {.gains = 11, .weights = -12}, 0x33062e302edcbe81},
-    {"q4, denormal scales", f16, q4, {.gains = 11, .weights = -12}, 0xe64fa21badf0be7d},
+    {"f16, denormal weights", f16, f16, {.weight = 11, .weights = -12}, 0x0054ae01eabd8c58},
+    {"q8_0, denormal scales", f16, q8_0, {.weight = 11, .weights = -12}, 0x33062e302edcbe81},
+    {"q4_0, denormal scales", f16, q4_0, {.weight = 11, .weights = -12}, 0xe64fa21badf0be7d},
     {"f32, denormal activations", f32, f32, {.final_gains = -123, .head = 100}, 0xec7e31e68106e53a},
     {"bf16, denormal activations", bf16, bf16, {.final_gains = -123, .head = 100}, 0xb22e277182c0fed9},
     {"f32, denormal sums", f32, f32, {.final_gains = -60, .head = -62}, 0x51141f8b0f59f9bd},
     {"bf16, denormal sums", bf16, bf16, {.final_gains = -60, .head = -62}, 0xc4cded1f7f63c4d1},
     {"bf16, denormal cache", bf16, bf16, {.embedding = -16, .weights = -8}, 0x57001452eef26aae},
-    {"q8, vanishing activations", bf16, q8, {.final_gains = -100}, 0x2268edf4b03dff00},
-    {"ready-made q8", q8, q8, {}, 0x47e75d228c8e5d5e},
-    {"ready-made q4", q4, q4, {}, 0x09b6902ff879dbd5},
+    {"q8_0, vanishing activations", bf16, q8_0, {.final_gains = -100}, 0x2268edf4b03dff00},
+    {"ready-made q8_0", q8_0, q8_0, {}, 0x47e75d228c8e5d5e},
+    {"ready-made q4_0", q4_0, q4_0, {}, 0x09b6902ff879dbd5},
     {"ready-made q4_1", q4_1, q4_1, {}, 0x734f2794c2d85dc2},
     {"ready-made q5_0", q5_0, q5_0, {}, 0xf5f8d471d96d74e4},
     {"ready-made q5_1", q5_1, q5_1, {}, 0x1edb6ceee088a5f5},
@@ -104,26 +104,26 @@ constexpr Case kCases[] = {
 };
 constexpr uint64_t kKnownSampler = 0x68ede74b86275bfe;
 
-// Every level and every multiplier occurs. The factors keep the weights below 2^exponent.
-void fill_with_levels(Matrix& matrix, int exponent, Random& random) {
-  const Coding coding = coding_of(matrix.format);
-  const int num_bits = coding.low_bits + coding.high_bits;
-  std::vector<uint8_t> levels(matrix.num_outputs * matrix.num_inputs);
-  const size_t num_groups = levels.size() / kBlock / coding.blocks_per_group;
-  std::vector<uint16_t> factors(num_groups * coding.num_terms);
-  std::vector<int8_t> multipliers(num_groups * num_multipliers(coding));
-  for (uint8_t& level : levels) level = uint8_t(random.below(1 << num_bits));
+// Every quant and every multiplier occurs. The factors keep the weights below 2^exponent.
+void fill_with_quants(Matrix& matrix, int exponent, Random& random) {
+  const QuantLayout layout = layout_of(matrix.format);
+  const int num_bits = layout.low_bits + layout.high_bits;
+  std::vector<uint8_t> quants(matrix.num_outputs * matrix.num_inputs);
+  const size_t num_groups = quants.size() / kBlock / layout.blocks_per_group;
+  std::vector<uint16_t> factors(num_groups * layout.num_terms);
+  std::vector<int8_t> multipliers(num_groups * num_multipliers(layout));
+  for (uint8_t& quant : quants) quant = uint8_t(random.below(1 << num_bits));
   for (uint16_t& factor : factors) factor = uint16_t(random.bits(f16, exponent - num_bits - 7 * !multipliers.empty()));
   for (int8_t& multiplier : multipliers) multiplier = int8_t(random.below(256) - 128);
-  matrix.fill(0, {levels, factors, multipliers, matrix.num_outputs});
+  matrix.fill(0, {quants, factors, multipliers, matrix.num_outputs});
 }
 
 Model build_model(const Kernels& kernels, const Case& test, const Shape& shape, Random& random) {
   Arena arena;
   const auto matrix = [&](int num_outputs, int num_inputs, int exponent, bool biased) {
     Matrix result(arena, test.format, num_outputs, num_inputs, random.floats(biased ? num_outputs : 0, -2));
-    if (is_integer(test.stored)) {
-      fill_with_levels(result, exponent, random);
+    if (is_quantized(test.stored)) {
+      fill_with_quants(result, exponent, random);
       return result;
     }
     std::vector<std::byte> bytes;
@@ -143,20 +143,24 @@ Model build_model(const Kernels& kernels, const Case& test, const Shape& shape, 
   // Braces fix the order of evaluation, and so the order of the draws.
   std::vector<Layer> layers;
   for (const int window : {1 << 20, 70, 5}) {
-    layers.push_back(Layer{random.floats(width, sizes.gains), linear(queries, width), linear(keys, width),
+    layers.push_back(Layer{random.floats(width, sizes.weight), linear(queries, width), linear(keys, width),
                            linear(keys, width), head_norm(), head_norm(), linear(width, queries),
-                           random.floats(width, sizes.gains), linear(hidden, width), linear(hidden, width),
+                           random.floats(width, sizes.weight), linear(hidden, width), linear(hidden, width),
                            linear(width, hidden), window});
   }
-  return Model{matrix(shape.vocab_size, width, sizes.embedding, false), std::move(layers),
-               random.floats(width, sizes.final_gains), matrix(shape.vocab_size, width, sizes.head, false),
-               random.floats(shape.head_dim / 2, 0), 1.125f, 0x1p-16f};
+  return Model{matrix(shape.vocab_size, width, sizes.embedding, false),
+               std::move(layers),
+               random.floats(width, sizes.final_gains),
+               matrix(shape.vocab_size, width, sizes.head, false),
+               random.floats(shape.head_dim / 2, 0),
+               1.125f,
+               0x1p-16f};
 }
 
 // Prompt chunks, then rounds of drafting: a tree grown over two calls beside a fork, of which one path is kept.
 void run_model(Decoder& decoder, int vocab_size, Random& random, Digest& digest) {
-  const auto feed = [&](Cache& cache, int count, int root, int wanted_every) {
-    Feed result{&cache, {}, {}, {}};
+  const auto feed = [&](KvCache& cache, int count, int root, int wanted_every) {
+    ForwardInput result{&cache, {}, {}, {}};
     for (int i = 0, slot = cache.size(); i < count; ++i, ++slot) {
       result.tokens.push_back(random.below(vocab_size));
       result.parents.push_back(root < 0 ? slot - 1 : root + random.below(slot - root));
@@ -164,20 +168,20 @@ void run_model(Decoder& decoder, int vocab_size, Random& random, Digest& digest)
     }
     return result;
   };
-  const auto score = [&](const std::vector<Feed>& feeds) {
+  const auto score = [&](const std::vector<ForwardInput>& feeds) {
     size_t num_rows = 0;
-    for (const Feed& each : feeds) num_rows += each.wanted.size();
+    for (const ForwardInput& each : feeds) num_rows += each.wanted.size();
     const size_t stride = decoder.logits_stride();
     std::vector<float> logits(num_rows * stride);
     decoder.score(feeds, logits);
     for (size_t at = 0; at < logits.size(); at += stride) digest.add({&logits[at], size_t(vocab_size)});
   };
 
-  Cache cache = decoder.new_cache();
+  KvCache cache = decoder.new_cache();
   score({feed(cache, 1, -1, 1)});
   score({feed(cache, 2, -1, 3)});
   score({feed(cache, 118, -1, 9)});
-  Cache fork = cache;
+  KvCache fork = cache;
   fork.trim(60);
   for (const int count : {12, 5, 7}) {
     const int root = cache.size() - 1;
@@ -190,7 +194,7 @@ void run_model(Decoder& decoder, int vocab_size, Random& random, Digest& digest)
 uint64_t digest_models(const Kernels& kernels, const Case& test, const std::shared_ptr<ThreadPool>& pool) {
   Random random;
   Digest digest;
-  for (const Shape& shape : is_integer(test.stored) ? std::span(&kWholeGroups, 1) : std::span<const Shape>(kShapes)) {
+  for (const Shape& shape : is_quantized(test.stored) ? std::span(&kWholeGroups, 1) : std::span<const Shape>(kShapes)) {
     Decoder decoder(build_model(kernels, test, shape, random), kernels, pool);
     run_model(decoder, shape.vocab_size, random, digest);
   }
@@ -213,9 +217,9 @@ uint64_t digest_sampler(const Kernels& kernels) {
         sampler.softmax(logits, 1.25f, chances);
         digest.add(chances);
         for (const Sampler::Row race_noise : {Sampler::Row(noise), Sampler::Row()}) {
-          const Candidates finishers = sampler.race(logits, race_noise, 1.25f, 4, 0.875f);
-          for (const int token : finishers.tokens) digest.add(token);
-          digest.add(finishers.chances);
+          const Candidates candidates = sampler.race(logits, race_noise, 1.25f, 4, 0.875f);
+          for (const int token : candidates.tokens) digest.add(token);
+          digest.add(candidates.chances);
         }
       }
     }

@@ -29,7 +29,7 @@ def matrix(num_outputs=8, num_inputs=8, format=Format.f32):
 
 def decoder(layer_changes=(), **changes):
     layer = {name: matrix() for name in ["query", "key", "value", "output", "gate", "up", "down"]}
-    layer |= {"attention_norm": [1] * 8, "network_norm": [1] * 8, "query_norm": [], "key_norm": [], "window": 4}
+    layer |= {"attention_norm": [1] * 8, "mlp_norm": [1] * 8, "query_norm": [], "key_norm": [], "window": 4}
     model = {"embedding": matrix(), "layers": [_native.Layer(**layer | dict(layer_changes))], "head": matrix()}
     model |= {"final_norm": [1] * 8, "frequencies": [1, 0.1], "rotary_scale": 1, "norm_epsilon": 1e-5}
     return _native.Decoder(_native.Model(**model | changes), ISAS[0], _native.ThreadPool(1))
@@ -138,7 +138,7 @@ BAD_CALLS = {
     "part of a panel": lambda: fill(0, Format.f32, floats(8, 8)),
     "rows too short": lambda: fill(0, Format.f32, floats(40, 7)),
     "rows narrower than their format": lambda: fill(0, Format.f32, np.zeros((40, 8), np.float16)),
-    "quantised rows": lambda: fill(0, Format.q8, np.zeros((40, 8), np.uint16), Format.q8),
+    "quantised rows": lambda: fill(0, Format.q8_0, np.zeros((40, 8), np.uint16), Format.q8_0),
     "narrowing to bf16": lambda: fill(0, Format.f32, floats(40, 8), Format.bf16),
     "unknown kernels to fill": lambda: fill(0, Format.f32, floats(40, 8), isa="sse9"),
     "part of a group": lambda: _native.Matrix(_native.Arena(), Format.q4_k, 8, 288, []),
@@ -158,11 +158,11 @@ BAD_CALLS = {
     "heads that do not divide": lambda: decoder(frequencies=[1] * 3),
     "short final norm": lambda: decoder(final_norm=[1]),
     "narrow output layer": lambda: decoder(head=matrix(8, 7)),
-    "short layer norm": lambda: decoder({"network_norm": [1]}),
+    "short layer norm": lambda: decoder({"mlp_norm": [1]}),
     "short head norm": lambda: decoder({"key_norm": [1]}),
     "misshapen value": lambda: decoder({"value": matrix(4, 8)}),
     "misshapen down": lambda: decoder({"down": matrix(8, 40)}),
-    "mixed formats": lambda: decoder({"up": matrix(format=Format.q8)}),
+    "mixed formats": lambda: decoder({"up": matrix(format=Format.q8_0)}),
     "empty window": lambda: decoder({"window": 0}),
     "unknown kernels to sample": lambda: _native.Sampler("sse9"),
     "negative position": lambda: SAMPLER.gumbel(0, -1, floats(4)),

@@ -113,7 +113,7 @@ def multiply(tensor, inputs, isa):
     ones = [1.0] * width
     model = _native.Model(
         embedding=matrix(inputs),
-        layers=[_native.Layer(**layer, attention_norm=ones, network_norm=ones, query_norm=[], key_norm=[], window=1)],
+        layers=[_native.Layer(**layer, attention_norm=ones, mlp_norm=ones, query_norm=[], key_norm=[], window=1)],
         final_norm=ones,
         head=head,
         frequencies=[1],

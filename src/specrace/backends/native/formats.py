@@ -9,10 +9,7 @@ from specrace.checkpoints import StoredTensor
 from specrace.models.spec import Architecture
 
 FLOAT_FORMATS = {"F32": Format.f32, "F16": Format.f16, "BF16": Format.bf16}
-# By dtype, the format that keeps every value.
-EXACT_FORMATS = FLOAT_FORMATS | {"Q8_0": Format.q8, "Q4_0": Format.q4}
-EXACT_FORMATS |= {dtype: Format[dtype.lower()] for dtype in ("Q4_1", "Q5_0", "Q5_1")}
-EXACT_FORMATS |= {f"Q{num_bits}_K": Format[f"q{num_bits}_k"] for num_bits in range(2, 7)}
+EXACT_FORMATS = {format.name.upper(): format for format in Format}  # These keep every value of a dtype.
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 _SHARING_INPUTS = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), ("mlp.gate_proj", "mlp.up_proj")
@@ -36,7 +33,7 @@ def stored_formats(architecture: Architecture, tensors: Mapping[str, StoredTenso
     kinds = set(found.values())
     if kinds <= set(FLOAT_FORMATS.values()):
         return same_formats(architecture, kinds.pop() if len(kinds) == 1 else Format.f32)
-    return same_formats(architecture, Format.q8) | found  # the loader reports any that are missing
+    return same_formats(architecture, Format.q8_0) | found  # the loader reports any that are missing
 
 
 def choose_formats(architecture: Architecture, stored: Formats, weights: str) -> Formats:
@@ -44,13 +41,13 @@ def choose_formats(architecture: Architecture, stored: Formats, weights: str) ->
     if weights != "stored":
         for name, format in stored.items():
             # Four bits in these two would cost far more quality than they save memory.
-            wanted = Format.q8 if name in (EMBEDDING, HEAD) else Format[weights]
+            wanted = Format.q8_0 if name in (EMBEDDING, HEAD) else Format[f"{weights}_0"]
             if _native.block_bytes(wanted) <= _WORTHWHILE_SHARE * _native.block_bytes(format):
                 formats[name] = wanted
     for layer in range(len(architecture.windows)):
         for parts in _SHARING_INPUTS:
             first, *others = names = [f"model.layers.{layer}.{part}" for part in parts]
-            if not all(_native.take_same_inputs(formats[first], formats[other]) for other in others):
+            if not all(_native.take_same_activations(formats[first], formats[other]) for other in others):
                 formats |= dict.fromkeys(names, Format.f32)
     return formats
 

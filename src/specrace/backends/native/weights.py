@@ -108,7 +108,7 @@ class Loader:
             query_norm=head_norm("self_attn.q_norm.weight"),
             key_norm=head_norm("self_attn.k_norm.weight"),
             output=output,
-            network_norm=self._vector(prefix + "post_attention_layernorm.weight", architecture.width),
+            mlp_norm=self._vector(prefix + "post_attention_layernorm.weight", architecture.width),
             gate=gate,
             up=up,
             down=down,

@@ -1,6 +1,6 @@
 """The noise of a race in torch operations, so that it is made on the device that holds the logits.
 
-It follows csrc/kernels/vocabulary.h. The random bits are the same; the floats differ by the rounding of the device's
+It follows csrc/kernels/sampling.h. The random bits are the same; the floats differ by the rounding of the device's
 logarithm. Only int64 and float32 are used, since MPS has no float64 and torch has little arithmetic for uint32.
 """
 

@@ -46,7 +46,7 @@ class FastLinears:
         rows = inputs.reshape(-1, layer.in_features).contiguous()
         results = torch.empty((len(rows), layer.out_features), dtype=torch.float32)
         weights, values = layer.weight.view(torch.uint16).numpy(), rows.view(torch.uint16).numpy()
-        _native.multiply_borrowed(self._isa, torch.get_num_threads(), weights, values, results.numpy())
+        _native.multiply_unpacked(self._isa, torch.get_num_threads(), weights, values, results.numpy())
         if layer.bias is not None:
             results += layer.bias
         return results.to(torch.bfloat16).view(*inputs.shape[:-1], layer.out_features)

@@ -1,4 +1,4 @@
-#include "borrowed.h"
+#include "layers/unpacked_linear.h"
 
 #include <dlfcn.h>
 
@@ -6,8 +6,8 @@
 #include <atomic>
 #include <vector>
 
-#include "cpu.h"
-#include "matrix.h"
+#include "layers/matrix.h"
+#include "runtime/cpu.h"
 
 namespace specrace {
 
@@ -20,8 +20,8 @@ static void on_each_thread(int num_threads, Task& task) {
   parallel ? parallel([](void* task) { (*static_cast<Task*>(task))(); }, &task, num_threads, 0) : task();
 }
 
-void multiply_borrowed(const Kernels& kernels, int num_threads, const BorrowedProduct& product) {
-  constexpr size_t kOutputsAtOnce = 32, kRowsAtOnce = 16;  // together, they stay in the L2 cache
+void multiply_unpacked(const Kernels& kernels, int num_threads, const UnpackedProduct& product) {
+  constexpr size_t kOutputsAtOnce = 32, kRowsAtOnce = 16;  // Together, they fit the L2 cache.
   const size_t size = product.size;
   require(num_threads > 0 && size > 0 && size % kBlock == 0, "rows must be whole blocks");
   const size_t num_outputs = product.weights.size() / size, num_rows = product.inputs.size() / size;
@@ -34,8 +34,8 @@ void multiply_borrowed(const Kernels& kernels, int num_threads, const BorrowedPr
     const FlushDenormals flush;
     for (size_t first; (first = next.fetch_add(kOutputsAtOnce)) < num_outputs;) {
       for (size_t row = 0; row < num_rows; row += kRowsAtOnce) {
-        for (size_t output = first; output < first + kOutputsAtOnce; output += kBorrowedOutputs) {
-          kernels.multiply_borrowed(&product.weights[output * size], &inputs[row * size],
+        for (size_t output = first; output < first + kOutputsAtOnce; output += kUnpackedOutputs) {
+          kernels.multiply_unpacked(&product.weights[output * size], &inputs[row * size],
                                     int(std::min(kRowsAtOnce, num_rows - row)), size,
                                     product.results + row * num_outputs + output, num_outputs);
         }

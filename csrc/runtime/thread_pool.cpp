@@ -1,25 +1,25 @@
-#include "thread_pool.h"
+#include "runtime/thread_pool.h"
 
 #include <unistd.h>
 
 #include <chrono>
 #include <stdexcept>
 
-#include "cpu.h"
+#include "runtime/cpu.h"
 
 namespace specrace {
 
-// Long enough to span the Python between two model calls. Waking a thread costs more than a small job.
+// Workers spin through the Python code between two model calls, because waking one costs more than a small job.
 constexpr auto kSpinTime = std::chrono::milliseconds(2);
 // Yielding now and then lets the awaited thread run when there are more threads than cores.
 constexpr unsigned kSpinsPerYield = 2048;
 
-ThreadPool::ThreadPool(int num_threads) : workers_(std::make_unique<Sleepers>()), owner_(getpid()) {
-  if (num_threads < 1) throw std::invalid_argument("a pool needs a thread");
+ThreadPool::ThreadPool(int num_threads) : workers_(std::make_unique<Workers>()), owner_(getpid()) {
+  if (num_threads < 1) throw std::invalid_argument("a pool needs at least one thread");
   shares_ = std::vector<Share>(num_threads);
   try {
     for (int thread = 1; thread < num_threads; ++thread) {
-      workers_->threads.emplace_back(&ThreadPool::serve, this, thread);
+      workers_->threads.emplace_back(&ThreadPool::worker_loop, this, thread);
     }
   } catch (...) {
     stop();
@@ -31,7 +31,7 @@ ThreadPool::~ThreadPool() {
   if (getpid() == owner_) {
     stop();
   } else {
-    static_cast<void>(workers_.release());  // a forked child has no workers, and would wait for them forever
+    static_cast<void>(workers_.release());  // A forked child has no workers, and would wait for them forever.
   }
 }
 
@@ -44,7 +44,7 @@ void ThreadPool::stop() {
 void ThreadPool::wake() {
   if (getpid() != owner_) return;
   const std::lock_guard lock(workers_->mutex);
-  workers_->alarm.notify_all();
+  workers_->wakeup.notify_all();
 }
 
 void ThreadPool::run(int num_items, const void* task, Call call) {
@@ -64,11 +64,11 @@ void ThreadPool::run(int num_items, const void* task, Call call) {
   ++job_;
   for (unsigned spins = 1; num_joined_ > 0; ++spins) {
     if (spins % kSpinsPerYield) {
-      relax();
+      cpu_relax();
     } else if (getpid() == owner_) {
       std::this_thread::yield();
     } else {
-      num_joined_ = 0;  // a late worker had joined at the instant of a fork, and in this child it will never leave
+      num_joined_ = 0;  // A late worker had joined at the instant of a fork, and in this child it will never leave.
     }
   }
 }
@@ -85,29 +85,29 @@ void ThreadPool::take_items(int thread) {
 
 uint64_t ThreadPool::await_job(uint64_t last_job) {
   uint64_t job = last_job;
-  const auto called = [&] { return job = job_, stopping_ || (job % 2 == 1 && job != last_job); };
-  auto bedtime = std::chrono::steady_clock::now() + kSpinTime;
-  for (unsigned spins = 1; !called(); ++spins) {
+  const auto has_work = [&] { return job = job_, stopping_ || (job % 2 == 1 && job != last_job); };
+  auto spin_deadline = std::chrono::steady_clock::now() + kSpinTime;
+  for (unsigned spins = 1; !has_work(); ++spins) {
     if (spins % kSpinsPerYield) {
-      relax();
-    } else if (std::chrono::steady_clock::now() < bedtime) {
+      cpu_relax();
+    } else if (std::chrono::steady_clock::now() < spin_deadline) {
       std::this_thread::yield();
     } else {
       std::unique_lock lock(workers_->mutex);
       ++num_asleep_;
-      if (!called()) workers_->alarm.wait(lock);
+      if (!has_work()) workers_->wakeup.wait(lock);
       --num_asleep_;
-      bedtime = std::chrono::steady_clock::now() + kSpinTime;  // the job that woke it may be over, but more follow
+      spin_deadline = std::chrono::steady_clock::now() + kSpinTime;  // This job may be over, but more will follow.
     }
   }
   return job;
 }
 
-void ThreadPool::serve(int thread) {
+void ThreadPool::worker_loop(int thread) {
   const FlushDenormals flush;
   for (uint64_t job = await_job(0); !stopping_; job = await_job(job)) {
     ++num_joined_;
-    if (job_ == job) take_items(thread);  // still open, so run() will wait for this thread
+    if (job_ == job) take_items(thread);  // The job is still open, so run() will wait for this thread.
     --num_joined_;
   }
 }

@@ -4,17 +4,17 @@
 #include <string>
 #include <vector>
 
-#include "kernels.h"
+#include "kernels/kernels.h"
 
 namespace specrace {
 
-// The kernel sets that this processor can run, fastest first.
+// Returns the kernel sets that this processor can run, fastest first.
 std::vector<const Kernels*> supported_kernels();
 
 // Throws std::invalid_argument unless the set is supported.
 const Kernels& kernels_named(const std::string& name);
 
-// Treats denormals as zero on this thread while it lives. vdpbf16ps always does, so every other kernel must.
+// While this object lives, its thread treats denormals as zero. vdpbf16ps always does so, so every other kernel must.
 class FlushDenormals {
  public:
   FlushDenormals();
@@ -26,6 +26,6 @@ class FlushDenormals {
 };
 
 // Tells the core that this thread is waiting in a loop.
-void relax();
+void cpu_relax();
 
 }  // namespace specrace

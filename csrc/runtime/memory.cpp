@@ -1,4 +1,4 @@
-#include "memory.h"
+#include "runtime/memory.h"
 
 #include <sys/mman.h>
 
@@ -18,7 +18,7 @@ constexpr size_t kMapFrom = SIZE_MAX, kSlabBytes = 0, kSpareBytes = 0;
 constexpr size_t kMapFrom = 256 << 10, kSlabBytes = 256 << 20, kSpareBytes = 256 << 20;
 #endif
 
-// Mapped, so that it goes back to the system when freed, and takes no room until touched.
+// Mapped memory goes back to the system when it is freed, and takes no room until it is touched.
 static Memory map(size_t num_bytes) {
   const size_t padded = num_bytes + kHugePage;
   void* start = mmap(nullptr, padded, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
@@ -49,20 +49,20 @@ Memory Arena::take(size_t num_bytes) {
   return Memory(slab_, slab_.get() + used_ - num_bytes);
 }
 
-Recycler::Recycler(size_t block_bytes) : block_bytes_(block_bytes) {
-  spare_.reserve(kSpareBytes / std::max(block_bytes, kHugePage));
+PagePool::PagePool(size_t page_bytes) : page_bytes_(page_bytes) {
+  spare_.reserve(kSpareBytes / std::max(page_bytes, kHugePage));
 }
 
-Memory Recycler::take() {
-  Memory block;
+Memory PagePool::take() {
+  Memory page;
   if (const std::lock_guard lock(mutex_); !spare_.empty()) {
-    block = std::move(spare_.back());
+    page = std::move(spare_.back());
     spare_.pop_back();
   }
-  if (!block) block = allocate(block_bytes_);
-  return Memory(block.get(), [block, self = shared_from_this()](std::byte*) {
+  if (!page) page = allocate(page_bytes_);
+  return Memory(page.get(), [page, self = shared_from_this()](std::byte*) {
     const std::lock_guard lock(self->mutex_);
-    if (self->spare_.size() < self->spare_.capacity()) self->spare_.push_back(block);
+    if (self->spare_.size() < self->spare_.capacity()) self->spare_.push_back(page);
   });
 }
 

@@ -7,9 +7,9 @@ struct CosineSine {
   double cosine, sine;
 };
 
-// Written out because libm's last bit differs between systems. Good for any angle that a context can reach.
+// This is written out because libm's last bit differs between systems. It is accurate for any position's angle.
 inline CosineSine cosine_sine(double angle) {
-  // 2 pi, split so that products are exact.
+  // 2 pi is split so that products are exact.
   constexpr double kTurnHigh = 0x1.921fb5p2, kTurnLow = 0x1.110b4611a6263p-24;
   const double turns = angle / (kTurnHigh + kTurnLow) + 0x1.8p52 - 0x1.8p52;
   const double x = (angle - turns * kTurnHigh - turns * kTurnLow) / 4, square = x * x;

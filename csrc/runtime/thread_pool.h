@@ -1,4 +1,4 @@
-// Threads for jobs that last microseconds.
+// A thread pool for jobs that last microseconds.
 //
 // A job's items are dealt out in consecutive shares, so that each thread reads one long run of memory. A thread that
 // finishes early takes items from the others, and a job never waits for a thread that has not joined it. Between
@@ -18,19 +18,19 @@ namespace specrace {
 
 class ThreadPool {
  public:
-  explicit ThreadPool(int num_threads);  // the calling thread counts as one
+  explicit ThreadPool(int num_threads);  // The calling thread counts as one.
   ~ThreadPool();
 
   int size() const { return int(shares_.size()); }
 
-  // Calls task(item, thread) for each item below num_items. Tasks must not throw, and callers must take turns.
+  // Calls task(item, thread) for each item below num_items. Tasks must not throw. Callers must hold `in_use`.
   template <class Task>
   void run(int num_items, const Task& task) {
     const Call call = [](const void* task, int item, int thread) { (*static_cast<const Task*>(task))(item, thread); };
     run(num_items, &task, call);
   }
 
-  std::mutex turn;
+  std::mutex in_use;
 
  private:
   using Call = void (*)(const void*, int, int);
@@ -38,24 +38,24 @@ class ThreadPool {
     std::atomic<int> next;
     int end;
   };
-  struct Sleepers {
+  struct Workers {
     std::vector<std::thread> threads;
     std::mutex mutex;
-    std::condition_variable alarm;
+    std::condition_variable wakeup;
   };
 
   void run(int num_items, const void* task, Call call);
   void take_items(int thread);
-  void serve(int thread);
+  void worker_loop(int thread);
   uint64_t await_job(uint64_t last_job);
   void wake();
   void stop();
 
   std::vector<Share> shares_;
-  std::unique_ptr<Sleepers> workers_;
+  std::unique_ptr<Workers> workers_;
   const pid_t owner_;
 
-  alignas(128) std::atomic<uint64_t> job_{0};  // odd while a job is open
+  alignas(128) std::atomic<uint64_t> job_{0};  // This counter is odd while a job is open.
   const void* task_ = nullptr;
   Call call_ = nullptr;
   std::atomic<bool> stopping_{false};

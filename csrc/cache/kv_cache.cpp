@@ -1,23 +1,23 @@
-#include "cache.h"
+#include "cache/kv_cache.h"
 
 #include <algorithm>
 #include <cstring>
 
-#include "matrix.h"
+#include "layers/matrix.h"
 
 namespace specrace {
 
-CachedHead Cache::head(int index) const {
+CachedHead KvCache::head(int index) const {
   return {layout.format, addresses_.data(), index * layout.head_bytes(), layout.num_blocks};
 }
 
-void Cache::own_pages(int first_slot, int end_slot) {
+void KvCache::make_writable(int first_slot, int end_slot) {
   for (int page = first_slot / kBlock; page < blocks_for(end_slot); ++page) {
     if (page == int(pages_.size())) {
       addresses_.resize(page + 1);
-      pages_.push_back(source_->take());
+      pages_.push_back(pool_->take());
     } else if (pages_[page].use_count() > 1) {
-      Memory copy = source_->take();
+      Memory copy = pool_->take();
       std::memcpy(copy.get(), pages_[page].get(), layout.page_bytes());
       pages_[page] = std::move(copy);
     }
@@ -25,20 +25,20 @@ void Cache::own_pages(int first_slot, int end_slot) {
   }
 }
 
-void Cache::extend(std::span<const int> parents) {
+void KvCache::extend(std::span<const int> parents) {
   int slot = size();
   for (const int parent : parents) {
     require(slot == 0 ? parent == -1 : 0 <= parent && parent < slot, "a parent must be an earlier slot");
     ++slot;
   }
-  own_pages(size(), slot);
+  make_writable(size(), slot);
   for (const int parent : parents) {
     positions_.push_back(parent < 0 ? 0 : positions_[parent] + 1);
     parents_.push_back(parent);
   }
 }
 
-void Cache::append_branch(int slot, std::vector<int>& slots) const {
+void KvCache::append_branch(int slot, std::vector<int>& slots) const {
   const size_t start = slots.size();
   for (; positions_[slot] != slot; slot = parents_[slot]) slots.push_back(slot);
   std::reverse(slots.begin() + start, slots.end());
@@ -56,12 +56,12 @@ static void move_slot(const CachedHead& head, int from, int to) {
   }
 }
 
-void Cache::keep(int slot) {
+void KvCache::keep(int slot) {
   require(0 <= slot && slot < size(), "no such slot");
   std::vector<int> branch;
   append_branch(slot, branch);
   const int end = positions_[slot] + 1, begin = end - int(branch.size());
-  if (begin < end) own_pages(begin, end);
+  if (begin < end) make_writable(begin, end);
   const auto move = layout.format == Format::f32 ? move_slot<float> : move_slot<uint16_t>;
   for (int index = 0; index < layout.num_heads; ++index) {
     for (int position = begin; position < end; ++position) move(head(index), branch[position - begin], position);
@@ -73,7 +73,7 @@ void Cache::keep(int slot) {
   trim(end);
 }
 
-void Cache::trim(int num_slots) {
+void KvCache::trim(int num_slots) {
   require(0 <= num_slots && num_slots <= size(), "no such slot");
   parents_.resize(num_slots);
   positions_.resize(num_slots);

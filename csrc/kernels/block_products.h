@@ -1,16 +1,16 @@
 // What each weight format means for a product: how activations are rounded, and how a block joins the sums.
 //
-// Order of summation, for every output:
+// Every output is summed in this order:
 //   f32, f16   one fused multiply-add per input, in input order
 //   bf16       the same, but the odd input of each pair goes first, as in vdpbf16ps
-//   integers   run by run: the exact integer sum times (step * input scale), then the minimum times the inputs' sum
+//   quantised  run by run: the exact integer sum times (scale * input scale), then the minimum times the inputs' sum
 //
 // `add_block<R, V>` and `add_group<R, V>` work on R rows and V vectors of outputs, starting at output `column`.
 
 // Asks memory for weights well before they are used, at the pace at which the tiles work.
 struct Prefetcher {
-  uintptr_t next;   // not a pointer, because it runs past the matrix's end
-  unsigned stride;  // per call: a cache line, or a part of one when several tiles read the same weights
+  uintptr_t next;   // This is not a pointer, because it runs past the matrix's end.
+  unsigned stride;  // This is a cache line, or a part of one when several tiles read the same weights.
 
   INLINE void lines(int count) {
     UNROLL for (int i = 0; i < count; ++i) {
@@ -34,12 +34,12 @@ INLINE void multiply_add(F32 (&sums)[R][V], const F32 (&weights)[V], const float
 template <Format F>
 struct FloatFormat {
   static constexpr Format kFormat = F;
-  static constexpr int kWeightBytes = F == Format::f32 ? 4 : 2;
+  static constexpr int kWeightBytes = float_bytes(F);
   struct Input {
     float values[kBlock];
   };
 
-  static INLINE void encode(const float* values, Input& input) { __builtin_memcpy(&input, values, sizeof input); }
+  static INLINE void store_input(const float* values, Input& input) { __builtin_memcpy(&input, values, sizeof input); }
 
   static INLINE F32 load_weights(const std::byte* block, int index) {
     return F == Format::f32 ? load<F32>(block + 4 * index) : load_half(block + 2 * index);
@@ -61,7 +61,7 @@ struct FloatFormat {
   }
 };
 
-// The bits of the nearest bf16, ties to even, in the high half.
+// Returns the bits of the nearest bf16 in the high half. Ties round to even.
 INLINE uint32_t round_to_bf16(float value) {
   const uint32_t bits = bits_as<uint32_t>(value);
   return value != value ? 0x7fc00000 : (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000;
@@ -75,7 +75,7 @@ struct Bf16Format {
     uint16_t values[kBlock];
   };
 
-  static INLINE void encode(const float* values, Input& input) {
+  static INLINE void store_input(const float* values, Input& input) {
     for (int k = 0; k < kBlock; ++k) input.values[k] = round_to_bf16(values[k]) >> 16;
   }
 
@@ -91,7 +91,7 @@ struct Bf16Format {
 #else
   using Input = FloatFormat<Format::f32>::Input;
 
-  static INLINE void encode(const float* values, Input& input) {
+  static INLINE void store_input(const float* values, Input& input) {
     for (int k = 0; k < kBlock; ++k) input.values[k] = bits_as<float>(round_to_bf16(values[k]));
   }
 
@@ -100,7 +100,7 @@ struct Bf16Format {
     F32 weights[V];
     UNROLL for (int v = 0; v < V; ++v) weights[v] = (F32)(load<U32>(pairs + v * sizeof(U32)) & 0xffff0000);
     multiply_add(sums, weights, reinterpret_cast<const float*>(x) + k + 1);
-    asm("" : "+r"(pairs));  // load them again: AVX2 has no registers to spare for keeping them
+    asm("" : "+r"(pairs));  // This forces a second load, because AVX2 has no registers to keep the pairs in.
     UNROLL for (int v = 0; v < V; ++v) weights[v] = (F32)(load<U32>(pairs + v * sizeof(U32)) << 16);
     multiply_add(sums, weights, reinterpret_cast<const float*>(x) + k);
   }
@@ -116,18 +116,18 @@ struct Bf16Format {
   }
 };
 
-// All integer formats take their inputs in this form, so matrices that share inputs may differ in format.
-struct IntegerInput {
+// All quantised formats take their inputs in this form, so matrices that share inputs may differ in format.
+struct Int8Input {
   int8_t values[kBlock];
   float scale;
-  float sums[3];  // of the values: all, the first half, the second half
+  float sums[3];  // These sum all the values, their first half, and their second half.
 };
 
-INLINE void encode_as_integers(const float* values, IntegerInput& input) {
-  // Magnitudes compare as integers, with NaN on top, so a NaN reaches the scale and is not lost.
-  int32_t top = 0;
-  for (int k = 0; k < kBlock; ++k) top = larger(top, load<int32_t>(values + k) & 0x7fffffff);
-  const float largest = bits_as<float>(top);
+INLINE void quantize_to_int8(const float* values, Int8Input& input) {
+  // Magnitudes compare as integers, with NaN on max_bits, so a NaN reaches the scale and is not lost.
+  int32_t max_bits = 0;
+  for (int k = 0; k < kBlock; ++k) max_bits = larger(max_bits, load<int32_t>(values + k) & 0x7fffffff);
+  const float largest = bits_as<float>(max_bits);
   const float inverse = largest > 1e-30f ? 127 / largest : 0;
   int8_t rounded[kBlock];
   for (int k = 0; k < kBlock; ++k) rounded[k] = int8_t(bits_as<uint32_t>(values[k] * inverse + kRounder));
@@ -143,28 +143,28 @@ INLINE void encode_as_integers(const float* values, IntegerInput& input) {
   input.sums[2] = float(second);
 }
 
-// Four values of kBits bits in each lane, one to a byte.
+// Returns four values of kBits bits in each lane, one to a byte.
 template <int kBits>
 INLINE U32 quad_in_plane(const std::byte* plane, unsigned quad, int column) {
   constexpr unsigned kQuadsPerWord = 8 / kBits, kMask = 0x01010101u * ((1 << kBits) - 1);
   return load<U32>(plane + quad / kQuadsPerWord * kWordBytes + 4 * column) >> quad % kQuadsPerWord * kBits & kMask;
 }
 
-// Runs count from the start of their group.
+// In this struct, `run` is an index from the start of a group.
 template <Format F>
-struct IntegerFormat {
+struct QuantizedFormat {
   static constexpr Format kFormat = F;
-  static constexpr Coding kCoding = coding_of(F);
-  static constexpr int kLowBits = kCoding.low_bits, kHighBits = kCoding.high_bits, kBits = kLowBits + kHighBits;
-  static constexpr unsigned kRunsPerBlock = kCoding.runs_per_block;
-  static constexpr unsigned kRunsPerGroup = kRunsPerBlock * kCoding.blocks_per_group;
-  static constexpr bool kHasMinimum = kCoding.num_terms == 2;
-  enum Term { kStep, kMinimum };
-  using Input = IntegerInput;
+  static constexpr QuantLayout kLayout = layout_of(F);
+  static constexpr int kLowBits = kLayout.low_bits, kHighBits = kLayout.high_bits, kBits = kLowBits + kHighBits;
+  static constexpr unsigned kRunsPerBlock = kLayout.runs_per_block;
+  static constexpr unsigned kRunsPerGroup = kRunsPerBlock * kLayout.blocks_per_group;
+  static constexpr bool kHasMinimum = kLayout.num_terms == 2;
+  enum Term { kScale, kMinimum };
+  using Input = Int8Input;
 
-  static INLINE void encode(const float* values, Input& input) { encode_as_integers(values, input); }
+  static INLINE void store_input(const float* values, Input& input) { quantize_to_int8(values, input); }
 
-  static INLINE U32 levels(const std::byte* planes, unsigned quad, int column) {
+  static INLINE U32 quants(const std::byte* planes, unsigned quad, int column) {
     U32 result = quad_in_plane<kLowBits>(planes, quad, column);
     if constexpr (kHighBits > 0) {
       result |= quad_in_plane<kHighBits>(planes + kLowBits * kWordBytes, quad, column) << kLowBits;
@@ -172,21 +172,21 @@ struct IntegerFormat {
     return result;
   }
 
-  // Exact, as 11 bits times 8 fit a float.
+  // Returns a run's scale or minimum. The product is exact, because 11 bits times 8 bits fit a float.
   static INLINE F32 term(Term which, const std::byte* group, unsigned run, int column) {
     const F32 factor = load_half(group + 2 * (which * kBlock + column));
-    if (num_multipliers(kCoding) == 0) return factor;
+    if (num_multipliers(kLayout) == 0) return factor;
     const unsigned index = which * kRunsPerGroup + run;
-    const U32 quad = quad_in_plane<8>(group + multipliers_at(kCoding), index / 4, column);
+    const U32 quad = quad_in_plane<8>(group + multipliers_at(kLayout), index / 4, column);
     return factor * to_float((I32)(quad << (24 - 8 * (index % 4))) >> 24);
   }
 
-  // The weights that input k of a group has for a vector of outputs, as real numbers.
+  // Returns the weights that input k of a group has for a vector of outputs, as real numbers.
   static INLINE F32 weights(const std::byte* group, unsigned k, int column) {
     const unsigned run = k * kRunsPerBlock / kBlock;
-    const U32 quad = levels(group + levels_at(kCoding, k / kBlock), k % kBlock / 4, column);
-    const F32 steps = to_float((I32)(quad >> 8 * (k % 4) & 255) - kCoding.zero) * term(kStep, group, run, column);
-    return kHasMinimum ? steps + term(kMinimum, group, run, column) : steps;
+    const U32 quad = quants(group + quants_at(kLayout, k / kBlock), k % kBlock / 4, column);
+    const F32 scaled = to_float((I32)(quad >> 8 * (k % 4) & 255) - kLayout.zero) * term(kScale, group, run, column);
+    return kHasMinimum ? scaled + term(kMinimum, group, run, column) : scaled;
   }
 
   static INLINE I32 dot(I32 sum, U32 w, U32 x) {
@@ -196,7 +196,7 @@ struct IntegerFormat {
   template <int R, int V>
   static INLINE void add_quad(I32 (&sums)[R][V], const std::byte* planes, unsigned quad, int column, const Input* x) {
     U32 weights[V];
-    UNROLL for (int v = 0; v < V; ++v) weights[v] = levels(planes, quad, column + v * kLanes);
+    UNROLL for (int v = 0; v < V; ++v) weights[v] = quants(planes, quad, column + v * kLanes);
     UNROLL for (int r = 0; r < R; ++r) {
       const U32 input = splat_bits(load<uint32_t>(x[r].values + size_t(4) * quad));
       UNROLL for (int v = 0; v < V; ++v) sums[r][v] = dot(sums[r][v], weights[v], input);
@@ -209,7 +209,7 @@ struct IntegerFormat {
                              Prefetcher& ahead) {
     constexpr unsigned kQuadsPerWord = 8 / kLowBits, kWordsPerRun = kLowBits / kRunsPerBlock;
     const unsigned part = run % kRunsPerBlock;
-    const std::byte* planes = group + levels_at(kCoding, run / kRunsPerBlock);
+    const std::byte* planes = group + quants_at(kLayout, run / kRunsPerBlock);
     I32 exact[R][V] = {};
     NO_UNROLL for (unsigned word = part * kWordsPerRun; word < (part + 1) * kWordsPerRun; ++word) {
       ahead.lines(2);
@@ -217,17 +217,17 @@ struct IntegerFormat {
     }
     ahead.lines(2 * kHighBits / kRunsPerBlock);
 
-    // The products took the levels as unsigned. Every number that undoes this is below 2^24, so floats are exact.
-    constexpr float kZero = kBits == 8 ? kByteOffset : kCoding.zero;
+    // The products took the quants as unsigned. Every number that undoes this is below 2^24, so floats are exact.
+    constexpr float kZero = kBits == 8 ? kByteOffset : kLayout.zero;
     UNROLL for (int v = 0; v < V; ++v) {
       const int at = column + v * kLanes;
-      const F32 step = term(kStep, group, run, at), minimum = kHasMinimum ? term(kMinimum, group, run, at) : F32{};
+      const F32 scale = term(kScale, group, run, at), minimum = kHasMinimum ? term(kMinimum, group, run, at) : F32{};
       UNROLL for (int r = 0; r < R; ++r) {
-        const float scale = x[r].scale, input_sum = x[r].sums[kRunsPerBlock - 1 + part];
+        const float x_scale = x[r].scale, input_sum = x[r].sums[kRunsPerBlock - 1 + part];
         F32 total = to_float(kBits <= 4 ? nibble_total(exact[r][v]) : exact[r][v]);
         if (kZero != 0) total = fma(splat(-kZero), splat(input_sum), total);
-        F32 sum = fma(total, step * scale, load<F32>(sums + r * kBlock + at));
-        if (kHasMinimum) sum = fma(minimum * scale, splat(input_sum), sum);
+        F32 sum = fma(total, scale * x_scale, load<F32>(sums + r * kBlock + at));
+        if (kHasMinimum) sum = fma(minimum * x_scale, splat(input_sum), sum);
         store(sums + r * kBlock + at, sum);
       }
     }
@@ -237,29 +237,24 @@ struct IntegerFormat {
   template <int R, int V>
   static INLINE void add_group(float* sums, const std::byte* group, int column, const Input* x, int stride,
                                Prefetcher& ahead) {
-    ahead.lines(levels_at(kCoding, 0) / 64);
+    ahead.lines(quants_at(kLayout, 0) / 64);
     NO_UNROLL for (unsigned run = 0; run < kRunsPerGroup; ++run) {
       add_run<R, V>(sums, group, run, column, x + run / kRunsPerBlock * stride, ahead);
     }
   }
 };
 
+template <Format F>
+INLINE auto format_kernels() {
+  if constexpr (is_quantized(F)) return QuantizedFormat<F>{};
+  else if constexpr (F == Format::bf16) return Bf16Format{};
+  else return FloatFormat<F>{};
+}
+
 // Calls `action` with the struct for a format that is known only at run time.
 template <class Action>
 INLINE void with_format(Format format, Action action) {
-  switch (format) {
-    case Format::f32: return action(FloatFormat<Format::f32>{});
-    case Format::f16: return action(FloatFormat<Format::f16>{});
-    case Format::bf16: return action(Bf16Format{});
-    case Format::q8: return action(IntegerFormat<Format::q8>{});
-    case Format::q4: return action(IntegerFormat<Format::q4>{});
-    case Format::q4_1: return action(IntegerFormat<Format::q4_1>{});
-    case Format::q5_0: return action(IntegerFormat<Format::q5_0>{});
-    case Format::q5_1: return action(IntegerFormat<Format::q5_1>{});
-    case Format::q2_k: return action(IntegerFormat<Format::q2_k>{});
-    case Format::q3_k: return action(IntegerFormat<Format::q3_k>{});
-    case Format::q4_k: return action(IntegerFormat<Format::q4_k>{});
-    case Format::q5_k: return action(IntegerFormat<Format::q5_k>{});
-    case Format::q6_k: return action(IntegerFormat<Format::q6_k>{});
-  }
+#define SPECRACE_CASE(name, ...) \
+  case Format::name: return action(format_kernels<Format::name>());
+  switch (format) { SPECRACE_WEIGHT_FORMATS(SPECRACE_CASE) }
 }

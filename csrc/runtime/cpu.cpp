@@ -1,4 +1,4 @@
-#include "cpu.h"
+#include "runtime/cpu.h"
 
 #include <stdexcept>
 
@@ -26,10 +26,10 @@ std::vector<const Kernels*> supported_kernels() {
   return {&portable::kTable};
 }
 
-constexpr uint64_t kFlushingMode = 0x9fc0;  // flush inputs and results, round to nearest, trap nothing
+constexpr uint64_t kFlushingMode = 0x9fc0;  // Flush inputs and results, round to nearest, and trap nothing.
 static uint64_t float_mode() { return _mm_getcsr(); }
 static void set_float_mode(uint64_t mode) { _mm_setcsr(unsigned(mode)); }
-void relax() { _mm_pause(); }
+void cpu_relax() { _mm_pause(); }
 
 #elif defined(__aarch64__)
 
@@ -47,7 +47,7 @@ static uint64_t float_mode() {
   return mode;
 }
 static void set_float_mode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
-void relax() { asm volatile("yield"); }
+void cpu_relax() { asm volatile("yield"); }
 
 #else
 #error "specrace needs an x86-64 or a 64-bit Arm processor"

@@ -10,7 +10,7 @@ namespace specrace {
 
 using Memory = std::shared_ptr<std::byte>;
 
-// Uninitialised, and aligned to a cache line at least. Throws std::bad_alloc.
+// Returns uninitialised memory that is aligned to a cache line at least, or throws std::bad_alloc.
 Memory allocate(size_t num_bytes);
 
 // Lays a model's matrices end to end. Small ones then share huge pages, and prefetching runs on into the next.
@@ -23,19 +23,19 @@ class Arena {
   size_t used_ = 0, size_ = 0;
 };
 
-// Blocks of one size. Some that are freed are kept for reuse, as the system is slow to clear fresh ones.
-class Recycler : public std::enable_shared_from_this<Recycler> {
+// Hands out pages of one size. Some freed pages are kept for reuse, because the system is slow to clear fresh ones.
+class PagePool : public std::enable_shared_from_this<PagePool> {
  public:
-  explicit Recycler(size_t block_bytes);
+  explicit PagePool(size_t page_bytes);
   Memory take();
 
  private:
-  const size_t block_bytes_;
-  std::mutex mutex_;  // a block may be freed on any thread
+  const size_t page_bytes_;
+  std::mutex mutex_;  // A page may be freed on any thread.
   std::vector<Memory> spare_;
 };
 
-// A work buffer that only grows. Its contents are lost when it does.
+// This work buffer only grows, and loses its contents when it does.
 class Scratch {
  public:
   float* floats(size_t count);

@@ -1,17 +1,18 @@
-#include "matrix.h"
+#include "layers/matrix.h"
 
 #include <algorithm>
 #include <cstring>
 
-#include "cpu.h"
+#include "runtime/cpu.h"
 
 namespace specrace {
 
 Matrix::Matrix(Arena& arena, Format format, int num_outputs, int num_inputs, std::vector<float> bias)
     : format(format), num_outputs(num_outputs), num_inputs(num_inputs), bias_(std::move(bias)) {
-  require(std::min(num_outputs, num_inputs) > 0 && std::max(num_outputs, num_inputs) < 1 << 24, "matrix size");
-  require(blocks_for(num_inputs) % blocks_per_group(format) == 0, "rows must be whole groups");
-  require(bias_.empty() || int(bias_.size()) == num_outputs, "a bias has one value per output");
+  require(std::min(num_outputs, num_inputs) > 0 && std::max(num_outputs, num_inputs) < 1 << 24,
+          "each side of a matrix must be from 1 to 2^24 - 1");
+  require(blocks_for(num_inputs) % blocks_per_group(format) == 0, "a row must be whole groups of blocks");
+  require(bias_.empty() || int(bias_.size()) == num_outputs, "a bias must have one value per output");
   if (!bias_.empty()) bias_.resize(padded(num_outputs));
   memory_ = arena.take(num_panels() * panel_bytes());
 }
@@ -25,76 +26,76 @@ void Matrix::require_whole_panels(int first_output, int num_rows) const {
 void Matrix::fill(const Kernels& kernels, int first_output, const StoredRows& rows) {
   require_whole_panels(first_output, rows.num_rows);
   require(rows.num_columns == num_inputs, "rows have the wrong length");
-  require(format <= Format::q4, "floats are quantised only to q8 and q4");
-  require(format == rows.format || (format != Format::f16 && format != Format::bf16), "16-bit weights stay as stored");
+  require(format == rows.format || format == Format::f32 || format == Format::q8_0 || format == Format::q4_0,
+          "floats can be converted only to f32, q8_0 and q4_0");
 
   const FlushDenormals flush;
-  const size_t row_bytes = size_t(num_inputs) * (rows.format == Format::f32 ? 4 : 2);
+  const size_t row_bytes = size_t(num_inputs) * float_bytes(rows.format);
   for (int row = 0; row < rows.num_rows; row += kBlock) {
     const StoredRows part{rows.format, rows.data + row * row_bytes, std::min(kBlock, rows.num_rows - row), num_inputs};
     kernels.pack(part, panel((first_output + row) / kBlock));
   }
 }
 
-// Writes one output's lane of a plane: kBits bits of each of a block's levels, from bit `lowest` up.
+// Writes one output's lane of a plane: kBits bits of each of a block's quants, from bit `lowest` up.
 template <int kBits>
-static void store_plane(const uint8_t* levels, int lowest, std::byte* lane) {
+static void store_plane(const uint8_t* quants, int lowest, std::byte* lane) {
   constexpr int kQuadsPerWord = 8 / kBits;
   constexpr uint32_t kMask = 0x01010101u * ((1 << kBits) - 1);
   for (int word = 0; word < kBits; ++word) {
     uint32_t packed = 0;
     for (int i = 0; i < kQuadsPerWord; ++i) {
       uint32_t quad;
-      std::memcpy(&quad, levels + 4 * (word * kQuadsPerWord + i), 4);
+      std::memcpy(&quad, quants + 4 * (word * kQuadsPerWord + i), 4);
       packed |= (quad >> lowest & kMask) << i * kBits;
     }
     std::memcpy(lane + word * kWordBytes, &packed, 4);
   }
 }
 
-static void store_levels(Coding coding, const uint8_t* levels, std::byte* lane) {
-  std::byte* high_lane = lane + coding.low_bits * kWordBytes;
-  if (coding.low_bits == 8) store_plane<8>(levels, 0, lane);
-  if (coding.low_bits == 4) store_plane<4>(levels, 0, lane);
-  if (coding.low_bits == 2) store_plane<2>(levels, 0, lane);
-  if (coding.high_bits == 2) store_plane<2>(levels, coding.low_bits, high_lane);
-  if (coding.high_bits == 1) store_plane<1>(levels, coding.low_bits, high_lane);
+static void store_quants(QuantLayout layout, const uint8_t* quants, std::byte* lane) {
+  std::byte* high_lane = lane + layout.low_bits * kWordBytes;
+  if (layout.low_bits == 8) store_plane<8>(quants, 0, lane);
+  if (layout.low_bits == 4) store_plane<4>(quants, 0, lane);
+  if (layout.low_bits == 2) store_plane<2>(quants, 0, lane);
+  if (layout.high_bits == 2) store_plane<2>(quants, layout.low_bits, high_lane);
+  if (layout.high_bits == 1) store_plane<1>(quants, layout.low_bits, high_lane);
 }
 
 // Bits are only moved here, so every instruction set shares the code.
 void Matrix::fill(int first_output, const QuantizedRows& rows) {
   require_whole_panels(first_output, rows.num_rows);
-  require(is_integer(format) && num_inputs % kBlock == 0, "levels need an integer format and whole blocks");
-  const Coding coding = coding_of(format);
-  const size_t groups_per_row = blocks_for(num_inputs) / coding.blocks_per_group;
+  require(is_quantized(format) && num_inputs % kBlock == 0, "quants need a quantised format and whole blocks");
+  const QuantLayout layout = layout_of(format);
+  const size_t groups_per_row = blocks_for(num_inputs) / layout.blocks_per_group;
   const size_t num_groups = rows.num_rows * groups_per_row, group_bytes = panel_bytes() / groups_per_row;
-  require(rows.levels.size() == size_t(rows.num_rows) * num_inputs &&
-              rows.factors.size() == num_groups * coding.num_terms &&
-              rows.multipliers.size() == num_groups * num_multipliers(coding),
+  require(rows.quants.size() == size_t(rows.num_rows) * num_inputs &&
+              rows.factors.size() == num_groups * layout.num_terms &&
+              rows.multipliers.size() == num_groups * num_multipliers(layout),
           "the parts of the rows do not fit the format");
 
   if (rows.num_rows % kBlock) std::memset(panel(num_panels() - 1).data, 0, panel_bytes());
-  const uint8_t* levels = rows.levels.data();
+  const uint8_t* quants = rows.quants.data();
   const uint16_t* factors = rows.factors.data();
   const int8_t* multipliers = rows.multipliers.data();
   for (int output = first_output; output < first_output + rows.num_rows; ++output) {
     const int column = output % kBlock;
     std::byte* group = panel(output / kBlock).data;
     for (size_t count = 0; count < groups_per_row; ++count, group += group_bytes) {
-      for (int term = 0; term < coding.num_terms; ++term, ++factors) {
+      for (int term = 0; term < layout.num_terms; ++term, ++factors) {
         std::memcpy(group + 2 * (term * kBlock + column), factors, 2);
       }
-      for (int word = 0; word < num_multipliers(coding) / 4; ++word, multipliers += 4) {
-        std::memcpy(group + multipliers_at(coding) + word * kWordBytes + 4 * column, multipliers, 4);
+      for (int word = 0; word < num_multipliers(layout) / 4; ++word, multipliers += 4) {
+        std::memcpy(group + multipliers_at(layout) + word * kWordBytes + 4 * column, multipliers, 4);
       }
-      for (int block = 0; block < coding.blocks_per_group; ++block, levels += kBlock) {
-        store_levels(coding, levels, group + levels_at(coding, block) + 4 * column);
+      for (int block = 0; block < layout.blocks_per_group; ++block, quants += kBlock) {
+        store_quants(layout, quants, group + quants_at(layout, block) + 4 * column);
       }
     }
   }
 }
 
-void Matrix::multiply(const Kernels& kernels, int panel_index, const Inputs& inputs, float* sums) const {
+void Matrix::multiply(const Kernels& kernels, int panel_index, const Activations& inputs, float* sums) const {
   if (bias_.empty()) {
     std::fill_n(sums, inputs.num_rows * kBlock, 0.f);
   } else {

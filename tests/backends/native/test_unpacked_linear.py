@@ -17,7 +17,7 @@ def small_integers(shape, seed):
 def test_the_product_is_exact(isa, num_rows):
     (weights, weight_bits), (inputs, input_bits) = small_integers((96, 160), 0), small_integers((num_rows, 160), 1)
     results = np.full((num_rows, 96), np.nan, np.float32)
-    _native.multiply_borrowed(isa, 2, weight_bits, input_bits, results)
+    _native.multiply_unpacked(isa, 2, weight_bits, input_bits, results)
     assert np.array_equal(results, inputs @ weights.T)
 
 
@@ -27,4 +27,4 @@ def test_the_product_is_exact(isa, num_rows):
 def test_shapes_that_do_not_fit_are_refused(shapes):
     arrays = [np.zeros(shape, dtype) for shape, dtype in zip(shapes, [np.uint16, np.uint16, np.float32], strict=True)]
     with pytest.raises(ValueError, match=r"whole blocks|shapes differ"):
-        _native.multiply_borrowed("portable", 1, *arrays)
+        _native.multiply_unpacked("portable", 1, *arrays)

@@ -7,8 +7,8 @@
 #include <span>
 #include <vector>
 
-#include "kernels.h"
-#include "memory.h"
+#include "kernels/kernels.h"
+#include "runtime/memory.h"
 
 namespace specrace {
 
@@ -22,9 +22,9 @@ struct CacheLayout {
   bool operator==(const CacheLayout&) const = default;
 };
 
-class Cache {
+class KvCache {
  public:
-  Cache(CacheLayout layout, std::shared_ptr<Recycler> source) : layout(layout), source_(std::move(source)) {}
+  KvCache(CacheLayout layout, std::shared_ptr<PagePool> pool) : layout(layout), pool_(std::move(pool)) {}
 
   int size() const { return int(parents_.size()); }
   size_t num_bytes() const { return pages_.size() * layout.page_bytes(); }
@@ -42,11 +42,11 @@ class Cache {
   const CacheLayout layout;
 
  private:
-  void own_pages(int first_slot, int end_slot);
+  void make_writable(int first_slot, int end_slot);
 
-  std::shared_ptr<Recycler> source_;  // of pages
+  std::shared_ptr<PagePool> pool_;
   std::vector<Memory> pages_;
-  std::vector<std::byte*> addresses_;  // of the pages, for the kernels
+  std::vector<std::byte*> addresses_;  // The kernels read these raw pointers to the pages.
   std::vector<int> parents_, positions_;
 };
 

@@ -5,8 +5,8 @@
 #include <stdexcept>
 #include <vector>
 
-#include "kernels.h"
-#include "memory.h"
+#include "kernels/kernels.h"
+#include "runtime/memory.h"
 
 namespace specrace {
 
@@ -17,9 +17,9 @@ inline void require(bool condition, const char* rule) {
 constexpr int blocks_for(int size) { return (size + kBlock - 1) / kBlock; }
 constexpr int padded(int size) { return blocks_for(size) * kBlock; }
 
-// Rows that are quantised already, in the parts that Coding names.
+// These rows are quantised already, in the parts that QuantLayout names.
 struct QuantizedRows {
-  std::span<const uint8_t> levels;      // [row][input]
+  std::span<const uint8_t> quants;      // [row][input]
   std::span<const uint16_t> factors;    // [row][group][term], the bits of fp16
   std::span<const int8_t> multipliers;  // [row][group][term][run]
   int num_rows;
@@ -38,8 +38,8 @@ class Matrix {
   int num_panels() const { return blocks_for(num_outputs); }
   size_t panel_bytes() const { return blocks_for(num_inputs) * block_bytes(format); }
 
-  // sums[row][32] = one panel's bias + its weights times the inputs
-  void multiply(const Kernels& kernels, int panel_index, const Inputs& inputs, float* sums) const;
+  // Sets sums[row][32] to one panel's bias plus its weights times the inputs.
+  void multiply(const Kernels& kernels, int panel_index, const Activations& inputs, float* sums) const;
 
   Format format;
   int num_outputs, num_inputs;
@@ -48,7 +48,7 @@ class Matrix {
   void require_whole_panels(int first_output, int num_rows) const;
 
   Memory memory_;
-  std::vector<float> bias_;  // padded, or empty
+  std::vector<float> bias_;  // It is padded to whole blocks, or empty.
 };
 
 }  // namespace specrace

@@ -1,6 +1,6 @@
 // Passes over a whole vocabulary: the noise of a race, and the pieces of a softmax.
 
-// Threefry-2x32 with 20 rounds (Salmon et al. 2011), a counter-based generator: 64 random bits per (x, y).
+// Threefry-2x32 with 20 rounds (Salmon et al. 2011) is a counter-based generator. It turns (x, y) into 64 random bits.
 INLINE void threefry(uint64_t key, U32& x, U32& y) {
   constexpr int kRotations[] = {13, 15, 26, 6, 17, 29, 16, 24};
   const uint32_t low = uint32_t(key), high = uint32_t(key >> 32), keys[] = {low, high, low ^ high ^ 0x1bd11bda};
@@ -17,7 +17,7 @@ INLINE void threefry(uint64_t key, U32& x, U32& y) {
   }
 }
 
-// Minus the log of e, where e is exponential with rate 1 and depends on (key, token, position) alone.
+// Returns Gumbel noise -log(e), where e is exponential with rate 1 and depends on (key, token, position) alone.
 //
 // Races are won by the smallest e, so those need fine resolution. One bit picks the lower or the upper half of the
 // distribution. The other 62 give the distance to that half's end, which is never zero.
@@ -40,31 +40,33 @@ void gumbel(uint64_t key, uint32_t position, const int* tokens, int size, float*
   }
 }
 
-float peak(const float* values, int size) {
-  F32 peaks[2] = {splat(-kInfinity), splat(-kInfinity)};
-  I32 not_numbers = {};
+float max_value(const float* values, int size) {
+  F32 maxima[2] = {splat(-kInfinity), splat(-kInfinity)};
+  I32 nan_lanes = {};
   for (int start = 0; start < size; start += 2 * kLanes) {
     UNROLL for (int v = 0; v < 2; ++v) {
       const F32 x = load_within(values, start + v * kLanes, size, -kInfinity);
-      peaks[v] = larger(peaks[v], x);
-      not_numbers |= x != x;
+      maxima[v] = larger(maxima[v], x);
+      nan_lanes |= x != x;
     }
   }
   for (int i = 0; i < kLanes; ++i) {
-    if (not_numbers[i]) return __builtin_nanf("");
+    if (nan_lanes[i]) return __builtin_nanf("");
   }
-  return largest_lane(larger(peaks[0], peaks[1]));
+  return largest_lane(larger(maxima[0], maxima[1]));
 }
 
-void race_scores(const float* logits, const float* noise, int size, float peak, float scale, float bar, float* result) {
+void race_scores(const float* logits, const float* noise, int size, float max_value, float scale, float cutoff,
+                 float* result) {
   for (int start = 0; start < size; start += kLanes) {
-    const F32 scaled = (load_within(logits, start, size, 0) - peak) * scale;
-    store_within(result, start, size, scaled < bar ? splat(-kInfinity) : scaled + load_within(noise, start, size, 0));
+    const F32 scaled = (load_within(logits, start, size, 0) - max_value) * scale;
+    store_within(result, start, size,
+                 scaled < cutoff ? splat(-kInfinity) : scaled + load_within(noise, start, size, 0));
   }
 }
 
-// The sum of term(start) over a row's vectors. Float sums over short spans are added up as doubles, because a large
-// vocabulary's tail would vanish in one float sum.
+// Returns the sum of term(start) over a row's vectors. Float sums over short spans are added up as doubles, because a
+// large vocabulary's tail would vanish in one float sum.
 template <class Term>
 INLINE double sum_row(int size, Term term) {
   constexpr int kSpan = 1024;
@@ -79,18 +81,18 @@ INLINE double sum_row(int size, Term term) {
   return total;
 }
 
-double sum_exp(const float* values, int size, float peak, float scale, float* terms) {
+double sum_exp(const float* values, int size, float max_value, float scale, float* terms) {
   return sum_row(size, [=](int start) __attribute__((always_inline)) {
-    const F32 term = exp((load_within(values, start, size, -kInfinity) - peak) * scale);
+    const F32 term = exp((load_within(values, start, size, -kInfinity) - max_value) * scale);
     if (terms) store_within(terms, start, size, term);
     return term;
   });
 }
 
-double sum_above(const float* values, int size, float bar) {
+double sum_above(const float* values, int size, float cutoff) {
   return sum_row(size, [=](int start) __attribute__((always_inline)) {
     const F32 x = load_within(values, start, size, 0);
-    return x > bar ? x : F32{};
+    return x > cutoff ? x : F32{};
   });
 }
 

@@ -1,0 +1,86 @@
+// The table of weight formats, and how the quantised ones lie in memory.
+//
+// Every function here is static, because the linker could otherwise pick the AVX-512 copy of it for every caller.
+#pragma once
+
+#include <cstddef>
+
+namespace specrace {
+
+// Matrices are cut into panels of 32 outputs, and panels into blocks of 32 inputs. Edges are padded with zeros.
+// Within a block, the weights of one output lie in one 32-bit lane (16 bits for f16), so no sum crosses lanes.
+constexpr int kBlock = 32;
+constexpr size_t kWordBytes = 4 * kBlock;  // A word holds one lane for each output.
+
+// A quantised weight is (quant - zero) * scale, plus a minimum if there are two terms. The scale and the minimum hold
+// for a run of inputs. Each is an fp16 factor, times a signed byte where several blocks share the factor.
+//
+// Those blocks form a group (ggml's super-block), which lies in memory as
+//   factors      [term][32 outputs] fp16
+//   multipliers  a plane of 8 bits: [term][run], or nothing if the group is one block
+//   quants       for each block, a plane of their low bits, then one of their high bits
+// A plane of n bits is [word][32 outputs][4 bytes]. Each byte holds n bits of 8 / n successive quads of values, so
+// one shift and one mask leave a quad in every lane, ready for a dot product.
+struct QuantLayout {
+  int low_bits = 0, high_bits = 0, zero = 0, num_terms = 0, runs_per_block = 0, blocks_per_group = 1;
+};
+
+// A row has the format's name as in GGUF, the bytes of one weight if it is a float, and otherwise its QuantLayout.
+// The enum, the kernels' dispatch and the Python binding are all made from these rows, whose order means nothing.
+// clang-format off
+#define SPECRACE_WEIGHT_FORMATS(ROW)                                            \
+  ROW(f32,  4, {}) /* A block is [32 inputs][32 outputs], as in f16. */         \
+  ROW(f16,  2, {})                                                              \
+  ROW(bf16, 2, {}) /* A block is [16 pairs of inputs][32 outputs][2]. */        \
+  ROW(q8_0, 0, {8, 0, 128, 1, 1, 1})                                            \
+  ROW(q4_0, 0, {4, 0,   8, 1, 1, 1})                                            \
+  ROW(q4_1, 0, {4, 0,   0, 2, 1, 1})                                            \
+  ROW(q5_0, 0, {4, 1,  16, 1, 1, 1})                                            \
+  ROW(q5_1, 0, {4, 1,   0, 2, 1, 1})                                            \
+  ROW(q2_k, 0, {2, 0,   0, 2, 2, 8})                                            \
+  ROW(q3_k, 0, {2, 1,   4, 1, 2, 8})                                            \
+  ROW(q4_k, 0, {4, 0,   0, 2, 1, 8})                                            \
+  ROW(q5_k, 0, {4, 1,   0, 2, 1, 8})                                            \
+  ROW(q6_k, 0, {4, 2,  32, 1, 2, 8})
+// clang-format on
+
+#define SPECRACE_ENUMERATOR(name, ...) name,
+enum class Format { SPECRACE_WEIGHT_FORMATS(SPECRACE_ENUMERATOR) };
+
+struct FormatInfo {
+  Format format;
+  const char* name;
+  int float_bytes;
+  QuantLayout layout;
+};
+#define SPECRACE_FORMAT_INFO(name, ...) {Format::name, #name, __VA_ARGS__},
+constexpr FormatInfo kFormats[] = {SPECRACE_WEIGHT_FORMATS(SPECRACE_FORMAT_INFO)};
+
+static constexpr int float_bytes(Format format) { return kFormats[int(format)].float_bytes; }
+static constexpr bool is_quantized(Format format) { return float_bytes(format) == 0; }
+static constexpr QuantLayout layout_of(Format format) { return kFormats[int(format)].layout; }
+static constexpr int blocks_per_group(Format format) { return layout_of(format).blocks_per_group; }
+
+// Returns how many multipliers one output has in one group.
+static constexpr int num_multipliers(QuantLayout q) {
+  return q.blocks_per_group == 1 ? 0 : q.num_terms * q.runs_per_block * q.blocks_per_group;
+}
+
+// These return offsets within a group, in bytes.
+static constexpr size_t multipliers_at(QuantLayout q) { return q.num_terms * 2 * kBlock; }
+static constexpr size_t quants_at(QuantLayout q, int block) {
+  return multipliers_at(q) + num_multipliers(q) * kBlock + block * (q.low_bits + q.high_bits) * kWordBytes;
+}
+
+// Returns the size of a block, including its share of the group's factors and multipliers.
+static constexpr size_t block_bytes(Format format) {
+  if (!is_quantized(format)) return kBlock * kBlock * float_bytes(format);
+  return quants_at(layout_of(format), blocks_per_group(format)) / blocks_per_group(format);
+}
+
+// Returns whether activations that were quantised for one format also serve the other.
+static constexpr bool take_same_activations(Format a, Format b) {
+  return a == b || (is_quantized(a) && is_quantized(b));
+}
+
+}  // namespace specrace
