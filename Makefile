@@ -31,7 +31,8 @@ lint: .venv/$(READY)
 sanitize: .venv-sanitize/$(READY)
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 .venv-sanitize/bin/pytest -q --capture=sys \
-	  --ignore-glob='*/test_transformers*' tests/backends/native tests/test_known_bits.py tests/engine/test_same_text.py
+	  --ignore-glob='*/test_transformers*' tests/backends/native tests/models tests/checkpoints/gguf_files/test_weights.py \
+	  tests/test_known_bits.py tests/engine/test_same_text.py
 
 # The same bits from another compiler, and from the NEON kernels. These need cmake, and on Debian the packages
 # clang, libc++-dev and libc++abi-dev, or g++-aarch64-linux-gnu and qemu-user.

@@ -47,14 +47,14 @@ void fill_quantized(Matrix& matrix, int first_output, const Part<uint8_t>& quant
   matrix.fill(first_output, rows);
 }
 
-void score(Decoder& decoder, std::vector<std::tuple<KvCache*, Ints, Ints, Ints>> tuples, const OutRow& logits,
-           const Ints& taps, const OutRow& hidden) {
-  std::vector<ForwardInput> feeds;
-  for (auto& [cache, tokens, parents, wanted] : tuples) {
-    feeds.push_back({cache, std::move(tokens), std::move(parents), std::move(wanted)});
+void forward(Decoder& decoder, std::vector<std::tuple<KvCache*, Ints, Ints, Ints>> tuples, const OutRow& logits,
+             const Ints& taps, const OutRow& hidden) {
+  std::vector<ForwardInput> inputs;
+  for (auto& [cache, tokens, parents, logits_indices] : tuples) {
+    inputs.push_back({cache, std::move(tokens), std::move(parents), std::move(logits_indices)});
   }
   const nb::gil_scoped_release release;
-  decoder.score(feeds, span(logits), {taps, span(hidden)});
+  decoder.forward(inputs, span(logits), {taps, span(hidden)});
 }
 
 using Bf16Rows = nb::ndarray<const uint16_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
@@ -79,13 +79,14 @@ void bind_model(nb::module_& m) {
       .def("fill", fill)
       .def("fill_quantized", fill_quantized, "first_output"_a, "quants"_a.noconvert(), "factors"_a.noconvert(),
            "multipliers"_a.noconvert());
-  nb::class_<Layer>(m, "Layer")
-      .def(nb::init<Floats, Matrix, Matrix, Matrix, Floats, Floats, Matrix, Floats, Matrix, Matrix, Matrix, int>(),
-           "attention_norm"_a, "query"_a, "key"_a, "value"_a, "query_norm"_a, "key_norm"_a, "output"_a, "mlp_norm"_a,
-           "gate"_a, "up"_a, "down"_a, "window"_a);
-  nb::class_<Model>(m, "Model")
-      .def(nb::init<Matrix, std::vector<Layer>, Floats, Matrix, Floats, float, float>(), "embedding"_a, "layers"_a,
-           "final_norm"_a, "head"_a, "frequencies"_a, "rotary_scale"_a, "norm_epsilon"_a);
+  nb::class_<RmsNorm>(m, "RmsNorm").def(nb::init<Floats, float>());
+  nb::class_<Rope>(m, "Rope").def(nb::init<Floats, float>());
+  nb::class_<Attention>(m, "Attention")
+      .def(nb::init<Matrix, Matrix, Matrix, Matrix, RmsNorm, RmsNorm, Rope, int, int, float>(), "query"_a, "key"_a,
+           "value"_a, "output"_a, "query_norm"_a, "key_norm"_a, "rope"_a, "head_dim"_a, "window"_a, "scale"_a);
+  nb::class_<Mlp>(m, "Mlp").def(nb::init<Matrix, Matrix, Matrix>(), "gate"_a, "up"_a, "down"_a);
+  nb::class_<Layer>(m, "Layer").def(nb::init<RmsNorm, Attention, RmsNorm, Mlp>());
+  nb::class_<Model>(m, "Model").def(nb::init<Matrix, std::vector<Layer>, RmsNorm, Matrix>());
   nb::class_<KvCache>(m, "Cache")
       .def("__len__", &KvCache::size)
       .def_prop_ro("num_bytes", &KvCache::num_bytes)
@@ -98,7 +99,8 @@ void bind_model(nb::module_& m) {
       .def_prop_ro("logits_stride", &Decoder::logits_stride)
       .def_prop_ro("cache_bytes_per_token", &Decoder::cache_bytes_per_token)
       .def("new_cache", &Decoder::new_cache)
-      .def("score", score, "feeds"_a, "logits"_a.noconvert(), "taps"_a = Ints(), "hidden"_a.noconvert() = nb::none());
+      .def("forward", forward, "inputs"_a, "logits"_a.noconvert(), "taps"_a = Ints(),
+           "hidden"_a.noconvert() = nb::none());
 }
 
 void bind_sampler(nb::module_& m) {

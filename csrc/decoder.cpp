@@ -1,149 +1,115 @@
-// What comes before a forward pass: checking the arguments, and sizing the buffers.
 #include "decoder.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "runtime/cpu.h"
 
 namespace specrace {
 
-constexpr int kMaxRows = 4096;  // keeps every index into the activations within an int
+constexpr int kMaxRows = 4096;  // This keeps every index into the activations within an int.
 
-static void require_shape(const Matrix& matrix, int num_outputs, int num_inputs) {
-  require(matrix.num_outputs == num_outputs && matrix.num_inputs == num_inputs, "a matrix has the wrong shape");
-}
-
-Decoder::Decoder(Model model, const Kernels& kernels, std::shared_ptr<ThreadPool> pool)
-    : model_(std::move(model)), kernels_(kernels), pool_(std::move(pool)), threads_(pool_->size()) {
-  width_ = model_.embedding.num_inputs;
-  head_dim_ = 2 * int(model_.frequencies.size());
-  require(!model_.layers.empty() && 0 < head_dim_ && head_dim_ <= kMaxHeadDim, "unsupported head size or depth");
-  num_heads_ = model_.layers[0].query.num_outputs / head_dim_;
-  num_kv_heads_ = model_.layers[0].key.num_outputs / head_dim_;
-  require(num_kv_heads_ > 0 && num_heads_ % num_kv_heads_ == 0, "heads must form equal groups");
-  require(model_.head.num_inputs == width_ && int(model_.final_norm.size()) == width_, "the head has the wrong shape");
-  for (const Layer& layer : model_.layers) {
-    require_shape(layer.query, num_heads_ * head_dim_, width_);
-    require_shape(layer.key, num_kv_heads_ * head_dim_, width_);
-    require_shape(layer.value, num_kv_heads_ * head_dim_, width_);
-    require_shape(layer.output, width_, num_heads_ * head_dim_);
-    const int hidden = model_.layers[0].gate.num_outputs;
-    require_shape(layer.gate, hidden, width_);
-    require_shape(layer.up, hidden, width_);
-    require_shape(layer.down, width_, hidden);
-    require(int(layer.attention_norm.size()) == width_ && int(layer.mlp_norm.size()) == width_, "norm size");
-    for (const auto* weight : {&layer.query_norm, &layer.key_norm}) {
-      require(weight->empty() || int(weight->size()) == head_dim_, "head norm size");
-    }
-    require(take_same_activations(layer.key.format, layer.query.format) &&
-                take_same_activations(layer.value.format, layer.query.format) &&
-                take_same_activations(layer.up.format, layer.gate.format),
-            "matrices that share inputs must take them in the same form");
-    require(layer.window > 0, "a window must hold the token itself");
+void Decoder::run(float* logits, const Taps& taps) {
+  const int num_layers = int(model_.layers.size());
+  const bool taps_output = std::count(taps.indices.begin(), taps.indices.end(), num_layers);
+  const Rows hidden = embed(), needed = hidden.subset(batch_.logits_rows);
+  for (int index = 0; index < num_layers; ++index) {
+    const Layer& layer = model_.layers[index];
+    // Once the last layer has stored every token's keys and values, only the rows that were asked for matter.
+    const Rows out = index == num_layers - 1 && !taps_output ? needed : hidden;
+    write_tap(taps, index, hidden);
+    layer.attention.run(layer.attention_norm, hidden, out, batch_, work_);
+    layer.mlp.run(layer.mlp_norm, out, out, work_);
   }
-  // An extra cache line keeps rows from competing for the same cache sets when widths are powers of two.
-  constexpr int kSkew = 16;
-  residual_stride_ = padded(width_) + kSkew;
-  attended_stride_ = padded(num_heads_ * head_dim_) + kSkew;
-  projected_stride_ = attended_stride_ + 2 * padded(num_kv_heads_ * head_dim_);
-  cache_layout_ = {model_.layers[0].key.format == Format::f32 ? Format::f32 : Format::f16,
-                   int(model_.layers.size()) * num_kv_heads_, blocks_for(head_dim_)};
-  cache_pages_ = std::make_shared<PagePool>(cache_layout_.page_bytes());
+  write_tap(taps, num_layers, hidden, model_.final_norm);
+  if (needed.count == 0) return;
+  const Activations inputs = work_.inputs_for(model_.lm_head, needed, model_.final_norm);
+  work_.store_products({&model_.lm_head}, inputs, {logits, logits_stride(), needed.count});
 }
 
-void Decoder::check(std::span<const ForwardInput> feeds, size_t num_logits, const Taps& taps) const {
-  size_t num_rows = 0, num_wanted = 0;
-  for (const ForwardInput& feed : feeds) {
-    require(feed.cache && feed.cache->layout == cache_layout_, "the cache belongs to another model");
-    for (const ForwardInput& other : feeds)
-      require(&other == &feed || other.cache != feed.cache, "feed a cache once per call");
-    require(!feed.tokens.empty() && feed.tokens.size() == feed.parents.size(), "each token needs a parent");
-    for (const int token : feed.tokens) require(0 <= token && token < model_.embedding.num_outputs, "no such token");
+// Looks up the tokens' embeddings, and computes their RoPE angles in the same parallel job.
+Rows Decoder::embed() {
+  const Rows hidden = rows_in(residual_, int(batch_.tokens.size()), hidden_size_);
+  for (size_t i = 0; i < ropes_.size(); ++i) work_.rope_angles[i].reserve(hidden.count * ropes_[i].size());
+  work_.parallel_for(hidden.count, 0, [&](int row, float*) {
+    const Batch::Token& token = batch_.tokens[row];
+    work_.kernels.unpack(model_.embedding.panel(token.id / kBlock), token.id % kBlock, hidden[row]);
+    for (size_t i = 0; i < ropes_.size(); ++i) {
+      ropes_[i].write_angles(token.position, work_.rope_angles[i].data() + row * ropes_[i].size());
+    }
+  });
+  return hidden;
+}
+
+void Decoder::write_tap(const Taps& taps, int tap, Rows hidden, const RmsNorm& norm) {
+  for (size_t column = 0; column < taps.indices.size(); ++column) {
+    if (taps.indices[column] != tap) continue;
+    for (int row = 0; row < hidden.count; ++row) {
+      float* result = &taps.hidden[(row * taps.indices.size() + column) * hidden_size_];
+      norm.run(work_.kernels, hidden[row], hidden_size_, result, hidden_size_);
+    }
+  }
+}
+
+void Decoder::forward(std::span<const ForwardInput> inputs, std::span<float> logits, const Taps& taps) {
+  const std::lock_guard lock(pool_->in_use);
+  check(inputs, logits.size(), taps);
+  try {
+    batch_.assign(inputs);
+    const FlushDenormals flush;
+    run(logits.data(), taps);
+  } catch (...) {
+    batch_.roll_back();
+    throw;
+  }
+}
+
+void Decoder::check(std::span<const ForwardInput> inputs, size_t num_logits, const Taps& taps) const {
+  size_t num_rows = 0, num_logits_rows = 0;
+  for (const ForwardInput& input : inputs) {
+    const auto& [cache, tokens, parents, logits_indices] = input;
+    require(cache && cache->layout == cache_layout_, "the cache belongs to another model");
+    for (const auto& other : inputs) require(&other == &input || other.cache != cache, "use a cache once per call");
+    require(!tokens.empty() && tokens.size() == parents.size(), "an input needs tokens, and a parent for each");
+    for (const int id : tokens) require(0 <= id && id < model_.embedding.num_outputs, "a token id is out of range");
     int previous = -1;
-    for (const int index : feed.wanted) {
-      require(previous < index && index < int(feed.tokens.size()), "wanted rows must ascend within the feed");
+    for (const int index : logits_indices) {
+      require(previous < index && index < int(tokens.size()), "logits indices must ascend within the input");
       previous = index;
     }
-    num_rows += feed.tokens.size();
-    num_wanted += feed.wanted.size();
+    num_rows += tokens.size();
+    num_logits_rows += logits_indices.size();
   }
-  require(0 < num_rows && num_rows <= kMaxRows, "too few or too many rows for one call");
-  require(num_wanted * logits_stride() <= num_logits, "no room for the logits");
+  require(0 < num_rows && num_rows <= kMaxRows, "there are too few or too many rows for one call");
+  require(num_logits_rows * logits_stride() <= num_logits, "the array for the logits is too small");
   for (const int tap : taps.indices) {
     require(0 <= tap && tap <= int(model_.layers.size()), "a tap must be from 0 to the number of layers");
   }
-  require(num_rows * taps.indices.size() * width_ <= taps.hidden.size(), "no room for the hidden states");
+  require(num_rows * taps.indices.size() * hidden_size_ <= taps.hidden.size(), "the array for the taps is too small");
 }
 
-void Decoder::lay_out(std::span<const ForwardInput> feeds) {
-  rows_.clear();
-  first_rows_.assign(1, 0);
-  wanted_rows_.clear();
-  branch_slots_.clear();
-  int num_pages = 0;
-  for (const ForwardInput& feed : feeds) {
-    int slot = feed.cache->size();
-    feed.cache->extend(feed.parents);
-    for (const int index : feed.wanted) wanted_rows_.push_back(int(rows_.size()) + index);
-    for (const int token : feed.tokens) {
-      const int branch_begin = int(branch_slots_.size());
-      feed.cache->append_branch(slot, branch_slots_);
-      rows_.push_back({token, slot, feed.cache->position(slot), branch_begin, int(branch_slots_.size())});
-      ++slot;
-    }
-    first_rows_.push_back(int(rows_.size()));
-    num_pages = std::max(num_pages, blocks_for(slot));
-  }
-  num_rows_ = int(rows_.size());
-
-  const std::pair<float**, size_t> buffers[] = {
-      {&residual_, residual_stride_}, {&projected_, projected_stride_},
-      {&attended_, attended_stride_}, {&inputs_, std::max(residual_stride_, attended_stride_)},
-      {&angles_, padded(head_dim_)},  {&hidden_, padded(model_.layers[0].down.num_inputs)},
+Decoder::Decoder(Model model, const Kernels& kernels, std::shared_ptr<ThreadPool> pool)
+    : model_(std::move(model)),
+      hidden_size_(model_.embedding.num_inputs),
+      pool_(pool),
+      work_(kernels, *pool, hidden_size_) {
+  const auto check_norm = [&](const RmsNorm& norm) {
+    require(int(norm.weight.size()) == hidden_size_, "a norm has the wrong size");
   };
-  size_t floats_per_row = 0;
-  for (const auto& buffer : buffers) floats_per_row += buffer.second;
-  float* next = activations_.floats(floats_per_row * num_rows_);
-  for (const auto& [buffer, stride] : buffers) *buffer = std::exchange(next, next + stride * num_rows_);
-  const int num_sums = std::max({2 * num_rows_ * kBlock, padded(width_), kMaxQueries * padded(head_dim_)});
-  const size_t num_scores = size_t(num_pages + 2 * blocks_for(head_dim_)) * kMaxQueries * kBlock;
-  for (ThreadScratch& thread : threads_) {
-    thread.floats = thread.sums.floats(num_sums);
-    thread.attention_floats = thread.attention.floats(num_scores);
+  require(!model_.layers.empty(), "a model needs at least one layer");
+  model_.lm_head.require_shape(model_.lm_head.num_outputs, hidden_size_);
+  check_norm(model_.final_norm);
+  cache_layout_->format = model_.layers[0].attention.key.format == Format::f32 ? Format::f32 : Format::f16;
+  for (auto& [attention_norm, attention, mlp_norm, mlp] : model_.layers) {
+    check_norm(attention_norm);
+    attention.check(hidden_size_);
+    check_norm(mlp_norm);
+    mlp.check(hidden_size_);
+    attention.first_cache_head = cache_layout_->add_heads(attention.num_kv_heads(), attention.head_dim);
+    attention.rope_index = int(std::find(ropes_.begin(), ropes_.end(), attention.rope) - ropes_.begin());
+    if (attention.rope_index == int(ropes_.size())) ropes_.push_back(attention.rope);
   }
-}
-
-// Queries that share a key-value head read it together, in runs short enough to give every thread some.
-void Decoder::plan_attention(std::span<const ForwardInput> feeds) {
-  const int group_size = num_heads_ / num_kv_heads_, num_pairs = int(feeds.size()) * num_kv_heads_;
-  const int min_runs = (pool_->size() + num_pairs - 1) / num_pairs;
-  query_runs_.clear();
-  for (size_t feed = 0; feed < feeds.size(); ++feed) {
-    const int begin = first_rows_[feed] * group_size, count = first_rows_[feed + 1] * group_size - begin;
-    const int length = std::min(kMaxQueries, (count + min_runs - 1) / min_runs);
-    for (int head = 0; head < num_kv_heads_; ++head) {
-      for (int done = 0; done < count; done += length) {
-        query_runs_.push_back({feeds[feed].cache, head, begin + done, begin + std::min(count, done + length)});
-      }
-    }
-  }
-}
-
-void Decoder::score(std::span<const ForwardInput> feeds, std::span<float> logits, const Taps& taps) {
-  const std::lock_guard lock(pool_->in_use);
-  check(feeds, logits.size(), taps);
-  std::vector<int> sizes;
-  for (const ForwardInput& feed : feeds) sizes.push_back(feed.cache->size());
-  try {
-    lay_out(feeds);
-    plan_attention(feeds);
-  } catch (...) {
-    for (size_t feed = 0; feed < feeds.size(); ++feed) feeds[feed].cache->trim(sizes[feed]);
-    throw;
-  }
-  const FlushDenormals flush;
-  forward(feeds, logits.data(), taps);
+  work_.rope_angles.resize(ropes_.size());
+  cache_pages_ = std::make_shared<PagePool>(cache_layout_->page_bytes);
 }
 
 }  // namespace specrace

@@ -3,12 +3,20 @@
 #include <algorithm>
 #include <cstring>
 
-#include "layers/matrix.h"
+#include "runtime/require.h"
 
 namespace specrace {
 
+int CacheLayout::add_heads(int count, int head_dim) {
+  for (int i = 0; i < count; ++i) {
+    heads.push_back({page_bytes, blocks_for(head_dim)});
+    page_bytes += 2 * blocks_for(head_dim) * block_bytes(format);
+  }
+  return int(heads.size()) - count;
+}
+
 CachedHead KvCache::head(int index) const {
-  return {layout.format, addresses_.data(), index * layout.head_bytes(), layout.num_blocks};
+  return {layout->format, addresses_.data(), layout->heads[index].offset, layout->heads[index].num_blocks};
 }
 
 void KvCache::make_writable(int first_slot, int end_slot) {
@@ -18,7 +26,7 @@ void KvCache::make_writable(int first_slot, int end_slot) {
       pages_.push_back(pool_->take());
     } else if (pages_[page].use_count() > 1) {
       Memory copy = pool_->take();
-      std::memcpy(copy.get(), pages_[page].get(), layout.page_bytes());
+      std::memcpy(copy.get(), pages_[page].get(), layout->page_bytes);
       pages_[page] = std::move(copy);
     }
     addresses_[page] = pages_[page].get();
@@ -57,13 +65,13 @@ static void move_slot(const CachedHead& head, int from, int to) {
 }
 
 void KvCache::keep(int slot) {
-  require(0 <= slot && slot < size(), "no such slot");
+  require(0 <= slot && slot < size(), "the slot is outside the cache");
   std::vector<int> branch;
   append_branch(slot, branch);
   const int end = positions_[slot] + 1, begin = end - int(branch.size());
   if (begin < end) make_writable(begin, end);
-  const auto move = layout.format == Format::f32 ? move_slot<float> : move_slot<uint16_t>;
-  for (int index = 0; index < layout.num_heads; ++index) {
+  const auto move = layout->format == Format::f32 ? move_slot<float> : move_slot<uint16_t>;
+  for (int index = 0; index < int(layout->heads.size()); ++index) {
     for (int position = begin; position < end; ++position) move(head(index), branch[position - begin], position);
   }
   for (int position = begin; position < end; ++position) {
@@ -74,7 +82,7 @@ void KvCache::keep(int slot) {
 }
 
 void KvCache::trim(int num_slots) {
-  require(0 <= num_slots && num_slots <= size(), "no such slot");
+  require(0 <= num_slots && num_slots <= size(), "the slot is outside the cache");
   parents_.resize(num_slots);
   positions_.resize(num_slots);
   // One spare page stays, or drafts that cross a page's edge would allocate it again every round.

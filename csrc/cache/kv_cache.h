@@ -12,22 +12,26 @@
 
 namespace specrace {
 
+// This says where each key-value head of each layer lies in a page. Heads may differ in size.
 struct CacheLayout {
-  Format format;   // f16 or f32
-  int num_heads;   // key-value heads of all layers together
-  int num_blocks;  // per head
+  struct Head {
+    size_t offset;
+    int num_blocks;
+  };
+  Format format;  // f16 or f32
+  std::vector<Head> heads;
+  size_t page_bytes = 0;
 
-  size_t head_bytes() const { return 2 * num_blocks * block_bytes(format); }
-  size_t page_bytes() const { return num_heads * head_bytes(); }
-  bool operator==(const CacheLayout&) const = default;
+  // Adds a layer's heads, and returns the index of the first.
+  int add_heads(int count, int head_dim);
 };
 
 class KvCache {
  public:
-  KvCache(CacheLayout layout, std::shared_ptr<PagePool> pool) : layout(layout), pool_(std::move(pool)) {}
+  KvCache(std::shared_ptr<const CacheLayout> layout, std::shared_ptr<PagePool> pool) : layout(layout), pool_(pool) {}
 
   int size() const { return int(parents_.size()); }
-  size_t num_bytes() const { return pages_.size() * layout.page_bytes(); }
+  size_t num_bytes() const { return pages_.size() * layout->page_bytes; }
   int position(int slot) const { return positions_[slot]; }
   CachedHead head(int index) const;
 
@@ -39,7 +43,7 @@ class KvCache {
   void keep(int slot);
   void trim(int num_slots);
 
-  const CacheLayout layout;
+  const std::shared_ptr<const CacheLayout> layout;
 
  private:
   void make_writable(int first_slot, int end_slot);

@@ -20,8 +20,9 @@ void swiglu(float* gates, const float* ups, int size) {
 }
 
 // In the rotary position embedding, dimension i turns together with dimension i + head_dim / 2.
-void apply_rope(float* head, const float* cosines, const float* sines, int head_dim, float scale) {
+void apply_rope(float* head, const float* angles, int head_dim, float scale) {
   const int half = head_dim / 2;
+  const float *cosines = angles, *sines = angles + half;
   for (int i = 0; i < half; ++i) {
     const float x = head[i], y = head[i + half];
     head[i] = (x * cosines[i] - y * sines[i]) * scale;

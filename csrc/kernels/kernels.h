@@ -29,7 +29,7 @@ struct StoredRows {
 // The inputs of a product lie as [block][row], rounded or quantised to suit weights of the given format.
 struct Activations {
   Format format;
-  std::byte* data;  // It has room for 32 floats per block and row.
+  void* data;  // It has room for 32 floats per block and row.
   int num_rows;
 };
 
@@ -72,7 +72,7 @@ struct Kernels {
                             size_t stride);
   void (*swiglu)(float* gates, const float* ups, int size);  // It overwrites `gates`. `size` is a multiple of 32.
 
-  void (*apply_rope)(float* head, const float* cosines, const float* sines, int head_dim, float scale);
+  void (*apply_rope)(float* head, const float* angles, int head_dim, float scale);  // angles: [cosines, sines]
   void (*store_kv)(const CachedHead&, int slot, const float* key, const float* value);
   // For each query, `scratch` needs 32 floats per page and 64 per block of the head.
   void (*attend)(const CachedHead&, const Query*, int num_queries, int head_dim, float* scratch);

@@ -11,6 +11,8 @@ namespace specrace {
 // Within a block, the weights of one output lie in one 32-bit lane (16 bits for f16), so no sum crosses lanes.
 constexpr int kBlock = 32;
 constexpr size_t kWordBytes = 4 * kBlock;  // A word holds one lane for each output.
+static constexpr int blocks_for(int size) { return (size + kBlock - 1) / kBlock; }
+static constexpr int padded(int size) { return blocks_for(size) * kBlock; }
 
 // A quantised weight is (quant - zero) * scale, plus a minimum if there are two terms. The scale and the minimum hold
 // for a run of inputs. Each is an fp16 factor, times a signed byte where several blocks share the factor.

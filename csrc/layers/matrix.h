@@ -2,20 +2,13 @@
 #pragma once
 
 #include <span>
-#include <stdexcept>
 #include <vector>
 
 #include "kernels/kernels.h"
 #include "runtime/memory.h"
+#include "runtime/require.h"
 
 namespace specrace {
-
-inline void require(bool condition, const char* rule) {
-  if (!condition) throw std::invalid_argument(rule);
-}
-
-constexpr int blocks_for(int size) { return (size + kBlock - 1) / kBlock; }
-constexpr int padded(int size) { return blocks_for(size) * kBlock; }
 
 // These rows are quantised already, in the parts that QuantLayout names.
 struct QuantizedRows {
@@ -34,6 +27,9 @@ class Matrix {
   void fill(const Kernels& kernels, int first_output, const StoredRows& rows);
   void fill(int first_output, const QuantizedRows& rows);
 
+  void require_shape(int outputs, int inputs) const {
+    require(num_outputs == outputs && num_inputs == inputs, "a matrix has the wrong shape");
+  }
   Panel panel(int index) const { return {format, memory_.get() + index * panel_bytes(), blocks_for(num_inputs)}; }
   int num_panels() const { return blocks_for(num_outputs); }
   size_t panel_bytes() const { return blocks_for(num_inputs) * block_bytes(format); }

@@ -1,5 +1,7 @@
-// The angles of the rotary position embedding.
+// The angles of the rotary position embedding (RoPE). models/rope.py computes its frequencies.
 #pragma once
+
+#include <vector>
 
 namespace specrace {
 
@@ -25,5 +27,22 @@ inline CosineSine cosine_sine(double angle) {
   }
   return result;
 }
+
+struct Rope {
+  std::vector<float> frequencies;  // There is one for each pair of a head's dimensions, in radians per position.
+  float scale;                     // It multiplies the cosines and sines.
+
+  bool operator==(const Rope&) const = default;
+  size_t size() const { return 2 * frequencies.size(); }
+
+  // Writes size() values: the cosines, and then the sines.
+  void write_angles(int position, float* angles) const {
+    for (size_t i = 0; i < frequencies.size(); ++i) {
+      const auto [cosine, sine] = cosine_sine(float(position) * frequencies[i]);
+      angles[i] = float(cosine) * scale;
+      angles[i + frequencies.size()] = float(sine) * scale;
+    }
+  }
+};
 
 }  // namespace specrace

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "layers/matrix.h"
 #include "runtime/cpu.h"
+#include "runtime/require.h"
 
 namespace specrace {
 

@@ -6,8 +6,8 @@
 #include <atomic>
 #include <vector>
 
-#include "layers/matrix.h"
 #include "runtime/cpu.h"
+#include "runtime/require.h"
 
 namespace specrace {
 

@@ -66,13 +66,13 @@ Memory PagePool::take() {
   });
 }
 
-float* Scratch::floats(size_t count) {
+float* Scratch::reserve(size_t count) {
   if (count > capacity_) {
     const size_t capacity = kSlabBytes ? count + count / 2 : count;
     memory_ = allocate(capacity * sizeof(float));
     capacity_ = capacity;
   }
-  return reinterpret_cast<float*>(memory_.get());
+  return data();
 }
 
 }  // namespace specrace

@@ -38,7 +38,8 @@ class PagePool : public std::enable_shared_from_this<PagePool> {
 // This work buffer only grows, and loses its contents when it does.
 class Scratch {
  public:
-  float* floats(size_t count);
+  float* reserve(size_t count);
+  float* data() const { return reinterpret_cast<float*>(memory_.get()); }
 
  private:
   Memory memory_;

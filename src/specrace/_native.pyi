@@ -29,9 +29,12 @@ class ThreadPool:
     @property
     def size(self) -> int: ...
 
-class Arena: ...
+class Arena:
+    """It lays a model's matrices end to end in memory."""
 
 class Matrix:
+    """It must be filled before use, in whole panels of 32 outputs. Several threads may fill different panels."""
+
     def __init__(
         self, arena: Arena, format: Format, num_outputs: int, num_inputs: int, bias: Sequence[float], /
     ) -> None: ...
@@ -40,36 +43,35 @@ class Matrix:
         self, first_output: int, quants: NDArray[np.uint8], factors: NDArray[np.uint16], multipliers: NDArray[np.int8]
     ) -> None: ...
 
-class Layer:
+class RmsNorm:
+    def __init__(self, weight: Sequence[float], epsilon: float, /) -> None: ...
+
+class Rope:
+    def __init__(self, frequencies: Sequence[float], scale: float, /) -> None: ...
+
+class Attention:
     def __init__(
         self,
-        *,
-        attention_norm: Sequence[float],
         query: Matrix,
         key: Matrix,
         value: Matrix,
-        query_norm: Sequence[float],
-        key_norm: Sequence[float],
         output: Matrix,
-        mlp_norm: Sequence[float],
-        gate: Matrix,
-        up: Matrix,
-        down: Matrix,
+        query_norm: RmsNorm,
+        key_norm: RmsNorm,
+        rope: Rope,
+        head_dim: int,
         window: int,
+        scale: float,
     ) -> None: ...
 
+class Mlp:
+    def __init__(self, gate: Matrix, up: Matrix, down: Matrix) -> None: ...
+
+class Layer:
+    def __init__(self, attention_norm: RmsNorm, attention: Attention, mlp_norm: RmsNorm, mlp: Mlp, /) -> None: ...
+
 class Model:
-    def __init__(
-        self,
-        *,
-        embedding: Matrix,
-        layers: Sequence[Layer],
-        final_norm: Sequence[float],
-        head: Matrix,
-        frequencies: Sequence[float],
-        rotary_scale: float,
-        norm_epsilon: float,
-    ) -> None: ...
+    def __init__(self, embedding: Matrix, layers: Sequence[Layer], final_norm: RmsNorm, lm_head: Matrix, /) -> None: ...
 
 class Cache:
     def __len__(self) -> int: ...
@@ -80,21 +82,29 @@ class Cache:
     def trim(self, num_slots: int, /) -> None: ...
 
 class Decoder:
+    """`forward` takes `ForwardInput`s of at most 4,096 tokens in all, and releases the GIL.
+
+    It overwrites two flat arrays: `logits` as [row, logits_stride], and `hidden` as [input token, tap, hidden_size].
+    If it raises, the caches are as they were.
+    """
+
     def __init__(self, model: Model, isa: str, pool: ThreadPool, /) -> None: ...
     @property
     def logits_stride(self) -> int: ...
     @property
     def cache_bytes_per_token(self) -> int: ...
     def new_cache(self) -> Cache: ...
-    def score(
+    def forward(
         self,
-        feeds: Sequence[tuple[Any, Sequence[int], Sequence[int], Sequence[int]]],
+        inputs: Sequence[tuple[Any, Sequence[int], Sequence[int], Sequence[int]]],
         logits: NDArray[np.float32],
         taps: Sequence[int] = (),
         hidden: NDArray[np.float32] | None = None,
     ) -> None: ...
 
 class Sampler:
+    """csrc/layers/sampler.h describes these methods."""
+
     def __init__(self, isa: str, /) -> None: ...
     def gumbel(self, key: int, position: int, noise: NDArray[np.float32]) -> None: ...
     def gumbel_of(self, key: int, position: int, tokens: Sequence[int], /) -> list[float]: ...

@@ -14,7 +14,7 @@ from specrace.backends.load_config import LoadConfig
 from specrace.backends.native.native_loader import NativeLoader
 from specrace.checkpoints import Checkpoint, is_gguf
 from specrace.errors import SpecraceError
-from specrace.models.spec import read_architecture
+from specrace.models.registry import UnsupportedModelError, read_spec
 from specrace.utils.checks import invalid_value
 from specrace.utils.extras import require_extra
 
@@ -70,9 +70,9 @@ def _need_for_transformers(name: str | os.PathLike[str], load_config: LoadConfig
         return None
     checkpoint = Checkpoint.open(name)
     try:
-        read_architecture(checkpoint.config, checkpoint.name)
-    except SpecraceError as error:
-        return f"{str(error).partition('; ')[0]}, so it needs the transformers back end"
+        read_spec(checkpoint.config, checkpoint.name)
+    except UnsupportedModelError as error:
+        return f"{error.reason}, so it needs the transformers back end"
     return (
         "there is a GPU" if load_config.device is None and not load_config.insists_on_weights and _has_cuda() else None
     )

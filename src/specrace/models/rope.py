@@ -1,4 +1,4 @@
-"""The frequencies of the rotary position embedding, with the scalings that stretch a model's context.
+"""The frequencies of the rotary position embedding (RoPE), with the scalings that stretch a model's context.
 
 Powers and logarithms go through `decimal`, because the C library's differ in the last bit between systems.
 """
@@ -11,26 +11,31 @@ from typing import Any, NamedTuple
 from specrace.utils.checks import check_choice, check_float, invalid_value
 
 _EXACT = Context(prec=30)
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 
-class Rotary(NamedTuple):
-    frequencies: list[float]  # radians per position, one per pair of a head's dimensions
-    scale: float  # of the cosines and sines
+class Rope(NamedTuple):
+    """A frequency for each pair of a head's dimensions, in radians per position, and a factor for cosines and sines."""
+
+    frequencies: list[float]
+    scale: float
 
 
 def rope_settings(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return the scaling's settings, from either place in which transformers has saved them."""
     scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(scaling, Mapping):
         raise invalid_value("rope_scaling", scaling, "an object")
     if any(isinstance(value, Mapping) for value in scaling.values()):
         raise invalid_value("rope_parameters", scaling, "the same for every type of layer")
-    original = config.get("original_max_position_embeddings")  # some configs have it at the top
-    return scaling if original is None else {"original_max_position_embeddings": original, **scaling}
+    original = config.get(_ORIGINAL_LENGTH)  # Some configs have it at the top level.
+    return scaling if original is None else {_ORIGINAL_LENGTH: original, **scaling}
 
 
-def read_rotary(config: Mapping[str, Any], head_dim: int) -> Rotary:
+def read_rope(config: Mapping[str, Any], head_dim: int) -> Rope:
+    """Return the table that a config asks for. An unsupported or bad setting raises SpecraceError."""
     scaling = rope_settings(config)
-    settings = {"original_max_position_embeddings": config["max_position_embeddings"], **config, **scaling}
+    settings = {_ORIGINAL_LENGTH: config["max_position_embeddings"], **config, **scaling}
 
     def number(key: str, default: float | None = None) -> float:
         return check_float(key, default if settings.get(key) is None else settings[key], 1e-12, 1e12)
@@ -42,15 +47,15 @@ def read_rotary(config: Mapping[str, Any], head_dim: int) -> Rotary:
     log_base = _log(check_float("rope_theta", settings.get("rope_theta", 10000), 1, above=True))
     plain = [float(_EXACT.exp(Decimal(-log_base * pair / head_dim))) for pair in range(0, head_dim, 2)]
     kind = scaling.get("rope_type", scaling.get("type", "default"))
-    if kind == "listed":  # GGUF files give each frequency's factor in place of the rule behind it
+    if kind == "listed":  # GGUF files list each frequency's factor, and not the rule behind it.
         factors = scaling.get("factors")
         if not isinstance(factors, list) or len(factors) != len(plain):
             raise invalid_value("rope_freqs", factors, f"a list of {len(plain)} numbers")
         factors = [check_float("a factor in rope_freqs", factor, 1e-12) for factor in factors]
-        return Rotary([each / factor for each, factor in zip(plain, factors, strict=True)], 1.0)
+        return Rope([each / factor for each, factor in zip(plain, factors, strict=True)], 1.0)
     # Dynamic scaling starts only past the model's context, where we stop.
     if check_choice("rope_type", kind, ["default", "dynamic", "linear", "llama3", "yarn"]) in ("default", "dynamic"):
-        return Rotary(plain, 1.0)
+        return Rope(plain, 1.0)
 
     # Each scaling slows every frequency down by a share of `factor`: none for the fastest, all for the slowest.
     factor, scale = number("factor"), 1.0
@@ -64,17 +69,29 @@ def read_rotary(config: Mapping[str, Any], head_dim: int) -> Rotary:
         else:
             scale = _yarn_scale(factor, 1)
         scale = number("attention_factor", scale)
-    return Rotary([each * (1 - share + share / factor) for each, share in zip(plain, shares, strict=True)], scale)
+    return Rope([each * (1 - share + share / factor) for each, share in zip(plain, shares, strict=True)], scale)
+
+
+def yarn_context_length(max_positions: int, rope: object) -> int:
+    """Return `factor` times the original length if the RoPE settings ask for YaRN, and never less than `max_positions`.
+
+    Qwen's model cards turn on YaRN (Peng et al. 2023) by adding `rope_scaling` alone, and leave
+    `max_position_embeddings` as it was.
+    """
+    if not isinstance(rope, Mapping) or rope.get("rope_type", rope.get("type")) != "yarn":
+        return max_positions
+    original = check_float(_ORIGINAL_LENGTH, rope.get(_ORIGINAL_LENGTH) or max_positions, 0, 1e12)
+    return max(max_positions, int(original * check_float("YaRN's factor", rope.get("factor") or 1, 0, 1e12)))
 
 
 def _llama3_shares(frequencies: list[float], number: Callable[..., float]) -> list[float]:
-    turns = [each * number("original_max_position_embeddings") / math.tau for each in frequencies]
+    turns = [each * number(_ORIGINAL_LENGTH) / math.tau for each in frequencies]
     return [1 - _ramp(each, number("low_freq_factor"), number("high_freq_factor")) for each in turns]
 
 
 def _yarn_shares(head_dim: int, log_base: float, number: Callable[..., float], whole_pairs: bool) -> list[float]:
     def pair_that_turns(times: float) -> float:
-        return head_dim / 2 * _log(number("original_max_position_embeddings") / (times * math.tau)) / log_base
+        return head_dim / 2 * _log(number(_ORIGINAL_LENGTH) / (times * math.tau)) / log_base
 
     fast, slow = pair_that_turns(number("beta_fast", 32)), pair_that_turns(number("beta_slow", 1))
     if whole_pairs:

@@ -145,6 +145,6 @@ def open_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
         return Tokenizer(tokenizer_folder(name), os.fspath(name))
 
     from specrace.checkpoints.gguf.file_names import find_files
-    from specrace.checkpoints.gguf.header import read_header
+    from specrace.checkpoints.gguf.gguf_file import read_header
 
     return Tokenizer(read_header(find_files(name)[0]).metadata, os.fspath(name))

@@ -51,7 +51,7 @@ struct Random {
 };
 
 struct Shape {
-  int vocab_size, width, hidden_width, num_heads, num_kv_heads, head_dim;
+  int vocab_size, hidden_size, intermediate_size, num_heads, num_kv_heads, head_dim;
   bool biases, head_norms;
 };
 constexpr Shape kShapes[] = {{77, 70, 490, 6, 2, 6, true, false}, {33, 41, 50, 7, 1, 40, false, true}};
@@ -59,7 +59,7 @@ constexpr Shape kWholeGroups = {45, 256, 768, 4, 1, 64, true, false};  // as rea
 
 // Powers of two that set the size of a model's numbers.
 struct Sizes {
-  int embedding = 0, weight = 1, weights = -2, final_gains = 1, head = -1;
+  int embedding = 0, norms = 1, weights = -2, final_norm = 1, head = -1;
 };
 
 struct Case {
@@ -80,17 +80,17 @@ constexpr Case kCases[] = {
     {"q4_0 from f32", f32, q4_0, {}, 0x847d2355c647593d},
     {"q4_0 from f16", f16, q4_0, {}, 0x650e469fe4d7d5b4},
     {"q4_0 from bf16", bf16, q4_0, {}, 0x37f9f4ebd86fa55e},
-    {"f32, denormal weights", f32, f32, {.final_gains = 100, .head = -124}, 0x84b82b1cd883011d},
-    {"bf16, denormal weights", bf16, bf16, {.final_gains = 100, .head = -124}, 0xb37feeb8e302f48d},
-    {"f16, denormal weights", f16, f16, {.weight = 11, .weights = -12}, 0x0054ae01eabd8c58},
-    {"q8_0, denormal scales", f16, q8_0, {.weight = 11, .weights = -12}, 0x33062e302edcbe81},
-    {"q4_0, denormal scales", f16, q4_0, {.weight = 11, .weights = -12}, 0xe64fa21badf0be7d},
-    {"f32, denormal activations", f32, f32, {.final_gains = -123, .head = 100}, 0xec7e31e68106e53a},
-    {"bf16, denormal activations", bf16, bf16, {.final_gains = -123, .head = 100}, 0xb22e277182c0fed9},
-    {"f32, denormal sums", f32, f32, {.final_gains = -60, .head = -62}, 0x51141f8b0f59f9bd},
-    {"bf16, denormal sums", bf16, bf16, {.final_gains = -60, .head = -62}, 0xc4cded1f7f63c4d1},
+    {"f32, denormal weights", f32, f32, {.final_norm = 100, .head = -124}, 0x84b82b1cd883011d},
+    {"bf16, denormal weights", bf16, bf16, {.final_norm = 100, .head = -124}, 0xb37feeb8e302f48d},
+    {"f16, denormal weights", f16, f16, {.norms = 11, .weights = -12}, 0x0054ae01eabd8c58},
+    {"q8_0, denormal scales", f16, q8_0, {.norms = 11, .weights = -12}, 0x33062e302edcbe81},
+    {"q4_0, denormal scales", f16, q4_0, {.norms = 11, .weights = -12}, 0xe64fa21badf0be7d},
+    {"f32, denormal activations", f32, f32, {.final_norm = -123, .head = 100}, 0xec7e31e68106e53a},
+    {"bf16, denormal activations", bf16, bf16, {.final_norm = -123, .head = 100}, 0xb22e277182c0fed9},
+    {"f32, denormal sums", f32, f32, {.final_norm = -60, .head = -62}, 0x51141f8b0f59f9bd},
+    {"bf16, denormal sums", bf16, bf16, {.final_norm = -60, .head = -62}, 0xc4cded1f7f63c4d1},
     {"bf16, denormal cache", bf16, bf16, {.embedding = -16, .weights = -8}, 0x57001452eef26aae},
-    {"q8_0, vanishing activations", bf16, q8_0, {.final_gains = -100}, 0x2268edf4b03dff00},
+    {"q8_0, vanishing activations", bf16, q8_0, {.final_norm = -100}, 0x2268edf4b03dff00},
     {"ready-made q8_0", q8_0, q8_0, {}, 0x47e75d228c8e5d5e},
     {"ready-made q4_0", q4_0, q4_0, {}, 0x09b6902ff879dbd5},
     {"ready-made q4_1", q4_1, q4_1, {}, 0x734f2794c2d85dc2},
@@ -136,57 +136,59 @@ Model build_model(const Kernels& kernels, const Case& test, const Shape& shape, 
   };
   const Sizes& sizes = test.sizes;
   const auto linear = [&](int outputs, int inputs) { return matrix(outputs, inputs, sizes.weights, shape.biases); };
-  const auto head_norm = [&] { return random.floats(shape.head_norms ? shape.head_dim : 0, 1); };
-  const int width = shape.width, hidden = shape.hidden_width;
-  const int queries = shape.num_heads * shape.head_dim, keys = shape.num_kv_heads * shape.head_dim;
+  const auto norm = [&](int size, int exponent) { return RmsNorm{random.floats(size, exponent), 0x1p-16f}; };
+  const int hidden = shape.hidden_size, intermediate = shape.intermediate_size, head_dim = shape.head_dim;
+  const int queries = shape.num_heads * head_dim, keys = shape.num_kv_heads * head_dim;
 
-  // Braces fix the order of evaluation, and so the order of the draws.
+  // The known digests depend on the order in which the random numbers are drawn.
   std::vector<Layer> layers;
   for (const int window : {1 << 20, 70, 5}) {
-    layers.push_back(Layer{random.floats(width, sizes.weight), linear(queries, width), linear(keys, width),
-                           linear(keys, width), head_norm(), head_norm(), linear(width, queries),
-                           random.floats(width, sizes.weight), linear(hidden, width), linear(hidden, width),
-                           linear(width, hidden), window});
+    const RmsNorm attention_norm = norm(hidden, sizes.norms);
+    const Matrix query = linear(queries, hidden), key = linear(keys, hidden), value = linear(keys, hidden);
+    const RmsNorm query_norm = norm(shape.head_norms * head_dim, 1), key_norm = norm(shape.head_norms * head_dim, 1);
+    const float scale = 1 / std::sqrt(float(head_dim));
+    layers.push_back({attention_norm,
+                      {query, key, value, linear(hidden, queries), query_norm, key_norm, {}, head_dim, window, scale},
+                      norm(hidden, sizes.norms),
+                      {linear(intermediate, hidden), linear(intermediate, hidden), linear(hidden, intermediate)}});
   }
-  return Model{matrix(shape.vocab_size, width, sizes.embedding, false),
-               std::move(layers),
-               random.floats(width, sizes.final_gains),
-               matrix(shape.vocab_size, width, sizes.head, false),
-               random.floats(shape.head_dim / 2, 0),
-               1.125f,
-               0x1p-16f};
+  Model model{matrix(shape.vocab_size, hidden, sizes.embedding, false), layers, norm(hidden, sizes.final_norm),
+              matrix(shape.vocab_size, hidden, sizes.head, false)};
+  const Rope rope{random.floats(head_dim / 2, 0), 1.125f};
+  for (Layer& layer : model.layers) layer.attention.rope = rope;
+  return model;
 }
 
 // Prompt chunks, then rounds of drafting: a tree grown over two calls beside a fork, of which one path is kept.
 void run_model(Decoder& decoder, int vocab_size, Random& random, Digest& digest) {
-  const auto feed = [&](KvCache& cache, int count, int root, int wanted_every) {
+  const auto input = [&](KvCache& cache, int count, int root, int logits_every) {
     ForwardInput result{&cache, {}, {}, {}};
     for (int i = 0, slot = cache.size(); i < count; ++i, ++slot) {
       result.tokens.push_back(random.below(vocab_size));
       result.parents.push_back(root < 0 ? slot - 1 : root + random.below(slot - root));
-      if ((i + 1) % wanted_every == 0) result.wanted.push_back(i);
+      if ((i + 1) % logits_every == 0) result.logits_indices.push_back(i);
     }
     return result;
   };
-  const auto score = [&](const std::vector<ForwardInput>& feeds) {
+  const auto forward = [&](const std::vector<ForwardInput>& inputs) {
     size_t num_rows = 0;
-    for (const ForwardInput& each : feeds) num_rows += each.wanted.size();
+    for (const ForwardInput& each : inputs) num_rows += each.logits_indices.size();
     const size_t stride = decoder.logits_stride();
     std::vector<float> logits(num_rows * stride);
-    decoder.score(feeds, logits);
+    decoder.forward(inputs, logits);
     for (size_t at = 0; at < logits.size(); at += stride) digest.add({&logits[at], size_t(vocab_size)});
   };
 
   KvCache cache = decoder.new_cache();
-  score({feed(cache, 1, -1, 1)});
-  score({feed(cache, 2, -1, 3)});
-  score({feed(cache, 118, -1, 9)});
+  forward({input(cache, 1, -1, 1)});
+  forward({input(cache, 2, -1, 3)});
+  forward({input(cache, 118, -1, 9)});
   KvCache fork = cache;
   fork.trim(60);
   for (const int count : {12, 5, 7}) {
     const int root = cache.size() - 1;
-    score({feed(cache, count, root, 1), feed(fork, 3, -1, 1)});
-    score({feed(cache, 4, root, 1)});
+    forward({input(cache, count, root, 1), input(fork, 3, -1, 1)});
+    forward({input(cache, 4, root, 1)});
     cache.keep(cache.size() - 1);
   }
 }

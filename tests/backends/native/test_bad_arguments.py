@@ -27,16 +27,31 @@ def matrix(num_outputs=8, num_inputs=8, format=Format.f32):
     return result
 
 
-def decoder(layer_changes=(), **changes):
-    layer = {name: matrix() for name in ["query", "key", "value", "output", "gate", "up", "down"]}
-    layer |= {"attention_norm": [1] * 8, "mlp_norm": [1] * 8, "query_norm": [], "key_norm": [], "window": 4}
-    model = {"embedding": matrix(), "layers": [_native.Layer(**layer | dict(layer_changes))], "head": matrix()}
-    model |= {"final_norm": [1] * 8, "frequencies": [1, 0.1], "rotary_scale": 1, "norm_epsilon": 1e-5}
-    return _native.Decoder(_native.Model(**model | changes), ISAS[0], _native.ThreadPool(1))
+def norm(size=8):
+    return _native.RmsNorm([1] * size, 1e-5)
+
+
+def rope(num_pairs):
+    return _native.Rope([0.5] * num_pairs, 1)
+
+
+def decoder(**changes):
+    """Return a decoder of one layer. Each change replaces the argument of that name in one of its blocks."""
+
+    def changed(**arguments):
+        return [changes.get(name, value) for name, value in arguments.items()]
+
+    matrices = changed(query=matrix(), key=matrix(), value=matrix(), output=matrix())
+    options = changed(query_norm=norm(0), key_norm=norm(0), rope=rope(2), head_dim=4, window=4, scale=0.5)
+    attention = _native.Attention(*matrices, *options)
+    mlp = _native.Mlp(*changed(gate=matrix(), up=matrix(), down=matrix()))
+    layer = _native.Layer(*changed(attention_norm=norm(), attention=attention, mlp_norm=norm(), mlp=mlp))
+    model = _native.Model(*changed(embedding=matrix(), layers=[layer], final_norm=norm(), lm_head=matrix()))
+    return _native.Decoder(model, ISAS[0], _native.ThreadPool(1))
 
 
 # Each is given a cache of 30 slots.
-BAD_FEEDS = {
+BAD_INPUTS = {
     "negative token": lambda cache: (cache, [-1], [29], [0]),
     "token past the vocabulary": lambda cache: (cache, [64], [29], [0]),
     "token past an int": lambda cache: (cache, [2**32 + 1], [29], [0]),
@@ -73,10 +88,10 @@ def caches(backend):
         assert_same_bits(score(backend, cache, TEXT[30:]), score_text(backend, TEXT)[30:])
 
 
-@pytest.mark.parametrize("fault", BAD_FEEDS)
+@pytest.mark.parametrize("fault", BAD_INPUTS)
 def test_a_bad_feed_leaves_every_cache_of_the_call_as_it_was(backend, caches, fault):
     with pytest.raises(REFUSED):
-        backend.forward([feed(caches[0], [1, 2, 3, 4]), ForwardInput(*BAD_FEEDS[fault](caches[1]))])
+        backend.forward([feed(caches[0], [1, 2, 3, 4]), ForwardInput(*BAD_INPUTS[fault](caches[1]))])
 
 
 def test_the_extension_refuses_too_many_rows_and_the_back_end_splits_them(backend, caches):
@@ -85,7 +100,7 @@ def test_the_extension_refuses_too_many_rows_and_the_back_end_splits_them(backen
         ForwardInput(caches[1].fork(), [*[1] * 4999, TEXT[30]], [29] * 5000, [0, 4999]),
     ]
     with pytest.raises(ValueError, match="too many rows"):
-        backend._decoder.score([feed(caches[0], [1, 2]), feeds[1]._replace(cache=caches[1])], floats(4096))
+        backend._decoder.forward([feed(caches[0], [1, 2]), feeds[1]._replace(cache=caches[1])], floats(4096))
     assert_same_bits(score_together(backend, feeds)[1][1], score_text(backend, TEXT)[30])
 
 
@@ -107,8 +122,18 @@ def test_logits_need_a_writable_float32_array_with_room(logits):
     model = decoder()
     cache = model.new_cache()
     with pytest.raises(REFUSED):
-        model.score([feed(cache, [1])], logits)
-    model.score([feed(cache, [1])], floats(32))
+        model.forward([feed(cache, [1])], logits)
+    model.forward([feed(cache, [1])], floats(32))
+    assert len(cache) == 1
+
+
+@pytest.mark.parametrize("hidden", [None, floats(15)])
+def test_taps_need_an_array_with_room(hidden):
+    model = decoder()
+    cache = model.new_cache()
+    with pytest.raises(ValueError, match="the array for the taps is too small"):
+        model.forward([feed(cache, [1])], floats(32), [0, 1], hidden)
+    model.forward([feed(cache, [1])], floats(32), [0, 1], floats(16))
     assert len(cache) == 1
 
 
@@ -116,8 +141,8 @@ def fill(first_output, stored, rows, format=Format.f32, isa="portable"):
     _native.Matrix(_native.Arena(), format, 40, 8, []).fill(isa, first_output, stored, rows)
 
 
-def fill_quantized(format=Format.q4_k, first_output=0, levels=(8, 256), factors=16, multipliers=128, dtype=np.uint16):
-    parts = np.zeros(levels, np.uint8), np.zeros(factors, dtype), np.zeros(multipliers, np.int8)
+def fill_quantized(format=Format.q4_k, first_output=0, quants=(8, 256), factors=16, multipliers=128, dtype=np.uint16):
+    parts = np.zeros(quants, np.uint8), np.zeros(factors, dtype), np.zeros(multipliers, np.int8)
     _native.Matrix(_native.Arena(), format, 8, 256, []).fill_quantized(first_output, *parts)
 
 
@@ -143,32 +168,36 @@ BAD_CALLS = {
     "unknown kernels to fill": lambda: fill(0, Format.f32, floats(40, 8), isa="sse9"),
     "part of a group": lambda: _native.Matrix(_native.Arena(), Format.q4_k, 8, 288, []),
     "quantising to a ready-made format": lambda: fill(0, Format.f32, floats(40, 8), Format.q5_0),
-    "levels for floats": lambda: fill_quantized(Format.f32),
-    "levels of another format": lambda: fill_quantized(Format.q6_k),
-    "levels past the end": lambda: fill_quantized(first_output=32),
-    "levels that are not rows": lambda: fill_quantized(levels=2048),
-    "too few levels": lambda: fill_quantized(levels=(8, 224)),
+    "quants for floats": lambda: fill_quantized(Format.f32),
+    "quants of another format": lambda: fill_quantized(Format.q6_k),
+    "quants past the end": lambda: fill_quantized(first_output=32),
+    "quants that are not rows": lambda: fill_quantized(quants=2048),
+    "too few quants": lambda: fill_quantized(quants=(8, 224)),
     "too few factors": lambda: fill_quantized(factors=15),
     "too few multipliers": lambda: fill_quantized(multipliers=127),
     "factors that are not bits": lambda: fill_quantized(dtype=np.float32),
     "no layers": lambda: decoder(layers=[]),
     "a layer that is None": lambda: decoder(layers=[None]),
-    "no frequencies": lambda: decoder(frequencies=[]),
-    "heads wider than the matrices": lambda: decoder(frequencies=[1] * 8),
-    "heads that do not divide": lambda: decoder(frequencies=[1] * 3),
-    "short final norm": lambda: decoder(final_norm=[1]),
-    "narrow output layer": lambda: decoder(head=matrix(8, 7)),
-    "short layer norm": lambda: decoder({"mlp_norm": [1]}),
-    "short head norm": lambda: decoder({"key_norm": [1]}),
-    "misshapen value": lambda: decoder({"value": matrix(4, 8)}),
-    "misshapen down": lambda: decoder({"down": matrix(8, 40)}),
-    "mixed formats": lambda: decoder({"up": matrix(format=Format.q8_0)}),
-    "empty window": lambda: decoder({"window": 0}),
+    "empty heads": lambda: decoder(head_dim=0, rope=rope(0)),
+    "too few frequencies": lambda: decoder(rope=rope(1)),
+    "heads wider than the matrices": lambda: decoder(head_dim=16, rope=rope(8)),
+    "heads that do not divide": lambda: decoder(head_dim=6, rope=rope(3)),
+    "more key heads than query heads": lambda: decoder(key=matrix(16, 8), value=matrix(16, 8)),
+    "short final norm": lambda: decoder(final_norm=norm(1)),
+    "narrow output layer": lambda: decoder(lm_head=matrix(8, 7)),
+    "short layer norm": lambda: decoder(mlp_norm=norm(1)),
+    "short head norm": lambda: decoder(key_norm=norm(1)),
+    "misshapen value": lambda: decoder(value=matrix(4, 8)),
+    "misshapen attention output": lambda: decoder(output=matrix(8, 4)),
+    "misshapen down": lambda: decoder(down=matrix(8, 40)),
+    "mixed formats in the MLP": lambda: decoder(up=matrix(format=Format.q8_0)),
+    "mixed formats in attention": lambda: decoder(value=matrix(format=Format.q8_0)),
+    "empty window": lambda: decoder(window=0),
     "unknown kernels to sample": lambda: _native.Sampler("sse9"),
     "negative position": lambda: SAMPLER.gumbel(0, -1, floats(4)),
     "read-only noise": lambda: SAMPLER.gumbel(0, 0, read_only(floats(4))),
     "short noise": lambda: SAMPLER.race(floats(4), floats(3), 1.0, 1, 0.0),
-    "no finishers": lambda: SAMPLER.race(floats(4), floats(4), 1.0, 0, 0.0),
+    "no candidates": lambda: SAMPLER.race(floats(4), floats(4), 1.0, 0, 0.0),
     "negative scale in a race": lambda: SAMPLER.race(floats(4), floats(4), -1.0, 1, 0.0),
     "zero scale in a softmax": lambda: SAMPLER.softmax(floats(4), 0.0, floats(4)),
     "short softmax": lambda: SAMPLER.softmax(floats(4), 1.0, floats(3)),

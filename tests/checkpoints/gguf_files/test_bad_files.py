@@ -73,7 +73,9 @@ def test_a_foreign_file(file, start, cause):
             {"extra": {"rope_freqs.weight": [1] * 6}, "metadata": {"llama.rope.scaling.factor": 2.0}},
             "rope.scaling beside the tensor rope_freqs",
         ),
-        ({"extra": {"blk.0.attn_q_norm.weight": [1] * 12}}, "q_norm.weight, which the model in its header does not"),
+        ({"extra": {"blk.0.attn_q_norm.weight": [1] * 12}}, "unsupported tensor blk.0.attn_q_norm.weight"),
+        ({"metadata": {"general.alignment": 48}}, "general.alignment is not a power of two"),
+        ({"metadata": {"nested": [[1], [2]]}}, "a value has the unsupported type 9"),
         ({"extra": {"blk.1.ffn_norm.bias": [1] * 48}}, "post_attention_layernorm.bias, which"),
         ({"extra": {"blk.7.attn_norm.weight": [1] * 48}}, "model.layers.7.input_layernorm.weight, which"),
         ({"extra": {"token_embd.bias": [1] * 64}}, "embed_tokens.bias, which"),
@@ -99,6 +101,13 @@ def test_a_foreign_file(file, start, cause):
 def test_an_unsupported_model(file, changes, cause):
     write_gguf(file, **changes)
     refusal(file, cause)
+
+
+@pytest.mark.parametrize(("name", "twin"), [(b"blk.1.ffn_up", b"blk.0.ffn_up"), (b"test.key_b", b"test.key_a")])
+def test_a_name_that_occurs_twice(file, name, twin):
+    write_gguf(file, metadata={"test.key_a": 1, "test.key_b": 2})
+    file.write_bytes(file.read_bytes().replace(name, twin))
+    refusal(file, "have the same name")
 
 
 def test_a_tensor_type_that_the_package_does_not_know(file):

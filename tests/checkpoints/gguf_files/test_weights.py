@@ -9,7 +9,8 @@ from support.tiny import write_model
 from specrace import _native
 from specrace.backends.native.formats import EXACT_FORMATS
 from specrace.backends.native.native_loader import NativeLoader
-from specrace.checkpoints.gguf.checkpoint import GgufCheckpoint
+from specrace.checkpoints.gguf.gguf_checkpoint import GgufCheckpoint
+from specrace.models.registry import gguf_layouts
 
 TEXT = some_tokens(40)
 Q4_K_M = {"attn_v": "Q6_K", "ffn_down": "Q6_K", "attn_k": "Q5_0", "ffn_up": "Q8_0", "output.": "Q6_K"}
@@ -107,22 +108,15 @@ def multiply(tensor, inputs, isa):
         return result
 
     head = _native.Matrix(_native.Arena(), EXACT_FORMATS[tensor.dtype], *tensor.shape, [])
-    head.fill_quantized(0, *tensor.read_parts(0, tensor.shape[0]))
-    layer = dict.fromkeys(["query", "key", "value", "gate", "up"], matrix(np.zeros((2, width))))
-    layer |= dict.fromkeys(["output", "down"], matrix(np.zeros((width, 2))))
-    ones = [1.0] * width
-    model = _native.Model(
-        embedding=matrix(inputs),
-        layers=[_native.Layer(**layer, attention_norm=ones, mlp_norm=ones, query_norm=[], key_norm=[], window=1)],
-        final_norm=ones,
-        head=head,
-        frequencies=[1],
-        rotary_scale=1,
-        norm_epsilon=0,
-    )
+    head.fill_quantized(0, *tensor.read_quantized(0, tensor.shape[0]))
+    narrowing, widening = matrix(np.zeros((2, width))), matrix(np.zeros((width, 2)))
+    norm, no_norm = _native.RmsNorm([1] * width, 0), _native.RmsNorm([], 0)
+    attention = _native.Attention(*[narrowing] * 3, widening, no_norm, no_norm, _native.Rope([1], 1), 2, 1, 1)
+    layer = _native.Layer(norm, attention, norm, _native.Mlp(narrowing, narrowing, widening))
+    model = _native.Model(matrix(inputs), [layer], norm, head)
     decoder, rows = _native.Decoder(model, isa, _native.ThreadPool(1)), range(len(inputs))
     logits = np.empty((len(inputs), decoder.logits_stride), np.float32)
-    decoder.score([(decoder.new_cache(), rows, [row - 1 for row in rows], rows)], logits.reshape(-1))
+    decoder.forward([(decoder.new_cache(), rows, [row - 1 for row in rows], rows)], logits.reshape(-1))
     return logits[:, : tensor.shape[0]] * np.sqrt(np.mean(inputs**2.0, axis=1, keepdims=True))
 
 
@@ -133,7 +127,7 @@ def quantised(request, tmp_path_factory):
 
 @pytest.mark.parametrize("isa", ISAS)
 def test_products_use_the_value_of_every_weight(quantised, isa):
-    tensor = GgufCheckpoint(quantised[0]).tensors()["model.layers.0.mlp.down_proj.weight"]
+    tensor = GgufCheckpoint(quantised[0], gguf_layouts()).tensors()["model.layers.0.mlp.down_proj.weight"]
     values = tensor.read_floats()
     np.testing.assert_allclose(multiply(tensor, np.eye(512), isa), values.T, rtol=1e-5, atol=1e-7)
     extremes = np.array([[127] * 512, [-127] * 512, [127, -127] * 256])  # these would overflow a short sum

@@ -7,7 +7,7 @@ import numpy as np
 from specrace import _native
 from specrace.backends.base import Cache, Drafts, ForwardInput, ForwardOutput
 from specrace.errors import OutOfMemoryError
-from specrace.models.spec import Architecture
+from specrace.models.spec import ModelSpec
 from specrace.sampling.host_logits import HostLogits
 from specrace.utils.isa import sampler_kernels
 
@@ -15,16 +15,18 @@ _MAX_ROWS = 4096  # The decoder takes no more in one call.
 
 
 class NativeBackend:
+    """It follows `Backend`. Hidden states are fp32 NumPy arrays, and are batch-invariant like the logits."""
+
     drafts: Drafts = "trees"
     rounding = 0.0
 
     def __init__(
-        self, architecture: Architecture, model: _native.Model, isa: str, pool: _native.ThreadPool, weight_bytes: int
+        self, spec: ModelSpec, model: _native.Model, isa: str, pool: _native.ThreadPool, weight_bytes: int
     ) -> None:
-        self.vocab_size = architecture.vocab_size
-        self.num_layers = len(architecture.windows)
-        self.hidden_size = architecture.width
-        self.max_positions = architecture.max_positions
+        self.vocab_size = spec.vocab_size
+        self.num_layers = len(spec.layers)
+        self.hidden_size = spec.hidden_size
+        self.max_positions = spec.max_positions
         self.weight_bytes = weight_bytes
         self._decoder = _native.Decoder(model, isa, pool)
         self.cache_bytes_per_token = self._decoder.cache_bytes_per_token
@@ -44,9 +46,9 @@ class NativeBackend:
                 self._logits = np.empty((num_rows, self._decoder.logits_stride), np.float32)
             hidden = np.empty((num_tokens, len(taps), self.hidden_size), np.float32) if taps else None
             row = token = 0
-            for call in _calls(inputs):
+            for call in _split_into_calls(inputs):
                 call_hidden = None if hidden is None else hidden[token:].reshape(-1)
-                self._decoder.score(call, self._logits[row:].reshape(-1), taps, call_hidden)
+                self._decoder.forward(call, self._logits[row:].reshape(-1), taps, call_hidden)
                 for each in call:
                     row, token = row + len(each.logits_indices), token + len(each.tokens)
         except MemoryError:
@@ -60,18 +62,18 @@ class NativeBackend:
         return outputs
 
 
-def _calls(inputs: Sequence[ForwardInput]) -> Iterator[list[ForwardInput]]:
+def _split_into_calls(inputs: Sequence[ForwardInput]) -> Iterator[list[ForwardInput]]:
     """Split inputs among as few calls as the decoder allows. A row's logits are the same in any call."""
     call: list[ForwardInput] = []
     room = _MAX_ROWS
-    for feed in inputs:
-        while len(feed.tokens) > room:
-            cache, tokens, parents, wanted = feed
+    for each in inputs:
+        while len(each.tokens) > room:
+            cache, tokens, parents, indices = each
             if room:
-                call.append(ForwardInput(cache, tokens[:room], parents[:room], [row for row in wanted if row < room]))
+                call.append(ForwardInput(cache, tokens[:room], parents[:room], [row for row in indices if row < room]))
             yield call
-            feed = ForwardInput(cache, tokens[room:], parents[room:], [row - room for row in wanted if row >= room])
+            each = ForwardInput(cache, tokens[room:], parents[room:], [row - room for row in indices if row >= room])
             call, room = [], _MAX_ROWS
-        call.append(feed)
-        room -= len(feed.tokens)
+        call.append(each)
+        room -= len(each.tokens)
     yield call

@@ -1,9 +1,8 @@
-"""From a model's name to something that runs on our kernels.
+"""Loads a model for the native back end.
 
 It takes two steps, so that whatever can be refused is refused before gigabytes are downloaded.
 """
 
-import dataclasses
 import logging
 import os
 from collections.abc import Mapping
@@ -12,26 +11,26 @@ from typing import TYPE_CHECKING
 from specrace import _native
 from specrace._native import Format
 from specrace.backends.model import Model, Progress, eos_token_ids, named_eos_token_ids
-from specrace.backends.native.formats import choose_formats, count_bytes, same_formats, stored_formats
+from specrace.backends.native.formats import choose_formats, count_bytes, stored_formats
 from specrace.backends.native.native_backend import NativeBackend
 from specrace.backends.native.native_lora import merged_tensors, new_vocab_size
-from specrace.backends.native.weights import Loader
+from specrace.backends.native.weights import WeightLoader
 from specrace.checkpoints import Checkpoint, StoredTensor, is_gguf
 from specrace.errors import SpecraceError
-from specrace.models.spec import read_architecture
+from specrace.models.registry import gguf_layouts, read_spec
 from specrace.tokenizer import Tokenizer, open_tokenizer
 from specrace.utils.isa import chosen_isa
 from specrace.utils.machine import usable_memory_bytes
 
 if TYPE_CHECKING:
-    from specrace.checkpoints.gguf.checkpoint import GgufCheckpoint
+    from specrace.checkpoints.gguf.gguf_checkpoint import GgufCheckpoint
 
 _log = logging.getLogger("specrace")
-_WORKING_BYTES = 200 * 2**20  # for activations and the start of a cache
+_WORKING_BYTES = 200 * 2**20  # This is set aside for activations and the start of a cache.
 
 
 class NativeLoader:
-    """A model that we can run, of which only the settings have been read.
+    """The constructor reads only a model's settings and tokenizer, and `load` reads its weights.
 
     `tokenizer` names a folder or hub id whose tokenizer and chat template replace the model's own.
     """
@@ -39,34 +38,36 @@ class NativeLoader:
     def __init__(
         self, name: str | os.PathLike[str], weights: str, tokenizer: str | os.PathLike[str] | None = None
     ) -> None:
-        replacement = None if tokenizer is None else open_tokenizer(tokenizer)  # first: a GGUF file downloads at once
+        # The tokenizer is checked first, because opening a GGUF model downloads all of it.
+        replacement = None if tokenizer is None else open_tokenizer(tokenizer)
         checkpoint = self._checkpoint = _open_checkpoint(name)
         self._weights = weights
         self.name = checkpoint.name
         self.config = checkpoint.config
-        self.architecture = read_architecture(self.config, self.name, checkpoint.config_name)
-        if checkpoint.adapter is not None and (vocab_size := new_vocab_size(checkpoint.adapter)):
-            self.architecture = dataclasses.replace(self.architecture, vocab_size=vocab_size)
+        self.spec = read_spec(self.config, self.name, checkpoint.config_name)
+        if checkpoint.adapter is not None and (vocab_size := new_vocab_size(checkpoint.adapter, self.spec)):
+            self.spec = self.spec._replace(vocab_size=vocab_size)
         self.tokenizer = replacement or _own_tokenizer(checkpoint)
         self._eos_token_ids = eos_token_ids(self.name, self.tokenizer, checkpoint.generation_config, self.config)
         if replacement is not None:
-            replacement.check_fits(self.architecture.vocab_size, self.name)
-            self._eos_token_ids |= eos_token_ids(self.name, replacement)  # its template ends turns with that token
+            replacement.check_fits(self.spec.vocab_size, self.name)
+            self._eos_token_ids |= eos_token_ids(self.name, replacement)  # Its template ends turns with that token.
         if checkpoint.has_weights:
-            self._stored = stored_formats(self.architecture, checkpoint.tensors())
-        else:  # for its size, until the files themselves can say
+            self._stored = stored_formats(self.spec, checkpoint.tensors())
+        else:  # Until the weights are downloaded, their size is estimated from the config.
             is_float32 = self.config.get("dtype", self.config.get("torch_dtype")) == "float32"
-            self._stored = same_formats(self.architecture, Format.f32 if is_float32 else Format.bf16)
+            self._stored = dict.fromkeys(self.spec.matrix_sizes(), Format.f32 if is_float32 else Format.bf16)
 
     @property
     def num_weights(self) -> int:
-        return self.architecture.num_layer_weights + self.architecture.num_embedding_weights
+        return sum(self.spec.matrix_sizes().values())
 
     @property
     def num_bytes(self) -> int:
         return self._num_bytes_as(self._weights)
 
     def check_fits(self, beside_bytes: int = 0) -> None:
+        """Raise SpecraceError unless there is memory for this model, beside another model of `beside_bytes`."""
         usable = usable_memory_bytes()
         if usable is None or self.num_bytes + beside_bytes + _WORKING_BYTES <= usable:
             return
@@ -85,25 +86,18 @@ class NativeLoader:
         if checkpoint.needs_download:
             _log.info("Downloading %s", self.name)
         tensors: Mapping[str, StoredTensor] = checkpoint.tensors()
-        self._stored = stored_formats(self.architecture, tensors)
+        self._stored = stored_formats(self.spec, tensors)
         if checkpoint.adapter is not None:
-            tensors = merged_tensors(checkpoint.adapter, tensors, tied=self.architecture.ties_embeddings)
+            tensors = merged_tensors(checkpoint.adapter, tensors, self.spec)
         self.check_fits()
-        formats = choose_formats(self.architecture, self._stored, self._weights)
-        loader = Loader(
-            self.name,
-            checkpoint.config_name,
-            self.architecture,
-            tensors,
-            formats,
-            declares_biases=isinstance(checkpoint, Checkpoint),
-        )
+        formats = choose_formats(self.spec, self._stored, self._weights)
+        loader = WeightLoader(checkpoint, self.spec, tensors, formats)
         try:
             model = loader.assemble()
             loader.fill(isa, pool.size, lambda share: progress(self.name, share) if progress else None)
         except MemoryError:
             raise SpecraceError(f"out of memory while loading {self.name}; try --weights q4") from None
-        backend = NativeBackend(self.architecture, model, isa, pool, self.num_bytes)
+        backend = NativeBackend(self.spec, model, isa, pool, self.num_bytes)
         return Model(
             self.name,
             backend,
@@ -114,7 +108,7 @@ class NativeLoader:
         )
 
     def _num_bytes_as(self, weights: str) -> int:
-        return count_bytes(self.architecture, choose_formats(self.architecture, self._stored, weights))
+        return count_bytes(self.spec, choose_formats(self.spec, self._stored, weights))
 
 
 def _own_tokenizer(checkpoint: "Checkpoint | GgufCheckpoint") -> Tokenizer:
@@ -127,6 +121,6 @@ def _open_checkpoint(name: str | os.PathLike[str]) -> "Checkpoint | GgufCheckpoi
     if not is_gguf(name):
         return Checkpoint.open(name)
 
-    from specrace.checkpoints.gguf.checkpoint import GgufCheckpoint
+    from specrace.checkpoints.gguf.gguf_checkpoint import GgufCheckpoint
 
-    return GgufCheckpoint(name)
+    return GgufCheckpoint(name, gguf_layouts())

@@ -11,18 +11,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from specrace.backends.native.formats import EMBEDDING, HEAD
 from specrace.checkpoints import StoredTensor
 from specrace.checkpoints.adapter import Adapter
 from specrace.checkpoints.lora import Lora
 from specrace.checkpoints.tensors import NUMPY_DTYPES, from_floats, to_floats
-
-_VOCABULARY_MATRICES = f"{EMBEDDING}.weight", f"{HEAD}.weight"
+from specrace.models.spec import ModelSpec
 
 
 @dataclass(frozen=True)
 class _MergedTensor(StoredTensor):
-    source: StoredTensor  # of the base model, or its replacement
+    source: StoredTensor  # This is the base model's tensor, or the adapter's replacement for it.
     lora: Lora | None
 
     def row_reader(self) -> Callable[[int, int], NDArray[Any]]:
@@ -41,27 +39,33 @@ class _MergedTensor(StoredTensor):
         return to_floats(self.read_rows(0, self.shape[0]))
 
 
-def new_vocab_size(adapter: Adapter) -> int | None:
-    """An adapter that was trained with added tokens brings a resized embedding."""
-    change = adapter.changes(_VOCABULARY_MATRICES).get(_VOCABULARY_MATRICES[0])
+def new_vocab_size(adapter: Adapter, spec: ModelSpec) -> int | None:
+    """Return the size of the embedding that an adapter brings if it was trained with added tokens."""
+    names = _vocabulary_matrices(spec)
+    change = adapter.changes(names).get(names[0])
     shape = () if change is None or change.replacement is None else change.replacement.shape
     return shape[0] if shape else None
 
 
-def merged_tensors(adapter: Adapter, base: Mapping[str, StoredTensor], *, tied: bool) -> dict[str, StoredTensor]:
-    tensors, vocab_size = dict(base), new_vocab_size(adapter)
-    changes = adapter.changes(_VOCABULARY_MATRICES if tied else ())
-    embedding, head = _VOCABULARY_MATRICES
-    if tied and embedding in base and (embedding in changes or head in changes):
-        tensors.setdefault(head, base[embedding])  # the loader ties them again if they come out equal
+def merged_tensors(adapter: Adapter, base: Mapping[str, StoredTensor], spec: ModelSpec) -> dict[str, StoredTensor]:
+    """Return the base's tensors with the adapter's changes. Nothing is merged until rows are read."""
+    tensors, vocab_size = dict(base), new_vocab_size(adapter, spec)
+    embedding, head = _vocabulary_matrices(spec)
+    changes = adapter.changes((embedding, head) if spec.ties_embeddings else ())
+    if spec.ties_embeddings and embedding in base and (embedding in changes or head in changes):
+        tensors.setdefault(head, base[embedding])  # The loader ties them again if they come out equal.
     for name, change in changes.items():
         tensor = tensors.get(name)
         shape = None if tensor is None else tensor.shape
-        if shape and vocab_size and name in _VOCABULARY_MATRICES and change.replacement is not None:
+        if shape and vocab_size and name in (embedding, head) and change.replacement is not None:
             shape = (vocab_size, *shape[1:])
         adapter.check_fits(name, change, shape)
         assert tensor is not None
-        if tensor.dtype in NUMPY_DTYPES:  # the loader refuses any other
+        if tensor.dtype in NUMPY_DTYPES:  # The loader refuses any other dtype.
             source = change.replacement or tensor
             tensors[name] = _MergedTensor(**vars(replace(source, dtype=tensor.dtype)), source=source, lora=change.lora)
     return tensors
+
+
+def _vocabulary_matrices(spec: ModelSpec) -> tuple[str, str]:
+    return spec.name("embedding") + ".weight", spec.name("lm_head") + ".weight"

@@ -15,7 +15,7 @@ from specrace.backends.transformers.attention import TREE_ATTENTION, without_cud
 from specrace.backends.transformers.internals import using_attention
 from specrace.backends.transformers.linear import FastLinears
 from specrace.errors import SpecraceError
-from specrace.models.yarn import yarn_context_length
+from specrace.models.rope import yarn_context_length
 from specrace.utils.machine import usable_memory_bytes
 
 _NO_LIMIT = 2**24 - 1  # This is the context length of models without position embeddings, such as those with ALiBi.

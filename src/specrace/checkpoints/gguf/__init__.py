@@ -1,4 +1,5 @@
-"""Models in llama.cpp's GGUF files, presented under the names and settings of the Hugging Face layout.
+"""Reads llama.cpp's GGUF files, and presents their models under the names and settings of the Hugging Face layout.
 
-The `gguf` package takes a tenth of a second to import, so this file imports nothing: only GGUF models pay for it.
+The `gguf` package takes a tenth of a second to import, so only gguf_file.py imports it, and only when a GGUF
+model is opened.
 """

@@ -1,4 +1,4 @@
-"""From a model's name to its GGUF files on disk.
+"""Finds the GGUF files that a model's name stands for.
 
 A name is a file's path, or PLACE:CHOICE. The place is a folder or a hub id, and the choice is a quantisation such as
 Q4_K_M or a file's name. A model may be split into parts named MODEL-00001-of-00003.gguf and so on.
@@ -22,22 +22,22 @@ _WHAT_TO_GIVE = "give the path of a .gguf file, or a hub id or folder with a qua
 
 
 def is_gguf(name: str | os.PathLike[str]) -> bool:
-    """Whether `name` stands for a GGUF file, which need not exist. It never uses the network."""
+    """Return whether `name` stands for a GGUF file, which need not exist. It never uses the network."""
     text = os.fspath(name)
     path = layout.expanded(text)
     try:
         if path.is_dir():
             return False
         if path.is_file():
-            with path.open("rb") as file:  # caches such as Ollama's name their files by a hash
+            with path.open("rb") as file:  # Caches such as Ollama's name their files by a hash.
                 return file.read(len(MAGIC)) == MAGIC or _has_suffix(text)
     except OSError:
-        pass  # opening the model will say why
+        pass  # Opening the model will report the cause.
     return _has_suffix(text) or _PLACE_AND_CHOICE.fullmatch(text) is not None
 
 
 def find_files(name: str | os.PathLike[str]) -> list[Path]:
-    """The model's parts in order, downloaded if need be. A model that is on disk never touches the network."""
+    """Return the model's parts in order. They are downloaded only if they are not on disk."""
     text = os.fspath(name)
     path, split = layout.expanded(text), _PLACE_AND_CHOICE.fullmatch(text)
     try:
@@ -56,7 +56,7 @@ def find_files(name: str | os.PathLike[str]) -> list[Path]:
 
 
 def how_to_choose(place: str, files: Collection[str]) -> str:
-    """The remedy for a name that picks none of the GGUF models among `files`."""
+    """Return advice for a name that picks none of the GGUF models among `files`."""
     choices = []
     for model in _models(files):
         labels = [match[0].upper() for match in _QUANTISATION.finditer(model)]
@@ -93,13 +93,13 @@ def _choose(place: str, choice: str, files: Collection[str]) -> list[str]:
     if len(found) > 1:
         raise SpecraceError(f"{place} has several GGUF files for {choice}; {how_to_choose(place, found)}")
     parts = _parts_of(found[0])
-    if lacking := [part for part in parts if part not in files]:
-        raise SpecraceError(f"{place} lacks {lacking[0]}, a part of the model; get a complete copy")
+    if missing := [part for part in parts if part not in files]:
+        raise SpecraceError(f"{place} lacks {missing[0]}, a part of the model; get a complete copy")
     return parts
 
 
 def _matches(choice: str, files: Collection[str]) -> list[str]:
-    """The models that `choice` fits in the closest way that any does."""
+    """Return the models that match `choice`, by the strictest of the patterns that matches any."""
     word = re.escape(_parts_of(choice)[0])
     whole_path, file_name = rf"^{word}$", rf"/{word}$"
     last_word, any_word = rf"(^|[-._/]){word}(-\d+-of-\d+)?\.gguf$", rf"(^|[-._/]){word}[-./]"
@@ -110,7 +110,7 @@ def _matches(choice: str, files: Collection[str]) -> list[str]:
 
 
 def _models(files: Collection[str]) -> list[str]:
-    """The first part of each. Image encoders and calibration data come as GGUF too, but are no models."""
+    """Return the first part of each model. Image encoders and calibration data are GGUF too, and are left out."""
     models = {_parts_of(file)[0] for file in files if _has_suffix(file)}
     return sorted(model for model in models if not re.search(r"mmproj|(^|/)imatrix[^/]*$", model))
 

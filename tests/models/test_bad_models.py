@@ -1,6 +1,7 @@
 """A model that we cannot run gets one line that names the cause."""
 
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -79,6 +80,27 @@ def with_config(folder, changes):
 @pytest.mark.parametrize(("changes", "cause"), BAD_CONFIGS + WRONG_CONFIGS, ids=lambda value: str(value)[:40])
 def test_a_bad_config_is_refused_by_name(tmp_path, changes, cause):
     assert str(tmp_path) in refusal(with_config(tmp_path, changes), cause)
+
+
+@pytest.mark.parametrize("backend", ["auto", "native", "transformers"])
+def test_an_infinite_yarn_factor_is_refused_on_every_back_end(tmp_path, backend):
+    if backend != "native":
+        pytest.importorskip("transformers")
+    with pytest.raises(SpecraceError, match="factor is inf"):
+        Engine(write_model(tmp_path, rope_scaling=YARN | {"factor": np.inf}), "none", backend=backend, threads=1)
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"model_type": "mamba"}, "has the unsupported model type 'mamba'"),
+        ({"hidden_act": "gelu"}, "hidden_act is 'gelu'.*"),
+    ],
+)
+def test_the_reason_for_needing_transformers_survives_a_semicolon_in_the_name(tmp_path, monkeypatch, changes, reason):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(SpecraceError, match=f"one; two .*{reason}, so it needs the transformers back end"):
+        Engine(with_config(tmp_path / "one; two", changes), "none")
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -1,0 +1,59 @@
+// The tokens of one forward pass, and where each lies in its sequence's cache.
+#pragma once
+
+#include <algorithm>
+
+#include "cache/kv_cache.h"
+
+namespace specrace {
+
+// These new tokens of one sequence take its cache's next slots. backends/base.py describes the fields.
+struct ForwardInput {
+  KvCache* cache;
+  std::vector<int> tokens, parents, logits_indices;
+};
+
+// The tokens of all inputs are joined, and each is one row of the activations.
+struct Batch {
+  struct Token {
+    int id, slot, position;
+    int branch_begin, branch_end;  // This range of `branch_slots` is the part of its path that lies off the trunk.
+  };
+  struct Sequence {
+    KvCache* cache;
+    int first_slot, begin_row, end_row;
+  };
+  std::vector<Token> tokens;
+  std::vector<Sequence> sequences;
+  std::vector<int> logits_rows, branch_slots;
+  int max_pages = 0;  // No sequence has more pages than this.
+
+  // Starts a new batch, and extends the inputs' caches. If that throws, `roll_back` still undoes it.
+  void assign(std::span<const ForwardInput> inputs) {
+    tokens.clear(), sequences.clear(), logits_rows.clear(), branch_slots.clear(), max_pages = 0;
+    for (const auto& [cache, ids, parents, logits_indices] : inputs) {
+      int slot = cache->size();
+      sequences.push_back({cache, slot, int(tokens.size()), int(tokens.size() + ids.size())});
+      cache->extend(parents);
+      for (const int index : logits_indices) logits_rows.push_back(int(tokens.size()) + index);
+      for (const int id : ids) {
+        const int branch_begin = int(branch_slots.size());
+        cache->append_branch(slot, branch_slots);
+        tokens.push_back({id, slot, cache->position(slot), branch_begin, int(branch_slots.size())});
+        ++slot;
+      }
+      max_pages = std::max(max_pages, blocks_for(slot));
+    }
+  }
+
+  AttentionSpan attention_span(int row, int window) const {
+    const auto [id, slot, position, begin, end] = tokens[row];
+    return {std::max(0, position + 1 - window), position + 1 - (end - begin), position, branch_slots.data() + begin};
+  }
+
+  void roll_back() const {
+    for (const Sequence& each : sequences) each.cache->trim(each.first_slot);
+  }
+};
+
+}  // namespace specrace
