@@ -16,7 +16,7 @@ from specrace.backends.native.native_loader import NativeLoader
 from specrace.backends.translated import TranslatedBackend
 from specrace.config import EngineConfig
 from specrace.errors import SpecraceError
-from specrace.speculation.drafters.registry import NAMED_SOURCES, small_sibling, split_draft
+from specrace.speculation.drafters.registry import NAMED_SOURCES, draft_keywords, small_sibling, split_draft
 from specrace.speculation.drafters.user_drafter import Drafter
 from specrace.speculation.speculative_config import LoadedModels
 from specrace.utils.checks import invalid_value
@@ -82,7 +82,7 @@ def load_models(config: EngineConfig, drafts: Sequence[object], progress: Progre
         elif isinstance(parts[0], Drafter):
             loaded.append(LoadedModels(target, type(parts[0]).__name__, user_drafter=parts[0]))
         else:
-            name = "+".join(part if part in _keywords() else loaders[part].name for part in parts)
+            name = "+".join(part if part in draft_keywords() else loaders[part].name for part in parts)
             backends = tuple(_draft_backend(target, runner.load(each)) for each in loaders.values())
             loaded.append(LoadedModels(target, name, backends, tuple(part for part in parts if part in NAMED_SOURCES)))
     return loaded
@@ -115,17 +115,13 @@ def _warn_of_unapplied_settings(model: Model) -> None:
         _log.warning("The generation_config.json of %s sets %s, which is not applied", model.name, ", ".join(names))
 
 
-def _keywords() -> tuple[str, ...]:
-    return "auto", "none", *NAMED_SOURCES, "self"
-
-
 def _checked_parts(draft: object) -> list[Any]:
     """Return the distinct parts of a draft. Keywords come in lower case, or "None" would be looked for on the hub."""
     if not isinstance(draft, str | os.PathLike | Drafter | None) and not is_loaded(draft):
-        raise invalid_value("draft", draft, f"{', '.join(_keywords())}, a model or a Drafter")
+        raise invalid_value("draft", draft, f"{', '.join(draft_keywords())}, a model or a Drafter")
     given = split_draft("none" if draft is None else draft)
     parts = [
-        word if isinstance(part, str) and (word := part.strip().lower()) in _keywords() else part for part in given
+        word if isinstance(part, str) and (word := part.strip().lower()) in draft_keywords() else part for part in given
     ]
     if len(parts) == 1:
         return parts
@@ -149,7 +145,7 @@ def _draft_loaders(
             loader = open_loader(config.model, LoadConfig(backend="native", weights="q4"), config.tokenizer)
             if isinstance(loader, NativeLoader) and loader.num_bytes > 0.95 * target.num_bytes:
                 raise SpecraceError("draft self is a q4 copy of the target, which is q4 already; use draft lookup")
-        elif isinstance(part, Drafter) or part in _keywords():
+        elif isinstance(part, Drafter) or part in draft_keywords():
             continue
         else:
             loader = open_loader(part, draft_config)

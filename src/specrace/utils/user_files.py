@@ -10,7 +10,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from specrace.errors import SpecraceError
 
@@ -32,7 +32,7 @@ def read_json(path: str | os.PathLike[str], remedy: str = "correct it") -> objec
         raise SpecraceError(f"{path} is nested too deep, or has too long a number; {remedy}") from None
 
 
-def json_or(text: str | bytes, fallback: object) -> object:
+def json_or(text: str | bytes, fallback: object) -> Any:
     """Return the JSON value of a text, or `fallback` if it is not JSON."""
     try:
         return json.loads(text)

@@ -13,7 +13,6 @@ import pytest
 from support.tiny import write_model
 
 from specrace import SpecraceError
-from specrace.entrypoints.batch.crew import plan_crew
 
 # With process ids of their own, none of Ray's processes can outlive the tests.
 UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
@@ -132,8 +131,17 @@ def test_bad_flags_are_refused_before_ray_starts(job, monkeypatch, flags, cause)
     assert cause in job.refusal(*flags)
 
 
+@pytest.fixture
+def plan_workers():
+    """Importing Ray starts nothing."""
+    pytest.importorskip("ray", reason="the ray extra is not installed")
+    from specrace.entrypoints.batch.on_ray import plan_workers
+
+    return plan_workers
+
+
 @pytest.mark.parametrize(
-    ("asked", "crew"),
+    ("asked", "plan"),
     [
         ((None, None, 0), (2, 8, 0)),
         ((3, None, 0), (3, 8, 0)),
@@ -143,11 +151,11 @@ def test_bad_flags_are_refused_before_ray_starts(job, monkeypatch, flags, cause)
         ((None, None, 0.5), (8, 2, 0.5)),
     ],
 )
-def test_the_crew_fills_the_cluster(asked, crew):
-    assert plan_crew([{}, {"CPU": 8.0}, {"CPU": 16.0, "GPU": 4.0}], *asked) == crew
+def test_the_workers_fill_the_cluster(plan_workers, asked, plan):
+    assert plan_workers([{}, {"CPU": 8.0}, {"CPU": 16.0, "GPU": 4.0}], *asked) == plan
 
 
 @pytest.mark.parametrize("asked", [(3, None, 0), (None, 3, 0), (None, None, 1)])
-def test_a_crew_that_would_wait_for_ever_is_refused(asked):
+def test_workers_that_would_wait_for_ever_are_refused(plan_workers, asked):
     with pytest.raises(SpecraceError, match="has room for"):
-        plan_crew([{"CPU": 2.0}], *asked)
+        plan_workers([{"CPU": 2.0}], *asked)

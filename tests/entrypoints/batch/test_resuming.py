@@ -1,4 +1,4 @@
-"""A second run on the same output: what it keeps, what it mends and what it refuses."""
+"""A second run on the same output: what it keeps, what it repairs and what it refuses."""
 
 import json
 import os
@@ -28,7 +28,7 @@ def stopped(job):
 
 @pytest.mark.parametrize("cut", [0, 1, 20, 200, -2, -1])
 @pytest.mark.parametrize("num_whole", [0, 2])
-def test_a_half_written_line_is_mended(job, num_whole, cut):
+def test_a_half_written_line_is_repaired(job, num_whole, cut):
     job.run()
     expected, lines = job.replies(), job.output.read_bytes().splitlines(keepends=True)
     kept = b"".join(lines[:num_whole])
@@ -131,7 +131,7 @@ def test_a_reply_to_a_row_that_has_changed_is_refused(job, before, after, cause)
     assert cause in job.refusal()
 
 
-def test_mended_rows_replace_their_errors(job):
+def test_corrected_rows_replace_their_errors(job):
     job.input.write_text('{"id": 1, "prompt": "a"}\n{"id": 2, "promt": "b"}\n{"id": 3, "prompt": "c"\n')
     Path("link").symlink_to("out.jsonl")
     assert job.run().status == 4
@@ -184,7 +184,7 @@ def test_outputs_that_cannot_be(job):
 
 def test_the_lock_outlasts_a_rewrite(stopped):
     with closing(OutputFile("out.jsonl")) as output:
-        output.mend({1})
+        output.repair({1})
         assert "another run is writing" in stopped.refusal()
     assert stopped.run().status == 0
 

@@ -11,8 +11,8 @@ from support.tiny import write_model
 from specrace import Completion, Engine, SamplingParams
 from specrace.engine.api import core_of
 from specrace.entrypoints.batch.decoding import decode_rows
-from specrace.entrypoints.batch.defaults import Defaults
 from specrace.entrypoints.batch.input_file import Row
+from specrace.entrypoints.batch.row_defaults import RowDefaults
 
 FAULTY_DRAFTER = """
 from pathlib import Path
@@ -210,7 +210,7 @@ def test_the_batch_stays_full_and_rows_are_read_just_ahead_of_it(target, monkeyp
         for num_read in range(1, 41):
             yield Row(num_read, "here", {"prompt": "a", "max_tokens": 1 + num_read % 7}, "", None)
 
-    defaults = Defaults(SamplingParams(ignore_eos=True), False, [], {})
+    defaults = RowDefaults(SamplingParams(ignore_eos=True), False, [], {})
     for num_done, _ in enumerate(decode_rows(core, defaults, rows()), 1):
         assert num_read <= num_done + 8
     assert num_done == 40

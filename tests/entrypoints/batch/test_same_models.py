@@ -89,6 +89,19 @@ def test_the_draft_counts_only_where_it_changes_texts(job):
     assert job.run(*flags).status == 0
 
 
+@pytest.mark.parametrize("file", ["vocab.json", "merges.txt"])
+def test_the_vocabulary_of_a_model_without_tokenizer_json(job, file):
+    pytest.importorskip("transformers", reason="there is no torch for Intel Macs")
+    model = write_model(Path("model"))
+    (model / "tokenizer.json").unlink()
+    (model / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    (model / "vocab.json").write_text(
+        json.dumps({text: id for id, text in enumerate(["<|endoftext|>", *"abcde", "ab"])})
+    )
+    (model / "merges.txt").write_text("#version: 0.2\na b\n")
+    check_binds(job, ["--model", "model", "--raw", "--backend", "transformers"], model / file)
+
+
 def test_a_rule_of_ones_own(job):
     shutil.copy(Path(__file__).parents[3] / "examples" / "own_rule.py", "rule.py")
     name = Path("rule.py").read_text().partition("\nclass ")[2].partition("(")[0]

@@ -1,14 +1,14 @@
 """From rows to their results, on one engine. A single process and each of Ray's workers run this same code."""
 
 from collections import deque
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from specrace.entrypoints.batch.defaults import Defaults
 from specrace.entrypoints.batch.input_file import Row
-from specrace.entrypoints.batch.tasks import Task, plain_failure, plain_task
-from specrace.errors import SpecraceError
+from specrace.entrypoints.batch.row_defaults import RowDefaults
+from specrace.errors import SpecraceError, first_line
 from specrace.outputs import Chunk
 
 if TYPE_CHECKING:
@@ -18,62 +18,70 @@ if TYPE_CHECKING:
 
 class Result(NamedTuple):
     id: int | str
-    fields: dict[str, Any]  # of its output row
+    fields: dict[str, Any]  # These go into its output row.
     num_new_tokens: int = 0
 
 
-def decode_rows(core: "EngineCore", defaults: Defaults, rows: Iterable[Row]) -> Generator[Result, None, None]:
+class _Task(NamedTuple):
+    """A row that is being decoded. A Batch API row may ask for several replies, and has a request for each."""
+
+    row: Row
+    chunks: dict["Request", list[Chunk]]
+    output_fields: Callable[[list[list[Chunk]]], dict[str, Any]]  # It takes all the chunks of each request.
+
+
+def decode_rows(core: "EngineCore", defaults: RowDefaults, rows: Iterable[Row]) -> Generator[Result, None, None]:
     """Yield the results in order of finishing. A row is read only when its turn is near."""
-    tasks: dict[Request, Task] = {}
-    chunks: dict[Request, list[Chunk]] = {}
-    unfinished: set[Request] = set()
-    results: deque[Result] = deque()
+    unfinished: dict[Request, _Task] = {}
+    refused: deque[Result] = deque()
 
     def requests_for(row: Row) -> Sequence["Request"]:
         try:
             task = _task_for(row, core, defaults)
         except Exception as error:  # Whatever it is, it would stop every later run at the same row.
-            results.append(_failure(row, error))
+            refused.append(_failure(row, error))
             return []
-        for request in task.requests:
-            tasks[request], chunks[request] = task, []
-        unfinished.update(task.requests)
-        return task.requests
+        unfinished.update(dict.fromkeys(task.chunks, task))
+        return list(task.chunks)
 
     with closing(core.run(map(requests_for, rows))) as steps:
         for outputs in steps:
+            while refused:
+                yield refused.popleft()
             for request, new_chunks, is_finished in outputs:
-                task = tasks[request]
+                row, chunks, output_fields = unfinished[request]
                 chunks[request] += new_chunks
-                if is_finished:
-                    unfinished.difference_update(task.requests if request.error else [request])
-                if unfinished.isdisjoint(task.requests):
-                    results.append(_result(task, [chunks.pop(each) for each in task.requests], request.error))
-                    for each in task.requests:
-                        del tasks[each]
-            while results:
-                yield results.popleft()
+                for ended in request.group if request.error else [request] if is_finished else []:
+                    unfinished.pop(ended, None)
+                if request.error:
+                    yield _failure(row, request.error)
+                elif unfinished.keys().isdisjoint(chunks):
+                    yield Result(row.id, output_fields(list(chunks.values())), sum(map(len, chunks.values())))
 
 
-def _task_for(row: Row, core: "EngineCore", defaults: Defaults) -> Task:
+def _task_for(row: Row, core: "EngineCore", defaults: RowDefaults) -> _Task:
     if row.problem is not None:
         raise SpecraceError(row.problem)
-    if not row.is_for_api:
-        return plain_task(row, core, defaults)
-    from specrace.entrypoints.batch.api_requests import api_task
+    row.check_field_names()
+    if row.is_for_api:
+        from specrace.entrypoints.batch.openai_rows import api_requests
 
-    return api_task(row, core, defaults)
+        requests, output_fields = api_requests(row, core, defaults)
+        return _Task(row, {request: [] for request in requests}, output_fields)
+    return _Task(row, {core.make_request(*defaults.applied_to(row)): []}, _completion_fields)
 
 
-def _result(task: Task, chunks: list[list[Chunk]], error: Exception | None) -> Result:
-    return (
-        _failure(task.row, error) if error else Result(task.row.id, task.output_fields(chunks), sum(map(len, chunks)))
-    )
+def _completion_fields(chunks_by_request: list[list[Chunk]]) -> dict[str, Any]:
+    completion = chunks_by_request[0][-1].completion
+    assert completion is not None
+    return asdict(completion)
 
 
 def _failure(row: Row, error: Exception) -> Result:
+    crash = f"decoding failed ({type(error).__name__}: {first_line(error)}); try again with --retry-errors"
+    message = row.problem or f"in {row.place}, {error if isinstance(error, SpecraceError) else crash}"
     if not row.is_for_api:
-        return Result(row.id, plain_failure(row, error))
-    from specrace.entrypoints.batch.api_requests import api_failure
+        return Result(row.id, {"error": message})
+    from specrace.entrypoints.batch.openai_rows import api_failure
 
-    return Result(row.id, api_failure(row, error))
+    return Result(row.id, api_failure(row, error, message))

@@ -1,23 +1,31 @@
-"""Fingerprints of the files behind a job's options, so that a resumed job can tell that a model has changed.
+"""The hashes that an output stores or depends on. Changing one takes a new version of the output's format.
 
-A name says too little: a folder may be overwritten by further training, a hub id may get a new revision, and a folder
-that has moved is still the same model. So a fingerprint covers every byte of the files, and none of their names.
+Fingerprints of the files behind a job's options let a resumed job tell that a model has changed. A name says too
+little: a folder may be overwritten by further training, a hub id may get a new revision, and a folder that has moved is
+still the same model. So a fingerprint covers every byte of the files, and none of their names.
 """
 
 import functools
+import hashlib
+import json
 import re
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from specrace.entrypoints.batch.digests import digest
 from specrace.errors import SpecraceError
 
-_BUILT_IN_DRAFTS = ("auto", "none", "lookup", "self")
 _TOKENIZER_FILES = ("tokenizer*", "*tokens*.json", "chat_template*", "additional_chat_templates/*")
-_VOCABULARY_FILES = ("vocab*", "merges.txt", "*.model")  # which count only where there is no tokenizer.json
+_VOCABULARY_FILES = ("vocab*", "merges.txt", "*.model")  # These count only where there is no tokenizer.json.
 _BLOCK_BYTES = 1 << 20
+_MODEL_FILES = ("config.json", "generation_config.json", "tokenizer*.json", "*.jinja", "*.safetensors", "*.gguf")
+_NUM_SAMPLES, _SAMPLE_BYTES = 256, 4096
+
+
+def digest(value: object) -> str:
+    """Hash JSON data. The order of keys counts, since in a schema it decides the order of the reply."""
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
 def fingerprints(options: Mapping[str, Any], loaded_draft: str | None = None) -> dict[str, str]:
@@ -33,12 +41,12 @@ def fingerprints(options: Mapping[str, Any], loaded_draft: str | None = None) ->
             if files or (is_chosen_by_engine and loaded_draft is not None):
                 found[option] = digest(sorted(map(_checksum, files)))
         except (SpecraceError, OSError):
-            continue  # the files are still on the hub, or loading will say what is wrong with them
+            continue  # The files are still on the hub, or loading will say what is wrong with them.
     return found
 
 
 def has_adapter(option: str, name: str | None) -> bool:
-    """Whether the option names a model that has a LoRA adapter. Ask only once the model has been loaded."""
+    """Return whether the option names a model that has a LoRA adapter. Ask only once the model has been loaded."""
     from specrace.checkpoints.layout import ADAPTER_WEIGHTS
 
     return option in ("model", "draft") and any(file.name == ADAPTER_WEIGHTS for file in _files_of(option, name))
@@ -46,20 +54,27 @@ def has_adapter(option: str, name: str | None) -> bool:
 
 def _files_of(option: str, name: str | None) -> list[Path]:
     from specrace.checkpoints import model_files, tokenizer_folder
+    from specrace.speculation.drafters.registry import draft_keywords
 
-    if name is None or (option == "draft" and name.strip().lower() in _BUILT_IN_DRAFTS):
+    if name is None or (option == "draft" and name.strip().lower() in draft_keywords()):
         return []
     if option in ("draft", "rule", "tree") and (own_code := re.fullmatch(r"(.+\.py):\w+", name)):
         return [Path(own_code[1])]
     if option == "acceptance":
         return [Path(name)]
     if option in ("model", "draft") and _is_local_or_cached(name):
-        return model_files(name)
+        files = model_files(name)
+        folders = {file.parent for file in files if file.name.endswith("config.json")}
+        return files + [file for folder in folders for file in _tokenizer_files(folder, ())]
     if option == "tokenizer" and _is_local_or_cached(name):
-        folder = tokenizer_folder(name)
-        patterns = _TOKENIZER_FILES + (() if (folder / "tokenizer.json").exists() else _VOCABULARY_FILES)
-        return list({file for pattern in patterns for file in folder.glob(pattern) if file.is_file()})
+        return _tokenizer_files(tokenizer_folder(name), _TOKENIZER_FILES)
     return []
+
+
+def _tokenizer_files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    """Return the files that match, and the vocabulary files if the folder has no tokenizer.json."""
+    patterns += () if (folder / "tokenizer.json").exists() else _VOCABULARY_FILES
+    return list({file for pattern in patterns for file in folder.glob(pattern) if file.is_file()})
 
 
 def _is_local_or_cached(name: str) -> bool:
@@ -67,7 +82,7 @@ def _is_local_or_cached(name: str) -> bool:
     from specrace.checkpoints.layout import expanded
     from specrace.checkpoints.snapshot import Snapshot
 
-    places = {name, name.rpartition(":")[0] or name}  # as in FOLDER:Q4_K_M
+    places = {name, name.rpartition(":")[0] or name}  # The name may be FOLDER:Q4_K_M.
     return any(expanded(place).exists() or Snapshot.all_fetched(place) for place in places)
 
 
@@ -87,3 +102,25 @@ def _crc(file: Path, version: tuple[int, ...]) -> int:
         while block := stream.read(_BLOCK_BYTES):
             crc = zlib.crc32(block, crc)
     return crc
+
+
+def sampled_digest(name: str) -> str | None:
+    """Hash samples of a file or of a model's folder. Return None if the name is neither, as with a hub id.
+
+    Outputs of version 0.1.0 have only this to tell models apart by. Later ones also have `fingerprints`.
+    """
+    path = Path(name).expanduser()
+    try:
+        files = [path] if path.is_file() else sorted(file for pattern in _MODEL_FILES for file in path.glob(pattern))
+        return digest([_sampled(file) for file in files]) if files else None
+    except OSError:  # Loading it will say what is wrong.
+        return None
+
+
+def _sampled(file: Path) -> tuple[int, str]:
+    size, hashed = file.stat().st_size, hashlib.sha256()
+    with file.open("rb") as stream:
+        for offset in range(0, size, max(_SAMPLE_BYTES, size // _NUM_SAMPLES)):
+            stream.seek(offset)
+            hashed.update(stream.read(_SAMPLE_BYTES))
+    return size, hashed.hexdigest()

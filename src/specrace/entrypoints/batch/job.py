@@ -1,6 +1,6 @@
-"""Which rows of the input the output still lacks.
+"""A job knows which rows of the input the output still lacks.
 
-A reply is never removed or replaced: if it doesn't belong to this input and these settings, the job is refused. An
+A reply is never removed or replaced: if it does not belong to this input and these settings, the job is refused. An
 error row cost nothing, so it is dropped as soon as another try might end differently.
 """
 
@@ -10,9 +10,8 @@ from typing import Any
 
 from specrace.entrypoints.batch.decoding import Result
 from specrace.entrypoints.batch.input_file import InputFile, Row
-from specrace.entrypoints.batch.output_file import OutputFile
-from specrace.entrypoints.batch.output_format import StoredRow, encode_row, error_in
-from specrace.entrypoints.batch.settings import LoadedSettings, differences, shown
+from specrace.entrypoints.batch.job_settings import LoadedSettings, differences, shown
+from specrace.entrypoints.batch.output_file import OutputFile, StoredRow, encode_row, error_in
 from specrace.errors import SpecraceError
 
 
@@ -23,23 +22,23 @@ class Job:
         self._source = source
         self._output = output
         self._settings = dict(settings)
-        self._earlier_settings: list[Mapping[str, Any]] = []  # of the stored replies, each once
+        self._earlier_settings: list[Mapping[str, Any]] = []  # These are the distinct settings of the stored replies.
         self._longest_with_other_cache: StoredRow | None = None
-        self._pending = set(source.listings)
-        self.num_rows = len(source.listings)
-        self.errors: list[str] = []  # of this run and of earlier ones
+        self._pending = set(source.summaries)
+        self.num_rows = len(source.summaries)
+        self.errors: list[str] = []  # These are from this run and from earlier ones.
 
         unwanted_lines = set()
         for number, stored in output.rows():
-            objection = self._objection_to(stored, number)
-            if stored.error is not None and (objection or retry_errors):
+            conflict = self._conflict_with(stored, number)
+            if stored.error is not None and (conflict or retry_errors):
                 unwanted_lines.add(number)
-            elif objection:
-                raise SpecraceError(f"{objection}, or choose another --output")
+            elif conflict:
+                raise SpecraceError(f"{conflict}, or choose another --output")
             else:
                 self._count(stored.id, stored.error)
                 self._remember(stored)
-        output.mend(unwanted_lines)
+        output.repair(unwanted_lines)
 
     @property
     def num_pending(self) -> int:
@@ -75,8 +74,8 @@ class Job:
         self._settings = settings
 
     def store(self, result: Result) -> None:
-        if str(result.id) in self._pending:  # a cluster may do a row twice, if it took a worker for dead
-            input_digest = self._source.listings[str(result.id)].digest
+        if str(result.id) in self._pending:  # A cluster may decode a row twice, if it took a worker for dead.
+            input_digest = self._source.summaries[str(result.id)].digest
             self._output.append(encode_row(result.id, result.fields, input_digest, self._settings))
             self._count(result.id, error_in(result.fields))
 
@@ -91,7 +90,7 @@ class Job:
             self.errors.append(error)
 
     def _remember(self, stored: StoredRow) -> None:
-        """Keep what `confirm` needs to know of a reply."""
+        """Keep what `confirm` needs to know about a reply."""
         if stored.error is None and stored.settings not in self._earlier_settings:
             self._earlier_settings.append(stored.settings)
         longest = self._longest_with_other_cache
@@ -108,8 +107,8 @@ class Job:
     def _other_settings(self, changes: list[str]) -> str:
         return f"{self._output.name} was made with other settings ({', and '.join(changes)}); use those"
 
-    def _objection_to(self, stored: StoredRow, line_number: int) -> str | None:
-        """With a remedy."""
+    def _conflict_with(self, stored: StoredRow, line_number: int) -> str | None:
+        """If the stored row does not belong to this job, return the cause and a remedy."""
         source, output = self._source.name, self._output.name
         if stored.settings != self._settings and (changes := differences(stored.settings, self._settings)):
             return self._other_settings(changes)
@@ -117,11 +116,11 @@ class Job:
         if may_be_cut and self._had_other_cache(stored):
             return self._other_cache(stored)
         reply = f"line {line_number} of {output} (id {stored.id!r})"
-        listing = self._source.listings.get(str(stored.id))
-        if listing is None:
+        summary = self._source.summaries.get(str(stored.id))
+        if summary is None:
             return f"{reply} answers no row of {source}; put that row back, delete the reply"
-        if listing.digest != stored.input_digest:
-            return f"{listing.place} of {source} is not the row that {reply} answers; undo the edit, delete the reply"
+        if summary.digest != stored.input_digest:
+            return f"{summary.place} of {source} is not the row that {reply} answers; undo the edit, delete the reply"
         if str(stored.id) not in self._pending:
             return f"{reply} repeats an earlier line's id; delete one of them"
         return None

@@ -10,33 +10,65 @@ import math
 import os
 import pickle
 import sys
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyarrow  # type: ignore[import-untyped]
 import ray
 import ray.data
 from ray.exceptions import RayError
 
-from specrace.entrypoints.batch.crew import Crew, plan_crew
 from specrace.entrypoints.batch.decoding import Result, decode_rows
-from specrace.entrypoints.batch.defaults import Defaults
 from specrace.entrypoints.batch.input_file import Row
-from specrace.entrypoints.batch.settings import LoadedSettings
+from specrace.entrypoints.batch.job_settings import LoadedSettings
+from specrace.entrypoints.batch.row_defaults import RowDefaults
 from specrace.errors import SpecraceError, first_line
 
 if TYPE_CHECKING:
     from specrace.engine.core import EngineCore
 
 _LoadEngine = Callable[[], tuple["EngineCore", LoadedSettings]]
-_BATCHES_PER_BLOCK = 4  # the batch thins out at the end of a block, but a whole block is lost with its worker
+_BATCHES_PER_BLOCK = 4  # The batch thins out at the end of a block, but a worker's death loses its whole block.
+
+
+class WorkerPlan(NamedTuple):
+    num_workers: int
+    num_threads: int  # Each worker has this many, and reserves as many CPUs.
+    num_gpus: float  # Each worker reserves this many.
+
+
+def plan_workers(
+    nodes: Sequence[Mapping[str, float]], num_workers: int | None, num_threads: int | None, num_gpus: float
+) -> WorkerPlan:
+    """Fill in what the user left unset. Ray would wait for ever for a worker that fits no node, so that is refused."""
+
+    def room_by_node(threads: int) -> list[int]:
+        by_cpus = [node.get("CPU", 0) // threads for node in nodes]
+        by_gpus = [node.get("GPU", 0) / num_gpus for node in nodes] if num_gpus else by_cpus
+        return [int(min(room)) for room in zip(by_cpus, by_gpus, strict=True)]
+
+    room = room_by_node(num_threads or 1)
+    if num_workers is None:
+        # On CPUs, a second copy of the model would only share the node's memory bandwidth with the first.
+        num_workers = max(1, sum(room) if num_gpus else sum(map(bool, room)))
+    if sum(room) < num_workers:
+        cpus, gpus = (sum(node.get(kind, 0) for node in nodes) for kind in ("CPU", "GPU"))
+        raise SpecraceError(
+            f"the cluster ({cpus:g} CPUs, {gpus:g} GPUs) has room for {sum(room)} of {num_workers} workers; "
+            "lower --ray-workers, --threads or --ray-gpus, or add nodes"
+        )
+    if num_threads is None:
+        num_threads = 1
+        while sum(room_by_node(num_threads + 1)) >= num_workers:
+            num_threads += 1
+    return WorkerPlan(num_workers, num_threads, num_gpus)
 
 
 @contextmanager
 def connected() -> Iterator[None]:
-    """To the cluster that Ray finds in its usual ways, such as RAY_ADDRESS, or else to a new one on this machine."""
+    """Connect to the cluster that Ray finds, as through RAY_ADDRESS, or else start one on this machine."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
         ray.init(include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False)
@@ -46,47 +78,45 @@ def connected() -> Iterator[None]:
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars = context.print_on_execution_start = False
         if "RAY_DATA_EXECUTION_NO_PROGRESS_TIMEOUT_S" not in os.environ:
-            context.execution_no_progress_timeout_s = -1  # a block of long replies may take hours
+            context.execution_no_progress_timeout_s = -1  # A block of long replies may take hours.
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-        with redirect_stdout(sys.stderr):  # Ray reports a dead worker with print
+        with redirect_stdout(sys.stderr):  # Ray reports a dead worker with print.
             yield
     finally:
         ray.shutdown()
 
 
-def crew_for_cluster(num_workers: int | None, num_threads: int | None, num_gpus: float) -> Crew:
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
-    return plan_crew(nodes, num_workers, num_threads, num_gpus)
+def node_resources() -> list[Mapping[str, float]]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
 
 
 def decode_on_ray(
     load_engine: _LoadEngine,
-    defaults: Defaults,
+    defaults: RowDefaults,
     rows: Iterable[Row],
     *,
     num_rows: int,
     max_batch: int,
-    crew: Crew,
+    plan: WorkerPlan,
     confirm: Callable[[LoadedSettings], None],
 ) -> Generator[Result, None, None]:
-    """Each block's results come after a call of `confirm` with what its worker has loaded."""
-    block_size = min(_BATCHES_PER_BLOCK * max_batch, math.ceil(num_rows / crew.num_workers))
+    """Yield the results. Before those of each block, call `confirm` with what the block's worker has loaded."""
+    block_size = min(_BATCHES_PER_BLOCK * max_batch, math.ceil(num_rows / plan.num_workers))
     unread, blocks = iter(rows), list[Any]()
     while block := list(islice(unread, block_size)):
-        blocks.append(ray.put(_table_of(block)))  # Ray's object store spills to disk what memory can't hold
+        blocks.append(ray.put(_table_of(block)))  # Ray's object store spills to disk what memory cannot hold.
     if not blocks:
         return
+    num_workers = min(plan.num_workers, len(blocks))
     try:
         results = ray.data.from_arrow_refs(blocks).map_batches(
             _Worker,
             fn_constructor_args=(load_engine, defaults),
-            compute=ray.data.ActorPoolStrategy(
-                size=min(crew.num_workers, len(blocks)), max_tasks_in_flight_per_actor=1
-            ),
-            batch_size=None,  # a block at a time
+            compute=ray.data.ActorPoolStrategy(size=num_workers, max_tasks_in_flight_per_actor=1),
+            batch_size=None,  # A worker gets a whole block at a time.
             batch_format="pyarrow",
-            num_cpus=crew.num_threads,
-            num_gpus=crew.num_gpus,
+            num_cpus=plan.num_threads,
+            num_gpus=plan.num_gpus,
         )
         for table in results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
             for result in _items_of(table):
@@ -97,18 +127,17 @@ def decode_on_ray(
                 else:
                     yield result
     except RayError as error:
-        raise SpecraceError(
-            f"Ray gave up ({first_line(error)}); see its logs, and run the same command to resume"
-        ) from None
+        remedy = "see its logs, and run the same command to resume"
+        raise SpecraceError(f"Ray gave up ({first_line(error)}); {remedy}") from None
 
 
 class _Worker:
-    def __init__(self, load_engine: _LoadEngine, defaults: Defaults) -> None:
+    def __init__(self, load_engine: _LoadEngine, defaults: RowDefaults) -> None:
         self._defaults = defaults
         self._core: EngineCore | SpecraceError
         try:
             self._core, self._loaded = load_engine()
-        except SpecraceError as error:  # raised here, it would reach the user inside Ray's tracebacks
+        except SpecraceError as error:  # If it were raised here, it would reach the user inside Ray's tracebacks.
             self._core = error
 
     def __call__(self, rows: Any) -> Any:

@@ -1,17 +1,31 @@
-"""A job's output on disk: locked for one run, and sound wherever that run is killed.
+"""A job's output file, and the format of its rows. Later releases must go on reading every version of that format.
 
-Rows are appended without buffering, so a failure leaves at worst the start of one row at the end. To take rows out, a
-complete copy replaces the file.
+The file is locked for one run, and stays valid wherever that run is killed. Rows are appended without buffering, so a
+failure leaves at worst the start of one row at the end. To take rows out, a complete copy replaces the file.
 """
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from specrace.entrypoints.batch.output_format import StoredRow, decode_row, is_torn
 from specrace.errors import SpecraceError
 from specrace.utils.temporary_files import remove_abandoned_files, replace_file, try_to_lock
+from specrace.utils.user_files import json_or, to_strict_json
+
+FORMAT_VERSION = 1
+_OPENING = b'{"format_version": %d, "id": ' % FORMAT_VERSION
+
+
+class StoredRow(NamedTuple):
+    """What resuming needs to know about a row of the output."""
+
+    id: int | str
+    input_digest: str
+    settings: dict[str, Any]
+    error: str | None
+    num_tokens: int  # This counts the prompt and the reply together.
 
 
 class OutputFile:
@@ -19,7 +33,7 @@ class OutputFile:
         if name == "-" or (Path(name).exists() and not Path(name).is_file()):
             raise SpecraceError(f"--output is {name}, from which no job could resume; name a regular file")
         self.name = name
-        self._path = Path(name).resolve()  # so that a copy replaces a link's target, and not the link
+        self._path = Path(name).resolve()  # A copy must replace a link's target, and not the link.
         try:
             self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
         except OSError as error:
@@ -31,20 +45,22 @@ class OutputFile:
         remove_abandoned_files(self._path.parent)
 
     def rows(self) -> Iterator[tuple[int, StoredRow]]:
-        """With their line numbers. Any line but a row, a blank one or a torn last one is refused."""
+        """Yield the rows with their line numbers. Refuse any other line, unless it is blank or half-written."""
         for number, line in self._lines():
-            if line.strip() and not is_torn(line):
-                yield number, decode_row(line, f"line {number} of {self.name}")
+            if line.strip() and not _is_half_written(line):
+                yield number, _decode_row(line, f"line {number} of {self.name}")
 
-    def mend(self, unwanted_lines: Collection[int]) -> None:
-        """Make it ready for more rows. Call this only once `rows` has shown that the file is ours."""
+    def repair(self, unwanted_lines: Collection[int]) -> None:
+        """Remove these lines and any half-written one. Call this only once `rows` has shown that the file is ours."""
         with self._writing():
             if unwanted_lines:
-                self._replace_without(unwanted_lines)
+                kept = (line for number, line in self._lines() if number not in unwanted_lines)
+                replaced, self._descriptor = self._descriptor, replace_file(self._path, kept)
+                os.close(replaced)
             size = os.fstat(self._descriptor).st_size
             if size and os.pread(self._descriptor, 1, size - 1) != b"\n":
                 last = next(line for _, line in self._lines() if not line.endswith(b"\n"))
-                if is_torn(last):
+                if _is_half_written(last):
                     os.ftruncate(self._descriptor, size - len(last))
                 else:
                     os.write(self._descriptor, b"\n")
@@ -56,7 +72,7 @@ class OutputFile:
                 while line:
                     line = line[os.write(self._descriptor, line) :]
             except OSError:
-                with suppress(OSError):  # the next run would mend it too, but other readers may come first
+                with suppress(OSError):  # The next run would repair it too, but other readers may come first.
                     os.ftruncate(self._descriptor, size)
                 raise
 
@@ -73,16 +89,47 @@ class OutputFile:
             stream.seek(0)
             yield from enumerate(stream, 1)
 
-    def _replace_without(self, unwanted_lines: Collection[int]) -> None:
-        kept = (line for number, line in self._lines() if number not in unwanted_lines)
-        replaced, self._descriptor = self._descriptor, replace_file(self._path, kept)
-        os.close(replaced)
-
     @contextmanager
     def _writing(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
+            remedy = "make room, and the same command resumes"
+            raise SpecraceError(f"cannot write {self.name} ({error.strerror}); {remedy}") from None
+
+
+def encode_row(row_id: int | str, fields: Mapping[str, Any], input_digest: str, settings: Mapping[str, Any]) -> bytes:
+    row = {"format_version": FORMAT_VERSION, "id": row_id, **fields, "input_digest": input_digest, "settings": settings}
+    return to_strict_json(row).encode() + b"\n"
+
+
+def _decode_row(line: bytes, where: str) -> StoredRow:
+    match json_or(line, None):
+        case {"format_version": int(version)} if version > FORMAT_VERSION:
             raise SpecraceError(
-                f"cannot write {self.name} ({error.strerror}); make room, and the same command resumes"
-            ) from None
+                f"{where} has format version {version}, and this release reads up to {FORMAT_VERSION}; "
+                "upgrade specrace, or choose another --output"
+            )
+        case {"format_version": 1, "id": int() | str(), "input_digest": str(), "settings": dict()} as row:
+            row_id = row.get("custom_id", row["id"])  # In the Batch API's shape, "id" is the response's own.
+            return StoredRow(row_id, row["input_digest"], row["settings"], error_in(row), _num_tokens(row))
+    raise SpecraceError(f"{where} is not a row that specrace batch wrote; choose another --output")
+
+
+def error_in(fields: Mapping[str, Any]) -> str | None:
+    error = fields.get("error")
+    return error.get("message") if isinstance(error, dict) else error
+
+
+def _num_tokens(row: Mapping[str, Any]) -> int:
+    match row:
+        case {"stats": {"prompt_tokens": int(num_prompt_tokens), "new_tokens": int(num_new_tokens)}}:
+            return num_prompt_tokens + num_new_tokens
+        case {"response": {"body": {"usage": {"total_tokens": int(num_tokens)}}}}:
+            return num_tokens  # This counts all its choices, so no single one is longer.
+    return 0
+
+
+def _is_half_written(line: bytes) -> bool:
+    """Return whether the line is only the start of one of our rows, as a failure during a write leaves it."""
+    return not line.endswith(b"\n") and _OPENING.startswith(line[: len(_OPENING)]) and json_or(line, None) is None

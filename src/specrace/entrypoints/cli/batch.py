@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from specrace.entrypoints.batch.decoding import Result, decode_rows
-from specrace.entrypoints.batch.defaults import Defaults
 from specrace.entrypoints.batch.input_file import InputFile
 from specrace.entrypoints.batch.job import Job
+from specrace.entrypoints.batch.job_settings import LoadedSettings, record_settings
 from specrace.entrypoints.batch.output_file import OutputFile
-from specrace.entrypoints.batch.settings import LoadedSettings, record_settings
+from specrace.entrypoints.batch.row_defaults import RowDefaults
 from specrace.entrypoints.cli import interrupts, notices, own_code
 from specrace.entrypoints.cli.engine_options import EngineOptions, tokenizer_of
 from specrace.entrypoints.cli.option_groups import switch
@@ -77,7 +77,7 @@ def batch(
     if raw:
         template.check_unused()
     cluster.check(engine_options)
-    defaults = Defaults(sampling.params(), raw, template.opening_messages(), template.variables())
+    defaults = RowDefaults(sampling.params(), raw, template.opening_messages(), template.variables())
     source = InputFile(file)
     if source.unused_columns:
         notices.say(f"These columns of {file} are not used: {', '.join(source.unused_columns)}")
@@ -117,7 +117,9 @@ def _store(results: _Results, job: Job) -> None:
 
 
 @contextmanager
-def _here(job: Job, options: EngineOptions, defaults: Defaults, template: TemplateOptions | None) -> Iterator[_Results]:
+def _here(
+    job: Job, options: EngineOptions, defaults: RowDefaults, template: TemplateOptions | None
+) -> Iterator[_Results]:
     core = _checked(options.load(), template)
     job.confirm(LoadedSettings.of(core, asdict(options)))
     yield decode_rows(core, defaults, job.pending_rows())
@@ -125,21 +127,21 @@ def _here(job: Job, options: EngineOptions, defaults: Defaults, template: Templa
 
 @contextmanager
 def _on_cluster(
-    cluster: RayOptions, job: Job, options: EngineOptions, defaults: Defaults, template: TemplateOptions | None
+    cluster: RayOptions, job: Job, options: EngineOptions, defaults: RowDefaults, template: TemplateOptions | None
 ) -> Iterator[_Results]:
     with interrupts.exiting_at_once():
         from specrace.entrypoints.batch import on_ray
     with on_ray.connected():
-        crew = on_ray.crew_for_cluster(cluster.ray_workers, options.threads, cluster.ray_gpus or 0)
-        notices.say(f"Loading {options.model} on Ray (workers: {crew.num_workers}, threads each: {crew.num_threads})")
-        load = partial(_load_on_worker, replace(_with_absolute_paths(options), threads=crew.num_threads), template)
+        plan = on_ray.plan_workers(on_ray.node_resources(), cluster.ray_workers, options.threads, cluster.ray_gpus or 0)
+        notices.say(f"Loading {options.model} on Ray (workers: {plan.num_workers}, threads each: {plan.num_threads})")
+        load = partial(_load_on_worker, replace(_with_absolute_paths(options), threads=plan.num_threads), template)
         yield on_ray.decode_on_ray(
             load,
             defaults,
             job.pending_rows(),
             num_rows=job.num_pending,
             max_batch=options.max_batch,
-            crew=crew,
+            plan=plan,
             confirm=job.confirm,
         )
 

@@ -16,7 +16,7 @@ _log = logging.getLogger("specrace")
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
-class ApiError(Exception):
+class ApiError(SpecraceError):
     """An HTTP status with OpenAI's error object. `param` names the request's field that is at fault."""
 
     def __init__(

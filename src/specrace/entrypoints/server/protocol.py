@@ -156,7 +156,7 @@ def _document_ignored_fields(schema: dict[str, Any]) -> None:
 
 def _sampling_field(name: str) -> Any:
     kind, _, default = SAMPLING_FIELDS[name]
-    return Annotated[kind, _WHOLE] if kind in (int, int | None) else kind, default
+    return Annotated[kind | None, _WHOLE] if kind in (int, int | None) else kind | None, default
 
 
 if TYPE_CHECKING:

@@ -19,6 +19,11 @@ NAMED_SOURCES: dict[str, Sequence[Callable[[SourceSetup], DraftSource]]] = {
 }
 
 
+def draft_keywords() -> tuple[str, ...]:
+    """Return the words that `draft` never takes for the name of a model, in whatever case they are written."""
+    return "auto", "none", *NAMED_SOURCES, "self"
+
+
 def split_draft(draft: object) -> list[object]:
     """Return the parts of a draft such as "lookup+MODEL". A plus sign within a path that exists does not split it."""
     if not isinstance(draft, str):
