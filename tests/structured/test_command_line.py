@@ -3,7 +3,7 @@ import json
 import pytest
 from support.forms import SCHEMA, TOOLS, json_format, tool
 
-from specrace import SpecraceError
+from specrace.entrypoints.cli.app import run
 from specrace.entrypoints.cli.sampling_options import SamplingOptions
 
 
@@ -29,6 +29,6 @@ def test_words_stand_for_objects(saved):
 
 
 @pytest.mark.parametrize(("text", "cause"), [("[\n{,}]", "line 2 of"), ("null", "only null"), ("{}", "--tools is")])
-def test_a_bad_file_is_explained(saved, text, cause):
-    with pytest.raises(SpecraceError, match=cause):
-        SamplingOptions(tools=saved(text)).params()
+def test_a_bad_file_is_explained(saved, capsys, text, cause):
+    assert run(["generate", "hello", "--model", "./missing", "--tools", saved(text)]) == 1
+    assert cause in capsys.readouterr().err

@@ -79,7 +79,8 @@ def on_ray():
 def test_the_documented_example_gives_the_texts_of_one_process(job, on_ray, examples):
     (rows, bad_row, *_), (alone, _, with_ray) = examples
     job.input.write_text(rows + bad_row)
-    status, err = on_ray([*with_ray, *job.engine_flags])
+    write_model(Path("my+draft"), blur=0.1)  # The workers have another working directory.
+    status, err = on_ray([*with_ray, *job.engine_flags, "--draft", "Lookup+my+draft"])
     assert status == 4 and "workers: 2, threads each: 1" in err, err
     job.run_exactly([*alone, *job.engine_flags])
     assert job.replies("ray.jsonl") == job.replies()
@@ -121,6 +122,7 @@ def test_a_worker_that_cannot_load_gives_the_usual_line(job, on_ray):
     [
         (["--ray-workers", 2], "nothing without --ray"),
         (["--ray", "--ray-workers", 0], "--ray-workers is 0"),
+        (["--ray", "--threads", 0], "--threads is 0"),
         (["--ray", "--ray-gpus", -1], "--ray-gpus is -1"),
         (["--ray", "--tensor-parallel"], "torchrun"),
     ],

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 from support.tiny import write_model
 
-from specrace import Engine, SpecraceError
+from specrace import SpecraceError
+from specrace.engine.core import EngineCore
 from specrace.entrypoints.batch.decoding import Result
 from specrace.entrypoints.batch.input_file import InputFile
 from specrace.entrypoints.batch.job import Job
@@ -59,7 +60,7 @@ def test_a_finished_job_loads_no_model_wherever_its_output_is(job, monkeypatch):
     before = job.output.read_bytes()
     Path("elsewhere").mkdir()
     moved = job.output.rename("elsewhere/renamed")
-    monkeypatch.setattr(Engine, "__init__", lambda *_, **__: pytest.fail("the model was loaded"))
+    monkeypatch.setattr(EngineCore, "load", lambda *_, **__: pytest.fail("the model was loaded"))
     assert job.run("--output", moved) == (0, "elsewhere/renamed is complete: 5 answered, 0 failed\n")
     assert moved.read_bytes() == before
 
@@ -94,6 +95,14 @@ def test_a_dropped_flag_is_refused(stopped):
 def test_what_changes_only_the_speed_may_change(stopped):
     assert stopped.run("--threads", 2, "--max-batch", 1, "--draft", "self", "--tree", "chain:2").status == 0
     assert stopped.replies() == stopped.replies_of_a_clean_run()
+
+
+def test_a_joined_draft_is_not_recorded_because_only_races_take_one(stopped):
+    flags = "--draft", f"lookup+{write_model(Path('draft'), blur=0.1)}"
+    assert stopped.run(*flags).status == 0
+    assert stopped.replies() == stopped.replies_of_a_clean_run()
+    status, err = stopped.run(*flags, "--rule", "rejection", "--output", "other.jsonl")
+    assert (status, stopped.rows("other.jsonl")) == (1, {}) and "only one source" in err
 
 
 def test_under_other_rules_the_guesses_count(job):

@@ -10,7 +10,7 @@ from support.adapters import write_adapter
 from support.gguf_models import write_gguf
 from support.tiny import LETTERS, random_values, write_model, write_safetensors, write_tokenizer
 
-from specrace import Engine
+from specrace.engine.core import EngineCore
 
 
 def change_a_byte(file, place=-1):
@@ -138,14 +138,14 @@ def test_a_new_revision_on_the_hub(job, cache_revision):
 
 
 def test_a_revision_that_arrives_only_with_loading(job, cache_revision, monkeypatch):
-    load, revisions = Engine.__init__, iter([("a", 0), ("b", 1)])
+    load, revisions = EngineCore.load, iter([("a", 0), ("b", 1)])
 
     def download_and_load(*args, **options):
         commit, seed = next(revisions)
         cache_revision(commit, seed=seed)
-        load(*args, **options)
+        return load(*args, **options)
 
-    monkeypatch.setattr(Engine, "__init__", download_and_load)
+    monkeypatch.setattr(EngineCore, "load", download_and_load)
     assert job.run("--model", "owner/model").status == 0
     job.forget_last_reply()
     shutil.rmtree("cache")
@@ -164,9 +164,9 @@ def test_a_tokenizer_from_the_hub(job, cache_revision):
 
 
 def test_weights_that_change_while_they_load(job, monkeypatch):
-    load, model = Engine.__init__, write_model(Path("model"))
+    load, model = EngineCore.load, write_model(Path("model"))
     monkeypatch.setattr(
-        Engine, "__init__", lambda *args, **options: (load(*args, **options), write_model(model, seed=1))[0]
+        EngineCore, "load", lambda *args, **options: (load(*args, **options), write_model(model, seed=1))[0]
     )
     status, err = job.run("--model", "model")
     assert (status, job.rows()) == (1, {}) and "changed while the job started" in err

@@ -12,6 +12,7 @@ import pytest
 from support.tiny import LETTERS, write_model, write_tokenizer
 
 from specrace import Engine
+from specrace.engine.core import EngineCore
 from specrace.entrypoints.cli.app import run
 
 Result = namedtuple("Result", "status out err")
@@ -115,12 +116,18 @@ def terminal():
 
 @pytest.fixture
 def requests(monkeypatch):
-    """The prompt, the params and the template's variables of every request that an engine gets."""
-    seen, stream = [], Engine.stream
+    """The prompt, the params and the template's variables of every request that a core runs."""
+    made, seen, make_request, stream = {}, [], EngineCore.make_request, EngineCore.stream
 
-    def recording(self, prompt, params=None, *, chat_template_kwargs=None):
-        seen.append({"prompt": prompt, "params": params, "variables": chat_template_kwargs})
-        return stream(self, prompt, params, chat_template_kwargs=chat_template_kwargs)
+    def making(self, prompt, params, variables):
+        request = make_request(self, prompt, params, variables)
+        made[request] = {"prompt": prompt, "params": params, "variables": variables}
+        return request
 
-    monkeypatch.setattr(Engine, "stream", recording)
+    def running(self, group):
+        seen.extend(made[request] for request in group)
+        return stream(self, group)
+
+    monkeypatch.setattr(EngineCore, "make_request", making)
+    monkeypatch.setattr(EngineCore, "stream", running)
     return seen

@@ -27,25 +27,6 @@ def bench(cli, prompts, draft):
 
 
 @pytest.fixture
-def requests(monkeypatch):
-    """The prompt, the params and the template's variables of every request that a core runs."""
-    made, seen, make_request, stream = {}, [], EngineCore.make_request, EngineCore.stream
-
-    def making(self, prompt, params, variables):
-        request = make_request(self, prompt, params, variables)
-        made[request] = {"prompt": prompt, "params": params, "variables": variables}
-        return request
-
-    def running(self, group):
-        seen.extend(made[request] for request in group)
-        return stream(self, group)
-
-    monkeypatch.setattr(EngineCore, "make_request", making)
-    monkeypatch.setattr(EngineCore, "stream", running)
-    return seen
-
-
-@pytest.fixture
 def wrong_drafts(monkeypatch):
     """Speculative decoding ends the second prompt's reply with another token."""
     stream = EngineCore.stream

@@ -3,7 +3,7 @@ import signal
 import subprocess
 from contextlib import suppress
 
-from specrace.entrypoints.cli import output
+from specrace.entrypoints.cli import console
 
 # Without the special token, a reply's text gives back the same tokens.
 FLAGS = ["--seed", "1", "--max-tokens", "10", "--logit-bias", "0=-inf"]
@@ -44,7 +44,7 @@ def test_a_stopped_reply_is_remembered_as_far_as_it_got(cli, requests, monkeypat
         if len(written) == 3:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(output, "write", write)
+    monkeypatch.setattr(console, "write", write)
     assert cli("chat", *FLAGS, stdin=b"one\ntwo\n").status == 0
     assert contents(requests[1]) == ["one", "".join(written[:3]), "two"]
 

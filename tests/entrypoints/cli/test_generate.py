@@ -8,8 +8,9 @@ import pytest
 from support.tiny import write_model
 
 from specrace import Completion, Engine, Logprob, SamplingParams, Stats
-from specrace.entrypoints.cli import output
-from specrace.entrypoints.cli.engine_options import EngineOptions
+from specrace.entrypoints.cli import console
+from specrace.entrypoints.cli.engine_options import DEFAULT_MODEL, EngineOptions
+from specrace.entrypoints.cli.option_groups import flag_values
 from specrace.entrypoints.cli.sampling_options import SamplingOptions
 
 FLAGS = ["--seed", "1", "--max-tokens", "30", "--ignore-eos"]
@@ -49,7 +50,8 @@ def test_raw_text_is_passed_as_it_is(cli, engine):
 
 def test_each_library_setting_has_a_flag():
     assert field_names(SamplingOptions) == field_names(SamplingParams)
-    assert field_names(EngineOptions) == set(inspect.signature(Engine).parameters) - {"progress"}
+    defaults = {name: each.default for name, each in inspect.signature(Engine).parameters.items() if name != "progress"}
+    assert flag_values(EngineOptions()) == defaults | {"model": DEFAULT_MODEL}
 
 
 def test_flags_reach_the_engine(cli, requests, tmp_path):
@@ -128,7 +130,7 @@ def test_json_has_the_fields_of_a_completion(cli, engine):
 
 
 def test_json_has_no_infinities(capsys):
-    output.write_json({"logprobs": [dataclasses.asdict(Logprob(token_id=1, text="a", logprob=-math.inf))]})
+    console.write_json({"logprobs": [dataclasses.asdict(Logprob(token_id=1, text="a", logprob=-math.inf))]})
     assert json.loads(capsys.readouterr().out)["logprobs"][0]["logprob"] is None
 
 
@@ -147,7 +149,7 @@ def test_a_pipe_gets_the_text_exactly(cli, odd_model, token, text):
     assert cli("generate", "hi", "--model", odd_model, "--logit-bias", f"{token}=99", *FLAGS).out == text * 30 + "\n"
 
 
-@pytest.mark.parametrize("name", ["auto", "lookup", "self"])
+@pytest.mark.parametrize("name", ["auto", "lookup", "self", "lookup+self"])
 def test_drafters_that_need_no_other_model(cli, engine, name):
     assert cli("generate", "hello", "--draft", name, *FLAGS).out == engine.generate(CHAT, PARAMS).text + "\n"
 
@@ -178,6 +180,9 @@ def test_the_librarys_remarks_are_shown(cli):
         (["hi", "--logit-bias", "5"], 1, "id=bias"),
         (["hi", "--draft-weights", "q3"], 1, "--draft-weights is 'q3'"),
         (["hi", "--tree", "bush:3"], 1, "--tree is"),
+        (["hi", "--max-batch", "0"], 1, "--max-batch is 0"),
+        (["hi", "--draft", "lookup+"], 1, "--draft is 'lookup+'"),
+        (["hi", "--parallel-tool-calls", "true"], 1, "--parallel-tool-calls is 'true'"),
         (["hi", "--template-arg", "x"], 1, "KEY=VALUE"),
         (["hi", "--no-think", "--template-arg", "enable_thinking=true"], 1, "contradicts"),
         (["hi", "--raw", "--system", ""], 1, "--system"),

@@ -21,7 +21,7 @@ import ray.data
 from ray.exceptions import RayError
 
 from specrace.entrypoints.batch.decoding import Result, decode_rows
-from specrace.entrypoints.batch.input_file import Row
+from specrace.entrypoints.batch.job import Job
 from specrace.entrypoints.batch.job_settings import LoadedSettings
 from specrace.entrypoints.batch.row_defaults import RowDefaults
 from specrace.errors import SpecraceError, first_line
@@ -91,18 +91,11 @@ def node_resources() -> list[Mapping[str, float]]:
 
 
 def decode_on_ray(
-    load_engine: _LoadEngine,
-    defaults: RowDefaults,
-    rows: Iterable[Row],
-    *,
-    num_rows: int,
-    max_batch: int,
-    plan: WorkerPlan,
-    confirm: Callable[[LoadedSettings], None],
+    load_engine: _LoadEngine, defaults: RowDefaults, job: Job, max_batch: int, plan: WorkerPlan
 ) -> Generator[Result, None, None]:
-    """Yield the results. Before those of each block, call `confirm` with what the block's worker has loaded."""
-    block_size = min(_BATCHES_PER_BLOCK * max_batch, math.ceil(num_rows / plan.num_workers))
-    unread, blocks = iter(rows), list[Any]()
+    """Yield the results of the job's pending rows. Before each block's, the job confirms what its worker has loaded."""
+    block_size = min(_BATCHES_PER_BLOCK * max_batch, math.ceil(job.num_pending / plan.num_workers))
+    unread, blocks = job.pending_rows(), list[Any]()
     while block := list(islice(unread, block_size)):
         blocks.append(ray.put(_table_of(block)))  # Ray's object store spills to disk what memory cannot hold.
     if not blocks:
@@ -123,7 +116,7 @@ def decode_on_ray(
                 if isinstance(result, SpecraceError):
                     raise result
                 if isinstance(result, LoadedSettings):
-                    confirm(result)
+                    job.confirm(result)
                 else:
                     yield result
     except RayError as error:

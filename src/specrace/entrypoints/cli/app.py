@@ -6,15 +6,15 @@ from typing import Annotated
 
 import typer
 
-from specrace.entrypoints.cli import notices, output
-from specrace.entrypoints.cli.analyze import analyze
-from specrace.entrypoints.cli.audit import audit
-from specrace.entrypoints.cli.batch import batch
-from specrace.entrypoints.cli.bench import bench
-from specrace.entrypoints.cli.chat import chat
-from specrace.entrypoints.cli.generate import generate
+from specrace.entrypoints.cli import console
+from specrace.entrypoints.cli.commands.analyze import analyze
+from specrace.entrypoints.cli.commands.audit import audit
+from specrace.entrypoints.cli.commands.batch import batch
+from specrace.entrypoints.cli.commands.bench import bench
+from specrace.entrypoints.cli.commands.chat import chat
+from specrace.entrypoints.cli.commands.generate import generate
+from specrace.entrypoints.cli.commands.serve import serve
 from specrace.entrypoints.cli.option_groups import switch, with_option_groups
-from specrace.entrypoints.cli.serve import serve
 from specrace.errors import SpecraceError
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
@@ -31,7 +31,7 @@ def _show_version(wanted: bool) -> None:
         version = metadata.version("specrace")
     except metadata.PackageNotFoundError:
         version = "(not installed, so of no known version)"
-    output.write(f"specrace {version}\n")
+    console.write(f"specrace {version}\n")
     raise typer.Exit
 
 
@@ -49,19 +49,19 @@ def run(args: Sequence[str]) -> int:
     # Calling `app` would leave the errors to typer, which draws a box of several lines around them.
     commands = typer.main.get_command(app)
     try:
-        with notices.showing_log(), commands.make_context("specrace", list(args) or ["--help"]) as context:
+        with console.showing_log(), commands.make_context("specrace", list(args) or ["--help"]) as context:
             commands.invoke(context)
     except typer.Exit as early:
         return early.exit_code
     except typer.TyperException as error:
-        notices.error(f"{error.format_message().removesuffix('.')} (see --help)")
+        console.error(f"{error.format_message().removesuffix('.')} (see --help)")
         return error.exit_code
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
     except (SpecraceError, OSError) as error:
-        notices.error(str(error))
+        console.error(str(error))
         return 1
     except MemoryError:
-        notices.error("out of memory; try a shorter prompt, or --weights q4")
+        console.error("out of memory; try a shorter prompt, or --weights q4")
         return 1
     return 0

@@ -1,52 +1,60 @@
-"""The options that choose the models and how they run: Engine's arguments, under the same names."""
+"""The flags that choose the models and how they run.
+
+Each group is an `EngineConfig`, whose fields it annotates as flags. The defaults and the checks are inherited.
+"""
 
 import os
-from dataclasses import asdict, dataclass, fields
+import re
+import runpy
+import sys
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from specrace.config import EngineConfig
-from specrace.entrypoints.cli import interrupts, own_code
-from specrace.entrypoints.cli.option_groups import naming_flags, switch
+from specrace.entrypoints.cli import interrupts
+from specrace.entrypoints.cli.option_groups import switch
+from specrace.errors import SpecraceError
 from specrace.utils.machine import usable_cores
 
 if TYPE_CHECKING:
-    from specrace.engine.api import Engine
+    from specrace.engine.core import EngineCore
     from specrace.speculation.speculative_config import LoadedModels
-    from specrace.tokenizer import Tokenizer
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _option = partial(typer.Option, rich_help_panel="Engine", metavar="NAME")
 _TORCH_PANEL = "Engine: the transformers back end"
-_on_torch, _switch = partial(_option, rich_help_panel=_TORCH_PANEL), partial(switch, rich_help_panel=_TORCH_PANEL)
+_on_torch, _switch = partial(_option, rich_help_panel=_TORCH_PANEL), partial(switch, panel=_TORCH_PANEL)
 _DRAFT_HELP = (
     "auto (lookup, and the target's small sibling if one is known), lookup (no second model), "
-    "self (a q4 copy of the target), none, a model, or your own as FILE.py:NAME."
+    "self (a q4 copy of the target), none, a model, or your own as FILE.py:NAME. "
+    "With the race rule, + joins lookup, self and models in one tree, as in lookup+MODEL."
 )
 _RULE_HELP = "How guesses are checked: race, rejection, block, spectr, or FILE.py:NAME."
 _TREE_HELP = "The guesses of a round: auto, chain:K, batch:K, dynamic:K, optimal:K, fanout:4x2x2, or FILE.py:NAME."
-_CACHE_HELP = "The memory for keys and values, in GB. Unset, half of what is free."
+_CACHE_HELP = "The memory for the KV cache, in GB. Unset, half of what is free."
 _REUSE_HELP = "Whether a request may gain speed from earlier ones, which shows in its timing."
 _ACCEPTANCE_HELP = "For optimal:K: the output of analyze, in place of a short calibration."
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelOptions:
+class ModelOptions(EngineConfig):
     model: Annotated[str, _option(help="The target: a hub id, a folder, a GGUF file, or REPO:Q4_K_M.")] = DEFAULT_MODEL
-    weights: Annotated[str, _option(help="The target's weights: stored, q8 or q4.")] = "stored"
-    draft_weights: Annotated[str, _option(help="The draft's weights: stored, q8 or q4.")] = "q8"
-    tokenizer: Annotated[str | None, _option(help="A hub id or folder, in place of the target's own.")] = None
-    backend: Annotated[str, _option(help="What runs the models: auto, native or transformers.")] = "auto"
-    draft_backend: Annotated[str | None, _option(help="Another one for the draft.")] = None
-    device: Annotated[str | None, _on_torch(help="cpu, cuda, cuda:N or mps. Unset, cuda if there is one.")] = None
-    draft_device: Annotated[str | None, _on_torch(help="Another one for the draft.")] = None
-    dtype: Annotated[str | None, _on_torch(help="float32, float16 or bfloat16. Unset, as stored.")] = None
-    device_map: Annotated[str | None, _on_torch(help="Spread the target's layers over devices, as auto does.")] = None
-    compile: Annotated[bool, _switch("--compile", "Use torch.compile, with CUDA graphs.")] = False
-    tensor_parallel: Annotated[bool, _switch("--tensor-parallel", "Shard the target over torchrun's ranks.")] = False
-    threads: Annotated[int | None, _option(metavar="N", help="Unset, one for each usable core.")] = None
+    weights: Annotated[str, _option(help="The target's weights: stored, q8 or q4.")]
+    draft_weights: Annotated[str, _option(help="The draft's weights: stored, q8 or q4.")]
+    tokenizer: Annotated[str | None, _option(help="A hub id or folder, in place of the target's own.")]
+    backend: Annotated[str, _option(help="What runs the models: auto, native or transformers.")]
+    draft_backend: Annotated[str | None, _option(help="The draft's back end, if it differs.")]
+    device: Annotated[str | None, _on_torch(help="cpu, cuda, cuda:N or mps. Unset, cuda if there is one.")]
+    draft_device: Annotated[str | None, _on_torch(help="The draft's device, if it differs.")]
+    dtype: Annotated[str | None, _on_torch(help="float32, float16 or bfloat16. Unset, as stored.")]
+    device_map: Annotated[str | None, _on_torch(help="Spread the target's layers over devices, as auto does.")]
+    compile: Annotated[bool, _switch("--compile", "Use torch.compile, with CUDA graphs.")]
+    tensor_parallel: Annotated[bool, _switch("--tensor-parallel", "Shard the target over torchrun's ranks.")]
+    threads: Annotated[int | None, _option(metavar="N", help="Unset, one for each usable core.")]
 
     @property
     def num_threads(self) -> int:
@@ -56,9 +64,8 @@ class ModelOptions:
         with interrupts.exiting_at_once():
             from specrace.engine.loading import load_models
             from specrace.entrypoints.cli.progress import load_progress
-        with naming_flags(self), load_progress() as progress:
-            options = {field.name: getattr(self, field.name) for field in fields(ModelOptions)}
-            return load_models(EngineConfig(**options), drafts, progress)
+        with load_progress() as progress:
+            return load_models(self, drafts, progress)
 
     def follow_if_asked(self) -> None:
         """Under torchrun, only the first rank runs the command. The others touch neither files nor streams."""
@@ -71,24 +78,38 @@ class ModelOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions(ModelOptions):
-    draft: Annotated[str, _option(help=_DRAFT_HELP)] = "auto"
-    rule: Annotated[str, _option(help=_RULE_HELP)] = "race"
-    tree: Annotated[str, _option(help=_TREE_HELP)] = "auto"
-    acceptance: Annotated[str | None, _option(metavar="FILE", help=_ACCEPTANCE_HELP)] = None
-    max_batch: Annotated[int, _option(metavar="N", help="The most requests to decode at once.")] = 16
-    cache_gb: Annotated[float | None, _option(metavar="X", help=_CACHE_HELP)] = None
-    reuse: Annotated[bool, typer.Option("--reuse/--no-reuse", help=_REUSE_HELP, rich_help_panel="Engine")] = True
+    draft: Annotated[str, _option(help=_DRAFT_HELP)]
+    rule: Annotated[str, _option(help=_RULE_HELP)]
+    tree: Annotated[str, _option(help=_TREE_HELP)]
+    acceptance: Annotated[str | None, _option(metavar="FILE", help=_ACCEPTANCE_HELP)]
+    max_batch: Annotated[int, _option(metavar="N", help="The most requests to decode at once.")]
+    cache_gb: Annotated[float | None, _option(metavar="X", help=_CACHE_HELP)]
+    reuse: Annotated[bool, typer.Option("--reuse/--no-reuse", help=_REUSE_HELP, rich_help_panel="Engine")]
 
-    def load(self) -> "Engine":
+    def load(self) -> "EngineCore":
         with interrupts.exiting_at_once():
-            from specrace.engine.api import Engine
+            from specrace.engine.core import EngineCore
             from specrace.entrypoints.cli.progress import load_progress
-        own = {name: own_code.resolved(getattr(self, name), f"--{name}") for name in ("draft", "rule", "tree")}
-        with naming_flags(self), load_progress() as progress:
-            return Engine(**asdict(self) | own, progress=progress)
+        config = self.with_user_code()
+        with load_progress() as progress:
+            return EngineCore.load(config, progress)
+
+    def with_user_code(self) -> EngineConfig:
+        """Run the file of each option that is written as FILE.py:NAME, and put the named object in its place."""
+        objects = {name: _resolved(getattr(self, name), f"--{name}") for name in ("draft", "rule", "tree")}
+        return replace(self, **objects)
 
 
-def tokenizer_of(engine: "Engine") -> "Tokenizer":
-    from specrace.engine.api import core_of
-
-    return core_of(engine).target.tokenizer
+def _resolved(value: str, flag: str) -> Any:
+    """Return the object that FILE.py:NAME names, or an instance if that is a class. Return any other value as it is."""
+    match = re.fullmatch(r"(.+\.py):(\w+)", value)
+    if match is None:
+        return value
+    file, name = match.groups()
+    if not Path(file).is_file():
+        raise SpecraceError(f"{flag} names {file}, which is not a file; write FILE.py:NAME")
+    sys.path.append(str(Path(file).resolve().parent))  # It may import the modules beside it.
+    names = runpy.run_path(file)  # An error in the user's code keeps its traceback.
+    if name not in names:
+        raise SpecraceError(f"{flag} names {name}, which {file} does not define; write FILE.py:NAME")
+    return names[name]() if isinstance(names[name], type) else names[name]

@@ -1,4 +1,4 @@
-"""Ctrl-C at the times when KeyboardInterrupt won't do.
+"""Handles Ctrl-C at the times when KeyboardInterrupt is unreliable.
 
 During an import or the interpreter's shutdown, that exception may be printed and ignored, or turned into another.
 Nothing needs cleaning up at those times, so the process just ends.
@@ -17,7 +17,7 @@ def exit_now(*_: object) -> NoReturn:
 
 
 def exit_at_once_from_now() -> None:
-    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a background job goes on ignoring Ctrl-C
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # A background job goes on ignoring Ctrl-C.
         signal.signal(signal.SIGINT, exit_now)
 
 

@@ -1,58 +1,57 @@
-"""Options that several commands share.
+"""Lets several commands share options.
 
 Typer reads a command's options from its signature, so sharing them would mean repeating them. Instead a group of
-options is a dataclass, and a command takes the whole group as one parameter.
+options is a dataclass, and a command takes the whole group as one parameter. Its `Annotated` fields are its flags.
 """
 
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from typing import Annotated, Any, get_origin
 
 import typer
 
-from specrace.errors import SpecraceError
+from specrace.errors import InvalidValueError, SpecraceError
 
 
-def switch(flag: str, help: str, **settings: Any) -> Any:
-    """An option that takes no value. The blank metavar keeps typer's help from suggesting one."""
-    return typer.Option(flag, help=help, metavar=" ", **settings)
+def switch(flag: str, help: str, panel: str | None = None, **settings: Any) -> Any:
+    """Make an option that takes no value. The blank metavar keeps typer's help from suggesting one."""
+    return typer.Option(flag, help=help, metavar=" ", rich_help_panel=panel, **settings)
+
+
+def _flags_of(group: type) -> dict[str, inspect.Parameter]:
+    parameters = inspect.signature(group).parameters
+    return {name: each for name, each in parameters.items() if get_origin(each.annotation) is Annotated}
+
+
+def flag_values(group: object) -> dict[str, Any]:
+    return {name: getattr(group, name) for name in _flags_of(type(group))}
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """The command as typer should see it: each dataclass parameter is replaced by that class's fields."""
-    groups: dict[str, Any] = {}
-    parameters: list[inspect.Parameter] = []
-    for name, parameter in inspect.signature(command).parameters.items():
-        if dataclasses.is_dataclass(parameter.annotation):
-            groups[name] = parameter.annotation
-            parameters += inspect.signature(groups[name]).parameters.values()
-        else:
-            parameters.append(parameter)
+    """Return the command as typer should see it, with each dataclass parameter replaced by that group's flags."""
+    own = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        name: each.annotation for name, each in own.items() if dataclasses.is_dataclass(each.annotation)
+    }
+    flags = {name: _flags_of(group) for name, group in groups.items()}
+    parameters = [each for name in own for each in flags.get(name, {name: own[name]}).values()]
 
     @functools.wraps(command)
     def flattened(**values: Any) -> None:
-        for name, group in groups.items():
-            values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
-            if hasattr(values[name], "follow_if_asked"):
-                values[name].follow_if_asked()
-        command(**values)
+        try:
+            for name, group in groups.items():
+                values[name] = group(**{flag: values.pop(flag) for flag in flags[name]})
+                if hasattr(values[name], "follow_if_asked"):
+                    values[name].follow_if_asked()
+            command(**values)
+        except InvalidValueError as error:  # The library calls it top_p, but the user typed --top-p.
+            if any(error.name in each for each in flags.values()):
+                raise SpecraceError(f"--{error.name.replace('_', '-')} {error.complaint}") from None
+            raise
 
     signature = inspect.Signature([parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters])
     flattened.__signature__ = signature  # type: ignore[attr-defined]
     flattened.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return flattened
-
-
-@contextmanager
-def naming_flags(group: Any) -> Iterator[None]:
-    """The library says "top_p is 2"; the user typed --top-p."""
-    try:
-        yield
-    except SpecraceError as error:
-        name, _, rest = str(error).partition(" is ")
-        if name not in {field.name for field in dataclasses.fields(group)}:
-            raise
-        raise SpecraceError(f"--{name.replace('_', '-')} is {rest}") from None

@@ -3,114 +3,81 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.table import Column
 
-from specrace.entrypoints.cli import notices
-from specrace.entrypoints.cli.streams import harmless
+from specrace.entrypoints.cli.console import escape_controls, say
 
-_LINE_INTERVAL_S = 10
+_ROW_INTERVAL_S = 10
 
 
 @contextmanager
 def load_progress() -> Iterator[Callable[[str, float], None]]:
-    """Gives the callback that Engine takes as `progress`."""
-    console = Console(stderr=True)
-    display = _Bar(console) if _can_draw(console) else _Lines()
+    """Yield the `progress` callback for loading an engine."""
+    bar = _bar(TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn())
+    task, last_name = bar.add_task("", total=1), None
+
+    def update(name: str, share: float) -> None:
+        nonlocal last_name
+        if not bar.disable:
+            bar.update(task, description=f"Loading {escape_controls(name)}", completed=share)
+            # The bar is up only while a model loads, since a download may come next, and draws bars of its own.
+            (bar.start if share < 1 else bar.stop)()
+        elif name != last_name:
+            last_name = name
+            say(f"Loading {name}")
+
     try:
-        yield display.update
+        yield update
     finally:
-        display.close()
+        bar.live.stop()
 
 
-@contextmanager
-def step_progress(num_steps: int) -> Iterator[Callable[..., None]]:
-    """Gives a callback to tell of finished steps: their outcome and, unless it is one, their number."""
-    console, num_done = Console(stderr=True), 0
-
-    def say(outcome: str, count: int = 1) -> None:
-        nonlocal num_done
-        num_done += count
-        notices.say(f"[{num_done}/{num_steps}] {outcome}")
-
-    if not _can_draw(console):
-        yield say
-        return
+def step_progress(num_steps: int) -> AbstractContextManager[Callable[..., None]]:
+    """Report the steps of a measurement. No thread redraws the bar, as it would take time from what is being timed."""
     # Long text must give way to the bar and the count.
     text = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1))
-    columns = BarColumn(12), MofNCompleteColumn(), text
-    # A thread that redraws the bar would take time from steps that are being timed.
-    with Progress(
-        *columns, console=console, transient=True, redirect_stdout=False, auto_refresh=False, expand=True
-    ) as bar:
-        task = bar.add_task("", total=num_steps)
-        yield lambda outcome, count=1: bar.update(
-            task, advance=count, description=harmless(" ".join(outcome.split())), refresh=True
-        )
+    return _counting(_bar(BarColumn(12), MofNCompleteColumn(), text, auto_refresh=False, expand=True), num_steps, 0, 0)
+
+
+def row_progress(num_rows: int, num_done: int) -> AbstractContextManager[Callable[..., None]]:
+    """Report the rows of a batch job, which are too many to get a line each."""
+    columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
+    bar = _bar(*columns, refresh_per_second=2, speed_estimate_period=600)
+    return _counting(bar, num_rows, num_done, _ROW_INTERVAL_S)
 
 
 @contextmanager
-def row_progress(num_rows: int, num_done: int) -> Iterator[Callable[[str], None]]:
-    """Gives a callback to tell of each finished row, with a remark. Rows are too many to get a line each."""
-    console, next_line_at = Console(stderr=True), time.monotonic()
+def _counting(bar: Progress, total: int, num_done: int, interval_s: float) -> Iterator[Callable[..., None]]:
+    """Yield a callback that takes a remark on what has just finished and, unless it is one, its count."""
+    task, next_line_at = bar.add_task("", total=total, completed=num_done), time.monotonic()
 
-    def say(remark: str) -> None:
+    def advance(remark: str, count: int = 1) -> None:
         nonlocal num_done, next_line_at
-        num_done += 1
-        if time.monotonic() >= next_line_at:
-            next_line_at = time.monotonic() + _LINE_INTERVAL_S
-            notices.say(f"[{num_done}/{num_rows}] {remark}")
+        num_done += count
+        if not bar.disable:
+            description = escape_controls(" ".join(remark.split()))
+            bar.update(task, advance=count, description=description, refresh=not bar.live.auto_refresh)
+        elif time.monotonic() >= next_line_at:
+            next_line_at = time.monotonic() + interval_s
+            say(f"[{num_done}/{total}] {remark}")
 
-    if not _can_draw(console):
-        yield say
-        return
-    columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
-    with Progress(
-        *columns,
-        console=console,
-        transient=True,
-        redirect_stdout=False,
-        refresh_per_second=2,
-        speed_estimate_period=600,
-    ) as bar:
-        task = bar.add_task("", total=num_rows, completed=num_done)
-        yield lambda remark: bar.update(task, advance=1, description=remark)
+    try:
+        bar.start()
+        yield advance
+    finally:
+        bar.live.stop()
 
 
-def _can_draw(console: Console) -> bool:
-    return sys.stderr.isatty() and console.is_interactive
+def _bar(*columns: Any, **settings: Any) -> Progress:
+    """Return a bar that is disabled unless stderr is a terminal.
 
-
-class _Lines:
-    def __init__(self) -> None:
-        self._name: str | None = None
-
-    def update(self, name: str, share: float) -> None:
-        if name != self._name:
-            self._name = name
-            notices.say(f"Loading {name}")
-
-    def close(self) -> None:
-        pass
-
-
-class _Bar:
-    """It is up only while a model loads, since a download may come next, and draws bars of its own."""
-
-    def __init__(self, console: Console) -> None:
-        columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
-        self._progress = Progress(*columns, console=console, transient=True, redirect_stdout=False)
-        self._task = self._progress.add_task("", total=1)
-
-    def update(self, name: str, share: float) -> None:
-        self._progress.update(self._task, description=f"Loading {harmless(name)}", completed=share)
-        if share < 1:
-            self._progress.start()
-        else:
-            self.close()
-
-    def close(self) -> None:
-        self._progress.stop()
+    Stop it with `bar.live.stop()`, because in some versions of rich `bar.stop()` prints a blank line even then.
+    """
+    stderr = Console(stderr=True)
+    disable = not (sys.stderr.isatty() and stderr.is_interactive)
+    return Progress(*columns, console=stderr, transient=True, redirect_stdout=False, disable=disable, **settings)

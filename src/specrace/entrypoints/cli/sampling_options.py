@@ -1,75 +1,65 @@
 """A flag for each field of SamplingParams. An unset flag is None, which leaves the choice to the model."""
 
-import json
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Annotated, Any
 
 import typer
 
-from specrace.entrypoints.cli.option_groups import naming_flags, switch
-from specrace.entrypoints.cli.prompt import typed_text
+from specrace.entrypoints.cli.console import typed_text
+from specrace.entrypoints.cli.option_groups import switch
 from specrace.errors import SpecraceError
 from specrace.sampling.params import SamplingParams
 from specrace.utils.checks import check_choice
-from specrace.utils.user_files import read_text
+from specrace.utils.user_files import read_json, read_text
 
 _PANEL = "Sampling (unset options follow the model's generation config)"
 _option = partial(typer.Option, rich_help_panel=_PANEL)
-_real = partial(_option, metavar="X")
-_whole = partial(_option, metavar="N")
+_float = partial(_option, metavar="X")
+_int = partial(_option, metavar="N")
+_file = partial(_option, metavar="FILE")
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingOptions:
-    temperature: Annotated[float | None, _real(help="0 is greedy.")] = None
-    top_k: Annotated[int | None, _whole(help="Keep the N likeliest tokens; 0 is off.")] = None
-    top_p: Annotated[float | None, _real(help="Keep the likeliest tokens, up to a total probability of X.")] = None
-    min_p: Annotated[float | None, _real(help="Keep tokens at least X times as likely as the best.")] = None
-    seed: Annotated[int | None, _whole(help="Unset, one is drawn and reported.")] = None
-    max_tokens: Annotated[int | None, _whole(help="Unset, run to the end of the text or of the context.")] = None
-    min_tokens: Annotated[int | None, _whole(help="Let nothing stop the reply before N tokens.")] = None
+    temperature: Annotated[float | None, _float(help="0 is greedy.")] = None
+    top_k: Annotated[int | None, _int(help="Keep the N likeliest tokens; 0 is off.")] = None
+    top_p: Annotated[float | None, _float(help="Keep the likeliest tokens, up to a total probability of X.")] = None
+    min_p: Annotated[float | None, _float(help="Keep tokens at least X times as likely as the best.")] = None
+    seed: Annotated[int | None, _int(help="Unset, one is drawn and reported.")] = None
+    max_tokens: Annotated[int | None, _int(help="Unset, run to the end of the text or of the context.")] = None
+    min_tokens: Annotated[int | None, _int(help="Let nothing stop the reply before N tokens.")] = None
     stop: Annotated[list[str] | None, _option(metavar="TEXT", help="End before this text. Repeatable.")] = None
     stop_token_ids: Annotated[list[str] | None, _option(metavar="ID,...", help="End at any of these tokens.")] = None
-    ignore_eos: Annotated[bool, switch("--ignore-eos", "Go on past the end of the text.", rich_help_panel=_PANEL)] = (
-        False
-    )
-    repetition_penalty: Annotated[float | None, _real(help="Above 1, discourage the tokens seen so far.")] = None
-    presence_penalty: Annotated[float | None, _real(help="Lower the logit of each token in the reply by X.")] = None
-    frequency_penalty: Annotated[float | None, _real(help="The same, once for each occurrence.")] = None
+    ignore_eos: Annotated[bool, switch("--ignore-eos", "Go on past the end of the text.", _PANEL)] = False
+    repetition_penalty: Annotated[float | None, _float(help="Above 1, discourage the tokens seen so far.")] = None
+    presence_penalty: Annotated[float | None, _float(help="Lower the logit of each token in the reply by X.")] = None
+    frequency_penalty: Annotated[float | None, _float(help="The same, once for each occurrence.")] = None
     logit_bias: Annotated[list[str] | None, _option(metavar="ID=X,...", help="Add X to a logit; -inf bans.")] = None
-    logprobs: Annotated[int | None, _whole(help="Put log-probabilities in the JSON, with N alternatives.")] = None
-    prompt_logprobs: Annotated[bool, switch("--prompt-logprobs", "The prompt's too.", rich_help_panel=_PANEL)] = False
-    prediction: Annotated[
-        str | None, _option(metavar="FILE", help="Text that the reply should resemble. It changes only the speed.")
-    ] = None
-    trace: Annotated[bool, switch("--trace", "Put each round's tree in the JSON.", rich_help_panel=_PANEL)] = False
-    response_format: Annotated[
-        str | None, _option(metavar="FILE", help="Reply in JSON that fits this schema. The word json is any object.")
-    ] = None
-    tools: Annotated[str | None, _option(metavar="FILE", help="Functions that the model may call, in JSON.")] = None
-    tool_choice: Annotated[str | None, _option(metavar="CHOICE", help="auto, none, required or a function's name.")] = (
-        None
-    )
+    logprobs: Annotated[int | None, _int(help="Put log-probabilities in the JSON, with N alternatives.")] = None
+    prompt_logprobs: Annotated[bool, switch("--prompt-logprobs", "The prompt's too.", _PANEL)] = False
+    prediction: Annotated[str | None, _file(help="Text like the expected reply. It changes only the speed.")] = None
+    trace: Annotated[bool, switch("--trace", "Put each round's tree in the JSON.", _PANEL)] = False
+    response_format: Annotated[str | None, _file(help="A JSON schema for the reply, or json for any object.")] = None
+    tools: Annotated[str | None, _file(help="Functions that the model may call, in JSON.")] = None
+    tool_choice: Annotated[str | None, _option(metavar="CHOICE", help="auto, none, required or a tool's name.")] = None
     parallel_tool_calls: Annotated[str, _option(metavar="yes|no", help="Allow several calls in a reply.")] = "yes"
 
     def check_no_details(self, remedy: str = "use `specrace generate --json`") -> None:
-        """For output that has no place for them."""
+        """Refuse the flags that add details to a reply's JSON, for a command that prints no such JSON."""
         given = {"--logprobs": self.logprobs is not None, "--prompt-logprobs": self.prompt_logprobs}
         for flag, is_given in (given | {"--trace": self.trace}).items():
             if is_given:
                 raise SpecraceError(f"{flag} shows only in the JSON of a single reply; {remedy}")
 
     def params_for_many(self, **defaults: Any) -> SamplingParams:
-        """For a command that runs a set of prompts and shows none of the replies."""
+        """Return the params of a command that runs many prompts and shows no reply. `defaults` fill unset flags."""
         self.check_no_details()
         if self.prediction is not None:
-            raise SpecraceError(
-                '--prediction suits only one prompt; for bench, put a "prediction" in the --prompts file'
-            )
-        return replace(
-            self.params(), **{name: value for name, value in defaults.items() if getattr(self, name) is None}
-        )
+            remedy = 'for bench, put a "prediction" in the --prompts file'
+            raise SpecraceError(f"--prediction suits only one prompt; {remedy}")
+        unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        return replace(self.params(), **unset)
 
     def params(self) -> SamplingParams:
         parsed: dict[str, Any] = {
@@ -78,13 +68,12 @@ class SamplingOptions:
             "logit_bias": dict(_bias(item) for item in _items(self.logit_bias)) or None,
             "prediction": None if self.prediction is None else read_text(self.prediction),
             "response_format": None if self.response_format is None else _response_format(self.response_format),
-            "tools": None if self.tools is None else _read_json(self.tools),
+            "tools": None if self.tools is None else _required_json(self.tools),
             "tool_choice": _tool_choice(self.tool_choice),
-            "parallel_tool_calls": check_choice("--parallel-tool-calls", self.parallel_tool_calls, ("yes", "no"))
+            "parallel_tool_calls": check_choice("parallel_tool_calls", self.parallel_tool_calls, ("yes", "no"))
             == "yes",
         }
-        with naming_flags(self):
-            return SamplingParams(**asdict(self) | parsed)
+        return SamplingParams(**asdict(self) | parsed)
 
 
 def _items(values: list[str] | None) -> list[str]:
@@ -111,7 +100,7 @@ def _response_format(path: str) -> object:
     """The file holds a bare schema, or OpenAI's object around one."""
     if path == "json":
         return {"type": "json_object"}
-    given = _read_json(path)
+    given = _required_json(path)
     if isinstance(given, dict) and given.get("type") in ("text", "json_object", "json_schema"):
         return given
     if not isinstance(given, dict):
@@ -120,18 +109,11 @@ def _response_format(path: str) -> object:
 
 
 def _tool_choice(choice: str | None) -> object:
-    return (
-        choice if choice in (None, "auto", "none", "required") else {"type": "function", "function": {"name": choice}}
-    )
+    is_function = choice not in (None, "auto", "none", "required")
+    return {"type": "function", "function": {"name": choice}} if is_function else choice
 
 
-def _read_json(path: str) -> object:
-    try:
-        value = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise SpecraceError(f"line {error.lineno} of {path} is not JSON ({error.msg}); correct it") from None
-    except (ValueError, RecursionError):
-        raise SpecraceError(f"{path} is nested too deep, or has too long a number; simplify it") from None
-    if value is None:
+def _required_json(path: str) -> object:
+    if (value := read_json(path)) is None:  # SamplingParams would take it for an unset field.
         raise SpecraceError(f"{path} holds only null; fill it in, or drop the option")
     return value

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from specrace.entrypoints.cli import interrupts, notices
+from specrace.entrypoints.cli import console, interrupts
 from specrace.entrypoints.cli.engine_options import EngineOptions
 from specrace.errors import SpecraceError
 from specrace.utils.checks import check_float, check_int
@@ -21,7 +21,7 @@ def serve(
     host: Annotated[str, _option(metavar="ADDRESS", help="0.0.0.0 opens it to other machines.")] = "127.0.0.1",
     port: Annotated[int, _option(metavar="N", help="0 picks a free one.")] = 8000,
     served_model_name: Annotated[
-        str | None, _option(metavar="NAME", help="What clients call it. Unset, --model.")
+        str | None, _option(metavar="NAME", help="What clients call the model. Unset, --model.")
     ] = None,
     api_key: Annotated[str | None, _option(metavar="KEY", envvar=_KEY_VARIABLE, help="Clients must send it.")] = None,
     allow_origin: Annotated[
@@ -48,13 +48,12 @@ def serve(
     if api_key is not None and not (api_key.strip() == api_key != "" and api_key.isascii() and api_key.isprintable()):
         raise SpecraceError("the API key could not be sent in a header; use printable ASCII, with no space at an end")
     with interrupts.exiting_at_once():
-        from specrace.engine.api import core_of
         from specrace.entrypoints.server import http_server, middleware, routes
 
     with http_server.bound_socket(host, port) as bound:
-        engine, name = engine_options.load(), served_model_name or engine_options.model
+        core, name = engine_options.load(), served_model_name or engine_options.model
         if api_key is None and not ipaddress.ip_address(bound.getsockname()[0]).is_loopback:
-            notices.say(f"Anyone who can reach this machine can use the server; set --api-key or {_KEY_VARIABLE}")
+            console.say(f"Anyone who can reach this machine can use the server; set --api-key or {_KEY_VARIABLE}")
         config = routes.ServerConfig(
             name=name,
             api_key=api_key,
@@ -64,5 +63,5 @@ def serve(
             timeout_s=client_timeout,
         )
         deadline = middleware.DrainDeadline()
-        served = routes.make_app(core_of(engine), config, deadline)
+        served = routes.make_app(core, config, deadline)
         http_server.run(served, bound, name, deadline=deadline, drain_s=drain_seconds, timeout_s=client_timeout)

@@ -1,4 +1,4 @@
-"""The options that go into the model's chat template."""
+"""The flags that say where prompts come from, and how they go into the model's chat template."""
 
 import json
 from dataclasses import dataclass
@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
-from specrace.entrypoints.cli import notices
+from specrace.analysis import BUILT_IN_PROMPTS, NamedPrompt
+from specrace.entrypoints.cli.console import say, typed_text
 from specrace.entrypoints.cli.option_groups import switch
-from specrace.entrypoints.cli.prompt import typed_text
+from specrace.entrypoints.input_files.prompt_files import read_prompts
 from specrace.errors import SpecraceError
+from specrace.utils.checks import check_int
 
 if TYPE_CHECKING:
     from specrace.tokenizer import Tokenizer
@@ -19,24 +21,29 @@ Message = dict[str, str]
 _PANEL = "Chat template"
 _option = partial(typer.Option, rich_help_panel=_PANEL)
 _THINKING = "enable_thinking"
+_PROMPTS_HELP = "JSON Lines, JSON, CSV, TSV, or a prompt a line. Unset, 14 built in."
 
 
 @dataclass(frozen=True, kw_only=True)
 class TemplateOptions:
     system: Annotated[str | None, _option(metavar="TEXT", help="The system message.")] = None
-    no_think: Annotated[bool, switch("--no-think", "Ask the model not to reason first.", rich_help_panel=_PANEL)] = (
-        False
-    )
+    no_think: Annotated[bool, switch("--no-think", "Ask the model not to reason first.", _PANEL)] = False
     template_arg: Annotated[
         list[str] | None, _option(metavar="KEY=VALUE", help="A template variable: JSON, or else text. Repeatable.")
     ] = None
+    raw: bool = False  # `chat` has no such flag.
 
-    def check_unused(self) -> None:
-        """For --raw."""
+    def __post_init__(self) -> None:
+        """Refuse bad values before a model loads."""
         given = {"--system": self.system is not None, "--no-think": self.no_think, "--template-arg": self.template_arg}
         for flag, is_given in given.items():
-            if is_given:
+            if is_given and self.raw:
                 raise SpecraceError(f"{flag} needs the chat template, which --raw skips; drop one of them")
+        self.opening_messages()
+        self.variables()
+
+    def as_prompt(self, text: str) -> str | list[Message]:
+        return text if self.raw else [*self.opening_messages(), {"role": "user", "content": text}]
 
     def opening_messages(self) -> list[Message]:
         return [] if self.system is None else [{"role": "system", "content": typed_text(self.system, "--system")}]
@@ -48,15 +55,38 @@ class TemplateOptions:
         return variables
 
     def check_against(self, tokenizer: "Tokenizer") -> None:
-        """Refuse a model that has no template, and point out the options that its template ignores."""
-        if not tokenizer.has_chat_template:
+        """Unless raw, refuse a model that has no template, and point out the options that its template ignores."""
+        if not self.raw and not tokenizer.has_chat_template:
             raise SpecraceError(
                 f"{tokenizer.name} has no chat template; use an instruct model, or --raw with any command but chat"
             )
         for name in self.variables():
             if not tokenizer.template_uses(name):
                 flag = "--no-think" if self.no_think and name == _THINKING else f"--template-arg {name}"
-                notices.say(f"{flag} does nothing here: the chat template of {tokenizer.name} doesn't read {name}")
+                say(f"{flag} does nothing here: the chat template of {tokenizer.name} does not read {name}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptOptions(TemplateOptions):
+    raw: Annotated[bool, switch("--raw", "Continue each prompt as it is, with no chat template.")] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptSetOptions(PromptOptions):
+    """These are for the commands that measure over a set of prompts."""
+
+    prompts: Annotated[str | None, typer.Option(metavar="FILE", help=_PROMPTS_HELP)] = None
+    limit: Annotated[int | None, typer.Option(metavar="N", help="Take only the first N prompts.")] = None
+
+    def read(self) -> list[NamedPrompt]:
+        if self.limit is not None:
+            check_int("--limit", self.limit, 1)
+        return read_prompts(BUILT_IN_PROMPTS if self.prompts is None else self.prompts)[: self.limit]
+
+    def as_settings(self) -> dict[str, Any]:
+        """Return what a saved result records about these flags."""
+        template = {"messages": self.opening_messages(), "variables": self.variables()}
+        return {"prompts": self.prompts, "limit": self.limit, "raw": self.raw, "template": template}
 
 
 def _variable(item: str) -> tuple[str, Any]:

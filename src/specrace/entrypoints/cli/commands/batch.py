@@ -1,0 +1,152 @@
+"""`specrace batch`: answer a file of prompts, and write a file of replies."""
+
+import time
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from specrace.entrypoints.batch.decoding import Result, decode_rows
+from specrace.entrypoints.batch.input_file import InputFile
+from specrace.entrypoints.batch.job import Job
+from specrace.entrypoints.batch.job_settings import LoadedSettings, record_settings
+from specrace.entrypoints.batch.output_file import OutputFile
+from specrace.entrypoints.batch.row_defaults import RowDefaults
+from specrace.entrypoints.cli import console, interrupts
+from specrace.entrypoints.cli.engine_options import EngineOptions
+from specrace.entrypoints.cli.option_groups import switch
+from specrace.entrypoints.cli.prompt_options import PromptOptions
+from specrace.entrypoints.cli.sampling_options import SamplingOptions
+from specrace.errors import SpecraceError
+from specrace.utils.checks import check_float, check_int
+from specrace.utils.extras import require_extra
+
+if TYPE_CHECKING:
+    from specrace.engine.core import EngineCore
+
+SOME_ROWS_FAILED = 4  # Unlike after status 1, running the same command again would do nothing.
+_on_ray = partial(typer.Option, rich_help_panel="Ray")
+_FILE_HELP = 'JSON Lines, CSV, TSV or text. A row has "prompt" or "messages", or is a row of OpenAI\'s Batch API.'
+_RAY_HELP = "Decode on the Ray cluster at RAY_ADDRESS, or else on a local one."
+
+
+@dataclass(frozen=True, kw_only=True)
+class RayOptions:
+    ray: Annotated[bool, switch("--ray", _RAY_HELP, "Ray")] = False
+    ray_workers: Annotated[int | None, _on_ray(metavar="N", help="Copies of the model. Unset, one a node.")] = None
+    ray_gpus: Annotated[float | None, _on_ray(metavar="X", help="The GPUs of each worker. Unset, none.")] = None
+
+    def check(self, engine_options: EngineOptions) -> None:
+        if not self.ray:
+            if self.ray_workers is not None or self.ray_gpus is not None:
+                raise SpecraceError("--ray-workers and --ray-gpus do nothing without --ray; add it")
+            return
+        if engine_options.tensor_parallel:
+            raise SpecraceError("--tensor-parallel needs torchrun's ranks, which --ray lacks; use --device-map auto")
+        if self.ray_workers is not None:
+            check_int("--ray-workers", self.ray_workers, 1)
+        check_float("--ray-gpus", self.ray_gpus or 0, 0)
+        for package in ("ray", "pyarrow"):
+            require_extra("--ray", package, "ray")
+
+
+def batch(
+    file: Annotated[str, typer.Argument(help=_FILE_HELP)],
+    *,
+    output: Annotated[str, typer.Option(metavar="FILE", help="JSON Lines. If it exists, the job resumes.")],
+    retry_errors: Annotated[bool, switch("--retry-errors", "Try the output's error rows again.")] = False,
+    cluster: RayOptions,
+    template: PromptOptions,
+    engine_options: EngineOptions,
+    sampling: SamplingOptions,
+) -> None:
+    """Answer a file of prompts. The same command resumes a job that was stopped."""
+    cluster.check(engine_options)
+    defaults = RowDefaults(sampling.params(), template.raw, template.opening_messages(), template.variables())
+    source = InputFile(file)
+    if source.unused_columns:
+        console.say(f"These columns of {file} are not used: {', '.join(source.unused_columns)}")
+    if source.has_api_rows:
+        require_extra(f"{file} has Batch API rows, and answering those", "fastapi", "serve")
+    if Path(output).exists() and Path(output).samefile(file):
+        raise SpecraceError(f"--output is the input, {file}; choose another file")
+
+    with closing(OutputFile(output)) as target:
+        job = Job(source, target, record_settings(asdict(engine_options), defaults), retry_errors=retry_errors)
+        if job.num_pending:
+            if job.num_done:
+                console.say(f"Resuming after {job.num_done} of {job.num_rows} rows")
+            chat_options = template if source.has_chats else None
+            if cluster.ray:
+                _run_on_ray(job, engine_options, defaults, chat_options, cluster)
+            else:
+                core = engine_options.load()
+                job.confirm(_loaded_settings(core, engine_options, chat_options))
+                _store(decode_rows(core, defaults, job.pending_rows()), job)
+        job.finish()
+    console.say(f"{output} is complete: {job.num_rows - len(job.errors)} answered, {len(job.errors)} failed")
+    if job.errors:
+        console.error(f"the first error: {job.errors[0]}")
+        raise typer.Exit(SOME_ROWS_FAILED)
+
+
+def _store(results: Generator[Result, None, None], job: Job) -> None:
+    from specrace.entrypoints.cli.progress import row_progress
+
+    started, num_tokens = time.perf_counter(), 0
+    try:
+        with closing(results), row_progress(job.num_rows, job.num_done) as advance:
+            for result in results:
+                job.store(result)
+                num_tokens += result.num_new_tokens
+                advance(f"{num_tokens / (time.perf_counter() - started):.1f} tokens/s, {len(job.errors)} failed")
+    except KeyboardInterrupt:
+        console.say(f"Stopped after {job.num_done} of {job.num_rows} rows; the same command resumes")
+        raise
+
+
+def _loaded_settings(core: "EngineCore", options: EngineOptions, template: PromptOptions | None) -> LoadedSettings:
+    """Check the chat template if the job needs one, and return what the output must record about the models."""
+    if template is not None:
+        template.check_against(core.target.tokenizer)
+    return LoadedSettings.of(core, asdict(options))
+
+
+def _run_on_ray(
+    job: Job, options: EngineOptions, defaults: RowDefaults, template: PromptOptions | None, cluster: RayOptions
+) -> None:
+    with interrupts.exiting_at_once():
+        from specrace.entrypoints.batch import on_ray
+    with on_ray.connected():
+        plan = on_ray.plan_workers(on_ray.node_resources(), cluster.ray_workers, options.threads, cluster.ray_gpus or 0)
+        console.say(f"Loading {options.model} on Ray (workers: {plan.num_workers}, threads each: {plan.num_threads})")
+        options = replace(options, threads=plan.num_threads, **_absolute_paths(options))
+        load = partial(_load_on_worker, options, template)
+        _store(on_ray.decode_on_ray(load, defaults, job, options.max_batch, plan), job)
+
+
+def _absolute_paths(options: EngineOptions) -> dict[str, Any]:
+    """Return the options that may name files, with absolute paths, since a worker has its own working directory."""
+    from specrace.speculation.drafters.registry import draft_keywords, split_draft
+
+    def absolute(name: str | None) -> str | None:
+        """The name may be FILE.py:NAME or FOLDER:Q4_K_M."""
+        return str(Path(name).absolute()) if name and Path(name.partition(":")[0]).exists() else name
+
+    paths = {name: absolute(getattr(options, name)) for name in ("model", "tokenizer", "acceptance")}
+    paths |= {name: absolute(value) for name in ("rule", "tree") if ".py:" in (value := getattr(options, name))}
+    parts = map(str, split_draft(options.draft))
+    draft = "+".join(part if part.strip().lower() in draft_keywords() else absolute(part) or "" for part in parts)
+    return paths | {"draft": draft}
+
+
+def _load_on_worker(options: EngineOptions, template: PromptOptions | None) -> tuple["EngineCore", LoadedSettings]:
+    """Unlike `options.load`, this draws no progress and leaves signals alone."""
+    from specrace.engine.core import EngineCore
+
+    core = EngineCore.load(options.with_user_code())
+    return core, _loaded_settings(core, options, template)

@@ -1,0 +1,159 @@
+"""The standard streams. stdout gets the model's text or one JSON object, and stderr gets all else, a line at a time.
+
+Any of them may be closed or full, or have an encoding that lacks some characters.
+"""
+
+import io
+import logging
+import os
+import sys
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager, suppress
+
+import typer
+
+from specrace.errors import SpecraceError
+from specrace.outputs import Chunk, Completion
+from specrace.utils.user_files import decode_text, to_strict_json
+
+STDIN = "standard input"
+_CONTROL_CODES = [*range(0x20), *range(0x7F, 0xA0)]
+_ESCAPES = {code: f"\\x{code:02x}" for code in _CONTROL_CODES if chr(code) not in "\t\n"}
+
+
+def escape_controls(text: str) -> str:
+    """Spell out the control characters, so that a terminal shows them instead of obeying them."""
+    return text.translate(_ESCAPES)
+
+
+def prepare_streams() -> None:
+    # Python leaves a stream at None if the shell closed it. As stdout, a read-only file makes each write an error.
+    sys.stdin = sys.stdin or os.fdopen(os.open(os.devnull, os.O_RDONLY))
+    sys.stdout = sys.stdout or os.fdopen(os.open(os.devnull, os.O_RDONLY), "w")
+    sys.stderr = sys.stderr or os.fdopen(os.open(os.devnull, os.O_WRONLY), "w")
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def drop_unwritable() -> None:
+    """Python flushes once more at exit, and would complain of output that had nowhere to go."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def typed_text(text: str, where: str) -> str:
+    """Check text from the command line or the keyboard, where Python keeps undecodable bytes as surrogates."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return decode_text(os.fsencode(text), where)
+    return text
+
+
+class OutputError(SpecraceError):
+    """Unlike other errors, this one ends a chat."""
+
+
+def write(text: str) -> None:
+    try:
+        sys.stdout.write(text)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        raise  # The reader has seen enough, which needs no message.
+    except OSError as error:
+        raise OutputError(f"cannot write to standard output ({error.strerror}); send it somewhere else") from None
+
+
+def write_json(value: object) -> None:
+    write(to_strict_json(value) + "\n")
+
+
+class ReplyPrinter:
+    """Prints a reply as it arrives. If that is interrupted, `text` holds what the user saw."""
+
+    def __init__(self, *, show_drafts: bool) -> None:
+        self.text = ""
+        self._show_drafts = show_drafts
+
+    def print(self, chunks: Generator[Chunk, None, None]) -> Completion:
+        with holding_log(), closing(chunks):
+            try:
+                for chunk in chunks:
+                    self.text += chunk.text
+                    write(self._shown(chunk))
+            except BaseException:
+                with suppress(OSError, OutputError):  # The first failure is the one to report.
+                    write("\n" if self.text else "")
+                raise
+            write("\n")
+        assert chunk.completion is not None
+        return chunk.completion
+
+    def _shown(self, chunk: Chunk) -> str:
+        text = escape_controls(chunk.text) if sys.stdout.isatty() else chunk.text
+        return typer.style(text, fg="green") if text and chunk.drafted and self._show_drafts else text
+
+
+def say(message: str) -> None:
+    with suppress(OSError):  # The reply is still worth having if stderr cannot be written.
+        print(escape_controls(" ".join(message.splitlines())), file=sys.stderr, flush=True)
+
+
+def error(message: str) -> None:
+    say(f"specrace: {message}")
+
+
+def say_stats(completion: Completion) -> None:
+    stats = completion.stats
+    parts = ["1 token" if stats.new_tokens == 1 else f"{stats.new_tokens} tokens"]
+    if completion.finish_reason == "length":
+        parts[0] += " (length limit)"
+    if stats.target_calls:  # Rates are counted from the first token on.
+        parts += [f"{stats.tokens_per_s:.1f} tokens/s", f"{stats.tokens_per_call:.2f} tokens per target call"]
+    if stats.cached_tokens:
+        parts.append(f"{stats.cached_tokens} of {stats.prompt_tokens} prompt tokens cached")
+    say(", ".join([*parts, f"seed {completion.seed}"]))
+
+
+class _Handler(logging.Handler):
+    held: list[str] | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self.held is None:
+            say(record.getMessage())
+        else:
+            self.held.append(record.getMessage())
+
+
+_handler = _Handler()
+
+
+@contextmanager
+def showing_log() -> Iterator[None]:
+    """Show the library's log messages, such as which draft it picked."""
+    logger = logging.getLogger("specrace")
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(_handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(_handler)
+        logger.setLevel(level)
+
+
+@contextmanager
+def holding_log() -> Iterator[None]:
+    """Keep the library's log messages until afterwards. On a terminal they would land in the middle of the text."""
+    held = _handler.held = list[str]()
+    try:
+        yield
+    finally:
+        _handler.held = None
+        for message in held:
+            say(message)
