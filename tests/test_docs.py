@@ -112,6 +112,12 @@ def test_each_check_has_its_example():
     assert [piece for piece in CHECKS if not any(piece in code for code in EXAMPLES.values())] == []
 
 
+def test_the_papers_page_names_files_that_exist():
+    paths = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs" / "papers.md").read_text())
+    folders = ROOT, ROOT / "src" / "specrace", ROOT / "tests"
+    assert paths and [path for path in paths if not any((folder / path).exists() for folder in folders)] == []
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
