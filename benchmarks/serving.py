@@ -6,7 +6,7 @@
     python benchmarks/serving.py turns      # the first token of a second turn on 1,000 tokens, against a cold one
     python benchmarks/serving.py soak --model HuggingFaceTB/SmolLM2-135M-Instruct   # statuses and memory
 
-Decoding is greedy and ignores EOS, prompts are never repeated to a server, and times include reading them.
+Decoding is greedy and ignores EOS, prompts are never repeated to a server, and times include their prefill.
 """
 
 import argparse
@@ -28,7 +28,7 @@ import openai
 
 from specrace import Engine, SamplingParams
 from specrace.config import EngineConfig
-from specrace.engine.api import core_of, engine_over, make_requests
+from specrace.engine.api import make_requests
 from specrace.engine.core import EngineCore
 from specrace.entrypoints.cli.engine_options import DEFAULT_MODEL
 from specrace.speculation.speculative_config import LoadedModels
@@ -79,7 +79,7 @@ def serving(*flags: str) -> Iterator[tuple[openai.OpenAI, int]]:
 
 
 def streamed(client: openai.OpenAI, messages: list[Any], length: int) -> tuple[str, float]:
-    """The text, and the time to its first token."""
+    """Return the text, and the time to its first token."""
     started = time.perf_counter()
     stream = client.chat.completions.create(
         model="m", messages=messages, max_tokens=length, temperature=0, stream=True, extra_body={"ignore_eos": True}
@@ -111,14 +111,14 @@ def clients(args: argparse.Namespace, flags: list[str]) -> None:
 
 
 def steps(args: argparse.Namespace, flags: list[str]) -> None:
-    """`clients` without HTTP. The two schedulers take turns step by step, so a drifting machine treats them alike."""
-    speculative, source = Engine(args.model), chats()
-    engines = speculative, engine_over(EngineCore(LoadedModels(core_of(speculative).target), EngineConfig()))
+    """Run `clients` without HTTP. The two cores take turns step by step, so a drift in speed affects both alike."""
+    speculative, source = EngineCore.load(EngineConfig(model=args.model)), chats()
+    cores = speculative, EngineCore(LoadedModels(speculative.target), EngineConfig())
     params = SamplingParams(temperature=0, max_tokens=args.max_tokens, ignore_eos=True)
-    for engine in engines:
-        engine.generate([{"role": "user", "content": "Hello."}], replace(params, max_tokens=16))
+    for core in cores:
+        list(core.stream([core.make_request([{"role": "user", "content": "Hello."}], replace(params, max_tokens=16))]))
     for count in args.clients:
-        times_s = {core_of(engine): 0.0 for engine in engines}
+        times_s = dict.fromkeys(cores, 0.0)
         for _ in range(args.repeats):
             prompts = list(itertools.islice(source, count))
             runs = {core: core.run([make_requests(core, prompts, params, None)]) for core in times_s}
@@ -164,14 +164,14 @@ def soak(args: argparse.Namespace, flags: list[str]) -> None:
     with serving(*flags) as (client, pid), ThreadPoolExecutor(16) as threads:
 
         def one(index: int) -> str:
-            luck = random.Random(index)
-            messages: list[Any] = [{"role": "user", "content": " ".join(luck.choices(_TOPICS, k=luck.randint(1, 8)))}]
-            fields: dict[str, Any] = {"model": "m", "messages": messages, "max_tokens": luck.randint(1, 16)}
+            rng = random.Random(index)
+            messages: list[Any] = [{"role": "user", "content": " ".join(rng.choices(_TOPICS, k=rng.randint(1, 8)))}]
+            fields: dict[str, Any] = {"model": "m", "messages": messages, "max_tokens": rng.randint(1, 16)}
             if index % 10 == 1:
                 fields["response_format"] = {"type": "json_object"}
             try:
                 if index % 5:
-                    client.chat.completions.create(**fields, temperature=luck.choice([0, 0.8, 0.8, -1]))
+                    client.chat.completions.create(**fields, temperature=rng.choice([0, 0.8, 0.8, -1]))
                     return "200"
                 with client.chat.completions.create(model="m", messages=messages, stream=True) as stream:
                     next(stream)

@@ -14,7 +14,7 @@ from pathlib import Path
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-PATIENCE_S = 60  # only a hang takes this long
+PATIENCE_S = 60  # Only a hang takes this long.
 JSON = {"Content-Type": "application/json"}
 
 
@@ -27,7 +27,7 @@ def eventually(condition):
 
 
 def events_in(text):
-    """The parsed events of a stream, which must have its proper end."""
+    """Return the parsed events of a stream, which must have its proper end."""
     *events, done, rest = text.split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
     return [json.loads(event.removeprefix("data: ")) for event in events]
@@ -40,7 +40,7 @@ class Server:
         assert process.poll() is None, self.log
         self.port, self._headers = int(found[1]), {"Authorization": f"Bearer {key}"}
         self.url = f"http://127.0.0.1:{self.port}/v1"
-        # Strictly, the client checks each response against its types.
+        # With strict validation, the client checks each response against its types.
         self.client = openai.OpenAI(
             base_url=self.url, api_key=key, max_retries=0, timeout=PATIENCE_S, _strict_response_validation=True
         )
@@ -50,26 +50,26 @@ class Server:
         return self._log_path.read_text()
 
     def send(self, path, body=None, headers=None, method=None):
-        """A connection whose response has not been read."""
+        """Send a request, and return the connection without reading the response."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE_S)
         data = json.dumps(body) if isinstance(body, dict) else body
         connection.request(method or ("POST" if data else "GET"), path, data, JSON | self._headers | (headers or {}))
         return connection
 
     def connect(self, data=b""):
-        """A bare socket that has sent these bytes."""
+        """Return a bare socket that has sent these bytes."""
         client = socket.create_connection(("127.0.0.1", self.port), timeout=PATIENCE_S)
         client.sendall(data)
         return client
 
     def post(self, path, body):
-        """The parsed response to a request that must succeed."""
+        """Return the parsed response to a request that must succeed."""
         status, text, _ = self.call(path, body)
         assert status == 200, text
         return events_in(text) if body.get("stream") else json.loads(text)
 
     def error(self, path, body, status=400):
-        """The error object for a request that must fail."""
+        """Return the error object for a request that must fail."""
         given, text, _ = self.call(path, body)
         assert given == status, text
         return json.loads(text)["error"]
