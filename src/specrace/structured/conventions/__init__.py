@@ -3,8 +3,8 @@
 from specrace.structured.conventions.convention import Convention
 from specrace.structured.conventions.fallback import Fallback
 from specrace.structured.conventions.hermes import Hermes
-from specrace.structured.conventions.llama import Llama
-from specrace.structured.conventions.mistral import Mistral, MistralList
+from specrace.structured.conventions.llama_json import Llama
+from specrace.structured.conventions.mistral_calls import Mistral, MistralList
 from specrace.structured.conventions.qwen_xml import QwenXml
 
 __all__ = ["FALLBACK", "NATIVE_CONVENTIONS", "Convention"]
