@@ -62,9 +62,10 @@ using Results = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
 void multiply_rows(const std::string& isa, int num_threads, Bf16Rows weights, Bf16Rows inputs, Results results) {
   const size_t num_outputs = weights.shape(0), size = weights.shape(1), num_rows = inputs.shape(0);
-  require(inputs.shape(1) == size && results.shape(0) == num_rows && results.shape(1) == num_outputs, "shapes differ");
+  require(inputs.shape(1) == size && results.shape(0) == num_rows && results.shape(1) == num_outputs,
+          "the shapes differ");
   const nb::gil_scoped_release release;
-  multiply_unpacked(kernels_named(isa), num_threads, {span(weights), span(inputs), size, results.data()});
+  multiply_unpacked(kernels_named(isa), num_threads, span(weights), span(inputs), size, results.data());
 }
 
 void bind_model(nb::module_& m) {

@@ -21,7 +21,7 @@ struct Model {
   Matrix lm_head;
 };
 
-// The hidden states to hand back. Tap i is the input of layer i, and the last tap is the output of the final norm.
+// These hidden states are asked for. Tap i is the input of layer i, and the last is the output of the final norm.
 struct Taps {
   std::span<const int> indices;
   std::span<float> hidden;  // [input token][tap][hidden_size]

@@ -30,7 +30,11 @@ struct Batch {
 
   // Starts a new batch, and extends the inputs' caches. If that throws, `roll_back` still undoes it.
   void assign(std::span<const ForwardInput> inputs) {
-    tokens.clear(), sequences.clear(), logits_rows.clear(), branch_slots.clear(), max_pages = 0;
+    tokens.clear();
+    sequences.clear();
+    logits_rows.clear();
+    branch_slots.clear();
+    max_pages = 0;
     for (const auto& [cache, ids, parents, logits_indices] : inputs) {
       int slot = cache->size();
       sequences.push_back({cache, slot, int(tokens.size()), int(tokens.size() + ids.size())});

@@ -36,7 +36,7 @@ struct Random {
   uint32_t next() { return uint32_t((state = state * 6364136223846793005 + 1442695040888963407) >> 32); }
   int below(int end) { return int(next() % end); }
 
-  // The bits of a number below 2^exponent in size. Those too small to be normal in the format become denormals.
+  // Returns the bits of a number below 2^exponent in size. Those too small to be normal in the format become denormals.
   uint32_t bits(Format format, int exponent) {
     const int num_bits = format == f32 ? 32 : 16, fraction_bits = format == f32 ? 23 : format == f16 ? 10 : 7;
     const uint32_t biased = std::max(0, exponent - 1 - below(4) + (format == f16 ? 15 : 127)), word = next();
@@ -55,9 +55,9 @@ struct Shape {
   bool biases, head_norms;
 };
 constexpr Shape kShapes[] = {{77, 70, 490, 6, 2, 6, true, false}, {33, 41, 50, 7, 1, 40, false, true}};
-constexpr Shape kWholeGroups = {45, 256, 768, 4, 1, 64, true, false};  // as ready-made formats need
+constexpr Shape kWholeGroups = {45, 256, 768, 4, 1, 64, true, false};  // Pre-quantised formats need whole groups.
 
-// Powers of two that set the size of a model's numbers.
+// These powers of two set the size of a model's numbers.
 struct Sizes {
   int embedding = 0, norms = 1, weights = -2, final_norm = 1, head = -1;
 };
@@ -91,16 +91,16 @@ constexpr Case kCases[] = {
     {"bf16, denormal sums", bf16, bf16, {.final_norm = -60, .head = -62}, 0xc4cded1f7f63c4d1},
     {"bf16, denormal cache", bf16, bf16, {.embedding = -16, .weights = -8}, 0x57001452eef26aae},
     {"q8_0, vanishing activations", bf16, q8_0, {.final_norm = -100}, 0x2268edf4b03dff00},
-    {"ready-made q8_0", q8_0, q8_0, {}, 0x47e75d228c8e5d5e},
-    {"ready-made q4_0", q4_0, q4_0, {}, 0x09b6902ff879dbd5},
-    {"ready-made q4_1", q4_1, q4_1, {}, 0x734f2794c2d85dc2},
-    {"ready-made q5_0", q5_0, q5_0, {}, 0xf5f8d471d96d74e4},
-    {"ready-made q5_1", q5_1, q5_1, {}, 0x1edb6ceee088a5f5},
-    {"ready-made q2_k", q2_k, q2_k, {}, 0x718cb3148521626f},
-    {"ready-made q3_k", q3_k, q3_k, {}, 0xe060aa8501645b2c},
-    {"ready-made q4_k", q4_k, q4_k, {}, 0x6ab2cc28625910ee},
-    {"ready-made q5_k", q5_k, q5_k, {}, 0xaffe5c68b8607b18},
-    {"ready-made q6_k", q6_k, q6_k, {}, 0x0fcdbaebf61ecac4},
+    {"pre-quantised q8_0", q8_0, q8_0, {}, 0x47e75d228c8e5d5e},
+    {"pre-quantised q4_0", q4_0, q4_0, {}, 0x09b6902ff879dbd5},
+    {"pre-quantised q4_1", q4_1, q4_1, {}, 0x734f2794c2d85dc2},
+    {"pre-quantised q5_0", q5_0, q5_0, {}, 0xf5f8d471d96d74e4},
+    {"pre-quantised q5_1", q5_1, q5_1, {}, 0x1edb6ceee088a5f5},
+    {"pre-quantised q2_k", q2_k, q2_k, {}, 0x718cb3148521626f},
+    {"pre-quantised q3_k", q3_k, q3_k, {}, 0xe060aa8501645b2c},
+    {"pre-quantised q4_k", q4_k, q4_k, {}, 0x6ab2cc28625910ee},
+    {"pre-quantised q5_k", q5_k, q5_k, {}, 0xaffe5c68b8607b18},
+    {"pre-quantised q6_k", q6_k, q6_k, {}, 0x0fcdbaebf61ecac4},
 };
 constexpr uint64_t kKnownSampler = 0x68ede74b86275bfe;
 
@@ -159,7 +159,7 @@ Model build_model(const Kernels& kernels, const Case& test, const Shape& shape, 
   return model;
 }
 
-// Prompt chunks, then rounds of drafting: a tree grown over two calls beside a fork, of which one path is kept.
+// Runs prompt chunks, and then rounds in which a tree grows over two calls beside a fork, and one path is kept.
 void run_model(Decoder& decoder, int vocab_size, Random& random, Digest& digest) {
   const auto input = [&](KvCache& cache, int count, int root, int logits_every) {
     ForwardInput result{&cache, {}, {}, {}};
