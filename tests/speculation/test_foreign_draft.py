@@ -12,7 +12,7 @@ import tokenizers
 from support.clock import where_drafting_pays
 from support.engines import engine_of, load, visible
 from support.enumeration import exact_law
-from support.native import feed, score, score_together, some_tokens
+from support.native import make_input, score, score_together, some_tokens
 from support.tables import TableBackend
 from support.tiny import LETTERS, TEMPLATE, write_model, write_tokenizer
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
@@ -146,8 +146,8 @@ def test_a_chain_stays_a_chain(wordy, target):
 def test_more_rows_than_a_native_call_takes(wordy, good):
     backend = translated(good.backend, wordy, good.tokenizer)
     texts = [[token] * 100 for token in range(31, 41)]
-    together = score_together(backend, [feed(backend.new_cache(), text, wanted=[99]) for text in texts])
-    alone = [score(backend, backend.new_cache(), text, wanted=[99]) for text in texts]
+    together = score_together(backend, [make_input(backend.new_cache(), text, logits_indices=[99]) for text in texts])
+    alone = [score(backend, backend.new_cache(), text, logits_indices=[99]) for text in texts]
     np.testing.assert_array_equal(together, alone)
     bush = score(backend, backend.new_cache(), [63] * 300, [-1] + [0] * 299)
     assert np.ptp(bush[:, :31], axis=1).all()

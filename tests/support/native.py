@@ -48,24 +48,25 @@ def tiny_backend(folder, format="f32", isa=ISAS[0], threads=1, **changes):
     return load(write_model(folder, dtype=dtype, **changes), weights, isa, threads)
 
 
-def feed(cache, tokens, parents=None, wanted=None):
-    """Unless told otherwise, a chain that continues from the last slot, with every row wanted."""
+def make_input(cache, tokens, parents=None, logits_indices=None):
+    """By default, the tokens are a chain that continues from the last slot, and all of them get logits."""
     parents = range(len(cache) - 1, len(cache) - 1 + len(tokens)) if parents is None else parents
-    return ForwardInput(cache, list(tokens), list(parents), list(range(len(tokens)) if wanted is None else wanted))
+    logits_indices = range(len(tokens)) if logits_indices is None else logits_indices
+    return ForwardInput(cache, list(tokens), list(parents), list(logits_indices))
 
 
-def score_together(backend, feeds):
-    """For each feed, a copy of its logits as [row, token]."""
+def score_together(backend, inputs):
+    """Return a copy of each input's logits as [row, token]."""
     return [
         np.array([logits.row(row) for row in range(len(each.logits_indices))], np.float32).reshape(
             -1, backend.vocab_size
         )
-        for each, (logits, _) in zip(feeds, backend.forward(feeds), strict=True)
+        for each, (logits, _) in zip(inputs, backend.forward(inputs), strict=True)
     ]
 
 
-def score(backend, cache, tokens, parents=None, wanted=None):
-    return score_together(backend, [feed(cache, tokens, parents, wanted)])[0]
+def score(backend, cache, tokens, parents=None, logits_indices=None):
+    return score_together(backend, [make_input(cache, tokens, parents, logits_indices)])[0]
 
 
 def score_text(backend, tokens):

@@ -2,7 +2,16 @@
 
 import numpy as np
 import pytest
-from support.native import ISAS, assert_same_bits, feed, score, score_text, score_together, some_tokens, tiny_backend
+from support.native import (
+    ISAS,
+    assert_same_bits,
+    make_input,
+    score,
+    score_text,
+    score_together,
+    some_tokens,
+    tiny_backend,
+)
 
 from specrace import _native
 from specrace._native import Format
@@ -89,24 +98,24 @@ def caches(backend):
 
 
 @pytest.mark.parametrize("fault", BAD_INPUTS)
-def test_a_bad_feed_leaves_every_cache_of_the_call_as_it_was(backend, caches, fault):
+def test_a_bad_input_leaves_every_cache_of_the_call_as_it_was(backend, caches, fault):
     with pytest.raises(REFUSED):
-        backend.forward([feed(caches[0], [1, 2, 3, 4]), ForwardInput(*BAD_INPUTS[fault](caches[1]))])
+        backend.forward([make_input(caches[0], [1, 2, 3, 4]), ForwardInput(*BAD_INPUTS[fault](caches[1]))])
 
 
 def test_the_extension_refuses_too_many_rows_and_the_back_end_splits_them(backend, caches):
-    feeds = [
-        feed(caches[0].fork(), [1, 2]),
+    inputs = [
+        make_input(caches[0].fork(), [1, 2]),
         ForwardInput(caches[1].fork(), [*[1] * 4999, TEXT[30]], [29] * 5000, [0, 4999]),
     ]
     with pytest.raises(ValueError, match="too many rows"):
-        backend._decoder.forward([feed(caches[0], [1, 2]), feeds[1]._replace(cache=caches[1])], floats(4096))
-    assert_same_bits(score_together(backend, feeds)[1][1], score_text(backend, TEXT)[30])
+        backend._decoder.forward([make_input(caches[0], [1, 2]), inputs[1]._replace(cache=caches[1])], floats(4096))
+    assert_same_bits(score_together(backend, inputs)[1][1], score_text(backend, TEXT)[30])
 
 
-def test_a_call_needs_feeds_for_different_caches(backend, caches):
+def test_a_call_needs_inputs_for_different_caches(backend, caches):
     with pytest.raises(ValueError, match="once per call"):
-        backend.forward([feed(caches[0], [1]), feed(caches[0], [2])])
+        backend.forward([make_input(caches[0], [1]), make_input(caches[0], [2])])
     with pytest.raises(ValueError, match="too few"):
         backend.forward([])
 
@@ -122,8 +131,8 @@ def test_logits_need_a_writable_float32_array_with_room(logits):
     model = decoder()
     cache = model.new_cache()
     with pytest.raises(REFUSED):
-        model.forward([feed(cache, [1])], logits)
-    model.forward([feed(cache, [1])], floats(32))
+        model.forward([make_input(cache, [1])], logits)
+    model.forward([make_input(cache, [1])], floats(32))
     assert len(cache) == 1
 
 
@@ -132,8 +141,8 @@ def test_taps_need_an_array_with_room(hidden):
     model = decoder()
     cache = model.new_cache()
     with pytest.raises(ValueError, match="the array for the taps is too small"):
-        model.forward([feed(cache, [1])], floats(32), [0, 1], hidden)
-    model.forward([feed(cache, [1])], floats(32), [0, 1], floats(16))
+        model.forward([make_input(cache, [1])], floats(32), [0, 1], hidden)
+    model.forward([make_input(cache, [1])], floats(32), [0, 1], floats(16))
     assert len(cache) == 1
 
 

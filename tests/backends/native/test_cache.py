@@ -8,7 +8,7 @@ from support.native import (
     FORMATS,
     ISAS,
     assert_same_bits,
-    feed,
+    make_input,
     score,
     score_text,
     score_together,
@@ -33,7 +33,7 @@ class Tracked:
             tokens.append(rng.randrange(64))
             parents.append(rng.randrange(max(0, size - reach), size) if size else -1)
             self.texts.append([*(self.texts[parents[-1]] if size else []), tokens[-1]])
-        return feed(self.cache, tokens, parents, sorted({rng.randrange(len(tokens)), len(tokens) - 1}))
+        return make_input(self.cache, tokens, parents, sorted({rng.randrange(len(tokens)), len(tokens) - 1}))
 
     def keep(self, slot):
         self.cache.keep(slot)
@@ -51,10 +51,10 @@ def test_random_extends_keeps_trims_and_forks_equal_a_fresh_cache(tmp_path, form
     live = [Tracked(backend.new_cache())]
     for _ in range(40):
         growing = rng.sample(live, rng.randint(1, min(2, len(live))))
-        feeds = [each.grow(rng) for each in growing]
-        for each, fed, rows in zip(growing, feeds, score_together(backend, feeds), strict=True):
-            for index, row in zip(fed.logits_indices, rows, strict=True):
-                assert_same_bits(row, score_text(backend, each.texts[index - len(fed.tokens)])[-1])
+        inputs = [each.grow(rng) for each in growing]
+        for each, given, rows in zip(growing, inputs, score_together(backend, inputs), strict=True):
+            for index, row in zip(given.logits_indices, rows, strict=True):
+                assert_same_bits(row, score_text(backend, each.texts[index - len(given.tokens)])[-1])
 
         for _ in range(rng.randrange(3)):
             each, action = rng.choice(live), rng.choice(["keep", "keep", "trim", "fork"])
@@ -92,7 +92,7 @@ def test_memory_grows_a_page_at_a_time_and_shrinks_again(tmp_path, format, eleme
     cache = backend.new_cache()
     assert cache.num_bytes == 0
     for count, num_pages in [(1, 1), (PAGE - 1, 1), (1, 2), (8 * PAGE, 10)]:
-        score(backend, cache, [1] * count, wanted=[])
+        score(backend, cache, [1] * count, logits_indices=[])
         assert cache.num_bytes == num_pages * page_bytes
     cache.keep(4 * PAGE - 1)
     assert cache.num_bytes <= 5 * page_bytes  # one may be spare
@@ -113,11 +113,11 @@ def test_a_nan_in_a_rejected_branch_harms_no_other_row(tmp_path, isa, format):
     backend = tiny_backend(tmp_path, format, isa, edit=edit, **SLIDING)
     expected, cache = score_text(backend, text), backend.new_cache()
     score(backend, cache, text[:30])
-    feeds = [
-        feed(cache, [poison, text[30], 5, text[31], poison], [29, 29, 30, 31, 33]),
-        feed(backend.new_cache(), text),
+    inputs = [
+        make_input(cache, [poison, text[30], 5, text[31], poison], [29, 29, 30, 31, 33]),
+        make_input(backend.new_cache(), text),
     ]
-    tree, neighbour = score_together(backend, feeds)
+    tree, neighbour = score_together(backend, inputs)
     assert np.isnan(tree[[0, 2, 4]]).all()
     assert_same_bits(tree[[1, 3]], expected[30:32])
     assert_same_bits(neighbour, expected)

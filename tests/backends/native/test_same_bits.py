@@ -10,8 +10,8 @@ from support.native import (
     ISAS,
     ODD,
     assert_same_bits,
-    feed,
     load,
+    make_input,
     score,
     score_text,
     score_together,
@@ -80,15 +80,17 @@ def test_prompt_chunks_of_any_size_equal_rows_alone(backend, reference, sizes):
 
 def test_rows_that_are_not_wanted_change_nothing(backend, reference):
     cache = backend.new_cache()
-    assert len(score(backend, cache, TEXT[:20], wanted=[])) == 0
-    assert_same_bits(score(backend, cache, TEXT[20:50], wanted=[1, 2, 17, 29]), reference.text[[21, 22, 37, 49]])
+    assert len(score(backend, cache, TEXT[:20], logits_indices=[])) == 0
+    assert_same_bits(
+        score(backend, cache, TEXT[20:50], logits_indices=[1, 2, 17, 29]), reference.text[[21, 22, 37, 49]]
+    )
 
 
 # The trees cross a page's edge, start on one, outgrow a page, and push the wide window past the first token.
 @pytest.mark.parametrize("calls", [[40], [1, 4, 12, 23]], ids=["at once", "grown"])
 def test_rows_of_a_tree_equal_rows_alone(backend, reference, calls):
     trunk = backend.new_cache()
-    score(backend, trunk, TEXT[:96], wanted=[])
+    score(backend, trunk, TEXT[:96], logits_indices=[])
     for length in [96, 64, 27, 1]:
         trunk.trim(length)
         tokens, parents, texts = random_tree(TEXT[:length], sum(calls), length)
@@ -105,15 +107,18 @@ def test_rows_of_a_tree_equal_rows_alone(backend, reference, calls):
 def test_a_batch_on_any_number_of_threads_equals_rows_alone(reference, isa, threads):
     backend = reference.load(isa, threads)
     prompt, drafting, silent, decoding = (backend.new_cache() for _ in range(4))
-    score_together(backend, [feed(drafting, TEXT[:27], wanted=[]), feed(decoding, TEXT[:33], wanted=[])])
+    score_together(
+        backend,
+        [make_input(drafting, TEXT[:27], logits_indices=[]), make_input(decoding, TEXT[:33], logits_indices=[])],
+    )
     tokens, parents, texts = random_tree(TEXT[:27], 40, 27)
-    feeds = [
-        feed(drafting, tokens, parents),
-        feed(silent, [3, 1, 4], wanted=[]),
-        feed(prompt, TEXT[:110]),
-        feed(decoding, TEXT[33:34]),
+    inputs = [
+        make_input(drafting, tokens, parents),
+        make_input(silent, [3, 1, 4], logits_indices=[]),
+        make_input(prompt, TEXT[:110]),
+        make_input(decoding, TEXT[33:34]),
     ]
-    tree_rows, _, prompt_rows, row = score_together(backend, feeds)
+    tree_rows, _, prompt_rows, row = score_together(backend, inputs)
     assert_same_bits(tree_rows, np.array([reference.after(text) for text in texts]))
     assert_same_bits(prompt_rows, reference.text[:110])
     assert_same_bits(row, reference.text[33:34])

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support.native import assert_same_bits, feed, score_text, some_tokens, tiny_backend
+from support.native import assert_same_bits, make_input, score_text, some_tokens, tiny_backend
 from support.tiny import write_model
 
 from specrace import _native
@@ -29,7 +29,7 @@ def eventually(condition):
 
 def test_other_python_threads_run_during_a_score(tmp_path):
     backend = tiny_backend(tmp_path, isa="portable")
-    work, go, ran = feed(backend.new_cache(), TEXT), threading.Event(), []
+    work, go, ran = make_input(backend.new_cache(), TEXT), threading.Event(), []
     other = threading.Thread(target=lambda: ran.append(go.wait()))
     backend.forward([work])  # so that no later call allocates an array
     interval = sys.getswitchinterval()

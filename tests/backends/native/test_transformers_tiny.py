@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.native import FORMATS, ODD, feed, load, score_text, some_tokens
+from support.native import FORMATS, ODD, load, make_input, score_text, some_tokens
 from support.tiny import random_values, write_model, write_safetensors, write_tokenizer
 
 torch = pytest.importorskip("torch", reason="there is no torch for Intel Macs")
@@ -101,7 +101,9 @@ def test_each_family_matches_as_stored(tmp_path, family, format):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_hidden_states_match(tmp_path, family):
     backend = load(write_model(tmp_path, dtype="F32", **FAMILIES[family]))
-    [output] = backend.forward([feed(backend.new_cache(), TOKENS, wanted=[3])], taps=range(backend.num_layers + 1))
+    [output] = backend.forward(
+        [make_input(backend.new_cache(), TOKENS, logits_indices=[3])], taps=range(backend.num_layers + 1)
+    )
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     with torch.no_grad():
         expected = torch.stack(model(torch.tensor([TOKENS]), output_hidden_states=True).hidden_states, dim=2)[0]
