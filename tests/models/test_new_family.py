@@ -10,7 +10,7 @@ from support.native import ISAS, assert_same_bits, load, score, score_text, some
 from support.tiny import CONFIG, random_tensors, write_model
 
 from specrace import Engine, SamplingParams
-from specrace.models.registry import FAMILIES
+from specrace.models.families import FAMILIES
 
 # The heads take two blocks of the cache in even layers, and one in odd layers.
 TOY = CONFIG | {"model_type": "toy", "attention_scale": 0.25, "head_dim": 40, "num_hidden_layers": 3}

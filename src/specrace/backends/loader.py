@@ -14,7 +14,7 @@ from specrace.backends.load_config import LoadConfig
 from specrace.backends.native.native_loader import NativeLoader
 from specrace.checkpoints import Checkpoint, is_gguf
 from specrace.errors import SpecraceError
-from specrace.models.registry import UnsupportedModelError, read_spec
+from specrace.models.families import UnsupportedModelError, read_spec
 from specrace.utils.checks import invalid_value
 from specrace.utils.extras import require_extra
 

@@ -10,7 +10,7 @@ from specrace import _native
 from specrace.backends.native.formats import EXACT_FORMATS
 from specrace.backends.native.native_loader import NativeLoader
 from specrace.checkpoints.gguf.gguf_checkpoint import GgufCheckpoint
-from specrace.models.registry import gguf_layouts
+from specrace.models.families import gguf_layouts
 
 TEXT = some_tokens(40)
 Q4_K_M = {"attn_v": "Q6_K", "ffn_down": "Q6_K", "attn_k": "Q5_0", "ffn_up": "Q8_0", "output.": "Q6_K"}

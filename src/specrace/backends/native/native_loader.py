@@ -17,7 +17,7 @@ from specrace.backends.native.native_lora import merged_tensors, new_vocab_size
 from specrace.backends.native.weights import WeightLoader
 from specrace.checkpoints import Checkpoint, StoredTensor, is_gguf
 from specrace.errors import SpecraceError
-from specrace.models.registry import gguf_layouts, read_spec
+from specrace.models.families import gguf_layouts, read_spec
 from specrace.tokenizer import Tokenizer, open_tokenizer
 from specrace.utils.isa import chosen_isa
 from specrace.utils.machine import usable_memory_bytes
