@@ -118,6 +118,15 @@ def test_the_papers_page_names_files_that_exist():
     assert paths and [path for path in paths if not any((folder / path).exists() for folder in folders)] == []
 
 
+@pytest.mark.parametrize("page", ["architecture.md", "extending.md"])
+def test_the_source_files_that_a_page_names_exist(page):
+    folders = ("src", "csrc", "tests")
+    files = [path.as_posix() for folder in folders for path in (ROOT / folder).rglob("*.*")]
+    named = set(re.findall(r"`([\w/]+\.(?:py|h|cpp))`", (ROOT / "docs" / page).read_text())) - {"models/toy.py"}
+    assert len(named) > 5
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
