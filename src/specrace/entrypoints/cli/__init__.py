@@ -3,6 +3,7 @@
 The engine is imported only when a model is about to load, so that help and usage errors come at once.
 """
 
+import gc
 import sys
 
 from specrace.entrypoints.cli import interrupts
@@ -10,8 +11,12 @@ from specrace.entrypoints.cli import interrupts
 
 def main() -> None:
     with interrupts.exiting_at_once():
+        # Modules live until the exit, so the garbage collector's passes over them would only delay the start.
+        gc.disable()
         from specrace.entrypoints.cli import app, console
 
+        gc.freeze()
+        gc.enable()
         console.prepare_streams()
     try:
         status = app.run(sys.argv[1:])
