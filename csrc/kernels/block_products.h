@@ -150,12 +150,30 @@ INLINE U32 quad_in_plane(const std::byte* plane, unsigned quad, int column) {
   return load<U32>(plane + quad / kQuadsPerWord * kWordBytes + 4 * column) >> quad % kQuadsPerWord * kBits & kMask;
 }
 
+// Returns the quant that each index of a format's table stands for.
+template <Format F>
+INLINE U32 quants_for(U32 indices) {
+  // Where dot_bytes flips the top bits, flipping them in the table and again here lets the compiler drop both.
+  constexpr uint32_t kFlip = layout_of(F).zero == 128 ? 128 - kByteOffset : 0;
+  struct Bytes {
+    uint8_t values[16];
+  };
+  static constexpr Bytes kQuants = [] {
+    Bytes quants{};
+    for (int i = 0; i < 16; ++i) quants.values[i] = (layout_of(F).table.values[i] + layout_of(F).zero) ^ kFlip;
+    return quants;
+  }();
+  return look_up(kQuants.values, indices) ^ kFlip * 0x01010101u;
+}
+
 // In this struct, `run` is an index from the start of a group.
 template <Format F>
 struct QuantizedFormat {
   static constexpr Format kFormat = F;
   static constexpr QuantLayout kLayout = layout_of(F);
-  static constexpr int kLowBits = kLayout.low_bits, kHighBits = kLayout.high_bits, kBits = kLowBits + kHighBits;
+  static constexpr int kLowBits = kLayout.low_bits, kHighBits = kLayout.high_bits;
+  static constexpr bool kHasTable = kLayout.table.size > 0;
+  static constexpr int kBits = !kHasTable ? kLowBits + kHighBits : kLayout.zero == 128 ? 8 : 7;  // A quant fits these.
   static constexpr unsigned kRunsPerBlock = kLayout.runs_per_block;
   static constexpr unsigned kRunsPerGroup = kRunsPerBlock * kLayout.blocks_per_group;
   static constexpr bool kHasMinimum = kLayout.num_terms == 2;
@@ -169,12 +187,14 @@ struct QuantizedFormat {
     if constexpr (kHighBits > 0) {
       result |= quad_in_plane<kHighBits>(planes + kLowBits * kWordBytes, quad, column) << kLowBits;
     }
+    if constexpr (kHasTable) result = quants_for<F>(result);
     return result;
   }
 
   // Returns a run's scale or minimum. The product is exact, because 11 bits times 8 bits fit a float.
   static INLINE F32 term(Term which, const std::byte* group, unsigned run, int column) {
-    const F32 factor = load_half(group + 2 * (which * kBlock + column));
+    const std::byte* factors = group + 2 * (which * kBlock + column);
+    const F32 factor = kLayout.has_bf16_factors ? load_bf16(factors) : load_half(factors);
     if (num_multipliers(kLayout) == 0) return factor;
     const unsigned index = which * kRunsPerGroup + run;
     const U32 quad = quad_in_plane<8>(group + multipliers_at(kLayout), index / 4, column);

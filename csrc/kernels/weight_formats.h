@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 namespace specrace {
 
@@ -14,17 +15,31 @@ constexpr size_t kWordBytes = 4 * kBlock;  // A word holds one lane for each out
 static constexpr int blocks_for(int size) { return (size + kBlock - 1) / kBlock; }
 static constexpr int padded(int size) { return blocks_for(size) * kBlock; }
 
+// Some formats space their 16 values unevenly, and store each weight as an index into a table.
+struct LookupTable {
+  int size = 0;
+  int8_t values[16] = {};
+};
+constexpr LookupTable kIq4Table = {16, {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113}};
+constexpr LookupTable kFp4Table = {16, {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}};  // E2M1, doubled
+
 // A quantised weight is (quant - zero) * scale, plus a minimum if there are two terms. The scale and the minimum hold
 // for a run of inputs. Each is an fp16 factor, times a signed byte where several blocks share the factor.
 //
-// Those blocks form a group (ggml's super-block), which lies in memory as
-//   factors      [term][32 outputs] fp16
+// With a table, the quant is table[index] + zero, where the zero is 128 or else keeps all quants from 0 to 127.
+// MXFP4's scales run from 2^-128 to 2^127, so its factors are bf16. The two smallest are denormals, which are flushed
+// like any other, so the weights of such a block (all below 10^-37) count as zero.
+//
+// The blocks that share a factor form a group (ggml's super-block), which lies in memory as
+//   factors      [term][32 outputs] fp16 or bf16
 //   multipliers  a plane of 8 bits: [term][run], or nothing if the group is one block
-//   quants       for each block, a plane of their low bits, then one of their high bits
+//   quants       for each block, a plane of their low bits, then one of their high bits; or a plane of indices
 // A plane of n bits is [word][32 outputs][4 bytes]. Each byte holds n bits of 8 / n successive quads of values, so
 // one shift and one mask leave a quad in every lane, ready for a dot product.
 struct QuantLayout {
   int low_bits = 0, high_bits = 0, zero = 0, num_terms = 0, runs_per_block = 0, blocks_per_group = 1;
+  LookupTable table = {};
+  bool has_bf16_factors = false;
 };
 
 // A row has the format's name as in GGUF, the bytes of one weight if it is a float, and otherwise its QuantLayout.
@@ -43,7 +58,10 @@ struct QuantLayout {
   ROW(q3_k, 0, {2, 1,   4, 1, 2, 8})                                            \
   ROW(q4_k, 0, {4, 0,   0, 2, 1, 8})                                            \
   ROW(q5_k, 0, {4, 1,   0, 2, 1, 8})                                            \
-  ROW(q6_k, 0, {4, 2,  32, 1, 2, 8})
+  ROW(q6_k, 0, {4, 2,  32, 1, 2, 8})                                            \
+  ROW(iq4_nl, 0, {4, 0, 128, 1, 1, 1, kIq4Table})                               \
+  ROW(iq4_xs, 0, {4, 0, 128, 1, 1, 8, kIq4Table})                               \
+  ROW(mxfp4,  0, {4, 0,  12, 1, 1, 1, kFp4Table, true})
 // clang-format on
 
 #define SPECRACE_ENUMERATOR(name, ...) name,

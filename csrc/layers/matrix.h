@@ -13,7 +13,7 @@ namespace specrace {
 // These rows are quantised already, in the parts that QuantLayout names.
 struct QuantizedRows {
   std::span<const uint8_t> quants;      // [row][input]
-  std::span<const uint16_t> factors;    // [row][group][term], the bits of fp16
+  std::span<const uint16_t> factors;    // [row][group][term], the bits of fp16 or bf16
   std::span<const int8_t> multipliers;  // [row][group][term][run]
   int num_rows;
 };

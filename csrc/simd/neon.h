@@ -6,6 +6,9 @@ constexpr int kLanes = 4, kSumRegisters = 24, kTileRows = 6, kByteOffset = 0;
 INLINE F32 fma(F32 a, F32 b, F32 c) { return (F32)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
 INLINE F32 load_half(const void* from) { return (F32)vcvt_f32_f16(load<float16x4_t>(from)); }
 INLINE void store_half(void* to, F32 values) { store(to, vcvt_f16_f32((float32x4_t)values)); }
+INLINE F32 load_bf16(const void* from) { return (F32)vshll_n_u16(load<uint16x4_t>(from), 16); }
+
+INLINE U32 look_up(const uint8_t* table, U32 indices) { return (U32)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices); }
 
 INLINE I32 dot_small(I32 sum, U32 w, U32 x) { return (I32)vdotq_s32((int32x4_t)sum, (int8x16_t)w, (int8x16_t)x); }
 INLINE I32 dot_bytes(I32 sum, U32 w, U32 x) { return dot_small(sum, w ^ 0x80808080u, x); }

@@ -26,6 +26,19 @@ INLINE void store_half(void* to, F32 values) {
   for (int i = 0; i < kLanes; ++i) store(static_cast<std::byte*>(to) + 2 * i, uint16_t(half[i]));
 }
 
+INLINE F32 load_bf16(const void* from) {
+  U32 bits;
+  for (int i = 0; i < kLanes; ++i) bits[i] = load<uint16_t>(static_cast<const std::byte*>(from) + 2 * i);
+  return (F32)(bits << 16);
+}
+
+INLINE U32 look_up(const uint8_t* table, U32 indices) {
+  uint8_t bytes[sizeof indices];
+  store(bytes, indices);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return load<U32>(bytes);
+}
+
 INLINE I32 dot_bytes(I32 sum, U32 w, U32 x) {
   UNROLL for (int shift = 0; shift < 32; shift += 8) sum += (I32)(w >> shift & 255) * ((I32)(x << (24 - shift)) >> 24);
   return sum;

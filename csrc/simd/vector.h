@@ -3,6 +3,8 @@
 // Each instruction set's header sets kLanes, includes this file, and adds the rest:
 //   fma(a, b, c)             a * b + c, rounded once
 //   load_half, store_half    fp16 conversions, to nearest even
+//   load_bf16                widens bf16 to floats
+//   look_up(table, indices)  replaces each byte, which is below 16, by that entry of a table of 16 bytes
 //   dot_bytes(sum, w, x)     adds four (w - 128 + kByteOffset) * x to each lane; w is unsigned, x signed
 //   dot_small(sum, w, x)     adds four w * x for w in 0..127
 //   dot_nibbles(sum, w, x)   adds four w * x for w in 0..15, in a form that nibble_total reads after up to 8 calls

@@ -8,7 +8,7 @@ from gguf import GGMLQuantizationType as Type
 from support.tiny import CONFIG, LETTERS, TEMPLATE, random_tensors
 
 WHOLE_BLOCKS = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1, "vocab_size": 77}
-# Where a block has its fp16 factors, and a size for them that keeps the weights near 0.1.
+# Where a block has its fp16 factors (or MXFP4's exponent), and a size for them that keeps the weights near 0.1.
 FACTORS = {
     "Q8_0": ([0], 1e-3),
     "Q4_0": ([0], 2e-2),
@@ -20,6 +20,9 @@ FACTORS = {
     "Q4_K": ([0, 2], 3e-4),
     "Q5_K": ([0, 2], 2e-4),
     "Q6_K": ([208], 1e-4),
+    "IQ4_NL": ([0], 1e-3),
+    "IQ4_XS": ([0], 1e-4),
+    "MXFP4": ([0], 2**-6),
 }
 
 
@@ -30,6 +33,9 @@ def random_blocks(dtype, shape, key):
     blocks = data.reshape(-1, gguf.GGML_QUANT_SIZES[Type[dtype]][1])
     places, size = FACTORS.get(dtype, ([], 0))
     for place in places:
+        if dtype == "MXFP4":
+            blocks[:, place] = 128 + int(np.log2(size)) - blocks[:, place] % 4
+            continue
         factors = blocks[:, place].view(np.int8) * (size / 100)
         blocks[:, place : place + 2] = factors.astype("<f2")[:, None].view(np.uint8)
     return data.reshape(byte_shape)

@@ -101,6 +101,11 @@ constexpr Case kCases[] = {
     {"pre-quantised q4_k", q4_k, q4_k, {}, 0x6ab2cc28625910ee},
     {"pre-quantised q5_k", q5_k, q5_k, {}, 0xaffe5c68b8607b18},
     {"pre-quantised q6_k", q6_k, q6_k, {}, 0x0fcdbaebf61ecac4},
+    {"pre-quantised iq4_nl", iq4_nl, iq4_nl, {}, 0xbf809d0f993eb864},
+    {"pre-quantised iq4_xs", iq4_xs, iq4_xs, {}, 0xe3d250a8349fd23a},
+    {"pre-quantised mxfp4", mxfp4, mxfp4, {}, 0xaec1e277b0989331},
+    {"mxfp4, scales beyond fp16", mxfp4, mxfp4, {.final_norm = -60, .head = 60}, 0xaec1e277b0989331},
+    {"mxfp4, denormal scales", mxfp4, mxfp4, {.final_norm = 100, .head = -120}, 0xb9c2dc4688b48be5},
 };
 constexpr uint64_t kKnownSampler = 0x68ede74b86275bfe;
 
@@ -113,7 +118,9 @@ void fill_with_quants(Matrix& matrix, int exponent, Random& random) {
   std::vector<uint16_t> factors(num_groups * layout.num_terms);
   std::vector<int8_t> multipliers(num_groups * num_multipliers(layout));
   for (uint8_t& quant : quants) quant = uint8_t(random.below(1 << num_bits));
-  for (uint16_t& factor : factors) factor = uint16_t(random.bits(f16, exponent - num_bits - 7 * !multipliers.empty()));
+  const int factor_exponent = exponent - (layout.zero == 128 ? 8 : num_bits) - 7 * !multipliers.empty();
+  for (uint16_t& factor : factors)
+    factor = uint16_t(random.bits(layout.has_bf16_factors ? bf16 : f16, factor_exponent));
   for (int8_t& multiplier : multipliers) multiplier = int8_t(random.below(256) - 128);
   matrix.fill(0, {quants, factors, multipliers, matrix.num_outputs});
 }

@@ -89,7 +89,7 @@ def test_a_foreign_file(file, start, cause):
         ({"metadata": {"split.count": 2}}, "one of 2 parts"),
         ({"extra": {"rope_freqs.weight": [1, 2]}}, "a list of 6 numbers"),
         ({"extra": {"blk.0.attn_sinks.weight": [1]}}, "unsupported tensor blk.0.attn_sinks"),
-        (WHOLE_BLOCKS | {"types": {"ffn_up": "IQ4_XS"}}, "blk.0.ffn_up.weight as IQ4_XS, which is unsupported"),
+        (WHOLE_BLOCKS | {"types": {"ffn_up": "IQ2_XS"}}, "blk.0.ffn_up.weight as IQ2_XS, which is unsupported"),
         ({"metadata": {"tokenizer.ggml.model": None}}, "holds no tokenizer; .* --tokenizer"),
         ({"metadata": {"tokenizer.ggml.model": "t5"}}, "tokenizer 't5'; .* --tokenizer"),
         ({"metadata": {"tokenizer.ggml.pre": "falcon"}}, "pre-tokenizer 'falcon'; .* --tokenizer"),

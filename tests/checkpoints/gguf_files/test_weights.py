@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.gguf_models import FACTORS, WHOLE_BLOCKS, write_gguf
+from support.gguf_models import FACTORS, WHOLE_BLOCKS, random_blocks, write_gguf
 from support.native import ISAS, assert_same_bits, load, score, score_text, some_tokens
 from support.tiny import write_model
 
@@ -10,6 +10,7 @@ from specrace import _native
 from specrace.backends.native.formats import EXACT_FORMATS
 from specrace.backends.native.native_loader import NativeLoader
 from specrace.checkpoints.gguf.gguf_checkpoint import GgufCheckpoint
+from specrace.checkpoints.gguf.gguf_file import GgufTensor
 from specrace.models.families import gguf_layouts
 
 TEXT = some_tokens(40)
@@ -132,6 +133,17 @@ def test_products_use_the_value_of_every_weight(quantised, isa):
     np.testing.assert_allclose(multiply(tensor, np.eye(512), isa), values.T, rtol=1e-5, atol=1e-7)
     extremes = np.array([[127] * 512, [-127] * 512, [127, -127] * 256])  # these would overflow a short sum
     np.testing.assert_allclose(multiply(tensor, extremes, isa), extremes @ values.T, rtol=1e-5, atol=1e-3)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_mxfp4_scales_have_their_whole_range_but_for_denormals(tmp_path, isa):
+    blocks = random_blocks("MXFP4", (240, 32), "range")
+    blocks[:, 0] = [0, 1, *range(7, 245)]  # Beyond these, the product with the input leaves the range of floats.
+    blocks.tofile(tmp_path / "blocks")
+    tensor = GgufTensor("weight", "MXFP4", (240, 32), tmp_path / "blocks", 0)
+    found, values = multiply(tensor, np.eye(32), isa).T, tensor.read_floats()
+    np.testing.assert_allclose(found[2:], values[2:], rtol=1e-6)
+    assert 0 < np.abs(values[:2]).max() < 1e-37 and not found[:2].any()
 
 
 @pytest.mark.parametrize("isa", ISAS)

@@ -2,7 +2,8 @@
 
 In every type a weight is (quant - zero) * scale, plus a minimum in some, and the zero is fixed for the type. Q4_0 to
 Q8_0 store the scale and the minimum as fp16 factors for each 32 weights. The K-quants store them for each 256, with
-small integer multipliers for each run of 16 or 32.
+small integer multipliers for each run of 16 or 32. In IQ4_NL, IQ4_XS and MXFP4, a quant is instead an index into a
+table of 16 values, which the kernels hold.
 """
 
 from collections.abc import Callable
@@ -18,7 +19,8 @@ class QuantizedRows(NamedTuple):
     """The parts of quantised weights, in the order in which `Matrix.fill_quantized` takes them.
 
     There is one of `quants` for each weight. For each block, `factors` has the fp16 bits of the scale and then of the
-    minimum, and `multipliers` has those of every run's scale and then those of every run's minimum.
+    minimum, and `multipliers` has those of every run's scale and then those of every run's minimum. MXFP4's factors
+    are bf16, because fp16 lacks their range.
     """
 
     quants: Bytes
@@ -91,6 +93,26 @@ def _q6_k(blocks: Bytes) -> QuantizedRows:
     return _rows(_joined(_fields(low, 4, 64), 4, _fields(high, 2, 32)), factors, scales)
 
 
+def _iq4_xs(blocks: Bytes) -> QuantizedRows:
+    factors, high_scales, low_scales, quants = np.hsplit(blocks, [2, 4, 8])
+    scales = _joined(_fields(low_scales, 4, 1), 4, _fields(high_scales, 2, 1)) - np.uint8(32)
+    return _rows(_fields(quants, 4, 16), factors, scales)
+
+
+def mxfp4_rows(quants: Bytes, exponents: Bytes) -> QuantizedRows:
+    """Return MXFP4 blocks, given their E2M1 codes as [block, 32] and their E8M0 scales as [block, 1].
+
+    The kernels' table doubles the values to make them whole, so the factor is 2^(exponent - 128).
+    """
+    wide = exponents.astype(np.uint16)
+    factors = np.where(wide < 2, (wide + 1) << 5, (wide - 1) << 7)  # The two smallest are denormals.
+    return QuantizedRows(quants, factors, np.empty(0, np.int8))
+
+
+def _mxfp4(blocks: Bytes) -> QuantizedRows:
+    return mxfp4_rows(_fields(blocks[:, 1:], 4, 16), blocks[:, :1])
+
+
 # Each takes blocks as [block, byte]. Its name must have a row in csrc/kernels/weight_formats.h.
 BLOCK_DECODERS: dict[str, Callable[[Bytes], QuantizedRows]] = {
     "Q8_0": _q8_0,
@@ -103,4 +125,7 @@ BLOCK_DECODERS: dict[str, Callable[[Bytes], QuantizedRows]] = {
     "Q4_K": _q4_k,
     "Q5_K": _q5_k,
     "Q6_K": _q6_k,
+    "IQ4_NL": _q4_0_or_1,
+    "IQ4_XS": _iq4_xs,
+    "MXFP4": _mxfp4,
 }
