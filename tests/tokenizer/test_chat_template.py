@@ -58,6 +58,13 @@ def test_template_files_come_before_the_config(edited):
     assert tokenizer.encode_chat(HELLO, {"tools": TOOLS}) == tokenizer.encode("tools")
 
 
+def test_a_processors_template_serves_if_the_tokenizer_has_none(edited):
+    folder = edited("qwen3", {"chat_template.json": '{"chat_template": "theirs"}'})
+    assert Tokenizer(folder, "tiny").chat_template.render(HELLO, {}) != "theirs"
+    (folder / "tokenizer_config.json").write_text("{}")
+    assert Tokenizer(folder, "tiny").chat_template.render(HELLO, {}) == "theirs"
+
+
 def test_the_config_may_name_several_templates(with_template):
     tokenizer = with_template([{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "plain"}])
     assert tokenizer.encode_chat(HELLO) == tokenizer.encode("plain")

@@ -29,6 +29,7 @@ SMALL_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
     INDEX,
     ADAPTER_CONFIG,
 )

@@ -39,6 +39,11 @@ class ChatTemplate:
             trees = map(self._environment.parse, self._sources.values())
             return {variable for tree in trees for variable in meta.find_undeclared_variables(tree)}
 
+    @property
+    def is_harmony(self) -> bool:
+        """In gpt-oss's Harmony format, a reply is several messages, each with a header that names its channel."""
+        return all(map(self.mentions, ("<|start|>", "<|channel|>", "<|message|>", "<|end|>")))
+
     def mentions(self, text: str) -> bool:
         """Return whether the text occurs anywhere in a template's source."""
         return any(text in source for source in self._sources.values())

@@ -14,9 +14,12 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from specrace.errors import SpecraceError
 from specrace.tokenizer.from_json import LoadedTokenizer
 
+_Merges = list[tuple[str, str]]
+
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _QWEN_WORD = "|".join(
     [
-        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)",  # an English contraction
+        _CONTRACTION,
         r"[^\r\n\p{L}\p{N}]?\p{L}+",  # letters, with the space or mark before them
         r"\p{N}",  # one digit
         r" ?[^\s\p{L}\p{N}]+[\r\n]*",  # punctuation
@@ -26,19 +29,19 @@ _QWEN_WORD = "|".join(
     ]
 )
 _LLAMA_3_WORD = _QWEN_WORD.replace(r"|\p{N}|", r"|\p{N}{1,3}|")  # It takes up to three digits at once.
+# Qwen3.5 counts combining marks as letters.
+_QWEN_3_5_WORD = _QWEN_WORD.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 _LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_TEKKEN_WORD = "|".join(
-    [
-        f"{_LEAD}{_UPPER}*{_LOWER}+",  # A word ends where a capital follows a small letter.
-        f"{_LEAD}{_UPPER}+{_LOWER}*",
-        r"\p{N}",
-        r" ?[^\s\p{L}\p{N}]+[\r\n/]*",
-        r"\s*[\r\n]+|\s+(?!\S)|\s+",
-    ]
-)
 _REMEDY = "name the original model in --tokenizer (tokenizer= in Python)"
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # These are GGUF's token types.
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_GEMMA_4_MARKER = re.compile(r"<\|.+>|<.+\|>")
+
+
+def _cased_word(number: str, suffix: str = "") -> str:
+    """Return a pattern in which a word ends where a capital follows a small letter."""
+    words = [f"{_LEAD}{_UPPER}*{_LOWER}+{suffix}", f"{_LEAD}{_UPPER}+{_LOWER}*{suffix}"]
+    return "|".join([*words, number, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", r"\s*[\r\n]+|\s+(?!\S)|\s+"])
 
 
 class _Splitting(NamedTuple):
@@ -68,12 +71,18 @@ _NAMES = {
     ),
     # Qwen's own tokenizer.json composes accents, which llama.cpp leaves out.
     _Splitting(_QWEN_WORD, composes_accents=True): "qwen2 deepseek-r1-qwen",
+    _Splitting(_QWEN_3_5_WORD, composes_accents=True): "qwen35",
     _Splitting(_QWEN_WORD): "stablelm2 megrez hunyuan solar-open grok-2 kormo openpangu f2llmv2",
     _Splitting(_LLAMA_3_WORD): "smaug-bpe dbrx glm4 chatglm-bpe",
     _Splitting(_LLAMA_3_WORD, prefers_whole_words=True, adds_bos=True): (
-        "llama-bpe llama3 llama-v3 falcon3 falcon-h1 pixtral midm-2.0 lfm2 laguna jina-v5-nano"
+        "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2 laguna jina-v5-nano"
     ),
-    _Splitting(_TEKKEN_WORD, prefers_whole_words=True, adds_bos=True): "tekken",
+    _Splitting(_cased_word(r"\p{N}"), prefers_whole_words=True, adds_bos=True): "tekken pixtral",
+    # This one groups digits in threes from the right.
+    _Splitting(_cased_word(r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))"), prefers_whole_words=True, adds_bos=True): (
+        "tekken-num3"
+    ),
+    _Splitting(_cased_word(r"\p{N}{1,3}", f"{_CONTRACTION}?")): "gpt-4o llama4 kanana2",
 }
 _SPLITTINGS = {name: splitting for splitting, names in _NAMES.items() for name in names.split()}
 
@@ -83,12 +92,15 @@ def build_tokenizer(metadata: Mapping[str, Any], name: str) -> LoadedTokenizer:
     kind, splitting = stored.get("model"), str(stored.get("pre", "default"))
     if kind in (None, "none", "no_vocab"):
         raise SpecraceError(f"{name} holds no tokenizer; {_REMEDY}")
-    if kind not in ("llama", "gpt2"):
+    if kind not in ("llama", "gpt2", "gemma4"):
         raise SpecraceError(f"{name} has the unsupported tokenizer {kind!r}; {_REMEDY}")
-    if kind == "gpt2" and splitting not in _SPLITTINGS:
+    if kind == "gemma4" or (kind, splitting) == ("gpt2", "gemma4"):
+        # Gemma needs its BOS, though early files say otherwise.
+        stored |= {"model": "gemma4", "add_space_prefix": False, "add_bos_token": True}
+    elif kind == "gpt2" and splitting not in _SPLITTINGS:
         raise SpecraceError(f"{name} has the unsupported pre-tokenizer {splitting!r}; {_REMEDY}")
     try:
-        return _build(stored, None if kind == "llama" else _SPLITTINGS[splitting])
+        return _build(stored, _SPLITTINGS[splitting] if stored["model"] == "gpt2" else None)
     except Exception as error:  # tokenizers raises no narrower type.
         raise SpecraceError(f"{name} has a damaged tokenizer ({type(error).__name__}: {error}); {_REMEDY}") from error
 
@@ -96,30 +108,19 @@ def build_tokenizer(metadata: Mapping[str, Any], name: str) -> LoadedTokenizer:
 def _build(stored: Mapping[str, Any], splitting: _Splitting | None) -> LoadedTokenizer:
     tokens = stored["tokens"]
     types = stored.get("token_type") or [_NORMAL] * len(tokens)
+    if splitting is None and not stored.get("add_space_prefix", True):
+        tokens = _with_escaped_spaces(tokens)
     # The converter invents a token for each spare row of the embedding. The original tokenizer has none there.
     ids = {token: token_id for token_id, token in enumerate(tokens) if token != f"[PAD{token_id}]"}
-    backend = (
-        _sentencepiece(ids, types, stored)
-        if splitting is None
-        else _byte_level(ids, stored.get("merges", []), splitting)
-    )
+    if splitting is not None:
+        backend = _byte_level(ids, _listed_merges(stored), splitting)
+    else:
+        merges = _listed_merges(stored) if stored["model"] == "gemma4" else _merges_by_score(ids, types, stored)
+        backend = _sentencepiece(ids, merges, adds_space=stored.get("add_space_prefix", True))
+    backend.add_tokens(_added_tokens(ids, types, stored))
 
     role_ids = {role: stored.get(f"{key}_token_id") for role, key in _ROLES.items()}
     roles = {role: tokens[token_id] for role, token_id in role_ids.items() if token_id in range(len(tokens))}
-    # Phi-3's turn markers swallow the white space after them. A file cannot say so, and llama.cpp goes by its name.
-    is_phi_3 = re.search(r"phi-?3", str(stored.get("general.name")), re.IGNORECASE) is not None
-    backend.add_tokens(
-        [
-            AddedToken(
-                token,
-                special=types[token_id] != _USER_DEFINED,
-                normalized=False,
-                rstrip=is_phi_3 and token not in ("<unk>", "<s>", "<|endoftext|>"),
-            )
-            for token, token_id in ids.items()
-            if types[token_id] in (_UNKNOWN, _CONTROL, _USER_DEFINED)
-        ]
-    )
     adds = {"bos_token": stored.get("add_bos_token", splitting is None or splitting.adds_bos)}
     adds["eos_token"] = stored.get("add_eos_token")
     added = {role: {"id": role, "ids": [role_ids[role]], "tokens": [roles[role]]} for role in roles if adds.get(role)}
@@ -130,16 +131,44 @@ def _build(stored: Mapping[str, Any], splitting: _Splitting | None) -> LoadedTok
     return LoadedTokenizer(backend, roles, {name: stored[key] for name, key in keys.items() if stored.get(key)})
 
 
-def _byte_level(ids: dict[str, int], merges: list[str], splitting: _Splitting) -> tokenizers.Tokenizer:
-    pairs = [(left, right) for left, right in (merge.split(" ") for merge in merges)]
-    backend = tokenizers.Tokenizer(models.BPE(ids, pairs, ignore_merges=splitting.prefers_whole_words))
+def _with_escaped_spaces(tokens: list[str]) -> list[str]:
+    """The converter writes Gemma's runs of "▁" as real spaces. With its own spelling, a draft's vocabulary matches."""
+    known = set(tokens)
+    return [each if (escaped := each.replace(" ", "▁")) in known or each.strip(" ") else escaped for each in tokens]
+
+
+def _added_tokens(ids: dict[str, int], types: list[int], stored: Mapping[str, Any]) -> list[AddedToken]:
+    """Return the tokens that are found in a text before it is split into words."""
+    # Phi-3's turn markers swallow the white space after them. A file cannot say so, and llama.cpp goes by its name.
+    is_phi_3 = re.search(r"phi-?3", str(stored.get("general.name")), re.IGNORECASE) is not None
+    is_phi_3 |= (stored.get("general.architecture"), stored["model"]) == ("phi3", "llama")
+    return [
+        AddedToken(
+            token,
+            # Gemma 4's markers are special tokens, which the converter demotes so that llama.cpp prints them.
+            special=types[token_id] != _USER_DEFINED
+            or (stored["model"] == "gemma4" and _GEMMA_4_MARKER.fullmatch(token) is not None),
+            normalized=not token.strip("▁") and not stored.get("add_space_prefix", True),
+            rstrip=is_phi_3 and token not in ("<unk>", "<s>", "<|endoftext|>"),
+        )
+        for token, token_id in ids.items()
+        if types[token_id] in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+    ]
+
+
+def _listed_merges(stored: Mapping[str, Any]) -> _Merges:
+    return [(left, right) for left, right in (merge.split(" ") for merge in stored.get("merges", []))]
+
+
+def _byte_level(ids: dict[str, int], merges: _Merges, splitting: _Splitting) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.prefers_whole_words))
     backend.normalizer = normalizers.NFC() if splitting.composes_accents else None
     backend.pre_tokenizer = splitting.pre_tokenizer()
     backend.decoder = decoders.ByteLevel()
     return backend
 
 
-def _sentencepiece(ids: dict[str, int], types: list[int], stored: Mapping[str, Any]) -> tokenizers.Tokenizer:
+def _merges_by_score(ids: dict[str, int], types: list[int], stored: Mapping[str, Any]) -> _Merges:
     """SentencePiece has no list of merges: it joins whichever neighbours make the piece with the best score."""
     scores = stored.get("scores", [])
     if len(set(scores)) < 2:  # It came from a tokenizer.json, which has no scores but lists the best pieces first.
@@ -153,10 +182,14 @@ def _sentencepiece(ids: dict[str, int], types: list[int], stored: Mapping[str, A
     ]
     # Runs of spaces share one score. The leftmost pair wins those ties, so the longer left side goes first.
     pairs.sort(key=lambda pair: (-scores[ids[pair[0] + pair[1]]], -len(pair[0]), -len(pair[1])))
-    backend = tokenizers.Tokenizer(models.BPE(ids, pairs, byte_fallback=True))
+    return pairs
+
+
+def _sentencepiece(ids: dict[str, int], merges: _Merges, *, adds_space: bool) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(models.BPE(ids, merges, byte_fallback=True))
     encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", "▁")]
     decoding = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    if stored.get("add_space_prefix", True):
+    if adds_space:
         # The start of the text, and the text after each special token, get a space even if they have one.
         encoding.append(normalizers.Prepend("▁"))
         decoding.append(decoders.Strip(" ", left=1))

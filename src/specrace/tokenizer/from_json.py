@@ -75,7 +75,7 @@ def load_tokenizer(folders: Sequence[ModelFiles]) -> LoadedTokenizer:
     if isinstance(backend.model, tokenizers.models.BPE):
         backend.model.dropout = None
     backend.encode_special_tokens = bool(config.get("split_special_tokens"))
-    templates = [_templates_in_files(files) or _templates_in_config(files) for files in folders]
+    templates = [_templates(files) for files in folders]
     return LoadedTokenizer(backend, tokens_by_role, next(filter(None, reversed(templates)), {}), end_tokens)
 
 
@@ -158,12 +158,21 @@ def _templates_in_files(files: ModelFiles) -> dict[str, str]:
     return {name: source for name, path in paths.items() if (source := files.text(path))}
 
 
-def _templates_in_config(files: ModelFiles) -> dict[str, str]:
-    stored = files.config("tokenizer_config.json").get("chat_template") or {}
+def _templates(files: ModelFiles) -> dict[str, str]:
+    """chat_template.json is where a multimodal model's processor keeps its template."""
+    return (
+        _templates_in_files(files)
+        or _templates_in_config(files, "tokenizer_config.json")
+        or _templates_in_config(files, "chat_template.json")
+    )
+
+
+def _templates_in_config(files: ModelFiles, file: str) -> dict[str, str]:
+    stored = files.config(file).get("chat_template") or {}
     if isinstance(stored, str):
         return {"default": stored}
     if isinstance(stored, list) and all(isinstance(entry, dict) for entry in stored):
         stored = {entry.get("name"): entry.get("template") for entry in stored}
     if not isinstance(stored, dict) or not all(isinstance(source, str) for source in stored.values()):
-        raise files.broken("tokenizer_config.json", "chat_template is neither a string nor a list of named templates")
+        raise files.broken(file, "chat_template is neither a string nor a list of named templates")
     return stored

@@ -17,9 +17,10 @@ from specrace.tokenizer.vocabulary import STAND_IN, Vocabulary
 
 _REPLY, _FOLLOW_UP = "The first answer", "The second question"
 _ONE_TURN = [{"role": "user", "content": "The first question"}, {"role": "assistant", "content": _REPLY}]
-# Some templates leave the last turn open. Others, such as gpt-oss's, close earlier turns with a token that also
-# occurs within a reply, so a turn that is not the last is only the second choice.
+# Some templates leave the last turn open. Others close earlier turns with a token that also occurs within a reply,
+# so a turn that is not the last is only the second choice.
 _CHATS = _ONE_TURN, [*_ONE_TURN, {"role": "user", "content": _FOLLOW_UP}]
+_ENDS_OF_CALLS = ("<|call|>", "<|tool_response>")  # With these, gpt-oss and Gemma 4 hand over to their tools.
 _NO_TOOLS: list[object] = []  # Some templates fail without a list of tools.
 
 
@@ -52,10 +53,12 @@ class Tokenizer:
         self.eos_token_id: int | None = None if eos_token is None else self._backend.token_to_id(eos_token)
 
     def end_of_turn_ids(self) -> frozenset[int]:
-        """Return the ids that the tokenizer's files name as an end, and the one that closes a turn in its template."""
+        """Return the ids that the tokenizer's files name as an end, and those that close a turn in its template."""
         ids = [self.eos_token_id, *map(self.vocabulary.token_id, self._end_tokens)]
         if self.has_chat_template:
-            ids.append(self._closing_token_id())
+            is_harmony = self.chat_template.is_harmony  # Its <|end|> closes a message, and the reply goes on.
+            ids.append(self.vocabulary.token_id("<|return|>") if is_harmony else self._closing_token_id())
+            ids += map(self.vocabulary.token_id, filter(self.chat_template.mentions, _ENDS_OF_CALLS))
         return frozenset(each for each in ids if each is not None)
 
     def encode(self, text: str) -> list[int]:

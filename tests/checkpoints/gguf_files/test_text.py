@@ -75,6 +75,10 @@ def test_smollm2_has_the_ids_of_its_safetensors_model(file):
         ("qwen2", "aB Ġ 1 2 3 4 .a Ċ a b a Ã ©"),
         ("llama-bpe", "<s> aB Ġ 123 4 .a Ċ a b a e Ì ģ"),
         ("tekken", "<s> a B Ġ 1 2 3 4 .a Ċ a b a e Ì ģ"),
+        ("pixtral", "<s> a B Ġ 1 2 3 4 .a Ċ a b a e Ì ģ"),
+        ("tekken-num3", "<s> a B Ġ 1 2 3 4 .a Ċ a b a e Ì ģ"),
+        ("gpt-4o", "a B Ġ 123 4 .a Ċ a b a e Ì ģ"),
+        ("qwen35", "aB Ġ 1 2 3 4 .a Ċ a b a Ã ©"),
     ],
 )
 def test_each_pre_tokenizer_splits_in_its_own_way(pre, expected):
@@ -86,6 +90,43 @@ def test_each_pre_tokenizer_splits_in_its_own_way(pre, expected):
     assert pieces(tokenizer, "aB 1234.a\nabae\u0301") == expected.split()
     assert pieces(tokenizer, "ab")[-1] == ("ab" if "<s>" in expected else "b")  # a whole word that no merge makes
     assert "<s>" not in pieces(Tokenizer(metadata | prefixed(add_bos_token=False), "tiny"), "a")
+
+
+@pytest.mark.parametrize(
+    ("pre", "text", "expected"),
+    [
+        ("qwen2", "x\u0301", "x Ì ģ"),
+        ("qwen35", "x\u0301", "xÌ ģ"),
+        ("tekken", "x's", "x 's"),
+        ("gpt-4o", "x's", "x's"),
+        ("gpt-4o", "1111", "111 1"),
+        ("tekken-num3", "1111", "1 111"),
+    ],
+)
+def test_marks_contractions_and_digits_may_join_a_word(pre, text, expected):
+    merges = ["x Ì", "' s", "x 's", "1 1", "11 1"]
+    tokens = [*"xÌģ's1", *(merge.replace(" ", "") for merge in merges)]
+    tokenizer = Tokenizer(prefixed(model="gpt2", pre=pre, tokens=tokens, merges=merges), "tiny")
+    assert pieces(tokenizer, text) == expected.split()
+
+
+@pytest.mark.parametrize("kind", [{"model": "gemma4"}, {"model": "gpt2", "pre": "gemma4"}])
+def test_gemma_4_follows_its_merges_and_hides_its_markers(kind):
+    tokens = ["<bos>", "<|channel>", "<b>", "<0xC3>", "<0xA9>", *"▁ab\n", "ab", "▁a", "\n\n"]
+    types, merges = [3, 4, 4, 6, 6] + [1] * 7, ["▁ a", "a b", "\n \n"]
+    metadata = prefixed(**kind, tokens=tokens, token_type=types, merges=merges, bos_token_id=0, add_bos_token=False)
+    tokenizer = Tokenizer(metadata, "tiny")
+    expected = ["<bos>", "ab", "▁a", "b", "\n\n", "<|channel>", "a", "<0xC3>", "<0xA9>"]
+    assert pieces(tokenizer, "ab ab\n\n<|channel>aé") == expected
+    assert list(map(tokenizer.vocabulary.token_bytes, [1, 2, 10])) == [None, b"<b>", b" a"]
+
+
+def test_gemma_3s_runs_of_spaces_get_their_own_spelling_back():
+    tokens, types = ["<bos>", "  ", "   ", "▁", "a", "▁a"], [3, 4, 4, 1, 1, 1]
+    metadata = prefixed(model="llama", tokens=tokens, token_type=types, bos_token_id=0, add_space_prefix=False)
+    tokenizer = Tokenizer(metadata, "tiny")
+    assert pieces(tokenizer, "a  a    a") == ["<bos>", "a", "▁▁", "a", "▁▁▁", "▁a"]
+    assert tokenizer.token_text(2) == "   "
 
 
 def test_sentencepiece_joins_the_pieces_with_the_best_scores():
@@ -108,6 +149,7 @@ def test_sentencepiece_joins_the_pieces_with_the_best_scores():
     assert tokenizer.vocabulary.decode(pieces(tokenizer, " c")[1:]) == " c"
     assert pieces(tokenizer, "</s>a</s> c")[1:] == ["</s>", "▁a", "</s>", "▁▁", "c"]
     assert pieces(Tokenizer(metadata | {"general.name": "Phi3"}, "tiny"), "</s>\n a")[1:] == ["</s>", "▁a"]
+    assert pieces(Tokenizer(metadata | {"general.architecture": "phi3"}, "tiny"), "</s>\n a")[1:] == ["</s>", "▁a"]
 
 
 def test_spare_rows_do_not_keep_a_draft_away(tmp_path):
