@@ -42,7 +42,7 @@ def _exists(name: str) -> bool:
 
 
 class _Sibling(NamedTuple):
-    model_type: str
+    model_types: str  # These are the targets' types, with those of the multimodal models around them.
     vocab_sizes: tuple[int, ...]
     num_weights: float
     base: str
@@ -52,18 +52,46 @@ class _Sibling(NamedTuple):
 _SIBLINGS = [
     _Sibling("llama", (49152,), 135e6, "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"),
     _Sibling("llama", (128256,), 1.24e9, "meta-llama/Llama-3.2-1B", "meta-llama/Llama-3.2-1B-Instruct"),
-    _Sibling("qwen2", (151936, 152064), 494e6, "Qwen/Qwen2.5-0.5B", "Qwen/Qwen2.5-0.5B-Instruct"),
-    _Sibling("qwen3", (151936,), 596e6, "Qwen/Qwen3-0.6B-Base", "Qwen/Qwen3-0.6B"),
-    _Sibling("qwen3_moe", (151936,), 596e6, "Qwen/Qwen3-0.6B-Base", "Qwen/Qwen3-0.6B"),
-    _Sibling("gemma3_text", (262144, 262208), 268e6, "google/gemma-3-270m", "google/gemma-3-270m-it"),
+    _Sibling("qwen2 qwen2_moe", (151936, 152064), 494e6, "Qwen/Qwen2.5-0.5B", "Qwen/Qwen2.5-0.5B-Instruct"),
+    _Sibling("qwen3 qwen3_moe", (151936,), 596e6, "Qwen/Qwen3-0.6B-Base", "Qwen/Qwen3-0.6B"),
+    _Sibling(
+        "qwen3_5 qwen3_5_text qwen3_5_moe qwen3_5_moe_text",
+        (248320,),
+        0.8e9,
+        "Qwen/Qwen3.5-0.8B-Base",
+        "Qwen/Qwen3.5-0.8B",
+    ),
+    _Sibling("gemma3 gemma3_text", (262144, 262208), 268e6, "google/gemma-3-270m", "google/gemma-3-270m-it"),
+    _Sibling(
+        "gemma4 gemma4_text gemma4_unified gemma4_unified_text",
+        (262144,),
+        4.6e9,  # Half of these are per-layer embeddings, which cost memory but little time.
+        "google/gemma-4-E2B",
+        "google/gemma-4-E2B-it",
+    ),
+    _Sibling(
+        "granite granitemoe granitemoeshared",
+        (49152, 49155, 49159),
+        430e6,
+        "ibm-granite/granite-3.1-1b-a400m-base",
+        "ibm-granite/granite-3.1-1b-a400m-instruct",
+    ),
+    _Sibling(
+        "mistral mistral3 ministral3",
+        (131072,),
+        3.43e9,
+        "mistralai/Ministral-3-3B-Base-2512",
+        "mistralai/Ministral-3-3B-Instruct-2512-BF16",  # The repository without the suffix holds FP8 weights.
+    ),
     _Sibling("gpt2", (50257,), 82e6, "distilbert/distilgpt2", "distilbert/distilgpt2"),
 ]
 _MIN_SIZE_RATIO = 2.5  # A draft any closer to its target in size costs more than it saves.
 
 
 def small_sibling(model_type: str, vocab_size: int, num_weights: int, *, chats: bool) -> str | None:
+    """Return the name of a target's default draft. In a mixture of experts, `num_weights` counts the active ones."""
     for sibling in _SIBLINGS:
-        is_family = model_type == sibling.model_type and vocab_size in sibling.vocab_sizes
+        is_family = model_type in sibling.model_types.split() and vocab_size in sibling.vocab_sizes
         if is_family and num_weights >= _MIN_SIZE_RATIO * sibling.num_weights:
             return sibling.chat if chats else sibling.base
     return None
