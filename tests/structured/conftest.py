@@ -20,6 +20,8 @@ KNOWS_TOOLS = "{% if tools %}{{ tools | tojson }} go in <tool_call> tags{% endif
 THINKS = KNOWS_TOOLS + "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% elif begun %}<think>\n{% endif %}"
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 MISTRAL_MARKERS = ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]"]
+GEMMA_MARKERS = ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>', "<|tool_response>"]
+HARMONY_MARKERS = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"]
 FAMILIES = {  # a template, added tokens that show, and special tokens
     "smol": (TURNS, [], []),
     "spelt": (THINKS, [], []),
@@ -31,6 +33,13 @@ FAMILIES = {  # a template, added tokens that show, and special tokens
     "mistral": (templates.MISTRAL, [], MISTRAL_MARKERS),
     "mistral ids": (templates.MISTRAL_IDS, [], MISTRAL_MARKERS),
     "mistral list": (templates.MISTRAL_LIST, [], MISTRAL_MARKERS),
+    "gemma": (templates.GEMMA, [], GEMMA_MARKERS),
+    "gemma shown": (templates.GEMMA, GEMMA_MARKERS, []),
+    "harmony": (templates.HARMONY, [], HARMONY_MARKERS),
+    "harmony without tools": (templates.HARMONY.replace("if tools", "if false"), [], HARMONY_MARKERS),
+    "granite": (templates.GRANITE, [], ["<|tool_call|>"]),
+    "phi": (templates.PHI, ["<|tool_call|>", "<|/tool_call|>"], []),
+    "smollm3": (templates.SMOLLM3, MARKERS, []),
 }
 CORPUS = ['{"name": "weather", "arguments": {"city": "Paris", "days": [1, 2], "metric": true}} and then\n\n'] * 2
 

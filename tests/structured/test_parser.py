@@ -9,10 +9,11 @@ from support.engines import engine_of
 from support.forms import CHAT, tool
 
 from specrace import SamplingParams, SpecraceError, ToolCall
-from specrace.structured.conventions import NATIVE_CONVENTIONS
+from specrace.structured.chat_prompt import render_chat
 from specrace.structured.cursor import Cursor
-from specrace.structured.output_processor import OutputParser
-from specrace.structured.output_spec import OutputSpec, Thinking
+from specrace.structured.harmony_parser import HarmonyParser
+from specrace.structured.output_parser import OutputParser
+from specrace.structured.output_spec import output_spec
 
 TYPED = {
     "s": {"type": "string"},
@@ -35,6 +36,16 @@ def tagged(body):
 def xml(name, **values):
     parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
     return f"<function={name}>\n{parameters}</function>"
+
+
+def gemma(body):
+    """A backtick stands for the string delimiter."""
+    return f"<|tool_call>call:{body}<tool_call|>".replace("`", '<|"|>')
+
+
+def channels(*messages):
+    """Each message is a header, a bar and a body."""
+    return "<|end|><|start|>assistant".join("<|channel|>" + each.replace("|", "<|message|>", 1) for each in messages)
 
 
 def h(**arguments):
@@ -120,8 +131,38 @@ CASES = [
     only("mistral", "[TOOL_CALLS]g{}", G),
     only("mistral", f"[{F_JSON}]", F),
     all_content("mistral", "[1] and [TOOL"),
+    (
+        "gemma",
+        f"<|channel>thought\nHm <b>.\n<channel|>So {gemma('h{n:-1,s:`a,}<tool_call|>`}')}{gemma('g{}')}",
+        ("So", "Hm <b>.", [h(n=-1, s="a,}<tool_call|>"), G]),
+    ),
+    only("gemma", gemma('h{o:{a:[`"\n\\`,{},[],1.5],`b c`:None}}'), h(o={"a": ['"\n\\', {}, [], 1.5], "b c": None})),
+    only("gemma", gemma('h{ "s": "a\\"b", b: true, e: ``,}'), h(s='a"b', b=True, e="")),
+    ("gemma", f"<|channel>thought\nI will.{gemma('g{}')}", ("", "I will.", [G])),
+    only("gemma", "<|tool_call>call:g{}", G),
+    ("gemma", "Yes. <|channel>thought\n<channel|>", ("Yes.", "", [])),
+    ("gemma", "<|channel>thought\nA<channel|>One<channel|><|channel>thought B<channel|>!", ("One!", "AB", [])),
+    all_content("gemma", gemma("unknown{}")),
+    all_content("gemma", gemma("h{s:bare words}")),
+    all_content("gemma", gemma("h{s:`cut off")),
+    all_content("gemma", "a <|chan and <b>"),
+    ("harmony", channels("analysis|Hm <b>.", "final| It is to=be. "), (" It is to=be. ", "Hm <b>.", [])),
+    ("harmony", channels("analysis|A", "analysis|B", "commentary|C", "final|D"), ("C\n\nD", "A\n\nB", [])),
+    ("harmony", channels("analysis|A", "commentary|C", f"commentary to=functions.f|{F.arguments}"), ("C", "A", [F])),
+    only("harmony", " to=functions.g" + channels("analysis code|{}"), G),
+    only("harmony", channels("commentary to=g|"), G),
+    only("harmony", channels('commentary to=functions.h|{"s": "<|end|>"}', "commentary to=g|{}"), h(s="<|end|>"), G),
+    ("harmony", "<|channel|>commentary to=assistant" + channels("analysis|A") + channels("final|B"), ("B", "A", [])),
+    ("harmony", channels("analysis to=python|print(1)"), ("to=python print(1)", "", [])),
+    ("harmony", channels('commentary to=functions.f|{"a": '), ('to=functions.f {"a": ', "", [])),
+    ("harmony", channels("analysis|A", "fin"), ("", "A", [])),
+    all_content("harmony", "tomorrow <|en"),
+    ("granite", f"So<|tool_call|>[{F_JSON}, {G_JSON}]", ("So", "", [F, G])),
+    only("granite", f"<tool_call>[{F_JSON}]", F),
+    only("phi", f"<|tool_call|>{F_JSON}<|/tool_call|><|tool_call|>[{G_JSON}]<|/tool_call|>", F, G),
+    only("phi", f"[{F_JSON}]<|/tool_call|>", F),
+    all_content("phi", "[1] and <|tool"),
 ]
-CONVENTIONS = {"qwen": "Hermes", "llama": "Llama", "xml": "QwenXml", "mistral": "Mistral"}
 
 
 @pytest.mark.parametrize(("family", "text", "expected"), CASES)
@@ -132,16 +173,13 @@ def test_a_reply_has_these_parts(model_of, family, text, expected):
 
 
 @pytest.mark.parametrize(("family", "text", "expected"), CASES)
-def test_a_reply_parses_the_same_wherever_it_is_cut(family, text, expected):
-    spec = OutputSpec(
-        thinking=Thinking(*(("[THINK]", "[/THINK]") if family == "mistral" else ("<think>", "</think>")), False),
-        functions={each["function"]["name"]: each["function"] for each in TOOLS},
-        convention=next(each for each in NATIVE_CONVENTIONS if type(each).__name__ == CONVENTIONS[family]),
-    )
+def test_a_reply_parses_the_same_wherever_it_is_cut(model_of, family, text, expected):
+    tokenizer = model_of(family).tokenizer
+    spec = output_spec(SamplingParams(tools=TOOLS), render_chat(tokenizer.chat_template, CHAT, TOOLS, None), tokenizer)
     places = range(len(text) + 1)
     cuts = [(place,) for place in places] + list(itertools.combinations(places[::5], 2))
     for cut in cuts + [places[::size] for size in range(1, 17)]:
-        parser = OutputParser(spec)
+        parser = HarmonyParser(spec) if spec.is_harmony else OutputParser(spec)
         parts = [parser.push(text[start:end]) for start, end in itertools.pairwise([0, *cut, len(text)])]
         content, reasoning, calls = zip(*parts, parser.push("", is_last=True), strict=True)
         assert ("".join(content), "".join(reasoning), list(itertools.chain(*calls))) == expected

@@ -15,6 +15,8 @@ XML = (
     "<parameter=metric>\ntrue\n</parameter>\n</function>\n</tool_call>"
 )
 LLAMA = f'{{"name": "weather", "parameters": {ARGUMENTS}}}'
+GEMMA = '<|tool_call>call:weather{city:<|"|>Paris<|"|>,days:[1,2],metric:true}<tool_call|><|tool_response>'
+FINAL = "<|channel|>final<|message|>"
 CALLS = [(family, TAGGED) for family in ("smol", "qwen", "special")] + [
     ("llama", LLAMA),
     ("llama", "<|python_tag|>" + LLAMA),
@@ -23,6 +25,14 @@ CALLS = [(family, TAGGED) for family in ("smol", "qwen", "special")] + [
     ("mistral", f"[TOOL_CALLS]weather[ARGS]{ARGUMENTS}"),
     ("mistral ids", f"[TOOL_CALLS]weather[CALL_ID]a1b2c3d4e[ARGS]{ARGUMENTS}"),
     ("mistral list", f'[TOOL_CALLS][{CALL_JSON[:-1]}, "id": "a1b2c3d4e"}}]'),
+    ("gemma", GEMMA),
+    ("gemma shown", GEMMA),
+    ("harmony", f"<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{ARGUMENTS}<|call|>"),
+    ("harmony", f" to=functions.weather<|channel|>commentary json<|message|>{ARGUMENTS}<|call|>"),
+    ("harmony without tools", f"{FINAL}<tool_call>[{CALL_JSON}]</tool_call>"),
+    ("granite", f"<|tool_call|>[{CALL_JSON}]"),
+    ("phi", f"<|tool_call|>[{CALL_JSON}]<|/tool_call|>"),
+    ("smollm3", TAGGED),
 ]
 STRICT = [tool("weather", parameters=SCHEMA, strict=True), tool("time")]
 
@@ -55,7 +65,9 @@ def test_a_call_is_read_in_each_convention(model_of, family, call, fields):
     assert (done.content, done.tool_calls, done.finish_reason) == ("", [WEATHER], "tool_calls")
 
 
-@pytest.mark.parametrize("family", ["smol", "special", "llama", "xml", "mistral", "mistral ids", "mistral list"])
+@pytest.mark.parametrize(
+    "family", ["smol", "special", "llama", "xml", "mistral", "mistral ids", "mistral list", "gemma"]
+)
 def test_a_required_call_is_enforced_whatever_is_drafted(model_of, family):
     target, draft = model_of(family), model_of(family, blur=0.3)
     thinking = target.tokenizer.vocabulary.token_id("[THINK]")  # A random model would think for long.
@@ -75,12 +87,13 @@ def test_a_required_call_is_enforced_whatever_is_drafted(model_of, family):
 
 @pytest.mark.parametrize(("family", "call"), CALLS)
 def test_strict_functions_are_held_to_their_schemas_and_text_stays_free(model_of, family, call):
-    wrong = call.replace("[1, 2]", "[1, x]")
+    wrong = call.replace("[1, 2]", "[1, x]").replace("[1,2]", "[1,x]")
     unchecked = [ToolCall("weather", ARGUMENTS.replace("[1, 2]", '"[1, x]"'))] if family == "xml" else []
     assert reply(model_of(family, says=wrong)).tool_calls == unchecked
     done = reply(model_of(family, says=wrong), tools=STRICT, parallel_tool_calls=False)
     jsonschema.validate(json.loads(done.tool_calls[0].arguments), SCHEMA)
-    done = reply(model_of(family, says="It is <b>sunny</b> {today}."), tools=STRICT)
+    header = FINAL if "harmony" in family else ""
+    done = reply(model_of(family, says=header + "It is <b>sunny</b> {today}."), tools=STRICT)
     assert (done.content, done.finish_reason) == ("It is <b>sunny</b> {today}.", "stop")
 
 

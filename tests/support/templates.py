@@ -50,7 +50,40 @@ MISTRAL_LIST = _template(
     call=_NINE_CHARS + "[TOOL_CALLS][" + _JSON_CALL[:-1] + ', "id": "{{ c.id }}"}]',
     **_MISTRAL,
 )
+MISTRAL_THINKS = "Think inside [THINK] and [/THINK]." + MISTRAL
+GEMMA = (
+    "{% macro show(v) %}{% if v is string %}<|\"|>{{ v }}<|\"|>{% elif v is mapping %}{{ '{' }}"
+    "{% for key, each in v | dictsort %}{{ key }}:{{ show(each) }}{{ ',' if not loop.last }}{% endfor %}}"
+    "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}" + _TOOLS + "{% for m in messages if m.role != 'tool' %}"
+    "[{{ m.role }}]{% if m.tool_calls and m.reasoning_content %}<|channel>thought {{ m.reasoning_content }}<channel|>"
+    "{% endif %}{% for c in m.tool_calls or [] %}<|tool_call>call:{{ c.function.name }}{{ show(c.function.arguments) }}"
+    "<tool_call|><|tool_response>{% for r in messages if r.tool_call_id == c.id %}{{ r.content }}{% endfor %}"
+    "{% endfor %}{{ m.content }}{% endfor %}{% if messages[-1].role != 'tool' %}[assistant]"
+    "{% if enable_thinking is false %}<|channel>thought\n<channel|>{% endif %}"
+    "{% elif begun %}<|channel>thought\n{% endif %}"
+)
+HARMONY = (
+    "{{ reasoning_effort }}" + _TOOLS + "{% for m in messages %}<|start|>{{ m.role }}{% if m.tool_calls %}"
+    + _refuse_if("m.content and m.thinking")
+    + "{% if m.content or m.thinking %}<|channel|>analysis<|message|>{{ m.content or m.thinking }}<|end|>"
+    "<|start|>assistant{% endif %}{% set f = m.tool_calls[0].function %} to=functions.{{ f.name }}"
+    "<|channel|>commentary<|message|>{{ f.arguments | tojson }}<|call|>{% else %}"
+    "{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>{{ m.content }}<|end|>{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant{% endif %}"
+)  # fmt: skip
+_ANY_ROLE = "{% for m in messages %}[{{ m.role }}]{{ m.content + '' }}FIELD{% endfor %}[assistant]"
+GRANITE = (
+    "{% if tools %}Put calls after <|tool_call|>. {{ tools | tojson }}{% elif thinking %}Use <think></think> and then "
+    "<response></response>.{% endif %}" + _ANY_ROLE.replace("FIELD", "")
+)
+PHI = _ANY_ROLE.replace("FIELD", "{% if m.role == 'system' and m.tools %}<|tool|>{{ m.tools }}<|/tool|>{% endif %}")
+SMOLLM3 = "{% if xml_tools %}{{ xml_tools | tojson }} go in <tool_call>{% endif %}" + _ANY_ROLE.replace("FIELD", "")
 DEMANDING = {
+    "harmony": HARMONY,
+    "granite": GRANITE,
+    "tools in the system message": PHI,
+    "tools under another name": SMOLLM3,
+    "reasoning in the content": MISTRAL_THINKS,
     "xml": XML,
     "one call a turn": LLAMA,
     "short ids and alternating roles": MISTRAL_IDS,

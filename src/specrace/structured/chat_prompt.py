@@ -7,18 +7,17 @@ A history goes to the template as it is, apart from the rewrites that `template_
 refuses it, plainer forms of it are tried.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from specrace.errors import SpecraceError
 from specrace.structured import history
 from specrace.structured.conventions import FALLBACK, Convention
 from specrace.structured.template_caps import TemplateCaps, template_caps
+from specrace.structured.tool_routes import Tools
 from specrace.tokenizer.chat_template import ChatTemplate, TemplateFailure, check_variables
 from specrace.tokenizer.messages import Message, normalize_messages
 from specrace.utils.checks import check_bool
-
-Tools = Sequence[Mapping[str, Any]]
 
 _END_OF_PREFILL = "\ue000end of prefill\ue000"  # No template trims or rewrites these private-use characters.
 
@@ -47,11 +46,9 @@ def render_chat(template: ChatTemplate, chat: object, tools: Tools, template_kwa
 
     failures = []
     for attempt in _attempts(template, messages, tools, has_own_tools=variables.get("tools") is not None):
-        tools_variable = {"tools": attempt.tools} if attempt.tools else {}
+        shown, tool_variables = attempt.caps.apply(attempt.messages, attempt.tools)
         try:
-            text = template.render_normalized(
-                attempt.caps.apply(attempt.messages), {**attempt.caps.variables, **variables, **tools_variable}
-            )
+            text = template.render_normalized(shown, {**attempt.caps.variables, **variables, **tool_variables})
         except TemplateFailure as failure:
             failures.append(failure)
         else:

@@ -16,7 +16,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from specrace.backends.base import Backend
 from specrace.backends.model import Model
 from specrace.errors import SpecraceError
-from specrace.structured.lark import LarkWriter
+from specrace.structured.conventions import HARMONY, harmony
+from specrace.structured.lark import LarkWriter, literal
 from specrace.structured.matcher import Matcher, cause_of
 from specrace.structured.output_spec import OutputSpec
 from specrace.structured.schemas import SchemaChecker
@@ -83,20 +84,34 @@ def _write_grammar(spec: OutputSpec) -> tuple[str, set[str]]:
     """Return the grammar, and the schemas' keywords that it leaves out. `OutputParser` must read whatever it allows."""
     checker = SchemaChecker()
     lark, answers = LarkWriter(checker, spec.marker_ids, must_call=spec.must_call), []
+    # In Harmony, the answer follows a header. Its own calls bring theirs, and the fallback's are a part of the answer.
+    header = harmony.final_header(lark) if spec.is_harmony and not spec.is_past_header else ""
     if spec.schema is not None:
         content = lark.content(spec.schema, is_strict=spec.is_strict)
         if not spec.must_call:
-            answers.append(lark.rule("content", content))
+            answers.append(f"{header} {lark.rule('content', content)}")
     if spec.functions:
         spec.convention.grammar(lark, spec.functions, one_call=spec.one_call)
-        answers.append("calls" if spec.must_call or spec.schema is not None else "text_or_calls")
-    thought = ""
-    if spec.thinking is not None:
-        thought = lark.rule("thought", f"{lark.up_to('TEXT', spec.thinking.end)} GAP?")
-        if not spec.thinking.has_begun:
-            thought = f"({lark.up_to('GAP?', spec.thinking.start)} {thought})?"
-    lark.rule("start", f"{thought} ({' | '.join(answers)})")
+        calls = "calls" if spec.must_call or spec.schema is not None else "text_or_calls"
+        if spec.convention is not HARMONY:
+            calls = f"{header} {calls}"
+        elif spec.is_past_header:
+            calls = harmony.after_open_message(lark, calls)
+        answers.append(calls)
+    lark.rule("start", f"{_thought_rule(lark, spec)} ({' | '.join(answers)})")
     return str(lark), checker.unenforced
+
+
+def _thought_rule(lark: LarkWriter, spec: OutputSpec) -> str:
+    if spec.is_harmony:
+        return "" if spec.is_past_header else f"({harmony.message_rule(lark, 'analysis')})?"
+    if spec.thinking is None or spec.thinking.has_ended:
+        return ""
+    thought = lark.rule("thought", f"{lark.up_to('TEXT', spec.thinking.end)} GAP?")
+    if spec.thinking.has_begun:
+        return thought
+    channel = literal(spec.thinking.channel) if spec.thinking.channel else ""
+    return f"({lark.up_to('GAP?', spec.thinking.start)} {channel} {thought})?"
 
 
 def _compile(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:

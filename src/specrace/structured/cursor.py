@@ -8,13 +8,16 @@ how the reply was cut into pieces.
 import copy
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import NoReturn, TypeVar
+
+from specrace.tokenizer.stream import start_of_partial_match
 
 _Result = TypeVar("_Result")
 _SPACE = re.compile(r"\s*")
 _STRING = r'"(?:[^"\\]|\\.)*+"'
+_WHOLE_STRING = re.compile(f"({_STRING})", re.DOTALL)
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*+(?:"|(?P<cut>\\?)\Z)|[{}\[\]]', re.DOTALL)
 _STRING_OR_LAST_COMMA = re.compile(rf"({_STRING})|,(?=\s*[}}\]])", re.DOTALL)
 _NOT_PUNCTUATION = re.compile(r"[^\s,:]")
@@ -102,6 +105,16 @@ class Cursor:
             raise Mismatch
         return text
 
+    def read_json_string(self) -> str:
+        """Return the valid JSON string that starts at the cursor, as text. Raw line breaks are corrected."""
+        match = _WHOLE_STRING.match(self.text, self._next_word())
+        if match is None:
+            raise Mismatch if self.is_last else Incomplete
+        self.position = match.end()
+        if not is_json(text := _corrected(match)):
+            raise Mismatch
+        return text
+
     def _next_word(self) -> int:
         space = _SPACE.match(self.text, self.position)
         assert space is not None
@@ -127,6 +140,13 @@ class _OpenObject:
 
     def is_closed_by(self, piece: str) -> bool:
         return self.end_in(self._open_string + piece, 0) is not None
+
+
+def find_first(text: str, tags: Sequence[str], *, is_last: bool) -> tuple[int, str | None]:
+    """Return the place of the first of the tags, and that tag. If there is none, return where one might yet start."""
+    if found := [(index, tag) for tag in tags if (index := text.find(tag)) >= 0]:
+        return min(found)
+    return min((start_of_partial_match(text, tag) for tag in tags if not is_last), default=len(text)), None
 
 
 def _corrected(match: re.Match[str]) -> str:

@@ -74,6 +74,27 @@ def with_text_apart_from_calls(messages: list[Message]) -> list[Message]:
     return rewritten
 
 
+def with_text_beside_calls_as_reasoning(messages: list[Message]) -> list[Message]:
+    """Gemma 4 and gpt-oss have no place for other text before a call."""
+    rewritten = []
+    for message in messages:
+        if "tool_calls" in message and message.get("content"):
+            text = "\n\n".join(str(each) for each in (message.get("reasoning_content"), message["content"]) if each)
+            message = {**message, **dict.fromkeys(REASONING_KEYS, text), "content": ""}
+        rewritten.append(message)
+    return rewritten
+
+
+def with_reasoning_in_content(messages: list[Message]) -> list[Message]:
+    """Mistral's reasoning models see their earlier thoughts, but their templates look for them only in the content."""
+    return [
+        {**each, "content": f"[THINK]{each['reasoning_content']}[/THINK]{each.get('content', '')}"}
+        if each["role"] == "assistant" and each.get("reasoning_content")
+        else each
+        for each in messages
+    ]
+
+
 def with_later_system_messages_as_user(messages: list[Message]) -> list[Message]:
     """The system messages that open the chat become one, and any others become the user's."""
     opening = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
@@ -120,11 +141,11 @@ def with_alternating_roles(messages: list[Message]) -> list[Message]:
 
 
 def with_calls_as_text(messages: list[Message], convention: Convention) -> list[Message]:
-    """Calls become the assistant's text, and their results become one turn of the user's."""
+    """Calls become the assistant's text, and their results take the convention's form."""
     rewritten = []
     for are_results, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
-            rewritten.append({"role": "user", "content": convention.write_results(list(group))})
+            rewritten += convention.result_messages(list(group))
             continue
         for message in group:
             if "tool_calls" in message:

@@ -12,7 +12,9 @@ if TYPE_CHECKING:
 
 # JSON must be spaced as by json.dumps. A model then cannot emit endless white space, and more of the text is forced.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+MAX_BARE_MIN_LENGTH = 10  # Keeping a string's ending out of a longer start of it costs llguidance too much.
 _NO_PARAMETERS = {"additionalProperties": False}
+_LINE_BREAK = r'"\n"'
 _REFERENCE = re.compile(r'"\$ref": "#/\$defs/(\d+)"')
 
 
@@ -28,6 +30,7 @@ class LarkWriter:
         self._must_call = must_call
         self._rules = {"TEXT": "/(?s:.*)/", "GAP": r"/[ \n]{1,4}/"}
         self._lazy_rules: dict[str, str] = {}
+        self._terminals: dict[str, str] = {}
 
     def __str__(self) -> str:
         lines = [f"{name}: {body}" for name, body in self._rules.items()]
@@ -55,15 +58,12 @@ class LarkWriter:
         """
         if not min_chars:
             return self._lazy(rf'("\n" {_chars(0, max_chars)})? {literal(ending)}')
-        # The ending must not hide in the first characters. Ruling it out in all of a long text would cost too much.
-        window = min_chars + len(ending)
-        no_ending = f"~(TEXT {literal(ending)} TEXT)"
-        texts = [rf'(("\n" {_chars(min_chars, min(window, max_chars or window))}) & {no_ending})']
-        if max_chars is None or max_chars > window:
-            texts.append(
-                rf'(("\n" {_chars(window, window)}) & {no_ending}) {_chars(0, max_chars and max_chars - window)}'
-            )
-        return self._lazy(f"({' | '.join(texts)}) {literal(ending)}")
+        return self._lazy(f"{_chars_before(ending, min_chars, max_chars, _LINE_BREAK)} {literal(ending)}")
+
+    def text_until(self, marker: str, min_chars: int, max_chars: int | None) -> str:
+        """Match any text of this length, and then the first occurrence of the marker."""
+        text = _chars_before(marker, min_chars, max_chars) if min_chars else _chars(0, max_chars)
+        return self.up_to(self._terminal(text), marker)
 
     def calls_after_marker(self, marker: str, rest: str, *, separator: str, one_call: bool) -> None:
         """Define `calls` and `text_or_calls` for a convention in which a call is the marker and then `rest`."""
@@ -78,14 +78,14 @@ class LarkWriter:
 
     def arguments(self, function: Mapping[str, Any]) -> str:
         """Match a function's arguments as a JSON object."""
-        return _json(self._parameters(function))
+        return _json(self.parameters(function))
 
     def properties(self, function: Mapping[str, Any]) -> tuple[Schema, dict[str, Any] | None, list[str]]:
         """Return the schema of all the arguments, each argument's schema, and the names of those that are required.
 
         This is for conventions that write arguments one by one. The second is None if any names and values will do.
         """
-        root = self._parameters(function)
+        root = self.parameters(function)
         top = {key: value for key, value in root.items() if key != "$defs"}
         if len(options := alternatives(top, root)) == 1:
             top = dict(options[0])
@@ -101,7 +101,7 @@ class LarkWriter:
         return root, None, required
 
     def json_within(self, schema: Schema, root: Schema) -> str:
-        """Match JSON that fits a part of the schema `root`, which came from `properties`."""
+        """Match JSON that fits a part of the schema `root`, which came from `parameters`."""
         definitions: dict[str, Any] = {}
         pending = [schema]
         while pending:
@@ -111,11 +111,16 @@ class LarkWriter:
                     pending.append(definitions[number])
         return _json({**schema, "$defs": definitions})
 
-    def _parameters(self, function: Mapping[str, Any]) -> dict[str, Any]:
+    def parameters(self, function: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the schema that a function's arguments are held to."""
         is_strict = bool(function.get("strict"))
         parameters = function.get("parameters", _NO_PARAMETERS) if self._must_call or is_strict else {}
         subject = f"tools is not supported, in the parameters of {function['name']}"
         return self._checker.enforceable(parameters, subject, is_strict=is_strict) | {"type": "object"}
+
+    def _terminal(self, body: str) -> str:
+        """Only a terminal may intersect and negate patterns."""
+        return self.rule(self._terminals.setdefault(body, f"CHARS_{len(self._terminals)}"), body)
 
     def _lazy(self, body: str) -> str:
         """A lazy rule ends at its first match."""
@@ -124,6 +129,15 @@ class LarkWriter:
 
 def _chars(least: int, most: int | None) -> str:
     return f"/(?s:.{{{least},{'' if most is None else most}}})/"
+
+
+def _chars_before(ending: str, least: int, most: int | None, opening: str = "") -> str:
+    """The ending must not hide in the first characters. Ruling it out in all of a long text would cost too much."""
+    window, no_ending = least + len(ending), f"~(TEXT {literal(ending)} TEXT)"
+    texts = [f"(({opening} {_chars(least, min(window, most or window))}) & {no_ending})"]
+    if most is None or most > window:
+        texts.append(f"(({opening} {_chars(window, window)}) & {no_ending}) {_chars(0, most and most - window)}")
+    return f"({' | '.join(texts)})"
 
 
 def _json(schema: dict[str, Any]) -> str:

@@ -2,37 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from specrace.sampling.params import SamplingParams
 from specrace.sampling.reply_forms import chosen_functions
 from specrace.structured.chat_prompt import ChatPrompt
-from specrace.structured.conventions import FALLBACK, Convention
+from specrace.structured.conventions import FALLBACK, HARMONY, Convention
+from specrace.structured.thinking import Thinking, thinking_after
 from specrace.tokenizer import Tokenizer
-
-_THINKING_TAGS = [("<think>", "</think>"), ("[THINK]", "[/THINK]")]
-
-
-class Thinking(NamedTuple):
-    """The tags around a model's reasoning, as far as its template and its vocabulary tell."""
-
-    start: str
-    end: str
-    has_begun: bool  # The prompt has opened the thought. Otherwise the reply may open one at its start.
-
-
-def _thinking_after(prompt: ChatPrompt, tokenizer: Tokenizer) -> Thinking | None:
-    """Return None if the reply to this prompt cannot hold a thought."""
-    for start, end in _THINKING_TAGS:
-        is_in_template = tokenizer.has_chat_template and tokenizer.chat_template.mentions(start)
-        if tokenizer.vocabulary.token_id(start) is None and not is_in_template:
-            continue
-        if prompt.prefill and prompt.prefill.strip():
-            is_open = prompt.prefill.lstrip().startswith(start) and end not in prompt.prefill
-            return Thinking(start, end, has_begun=True) if is_open else None
-        ending = prompt.text.rstrip()
-        return None if ending.endswith(end) else Thinking(start, end, has_begun=ending.endswith(start))
-    return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +17,8 @@ class OutputSpec:
     """The grammar and the parser are both made from this, so they agree."""
 
     thinking: Thinking | None = None
+    is_harmony: bool = False  # The reply is a series of messages with headers, which take the place of thinking tags.
+    is_past_header: bool = False  # The prompt has written the header of Harmony's final message.
     has_prefill: bool = False  # The reply continues an assistant's message that the caller began.
     schema: Mapping[str, Any] | None = None  # The content must fit this JSON schema.
     is_strict: bool = False  # `schema` must be enforced in full, or refused.
@@ -59,13 +38,17 @@ def output_spec(params: SamplingParams, chat: ChatPrompt | None, tokenizer: Toke
     schema, is_strict = _schema(params.response_format)
     if chat is None:
         return OutputSpec(schema=schema, is_strict=is_strict)
-    choice, thinking = params.tool_choice, _thinking_after(chat, tokenizer)
+    choice, is_harmony = params.tool_choice, tokenizer.chat_template.is_harmony
+    thinking = None if is_harmony else thinking_after(chat, tokenizer)
     functions = _chosen(offered_tools(params), choice)
     is_named = isinstance(choice, Mapping) and choice["type"] == "function"
     mode = choice["allowed_tools"]["mode"] if isinstance(choice, Mapping) and not is_named else choice
     markers = [*(thinking[:2] if thinking else ()), *(chat.convention.markers if functions else ())]
+    markers += HARMONY.markers if is_harmony else ()
     return OutputSpec(
         thinking=thinking,
+        is_harmony=is_harmony,
+        is_past_header=is_harmony and chat.prefill is not None,
         has_prefill=bool(chat.prefill),
         schema=schema,
         is_strict=is_strict,

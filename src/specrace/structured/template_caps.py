@@ -4,6 +4,7 @@ A template does not declare what it supports. Given anything else, it may raise 
 out. Every text in a sample is therefore a unique word, and a template passes if all of those words are in its output.
 """
 
+import functools
 import itertools
 import re
 from collections.abc import Mapping, Sequence
@@ -12,8 +13,9 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from specrace.structured import history
-from specrace.structured.conventions import NATIVE_CONVENTIONS, Convention
+from specrace.structured.conventions import HARMONY, NATIVE_CONVENTIONS, Convention
 from specrace.structured.history import Rewrite
+from specrace.structured.tool_routes import TOOL_ROUTES, ToolRoute, Tools, in_tools
 from specrace.tokenizer.chat_template import ChatTemplate, TemplateFailure
 from specrace.tokenizer.messages import Message, normalize_messages, to_json
 
@@ -36,6 +38,7 @@ def _call(*arguments: object, **fields: str) -> Message:
 _QUESTION, _RESULT, _ARGUMENTS = _say("user", "question"), _say("tool", "result"), {"key": "sample_argument"}
 _NEXT_TURN = [_say("assistant", "answer"), _say("user", "next")]
 _ROUND = [_QUESTION, _call(_ARGUMENTS), _RESULT]
+_THOUGHTFUL_ROUND = [_QUESTION, _call(_ARGUMENTS, content="sample_text", reasoning_content="sample_thought"), _RESULT]
 
 # A template may need one of these variables and rewrites to show any chat.
 _BASIC_NEEDS: list[tuple[dict[str, Any], list[Rewrite]]] = [
@@ -78,11 +81,13 @@ class TemplateCaps:
     convention: Convention | None = None  # It is None if the template shows no tools, or we cannot parse its calls.
     rewrites: Sequence[Rewrite] = ()
     variables: Mapping[str, Any] = field(default_factory=dict)  # The user's own take precedence.
+    tool_route: ToolRoute = in_tools
 
-    def apply(self, messages: list[Message]) -> list[Message]:
+    def apply(self, messages: list[Message], tools: Tools) -> tuple[list[Message], dict[str, Any]]:
+        """Return the messages to render, and any variables that carry the tools."""
         for rewrite in self.rewrites:
             messages = rewrite(messages)
-        return messages
+        return self.tool_route(messages, tools) if tools else (messages, {})
 
 
 _known_caps: WeakKeyDictionary[ChatTemplate, dict[bool, TemplateCaps]] = WeakKeyDictionary()
@@ -92,18 +97,25 @@ def template_caps(template: ChatTemplate, *, with_tools: bool) -> TemplateCaps:
     """Return the template's capabilities, which are probed once. They may differ with tools and without."""
     known = _known_caps.setdefault(template, {})
     if with_tools not in known:
-        tools = {"tools": _TOOLS} if with_tools else {}
-        found = (_Probe(template, variables, tools, rewrites).run() for variables, rewrites in _BASIC_NEEDS)
-        # If all fail, nothing can be learnt, perhaps because the template needs a variable from the user.
-        known[with_tools] = next(filter(None, found), TemplateCaps(shows_calls=template.mentions("tool_calls")))
+        tools = _TOOLS if with_tools else []
+        found = (_probe(template, tools, route) for route in TOOL_ROUTES[: None if with_tools else 1])
+        usual = next(found)
+        known[with_tools] = usual if usual.convention else next((each for each in found if each.convention), usual)
     return known[with_tools]
+
+
+def _probe(template: ChatTemplate, tools: Tools, route: ToolRoute) -> TemplateCaps:
+    found = (_Probe(template, variables, tools, route, rewrites).run() for variables, rewrites in _BASIC_NEEDS)
+    # If all fail, nothing can be learnt, perhaps because the template needs a variable from the user.
+    return next(filter(None, found), TemplateCaps(shows_calls=template.mentions("tool_calls")))
 
 
 @dataclass
 class _Probe:
     _template: ChatTemplate
     _variables: dict[str, Any]
-    _tools: dict[str, Any]
+    _tools: Tools
+    _route: ToolRoute
     _last_rewrites: list[Rewrite]
     _shows_tools: bool = False
 
@@ -115,8 +127,9 @@ class _Probe:
         forms = ([rewrite for rewrite in each if rewrite] for each in itertools.product(*_CALL_FORMS))
         call_form = next((each for each in forms if self._shows_calls(each)), None)
         rewrites = self._with_repairs(call_form or [], _ROLE_REPAIRS + ([] if call_form is None else _CALL_REPAIRS))
+        rewrites = self._with_reasoning_repair(rewrites) + self._last_rewrites
         convention = self._convention(call_form) if self._shows_tools else None
-        return TemplateCaps(call_form is not None, convention, rewrites + self._last_rewrites, self._variables)
+        return TemplateCaps(call_form is not None, convention, rewrites, self._variables, self._route)
 
     def _shows_calls(self, rewrites: list[Rewrite]) -> bool:
         texts = [self._render(sample, rewrites) for sample in (_ROUND, _ROUND + _NEXT_TURN)]
@@ -130,19 +143,35 @@ class _Probe:
                 needed.append(repair)
         return needed + last
 
+    def _with_reasoning_repair(self, rewrites: list[Rewrite]) -> list[Rewrite]:
+        """Add a rewrite if a call's text and reasoning need one to show, and to show before its result."""
+        repair = history.with_text_beside_calls_as_reasoning
+        if self._template.mentions("[THINK]"):
+            repair = history.with_reasoning_in_content
+        for attempt in rewrites, [repair, *rewrites]:
+            text = self._render(_THOUGHTFUL_ROUND, attempt)
+            if text is not None and text.index("sample_text") < text.index("sample_result"):
+                return attempt
+        return rewrites
+
     def _convention(self, call_form: list[Rewrite] | None) -> Convention | None:
         """Return the convention in which the template writes a call or, if it writes none, the one that it names."""
         if call_form is None:
-            return next((each for each in NATIVE_CONVENTIONS if self._template.mentions(each.signature)), None)
+            named = next((each for each in NATIVE_CONVENTIONS if self._template.mentions(each.signature)), None)
+            as_text = functools.partial(history.with_calls_as_text, convention=named) if named else None
+            return named if as_text and self._render(_ROUND, [as_text]) else None
+        if self._template.is_harmony:
+            return HARMONY
         text = _without_spaces(self._render(_ROUND, call_form) or "")
         calls = history.with_short_ids(normalize_messages(_ROUND))[1]["tool_calls"]
         return next((each for each in NATIVE_CONVENTIONS if _without_spaces(each.write_calls(calls)) in text), None)
 
     def _render(self, sample: list[Message], rewrites: list[Rewrite]) -> str | None:
         """Return the prompt for a sample chat, or None if the template fails or leaves any of the sample out."""
-        messages = TemplateCaps(rewrites=rewrites + self._last_rewrites).apply(normalize_messages(sample))
+        caps = TemplateCaps(rewrites=rewrites + self._last_rewrites, tool_route=self._route)
+        messages, tool_variables = caps.apply(normalize_messages(sample), self._tools)
         try:
-            text = self._template.render_normalized(messages, self._variables | self._tools)
+            text = self._template.render_normalized(messages, self._variables | tool_variables)
         except TemplateFailure:
             return None
         words = _SAMPLE_WORD.findall(to_json([sample, self._shows_tools and _TOOLS]))

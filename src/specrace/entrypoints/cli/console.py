@@ -74,18 +74,25 @@ def write_json(value: object) -> None:
 
 
 class ReplyPrinter:
-    """Prints a reply as it arrives. If that is interrupted, `text` holds what the user saw."""
+    """Prints a reply as it arrives. If that is interrupted, `text` holds what the user saw.
 
-    def __init__(self, *, show_drafts: bool) -> None:
+    With `by_parts`, reasoning, content and calls are printed apart, for a model whose text has no tags between them.
+    """
+
+    def __init__(self, *, show_drafts: bool, by_parts: bool) -> None:
         self.text = ""
+        self.message = {"role": "assistant", "content": ""}  # This is the reply so far, for a chat's history.
         self._show_drafts = show_drafts
+        self._by_parts = by_parts
+        self._last_part = ""
 
     def print(self, chunks: Generator[Chunk, None, None]) -> Completion:
         with holding_log(), closing(chunks):
             try:
                 for chunk in chunks:
-                    self.text += chunk.text
-                    write(self._shown(chunk))
+                    text = self._take(chunk)
+                    self.text += text
+                    write(self._shown(text, is_drafted=chunk.drafted))
             except BaseException:
                 with suppress(OSError, OutputError):  # The first failure is the one to report.
                     write("\n" if self.text else "")
@@ -94,9 +101,23 @@ class ReplyPrinter:
         assert chunk.completion is not None
         return chunk.completion
 
-    def _shown(self, chunk: Chunk) -> str:
-        text = escape_controls(chunk.text) if sys.stdout.isatty() else chunk.text
-        return typer.style(text, fg="green") if text and chunk.drafted and self._show_drafts else text
+    def _take(self, chunk: Chunk) -> str:
+        """Add the chunk to the message, and return its text to print."""
+        if not self._by_parts:
+            self.message["content"] += chunk.text
+            return chunk.text
+        parts, text = [("reasoning_content", chunk.reasoning), ("content", chunk.content)], ""
+        for part, piece in [*parts, *(("", f"{call.name}({call.arguments})") for call in chunk.tool_calls)]:
+            if piece:
+                is_new_part = (self.text or text) and (part != self._last_part or not part)
+                text += "\n\n" + piece if is_new_part else piece
+                self._last_part, key = part, part or "content"
+                self.message[key] = self.message.get(key, "") + piece
+        return text
+
+    def _shown(self, text: str, *, is_drafted: bool) -> str:
+        text = escape_controls(text) if sys.stdout.isatty() else text
+        return typer.style(text, fg="green") if text and is_drafted and self._show_drafts else text
 
 
 def say(message: str) -> None:

@@ -20,6 +20,8 @@ from specrace.sampling.params import SamplingParams
 from specrace.speculation.drafters.prediction import Prediction, indexed
 from specrace.tokenizer import Tokenizer
 
+_HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high"}  # gpt-oss knows only low, medium and high.
+
 
 class PreparedRequest(NamedTuple):
     body: Body
@@ -121,7 +123,8 @@ def _template_variables(body: Body, tokenizer: Tokenizer) -> dict[str, Any]:
         "documents": body.documents or None,
     }
     if body.reasoning_effort is not None and tokenizer.template_uses("reasoning_effort"):
-        fields["reasoning_effort"] = body.reasoning_effort
+        nearest = _HARMONY_EFFORTS if tokenizer.chat_template.is_harmony else {}
+        fields["reasoning_effort"] = nearest.get(body.reasoning_effort, body.reasoning_effort)
     elif body.reasoning_effort is not None and tokenizer.template_uses("enable_thinking"):
         fields["enable_thinking"] = body.reasoning_effort != "none"
     variables = {name: value for name, value in fields.items() if value is not None} | body.chat_template_kwargs

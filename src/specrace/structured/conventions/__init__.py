@@ -2,12 +2,15 @@
 
 from specrace.structured.conventions.convention import Convention
 from specrace.structured.conventions.fallback import Fallback
+from specrace.structured.conventions.gemma import Gemma
+from specrace.structured.conventions.harmony import Harmony
 from specrace.structured.conventions.hermes import Hermes
 from specrace.structured.conventions.llama_json import Llama
+from specrace.structured.conventions.marked_list import MarkedList
 from specrace.structured.conventions.mistral_calls import Mistral, MistralList
 from specrace.structured.conventions.qwen_xml import QwenXml
 
-__all__ = ["FALLBACK", "NATIVE_CONVENTIONS", "Convention"]
+__all__ = ["FALLBACK", "HARMONY", "NATIVE_CONVENTIONS", "Convention"]
 
 # The first one that fits a template is used.
 NATIVE_CONVENTIONS: list[Convention] = [
@@ -17,5 +20,9 @@ NATIVE_CONVENTIONS: list[Convention] = [
     Mistral(has_ids=True),
     MistralList(),
     Llama(),
+    Gemma(),
+    MarkedList("<|/tool|>", is_closed=True),  # Phi-4-mini
+    MarkedList("<|tool_call|>", is_closed=False),  # Granite 3
 ]
+HARMONY = Harmony()  # It goes with the format of the whole chat.
 FALLBACK = Fallback()

@@ -43,9 +43,10 @@ class Convention(ABC):
     def write_calls(self, calls: Sequence[Message]) -> str:
         """Return the calls of a normalised message as the model would have written them."""
 
-    def write_results(self, results: Sequence[Message]) -> str:
-        """Return tool messages as the text of a user's turn, for a template that cannot show them itself."""
-        return "\n".join(f"<tool_response>\n{result['content']}\n</tool_response>" for result in results)
+    def result_messages(self, results: Sequence[Message]) -> list[Message]:
+        """Return the messages that stand for tool messages, for a template that cannot show calls itself."""
+        texts = (f"<tool_response>\n{result['content']}\n</tool_response>" for result in results)
+        return [{"role": "user", "content": "\n".join(texts)}]
 
 
 def read_json_calls(cursor: Cursor, functions: Container[str], *, lacks_marker: bool = False) -> list[ToolCall]:

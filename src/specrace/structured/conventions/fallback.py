@@ -37,10 +37,10 @@ class Fallback(Hermes):
     def write_calls(self, calls: Sequence[Message]) -> str:
         return f"{CALL}[{', '.join(map(write_json_call, calls))}]{END_CALL}"
 
-    def write_results(self, results: Sequence[Message]) -> str:
+    def result_messages(self, results: Sequence[Message]) -> list[Message]:
         """Small models repeat any markup around a result, so it comes in a plain sentence."""
         lines = (f"The function {each.get('name', 'that you called')} returned: {each['content']}" for each in results)
-        return "\n".join([*lines, "", _AFTER_RESULTS])
+        return [{"role": "user", "content": "\n".join([*lines, "", _AFTER_RESULTS])}]
 
     def _body_rule(self, lark: LarkWriter, functions: Functions, *, one_call: bool) -> str:
         """Larger models often prefer Hermes's own layout, so the grammar allows that too."""

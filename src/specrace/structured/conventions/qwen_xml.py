@@ -22,7 +22,7 @@ from specrace.outputs import ToolCall
 from specrace.structured.conventions.convention import Functions
 from specrace.structured.conventions.hermes import CALL, END_CALL, Hermes
 from specrace.structured.cursor import Cursor, Mismatch, is_json
-from specrace.structured.lark import LarkWriter, literal
+from specrace.structured.lark import MAX_BARE_MIN_LENGTH, LarkWriter, literal
 from specrace.structured.schema_facts import Schema, alternatives, listed_values, property_schema, type_of, types_of
 from specrace.tokenizer.messages import Message, to_json
 
@@ -30,7 +30,6 @@ _FUNCTION, _END_FUNCTION = "<function=", "</function>"
 _PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"
 _END_VALUE = "\n" + _END_PARAMETER
 _NEED_QUOTES = {"pattern", "format", "allOf"}  # llguidance can enforce these only on a JSON string.
-_MAX_BARE_MIN_LENGTH = 10  # Keeping the closing tag out of a longer start of a bare string costs llguidance too much.
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Some templates write these, and so models do.
 
 
@@ -121,7 +120,7 @@ def _needs_quotes(options: list[Schema], root: Schema) -> bool:
     """
     return any(
         _NEED_QUOTES & option.keys()
-        or (isinstance(least := option.get("minLength"), int) and least > _MAX_BARE_MIN_LENGTH)
+        or (isinstance(least := option.get("minLength"), int) and least > MAX_BARE_MIN_LENGTH)
         or (option.keys() - {"type", "title", "description", "default"} and types_of(option, root) - {"string", "null"})
         for option in options
     )

@@ -16,6 +16,7 @@ from specrace.entrypoints.cli.engine_options import EngineOptions
 from specrace.entrypoints.cli.prompt_options import Message, TemplateOptions
 from specrace.entrypoints.cli.sampling_options import SamplingOptions
 from specrace.errors import SpecraceError
+from specrace.structured.thinking import hides_thinking_tags
 from specrace.utils.user_files import read_lines
 
 _MARKER = "> "
@@ -39,7 +40,7 @@ def chat(
     def take_turn(earlier: list[Message], line: str) -> list[Message]:
         """Print the reply to `line`, and return the messages that the chat gains."""
         question = {"role": "user", "content": console.typed_text(line, "the message")}
-        reply = console.ReplyPrinter(show_drafts=show_drafts)
+        reply = console.ReplyPrinter(show_drafts=show_drafts, by_parts=hides_thinking_tags(core.target.tokenizer))
         try:
             request = core.make_request([*earlier, question], params, template.variables())
             console.say_stats(reply.print(core.stream([request])))
@@ -47,7 +48,7 @@ def chat(
             console.say("Stopped")
             if not reply.text:
                 return []
-        return [question, {"role": "assistant", "content": reply.text}]
+        return [question, reply.message]
 
     if sys.stdin.isatty():
         console.say(_KEYS)

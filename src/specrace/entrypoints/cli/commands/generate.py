@@ -15,6 +15,7 @@ from specrace.entrypoints.cli.option_groups import switch
 from specrace.entrypoints.cli.prompt_options import PromptOptions
 from specrace.entrypoints.cli.sampling_options import SamplingOptions
 from specrace.errors import SpecraceError
+from specrace.structured.thinking import hides_thinking_tags
 from specrace.utils.user_files import decode_text, read_text
 
 ShowDrafts = Annotated[bool, switch("--show-drafts", "Colour the tokens that the drafter guessed.")]
@@ -45,7 +46,8 @@ def generate(
         (completion,) = (chunk.completion for chunk in chunks if chunk.completion is not None)
         console.write_json(asdict(completion))
     else:
-        completion = console.ReplyPrinter(show_drafts=show_drafts).print(chunks)
+        by_parts = not template.raw and hides_thinking_tags(core.target.tokenizer)
+        completion = console.ReplyPrinter(show_drafts=show_drafts, by_parts=by_parts).print(chunks)
     console.say_stats(completion)
 
 
