@@ -9,6 +9,7 @@ from support.engines import engine_of, visible
 from support.tables import TableBackend, random_table
 
 from specrace import Drafter, SamplingParams, SpecraceError, TokenTree
+from specrace.engine.api import core_of
 
 TARGET = random_table(16, seed=0, spread=2)
 PARAMS = SamplingParams(seed=1, max_tokens=40)
@@ -134,3 +135,35 @@ def test_ctrl_c_in_one_stream_spoils_no_other(table_model, alone):
     with pytest.raises(KeyboardInterrupt):
         engine.generate(PROMPTS[1], PARAMS)
     assert visible(list(other)[-1].completion) == alone[0]
+
+
+def test_a_drafter_that_calls_its_own_engine_gets_an_error(table_model, alone):
+    calls = [lambda: engine.generate(PROMPTS[1], PARAMS), lambda: engine.clear_cache()]
+    engine = engine_of(table_model(TARGET), Watcher(lambda requests: calls and calls.pop()()), tree="chain:2")
+    for _ in range(2):
+        with pytest.raises(SpecraceError, match="cannot call the engine that runs it"):
+            engine.generate(PROMPTS[0], PARAMS)
+    assert visible(engine.generate(PROMPTS[0], PARAMS)) == alone[0]
+
+
+def test_clear_cache_waits_for_one_step_of_a_busy_engine(table_model, monkeypatch):
+    """Under `optimal:K`, each new request waits for the engine in the same way."""
+    is_waiting, rounds_at_clear = threading.Event(), []
+    watcher = Watcher(lambda requests: is_waiting.is_set() or (clearer.start(), is_waiting.wait()))
+    watcher.clear_cache = lambda: rounds_at_clear.append(len(watcher.batch_sizes))
+    engine = engine_of(table_model(TARGET), watcher, tree="chain:2")
+    clearer, turn = threading.Thread(target=engine.clear_cache), core_of(engine)._turn
+    monkeypatch.setattr(turn, "wait", lambda *args, wait=turn.wait: (is_waiting.set(), wait(*args)))
+    engine.generate(PROMPTS[0], PARAMS)
+    clearer.join()
+    assert rounds_at_clear == [1]
+
+
+def test_a_stream_that_closes_as_a_step_ends_is_freed_at_once(table_model, monkeypatch):
+    watcher = Watcher()
+    engine = engine_of(table_model(TARGET), watcher, tree="chain:2")
+    stream, core = engine.stream(PROMPTS[0], PARAMS), core_of(engine)
+    next(stream)
+    monkeypatch.setattr(core, "_take_in_changes", lambda take_in=core._take_in_changes: (take_in(), stream.close()))
+    engine.clear_cache()
+    assert watcher.live == set()

@@ -9,8 +9,8 @@ import logging
 import math
 import threading
 from collections import deque
-from collections.abc import Container, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Container, Generator, Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -41,6 +41,13 @@ class RequestOutput(NamedTuple):
     is_finished: bool  # If so, the request has a `completion` or an `error`.
 
 
+class _Claim:
+    """One call's wish for the turn."""
+
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+
+
 class EngineCore:
     """Any thread may call any method. Cores that share a model must not run at the same time."""
 
@@ -59,8 +66,10 @@ class EngineCore:
         size = speculative.size_to_calibrate(models)
         self._calibration = Calibration(size, self.target, self._generate_with_tree) if size else None
 
-        self._turn = threading.Condition()  # It guards `_is_busy` and `_outputs`.
-        self._is_busy = False
+        self._lock = threading.RLock()  # It guards the turn and `_outputs`, and is never held during a step.
+        self._turn = threading.Condition(self._lock)
+        self._holder: _Claim | None = None  # Only its thread may use the scheduler, the drafter and the models.
+        self._urgent: list[_Claim] = []  # These get the turn before the next step does.
         self._outputs: dict[Request, RequestOutput] = {}
         self._added: deque[Request] = deque()
         self._aborted: deque[Request] = deque()
@@ -93,10 +102,13 @@ class EngineCore:
         if len(encoded.tokens) >= self.max_length:
             raise ContextLengthError.of(f"{len(encoded.tokens)} tokens", self.max_length, " within cache_gb")
         requests = [Request(encoded, params, self.target, self.max_length, choice) for choice in range(count)]
-        if self._calibration is not None:
-            with self._turn_taken():
+        if (calibration := self._calibration) is not None:
+
+            def set_shapes() -> None:
                 for request in requests:
-                    request.shape = self._calibration.shape_for(request.params)
+                    request.shape = calibration.shape_for(request.params)
+
+            self._in_turn(set_shapes)
         return requests
 
     def add(self, group: Sequence[Request]) -> None:
@@ -108,8 +120,7 @@ class EngineCore:
     def abort(self, requests: Iterable[Request]) -> None:
         """Drop requests and their outputs. This never waits, as the garbage collector may call it within a step."""
         self._aborted.extend(requests)
-        if self._try_to_take_turn():
-            self._end_turn()
+        self._in_turn(self._take_in_changes, unless=lambda: self._holder or self._urgent)
 
     def advance(self, own: Container[Request]) -> list[RequestOutput]:
         """Return the new outputs of the caller's requests. If there are none, step once or wait for a step."""
@@ -117,15 +128,8 @@ class EngineCore:
         def ready() -> list[Request]:
             return [request for request in list(self._outputs) if request in own]
 
-        with self._turn:
-            self._turn.wait_for(lambda: not self._is_busy or ready())
-            has_turn = not ready() and self._try_to_take_turn()
-        if has_turn:
-            try:
-                self._step()
-            finally:
-                self._end_turn()
-        with self._turn:
+        self._in_turn(self._step, unless=ready)
+        with self._lock:
             return [self._outputs.pop(request) for request in ready()]
 
     def run(self, groups: Iterable[Sequence[Request]]) -> Generator[list[RequestOutput], None, None]:
@@ -162,10 +166,13 @@ class EngineCore:
 
     def clear_cache(self, *, keep_sources: bool = False) -> None:
         """Empty the prefix cache and, unless `keep_sources`, what the draft sources remember of earlier requests."""
-        with self._turn_taken():
+
+        def clear() -> None:
             self.scheduler.prefix_cache.clear()
             if not keep_sources:
                 self._drafter.clear()
+
+        self._in_turn(clear)
 
     def _step(self) -> None:
         self._take_in_changes()
@@ -189,7 +196,7 @@ class EngineCore:
         for failed in failures.values():
             for request in failed.group:
                 self._retire(request)
-        with self._turn:
+        with self._lock:
             for request in requests:
                 if failures.get(id(request.group), request) is request and (request.new_chunks or request.is_finished):
                     chunks = self._outputs[request].chunks if request in self._outputs else []
@@ -207,28 +214,45 @@ class EngineCore:
             if min(stats.target_calls, stats.drafted_tokens) >= _GUESSES_BEFORE_WARNING and not stats.accepted_tokens:
                 _log.warning("None of %d guesses was accepted; try another --draft, or none", stats.drafted_tokens)
 
-    def _try_to_take_turn(self) -> bool:
-        """Only the thread that has the turn may use the scheduler, the drafter and the models."""
-        with self._turn:
-            was_free, self._is_busy = not self._is_busy, True
-        return was_free
+    def _in_turn(self, work: Callable[[], None], unless: Callable[[], object] | None = None) -> None:
+        """Wait for the turn and do the work, or return as soon as `unless()` is true.
 
-    def _end_turn(self) -> None:
+        Work without an `unless` goes before the next step. Otherwise a thread that steps in a loop would starve it.
+        """
+        claim = _Claim()
         try:
-            self._take_in_changes()
+            try:
+                if self._take_turn(claim, unless):
+                    work()
+            finally:
+                while self._holder is claim:
+                    self._take_in_changes()
+                    with self._lock:
+                        if not self._aborted:  # Whoever aborts during a turn relies on its holder to do the work.
+                            self._give_up(claim)
         finally:
-            with self._turn:
-                self._is_busy = False
+            self._give_up(claim)  # Ctrl-C may have cut the block above short, and a lost turn would stop the engine.
+
+    def _take_turn(self, claim: _Claim, unless: Callable[[], object] | None) -> bool:
+        with self._lock:
+            if unless is None:
+                self._urgent.append(claim)
+            while unless is None or not unless():
+                if self._holder is None and self._urgent[:1] in ([], [claim]):
+                    self._holder = claim
+                    return True
+                if self._holder is not None and self._holder.thread == claim.thread:
+                    raise SpecraceError("a drafter or a rule cannot call the engine that runs it; use a second Engine")
+                self._turn.wait()
+        return False
+
+    def _give_up(self, claim: _Claim) -> None:
+        with self._lock:
+            if self._holder is claim or claim in self._urgent:
                 self._turn.notify_all()
-
-    @contextmanager
-    def _turn_taken(self) -> Iterator[None]:
-        with self._turn:
-            self._turn.wait_for(self._try_to_take_turn)
-        try:
-            yield
-        finally:
-            self._end_turn()
+                self._urgent = [each for each in self._urgent if each is not claim]
+                if self._holder is claim:
+                    self._holder = None
 
     def _take_in_changes(self) -> None:
         while self._added or self._aborted:
@@ -236,7 +260,7 @@ class EngineCore:
                 self.scheduler.waiting.append(self._added.popleft())
             else:
                 self._retire(request := self._aborted.popleft())
-                with self._turn:
+                with self._lock:
                     self._outputs.pop(request, None)
 
     def _generate_with_tree(self, tree: str, prompts: list[list[int]], params: SamplingParams) -> list[Request]:
