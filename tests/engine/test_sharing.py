@@ -1,6 +1,9 @@
 """Threads and open streams share one engine's forward passes, its budget and its batch size."""
 
 import gc
+import inspect
+import itertools
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -167,3 +170,60 @@ def test_a_stream_that_closes_as_a_step_ends_is_freed_at_once(table_model, monke
     monkeypatch.setattr(core, "_take_in_changes", lambda take_in=core._take_in_changes: (take_in(), stream.close()))
     engine.clear_cache()
     assert watcher.live == set()
+
+
+@pytest.mark.parametrize("rule", ["race", "rejection"])
+def test_ctrl_c_at_any_call_leaves_other_streams_right_or_failed(table_model, rule):
+    """Python raises KeyboardInterrupt as a function begins, so each call of a request's steps is tried in turn."""
+    params = SamplingParams(seed=1, max_tokens=6, logprobs=0)
+    engine = engine_of(table_model(TARGET), TableBackend(TARGET), rule, "chain:2")
+    expected, core, num_failed = engine.generate(PROMPTS[0], params), core_of(engine), 0
+    for index in itertools.count():
+        engine.clear_cache()
+        other = core.make_request(PROMPTS[0], params)
+        core.add([other])
+        calls = itertools.count()
+
+        def interrupt(frame, event, arg, calls=calls, index=index):
+            # Python ignores an exception in a generator that is being collected.
+            is_ours = "specrace" in frame.f_globals["__name__"] and not frame.f_code.co_flags & inspect.CO_GENERATOR
+            if is_ours and next(calls) == index:
+                raise KeyboardInterrupt
+
+        tracer = sys.gettrace()
+        try:
+            sys.settrace(interrupt)
+            while not other.is_finished:
+                core.advance(())
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(tracer)
+        outputs = [output for _ in range(8) for output in core.advance([other])]
+        assert [output.is_finished for output in outputs].count(True) == 1
+        assert not (core.scheduler.running or core.scheduler.waiting or core.scheduler.prefix_cache._running)
+        if other.error is None:
+            assert [chunk.token_id for output in outputs for chunk in output.chunks] == expected.token_ids
+            assert visible(other.completion) == visible(expected)
+        else:
+            assert "was interrupted" in str(other.error)
+            num_failed += 1
+    assert num_failed < index / 2
+
+
+def test_ctrl_c_as_another_request_ends_still_delivers_it(table_model, alone):
+    interrupts = [KeyboardInterrupt()]
+
+    class Interrupted(Watcher):
+        def finish(self, request):
+            if interrupts:
+                raise interrupts.pop()
+
+    core = core_of(engine_of(table_model(TARGET), Interrupted(), tree="chain:2"))
+    other = core.make_request(PROMPTS[0], PARAMS)
+    core.add([other])
+    with pytest.raises(KeyboardInterrupt):
+        list(core.stream([core.make_request(PROMPTS[1], PARAMS)]))
+    (output,) = core.advance([other])
+    assert output.is_finished and visible(output.chunks[-1].completion) == alone[0]

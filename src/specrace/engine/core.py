@@ -184,10 +184,14 @@ class EngineCore:
             if not isinstance(error, Exception):
                 raise
         finally:
-            self._publish(requests)
+            try:
+                self._publish(requests)
+            except BaseException:
+                self._publish(requests)  # After Ctrl-C, other callers would wait for ever for their last chunks.
+                raise
 
     def _publish(self, requests: list[Request]) -> None:
-        """Retire the requests that have ended, and keep all new chunks for their owners."""
+        """Retire the requests that have ended, and keep all new chunks for their owners. It is safe to repeat."""
         for request in requests:
             if request.is_finished:
                 self._retire(request)
@@ -200,8 +204,9 @@ class EngineCore:
             for request in requests:
                 if failures.get(id(request.group), request) is request and (request.new_chunks or request.is_finished):
                     chunks = self._outputs[request].chunks if request in self._outputs else []
-                    chunks += request.new_chunks
-                    self._outputs[request] = RequestOutput(request, chunks, request.is_finished)
+                    output = RequestOutput(request, chunks, request.is_finished)
+                    chunks += request.new_chunks  # No call follows until they are reset, so Ctrl-C cannot repeat them.
+                    self._outputs[request] = output
                 request.new_chunks = []
                 if request.completion is not None and request.error is None:
                     request.group = ()  # The reference cycle would keep a finished request in memory.

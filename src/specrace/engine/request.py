@@ -116,9 +116,9 @@ class Request:
         """Append a token that was drawn from this row, and finish if it is the last."""
         completes_grammar = self._grammar is not None and self._grammar.ends_with(self.output, token)
         logprob = None if self._num_top is None else self._logprob(token, logits, row, self._num_top)
+        self.tokens.append(token)  # This is the first change, so a token without a chunk shows an unfinished call.
         if logprob is not None:
             self._logprobs.append(logprob)
-        self.tokens.append(token)
         self.stats.new_tokens += 1
         self.stats.accepted_tokens += drafted
 

@@ -89,9 +89,9 @@ class Scheduler:
         """Forget a request and free what it holds, whether it finished, failed or was aborted."""
         if request in self.running:
             self.running.remove(request)
-            self._free(request)
         elif request in self.waiting:
             self.waiting.remove(request)
+        self._free(request)
 
     def _num_uncomputed(self, request: Request) -> int:
         """A request that was preempted recomputes all but its last token, which is the root of its next round."""
@@ -117,8 +117,8 @@ class Scheduler:
 
     def _free(self, request: Request) -> None:
         if (sequence := request.sequence) is not None:
-            request.sequence = None
             self.prefix_cache.finish(sequence)
+            request.sequence = None
             try:
                 self._drafter.close(request.view(), sequence.sources)
             except Exception as error:  # A user's drafter may raise, and that must not fail the other requests.

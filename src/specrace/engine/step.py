@@ -12,6 +12,7 @@ from specrace.backends.base import Backend, ForwardInput, ForwardOutput, Logits
 from specrace.engine.prefix_cache import SequenceState
 from specrace.engine.request import Request
 from specrace.engine.scheduler import Batch
+from specrace.errors import SpecraceError
 from specrace.outputs import Stats
 from specrace.speculation.drafters.growing_tree import TreeRequest
 from specrace.speculation.drafters.source import TargetStep
@@ -100,6 +101,7 @@ class StepRunner:
     def _verify(self, work: _Work, logits: Logits) -> None:
         """Emit the tokens that the logits decide. An error here belongs to this request, so the others go on."""
         request, tree, num_rows = work.request, work.tree, len(work.input.logits_indices)
+        num_tokens, num_chunks = len(request.tokens), len(request.new_chunks)
         try:
             if tree is None:
                 if num_rows and request.prompt_logprobs is not None:
@@ -113,6 +115,13 @@ class StepRunner:
                     break
         except Exception as error:
             request.error = error
+        except BaseException:
+            # Ctrl-C may hit another caller's request. It cannot resume from half a token or, if the tree decides its
+            # text, from half a round.
+            num_whole = len(request.new_chunks) - num_chunks if self._verifier.keeps_text else 0
+            if len(request.tokens) > num_tokens + num_whole:
+                request.error = SpecraceError("another caller was interrupted in this request's step; send it again")
+            raise
 
     def _inform_drafter(self, work: list[_Work], outputs: Sequence[ForwardOutput], batch_size: int) -> None:
         for each, output in zip(work, outputs, strict=True):
