@@ -227,3 +227,14 @@ def test_ctrl_c_as_another_request_ends_still_delivers_it(table_model, alone):
         list(core.stream([core.make_request(PROMPTS[1], PARAMS)]))
     (output,) = core.advance([other])
     assert output.is_finished and visible(output.chunks[-1].completion) == alone[0]
+
+
+def test_a_failure_that_no_request_repeats_alone_is_logged(table_model, alone, caplog):
+    def refuse_batches(requests):
+        if len(requests) > 1:
+            raise RuntimeError("one at a time")
+
+    engine = engine_of(table_model(TARGET), Watcher(refuse_batches), tree="chain:2")
+    *_, last_chunks = zip(*(engine.stream(prompt, PARAMS) for prompt in PROMPTS[:2]), strict=True)
+    assert [visible(chunk.completion) for chunk in last_chunks] == alone[:2]
+    assert caplog.text.count("RuntimeError") == 1 and "one at a time" not in caplog.text

@@ -73,6 +73,7 @@ class EngineCore:
         self._outputs: dict[Request, RequestOutput] = {}
         self._added: deque[Request] = deque()
         self._aborted: deque[Request] = deque()
+        self._logged_errors: set[type[Exception]] = set()
 
     @classmethod
     def load(cls, config: EngineConfig, progress: Progress | None = None) -> "EngineCore":
@@ -183,6 +184,9 @@ class EngineCore:
             self.scheduler.recover(requests, error)
             if not isinstance(error, Exception):
                 raise
+            if all(request.error is not error for request in requests) and type(error) not in self._logged_errors:
+                self._logged_errors.add(type(error))  # The message stays out of the log, as it might quote a prompt.
+                _log.warning("A shared step raised %s, so each caller's requests retry alone", type(error).__name__)
         finally:
             try:
                 self._publish(requests)
