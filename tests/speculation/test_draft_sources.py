@@ -92,3 +92,27 @@ def test_a_source_sees_every_token_and_its_state_is_reused_with_the_prefix(folde
     engine.clear_cache()
     engine.generate([1] * 300, SamplingParams(max_tokens=1))
     assert prefixes == [None, [(0, 240, True), (240, 60, True), (300, 1, False), (301, 1, False)], None]
+
+
+@pytest.mark.parametrize("draft", ["wild", "wild+{good}"])
+def test_guesses_outside_the_vocabulary_are_dropped(folders, monkeypatch, draft):
+    class Wild(LookupSource):
+        features = (Feature(weight=5, weight_beside_model=5, deviation=0.01),)
+
+        def suggest(self, state, node, evidence):
+            for token in (-1, 64, 2**40):
+                evidence.setdefault(token, []).append((self.features[0], 1))
+
+    monkeypatch.setitem(NAMED_SOURCES, "wild", [Wild])
+    params = SamplingParams(**vars(PARAMS) | {"repetition_penalty": 1.2})
+    assert visible(run(folders, draft, params)) == visible(run(folders, "none", params))
+
+
+def test_a_feature_that_its_source_does_not_list_is_named(folders, monkeypatch):
+    class Forgetful(LookupSource):
+        def suggest(self, state, node, evidence):
+            evidence[1] = [(Feature(weight=1, weight_beside_model=0, deviation=1), 1)]
+
+    monkeypatch.setitem(NAMED_SOURCES, "forgetful", [Forgetful])
+    with pytest.raises(SpecraceError, match="add it to the source's `features`"):
+        run(folders, "forgetful")

@@ -69,7 +69,7 @@ class SpeculativeConfig:
         sources += [DraftModel(backend, vocab_size) for backend in models.draft_models]
         if models.user_drafter is not None:
             sources = [UserDrafterSource(models.user_drafter, vocab_size, branches=models.takes_trees)]
-        return TreeDrafter(sources, self.verifier, max_draft_length)
+        return TreeDrafter(sources, self.verifier, vocab_size, max_draft_length)
 
     def make_planner(self, models: LoadedModels) -> Planner:
         shape, reason = self._shape, f"{self._tree_name.removeprefix('tree ')} was asked for"

@@ -39,7 +39,7 @@ class AcceptanceModels(NamedTuple):
 
 
 class GrowingTree:
-    def __init__(self, wanted: TreeRequest, verifier: Verifier, acceptance: AcceptanceModels) -> None:
+    def __init__(self, wanted: TreeRequest, verifier: Verifier, acceptance: AcceptanceModels, vocab_size: int) -> None:
         self.request, self.states = wanted.request, wanted.states
         self._lookups = [(source, state) for source, state in self.states.items() if isinstance(source, LookupSource)]
         self.builder = wanted.shape.builder(
@@ -48,6 +48,7 @@ class GrowingTree:
         self._needs_chances = wanted.shape.adaptive or len(self.states) > 1
         self._verifier = verifier
         self._acceptance = acceptance
+        self._vocab_size = vocab_size
         state = self.request.sampling_state
         self._sampling_state = state if state.grammar is None else state._replace(grammar=state.grammar.for_drafting)
         # Each of these maps a node to what is known about it.
@@ -113,8 +114,10 @@ class GrowingTree:
             draft_node = DraftNode(self.request, tree, node, self._suffixes[node])
             for source, state in self._lookups:
                 source.suggest(state, draft_node, evidence)
-            for features in evidence.values():
+            for token, features in list(evidence.items()):
                 features.append((NO_MODEL_PROPOSES, 1))
+                if not 0 <= token < self._vocab_size:
+                    del evidence[token]
             for source, state in self._lookups:
                 evidence = source.restrict(state, draft_node, evidence)
             self._lookup_evidence[node] = evidence

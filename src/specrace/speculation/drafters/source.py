@@ -1,6 +1,6 @@
 """The contract of a draft source, which is anything that has a view on the next token.
 
-A source only suggests. Stops, limits and the output belong to the engine, so a bad source costs speed and nothing else.
+A source only suggests. Stops, limits and the output belong to the engine, so a bad guess costs speed and nothing else.
 `TreeDrafter` runs a list of sources, and the acceptance model weighs their features against each other in one tree.
 
 A `LookupSource` is so cheap that it is asked about every node. A `ModelSource` is called for batches of nodes, and only
@@ -67,7 +67,8 @@ class DraftSource:
         """Return the state for a request that starts, or restarts after preemption. None leaves the request out.
 
         `prefix` is None, or this source's state for the cached text that shares the longest prefix with the request.
-        It may be forked, and must not be changed.
+        The two texts may share no token at all. The state is what `close` returned, or the live one if its request is
+        still running. It may be forked, and must not be changed.
         """
         return request
 

@@ -35,12 +35,15 @@ _MAX_UNCOMPUTED = 24  # A request's first draft call takes along up to this many
 class TreeDrafter:
     """Methods that take a request's `states` change them in place."""
 
-    def __init__(self, sources: Sequence[DraftSource], verifier: Verifier, max_draft_length: float) -> None:
+    def __init__(
+        self, sources: Sequence[DraftSource], verifier: Verifier, vocab_size: int, max_draft_length: float
+    ) -> None:
         """Model sources give up a text, and free their state for it, once it has `max_draft_length` tokens."""
         self.taps = sorted({tap for source in sources for tap in source.taps})
         self._sources = sources
         self._models = [source for source in sources if isinstance(source, ModelSource)]
         self._verifier = verifier
+        self._vocab_size = vocab_size
         self._max_draft_length = max_draft_length
         self._costs = DraftCosts()
         self._awaiting_outcome: dict[int, GrowingTree] = {}
@@ -77,7 +80,8 @@ class TreeDrafter:
         for each in wanted:
             room = self._room_in_models(each.request, each.states)
             each = each._replace(max_depth=min(each.max_depth, room)) if room > 0 else each
-            tree = GrowingTree(each, self._verifier, self._acceptance[each.request.sampling_state.settings.greedy])
+            acceptance = self._acceptance[each.request.sampling_state.settings.greedy]
+            tree = GrowingTree(each, self._verifier, acceptance, self._vocab_size)
             self._awaiting_outcome[each.request.id] = tree
             trees.append(tree)
             if room > 0:

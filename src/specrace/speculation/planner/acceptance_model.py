@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from specrace.errors import SpecraceError
+
 _MEMORY_TOKENS = 400
 _MIN_CHANCE = 0.002
 
@@ -65,8 +67,11 @@ class AcceptanceModel:
         weights, odds = self._weights, []
         for features in evidence.values():
             score = 0.0
-            for feature, value in features:
-                score += weights[feature] * value
+            try:
+                for feature, value in features:
+                    score += weights[feature] * value
+            except KeyError as error:
+                raise SpecraceError(f"a draft source used {error}; add it to the source's `features`") from None
             odds.append(math.exp(min(score, 50)))
         total = 1 + sum(odds)
         return [each / total for each in odds]
