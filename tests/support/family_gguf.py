@@ -125,7 +125,7 @@ def _rearranged(text, architecture, name, values):
     return values
 
 
-def _laid_out(text, architecture, tensors, joined):
+def lay_out(text, architecture, tensors, joined):
     """By GGUF name. This only moves values, so it can also lay out their indices."""
     laid_out, stacks = {}, {}
     for name, values in tensors.items():
@@ -142,7 +142,7 @@ def _laid_out(text, architecture, tensors, joined):
     return laid_out | {name: np.stack(experts) for name, experts in stacks.items()}
 
 
-def _converted(text, name, tensors):
+def convert_values(text, name, tensors):
     values = tensors[name]
     if name.endswith("_blocks"):  # a GGUF block is its scale, then 16 bytes that hold values i and i + 16
         codes = np.stack([values & 15, values >> 4], -1).reshape(*values.shape[:-1], 32)
@@ -166,6 +166,13 @@ def stays_f32(name, shape):
     return len(shape) == 1 or not name.endswith(".weight") or "ffn_gate_inp" in name or "ssm_conv1d" in name
 
 
+def add_metadata(out, metadata):
+    for key, value in metadata.items():
+        if value is not None:  # llama.cpp wants single integers unsigned
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            out.add_key_value(key, value, kind)
+
+
 def write_family_gguf(path, name, dtype="F32", types=(), whole_blocks=False, *, joined=True, metadata=(), **changes):
     """Write the model that `write_family` would, and return the `tensors` with which it writes the file's exact twin.
 
@@ -178,15 +185,13 @@ def write_family_gguf(path, name, dtype="F32", types=(), whole_blocks=False, *, 
     architecture, settings = family_metadata(config)
     settings |= {key: value for key, value in metadata_for(text).items() if key.startswith("tokenizer.")}
     out = gguf.GGUFWriter(path, architecture)
-    for key, value in (settings | dict(metadata)).items():
-        if value is not None:
-            out.add_key_value(key, value, _value_type(value))
+    add_metadata(out, settings | dict(metadata))
 
-    converted = {key: _converted(text, key, tensors) for key in tensors if not key.endswith("_scales")}
+    converted = {key: convert_values(text, key, tensors) for key in tensors if not key.endswith("_scales")}
     starts = np.cumsum([0, *(values.size for values in converted.values())])
     indices = {key: np.arange(*starts[at : at + 2]).reshape(converted[key].shape) for at, key in enumerate(converted)}
-    places, stored = _laid_out(text, architecture, indices, joined), np.full(starts[-1], np.nan)
-    for key, values in (rope_tensors(text) | _laid_out(text, architecture, converted, joined)).items():
+    places, stored = lay_out(text, architecture, indices, joined), np.full(starts[-1], np.nan)
+    for key, values in (rope_tensors(text) | lay_out(text, architecture, converted, joined)).items():
         if values.dtype == np.uint8:
             out.add_tensor(key, np.ascontiguousarray(values), raw_dtype=Type.MXFP4)
         elif stays_f32(key, values.shape):
@@ -201,8 +206,3 @@ def write_family_gguf(path, name, dtype="F32", types=(), whole_blocks=False, *, 
     out.write_tensors_to_file()
     out.close()
     return tensors | {key: stored[where] for key, where in indices.items() if not np.isnan(stored[where.flat[0]])}
-
-
-def _value_type(value):
-    """llama.cpp wants single integers unsigned."""
-    return gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)

@@ -208,12 +208,14 @@ def _vector(family, name, values):
     return 1 + 0.2 * values - is_offset_norm(family, name)
 
 
-def _tensor(text, name, shape, values):
-    family = text["model_type"]
+def random_tensor(text, name, shape, seed=0, blur=0.0):
+    family, values = text["model_type"], random_values(shape, seed, name)
     if name.endswith("_blocks"):
         return np.floor((values / 3**0.5 + 1) * 128).clip(0, 255).astype(np.uint8)
     if name.endswith("_scales"):  # powers of two, with 127 for 1
         return ((123 if "gate_up" in name else 119) + np.round(0.5 * values)).astype(np.uint8)
+    if blur:
+        values = values + blur * random_values(shape, seed, name, "blur")
     if len(shape) == 1 or name.endswith("bias"):  # every 16-bit type holds these exactly, with or without an added one
         return np.round(_vector(family, name, values) * 64) / 64
     if family == "gpt_oss" and "experts" in name:  # large enough to reach the activation's limit
@@ -225,13 +227,8 @@ def _tensor(text, name, shape, values):
 
 def family_tensors(config, seed=0, blur=0.0):
     """By the names of `tensor_shapes`. With a small `blur`, the model is a good draft for the one without."""
-    tensors = {}
-    for name, shape in tensor_shapes(config).items():
-        values = random_values(shape, seed, name)
-        if blur and not name.endswith(("_blocks", "_scales")):
-            values = values + blur * random_values(shape, seed, name, "blur")
-        tensors[name] = _tensor(text_config(config), name, shape, values)
-    return tensors
+    text = text_config(config)
+    return {name: random_tensor(text, name, shape, seed, blur) for name, shape in tensor_shapes(config).items()}
 
 
 def _as_published(config, tensors):
