@@ -1,5 +1,6 @@
 """What is particular to Gemma 4, gpt-oss, Granite 3, Phi-4-mini, SmolLM3 and Mistral's reasoning models."""
 
+import io
 import json
 
 import jsonschema
@@ -105,6 +106,14 @@ def test_granites_response_tags_are_dropped_only_if_it_was_asked_for_them(model_
     assert (done.reasoning, done.content) == ("So.", "Hi")
 
 
+@pytest.mark.parametrize("tools", [TOOLS, STRICT])
+def test_granite_may_open_its_calls_with_hermess_tag(model_of, tools):
+    done = reply(
+        model_of("granite", says=f'So <tool_call>[{{"name": "weather", "arguments": {ARGUMENTS}}}]'), tools=tools
+    )
+    assert (done.content, done.tool_calls) == ("So", [ToolCall("weather", ARGUMENTS)])
+
+
 TIME = '{"name": "time", "arguments": {}}'
 
 
@@ -202,3 +211,13 @@ def test_the_command_line_prints_the_parts_apart(model_of, monkeypatch, capsys, 
     monkeypatch.setattr(EngineOptions, "load", lambda self: core)
     assert app.run(["generate", "Weather?"]) == 0
     assert capsys.readouterr().out == "Not {JSON}.\n\nSunny.\n"
+
+
+def test_the_chat_command_keeps_a_thought_out_of_the_next_prompt(model_of, monkeypatch):
+    core, prompts = engine_of(model_of("harmony", says=f"{ANALYSIS}{FINAL}Sunny."))._core, []
+    make_request = core.make_request
+    monkeypatch.setattr(core, "make_request", lambda chat, *rest: prompts.append(chat) or make_request(chat, *rest))
+    monkeypatch.setattr(EngineOptions, "load", lambda self: core)
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"Weather?\nSure?\n")))
+    assert app.run(["chat"]) == 0
+    assert prompts[1][1] == {"role": "assistant", "content": "Sunny.", "reasoning_content": "Not {JSON}."}

@@ -65,12 +65,17 @@ class LarkWriter:
         text = _chars_before(marker, min_chars, max_chars) if min_chars else _chars(0, max_chars)
         return self.up_to(self._terminal(text), marker)
 
-    def calls_after_marker(self, marker: str, rest: str, *, separator: str, one_call: bool) -> None:
-        """Define `calls` and `text_or_calls` for a convention in which a call is the marker and then `rest`."""
+    def calls_after_marker(
+        self, marker: str, rest: str, *, separator: str, one_call: bool, also_after: str | None = None
+    ) -> None:
+        """Define `calls` and `text_or_calls` for a convention in which a call is the marker and then `rest`.
+
+        In a text, the marker `also_after` starts a call too.
+        """
         rest = self.rule("after_marker", rest)
         call = self.rule("call", f"{self.marker(marker)} {rest}")
         self.rule("calls", call if one_call else self.repeat(call, separator))
-        text_and_call = f"{self.up_to('TEXT', marker)} {rest}"
+        text_and_call = f"({' | '.join(self.up_to('TEXT', each) for each in (marker, also_after) if each)}) {rest}"
         self.rule("text_or_calls", f"{text_and_call} | TEXT" if one_call else f"({text_and_call})* TEXT")
 
     def content(self, schema: Schema, *, is_strict: bool) -> str:
