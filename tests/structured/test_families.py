@@ -194,6 +194,13 @@ def test_gemmas_loose_functions_take_any_arguments_beside_a_strict_one(model_of)
         reply(model_of("gemma"), tools=[impossible], tool_choice="required")
 
 
+def test_gemmas_functions_may_refer_to_different_things_by_one_name(model_of):
+    shared = {"properties": {"a": {"$ref": "#/$defs/x"}}, "required": ["a"]}
+    tools = [tool(name, parameters=shared | {"$defs": {"x": {"const": n}}}) for n, name in enumerate("fg")]
+    model = model_of("gemma", says="<|tool_call>call:g{a:0}<tool_call|>")
+    assert reply(model, tools=tools, tool_choice="required").tool_calls == [ToolCall("g", '{"a": 1}')]
+
+
 def test_a_required_harmony_call_is_enforced_whatever_is_drafted(model_of):
     target, draft = model_of("harmony"), model_of("harmony", blur=0.3)
     bias = {target.tokenizer.vocabulary.token_id("<|end|>"): 4}  # A random model would think for long.

@@ -40,10 +40,8 @@ class Gemma(Convention):
         return [ToolCall(name, arguments)]
 
     def grammar(self, lark: LarkWriter, functions: Functions, *, one_call: bool) -> None:
-        calls = [
-            f"{literal(f'call:{name}')} {ValueRules(lark, function, f'value_{number}').write()}"
-            for number, (name, function) in enumerate(functions.items())
-        ]
+        values = ValueRules(lark)
+        calls = [f"{literal(f'call:{name}')} {values.arguments(function)}" for name, function in functions.items()]
         rest = f"{lark.rule('function', *calls)} {lark.marker(END_CALL)}"
         lark.calls_after_marker(CALL, rest, separator="", one_call=one_call)
 

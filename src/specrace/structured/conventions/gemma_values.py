@@ -1,5 +1,6 @@
 """Values in Gemma 4's notation: how one is written, and the grammar of those that fit a schema."""
 
+import itertools
 import json
 import re
 from collections.abc import Mapping
@@ -38,21 +39,23 @@ def _in_order(members: Mapping[str, Any]) -> list[str]:
 
 
 class ValueRules:
-    """Writes one rule for each distinct part of a function's parameters. Rule names start with `prefix`."""
+    """Writes one rule for each distinct schema within the parameters of a grammar's functions."""
 
-    def __init__(self, lark: LarkWriter, function: Mapping[str, Any], prefix: str) -> None:
+    def __init__(self, lark: LarkWriter) -> None:
         self._lark = lark
-        self._function_name = function["name"]
-        self._root = lark.parameters(function)
-        self._prefix = prefix
+        self._root: Schema = {}
         self._names: dict[str, str] = {}
+        self._numbers = itertools.count()
         self._pending: list[tuple[str, list[Schema]]] = []
 
-    def write(self) -> str:
-        """Return the name of the rule for all the arguments."""
+    def arguments(self, function: Mapping[str, Any]) -> str:
+        """Return the name of the rule for all of a function's arguments."""
+        self._root = self._lark.parameters(function)
+        # A reference means something else in each function.
+        self._names = {key: name for key, name in self._names.items() if '"$ref"' not in key}
         name = self._rule_for({key: value for key, value in self._root.items() if key != "$defs"})
         if name is None:
-            raise SpecraceError(f"no value fits the parameters of {self._function_name}; correct them")
+            raise SpecraceError(f"no value fits the parameters of {function['name']}; correct them")
         while self._pending:  # References may lead in circles, or deeper than Python's stack.
             rule, options = self._pending.pop()
             forms = (self._forms(option, f"{rule}_{number}") for number, option in enumerate(options))
@@ -63,7 +66,7 @@ class ValueRules:
         """Return None if no value fits."""
         options = [option for option in alternatives(schema, self._root) if types_of(option, self._root)]
         if options and (key := json.dumps(options)) not in self._names:
-            self._names[key] = f"{self._prefix}_{len(self._names)}"
+            self._names[key] = f"value_{next(self._numbers)}"
             self._pending.append((self._names[key], options))
         return self._names[key] if options else None
 
