@@ -1,113 +1,26 @@
 """The real huggingface_hub client, against a small hub on the loopback interface."""
 
 import errno
-import hashlib
-import json
 import logging
 import os
 import shutil
 import subprocess
 import sys
-import threading
-import time
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from types import SimpleNamespace
-from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
 from huggingface_hub import constants, file_download, hf_hub_download, snapshot_download
 from safetensors.numpy import save
 from support.adapters import write_adapter
+from support.hub import MODEL
 from support.tiny import write_model
 
 from specrace import Engine, SamplingParams
 from specrace.checkpoints import Checkpoint, model_files, tokenizer_folder
 from specrace.checkpoints.gguf.file_names import find_files
 from specrace.errors import SpecraceError
-
-MODEL = "owner/model"
-
-
-class Hub(HTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.commits = {}
-        self.requests = []
-        self.downloads = []
-        self.refusals = {}  # the end of a path -> (status, error code)
-        self.cut_off = None  # a file whose downloads break
-
-    def publish(self, files):
-        self.main = f"{len(self.commits) + 1:040x}"
-        self.commits[self.main] = files
-
-    def stop(self):
-        self.shutdown()
-        self.server_close()
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub, path = self.server, urlsplit(self.path).path
-        hub.requests.append(path)
-        for ending, (status, code) in hub.refusals.items():
-            if path.endswith(ending):
-                return self.reply(status, {"X-Error-Code": code})
-        if path in (f"/api/models/{MODEL}", f"/api/models/{MODEL}/revision/main"):
-            siblings = [{"rfilename": name} for name in hub.commits[hub.main]]
-            return self.reply(200, {}, json.dumps({"id": MODEL, "sha": hub.main, "siblings": siblings}).encode())
-        if path.startswith(f"/api/models/{MODEL}/tree/"):
-            files = hub.commits[path.rpartition("/")[2]]
-            listing = [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()]
-            return self.reply(200, {}, json.dumps(listing).encode())
-        if not path.startswith(f"/{MODEL}/resolve/"):
-            return self.reply(401, {"X-Error-Code": "RepoNotFound"})
-        revision, name = path.removeprefix(f"/{MODEL}/resolve/").split("/", 1)
-        commit = hub.main if revision == "main" else revision
-        if (data := hub.commits[commit].get(name)) is None:
-            return self.reply(404, {"X-Repo-Commit": commit, "X-Error-Code": "EntryNotFound"})
-        if self.command == "GET":
-            hub.downloads.append(name)
-        headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(data).hexdigest()}
-        return self.reply(200, headers, data, cut=name == hub.cut_off)
-
-    do_HEAD = do_GET
-
-    def reply(self, status, headers, body=b"", cut=False):
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body[:10] if cut else body)
-
-    def log_message(self, *args):
-        pass
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch, single_files):
-    hub = Hub()
-    hub.publish(single_files)
-    threading.Thread(target=hub.serve_forever, args=(0.005,), daemon=True).start()
-    url = f"http://127.0.0.1:{hub.server_port}"
-    settings = {
-        "ENDPOINT": url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "cache"),
-        "HF_HUB_OFFLINE": False,
-        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        "HF_HUB_DISABLE_TELEMETRY": True,
-    }
-    for name, value in settings.items():
-        monkeypatch.setattr(constants, name, value)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # the client waits between retries
-    monkeypatch.chdir(tmp_path)
-    yield hub
-    hub.stop()
 
 
 @pytest.fixture
@@ -415,9 +328,14 @@ def test_a_models_files_are_listed_alike_before_and_after_its_download(hub, shar
     assert all(path.is_file() for path in before)
 
 
-def test_the_files_of_a_gguf_model_are_its_parts(hub):
+@pytest.mark.parametrize(("name", "parts"), [(f"{MODEL}:Q8_0", GGUF_PARTS), (MODEL, ["m-Q4_K_M.gguf"])])
+def test_the_files_of_a_gguf_model_are_its_parts_before_and_after_its_download(hub, name, parts):
     hub.publish(GGUF_FILES)
-    assert [path.read_text() for path in model_files(f"{MODEL}:Q8_0")] == GGUF_PARTS
+    before = model_files(name)
+    assert hub.downloads == []
+    find_files(f"{MODEL}:{parts[0]}")
+    assert model_files(name) == before
+    assert [path.read_text() for path in before] == parts
 
 
 def test_the_files_of_an_adapter_include_its_base(tmp_path):

@@ -18,7 +18,7 @@ BAD_CONFIGS = [
     ({"model_type": ["llama"]}, "unsupported model type"),
     ({"model_type": None}, "model.type"),
     ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
-    ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+    ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantised"),
     ({"rope_scaling": {"rope_type": "longrope"}}, "rope_type is 'longrope'"),
     ({"rope_parameters": {"rope_type": "linear"}}, "factor is None"),
     ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor is None"),

@@ -10,9 +10,10 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
+from specrace.backends.foreign_formats import refuse_foreign_format
 from specrace.backends.load_config import LoadConfig
 from specrace.backends.native.native_loader import NativeLoader
-from specrace.checkpoints import Checkpoint, is_gguf
+from specrace.checkpoints import Checkpoint, is_gguf, with_default_gguf
 from specrace.errors import SpecraceError
 from specrace.models.families import UnsupportedModelError, read_spec
 from specrace.utils.checks import invalid_value
@@ -36,11 +37,17 @@ def open_loader(model: object, load_config: LoadConfig, tokenizer: object = None
     if not isinstance(tokenizer, str | os.PathLike | None) and not hasattr(tokenizer, "save_pretrained"):
         raise invalid_value("tokenizer", tokenizer, "a hub id, a folder or a transformers tokenizer")
     if isinstance(model, str | os.PathLike):
-        need = _need_for_transformers(model, load_config, tokenizer)
+        if (chosen := with_default_gguf(model)) != model:
+            _log.info("%s has only GGUF weights, so using %s; to choose, end the name like :Q8_0", model, chosen)
+            model = chosen
+        checkpoint = None if is_gguf(model) else Checkpoint.open(model)
+        if checkpoint is not None:
+            refuse_foreign_format(checkpoint.name, checkpoint.config, load_config.backend)
+        need = _need_for_transformers(checkpoint, load_config, tokenizer)
         if need is None:
             assert isinstance(tokenizer, str | os.PathLike | None)
             return NativeLoader(model, load_config.weights, tokenizer)
-        if is_gguf(model):
+        if checkpoint is None:
             raise SpecraceError(f"GGUF files run only on the native back end, but {need}; use a safetensors model")
     elif is_loaded(model):
         need = "a loaded model needs transformers"
@@ -59,16 +66,16 @@ def open_loader(model: object, load_config: LoadConfig, tokenizer: object = None
     return torch_loader.LoadedModelLoader(model, load_config, own)
 
 
-def _need_for_transformers(name: str | os.PathLike[str], load_config: LoadConfig, tokenizer: object) -> str | None:
+def _need_for_transformers(checkpoint: Checkpoint | None, load_config: LoadConfig, tokenizer: object) -> str | None:
+    """Return why the native back end will not do, if it will not. A GGUF model has no `checkpoint`."""
     if load_config.backend == "transformers":
         return "backend transformers was asked for"
     if option := load_config.torch_option:
         return f"{option} needs the transformers back end"
     if not isinstance(tokenizer, str | os.PathLike | None):
         return "a loaded tokenizer needs the transformers back end"
-    if load_config.backend == "native" or is_gguf(name):
+    if load_config.backend == "native" or checkpoint is None:
         return None
-    checkpoint = Checkpoint.open(name)
     try:
         read_spec(checkpoint.config, checkpoint.name)
     except UnsupportedModelError as error:

@@ -2,7 +2,7 @@
 
 from specrace.checkpoints.checkpoint import Checkpoint, model_files
 from specrace.checkpoints.folder import tokenizer_folder
-from specrace.checkpoints.gguf.file_names import is_gguf
+from specrace.checkpoints.gguf.file_names import is_gguf, with_default_gguf
 from specrace.checkpoints.tensors import StoredTensor
 
-__all__ = ["Checkpoint", "StoredTensor", "is_gguf", "model_files", "tokenizer_folder"]
+__all__ = ["Checkpoint", "StoredTensor", "is_gguf", "model_files", "tokenizer_folder", "with_default_gguf"]

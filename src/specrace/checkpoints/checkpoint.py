@@ -12,7 +12,7 @@ from typing import Any
 from specrace.checkpoints import layout
 from specrace.checkpoints.adapter import Adapter
 from specrace.checkpoints.folder import ModelFolder
-from specrace.checkpoints.gguf.file_names import find_files, is_gguf
+from specrace.checkpoints.gguf.file_names import is_gguf, locate, with_default_gguf
 from specrace.checkpoints.tensors import StoredTensor, list_tensors
 from specrace.errors import SpecraceError
 
@@ -76,9 +76,12 @@ class Checkpoint:
             paths += sorted(folder.path.glob("additional_chat_templates/*.jinja"))
         return paths if self.adapter is None else [*paths, self.adapter.weights_file]
 
+    def download(self) -> None:
+        self.base.download(self.weight_files)
+
     def tensors(self) -> dict[str, StoredTensor]:
         """Return the base model's tensors by name, downloading them if need be. Only the files' headers are read."""
-        self.base.download(self.weight_files)
+        self.download()
         self._refuse_missing(self.base.absent(self.weight_files))
 
         shards = {file: list_tensors(self.folder / file) for file in self.weight_files}
@@ -102,10 +105,11 @@ def model_files(name: str | os.PathLike[str]) -> list[Path]:
     These are the settings, the tokenizer and the weights, all parts of a split GGUF file, and an adapter with its
     base. The list is the same before and after the model is loaded, and a cached model never touches the network.
 
-    A hub model's files lie in `snapshots/COMMIT/`. Its safetensors weights are not downloaded here, so those paths
-    exist only once it has been loaded. A GGUF file is downloaded, because it holds the settings too.
+    A hub model's files lie in `snapshots/COMMIT/`. Its weights are not downloaded here, so those paths exist only once
+    it has been loaded.
     """
-    return find_files(name) if is_gguf(name) else Checkpoint.open(name).files()
+    name = with_default_gguf(name)
+    return locate(name).paths if is_gguf(name) else Checkpoint.open(name).files()
 
 
 def _with_rope_theta(config: dict[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from specrace.checkpoints import layout
-from specrace.checkpoints.gguf.file_names import how_to_choose
+from specrace.checkpoints.gguf.choices import how_to_choose
 from specrace.checkpoints.snapshot import Snapshot
 from specrace.errors import SpecraceError
 
@@ -77,7 +77,7 @@ class ModelFolder:
     def _check_model_format(self) -> None:
         """Refuse a model whose weights are all in another format, or that has no config."""
         # training_args.bin holds no weights, and a Mistral-style consolidated.safetensors is no pickle.
-        if not any(file == layout.INDEX or file.endswith(".safetensors") for file in self.files):
+        if not layout.has_safetensors(self.files):
             if any(file.lower().endswith(".gguf") for file in self.files):
                 raise SpecraceError(f"{self.name} has only GGUF weights; {how_to_choose(self.name, self.files)}")
             if any(file.endswith(layout.PICKLE_SUFFIXES) and file != "training_args.bin" for file in self.files):

@@ -12,7 +12,16 @@ import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download
+from huggingface_hub import (
+    HfApi,
+    constants,
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    snapshot_download,
+)
+from huggingface_hub.utils import build_hf_headers, disable_progress_bars, hf_raise_for_status, http_stream_backoff
 
 from specrace.checkpoints import layout
 from specrace.checkpoints.snapshot import USUAL_FILES, Snapshot, cache_folder
@@ -46,6 +55,34 @@ def fetch(snapshot: Snapshot, files: Iterable[str]) -> None:
     with _plain_errors(snapshot.repo_id):
         for file in files:
             hf_hub_download(snapshot.repo_id, file, revision=snapshot.commit, cache_dir=cache_folder())
+
+
+def cache_listing(snapshot: Snapshot) -> None:
+    """Have the library store the names of a revision's files, so that later runs need not ask for them."""
+    with suppress(SpecraceError), _plain_errors(snapshot.repo_id), disable_progress_bars():
+        snapshot_download(snapshot.repo_id, revision=snapshot.commit, cache_dir=cache_folder(), ignore_patterns="*")
+
+
+def file_size(snapshot: Snapshot, file: str) -> int:
+    with _plain_errors(snapshot.repo_id):
+        return get_hf_file_metadata(hf_hub_url(snapshot.repo_id, file, revision=snapshot.commit)).size or 0
+
+
+def read_range(snapshot: Snapshot, file: str, start: int, stop: int) -> bytes:
+    """Return the bytes of a file from `start` up to `stop`, without downloading the rest or storing anything."""
+    url, data = hf_hub_url(snapshot.repo_id, file, revision=snapshot.commit), bytearray()
+    headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+    with (
+        _plain_errors(snapshot.repo_id),
+        http_stream_backoff("GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as response,
+    ):
+        hf_raise_for_status(response)
+        position = start if response.status_code == 206 else 0  # A mirror may ignore the range, and send it all.
+        for chunk in response.iter_bytes():
+            data += chunk[max(0, start - position) : stop - position]
+            if (position := position + len(chunk)) >= stop:
+                break
+    return bytes(data)
 
 
 @contextmanager

@@ -53,6 +53,10 @@ def small_files(files: Collection[str]) -> list[str]:
     return [file for file in files if file in SMALL_FILES or file.startswith("additional_chat_templates/")]
 
 
+def has_safetensors(files: Collection[str]) -> bool:
+    return any(file == INDEX or file.endswith(".safetensors") for file in files)
+
+
 def list_folder(folder: Path) -> set[str]:
     return {path.name for path in folder.iterdir()}
 

@@ -5,7 +5,7 @@ second to import, which every start would pay. So we look at the folders ourselv
 
     refs/main                 the commit that was current at the last download
     snapshots/COMMIT/FILE     the files fetched so far; a file appears only once it is whole
-    trees/COMMIT.json         a listing of the commit's files, if it was fetched by a recent `hf download`
+    trees/COMMIT.json         a listing of the commit's files, from a recent `hf download` or `hub.cache_listing`
     .no_exist/COMMIT/FILE     a mark that the commit has no such file
 """
 
@@ -40,9 +40,19 @@ class Snapshot:
         folders = sorted(_model_folder(repo_id).glob("snapshots/*"), key=lambda folder: -folder.stat().st_mtime)
         return [Snapshot(repo_id, folder.name) for folder in folders]
 
+    @staticmethod
+    def all_listings(repo_id: str) -> list[Collection[str]]:
+        """Return the names of all files of each revision whose listing is here, the newest first."""
+        paths = sorted(_model_folder(repo_id).glob("trees/*.json"), key=lambda path: -path.stat().st_mtime)
+        return [Snapshot(repo_id, path.stem)._listing() for path in paths]
+
     @property
     def folder(self) -> Path:
         return _model_folder(self.repo_id) / "snapshots" / self.commit
+
+    def name_of(self, path: Path) -> str:
+        """Return the repository's name for a file in `folder`."""
+        return path.relative_to(self.folder).as_posix()
 
     def is_usable(self) -> bool:
         """Return whether the config and weights are here, and no small file is known to be missing."""

@@ -1,5 +1,7 @@
 """A GGUF file that we cannot run gets one line that names the cause."""
 
+import struct
+
 import gguf
 import pytest
 from support.gguf_models import WHOLE_BLOCKS, write_gguf
@@ -108,6 +110,13 @@ def test_a_name_that_occurs_twice(file, name, twin):
     write_gguf(file, metadata={"test.key_a": 1, "test.key_b": 2})
     file.write_bytes(file.read_bytes().replace(name, twin))
     refusal(file, "have the same name")
+
+
+def test_a_length_that_no_header_has_is_not_read(file):
+    with file.open("wb") as out:
+        out.write(b"GGUF" + struct.pack("<IQQQ", 3, 0, 1, 2**29))
+        out.truncate(2**30)
+    refusal(file, "corrupt .its header claims more than 256 MB")
 
 
 def test_a_tensor_type_that_the_package_does_not_know(file):

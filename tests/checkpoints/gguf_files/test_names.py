@@ -5,7 +5,7 @@ from support.gguf_models import write_gguf
 from support.native import assert_same_bits, load, score_text
 
 from specrace import SpecraceError
-from specrace.checkpoints import is_gguf
+from specrace.checkpoints import is_gguf, model_files
 from specrace.checkpoints.gguf.file_names import find_files
 
 PARTS = [f"Q8_0/m-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
@@ -55,6 +55,34 @@ def test_a_name_picks_its_files(folder, name, files):
 def test_a_name_that_picks_none_says_what_there_is(name, cause):
     with pytest.raises(SpecraceError, match=cause):
         load(name)
+
+
+@pytest.mark.parametrize(
+    ("files", "default"),
+    [
+        (["m-Q8_0.gguf", "m-Q4_K_S.gguf", "m-q4_k_m.gguf", "m-UD-Q4_K_XL.gguf"], "m-q4_k_m.gguf"),
+        (["m-UD-Q4_K_M.gguf", "m-Q4_K_M.gguf", "m-Q4_K_M-imat.gguf", "mtp-m-Q4_K_M.gguf"], "m-Q4_K_M.gguf"),
+        (["m-UD-IQ2_XXS.gguf", "m-UD-Q4_K_XL.gguf", "m-Q4_0.gguf", "m-BF16.gguf"], "m-UD-Q4_K_XL.gguf"),
+        (["gpt-oss-20b-mxfp4.gguf", "gpt-oss-20b-F16.gguf", "eagle3-gpt-oss-Q4_K_M.gguf"], "gpt-oss-20b-mxfp4.gguf"),
+        (["m-Q4_0_4_4.gguf", "m-Q2_K.gguf", "m-Q8_0.gguf", "m-f16.gguf"], "m-Q8_0.gguf"),
+        (["model.gguf", "mmproj-Q8_0.gguf", "config.json", "pytorch_model.bin"], "model.gguf"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_folder_with_only_gguf_files_means_the_one_nearest_to_q4_k_m(tmp_path, files, default):
+    (place := tmp_path / "place").mkdir()
+    for file in files:
+        (place / file).touch()
+    assert model_files(place) == model_files("place") == [place / default]
+
+
+@pytest.mark.parametrize("files", [["a-Q4_K_M.gguf", "b-Q4_K_M.gguf", "a-Q8_0.gguf"], ["a.gguf", "b.gguf"]], ids=str)
+def test_a_folder_with_two_models_has_no_default(tmp_path, files):
+    (place := tmp_path / "place").mkdir()
+    for file in files:
+        (place / file).touch()
+    with pytest.raises(SpecraceError, match=f"several GGUF models.* name one of {files[0]}, .*{files[1]}"):
+        model_files(place)
 
 
 def test_what_is_on_disk_outweighs_the_form_of_a_name(folder):

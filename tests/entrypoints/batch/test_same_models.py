@@ -29,7 +29,7 @@ def check_binds(job, flags, file, option="--model"):
     assert job.run(*flags).status == 0
 
 
-@pytest.mark.parametrize("name", ["models:F32", "models/split-F32-00001-of-00003.gguf"])
+@pytest.mark.parametrize("name", ["models", "models:F32", "models/split-F32-00001-of-00003.gguf"])
 def test_a_later_part_of_a_split_gguf(job, name):
     Path("models").mkdir()
     write_gguf(Path("models/split-F32.gguf"), writer={"split_max_tensors": 8})

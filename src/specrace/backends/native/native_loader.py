@@ -38,7 +38,6 @@ class NativeLoader:
     def __init__(
         self, name: str | os.PathLike[str], weights: str, tokenizer: str | os.PathLike[str] | None = None
     ) -> None:
-        # The tokenizer is checked first, because opening a GGUF model downloads all of it.
         replacement = None if tokenizer is None else open_tokenizer(tokenizer)
         checkpoint = self._checkpoint = _open_checkpoint(name)
         self._weights = weights
@@ -52,7 +51,10 @@ class NativeLoader:
         if replacement is not None:
             replacement.check_fits(self.spec.vocab_size, self.name)
             self._eos_token_ids |= eos_token_ids(self.name, replacement)  # Its template ends turns with that token.
-        if checkpoint.has_weights:
+        if not isinstance(checkpoint, Checkpoint):  # The header of a GGUF file describes every tensor.
+            self._stored = stored_formats(self.spec, checkpoint.tensors())
+            checkpoint.check_types()
+        elif checkpoint.has_weights:
             self._stored = stored_formats(self.spec, checkpoint.tensors())
         else:  # Until the weights are downloaded, their size is estimated from the config.
             is_float32 = self.config.get("dtype", self.config.get("torch_dtype")) == "float32"
@@ -85,6 +87,7 @@ class NativeLoader:
         checkpoint, isa = self._checkpoint, chosen_isa()
         if checkpoint.needs_download:
             _log.info("Downloading %s", self.name)
+            checkpoint.download()
         tensors: Mapping[str, StoredTensor] = checkpoint.tensors()
         self._stored = stored_formats(self.spec, tensors)
         if checkpoint.adapter is not None:

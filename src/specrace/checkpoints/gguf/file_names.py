@@ -1,24 +1,41 @@
-"""Finds the GGUF files that a model's name stands for.
+"""Finds the GGUF files that a model's name stands for, on disk or on the hub.
 
 A name is a file's path, or PLACE:CHOICE. The place is a folder or a hub id, and the choice is a quantisation such as
-Q4_K_M or a file's name. A model may be split into parts named MODEL-00001-of-00003.gguf and so on.
+Q4_K_M or a file's name. `with_default_gguf` completes a name that is only a place.
 """
 
 import logging
 import os
 import re
-from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from specrace.checkpoints import layout
+from specrace.checkpoints.gguf import choices
 from specrace.checkpoints.snapshot import Snapshot
 from specrace.errors import SpecraceError
 
 MAGIC = b"GGUF"
 _PLACE_AND_CHOICE = re.compile(r"(.+):(\w[^:]*)")
-_PART = re.compile(r"-\d{5}-of-(?!00000)(\d{5})(?=\.gguf$)", re.IGNORECASE)
-_QUANTISATION = re.compile(r"(?<![a-z0-9])([it]?q\d(_[a-z0-9]+)*|(bf|fp?)(16|32))(?![a-z0-9])", re.IGNORECASE)
 _WHAT_TO_GIVE = "give the path of a .gguf file, or a hub id or folder with a quantisation, such as owner/model:Q4_K_M"
+
+
+class GgufFiles(NamedTuple):
+    """A model's parts in order. If there is a `snapshot`, they may still have to be downloaded from it."""
+
+    paths: list[Path]
+    snapshot: Snapshot | None = None
+
+    @property
+    def needs_download(self) -> bool:
+        return self.snapshot is not None and not all(path.is_file() for path in self.paths)
+
+    def download(self) -> None:
+        if self.snapshot is not None and self.needs_download:
+            from specrace.checkpoints import hub
+
+            hub.fetch(self.snapshot, map(self.snapshot.name_of, self.paths))
 
 
 def is_gguf(name: str | os.PathLike[str]) -> bool:
@@ -30,102 +47,106 @@ def is_gguf(name: str | os.PathLike[str]) -> bool:
             return False
         if path.is_file():
             with path.open("rb") as file:  # Caches such as Ollama's name their files by a hash.
-                return file.read(len(MAGIC)) == MAGIC or _has_suffix(text)
+                return file.read(len(MAGIC)) == MAGIC or choices.has_suffix(text)
     except OSError:
         pass  # Opening the model will report the cause.
-    return _has_suffix(text) or _PLACE_AND_CHOICE.fullmatch(text) is not None
+    return choices.has_suffix(text) or _PLACE_AND_CHOICE.fullmatch(text) is not None
 
 
-def find_files(name: str | os.PathLike[str]) -> list[Path]:
-    """Return the model's parts in order. They are downloaded only if they are not on disk."""
+def with_default_gguf(name: str | os.PathLike[str]) -> str | os.PathLike[str]:
+    """Return PLACE:FILE for a folder or hub id whose only weights are GGUF files, and any other name as it is."""
+    text = os.fspath(name)
+    file = None
+    with suppress(OSError):  # Opening the model will report the cause.
+        if text.strip() and (path := layout.expanded(text)).is_dir():
+            file = _default_in_folder(text, path)
+        elif isinstance(name, str) and layout.is_hub_id(text) and not is_gguf(text) and not path.exists():
+            file = _default_on_hub(text)
+    return name if file is None else f"{text}:{file}"
+
+
+def locate(name: str | os.PathLike[str]) -> GgufFiles:
+    """Find the model's parts without downloading them. The hub is asked only if they are not on disk."""
     text = os.fspath(name)
     path, split = layout.expanded(text), _PLACE_AND_CHOICE.fullmatch(text)
     try:
         if path.is_file():
-            return [path.absolute().with_name(part) for part in _parts_of(path.name)]
+            return GgufFiles([path.absolute().with_name(part) for part in choices.parts_of(path.name)])
         if split is None:
             raise SpecraceError(f"there is no file {text}; {_WHAT_TO_GIVE}")
         place, choice = split.groups()
         if (folder := layout.expanded(place)).is_dir():
-            return [folder.absolute() / part for part in _choose(place, choice, _files_in(folder))]
+            return GgufFiles([folder.absolute() / part for part in choices.choose(place, choice, _files_in(folder))])
         if isinstance(name, str) and layout.is_hub_id(place):
-            return _cached(place, choice) or _download(place, choice)
+            return _cached(place, choice) or _on_hub(place, choice)
     except OSError as error:
         raise layout.unreadable(error.filename or text, error) from None
     raise SpecraceError(f"there is no folder {place}; {_WHAT_TO_GIVE}")
 
 
-def how_to_choose(place: str, files: Collection[str]) -> str:
-    """Return advice for a name that picks none of the GGUF models among `files`."""
-    choices = []
-    for model in _models(files):
-        labels = [match[0].upper() for match in _QUANTISATION.finditer(model)]
-        choices.append(labels[-1] if labels and _matches(labels[-1], files) == [model] else model)
-    if not choices:
-        return "use a folder or hub id that has a GGUF model"
-    return f"name one of {', '.join(choices)}, as in {place}:{'Q4_K_M' if 'Q4_K_M' in choices else choices[0]}"
+def find_files(name: str | os.PathLike[str]) -> list[Path]:
+    """Return the model's parts in order. They are downloaded only if they are not on disk."""
+    files = locate(name)
+    if files.needs_download:
+        logging.getLogger("specrace").info("Downloading %s", os.fspath(name))
+        files.download()
+    return files.paths
 
 
-def _cached(repo_id: str, choice: str) -> list[Path]:
-    # Each quantisation may have come from another revision. A file is the whole model, so any revision will do.
-    for snapshot in Snapshot.all_fetched(repo_id):
-        if len(found := _matches(choice, _files_in(snapshot.folder))) == 1:
-            paths = [snapshot.folder / part for part in _parts_of(found[0])]
-            if all(path.is_file() for path in paths):
-                return paths
-    return []
+def other_quantisations(name: str, refused: Path) -> str:
+    """Return advice for a model whose tensors are of an unsupported type. `refused` is its first part."""
+    from specrace.checkpoints import hub
+
+    if split := _PLACE_AND_CHOICE.fullmatch(name):
+        with suppress(SpecraceError, OSError):
+            place, folder = split[1], layout.expanded(split[1])
+            files = _files_in(folder) if folder.is_dir() else hub.list_files(place)[1]
+            if others := [model for model in choices.supported_models(files) if Path(model).name != refused.name]:
+                return choices.how_to_choose(place, files, others)
+    return "use a file with only supported types, such as a standard Q4_K_M, IQ4_XS, Q6_K or Q8_0"
 
 
-def _download(repo_id: str, choice: str) -> list[Path]:
+def _default_in_folder(place: str, folder: Path) -> str | None:
+    if layout.has_safetensors(layout.list_folder(folder)) or not choices.has_only_gguf(files := _files_in(folder)):
+        return None
+    return choices.default_model(place, files)
+
+
+def _default_on_hub(repo_id: str) -> str | None:
+    if (cached := Snapshot.last_fetched(repo_id)) is not None and cached.is_usable():
+        return None
+    # The cached files alone cannot tell which is the default, or whether the repository has safetensors too.
+    for listing in Snapshot.all_listings(repo_id):
+        with suppress(SpecraceError):
+            if choices.has_only_gguf(listing) and _cached(repo_id, file := choices.default_model(repo_id, listing)):
+                return file
+
     from specrace.checkpoints import hub
 
     snapshot, files = hub.list_files(repo_id)
-    parts = _choose(repo_id, choice, files)
-    logging.getLogger("specrace").info("Downloading %s:%s", repo_id, choice)
-    hub.fetch(snapshot, parts)
-    return [snapshot.folder / part for part in parts]
+    if not choices.has_only_gguf(files):
+        return None
+    hub.cache_listing(snapshot)
+    return choices.default_model(repo_id, files)
 
 
-def _choose(place: str, choice: str, files: Collection[str]) -> list[str]:
-    found = _matches(choice, files)
-    if not found:
-        raise SpecraceError(f"{place} has no GGUF file for {choice}; {how_to_choose(place, files)}")
-    if len(found) > 1:
-        raise SpecraceError(f"{place} has several GGUF files for {choice}; {how_to_choose(place, found)}")
-    parts = _parts_of(found[0])
-    if missing := [part for part in parts if part not in files]:
-        raise SpecraceError(f"{place} lacks {missing[0]}, a part of the model; get a complete copy")
-    return parts
+def _cached(repo_id: str, choice: str) -> GgufFiles | None:
+    # Each quantisation may have come from another revision. A file is the whole model, so any revision will do.
+    for snapshot in Snapshot.all_fetched(repo_id):
+        if len(found := choices.matches(choice, _files_in(snapshot.folder))) == 1:
+            paths = [snapshot.folder / part for part in choices.parts_of(found[0])]
+            if all(path.is_file() for path in paths):
+                return GgufFiles(paths)
+    return None
 
 
-def _matches(choice: str, files: Collection[str]) -> list[str]:
-    """Return the models that match `choice`, by the strictest of the patterns that matches any."""
-    word = re.escape(_parts_of(choice)[0])
-    whole_path, file_name = rf"^{word}$", rf"/{word}$"
-    last_word, any_word = rf"(^|[-._/]){word}(-\d+-of-\d+)?\.gguf$", rf"(^|[-._/]){word}[-./]"
-    for pattern in whole_path, file_name, last_word, any_word:
-        if found := [model for model in _models(files) if re.search(pattern, model, re.IGNORECASE)]:
-            return found
-    return []
+def _on_hub(repo_id: str, choice: str) -> GgufFiles:
+    from specrace.checkpoints import hub
 
-
-def _models(files: Collection[str]) -> list[str]:
-    """Return the first part of each model. Image encoders and calibration data are GGUF too, and are left out."""
-    models = {_parts_of(file)[0] for file in files if _has_suffix(file)}
-    return sorted(model for model in models if not re.search(r"mmproj|(^|/)imatrix[^/]*$", model))
-
-
-def _parts_of(file: str) -> list[str]:
-    match = _PART.search(file)
-    if match is None:
-        return [file]
-    return [_PART.sub(f"-{number:05}-of-{match[1]}", file) for number in range(1, int(match[1]) + 1)]
+    snapshot, files = hub.list_files(repo_id)
+    return GgufFiles([snapshot.folder / part for part in choices.choose(repo_id, choice, files)], snapshot)
 
 
 def _files_in(folder: Path) -> list[str]:
     """Publishers often give each split model a folder, so look one level down too."""
     return [path.relative_to(folder).as_posix() for pattern in ("*", "*/*") for path in folder.glob(pattern)]
-
-
-def _has_suffix(file: str) -> bool:
-    return file.lower().endswith(".gguf")

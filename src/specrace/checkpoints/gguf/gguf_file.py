@@ -1,13 +1,16 @@
 """Reads one GGUF file: its header at once, and its tensors a few rows at a time.
 
+What is needed of a file that is still on the hub is read from there.
+
 The header is parsed here because the gguf package's reader makes two NumPy arrays for each item of a list, which takes
 seconds for a vocabulary.
 """
 
 import math
-import mmap
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,10 +22,14 @@ from numpy.typing import NDArray
 from specrace.checkpoints.gguf.blocks import BLOCK_DECODERS, Bytes, QuantizedRows
 from specrace.checkpoints.gguf.file_names import MAGIC
 from specrace.checkpoints.layout import unreadable
+from specrace.checkpoints.snapshot import Snapshot
 from specrace.checkpoints.tensors import NUMPY_DTYPES, StoredTensor, damaged, refuse_lfs_pointer
 from specrace.errors import SpecraceError
 
 _VERSIONS = (2, 3)
+_DAMAGE = (EOFError, struct.error, ValueError)
+_FIRST_READ_BYTES = 2**20
+_MAX_HEADER_BYTES = 2**28  # The largest vocabularies take a tenth of this or less.
 _STRUCT_CODES = dict(zip([*range(8), 10, 11, 12], "BbHhIif?Qqd", strict=True))  # The keys are GGUFValueType's numbers.
 
 
@@ -32,13 +39,16 @@ class GgufTensor(StoredTensor):
 
     Some files interleave the two halves of each query and key head, because llama.cpp rotates adjacent pairs. For such
     a tensor `interleaved_rows` is the size of a head, and reading puts the rows back in order.
+
+    If there is a `snapshot`, each read is a request to the hub until the file has been downloaded.
     """
 
     interleaved_rows: int = 0
+    snapshot: Snapshot | None = None
 
     @property
-    def is_readable(self) -> bool:
-        return self.dtype in NUMPY_DTYPES or (self.dtype in BLOCK_DECODERS and len(self.shape) == 2)
+    def has_supported_type(self) -> bool:
+        return self.dtype in NUMPY_DTYPES or self.dtype in BLOCK_DECODERS
 
     def read_rows(self, start: int, stop: int) -> NDArray[Any]:
         """Return float rows as they are stored, and quantised rows as float32."""
@@ -60,6 +70,8 @@ class GgufTensor(StoredTensor):
             return gguf.dequantize(data, GGMLQuantizationType[self.dtype])
 
     def _row_bytes(self, start: int, stop: int) -> Bytes:
+        if self.dtype not in NUMPY_DTYPES and (self.dtype not in BLOCK_DECODERS or len(self.shape) < 2):
+            raise SpecraceError(f"{self.path} stores {self.name} as {self.dtype}; use a file that has it as floats")
         [row_bytes] = gguf.quant_shape_to_byte_shape(self.shape[1:] or (1,), GGMLQuantizationType[self.dtype])
         rows, head = range(self.shape[0])[start:stop], self.interleaved_rows or 1
         first, end = rows.start // head * head, -(-rows.stop // head) * head
@@ -69,44 +81,72 @@ class GgufTensor(StoredTensor):
             data = data.reshape(-1, head // 2, 2, row_bytes).swapaxes(1, 2).reshape(data.shape)
         return data[rows.start - first : rows.stop - first]
 
+    def _read_into(self, array: NDArray[Any], first_byte: int) -> None:
+        if self.snapshot is None or self.path.is_file():
+            super()._read_into(array, first_byte)
+            return
+        from specrace.checkpoints import hub
+
+        start, file = self.offset_bytes + first_byte, self.snapshot.name_of(self.path)
+        data = hub.read_range(self.snapshot, file, start, start + array.nbytes)
+        if len(data) != array.nbytes:
+            raise SpecraceError(f"the hub sent only a part of {self.name} in {file}; try again")
+        array.reshape(-1)[:] = np.frombuffer(data, array.dtype)
+
 
 class Header(NamedTuple):
     metadata: dict[str, Any]
     tensors: list[GgufTensor]
 
 
-def read_header(path: Path) -> Header:
-    """Return a file's metadata as plain Python values, and its tensors, all of which lie within the file."""
+def read_header(path: Path, snapshot: Snapshot | None = None) -> Header:
+    """Return a file's metadata as plain Python values, and its tensors, all of which lie within the file.
+
+    If the file belongs to a `snapshot` and has not been downloaded, only its start is read from the hub.
+    """
     try:
-        with path.open("rb") as file:
-            _check_start(path, file.read(64))
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Parser(path, data).header()
+        if snapshot is not None and not path.is_file():
+            return _read_remote_header(path, snapshot)
+        return _Parser(str(path), path.stat().st_size, partial(_read_range, path)).header(path)
     except OSError as error:
         raise unreadable(path, error) from None
-    except (EOFError, struct.error):
-        raise damaged(path, "it is shorter than its header says") from None
-    except ValueError as error:
-        raise damaged(path, str(error)) from None
+    except _DAMAGE as error:
+        raise damaged(path, _describe(error)) from None
 
 
-def _check_start(path: Path, start: bytes) -> None:
-    refuse_lfs_pointer(path, start)
-    if not MAGIC.startswith(start[:4]):
-        raise SpecraceError(f"{path} is not a GGUF file (it starts with {start[:12]!r}); download the model again")
-    [version] = struct.unpack_from("<I", start, len(MAGIC))
-    if version not in _VERSIONS:
-        kind = "big-endian" if int.from_bytes(start[4:8], "big") in _VERSIONS else f"of GGUF version {version}"
-        raise SpecraceError(f"{path} is {kind}; use a little-endian file of version 2 or 3")
+def _read_remote_header(path: Path, snapshot: Snapshot) -> Header:
+    from specrace.checkpoints import hub
+
+    file = snapshot.name_of(path)
+    name = f"{snapshot.repo_id}:{file}"
+    try:
+        parser = _Parser(name, hub.file_size(snapshot, file), partial(hub.read_range, snapshot, file))
+        return parser.header(path, snapshot)
+    except _DAMAGE as error:
+        raise SpecraceError(
+            f"{name} is truncated or corrupt on the hub ({_describe(error)}); use another file"
+        ) from None
+
+
+def _read_range(path: Path, start: int, stop: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(start)
+        return file.read(stop - start)
+
+
+def _describe(damage: Exception) -> str:
+    return str(damage) if isinstance(damage, ValueError) else "it is shorter than its header says"
 
 
 class _Parser:
-    """Reads the fields that follow the magic and the version. Damage raises EOFError, struct.error or ValueError."""
+    """Parses the header of a file of `size` bytes, calling `read(start, stop)` a few times for as much as it needs."""
 
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self._path, self._data, self._offset = path, data, len(MAGIC) + 4
+    def __init__(self, name: str, size: int, read: Callable[[int, int], bytes]) -> None:
+        self._name, self._size, self._read = name, size, read
+        self._data, self._offset = bytearray(), len(MAGIC) + 4
 
-    def header(self) -> Header:
+    def header(self, path: Path, snapshot: Snapshot | None = None) -> Header:
+        self._check_start()
         num_tensors, num_keys = self._numbers("QQ")
         metadata = {self._strings(1)[0]: self._value() for _ in range(num_keys)}
         entries = {self._strings(1)[0]: self._tensor_entry() for _ in range(num_tensors)}
@@ -117,19 +157,42 @@ class _Parser:
             raise ValueError("general.alignment is not a power of two")
         start, tensors = self._offset + -self._offset % alignment, []
         for name, (shape, kind, offset) in entries.items():
-            if start + offset + math.prod(gguf.quant_shape_to_byte_shape(shape or (1,), kind)) > len(self._data):
-                raise EOFError
-            tensors.append(GgufTensor(name, kind.name, shape, self._path, start + offset))
+            dtype = f"the unknown type {kind}"  # GgufCheckpoint refuses it, after faults that matter more.
+            if kind in gguf.GGML_QUANT_SIZES:
+                dtype = (known := GGMLQuantizationType(kind)).name
+                if start + offset + math.prod(gguf.quant_shape_to_byte_shape(shape or (1,), known)) > self._size:
+                    raise EOFError
+            tensors.append(GgufTensor(name, dtype, shape, path, start + offset, snapshot=snapshot))
         return Header(metadata, tensors)
 
-    def _tensor_entry(self) -> tuple[tuple[int, ...], GGMLQuantizationType, int]:
+    def _check_start(self) -> None:
+        self._read_up_to(min(64, self._size))
+        start = bytes(self._data[:64])
+        refuse_lfs_pointer(Path(self._name), start)
+        if not MAGIC.startswith(start[:4]):
+            raise SpecraceError(
+                f"{self._name} is not a GGUF file (it starts with {start[:12]!r}); download the model again"
+            )
+        [version] = struct.unpack_from("<I", start, len(MAGIC))
+        if version not in _VERSIONS:
+            kind = "big-endian" if int.from_bytes(start[4:8], "big") in _VERSIONS else f"of GGUF version {version}"
+            raise SpecraceError(f"{self._name} is {kind}; use a little-endian file of version 2 or 3")
+
+    def _read_up_to(self, end: int) -> None:
+        if len(self._data) < end <= self._size:
+            if end > _MAX_HEADER_BYTES:
+                raise ValueError(f"its header claims more than {_MAX_HEADER_BYTES >> 20} MB")
+            stop = max(end, 4 * len(self._data), _FIRST_READ_BYTES)
+            self._data += self._read(len(self._data), min(stop, self._size, _MAX_HEADER_BYTES))
+        if end > len(self._data):
+            raise EOFError
+
+    def _tensor_entry(self) -> tuple[tuple[int, ...], int, int]:
         [num_dimensions] = self._numbers("I")
         if num_dimensions > 4:
             raise ValueError(f"a tensor has {num_dimensions} dimensions")
         *sizes, kind, offset = self._numbers(f"{num_dimensions}QIQ")
-        if kind not in gguf.GGML_QUANT_SIZES:
-            raise SpecraceError(f"{self._path} has a tensor of the unknown type {kind}; use a file such as Q4_K_M")
-        return tuple(reversed(sizes)), GGMLQuantizationType(kind), offset
+        return tuple(reversed(sizes)), kind, offset
 
     def _value(self) -> Any:
         [kind] = self._numbers("I")
@@ -145,16 +208,19 @@ class _Parser:
         return self._numbers(f"{count}{_STRUCT_CODES[kind]}") if kind in _STRUCT_CODES else self._strings(count)
 
     def _numbers(self, codes: str) -> list[Any]:
-        values = struct.unpack_from(f"<{codes}", self._data, self._offset)
+        start = self._offset
         self._offset += struct.calcsize(f"<{codes}")
-        return list(values)
+        self._read_up_to(self._offset)
+        return list(struct.unpack_from(f"<{codes}", self._data, start))
 
     def _strings(self, count: int) -> list[str]:
         data, read_length, strings = self._data, struct.Struct("<Q").unpack_from, []
         for _ in range(count):
             start = self._offset + 8
+            if start > len(data):
+                self._read_up_to(start)
             self._offset = start + read_length(data, self._offset)[0]
             if self._offset > len(data):
-                raise EOFError
+                self._read_up_to(self._offset)
             strings.append(data[start : self._offset].decode("utf-8", "replace"))
         return strings

@@ -1,0 +1,108 @@
+"""Chooses a GGUF model among the files of a folder or a repository, by their names alone.
+
+A model may be split into parts named MODEL-00001-of-00003.gguf and so on. Its first part stands for it.
+"""
+
+import re
+from collections.abc import Collection
+
+from specrace.checkpoints import layout
+from specrace.errors import SpecraceError
+
+_PART = re.compile(r"-\d{5}-of-(?!00000)(\d{5})(?=\.gguf$)", re.IGNORECASE)
+_QUANTISATION = re.compile(
+    r"(?<![a-z0-9])(([it]?q\d|(mx|nv)fp4)(_[a-z0-9]+)*|(bf|fp?)(16|32))(?![a-z0-9])", re.IGNORECASE
+)
+# Image encoders, calibration data and draft heads are GGUF too.
+_NOT_A_MODEL = re.compile(r"mmproj|(^|/)imatrix[^/]*$")
+_DRAFT_HEAD = re.compile(r"(^|/)(mtp|eagle3|dflash|dspark)-[^/]*$")
+# Files with these names hold only supported types. Those nearest to Q4_K_M come first.
+_SUPPORTED = (
+    *("Q4_K_M", "Q4_K_XL", "Q4_K_L", "Q4_K", "Q4_K_S", "MXFP4", "MXFP4_MOE", "IQ4_XS", "IQ4_NL", "Q4_0", "Q4_1"),
+    *("Q5_K_M", "Q5_K_XL", "Q5_K_L", "Q5_K", "Q5_K_S", "Q5_0", "Q5_1", "Q6_K", "Q6_K_L", "Q6_K_XL", "Q8_0", "Q8_K_XL"),
+    *("Q3_K_L", "Q3_K_M", "Q3_K", "Q3_K_S", "Q2_K_L", "Q2_K", "Q2_K_S", "BF16", "F16", "FP16", "F32", "FP32"),
+)
+
+
+def has_only_gguf(files: Collection[str]) -> bool:
+    """Return whether `files` hold a GGUF model, and no safetensors weights."""
+    return not layout.has_safetensors(files) and bool(_models(files))
+
+
+def choose(place: str, choice: str, files: Collection[str]) -> list[str]:
+    """Return the parts of the one model that `choice` names."""
+    found = matches(choice, files)
+    if not found:
+        raise SpecraceError(f"{place} has no GGUF file for {choice}; {how_to_choose(place, files)}")
+    if len(found) > 1:
+        raise SpecraceError(f"{place} has several GGUF files for {choice}; {how_to_choose(place, found)}")
+    parts = parts_of(found[0])
+    if missing := [part for part in parts if part not in files]:
+        raise SpecraceError(f"{place} lacks {missing[0]}, a part of the model; get a complete copy")
+    return parts
+
+
+def default_model(place: str, files: Collection[str]) -> str:
+    """Return the model in Q4_K_M, or else in the nearest quantisation, or else the only one."""
+    models = _without_draft_heads(_models(files))
+    if usable := supported_models(models):
+        label = _label(usable[0])
+        models = matches(label, [model for model in usable if _label(model) == label]) or usable
+    if len(models) > 1:
+        raise SpecraceError(f"{place} has several GGUF models, and none is the default; {how_to_choose(place, files)}")
+    return models[0]
+
+
+def supported_models(files: Collection[str]) -> list[str]:
+    """Return the models whose names promise types that we can run, those nearest to Q4_K_M first."""
+    models = [model for model in _without_draft_heads(_models(files)) if _label(model) in _SUPPORTED]
+    return sorted(models, key=lambda model: _SUPPORTED.index(_label(model)))
+
+
+def how_to_choose(place: str, files: Collection[str], models: Collection[str] | None = None) -> str:
+    """Return advice that names each of `models`, or else every model among `files`, as briefly as it can."""
+    choices = [
+        label if (label := _label(model)) and matches(label, files) == [model] else model
+        for model in (_models(files) if models is None else models)
+    ]
+    if not choices:
+        return "use a folder or hub id that has a GGUF model"
+    return f"name one of {', '.join(choices)}, as in {place}:{'Q4_K_M' if 'Q4_K_M' in choices else choices[0]}"
+
+
+def matches(choice: str, files: Collection[str]) -> list[str]:
+    """Return the models that match `choice`, by the strictest of the patterns that matches any."""
+    word = re.escape(parts_of(choice)[0])
+    whole_path, file_name = rf"^{word}$", rf"/{word}$"
+    last_word, any_word = rf"(^|[-._/]){word}(-\d+-of-\d+)?\.gguf$", rf"(^|[-._/]){word}[-./]"
+    not_dynamic = rf"(?<!-UD){last_word}"  # Unsloth may publish a UD-Q4_K_M beside the plain Q4_K_M.
+    for pattern in whole_path, file_name, not_dynamic, last_word, any_word:
+        if found := [model for model in _models(files) if re.search(pattern, model, re.IGNORECASE)]:
+            return _without_draft_heads(found)
+    return []
+
+
+def parts_of(file: str) -> list[str]:
+    match = _PART.search(file)
+    if match is None:
+        return [file]
+    return [_PART.sub(f"-{number:05}-of-{match[1]}", file) for number in range(1, int(match[1]) + 1)]
+
+
+def has_suffix(file: str) -> bool:
+    return file.lower().endswith(".gguf")
+
+
+def _models(files: Collection[str]) -> list[str]:
+    models = {parts_of(file)[0] for file in files if has_suffix(file)}
+    return sorted(model for model in models if not _NOT_A_MODEL.search(model))
+
+
+def _without_draft_heads(models: list[str]) -> list[str]:
+    """Leave out the heads that publishers put beside a model, unless there is nothing else."""
+    return [model for model in models if not _DRAFT_HEAD.search(model)] or models
+
+
+def _label(model: str) -> str:
+    """Return the quantisation in a model's name, or an empty string."""
+    return ["", *(match[0].upper() for match in _QUANTISATION.finditer(model))][-1]

@@ -1,0 +1,123 @@
+"""A GGUF model on the hub is judged by its header, and downloaded only if it can run."""
+
+import logging
+
+import pytest
+from huggingface_hub import constants
+from support.gguf_models import WHOLE_BLOCKS, write_gguf
+from support.hub import MODEL
+from support.tiny import write_model
+
+from specrace import Engine, SamplingParams, SpecraceError
+
+IQ2 = WHOLE_BLOCKS | {"types": {"ffn_up": "IQ2_XXS"}}
+OTHERS = dict.fromkeys(["m-Q8_0.gguf", "m-UD-IQ1_S.gguf", "m-IQ4_XS.gguf", "m-UD-Q4_K_XL.gguf", "mmproj-F16.gguf"], b"")
+
+
+@pytest.fixture
+def gguf_files(tmp_path):
+    """Write a model into the folder `local`, and return all the files there by name."""
+    (folder := tmp_path / "local").mkdir()
+
+    def write(name, *args, **changes):
+        write_gguf(folder / name, *args, **changes)
+        return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+    return write
+
+
+def text_of(model):
+    return Engine(model, "none", threads=1).generate("hi", SamplingParams(seed=1, max_tokens=20)).text
+
+
+def refusal(hub, name):
+    with pytest.raises(SpecraceError) as caught:
+        Engine(name, "none", threads=1)
+    assert hub.downloads == []
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("ignores_ranges", [False, True])
+def test_a_split_model_with_a_tensor_among_its_settings_runs_as_from_a_folder(hub, gguf_files, ignores_ranges):
+    extra = {"rope_freqs.weight": [1, 2, 3, 4, 5, 6]}
+    hub.publish(parts := gguf_files("m-F32.gguf", extra=extra, writer={"split_max_tensors": 8}))
+    hub.ignores_ranges = ignores_ranges
+    assert text_of(f"{MODEL}:F32") == text_of("local:F32")
+    assert hub.downloads == sorted(parts) and len(parts) == 3
+    hub.requests.clear()
+    assert (text_of(f"{MODEL}:F32"), hub.requests) == (text_of("local:F32"), [])
+
+
+def test_a_long_header_takes_few_requests_and_little_of_the_weights(hub, gguf_files):
+    metadata = {"notes": ["x" * 100] * 20_000, "llama.attention.causal": False}
+    hub.publish(files := gguf_files("m-F32.gguf", metadata=metadata, intermediate_size=10_000))
+    assert "unsupported setting llama.attention.causal" in refusal(hub, f"{MODEL}:F32")
+    assert len(hub.ranges) == 2 and sum(size for _, size in hub.ranges) < len(files["m-F32.gguf"]) / 3
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "rwkv7"}, "unsupported architecture 'rwkv7'"),
+        ({"metadata": {"llama.attention.causal": False}}, "unsupported setting llama.attention.causal"),
+        ({"metadata": {"llama.attention.head_count": 0}}, "num_attention_heads is 0"),
+        ({"metadata": {"tokenizer.ggml.model": "t5"}}, "tokenizer 't5'"),
+        ({"extra": {"blk.0.ssm_d.weight": [1]}}, "unsupported tensor blk.0.ssm_d"),
+    ],
+)
+def test_another_quantisation_is_no_remedy_for_other_faults(hub, gguf_files, changes, cause):
+    hub.publish(gguf_files("m-IQ2_XXS.gguf", **IQ2, **changes) | OTHERS)
+    message = refusal(hub, f"{MODEL}:IQ2_XXS")
+    assert cause in message and "Q4_K" not in message
+
+
+@pytest.mark.parametrize("label", ["IQ2_XXS", "Q3_K_M"])
+@pytest.mark.parametrize("writer", [{}, {"split_max_tensors": 4}], ids=["whole", "split"])
+def test_an_unsupported_type_is_refused_with_the_files_that_would_run(hub, gguf_files, writer, label):
+    hub.publish(gguf_files(f"m-{label}.gguf", **IQ2, writer=writer) | OTHERS)
+    assert refusal(hub, f"{MODEL}:{label}") == (
+        f"{MODEL}:{label} stores blk.0.ffn_up.weight as IQ2_XXS, which is unsupported; "
+        f"name one of Q4_K_XL, IQ4_XS, Q8_0, as in {MODEL}:Q4_K_XL"
+    )
+
+
+def test_a_model_is_too_big_by_the_types_in_its_header(hub, gguf_files, monkeypatch):
+    gguf_files("m-Q8_0.gguf", "Q8_0", **WHOLE_BLOCKS)
+    hub.publish(files := gguf_files("m-Q4_0.gguf", "Q4_0", **WHOLE_BLOCKS))
+    usable = 200 * 2**20 + (len(files["m-Q4_0.gguf"]) + len(files["m-Q8_0.gguf"])) // 2
+    monkeypatch.setattr("specrace.backends.native.native_loader.usable_memory_bytes", lambda: usable)
+    assert "GB of memory" in refusal(hub, f"{MODEL}:Q8_0")
+    assert text_of(f"{MODEL}:Q4_0") == text_of("local:Q4_0")
+
+
+def test_a_file_that_was_uploaded_in_part(hub, gguf_files):
+    hub.publish({name: data[:-100] for name, data in gguf_files("m-F32.gguf").items()})
+    assert f"{MODEL}:m-F32.gguf is truncated or corrupt on the hub" in refusal(hub, f"{MODEL}:F32")
+
+
+def test_a_header_that_cannot_be_fetched(hub, gguf_files):
+    hub.publish(gguf_files("m-F32.gguf"))
+    hub.cut_off = "m-F32.gguf"
+    assert "check your connection" in refusal(hub, f"{MODEL}:F32")
+    hub.refusals["m-F32.gguf"] = (403, "GatedRepo")
+    assert "is gated; accept its licence" in refusal(hub, f"{MODEL}:F32")
+
+
+@pytest.mark.parametrize("default", ["m-Q4_K_M.gguf", "m-UD-Q4_K_XL.gguf"])
+def test_a_repository_means_its_default_whatever_is_cached(hub, gguf_files, caplog, monkeypatch, default):
+    gguf_files("m-Q8_0.gguf", "Q8_0", **WHOLE_BLOCKS)
+    hub.publish(gguf_files(default, "Q4_K", **WHOLE_BLOCKS) | {"config.json": b"{}"})
+    expected = text_of(f"local/{default}")
+    assert text_of(f"{MODEL}:Q8_0") != expected
+    with caplog.at_level(logging.INFO, "specrace"):
+        assert text_of(MODEL) == expected
+    assert f"{MODEL} has only GGUF weights, so using {MODEL}:{default}" in caplog.text
+    assert hub.downloads == ["m-Q8_0.gguf", default]
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert text_of(MODEL) == expected
+
+
+def test_a_repository_with_both_kinds_means_its_safetensors(hub, gguf_files, tmp_path):
+    model = write_model(tmp_path / "model", seed=1)
+    hub.publish(gguf_files("m-Q4_K_M.gguf") | {path.name: path.read_bytes() for path in model.iterdir()})
+    assert text_of(f"{MODEL}:Q4_K_M") != text_of(MODEL) == text_of(model)
