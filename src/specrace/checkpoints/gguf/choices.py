@@ -18,7 +18,7 @@ _NOT_A_MODEL = re.compile(r"mmproj|(^|/)imatrix[^/]*$")
 _DRAFT_HEAD = re.compile(r"(^|/)(mtp|eagle3|dflash|dspark)-[^/]*$")
 # Files with these names hold only supported types. Those nearest to Q4_K_M come first.
 _SUPPORTED = (
-    *("Q4_K_M", "Q4_K_XL", "Q4_K_L", "Q4_K", "Q4_K_S", "MXFP4", "MXFP4_MOE", "IQ4_XS", "IQ4_NL", "Q4_0", "Q4_1"),
+    *("Q4_K_M", "Q4_K_XL", "Q4_K_L", "Q4_K", "Q4_K_S", "IQ4_XS", "IQ4_NL", "Q4_0", "Q4_1", "MXFP4", "MXFP4_MOE"),
     *("Q5_K_M", "Q5_K_XL", "Q5_K_L", "Q5_K", "Q5_K_S", "Q5_0", "Q5_1", "Q6_K", "Q6_K_L", "Q6_K_XL", "Q8_0", "Q8_K_XL"),
     *("Q3_K_L", "Q3_K_M", "Q3_K", "Q3_K_S", "Q2_K_L", "Q2_K", "Q2_K_S", "BF16", "F16", "FP16", "F32", "FP32"),
 )
