@@ -1,10 +1,12 @@
 // The Python module specrace._native. Its contract is in src/specrace/_native.pyi.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "decoder.h"
@@ -47,11 +49,11 @@ void fill_quantized(Matrix& matrix, int first_output, const Part<uint8_t>& quant
   matrix.fill(first_output, rows);
 }
 
-void forward(Decoder& decoder, std::vector<std::tuple<KvCache*, Ints, Ints, Ints>> tuples, const OutRow& logits,
+void forward(Decoder& decoder, std::vector<std::tuple<KvCache*, Ints, Ints, Ints, int>> tuples, const OutRow& logits,
              const Ints& taps, const OutRow& hidden) {
   std::vector<ForwardInput> inputs;
-  for (auto& [cache, tokens, parents, logits_indices] : tuples) {
-    inputs.push_back({cache, std::move(tokens), std::move(parents), std::move(logits_indices)});
+  for (auto& [cache, tokens, parents, logits_indices, num_final] : tuples) {
+    inputs.push_back({cache, std::move(tokens), std::move(parents), std::move(logits_indices), num_final});
   }
   const nb::gil_scoped_release release;
   decoder.forward(inputs, span(logits), {taps, span(hidden)});
@@ -68,28 +70,75 @@ void multiply_rows(const std::string& isa, int num_threads, Bf16Rows weights, Bf
   multiply_unpacked(kernels_named(isa), num_threads, span(weights), span(inputs), size, results.data());
 }
 
-void bind_model(nb::module_& m) {
+void bind_matrices(nb::module_& m) {
   nb::enum_<Format> formats(m, "Format");
   for (const FormatInfo& row : kFormats) formats.value(row.name, row.format);
   m.def("block_bytes", block_bytes);
   m.def("take_same_activations", take_same_activations);
-  nb::class_<ThreadPool>(m, "ThreadPool").def(nb::init<int>()).def_prop_ro("size", &ThreadPool::size);
   nb::class_<Arena>(m, "Arena").def(nb::init<>());
   nb::class_<Matrix>(m, "Matrix")
       .def(nb::init<Arena&, Format, int, int, Floats>())
       .def("fill", fill)
       .def("fill_quantized", fill_quantized, "first_output"_a, "quants"_a.noconvert(), "factors"_a.noconvert(),
            "multipliers"_a.noconvert());
+}
+
+// A block's constructor takes what it always needs, and its options are attributes.
+void bind_blocks(nb::module_& m) {
+  using Optional = std::optional<Matrix>;
   nb::class_<RmsNorm>(m, "RmsNorm").def(nb::init<Floats, float>());
   nb::class_<Rope>(m, "Rope").def(nb::init<Floats, float>());
+  nb::class_<Activation>(m, "Activation").def(nb::init<float, float, float, float>());
   nb::class_<Attention>(m, "Attention")
-      .def(nb::init<Matrix, Matrix, Matrix, Matrix, RmsNorm, RmsNorm, Rope, int, int, float>(), "query"_a, "key"_a,
-           "value"_a, "output"_a, "query_norm"_a, "key_norm"_a, "rope"_a, "head_dim"_a, "window"_a, "scale"_a);
-  nb::class_<Mlp>(m, "Mlp").def(nb::init<Matrix, Matrix, Matrix>(), "gate"_a, "up"_a, "down"_a);
-  nb::class_<Layer>(m, "Layer").def(nb::init<RmsNorm, Attention, RmsNorm, Mlp>());
-  nb::class_<Model>(m, "Model").def(nb::init<Matrix, std::vector<Layer>, RmsNorm, Matrix>());
+      .def(nb::init<Matrix, Optional, Optional, Matrix, RmsNorm, RmsNorm, Rope, int, int, float>(), "query"_a,
+           "key"_a.none(), "value"_a.none(), "output"_a, "query_norm"_a, "key_norm"_a, "rope"_a, "head_dim"_a,
+           "window"_a, "scale"_a)
+      .def_rw("frees_old_pages", &Attention::frees_old_pages)
+      .def_rw("value_norm", &Attention::value_norm)
+      .def_rw("kv_source", &Attention::kv_source)
+      .def_rw("is_gated", &Attention::is_gated)
+      .def_rw("sinks", &Attention::sinks)
+      .def_rw("scale_growth", &Attention::scale_growth)
+      .def_rw("scale_period", &Attention::scale_period);
+  nb::class_<GatedDelta>(m, "GatedDelta")
+      .def(nb::init<Matrix, Matrix, Matrix, Matrix, Matrix, std::vector<Floats>, Floats, Floats, RmsNorm, int, bool>());
+  nb::class_<Mlp>(m, "Mlp").def(nb::init<Matrix, Matrix, Matrix>()).def_rw("activation", &Mlp::activation);
+  nb::class_<Moe>(m, "Moe")
+      .def(nb::init<Matrix, std::vector<Mlp>, int, bool>())
+      .def_rw("shared_expert", &Moe::shared_expert)
+      .def_rw("shared_gate", &Moe::shared_gate)
+      .def_rw("router_norm", &Moe::router_norm)
+      .def_rw("expert_scales", &Moe::expert_scales);
+  nb::class_<MlpBesideMoe>(m, "MlpBesideMoe").def(nb::init<Mlp, RmsNorm, RmsNorm, Moe, RmsNorm>());
+  nb::class_<PerLayerEmbedding>(m, "PerLayerEmbedding").def(nb::init<Matrix, Matrix, RmsNorm>());
+  nb::class_<PerLayerInput>(m, "PerLayerInput").def(nb::init<Matrix, Matrix, Activation, RmsNorm>());
+  nb::class_<Layer>(m, "Layer")
+      .def(nb::init<RmsNorm, Layer::Mixer, RmsNorm, Layer::FeedForward>())
+      .def_rw("mixer_output_norm", &Layer::mixer_output_norm)
+      .def_rw("feed_forward_output_norm", &Layer::feed_forward_output_norm)
+      .def_rw("residual_scale", &Layer::residual_scale)
+      .def_rw("per_layer_input", &Layer::per_layer_input)
+      .def_rw("output_scale", &Layer::output_scale);
+  nb::class_<Model>(m, "Model")
+      .def(nb::init<Matrix, std::vector<Layer>, RmsNorm, Matrix>())
+      .def_rw("embedding_scale", &Model::embedding_scale)
+      .def_rw("logit_scale", &Model::logit_scale)
+      .def_rw("logit_cap", &Model::logit_cap)
+      .def_rw("per_layer_embedding", &Model::per_layer_embedding);
+}
+
+void bind_decoder(nb::module_& m) {
+  nb::class_<ThreadPool>(m, "ThreadPool").def(nb::init<int>()).def_prop_ro("size", &ThreadPool::size);
+  nb::class_<CacheLayout>(m, "CacheLayout")
+      .def_prop_ro("full_bytes", [](const CacheLayout& self) { return self.full.page_bytes / kBlock; })
+      .def_prop_ro("sliding_bytes", [](const CacheLayout& self) { return self.sliding.page_bytes / kBlock; })
+      .def_ro("window", &CacheLayout::window)
+      .def_prop_ro("state_bytes", [](const CacheLayout& self) { return sizeof(float) * self.recurrent.state_floats; })
+      .def_prop_ro("record_bytes",
+                   [](const CacheLayout& self) { return sizeof(float) * self.recurrent.record_floats; });
   nb::class_<KvCache>(m, "Cache")
       .def("__len__", &KvCache::size)
+      .def_prop_ro("min_slots", &KvCache::min_slots)
       .def_prop_ro("num_bytes", &KvCache::num_bytes)
       .def("fork", [](const KvCache& cache) { return KvCache(cache); })
       .def("keep", &KvCache::keep)
@@ -98,7 +147,7 @@ void bind_model(nb::module_& m) {
       .def("__init__", [](Decoder* self, const Model& model, const std::string& isa,
                           std::shared_ptr<ThreadPool> pool) { new (self) Decoder(model, kernels_named(isa), pool); })
       .def_prop_ro("logits_stride", &Decoder::logits_stride)
-      .def_prop_ro("cache_bytes_per_token", &Decoder::cache_bytes_per_token)
+      .def_prop_ro("cache_layout", &Decoder::cache_layout)
       .def("new_cache", &Decoder::new_cache)
       .def("forward", forward, "inputs"_a, "logits"_a.noconvert(), "taps"_a = Ints(),
            "hidden"_a.noconvert() = nb::none());
@@ -149,6 +198,8 @@ NB_MODULE(_native, m) {
   });
   m.def("multiply_unpacked", multiply_rows, "isa"_a, "num_threads"_a, "weights"_a.noconvert(), "inputs"_a.noconvert(),
         "results"_a.noconvert());
-  bind_model(m);
+  bind_matrices(m);
+  bind_blocks(m);
+  bind_decoder(m);
   bind_sampler(m);
 }

@@ -11,6 +11,7 @@ namespace specrace {
 struct ForwardInput {
   KvCache* cache;
   std::vector<int> tokens, parents, logits_indices;
+  int num_final = 0;
 };
 
 // The tokens of all inputs are joined, and each is one row of the activations.
@@ -22,23 +23,30 @@ struct Batch {
   struct Sequence {
     KvCache* cache;
     int first_slot, begin_row, end_row;
+    std::vector<RecurrentStep> steps = {};
+    int num_scratch_states = 0;
   };
   std::vector<Token> tokens;
   std::vector<Sequence> sequences;
   std::vector<int> logits_rows, branch_slots;
   int max_pages = 0;  // No sequence has more pages than this.
 
-  // Starts a new batch, and extends the inputs' caches. If that throws, `roll_back` still undoes it.
+  // Starts a new batch, and extends the inputs' caches. If that throws, `sequences` lists those that it touched.
   void assign(std::span<const ForwardInput> inputs) {
     tokens.clear();
     sequences.clear();
     logits_rows.clear();
     branch_slots.clear();
     max_pages = 0;
-    for (const auto& [cache, ids, parents, logits_indices] : inputs) {
+    for (const auto& [cache, ids, parents, logits_indices, num_final] : inputs) {
       int slot = cache->size();
       sequences.push_back({cache, slot, int(tokens.size()), int(tokens.size() + ids.size())});
-      cache->extend(parents);
+      cache->extend(parents, num_final);
+      Sequence& sequence = sequences.back();
+      sequence.steps = cache->recurrent_steps(slot);
+      for (const RecurrentStep& step : sequence.steps) {
+        sequence.num_scratch_states = std::max(sequence.num_scratch_states, step.to);
+      }
       for (const int index : logits_indices) logits_rows.push_back(int(tokens.size()) + index);
       for (const int id : ids) {
         const int branch_begin = int(branch_slots.size());
@@ -53,10 +61,6 @@ struct Batch {
   AttentionSpan attention_span(int row, int window) const {
     const auto [id, slot, position, begin, end] = tokens[row];
     return {std::max(0, position + 1 - window), position + 1 - (end - begin), position, branch_slots.data() + begin};
-  }
-
-  void roll_back() const {
-    for (const Sequence& each : sequences) each.cache->trim(each.first_slot);
   }
 };
 

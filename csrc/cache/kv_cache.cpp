@@ -1,49 +1,44 @@
 #include "cache/kv_cache.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "runtime/require.h"
 
 namespace specrace {
 
-int CacheLayout::add_heads(int count, int head_dim) {
-  for (int i = 0; i < count; ++i) {
-    heads.push_back({page_bytes, blocks_for(head_dim)});
-    page_bytes += 2 * blocks_for(head_dim) * block_bytes(format);
-  }
-  return int(heads.size()) - count;
+constexpr const char* kForgotten = "the cache cannot go back that far";
+
+int KvCache::min_slots() const {
+  if (is_spoilt_) return size() + 1;
+  return std::max(recurrent_.num_absorbed(), sliding_.first_slot() ? sliding_.first_slot() + layout->window - 1 : 0);
 }
 
-CachedHead KvCache::head(int index) const {
-  return {layout->format, addresses_.data(), layout->heads[index].offset, layout->heads[index].num_blocks};
-}
-
-void KvCache::make_writable(int first_slot, int end_slot) {
-  for (int page = first_slot / kBlock; page < blocks_for(end_slot); ++page) {
-    if (page == int(pages_.size())) {
-      addresses_.resize(page + 1);
-      pages_.push_back(pool_->take());
-    } else if (pages_[page].use_count() > 1) {
-      Memory copy = pool_->take();
-      std::memcpy(copy.get(), pages_[page].get(), layout->page_bytes);
-      pages_[page] = std::move(copy);
-    }
-    addresses_[page] = pages_[page].get();
-  }
-}
-
-void KvCache::extend(std::span<const int> parents) {
-  int slot = size();
-  for (const int parent : parents) {
+void KvCache::extend(std::span<const int> parents, int num_final) {
+  const int first_slot = size(), end_slot = first_slot + int(parents.size());
+  for (int slot = first_slot; const int parent : parents) {
     require(slot == 0 ? parent == -1 : 0 <= parent && parent < slot, "a parent must be an earlier slot");
+    require(parent + 1 >= min_slots(), kForgotten);
     ++slot;
   }
-  make_writable(size(), slot);
   for (const int parent : parents) {
-    positions_.push_back(parent < 0 ? 0 : positions_[parent] + 1);
+    const int slot = size(), position = parent < 0 ? 0 : positions_[parent] + 1;
+    positions_.push_back(position);
     parents_.push_back(parent);
+    num_final_ = slot < first_slot + num_final && position == slot ? slot + 1 : std::min(num_final_, parent + 1);
   }
+  full_.make_writable(first_slot, end_slot);
+  sliding_.make_writable(first_slot, end_slot);
+  recurrent_.extend(end_slot, num_final_);
+}
+
+void KvCache::finish_pass() {
+  sliding_.release_before(num_final_ + 1 - layout->window);
+  recurrent_.absorb(num_final_);
+}
+
+void KvCache::abandon_pass(int first_new_slot, bool has_run) {
+  is_spoilt_ |= has_run && layout->recurrent.state_floats > 0;
+  resize(first_new_slot);
 }
 
 void KvCache::append_branch(int slot, std::vector<int>& slots) const {
@@ -52,41 +47,37 @@ void KvCache::append_branch(int slot, std::vector<int>& slots) const {
   std::reverse(slots.begin() + start, slots.end());
 }
 
-template <class Element>
-static void move_slot(const CachedHead& head, int from, int to) {
-  const auto* source = reinterpret_cast<const Element*>(head.pages[from / kBlock] + head.offset);
-  auto* target = reinterpret_cast<Element*>(head.pages[to / kBlock] + head.offset);
-  from %= kBlock;
-  to %= kBlock;
-  for (int i = 0; i < head.num_blocks * kBlock; ++i) target[i * kBlock + to] = source[i * kBlock + from];
-  for (int block = head.num_blocks; block < 2 * head.num_blocks; ++block) {
-    std::copy_n(source + (block * kBlock + from) * kBlock, kBlock, target + (block * kBlock + to) * kBlock);
-  }
-}
-
 void KvCache::keep(int slot) {
   require(0 <= slot && slot < size(), "the slot is outside the cache");
+  require(slot + 1 >= min_slots(), kForgotten);
   std::vector<int> branch;
   append_branch(slot, branch);
   const int end = positions_[slot] + 1, begin = end - int(branch.size());
-  if (begin < end) make_writable(begin, end);
-  const auto move = layout->format == Format::f32 ? move_slot<float> : move_slot<uint16_t>;
-  for (int index = 0; index < int(layout->heads.size()); ++index) {
-    for (int position = begin; position < end; ++position) move(head(index), branch[position - begin], position);
-  }
+  for (Pages* pages : {&full_, &sliding_}) pages->make_writable(begin, end);
+  for (Pages* pages : {&full_, &sliding_}) pages->move(branch, begin);
+  recurrent_.move(branch, begin);
   for (int position = begin; position < end; ++position) {
     parents_[position] = position - 1;
     positions_[position] = position;
   }
-  trim(end);
+  resize(end);
+  num_final_ = end;
 }
 
 void KvCache::trim(int num_slots) {
   require(0 <= num_slots && num_slots <= size(), "the slot is outside the cache");
+  require(num_slots == 0 || num_slots >= min_slots(), kForgotten);
+  resize(num_slots);
+}
+
+void KvCache::resize(int num_slots) {
   parents_.resize(num_slots);
   positions_.resize(num_slots);
-  // One spare page stays, or drafts that cross a page's edge would allocate it again every round.
-  pages_.resize(std::min<size_t>(pages_.size(), num_slots ? blocks_for(num_slots) + 1 : 0));
+  full_.trim(num_slots);
+  sliding_.trim(num_slots);
+  recurrent_.trim(num_slots);
+  num_final_ = std::min(num_final_, num_slots);
+  is_spoilt_ &= num_slots > 0;
 }
 
 }  // namespace specrace

@@ -1,42 +1,46 @@
-// The keys and values of one sequence, in pages of 32 slots that are allocated as it grows.
+// What the layers remember of one sequence: keys and values, and the state of any recurrent layers.
 //
 // Slots fill in the order in which tokens arrive, and each names its parent, so the cache holds a tree. Its trunk is
-// the run of slots whose number equals their position. Copying a cache forks it: the two share pages until one writes.
+// the run of slots whose number equals their position. Copying a cache forks it: the two share memory until one writes.
+//
+// Slots become final when they are kept, or when an input says so. The next forward pass then frees the pages that
+// have left the sliding window, and advances the recurrent state. The cache cannot go back past either.
 #pragma once
 
-#include <span>
-#include <vector>
-
-#include "kernels/kernels.h"
-#include "runtime/memory.h"
+#include "cache/pages.h"
+#include "cache/recurrent_state.h"
 
 namespace specrace {
 
-// This says where each key-value head of each layer lies in a page. Heads may differ in size.
 struct CacheLayout {
-  struct Head {
-    size_t offset;
-    int num_blocks;
-  };
-  Format format;  // f16 or f32
-  std::vector<Head> heads;
-  size_t page_bytes = 0;
-
-  // Adds a layer's heads, and returns the index of the first.
-  int add_heads(int count, int head_dim);
+  PageLayout full, sliding;  // Layers with a sliding window have pages of their own, so that the old ones can be freed.
+  int window = 0;            // No sliding layer has a wider one.
+  RecurrentLayout recurrent;
 };
 
 class KvCache {
  public:
-  KvCache(std::shared_ptr<const CacheLayout> layout, std::shared_ptr<PagePool> pool) : layout(layout), pool_(pool) {}
+  explicit KvCache(std::shared_ptr<const CacheLayout> layout)
+      : layout(layout), full_(layout->full), sliding_(layout->sliding), recurrent_(layout->recurrent) {}
 
   int size() const { return int(parents_.size()); }
-  size_t num_bytes() const { return pages_.size() * layout->page_bytes; }
+  // It cannot be cut back to fewer slots than this, except to none.
+  int min_slots() const;
+  size_t num_bytes() const { return full_.num_bytes() + sliding_.num_bytes() + recurrent_.num_bytes(); }
+  int parent(int slot) const { return parents_[slot]; }
   int position(int slot) const { return positions_[slot]; }
-  CachedHead head(int index) const;
+  CachedHead head(bool slides, int index) const { return (slides ? sliding_ : full_).head(index); }
+  const RecurrentState& recurrent() const { return recurrent_; }
 
-  // Adds a slot per parent, ready to be written. The parent of slot 0 is -1.
-  void extend(std::span<const int> parents);
+  // Adds a slot per parent, ready to be written, of which the first `num_final` are final. The parent of slot 0 is -1.
+  void extend(std::span<const int> parents, int num_final);
+  std::vector<RecurrentStep> recurrent_steps(int first_new_slot) const {
+    return recurrent_.plan(parents_, first_new_slot, num_final_);
+  }
+  // One of these ends each forward pass. A pass that failed halfway may have advanced only some recurrent layers.
+  void finish_pass();
+  void abandon_pass(int first_new_slot, bool has_run);
+
   // Appends the slots of `slot` and of its ancestors that lie off the trunk, in position order.
   void append_branch(int slot, std::vector<int>& slots) const;
   // Makes the path that ends at `slot` the trunk, and drops everything else.
@@ -46,12 +50,13 @@ class KvCache {
   const std::shared_ptr<const CacheLayout> layout;
 
  private:
-  void make_writable(int first_slot, int end_slot);
+  void resize(int num_slots);
 
-  std::shared_ptr<PagePool> pool_;
-  std::vector<Memory> pages_;
-  std::vector<std::byte*> addresses_;  // The kernels read these raw pointers to the pages.
+  Pages full_, sliding_;
+  RecurrentState recurrent_;
   std::vector<int> parents_, positions_;
+  int num_final_ = 0;  // Every later slot descends from the last of these.
+  bool is_spoilt_ = false;
 };
 
 }  // namespace specrace

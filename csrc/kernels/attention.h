@@ -17,8 +17,8 @@ INLINE int slot_of(const AttentionSpan& span, int position) {
   return position < span.trunk ? position : span.branch_slots[position - span.trunk];
 }
 
-// Turns one query's scores by slot into unnormalised weights by position, and returns their sum.
-float softmax_by_position(const Scores& scores, int query, const AttentionSpan& span) {
+// Turns one query's scores by slot into unnormalised weights by position, and returns their sum with the sink's.
+float softmax_by_position(const Scores& scores, int query, const AttentionSpan& span, float sink) {
   for (int position = larger(span.first, span.trunk); position <= span.last; ++position) {
     scores.at(position, query) = scores.at(slot_of(span, position), query);
   }
@@ -26,7 +26,7 @@ float softmax_by_position(const Scores& scores, int query, const AttentionSpan& 
   for (int i = 0; i < span.first % kBlock; ++i) scores.page(first_page, query)[i] = -kInfinity;
   for (int i = span.last % kBlock + 1; i < kBlock; ++i) scores.page(last_page, query)[i] = -kInfinity;
 
-  F32 maxima = splat(-kInfinity);
+  F32 maxima = splat(sink);
   for (int page = first_page; page <= last_page; ++page) {
     UNROLL for (int i = 0; i < kBlock; i += kLanes) maxima = larger(maxima, load<F32>(scores.page(page, query) + i));
   }
@@ -40,7 +40,7 @@ float softmax_by_position(const Scores& scores, int query, const AttentionSpan& 
       sum.parts[v] += weights;
     }
   }
-  return sum.total();
+  return sum.total() + exp(splat(sink - max_value))[0];
 }
 
 template <class F>
@@ -120,7 +120,7 @@ struct Head {
     for (int i = 0; i < num_blocks * page_floats; i += kLanes) store(sums + i, F32{});
     for (int q = 0; q < num_queries; ++q) {
       const AttentionSpan& span = queries[q].span;
-      totals[q] = softmax_by_position(scores, q, span);
+      totals[q] = softmax_by_position(scores, q, span, queries[q].sink);
       add_values(scores, q, span, span.first, shared_begin * kBlock, sums);
     }
     for (int page = shared_begin; page < shared_end; ++page) {

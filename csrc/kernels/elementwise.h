@@ -12,20 +12,50 @@ void rms_norm(const float* values, const float* weight, int size, float epsilon,
   for (int i = 0; i < size; ++i) result[i] = values[i] * scale * weight[i];
 }
 
-void swiglu(float* gates, const float* ups, int size) {
+INLINE F32 times_sigmoid(F32 factor, F32 x) { return factor / (1 + exp(-x)); }
+
+void activate(const Activation& activation, float* gates, const float* ups, int size) {
+  const auto [linear, cubic, limit, up_offset] = activation;
+  const bool is_silu = linear == 1 && cubic == 0 && limit == kInfinity && up_offset == 0;
   for (int i = 0; i < size; i += kLanes) {
-    const F32 gate = load<F32>(gates + i);
-    store(gates + i, gate / (1 + exp(-gate)) * load<F32>(ups + i));
+    F32 gate = load<F32>(gates + i), up = load<F32>(ups + i), argument = gate;
+    if (!is_silu) {
+      gate = smaller(gate, splat(limit));
+      up = larger(smaller(up, splat(limit)), splat(-limit)) + up_offset;
+      argument = gate * fma(gate * cubic, gate, splat(linear));
+    }
+    store(gates + i, times_sigmoid(gate, argument) * up);
   }
 }
 
-// In the rotary position embedding, dimension i turns together with dimension i + head_dim / 2.
-void apply_rope(float* head, const float* angles, int head_dim, float scale) {
-  const int half = head_dim / 2;
+void sigmoid_gate(float* values, const float* gates, int size) {
+  for (int i = 0; i < size; i += kLanes) {
+    store_within(values, i, size, times_sigmoid(load_within(values, i, size, 0), load_within(gates, i, size, 0)));
+  }
+}
+
+void add_scaled(float* totals, const float* values, int size, float scale) {
+  for (int i = 0; i < size; i += kLanes) {
+    store(totals + i, fma(load<F32>(values + i), splat(scale), load<F32>(totals + i)));
+  }
+}
+
+// cap * tanh(x / cap) equals cap - 2 * cap * sigmoid(-2 * x / cap).
+void scale_logits(float* logits, int size, float scale, float cap) {
+  for (int i = 0; i < size; i += kLanes) {
+    const F32 logit = load<F32>(logits + i) * scale;
+    store(logits + i, cap > 0 ? cap - times_sigmoid(splat(2 * cap), logit * (-2 / cap)) : logit);
+  }
+}
+
+// In the rotary position embedding, dimension i turns together with dimension i + rotary_dim / 2.
+void apply_rope(float* head, const float* angles, int rotary_dim, int head_dim, float scale) {
+  const int half = rotary_dim / 2;
   const float *cosines = angles, *sines = angles + half;
   for (int i = 0; i < half; ++i) {
     const float x = head[i], y = head[i + half];
     head[i] = (x * cosines[i] - y * sines[i]) * scale;
     head[i + half] = (y * cosines[i] + x * sines[i]) * scale;
   }
+  for (int i = rotary_dim; i < head_dim; ++i) head[i] *= scale;
 }

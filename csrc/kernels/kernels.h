@@ -53,9 +53,22 @@ struct Query {
   const float* vector;  // It is rotated, scaled and padded to whole blocks.
   float* result;        // [head_dim]
   AttentionSpan span;
+  float sink;  // This score joins the softmax without a value. It is -infinity if there is none.
 };
 constexpr int kMaxQueries = 24;      // Up to this many queries share one read of the cache.
 constexpr int kUnpackedOutputs = 4;  // `multiply_unpacked` takes this many rows of weights at a time.
+
+// A gated network computes g * sigmoid(g * (linear + cubic * g^2)) * (u + up_offset), after capping its gate g and the
+// size of its other branch u at `limit`. The defaults give SwiGLU, and a cubic term gives GELU's tanh form.
+struct Activation {
+  float linear = 1, cubic = 0, limit = __builtin_inff(), up_offset = 0;
+};
+
+// This is one token's part in the delta rule, for 32 columns of one head's state.
+struct DeltaToken {
+  const float *query, *key, *value;
+  float beta, decay;
+};
 
 struct Kernels {
   const char* name;
@@ -65,14 +78,29 @@ struct Kernels {
 
   void (*rms_norm)(const float* values, const float* weight, int size, float epsilon, float* result);
   void (*quantize_activations)(const float* values, int first_block, int num_blocks, const Activations&, int row);
+  void (*gather_activations)(const Activations& from, const int* rows, int num_blocks, const Activations& to);
   void (*multiply)(const Panel&, const Activations&, float* sums);  // It adds to sums[row][32].
   // These set results[row][0..3] to widened inputs times four rows of bf16 weights. `size` is a multiple of 32.
   void (*widen)(const uint16_t* values, size_t size, float* result);
   void (*multiply_unpacked)(const uint16_t* weights, const float* inputs, int num_rows, size_t size, float* results,
                             size_t stride);
-  void (*swiglu)(float* gates, const float* ups, int size);  // It overwrites `gates`. `size` is a multiple of 32.
 
-  void (*apply_rope)(float* head, const float* angles, int head_dim, float scale);  // angles: [cosines, sines]
+  // These overwrite their first array. `size` is a multiple of 32, except for `sigmoid_gate`.
+  void (*activate)(const Activation&, float* gates, const float* ups, int size);
+  void (*sigmoid_gate)(float* values, const float* gates, int size);
+  void (*add_scaled)(float* totals, const float* values, int size, float scale);
+  void (*scale_logits)(float* logits, int size, float scale, float cap);
+
+  // Writes silu(sum of inputs * weights over the taps) for `size` channels from `first` on, padded to whole blocks.
+  void (*convolve)(const float* const* inputs, const float* const* weights, int num_taps, int first, int size,
+                   float* result);
+  // Turns a token's raw betas and decays, which are padded to whole blocks, into the factors of the delta rule.
+  void (*delta_gates)(float* betas, float* decays, const float* decay_rates, const float* step_biases, int size);
+  // The states are [key_dim][32], and may be the same. `key_dim` is a multiple of 32.
+  void (*delta_step)(const DeltaToken&, int key_dim, const float* state, float* next_state, float* result);
+
+  // `angles` has the cosines and then the sines. The dimensions from `rotary_dim` on are only scaled.
+  void (*apply_rope)(float* head, const float* angles, int rotary_dim, int head_dim, float scale);
   void (*store_kv)(const CachedHead&, int slot, const float* key, const float* value);
   // For each query, `scratch` needs 32 floats per page and 64 per block of the head.
   void (*attend)(const CachedHead&, const Query*, int num_queries, int head_dim, float* scratch);

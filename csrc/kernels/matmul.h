@@ -109,3 +109,13 @@ void quantize_activations(const float* values, int first_block, int num_blocks, 
     for (int b = 0; b < num_blocks; ++b) F::store_input(values + b * kBlock, blocks[b * inputs.num_rows]);
   });
 }
+
+void gather_activations(const Activations& from, const int* rows, int num_blocks, const Activations& to) {
+  with_format(from.format, [&]<class F>(F) {
+    const auto* source = static_cast<const typename F::Input*>(from.data);
+    auto* target = static_cast<typename F::Input*>(to.data);
+    for (int b = 0; b < num_blocks; ++b, source += from.num_rows) {
+      for (int row = 0; row < to.num_rows; ++row) *target++ = source[rows[row]];
+    }
+  });
+}

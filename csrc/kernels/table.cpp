@@ -18,6 +18,7 @@ namespace {
 #include "unpacked_matmul.h"
 #include "pack.h"
 #include "elementwise.h"
+#include "delta_rule.h"
 #include "attention.h"
 #include "sampling.h"
 // clang-format on
@@ -29,10 +30,17 @@ const Kernels kTable = {
     .unpack = unpack,
     .rms_norm = rms_norm,
     .quantize_activations = quantize_activations,
+    .gather_activations = gather_activations,
     .multiply = multiply,
     .widen = widen,
     .multiply_unpacked = multiply_unpacked,
-    .swiglu = swiglu,
+    .activate = activate,
+    .sigmoid_gate = sigmoid_gate,
+    .add_scaled = add_scaled,
+    .scale_logits = scale_logits,
+    .convolve = convolve,
+    .delta_gates = delta_gates,
+    .delta_step = delta_step,
     .apply_rope = apply_rope,
     .store_kv = store_kv,
     .attend = attend,

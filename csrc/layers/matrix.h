@@ -34,6 +34,11 @@ class Matrix {
   int num_panels() const { return blocks_for(num_outputs); }
   size_t panel_bytes() const { return blocks_for(num_inputs) * block_bytes(format); }
 
+  // Writes one output's weights, padded to whole blocks. That is how an embedding is looked up.
+  void unpack_row(const Kernels& kernels, int output, float* weights) const {
+    kernels.unpack(panel(output / kBlock), output % kBlock, weights);
+  }
+
   // Sets sums[row][32] to one panel's bias plus its weights times the inputs.
   void multiply(const Kernels& kernels, int panel_index, const Activations& inputs, float* sums) const;
 

@@ -29,7 +29,7 @@ inline CosineSine cosine_sine(double angle) {
 }
 
 struct Rope {
-  std::vector<float> frequencies;  // There is one for each pair of a head's dimensions, in radians per position.
+  std::vector<float> frequencies;  // There is one for each pair of dimensions that turns, in radians per position.
   float scale;                     // It multiplies the cosines and sines.
 
   bool operator==(const Rope&) const = default;

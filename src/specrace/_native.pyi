@@ -23,6 +23,7 @@ class Format(enum.Enum):
     f16 = ...
     bf16 = ...
     q8_0 = ...
+    mxfp4 = ...
 
 class ThreadPool:
     def __init__(self, num_threads: int, /) -> None: ...
@@ -49,12 +50,24 @@ class RmsNorm:
 class Rope:
     def __init__(self, frequencies: Sequence[float], scale: float, /) -> None: ...
 
+class Activation:
+    def __init__(self, linear: float, cubic: float, limit: float, up_offset: float, /) -> None: ...
+
 class Attention:
+    """The blocks and their options are described in csrc/layers/ and csrc/decoder.h."""
+
+    frees_old_pages: bool
+    value_norm: RmsNorm
+    kv_source: int
+    is_gated: bool
+    sinks: Sequence[float]
+    scale_growth: float
+    scale_period: int
     def __init__(
         self,
         query: Matrix,
-        key: Matrix,
-        value: Matrix,
+        key: Matrix | None,
+        value: Matrix | None,
         output: Matrix,
         query_norm: RmsNorm,
         key_norm: RmsNorm,
@@ -64,17 +77,82 @@ class Attention:
         scale: float,
     ) -> None: ...
 
+class GatedDelta:
+    def __init__(
+        self,
+        qkv: Matrix,
+        beta: Matrix,
+        decay: Matrix,
+        gate: Matrix,
+        output: Matrix,
+        convolution: Sequence[Sequence[float]],
+        decay_rates: Sequence[float],
+        step_biases: Sequence[float],
+        output_norm: RmsNorm,
+        num_key_heads: int,
+        has_tiled_heads: bool,
+        /,
+    ) -> None: ...
+
 class Mlp:
-    def __init__(self, gate: Matrix, up: Matrix, down: Matrix) -> None: ...
+    activation: Activation
+    def __init__(self, gate: Matrix, up: Matrix, down: Matrix, /) -> None: ...
+
+class Moe:
+    shared_expert: Mlp
+    shared_gate: Matrix
+    router_norm: RmsNorm
+    expert_scales: Sequence[float]
+    def __init__(
+        self, router: Matrix, experts: Sequence[Mlp], experts_per_token: int, renormalizes: bool, /
+    ) -> None: ...
+
+class MlpBesideMoe:
+    def __init__(
+        self, mlp: Mlp, mlp_output_norm: RmsNorm, moe_norm: RmsNorm, moe: Moe, moe_output_norm: RmsNorm, /
+    ) -> None: ...
+
+class PerLayerEmbedding:
+    def __init__(self, table: Matrix, projection: Matrix, norm: RmsNorm, /) -> None: ...
+
+class PerLayerInput:
+    def __init__(self, gate: Matrix, down: Matrix, activation: Activation, output_norm: RmsNorm, /) -> None: ...
 
 class Layer:
-    def __init__(self, attention_norm: RmsNorm, attention: Attention, mlp_norm: RmsNorm, mlp: Mlp, /) -> None: ...
+    mixer_output_norm: RmsNorm
+    feed_forward_output_norm: RmsNorm
+    residual_scale: float
+    per_layer_input: PerLayerInput
+    output_scale: float
+    def __init__(
+        self,
+        mixer_norm: RmsNorm,
+        mixer: Attention | GatedDelta,
+        feed_forward_norm: RmsNorm,
+        feed_forward: Mlp | Moe | MlpBesideMoe,
+        /,
+    ) -> None: ...
 
 class Model:
+    embedding_scale: float
+    logit_scale: float
+    logit_cap: float
+    per_layer_embedding: PerLayerEmbedding
     def __init__(self, embedding: Matrix, layers: Sequence[Layer], final_norm: RmsNorm, lm_head: Matrix, /) -> None: ...
+
+class CacheLayout:
+    """These are bytes per token, except for the recurrent state, and the window, which is in tokens."""
+
+    full_bytes: int
+    sliding_bytes: int
+    window: int
+    state_bytes: int
+    record_bytes: int
 
 class Cache:
     def __len__(self) -> int: ...
+    @property
+    def min_slots(self) -> int: ...
     @property
     def num_bytes(self) -> int: ...
     def fork(self) -> Cache: ...
@@ -85,18 +163,18 @@ class Decoder:
     """`forward` takes `ForwardInput`s of at most 4,096 tokens in all, and releases the GIL.
 
     It overwrites two flat arrays: `logits` as [row, logits_stride], and `hidden` as [input token, tap, hidden_size].
-    If it raises, the caches are as they were.
+    If it raises, the caches are as they were, unless it ran out of memory halfway through a recurrent model.
     """
 
     def __init__(self, model: Model, isa: str, pool: ThreadPool, /) -> None: ...
     @property
     def logits_stride(self) -> int: ...
     @property
-    def cache_bytes_per_token(self) -> int: ...
+    def cache_layout(self) -> CacheLayout: ...
     def new_cache(self) -> Cache: ...
     def forward(
         self,
-        inputs: Sequence[tuple[Any, Sequence[int], Sequence[int], Sequence[int]]],
+        inputs: Sequence[tuple[Any, Sequence[int], Sequence[int], Sequence[int], int]],
         logits: NDArray[np.float32],
         taps: Sequence[int] = (),
         hidden: NDArray[np.float32] | None = None,

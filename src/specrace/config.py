@@ -15,6 +15,7 @@ class EngineConfig:
     draft: Any = "auto"
     tokenizer: Any = None
     threads: int | None = None
+    max_model_len: int | None = None
 
     # These make a `LoadConfig` for the target and one for the draft.
     weights: str = "stored"
@@ -43,5 +44,7 @@ class EngineConfig:
         check_int("max_batch", self.max_batch, 1, 256)
         if self.cache_gb is not None:
             check_float("cache_gb", self.cache_gb, 0, 1e6, above=True)
+        if self.max_model_len is not None:
+            check_int("max_model_len", self.max_model_len, 2)
         if self.threads is not None:
             check_int("threads", self.threads, 1, 1024)

@@ -1,5 +1,7 @@
 """Budgets, preemption and large batches change no text."""
 
+import logging
+
 import pytest
 from support.engines import visible
 from support.tiny import write_model
@@ -86,3 +88,24 @@ def test_the_models_own_stop_strings_apply(tmp_path):
     fields = {"logit_bias": {1: 100}, "max_tokens": 5, "stop": "z"}
     assert engine.generate("b", SamplingParams(**fields)).token_ids == [1] * 3
     assert engine.generate("b", SamplingParams(**fields, ignore_eos=True)).token_ids == [1] * 5
+
+
+@pytest.mark.parametrize("backend", ["native", "transformers"])
+def test_max_model_len_bounds_the_prompt_and_its_reply(folders, backend):
+    if backend != "native":
+        pytest.importorskip("transformers")
+    whole = Engine(folders["target"], "none", backend=backend, threads=1).generate([1] * 10, FOREVER)
+    engine = Engine(folders["target"], "none", backend=backend, max_model_len=40, threads=1)
+    done = engine.generate([1] * 10, FOREVER)
+    assert (done.token_ids, done.finish_reason) == (whole.token_ids[:30], "length")
+    with pytest.raises(SpecraceError, match="maximum context length is 40"):
+        engine.generate([1] * 40)
+
+
+def test_max_model_len_cannot_extend_the_context(folders, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("specrace"), "handlers", [caplog.handler])
+    assert len(Engine(folders["target"], "none", max_model_len=600, threads=1).generate([1], FOREVER).token_ids) == 511
+    assert "has a context of only 512 tokens" in caplog.text
+    for bad in 1, -5, 2.5, "40":
+        with pytest.raises(SpecraceError, match="max_model_len"):
+            Engine(folders["target"], "none", max_model_len=bad)

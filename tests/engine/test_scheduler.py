@@ -7,7 +7,7 @@ from support.tables import TableBackend, random_table
 
 from specrace import SamplingParams, SpecraceError
 from specrace.engine.api import core_of
-from specrace.engine.scheduler import SPARE_TOKENS
+from specrace.engine.budget import SPARE_TOKENS
 from specrace.errors import NonFiniteLogitsError
 
 TARGET = random_table(16, seed=0, spread=2)

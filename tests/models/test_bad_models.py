@@ -127,6 +127,7 @@ LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8}
 @pytest.mark.parametrize(
     ("free_gb", "weights", "message"),
     [
+        (10, "stored", r"needs 16\.1 GB of memory and 9\.8 GB is free; --weights q8 needs 8\.5 GB$"),
         (8, "stored", r"needs 16\.1 GB of memory and 7\.8 GB is free; --weights q4 needs 5\.0 GB$"),
         (8, "q8", r"needs 8\.5 GB .* --weights q4 needs 5\.0 GB$"),
         (4, "stored", "even --weights q4 needs 5.0 GB, so free some memory"),

@@ -9,13 +9,13 @@ TENSOR_NAMES = llama.TENSOR_NAMES | {
     "embedding": ("tokens", "token_embd"),
     "gate": ("blocks.{}.w1", "blk.{}.ffn_w1"),
 }
-GGUF = GgufLayout("toy", TENSOR_NAMES, settings={"attention.scale": "attention_scale"})
+GGUF = GgufLayout("toy", settings={"attention.scale": "attention_scale"})
 
 
 def read_spec(config):
     spec, layers = dense_spec(config, TENSOR_NAMES), []
     for index, layer in enumerate(spec.layers):
-        attention = layer.attention._replace(scale=config["attention_scale"])
+        attention = layer.mixer._replace(scale=config["attention_scale"])
         if index % 2:
             head_dim = attention.head_dim // 2
             attention = attention._replace(
@@ -24,5 +24,5 @@ def read_spec(config):
                 head_dim=head_dim,
                 rope=read_rope(config, head_dim),
             )
-        layers.append(layer._replace(attention=attention))
+        layers.append(layer._replace(mixer=attention))
     return spec._replace(layers=tuple(layers))

@@ -134,7 +134,7 @@ def test_a_chain_stays_a_chain(wordy, target):
         drafts = "chains"
 
         def forward(self, feeds, vocab_size=None, *, taps=()):
-            for cache, tokens, parents, _ in feeds:
+            for cache, tokens, parents, *_ in feeds:
                 assert parents == list(range(len(cache) - 1, len(cache) - 1 + len(tokens)))
             return super().forward(feeds, vocab_size)
 

@@ -2,13 +2,15 @@
 
 import numpy as np
 
-from specrace.backends.base import ForwardOutput
+from specrace.backends.base import CacheSize, ForwardOutput
 from specrace.sampling.host_logits import HostLogits
 from specrace.utils.isa import chosen_isa, sampler_kernels
 
 
 class TableCache:
     """Each slot holds the whole text that leads to it, so a wrong parent or a wrong rollback changes the logits."""
+
+    min_slots = 0
 
     def __init__(self, texts=()):
         self.texts = list(texts)
@@ -37,7 +39,7 @@ class TableBackend:
     drafts = "trees"
     rounding = weight_bytes = 0
     num_layers, hidden_size = 2, 3
-    cache_bytes_per_token = 1
+    cache_size = CacheSize(1)
 
     def __init__(self, logits_after, max_positions=4096):
         """`logits_after` maps a tuple of tokens to a row of logits."""
@@ -47,6 +49,9 @@ class TableBackend:
         self.rows_per_call = []
         self._kernels = sampler_kernels(chosen_isa())
 
+    def relative_traffic(self, num_rows):
+        return 1
+
     def new_cache(self):
         return TableCache()
 
@@ -55,7 +60,7 @@ class TableBackend:
             raise ValueError("a tap must be from 0 to the number of layers")
         self.rows_per_call.append(sum(len(each.tokens) for each in inputs))
         results = []
-        for cache, tokens, parents, logits_indices in inputs:
+        for cache, tokens, parents, logits_indices, _ in inputs:
             start = len(cache)
             for token, parent in zip(tokens, parents, strict=True):
                 assert 0 <= token < self.vocab_size

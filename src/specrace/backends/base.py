@@ -22,6 +22,10 @@ class Cache(Protocol):
     def __len__(self) -> int:
         """Return the number of slots in use."""
 
+    @property
+    def min_slots(self) -> int:
+        """It cannot go back to fewer slots than this, except to none. This is 0 unless the model forgets."""
+
     def keep(self, slot: int, /) -> None:
         """Drop all but the path that ends at `slot`, and move each of its tokens to the slot of its position."""
 
@@ -39,6 +43,7 @@ class ForwardInput(NamedTuple):
     tokens: Sequence[int]
     parents: Sequence[int]  # Each token's parent is a slot. The parent of slot 0 is -1.
     logits_indices: Sequence[int]  # These ascending indexes into `tokens` say whose logits are needed.
+    num_final: int = 0  # This many of the first tokens continue the text, and will not be rolled back.
 
 
 class Logits(Protocol):
@@ -86,6 +91,23 @@ class ForwardOutput(NamedTuple):
     hidden: Any = None  # If taps were asked for, this is [input token, tap, hidden_size], on the model's device.
 
 
+class CacheSize(NamedTuple):
+    """The bytes that a cache takes.
+
+    A model *forgets* if it frees what has left a sliding window, or keeps a recurrent state. It does so for slots that
+    are final: those that an input says are, and those that were kept before the latest forward pass.
+    """
+
+    per_token: int
+    per_window_token: int = 0  # This is taken only by the last `window` tokens.
+    window: int = 0
+    fixed: int = 0
+
+    @property
+    def forgets(self) -> bool:
+        return bool(self.window or self.fixed)
+
+
 class Backend(Protocol):
     """A loaded model that can run forward passes. One thread may use it at a time."""
 
@@ -96,7 +118,10 @@ class Backend(Protocol):
     drafts: Drafts  # This is what it can verify in one call, and roll back cheaply.
     rounding: float  # Logits vary with the rest of a call by this share of a row's largest. 0 is batch-invariant.
     weight_bytes: int
-    cache_bytes_per_token: int
+    cache_size: CacheSize
+
+    def relative_traffic(self, num_rows: int) -> float:
+        """Return how many times as many bytes of weights a call reads as one of a single row. Only experts add any."""
 
     def new_cache(self) -> Cache:
         """Return an empty cache for one sequence."""

@@ -29,6 +29,7 @@ class LoadConfig:
     device_map: str | Mapping[str, Any] | None = None
     compile: bool = False
     tensor_parallel: bool = False
+    max_model_len: int | None = None
 
     @property
     def torch_option(self) -> str | None:
@@ -57,11 +58,12 @@ def load_configs(config: EngineConfig) -> tuple[LoadConfig, LoadConfig]:
         device=device,
         dtype=None if dtype == "auto" else dtype,
         compile=check_bool("compile", config.compile),
+        max_model_len=config.max_model_len,
     )
     weights = check_choice("weights", config.weights, WEIGHT_CHOICES)
     target = replace(shared, weights=weights, insists_on_weights=weights != "stored", device_map=device_map)
     target = replace(target, tensor_parallel=check_bool("tensor_parallel", config.tensor_parallel))
-    draft = LoadConfig() if config.draft_backend == "native" else shared
+    draft = LoadConfig(max_model_len=config.max_model_len) if config.draft_backend == "native" else shared
     if config.draft_backend is not None:
         draft = replace(draft, backend=check_choice("draft_backend", config.draft_backend, BACKENDS))
     if config.draft_device is not None:

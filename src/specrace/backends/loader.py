@@ -46,7 +46,7 @@ def open_loader(model: object, load_config: LoadConfig, tokenizer: object = None
         need = _need_for_transformers(checkpoint, load_config, tokenizer)
         if need is None:
             assert isinstance(tokenizer, str | os.PathLike | None)
-            return NativeLoader(model, load_config.weights, tokenizer)
+            return NativeLoader(model, load_config.weights, tokenizer, load_config.max_model_len)
         if checkpoint is None:
             raise SpecraceError(f"GGUF files run only on the native back end, but {need}; use a safetensors model")
     elif is_loaded(model):

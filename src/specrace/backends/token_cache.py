@@ -1,12 +1,32 @@
-"""One model's KV cache for one sequence, together with the tokens that it holds."""
+"""One model's KV cache for one sequence, together with the tokens that it holds.
+
+The cache of a model that forgets cannot be cut back to an earlier prefix. So forks of it are kept as snapshots, after
+the chunks of a prompt. They share memory with it until it moves on.
+"""
 
 import bisect
+import itertools
 from collections.abc import Sequence
 
-from specrace.backends.base import Backend, Cache, ForwardInput
+from specrace.backends.base import Backend, Cache, CacheSize, ForwardInput
 
 # A prefill chunk is long enough to use the weights well, and short enough to keep buffers small and Ctrl-C prompt.
 PREFILL_CHUNK_TOKENS = 240
+# A prompt's last tokens are not final. The next turn of a chat often writes the opening of the reply in another way.
+_OPEN_TOKENS = 16
+_MAX_SNAPSHOTS = 4
+_WINDOW_MARGIN = 96  # A window's pages also hold the open tokens or a round's guesses, and parts of two pages.
+
+
+def cache_bytes(size: CacheSize, num_tokens: int) -> int:
+    """Return about the most memory that a `TokenCache` of this length takes, with its snapshots."""
+    num_copies = 1 + _max_snapshots(num_tokens)
+    window_tokens = min(num_tokens, num_copies * (size.window + _WINDOW_MARGIN))
+    return size.per_token * num_tokens + size.per_window_token * window_tokens + size.fixed * num_copies
+
+
+def _max_snapshots(num_tokens: int) -> int:
+    return min(_MAX_SNAPSHOTS, 1 + num_tokens // PREFILL_CHUNK_TOKENS)
 
 
 def common_prefix_length(first: list[int], second: list[int]) -> int:
@@ -23,6 +43,8 @@ class TokenCache:
         self.committed = list(committed)
         self._backend = backend
         self._branches: dict[tuple[int, int], int] = {}  # This maps a parent's slot and a token to the child's slot.
+        self._snapshots: list[Cache] = []  # Each holds a prefix of the committed tokens, and the shortest comes first.
+        self._is_prefilling = False
 
     @property
     def next_slot(self) -> int:
@@ -32,15 +54,19 @@ class TokenCache:
         """Return how many tokens of `prefix` a fork of this cache would already hold."""
         count, drafts = common_prefix_length(self.committed, prefix), self._backend.drafts
         # A model that takes only chains cannot roll back far, so it can reuse only all of a text.
-        return count if drafts == "trees" or (drafts == "chains" and count == len(self.committed)) else 0
+        if drafts != "trees":
+            return count if drafts == "chains" and count == len(self.committed) else 0
+        return max(_reach(cache, count) for cache in [self.cache, *self._snapshots])
 
     def fork_for(self, text: Sequence[int]) -> "TokenCache":
         """Return a new cache with as much of `text` as this one holds, short of its last token."""
         if not (count := self.num_reusable(list(text[:-1]))):
             return TokenCache(self._backend)
-        cache = self.cache.fork()
+        cache = next(each for each in [self.cache, *self._snapshots] if _reach(each, count) == count).fork()
         cache.trim(count)
-        return TokenCache(self._backend, cache, text[:count])
+        fork = TokenCache(self._backend, cache, text[:count])
+        fork._snapshots = [each for each in self._snapshots if len(each) <= count]
+        return fork
 
     def input_for(self, tokens: Sequence[int], parents: Sequence[int], logits_indices: Sequence[int]) -> ForwardInput:
         """Note these tokens as branches. The input must then go through a forward pass."""
@@ -55,7 +81,9 @@ class TokenCache:
         start = len(self.committed)
         tokens = text[start : start + max_tokens]
         end = start + len(tokens)
-        return self.input_for(tokens, range(start - 1, end - 1), [len(tokens) - 1] if end == len(text) else [])
+        chunk = self.input_for(tokens, range(start - 1, end - 1), [len(tokens) - 1] if end == len(text) else [])
+        self._is_prefilling = True
+        return chunk._replace(num_final=max(0, min(end, len(text) - _OPEN_TOKENS) - start))
 
     def commit(self, text: Sequence[int]) -> None:
         """Keep the branch that `text` took, and drop the others. Its last token stays out, as it is the next root."""
@@ -72,3 +100,23 @@ class TokenCache:
             self.committed += path
         else:
             self.cache.trim(len(self.committed))
+        if self._is_prefilling and self._backend.cache_size.forgets:
+            self._take_snapshot()
+        self._is_prefilling = False
+
+    def _take_snapshot(self) -> None:
+        """If that makes too many, drop the one that saves the least for its age, so that they crowd near the end."""
+        snapshots, length = [*self._snapshots, self.cache.fork()], len(self.cache)
+        while len(snapshots) > _max_snapshots(length):
+            lengths = [0, *map(len, snapshots[:-1])]
+            worth = [
+                (end - start) / (length - end + PREFILL_CHUNK_TOKENS) for start, end in itertools.pairwise(lengths)
+            ]
+            del snapshots[worth.index(min(worth))]
+        self._snapshots = snapshots
+
+
+def _reach(cache: Cache, count: int) -> int:
+    """Return the most slots, up to `count`, that the cache can be cut back to."""
+    count = min(count, len(cache))
+    return count if count >= cache.min_slots else 0

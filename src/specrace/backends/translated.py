@@ -7,6 +7,7 @@ get a distribution over the target's vocabulary. The rules hold for any draft, s
 *Outer* slots and positions count the target's tokens, and *inner* ones the draft's.
 """
 
+import bisect
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -135,6 +136,11 @@ class TranslatedCache:
     def __len__(self) -> int:
         return len(self._slots)
 
+    @property
+    def min_slots(self) -> int:
+        needed = self.inner.min_slots
+        return needed and 1 + bisect.bisect_left(self._slots, needed, key=lambda slot: slot.end)
+
     def keep(self, slot: int, /) -> None:
         if (tip := self._slots[slot].tip) < 0:
             self.inner.trim(0)
@@ -171,7 +177,8 @@ class TranslatedCache:
             self._slots.append(_Slot(parent_slot, parent.position + 1, is_computed, tip, length, start + len(tokens)))
         wanted = [self._slots[first_slot + index] for index in outer.logits_indices]
         rows = [each.tip - start for each in wanted] if all(each.is_computed for each in wanted) else []
-        return ForwardInput(self.inner, tokens, parents, rows)
+        num_final = outer.num_final and self._slots[first_slot + outer.num_final - 1].end - start
+        return ForwardInput(self.inner, tokens, parents, rows, num_final)
 
     def _slot(self, slot: int) -> _Slot:
         return _ROOT_PARENT if slot < 0 else self._slots[slot]
@@ -188,7 +195,8 @@ class TranslatedBackend:
         self.drafts = inner.drafts
         self.rounding = inner.rounding
         self.weight_bytes = inner.weight_bytes
-        self.cache_bytes_per_token = inner.cache_bytes_per_token
+        self.cache_size = inner.cache_size
+        self.relative_traffic = inner.relative_traffic
         self._inner = inner
         draft, target = _TokenIndex(tokenizer, inner.vocab_size), _TokenIndex(target_tokenizer, vocab_size)
         self._translation = _Translation(draft, target)

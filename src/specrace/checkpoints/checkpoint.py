@@ -27,6 +27,7 @@ class Checkpoint:
     """
 
     config_name = layout.CONFIG
+    has_interleaved_heads = False
 
     def __init__(self, folder: ModelFolder) -> None:
         self.name = folder.name

@@ -8,7 +8,7 @@ pages of a mapped file would count towards the process's memory, on top of the p
 import json
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from specrace.checkpoints.gguf.blocks import Bytes, QuantizedRows
 from specrace.checkpoints.layout import unreadable
 from specrace.errors import SpecraceError
 
@@ -47,6 +48,20 @@ class StoredTensor:
     def row_reader(self) -> Callable[[int, int], NDArray[Any]]:
         """Return `read_rows`, for calling many times. A subclass may prepare here what those calls share."""
         return self.read_rows
+
+    def read_quantized(self, start: int, stop: int) -> QuantizedRows:
+        """Return rows of a quantised dtype without converting them. The quants are [row, input]."""
+        raise NotImplementedError("only subclasses have quantised dtypes")
+
+    def read_bytes(self, start: int, stop: int) -> Bytes:
+        """This is `read_rows` for the dtype U8."""
+        rows = range(self.shape[0])[start:stop]
+        array = np.empty((len(rows), *self.shape[1:]), np.uint8)
+        self._read_into(array, rows.start * math.prod(self.shape[1:]))
+        return array
+
+    def reshaped(self, shape: tuple[int, ...]) -> "StoredTensor":
+        return replace(self, shape=shape)
 
     def _read(self, first_element: int, shape: tuple[int, ...]) -> NDArray[Any]:
         if self.dtype not in NUMPY_DTYPES:

@@ -50,6 +50,7 @@ class Engine:
         compile: bool = False,
         tensor_parallel: bool = False,
         tokenizer: object = None,
+        max_model_len: int | None = None,
         max_batch: int = 16,
         cache_gb: float | None = None,
         reuse: bool = True,

@@ -16,11 +16,12 @@ from typing import Any, NamedTuple
 
 from specrace.backends.model import Progress
 from specrace.config import EngineConfig
+from specrace.engine.budget import CacheBudget
 from specrace.engine.calibration import Calibration
 from specrace.engine.loading import load_models
 from specrace.engine.prompts import Prompt, encode_prompt
 from specrace.engine.request import Request
-from specrace.engine.scheduler import SPARE_TOKENS, Scheduler
+from specrace.engine.scheduler import Scheduler
 from specrace.engine.step import StepRunner
 from specrace.errors import ContextLengthError, SpecraceError
 from specrace.outputs import Chunk
@@ -29,7 +30,6 @@ from specrace.speculation.speculative_config import LoadedModels, SpeculativeCon
 from specrace.utils.checks import invalid_value
 
 _log = logging.getLogger("specrace")
-_BYTES_IF_UNKNOWN = 8 * 10**9
 _GUESSES_BEFORE_WARNING = 24
 
 
@@ -57,12 +57,12 @@ class EngineCore:
         speculative, backend = SpeculativeConfig(config), models.target.backend
         self.verifier = speculative.verifier
         self.takes_predictions = speculative.takes_predictions(models)
-        self.budget_length, max_cached_tokens = _budget(models, config.cache_gb)
-        # A text that outgrows what all the models' caches can hold goes on without the draft models.
-        max_draft_length = math.inf if config.cache_gb is None else max_cached_tokens - SPARE_TOKENS
+        budget = CacheBudget(models, config.cache_gb)
+        self.budget_length = budget.max_length
+        max_draft_length = math.inf if budget.max_draft_length is None else budget.max_draft_length
         self._drafter = speculative.make_drafter(models, max_draft_length)
         self._runner = StepRunner(backend, self._drafter, self.verifier, speculative.make_planner(models))
-        self.scheduler = Scheduler(backend, self._drafter, config.max_batch, max_cached_tokens, reuse=config.reuse)
+        self.scheduler = Scheduler(backend, self._drafter, config.max_batch, budget, reuse=config.reuse)
         size = speculative.size_to_calibrate(models)
         self._calibration = Calibration(size, self.target, self._generate_with_tree) if size else None
 
@@ -277,19 +277,3 @@ class EngineCore:
         requests = [core.make_request(prompt, params) for prompt in prompts]
         deque(core.stream(requests), maxlen=0)
         return requests
-
-
-def _budget(models: LoadedModels, cache_gb: float | None) -> tuple[int | None, int]:
-    """Return the longest text that the budget allows, and how many tokens it holds in all the models' caches.
-
-    The first counts the target alone, so that no drafter changes where a text ends. Without `cache_gb` it is None, or
-    a text would depend on the free memory.
-    """
-    target = models.target
-    num_bytes = (target.free_bytes() or _BYTES_IF_UNKNOWN) / 2 if cache_gb is None else cache_gb * 1e9
-    max_cached_tokens = int(num_bytes / sum(backend.cache_bytes_per_token for backend in models.backends))
-    if cache_gb is None:
-        return None, max_cached_tokens
-    if num_bytes < (least := (SPARE_TOKENS + 2) * target.backend.cache_bytes_per_token):
-        raise invalid_value("cache_gb", cache_gb, f"at least {least / 1e9:.2g}, or no request could run")
-    return int(num_bytes / target.backend.cache_bytes_per_token) - SPARE_TOKENS, max_cached_tokens

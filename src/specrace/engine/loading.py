@@ -71,6 +71,7 @@ def load_models(config: EngineConfig, drafts: Sequence[object], progress: Progre
     all_loaders = [_draft_loaders(loader, config, parts, draft_config) for parts in all_parts]
 
     target, loaded = runner.load(loader), []
+    _limit_context(target, config.max_model_len)
     if not is_loaded(config.model):  # Inside model.generate, those settings do apply.
         _warn_of_unapplied_settings(target)
     if target.backend.drafts == "none" and any(parts != ["none"] for parts in all_parts):
@@ -109,6 +110,14 @@ class _Runner:
             raise SpecraceError(f"cannot start {num_threads} threads ({error}); ask for fewer") from None
 
 
+def _limit_context(model: Model, max_model_len: int | None) -> None:
+    if max_model_len is not None and max_model_len > model.backend.max_positions:
+        _log.warning(
+            "%s has a context of only %d tokens, so that is the limit", model.name, model.backend.max_positions
+        )
+    model.backend.max_positions = min(model.backend.max_positions, max_model_len or model.backend.max_positions)
+
+
 def _warn_of_unapplied_settings(model: Model) -> None:
     config = model.generation_config
     if names := [name for name, off in _UNAPPLIED_SETTINGS.items() if config.get(name) and config[name] != off]:
@@ -142,7 +151,8 @@ def _draft_loaders(
         if part == "self":
             if not isinstance(target, NativeLoader):
                 raise SpecraceError("draft self is a q4 copy of the target, which only the native back end can make")
-            loader = open_loader(config.model, LoadConfig(backend="native", weights="q4"), config.tokenizer)
+            own_config = LoadConfig(backend="native", weights="q4", max_model_len=config.max_model_len)
+            loader = open_loader(config.model, own_config, config.tokenizer)
             if isinstance(loader, NativeLoader) and loader.num_bytes > 0.95 * target.num_bytes:
                 raise SpecraceError("draft self is a q4 copy of the target, which is q4 already; use draft lookup")
         elif isinstance(part, Drafter) or part in draft_keywords():

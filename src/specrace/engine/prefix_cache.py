@@ -1,6 +1,6 @@
 """What the engine has computed for a text, and its reuse by other requests that start with the same tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from specrace.backends.base import Backend
@@ -58,9 +58,11 @@ class PrefixCache:
             others = [each for each in self.finished if each.target.committed != text[: len(each.target.committed)]]
             self.finished = [*others, sequence][-_MAX_FINISHED:]
 
-    def evict_to(self, num_tokens: int) -> None:
+    def evict_to(self, num_bytes: float, bytes_for: Callable[[int], int]) -> None:
         """Drop finished sequences until they hold no more than this. Shared pages count once for each holder."""
-        while self.finished and sum(len(each.target.cache) + PAGE_TOKENS for each in self.finished) > num_tokens:
+        while (
+            self.finished and sum(bytes_for(len(each.target.cache) + PAGE_TOKENS) for each in self.finished) > num_bytes
+        ):
             del self.finished[0]
 
     def clear(self) -> None:

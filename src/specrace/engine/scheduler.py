@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from specrace.backends.base import Backend
 from specrace.backends.token_cache import PREFILL_CHUNK_TOKENS, common_prefix_length
-from specrace.engine.prefix_cache import PAGE_TOKENS, PrefixCache, SequenceState
+from specrace.engine.budget import SPARE_TOKENS, CacheBudget
+from specrace.engine.prefix_cache import PrefixCache, SequenceState
 from specrace.engine.request import Request
 from specrace.speculation.drafters.tree_drafter import TreeDrafter
 
-SPARE_TOKENS = 64 + PAGE_TOKENS  # Beside its text, a request holds a round's guesses and a part of a page.
 _SHARED_CHUNK_TOKENS = 72  # This bounds the prefill in a step that others are waiting on for their next token.
 _WORTH_WAITING_TOKENS = 16
 
@@ -29,7 +29,7 @@ class Scheduler:
     """Only the thread whose turn it is to step the engine may use it."""
 
     def __init__(
-        self, target: Backend, drafter: TreeDrafter, max_batch: int, max_cached_tokens: int, *, reuse: bool
+        self, target: Backend, drafter: TreeDrafter, max_batch: int, budget: CacheBudget, *, reuse: bool
     ) -> None:
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
@@ -37,21 +37,21 @@ class Scheduler:
         self._shares_running_prefixes = reuse and target.drafts == "trees"
         self._drafter = drafter
         self._max_batch = max_batch
-        self._max_cached_tokens = max_cached_tokens
+        self._budget = budget
 
     def schedule(self) -> list[Request]:
         """Preempt requests that have outgrown the budget, admit those that fit, and return those of the next step."""
-        room = self._max_cached_tokens - sum(map(_size, self.running))
+        room = self._budget.num_bytes - sum(map(self._size, self.running))
         while room < 0 and len(self.running) > 1:
-            room += _size(self.running[-1])
+            room += self._size(self.running[-1])
             self._preempt(self.running[-1])
         while self.waiting and len(self.running) < self._max_batch:
             # A newcomer must leave the others room to grow, or it would soon be preempted.
-            if self.running and _size(self.waiting[0]) + PAGE_TOKENS * len(self.running) > room:
+            if self.running and self._size(self.waiting[0]) + self._budget.page_bytes * len(self.running) > room:
                 break
             self.running.append(self.waiting.popleft())
-            room -= _size(self.running[-1])
-        self.prefix_cache.evict_to(min(room, self._max_cached_tokens // 2))
+            room -= self._size(self.running[-1])
+        self.prefix_cache.evict_to(min(room, self._budget.num_bytes / 2), self._budget.bytes_for)
         suspect = next((each for each in self.running if each.stats.target_calls < each.suspect_until_call), None)
         return [request for request in self.running if suspect is None or request.group is suspect.group]
 
@@ -124,6 +124,5 @@ class Scheduler:
             except Exception as error:  # A user's drafter may raise, and that must not fail the other requests.
                 request.error = request.error or error
 
-
-def _size(request: Request) -> int:
-    return len(request.tokens) + SPARE_TOKENS
+    def _size(self, request: Request) -> int:
+        return self._budget.bytes_for(len(request.tokens) + SPARE_TOKENS)

@@ -1,7 +1,7 @@
 """The model families that the native back end runs, by the `model_type` in their config.
 
 A family is a module with two names. `read_spec(config)` returns a `ModelSpec`, and takes transformers' default for any
-key that the config leaves out. `GGUF` is the `GgufLayout` of the family's GGUF files.
+key that published configs leave out. `GGUF` is the `GgufLayout` of the family's GGUF files.
 """
 
 from collections.abc import Mapping
@@ -15,9 +15,14 @@ from specrace.models.spec import ModelSpec
 FAMILIES = {
     "llama": "specrace.models.llama",
     "mistral": "specrace.models.mistral",
+    "ministral": "specrace.models.mistral",
     "qwen2": "specrace.models.qwen2",
     "qwen3": "specrace.models.qwen3",
 }
+# These multimodal models run as their text model, whose type is the one given here unless its config states another.
+_MULTIMODAL = {name: f"{name}_text" for name in ("qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_unified")}
+_MULTIMODAL["mistral3"] = "mistral"
+_LEGACY = ("llama", "mistral", "qwen2", "qwen3")
 
 
 class UnsupportedModelError(SpecraceError):
@@ -28,19 +33,38 @@ class UnsupportedModelError(SpecraceError):
         self.reason = reason
 
 
-def read_spec(config: Mapping[str, Any], name: str, config_name: str = "config.json") -> ModelSpec:
-    """Return the spec of the model called `name`, or raise UnsupportedModelError."""
-    model_type = config.get("model_type")
+def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return the config of a multimodal model's text model, or any other config as it is."""
+    text, model_type = config.get("text_config"), config.get("model_type")
+    if not isinstance(model_type, str) or model_type not in _MULTIMODAL or not isinstance(text, Mapping):
+        return config
+    # Either config may tie the embeddings, and transformers' defaults differ. A stored output layer is used anyway.
+    is_tied = config.get("tie_word_embeddings", True) or text.get("tie_word_embeddings", False)
+    outer = {key: config[key] for key in ("quantization_config", "dtype", "torch_dtype") if key in config}
+    return {"model_type": _MULTIMODAL[model_type], **outer, **text, "tie_word_embeddings": is_tied}
+
+
+def read_spec(
+    config: Mapping[str, Any], name: str, config_name: str = "config.json", max_model_len: int | None = None
+) -> ModelSpec:
+    """Return the spec of the model called `name`, or raise UnsupportedModelError. LongRoPE needs `max_model_len`."""
+    text = text_config(config)
+    model_type = text.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         reason = f"{name} has the unsupported model type {model_type!r}"
         raise UnsupportedModelError(reason, f"use a model of one of the types {', '.join(FAMILIES)}")
-    if config.get("quantization_config"):
-        remedy = "use its 16-bit original, with --weights q8 or q4 to save memory"
+    quantization = text.get("quantization_config")
+    is_mxfp4 = (
+        model_type == "gpt_oss" and isinstance(quantization, Mapping) and quantization.get("quant_method") == "mxfp4"
+    )
+    if quantization and not is_mxfp4:
+        remedy = "use a GGUF file, or its 16-bit original with --weights q8 or q4 to save memory"
         raise UnsupportedModelError(f"{name} is stored quantised", remedy)
     try:
-        return cast(ModelSpec, import_module(FAMILIES[model_type]).read_spec(dict(config)))
+        spec = cast(ModelSpec, import_module(FAMILIES[model_type]).read_spec({**text, "max_model_len": max_model_len}))
     except SpecraceError as error:
         raise UnsupportedModelError(f"{name} is unsupported (in its {config_name}, {error})") from None
+    return spec._replace(is_legacy=config["model_type"] in _LEGACY)
 
 
 def gguf_layouts() -> dict[str, GgufLayout]:

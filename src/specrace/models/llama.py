@@ -3,10 +3,10 @@
 from typing import Any
 
 from specrace.checkpoints.gguf.metadata import GgufLayout
-from specrace.models.dense import dense_spec, flag
-from specrace.models.spec import ModelSpec
+from specrace.models.dense import attention_biases, dense_spec, flag
+from specrace.models.spec import ModelSpec, TensorNames
 
-TENSOR_NAMES = {
+TENSOR_NAMES: TensorNames = {
     "embedding": ("model.embed_tokens", "token_embd"),
     "attention_norm": ("model.layers.{}.input_layernorm", "blk.{}.attn_norm"),
     "query": ("model.layers.{}.self_attn.q_proj", "blk.{}.attn_q"),
@@ -17,14 +17,14 @@ TENSOR_NAMES = {
     "gate": ("model.layers.{}.mlp.gate_proj", "blk.{}.ffn_gate"),
     "up": ("model.layers.{}.mlp.up_proj", "blk.{}.ffn_up"),
     "down": ("model.layers.{}.mlp.down_proj", "blk.{}.ffn_down"),
+    "query+key+value": ("blk.{}.attn_qkv",),
     "final_norm": ("model.norm", "output_norm"),
     "lm_head": ("lm_head", "output"),
 }
 _END_TOKENS = "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"
-GGUF = GgufLayout("llama", TENSOR_NAMES, _END_TOKENS, interleaved=("query", "key"))
+GGUF = GgufLayout("llama", _END_TOKENS, interleaved=True)
 
 
 def read_spec(config: dict[str, Any]) -> ModelSpec:
-    biased = ["query", "key", "value", "output"] if flag(config, "attention_bias") else []
-    biased += ["gate", "up", "down"] if flag(config, "mlp_bias") else []
+    biased = attention_biases(config) + (["gate", "up", "down"] if flag(config, "mlp_bias") else [])
     return dense_spec({"max_position_embeddings": 2048} | config, TENSOR_NAMES, biased=biased)

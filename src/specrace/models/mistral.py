@@ -1,4 +1,4 @@
-"""Mistral is Llama with a sliding window and no biases. Its GGUF files say "llama", and only the window tells."""
+"""Mistral and Ministral are Llama with sliding windows. Their GGUF files say "llama", and only the window tells."""
 
 from typing import Any
 

@@ -3,17 +3,18 @@
 from typing import Any
 
 from specrace.models import llama, qwen2
-from specrace.models.dense import dense_spec, flag
+from specrace.models.dense import attention_biases, dense_spec, flag
 from specrace.models.spec import ModelSpec
 
-TENSOR_NAMES = llama.TENSOR_NAMES | {
+TENSOR_NAMES = {
+    **llama.TENSOR_NAMES,
     "query_norm": ("model.layers.{}.self_attn.q_norm", "blk.{}.attn_q_norm"),
     "key_norm": ("model.layers.{}.self_attn.k_norm", "blk.{}.attn_k_norm"),
 }
-GGUF = qwen2.GGUF._replace(architecture="qwen3", tensor_names=TENSOR_NAMES)
+GGUF = qwen2.GGUF._replace(architecture="qwen3")
 
 
 def read_spec(config: dict[str, Any]) -> ModelSpec:
     config = qwen2.DEFAULTS | {"head_dim": 128} | config
-    biased = ["query", "key", "value", "output"] if flag(config, "attention_bias") else []
+    biased = attention_biases(config)
     return dense_spec(config, TENSOR_NAMES, biased=biased, qk_norm=True, slides=flag(config, "use_sliding_window"))

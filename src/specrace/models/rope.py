@@ -8,17 +8,20 @@ from collections.abc import Callable, Mapping
 from decimal import Context, Decimal
 from typing import Any, NamedTuple
 
-from specrace.utils.checks import check_choice, check_float, invalid_value
+from specrace.utils.checks import check_choice, check_float, check_int, invalid_value
 
 _EXACT = Context(prec=30)
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 
 class Rope(NamedTuple):
-    """A frequency for each pair of a head's dimensions, in radians per position, and a factor for cosines and sines."""
+    """A frequency for each turning pair of dimensions, in radians per position, and a factor for cosines and sines."""
 
     frequencies: list[float]
     scale: float
+
+
+NO_ROPE = Rope([], 1.0)
 
 
 def rope_settings(config: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -32,6 +35,30 @@ def rope_settings(config: Mapping[str, Any]) -> Mapping[str, Any]:
     return scaling if original is None else {_ORIGINAL_LENGTH: original, **scaling}
 
 
+def read_partial_rope(config: Mapping[str, Any], head_dim: int) -> Rope:
+    """This is `read_rope` for the families that may turn only the first dimensions of a head, or use LongRoPE."""
+    scaling = rope_settings(config)
+    settings = {**config, **scaling}
+    share = check_float("partial_rotary_factor", settings.get("partial_rotary_factor", 1), 0, 1)
+    rotary_dim = check_int("rotary_dim", settings.get("rotary_dim") or int(head_dim * share), 2, head_dim)
+    if rotary_dim % 2:
+        raise invalid_value("rotary_dim", rotary_dim, "even")
+    whole = {**scaling, "partial_rotary_factor": 1}
+    if scaling.get("rope_type") != "longrope":
+        return read_rope({**config, "rope_scaling": whole}, rotary_dim)
+
+    # transformers changes tables when a text passes the original length, and must then compute all its keys again. A
+    # row's logits would depend on the rows beside it, so one table serves the whole context, as in vLLM and llama.cpp.
+    original = check_int(_ORIGINAL_LENGTH, settings.get(_ORIGINAL_LENGTH), 2)
+    context = check_int("max_position_embeddings", config["max_position_embeddings"], 1, 2**40)
+    is_long = min(context, config.get("max_model_len") or context) > original
+    listed = {"rope_type": "listed", "factors": scaling.get("long_factor" if is_long else "short_factor")}
+    stretch = check_float("factor", scaling.get("factor") or context / original, 0, 1e12)
+    scale = scaling.get("attention_factor") or math.sqrt(1 + _log(max(stretch, 1)) / _log(original))
+    rope = read_rope({**config, "rope_scaling": whole | listed}, rotary_dim)
+    return rope._replace(scale=check_float("attention_factor", scale, 1e-12, 1e12))
+
+
 def read_rope(config: Mapping[str, Any], head_dim: int) -> Rope:
     """Return the table that a config asks for. An unsupported or bad setting raises SpecraceError."""
     scaling = rope_settings(config)
@@ -40,18 +67,21 @@ def read_rope(config: Mapping[str, Any], head_dim: int) -> Rope:
     def number(key: str, default: float | None = None) -> float:
         return check_float(key, default if settings.get(key) is None else settings[key], 1e-12, 1e12)
 
-    if number("partial_rotary_factor", 1) != 1:
+    kind = scaling.get("rope_type", scaling.get("type", "default"))
+    if number("partial_rotary_factor", 1) != 1 and kind != "proportional":
         raise invalid_value("partial_rotary_factor", settings["partial_rotary_factor"], "1")
     if settings.get("rotary_dim") not in (None, head_dim):
         raise invalid_value("rotary_dim", settings["rotary_dim"], f"the whole head, {head_dim}")
     log_base = _log(check_float("rope_theta", settings.get("rope_theta", 10000), 1, above=True))
     plain = [float(_EXACT.exp(Decimal(-log_base * pair / head_dim))) for pair in range(0, head_dim, 2)]
-    kind = scaling.get("rope_type", scaling.get("type", "default"))
+    if kind == "proportional":  # The whole head is paired up, and only the fastest pairs turn.
+        num_turning = int(number("partial_rotary_factor", 1) * head_dim // 2)
+        return Rope([each / number("factor", 1) * (pair < num_turning) for pair, each in enumerate(plain)], 1.0)
     if kind == "listed":  # GGUF files list each frequency's factor, and not the rule behind it.
         factors = scaling.get("factors")
         if not isinstance(factors, list) or len(factors) != len(plain):
-            raise invalid_value("rope_freqs", factors, f"a list of {len(plain)} numbers")
-        factors = [check_float("a factor in rope_freqs", factor, 1e-12) for factor in factors]
+            raise invalid_value("the RoPE factors", factors, f"a list of {len(plain)} numbers")
+        factors = [check_float("a RoPE factor", factor, 1e-12) for factor in factors]
         return Rope([each / factor for each, factor in zip(plain, factors, strict=True)], 1.0)
     # Dynamic scaling starts only past the model's context, where we stop.
     if check_choice("rope_type", kind, ["default", "dynamic", "linear", "llama3", "yarn"]) in ("default", "dynamic"):

@@ -1,19 +1,35 @@
 """`ModelSpec`: the sizes, blocks and tensor names of one model, in terms that do not depend on its family."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
+from specrace.checkpoints import StoredTensor
 from specrace.models.rope import Rope
 
 MAX_SIZE = 2**24 - 1  # This limits a matrix's side, and keeps every position exact in a float32.
 
+# For each role, such as "query", these are the names that its tensor may have: first in safetensors, and last in GGUF.
+# A name may leave out ".weight". It has {} for the layer's index, and a second {} if each expert has its own tensor.
+# A key such as "gate+up" stands for one tensor with the rows of both. The first key whose tensor exists is used.
+TensorNames = Mapping[str, tuple[str, ...]]
+Tensors = Mapping[str, StoredTensor]
+
+
+class Activation(NamedTuple):
+    """A gated network computes g * sigmoid(g * (linear + cubic * g^2)) * (u + up_offset). The defaults give SwiGLU.
+
+    Its gate g, and the size of its other branch u, are first capped at `limit`.
+    """
+
+    linear: float = 1
+    cubic: float = 0
+    limit: float = math.inf
+    up_offset: float = 0
+
 
 class AttentionSpec(NamedTuple):
-    """Grouped-query attention over the last `window` positions, whose scores are multiplied by `scale`.
-
-    With `qk_norm`, each query and key head goes through an RMS norm before RoPE.
-    """
+    """Grouped-query attention over the last `window` positions, whose scores are multiplied by `scale`."""
 
     num_heads: int
     num_kv_heads: int
@@ -21,22 +37,56 @@ class AttentionSpec(NamedTuple):
     rope: Rope
     window: int
     scale: float
-    qk_norm: bool
+    qk_norm: bool  # Each query and key head goes through an RMS norm before RoPE.
+    value_norm: bool = False  # Each value head goes through an RMS norm without weights.
+    keys_are_values: bool = False  # One matrix yields both, and their norms and RoPE then set them apart.
+    kv_source: int | None = None  # It has no keys or values of its own, and attends to those of this layer.
+    is_gated: bool = False  # The query matrix also yields a sigmoid gate for each head's result.
+    has_sinks: bool = False
+    scale_growth: float = 0  # The scores are multiplied by 1 + growth * log(1 + floor(position / period)).
+    scale_period: int = 1
+
+
+class DeltaSpec(NamedTuple):
+    """A gated delta block. If its heads are tiled, value head h uses key head h % num_key_heads."""
+
+    num_key_heads: int
+    num_value_heads: int
+    key_dim: int
+    value_dim: int
+    convolution_width: int
+    has_tiled_heads: bool
+    has_log_rates: bool  # The checkpoint stores log(-rate) for each decay rate.
+
+
+class MoeSpec(NamedTuple):
+    """A mixture of experts. Their weights are a softmax over the chosen ones if it `renormalizes`, or else over all."""
+
+    num_experts: int
+    experts_per_token: int
+    intermediate_size: int
+    renormalizes: bool = True
+    shared_size: int = 0  # This is the intermediate size of an expert that takes every token.
 
 
 class LayerSpec(NamedTuple):
-    """Attention and then a SwiGLU network, each after an RMS norm. `biased` has the roles of matrices with a bias."""
+    """A mixer and then a feed-forward block, each after an RMS norm.
 
-    attention: AttentionSpec
+    The latter is a dense network if there is an `intermediate_size`, a mixture if there is `moe`, or both side by side.
+    `biased` has the roles of the matrices that have a bias.
+    """
+
+    mixer: AttentionSpec | DeltaSpec
     intermediate_size: int
     biased: Collection[str]
+    moe: MoeSpec | None = None
 
 
 class ModelSpec(NamedTuple):
     """All that the native back end needs to know about a model. Its layers may differ from each other.
 
-    `tensor_names` maps each role, such as "query", to its name in safetensors and its name in GGUF. The names leave out
-    ".weight" and ".bias", and have {} for the layer's index. models/llama.py lists the roles.
+    models/shapes.py lists the roles of its tensors. Some parts, such as the norms after Gemma's blocks, exist if
+    `tensor_names` has their role.
     """
 
     vocab_size: int
@@ -45,24 +95,20 @@ class ModelSpec(NamedTuple):
     layers: tuple[LayerSpec, ...]
     ties_embeddings: bool
     norm_epsilon: float
-    tensor_names: Mapping[str, tuple[str, str]]
+    tensor_names: TensorNames
+    activation: Activation = Activation()
+    norm_offset: float = 0  # This is added to the stored weights of the norms.
+    embedding_scale: float = 1
+    residual_scale: float = 1  # This multiplies each block's output.
+    logit_scale: float = 1
+    logit_cap: float = 0  # If it is positive, each logit x becomes cap * tanh(x / cap).
+    per_layer_size: int = 0  # This is the size of the embedding that a token brings for each layer.
+    # This presents any tensors that no name can describe, such as transposed ones, under those of `tensor_names`.
+    rearrange: Callable[[Tensors], Tensors] = dict
+    # Released texts depend on how the first four families are run. Where matrices that share inputs, or those of a
+    # float model, differ in format, they are widened to fp32. Sliding layers keep their pages, which `cache_gb` counts.
+    is_legacy: bool = False
 
     def name(self, role: str, layer: int | None = None) -> str:
-        """Return a role's name in safetensors. A GGUF checkpoint presents its tensors under these names too."""
+        """Return a role's usual name in safetensors."""
         return self.tensor_names[role][0].format(layer)
-
-    def layer_shapes(self, index: int) -> dict[str, tuple[int, int]]:
-        """Return the (outputs, inputs) of each matrix in a layer, by role."""
-        (attention, intermediate, _), hidden = self.layers[index], self.hidden_size
-        queries, keys = attention.num_heads * attention.head_dim, attention.num_kv_heads * attention.head_dim
-        qkv = {"query": (queries, hidden), "key": (keys, hidden), "value": (keys, hidden)}
-        mlp = {"gate": (intermediate, hidden), "up": (intermediate, hidden), "down": (hidden, intermediate)}
-        return qkv | {"output": (hidden, queries)} | mlp
-
-    def matrix_sizes(self) -> dict[str, int]:
-        """Return the number of weights in each matrix, by name. A tied output layer has none of its own."""
-        size = self.vocab_size * self.hidden_size
-        sizes = {self.name("embedding"): size, self.name("lm_head"): 0 if self.ties_embeddings else size}
-        for index in range(len(self.layers)):
-            sizes |= {self.name(role, index): math.prod(shape) for role, shape in self.layer_shapes(index).items()}
-        return sizes

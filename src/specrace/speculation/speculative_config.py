@@ -12,6 +12,7 @@ from specrace.speculation.drafters.registry import NAMED_SOURCES, split_draft
 from specrace.speculation.drafters.source import DraftSource, SourceSetup
 from specrace.speculation.drafters.tree_drafter import TreeDrafter
 from specrace.speculation.drafters.user_drafter import Drafter, UserDrafterSource
+from specrace.speculation.planner.call_costs import CallCosts
 from specrace.speculation.planner.planner import FixedPlanner, MeasuringPlanner, Planner
 from specrace.speculation.rules.rule_names import verifier_for
 from specrace.speculation.trees.acceptance_files import Acceptance
@@ -87,7 +88,7 @@ class SpeculativeConfig:
             return FixedPlanner(shape, reason)
         if not self.verifier.keeps_text:
             return FixedPlanner(chain(4), "this rule keeps to chain:4, so that a seed repeats")
-        return MeasuringPlanner(branches=models.takes_trees)
+        return MeasuringPlanner(CallCosts(models.target.backend.relative_traffic), branches=models.takes_trees)
 
     def size_to_calibrate(self, models: LoadedModels) -> int:
         """Return K if the tree is `optimal:K` and its acceptance distribution must be measured, and otherwise 0."""

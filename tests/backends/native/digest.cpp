@@ -107,6 +107,11 @@ constexpr Case kCases[] = {
     {"mxfp4, scales beyond fp16", mxfp4, mxfp4, {.final_norm = -60, .head = 60}, 0xaec1e277b0989331},
     {"mxfp4, denormal scales", mxfp4, mxfp4, {.final_norm = 100, .head = -120}, 0xb9c2dc4688b48be5},
 };
+constexpr Case kHybridCases[] = {
+    {"hybrid f32", f32, f32, {}, 0x46a08316927341d6},
+    {"hybrid bf16", bf16, bf16, {}, 0x4a95d76c0ce5fc51},
+    {"hybrid q4_0", bf16, q4_0, {}, 0x2c027a9427c4c5f0},
+};
 constexpr uint64_t kKnownSampler = 0x68ede74b86275bfe;
 
 // Every quant and every multiplier occurs. The factors keep the weights below 2^exponent.
@@ -125,21 +130,26 @@ void fill_with_quants(Matrix& matrix, int exponent, Random& random) {
   matrix.fill(0, {quants, factors, multipliers, matrix.num_outputs});
 }
 
-Model build_model(const Kernels& kernels, const Case& test, const Shape& shape, Random& random) {
+Matrix random_matrix(const Kernels& kernels, const Case& test, int num_outputs, int num_inputs, int exponent,
+                     bool biased, Random& random) {
   Arena arena;
-  const auto matrix = [&](int num_outputs, int num_inputs, int exponent, bool biased) {
-    Matrix result(arena, test.format, num_outputs, num_inputs, random.floats(biased ? num_outputs : 0, -2));
-    if (is_quantized(test.stored)) {
-      fill_with_quants(result, exponent, random);
-      return result;
-    }
-    std::vector<std::byte> bytes;
-    for (int i = 0; i < num_outputs * num_inputs; ++i) {
-      const uint32_t bits = random.bits(test.stored, exponent);
-      for (int shift = 0; shift < (test.stored == f32 ? 32 : 16); shift += 8) bytes.push_back(std::byte(bits >> shift));
-    }
-    result.fill(kernels, 0, {test.stored, bytes.data(), num_outputs, num_inputs});
+  Matrix result(arena, test.format, num_outputs, num_inputs, random.floats(biased ? num_outputs : 0, -2));
+  if (is_quantized(test.stored)) {
+    fill_with_quants(result, exponent, random);
     return result;
+  }
+  std::vector<std::byte> bytes;
+  for (int i = 0; i < num_outputs * num_inputs; ++i) {
+    const uint32_t bits = random.bits(test.stored, exponent);
+    for (int shift = 0; shift < (test.stored == f32 ? 32 : 16); shift += 8) bytes.push_back(std::byte(bits >> shift));
+  }
+  result.fill(kernels, 0, {test.stored, bytes.data(), num_outputs, num_inputs});
+  return result;
+}
+
+Model build_model(const Kernels& kernels, const Case& test, const Shape& shape, Random& random) {
+  const auto matrix = [&](int num_outputs, int num_inputs, int exponent, bool biased) {
+    return random_matrix(kernels, test, num_outputs, num_inputs, exponent, biased, random);
   };
   const Sizes& sizes = test.sizes;
   const auto linear = [&](int outputs, int inputs) { return matrix(outputs, inputs, sizes.weights, shape.biases); };
@@ -154,16 +164,82 @@ Model build_model(const Kernels& kernels, const Case& test, const Shape& shape, 
     const Matrix query = linear(queries, hidden), key = linear(keys, hidden), value = linear(keys, hidden);
     const RmsNorm query_norm = norm(shape.head_norms * head_dim, 1), key_norm = norm(shape.head_norms * head_dim, 1);
     const float scale = 1 / std::sqrt(float(head_dim));
-    layers.push_back({attention_norm,
-                      {query, key, value, linear(hidden, queries), query_norm, key_norm, {}, head_dim, window, scale},
-                      norm(hidden, sizes.norms),
-                      {linear(intermediate, hidden), linear(intermediate, hidden), linear(hidden, intermediate)}});
+    layers.push_back(
+        {attention_norm,
+         Attention{query, key, value, linear(hidden, queries), query_norm, key_norm, {}, head_dim, window, scale},
+         norm(hidden, sizes.norms),
+         Mlp{linear(intermediate, hidden), linear(intermediate, hidden), linear(hidden, intermediate)}});
   }
   Model model{matrix(shape.vocab_size, hidden, sizes.embedding, false), layers, norm(hidden, sizes.final_norm),
               matrix(shape.vocab_size, hidden, sizes.head, false)};
   const Rope rope{random.floats(head_dim / 2, 0), 1.125f};
-  for (Layer& layer : model.layers) layer.attention.rope = rope;
+  for (Layer& layer : model.layers) std::get<Attention>(layer.mixer).rope = rope;
   return model;
+}
+
+constexpr int kHidden = 70, kVocab = 77, kHead = 24, kPerLayer = 20, kNumLayers = 3;
+
+// This model has every other block and option. Braces fix the order in which the random numbers are drawn.
+Model build_hybrid(const Kernels& kernels, const Case& test, Random& random) {
+  const auto linear = [&](int outputs, int inputs = kHidden) {
+    return random_matrix(kernels, test, outputs, inputs, -2, true, random);
+  };
+  const auto norm = [&](int size = kHidden) { return RmsNorm{random.floats(size, 1), 0x1p-16f}; };
+  const Activation gelu{1.6f, 0.07f}, clamped{1.7f, 0, 0.75f, 1};
+  const auto mlp = [&](int size, Activation activation) {
+    return Mlp{linear(size), linear(size), linear(kHidden, size), activation};
+  };
+  const auto moe = [&](bool renormalizes) {
+    return Moe{linear(5), {mlp(40, clamped), mlp(40, {}), mlp(40, gelu), mlp(40, {}), mlp(40, {})}, 2, renormalizes};
+  };
+  const GatedDelta delta{linear(2 * 2 * 20 + 4 * 36),
+                         linear(4),
+                         linear(4),
+                         linear(4 * 36),
+                         linear(kHidden, 4 * 36),
+                         {random.floats(224, 0), random.floats(224, 0), random.floats(224, 0)},
+                         {-0.0625f, -0.25f, -1, -8},
+                         random.floats(4, 2),
+                         norm(36),
+                         2,
+                         true};
+  Attention own{linear(2 * 4 * kHead),
+                linear(2 * kHead),
+                {},
+                linear(kHidden, 4 * kHead),
+                norm(kHead),
+                norm(kHead),
+                {random.floats(3, 0), 1},
+                kHead,
+                70,
+                0.25f,
+                true,
+                norm(kHead),
+                -1,
+                true,
+                random.floats(4, 2),
+                0.125f,
+                40};
+  Attention sharing = own;
+  sharing.key.reset();
+  sharing.kv_source = 1;
+  Moe with_shared = moe(false), with_scales = moe(true);
+  with_shared.shared_expert = mlp(75, {});
+  with_shared.shared_gate = linear(1);
+  with_scales.router_norm = norm();
+  with_scales.expert_scales = random.floats(5, 1);
+  const PerLayerInput per_layer{linear(kPerLayer), linear(kHidden, kPerLayer), gelu, norm()};
+  const MlpBesideMoe beside{mlp(50, gelu), norm(), norm(), with_scales, norm()};
+  return {linear(kVocab),
+          {{norm(), delta, norm(), with_shared, {}, {}, 0.75f},
+           {norm(), own, norm(), beside, norm(), norm(), 1, per_layer, 0.875f},
+           {norm(), sharing, norm(), mlp(90, gelu), norm(), norm(), 1, per_layer}},
+          norm(),
+          linear(kVocab),
+          3,
+          1.5f,
+          4,
+          PerLayerEmbedding{linear(kVocab, kNumLayers * kPerLayer), linear(kNumLayers * kPerLayer), norm(kPerLayer)}};
 }
 
 // Runs prompt chunks, and then rounds in which a tree grows over two calls beside a fork, and one path is kept.
@@ -210,6 +286,14 @@ uint64_t digest_models(const Kernels& kernels, const Case& test, const std::shar
   return digest.value;
 }
 
+uint64_t digest_hybrid(const Kernels& kernels, const Case& test, const std::shared_ptr<ThreadPool>& pool) {
+  Random random;
+  Digest digest;
+  Decoder decoder(build_hybrid(kernels, test, random), kernels, pool);
+  run_model(decoder, kVocab, random, digest);
+  return digest.value;
+}
+
 uint64_t digest_sampler(const Kernels& kernels) {
   const Sampler sampler(kernels);
   Random random;
@@ -249,6 +333,7 @@ int main() {
       ++num_wrong;
     };
     for (const Case& test : kCases) compare(test.name, digest_models(*kernels, test, pool), test.known);
+    for (const Case& test : kHybridCases) compare(test.name, digest_hybrid(*kernels, test, pool), test.known);
     compare("sampler", digest_sampler(*kernels), kKnownSampler);
     std::printf("%s: %s\n", kernels->name, num_wrong == wrong_before ? "all digests match" : "FAILED");
   }

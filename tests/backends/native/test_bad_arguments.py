@@ -44,19 +44,45 @@ def rope(num_pairs):
     return _native.Rope([0.5] * num_pairs, 1)
 
 
+def changed(changes, **arguments):
+    return [changes.get(name, value) for name, value in arguments.items()]
+
+
+def with_options(block, **options):
+    for name, value in options.items():
+        setattr(block, name, value)
+    return block
+
+
+def attention(**changes):
+    matrices = changed(changes, query=matrix(), key=matrix(), value=matrix(), output=matrix())
+    options = changed(changes, query_norm=norm(0), key_norm=norm(0), rope=rope(2), head_dim=4, window=4, scale=0.5)
+    return _native.Attention(*matrices, *options)
+
+
+def delta(**changes):
+    matrices = changed(
+        changes, qkv=matrix(12, 8), beta=matrix(2, 8), decay=matrix(2, 8), gate=matrix(), output=matrix()
+    )
+    vectors = changed(changes, convolution=[[1] * 12] * 2, decay_rates=[-1, -1], step_biases=[0, 0])
+    return _native.GatedDelta(*matrices, *vectors, norm(4), changes.get("num_key_heads", 1), False)
+
+
+def mlp(size=8, format=Format.f32, **changes):
+    return _native.Mlp(*changed(changes, gate=matrix(size, 8, format), up=matrix(size, 8), down=matrix(8, size)))
+
+
+def moe(**changes):
+    return _native.Moe(*changed(changes, router=matrix(2, 8), experts=[mlp(), mlp()], experts_per_token=1), True)
+
+
 def decoder(**changes):
     """Return a decoder of one layer. Each change replaces the argument of that name in one of its blocks."""
-
-    def changed(**arguments):
-        return [changes.get(name, value) for name, value in arguments.items()]
-
-    matrices = changed(query=matrix(), key=matrix(), value=matrix(), output=matrix())
-    options = changed(query_norm=norm(0), key_norm=norm(0), rope=rope(2), head_dim=4, window=4, scale=0.5)
-    attention = _native.Attention(*matrices, *options)
-    mlp = _native.Mlp(*changed(gate=matrix(), up=matrix(), down=matrix()))
-    layer = _native.Layer(*changed(attention_norm=norm(), attention=attention, mlp_norm=norm(), mlp=mlp))
-    model = _native.Model(*changed(embedding=matrix(), layers=[layer], final_norm=norm(), lm_head=matrix()))
-    return _native.Decoder(model, ISAS[0], _native.ThreadPool(1))
+    blocks = changed(
+        changes, attention_norm=norm(), attention=attention(**changes), mlp_norm=norm(), mlp=mlp(**changes)
+    )
+    parts = changed(changes, embedding=matrix(), layers=[_native.Layer(*blocks)], final_norm=norm(), lm_head=matrix())
+    return _native.Decoder(_native.Model(*parts), ISAS[0], _native.ThreadPool(1))
 
 
 # Each is given a cache of 30 slots.
@@ -74,6 +100,7 @@ BAD_INPUTS = {
     "negative wanted": lambda cache: (cache, [1], [29], [-1]),
     "wanted twice": lambda cache: (cache, [1, 2], [29, 30], [1, 1]),
     "wanted descending": lambda cache: (cache, [1, 2], [29, 30], [1, 0]),
+    "more final tokens than tokens": lambda cache: (cache, [1], [29], [0], 2),
     "no cache": lambda cache: (None, [1], [29], [0]),
     "not a cache": lambda cache: ("cache", [1], [29], [0]),
     "another model's cache": lambda cache: (decoder().new_cache(), [1], [-1], [0]),
@@ -155,6 +182,12 @@ def fill_quantized(format=Format.q4_k, first_output=0, quants=(8, 256), factors=
     _native.Matrix(_native.Arena(), format, 8, 256, []).fill_quantized(first_output, *parts)
 
 
+def test_the_blocks_that_the_bad_calls_vary_are_accepted():
+    model = decoder(attention=delta(), mlp=moe())
+    model.forward([make_input(cache := model.new_cache(), [1])], floats(32))
+    assert len(cache) == 1
+
+
 def test_the_quantized_rows_that_the_bad_calls_vary_are_accepted():
     fill_quantized()
 
@@ -188,7 +221,7 @@ BAD_CALLS = {
     "no layers": lambda: decoder(layers=[]),
     "a layer that is None": lambda: decoder(layers=[None]),
     "empty heads": lambda: decoder(head_dim=0, rope=rope(0)),
-    "too few frequencies": lambda: decoder(rope=rope(1)),
+    "too many frequencies": lambda: decoder(rope=rope(3)),
     "heads wider than the matrices": lambda: decoder(head_dim=16, rope=rope(8)),
     "heads that do not divide": lambda: decoder(head_dim=6, rope=rope(3)),
     "more key heads than query heads": lambda: decoder(key=matrix(16, 8), value=matrix(16, 8)),
@@ -199,8 +232,23 @@ BAD_CALLS = {
     "misshapen value": lambda: decoder(value=matrix(4, 8)),
     "misshapen attention output": lambda: decoder(output=matrix(8, 4)),
     "misshapen down": lambda: decoder(down=matrix(8, 40)),
-    "mixed formats in the MLP": lambda: decoder(up=matrix(format=Format.q8_0)),
-    "mixed formats in attention": lambda: decoder(value=matrix(format=Format.q8_0)),
+    "shared keys without a source": lambda: decoder(key=None, value=None),
+    "a gate without its rows": lambda: decoder(attention=with_options(attention(), is_gated=True)),
+    "too few sinks": lambda: decoder(attention=with_options(attention(), sinks=[1])),
+    "an empty period": lambda: decoder(attention=with_options(attention(), scale_period=0)),
+    "no experts for a token": lambda: decoder(mlp=moe(experts_per_token=0)),
+    "more experts for a token than there are": lambda: decoder(mlp=moe(experts_per_token=3)),
+    "a router for other experts": lambda: decoder(mlp=moe(router=matrix(3, 8))),
+    "experts of two sizes": lambda: decoder(mlp=moe(experts=[mlp(), mlp(40)])),
+    "experts of two formats": lambda: decoder(mlp=moe(experts=[mlp(), mlp(format=Format.q8_0)])),
+    "too few expert scales": lambda: decoder(mlp=with_options(moe(), expert_scales=[1])),
+    "a wide gate for the shared expert": lambda: decoder(mlp=with_options(moe(), shared_gate=matrix())),
+    "no key heads": lambda: decoder(attention=delta(num_key_heads=0)),
+    "no room for the keys": lambda: decoder(attention=delta(qkv=matrix(8, 8))),
+    "no taps": lambda: decoder(attention=delta(convolution=[])),
+    "too many taps": lambda: decoder(attention=delta(convolution=[[1] * 12] * 9)),
+    "a short tap": lambda: decoder(attention=delta(convolution=[[1] * 11])),
+    "too few decay rates": lambda: decoder(attention=delta(decay_rates=[-1])),
     "empty window": lambda: decoder(window=0),
     "unknown kernels to sample": lambda: _native.Sampler("sse9"),
     "negative position": lambda: SAMPLER.gumbel(0, -1, floats(4)),

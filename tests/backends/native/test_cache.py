@@ -88,7 +88,7 @@ def test_forks_keep_different_branches_and_outlive_their_origin(tmp_path, length
 def test_memory_grows_a_page_at_a_time_and_shrinks_again(tmp_path, format, element_bytes):
     backend = tiny_backend(tmp_path, format, head_dim=32, max_position_embeddings=10**6)
     page_bytes = PAGE * element_bytes * 32 * 2 * 2 * 2  # keys and values of two heads in two layers
-    assert backend.cache_bytes_per_token * PAGE == page_bytes
+    assert backend.cache_size.per_token * PAGE == page_bytes
     cache = backend.new_cache()
     assert cache.num_bytes == 0
     for count, num_pages in [(1, 1), (PAGE - 1, 1), (1, 2), (8 * PAGE, 10)]:

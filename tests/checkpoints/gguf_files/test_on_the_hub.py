@@ -86,7 +86,11 @@ def test_a_model_is_too_big_by_the_types_in_its_header(hub, gguf_files, monkeypa
     hub.publish(files := gguf_files("m-Q4_0.gguf", "Q4_0", **WHOLE_BLOCKS))
     usable = 200 * 2**20 + (len(files["m-Q4_0.gguf"]) + len(files["m-Q8_0.gguf"])) // 2
     monkeypatch.setattr("specrace.backends.native.native_loader.usable_memory_bytes", lambda: usable)
-    assert "GB of memory" in refusal(hub, f"{MODEL}:Q8_0")
+    message = refusal(hub, f"{MODEL}:Q8_0")
+    assert "GB of memory" in message
+    assert f"the largest file that fits is {MODEL}:m-Q4_0.gguf" in message
+    with pytest.raises(SpecraceError, match=r"the largest file that fits is local:m-Q4_0\.gguf"):
+        text_of("local:Q8_0")
     assert text_of(f"{MODEL}:Q4_0") == text_of("local:Q4_0")
 
 

@@ -117,7 +117,7 @@ def multiply(tensor, inputs, isa):
     model = _native.Model(matrix(inputs), [layer], norm, head)
     decoder, rows = _native.Decoder(model, isa, _native.ThreadPool(1)), range(len(inputs))
     logits = np.empty((len(inputs), decoder.logits_stride), np.float32)
-    decoder.forward([(decoder.new_cache(), rows, [row - 1 for row in rows], rows)], logits.reshape(-1))
+    decoder.forward([(decoder.new_cache(), rows, [row - 1 for row in rows], rows, 0)], logits.reshape(-1))
     return logits[:, : tensor.shape[0]] * np.sqrt(np.mean(inputs**2.0, axis=1, keepdims=True))
 
 
@@ -128,7 +128,7 @@ def quantised(request, tmp_path_factory):
 
 @pytest.mark.parametrize("isa", ISAS)
 def test_products_use_the_value_of_every_weight(quantised, isa):
-    tensor = GgufCheckpoint(quantised[0], gguf_layouts()).tensors()["model.layers.0.mlp.down_proj.weight"]
+    tensor = GgufCheckpoint(quantised[0], gguf_layouts()).tensors()["blk.0.ffn_down.weight"]
     values = tensor.read_floats()
     np.testing.assert_allclose(multiply(tensor, np.eye(512), isa), values.T, rtol=1e-5, atol=1e-7)
     extremes = np.array([[127] * 512, [-127] * 512, [127, -127] * 256])  # these would overflow a short sum

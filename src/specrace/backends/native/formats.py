@@ -1,10 +1,12 @@
 """Chooses a weight format for each matrix, and counts the memory that they take."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from specrace import _native
 from specrace._native import Format
 from specrace.checkpoints import StoredTensor
+from specrace.models.shapes import EMBEDDING, LM_HEAD, PER_LAYER_EMBEDDING, Place, matrix_sizes
 from specrace.models.spec import ModelSpec
 
 FLOAT_FORMATS = {"F32": Format.f32, "F16": Format.f16, "BF16": Format.bf16}
@@ -12,43 +14,57 @@ EXACT_FORMATS = {format.name.upper(): format for format in Format}  # These keep
 
 _BLOCK_WEIGHTS = 32 * 32
 _WORTHWHILE_SHARE = 0.85  # Quantising a second time adds error, so it must shrink a matrix to this share or less.
+# These are small, and rounding their inputs could change a token's experts. They always run in fp32.
+_ROUTERS = ("router", "shared_weight")
+# Four bits in these would cost far more quality than they save memory.
+_SENSITIVE_ROLES = (EMBEDDING.role, LM_HEAD.role, PER_LAYER_EMBEDDING.role, "delta_beta", "delta_decay")
 
-Formats = dict[str, Format]  # The keys are the matrices' names, without ".weight".
+Formats = dict[Place, Format]
 
 
-def stored_formats(spec: ModelSpec, tensors: Mapping[str, StoredTensor]) -> Formats:
-    """Return formats that keep every stored value.
-
-    Quantised models mix formats on purpose. A float model gets one format, which is fp32 if its dtypes differ.
-    """
-    found = {
-        name.removesuffix(".weight"): EXACT_FORMATS[tensor.dtype]
-        for name, tensor in tensors.items()
-        if len(tensor.shape) == 2 and tensor.dtype in EXACT_FORMATS
+def stored_formats(
+    spec: ModelSpec, found: Mapping[Place, Sequence[StoredTensor]], all_tensors: Collection[StoredTensor]
+) -> Formats:
+    """Return formats that keep every stored value."""
+    if spec.is_legacy:
+        dtypes = {tensor.dtype for tensor in all_tensors if len(tensor.shape) == 2} & EXACT_FORMATS.keys()
+        if dtypes <= FLOAT_FORMATS.keys():
+            return dict.fromkeys(matrix_sizes(spec), _common_format(dtypes))
+    return {
+        place: _common_format({tensor.dtype for tensor in found.get(place, found[EMBEDDING])})
+        for place in matrix_sizes(spec)
     }
-    kinds = set(found.values())
-    if kinds <= set(FLOAT_FORMATS.values()):
-        return dict.fromkeys(spec.matrix_sizes(), kinds.pop() if len(kinds) == 1 else Format.f32)
-    return dict.fromkeys(spec.matrix_sizes(), Format.q8_0) | found  # The loader reports any that are missing.
+
+
+def estimated_formats(spec: ModelSpec, config: Mapping[str, Any]) -> Formats:
+    """Return the formats that a config implies, for weights that have not been downloaded."""
+    usual = Format.f32 if config.get("dtype", config.get("torch_dtype")) == "float32" else Format.bf16
+    experts = Format.mxfp4 if config.get("quantization_config") else usual  # No other quantised model runs natively.
+    return {place: experts if place.role.startswith("expert_") else usual for place in matrix_sizes(spec)}
 
 
 def choose_formats(spec: ModelSpec, stored: Formats, weights: str) -> Formats:
     """Return the formats to run in, given the stored ones and the `weights` option."""
     formats = dict(stored)
-    if weights != "stored":
-        for name, format in stored.items():
-            # Four bits in these two would cost far more quality than they save memory.
-            wanted = Format.q8_0 if name in (spec.name("embedding"), spec.name("lm_head")) else Format[f"{weights}_0"]
+    for place, format in stored.items():
+        if place.role in _ROUTERS:
+            formats[place] = Format.f32
+        elif weights != "stored":
+            wanted = Format.q8_0 if place.role in _SENSITIVE_ROLES else Format[f"{weights}_0"]
             if _native.block_bytes(wanted) <= _WORTHWHILE_SHARE * _native.block_bytes(format):
-                formats[name] = wanted
-    for layer in range(len(spec.layers)):
+                formats[place] = wanted
+    for layer in range(len(spec.layers)) if spec.is_legacy else ():
         for sharing_inputs in ("query", "key", "value"), ("gate", "up"):
-            first, *others = names = [spec.name(role, layer) for role in sharing_inputs]
+            first, *others = places = [Place(role, layer) for role in sharing_inputs]
             if not all(_native.take_same_activations(formats[first], formats[other]) for other in others):
-                formats |= dict.fromkeys(names, Format.f32)
+                formats |= dict.fromkeys(places, Format.f32)
     return formats
 
 
-def count_bytes(spec: ModelSpec, formats: Formats) -> int:
-    sizes = spec.matrix_sizes()
-    return sum(size * _native.block_bytes(formats[name]) for name, size in sizes.items()) // _BLOCK_WEIGHTS
+def matrix_bytes(spec: ModelSpec, formats: Formats) -> dict[Place, int]:
+    sizes = matrix_sizes(spec).items()
+    return {place: size * _native.block_bytes(formats[place]) // _BLOCK_WEIGHTS for place, size in sizes}
+
+
+def _common_format(dtypes: set[str]) -> Format:
+    return EXACT_FORMATS[dtypes.pop()] if len(dtypes) == 1 else Format.f32

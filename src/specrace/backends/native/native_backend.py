@@ -1,17 +1,19 @@
 """The back-end contract on top of the compiled decoder: one call into C++ per forward pass."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from specrace import _native
-from specrace.backends.base import Cache, Drafts, ForwardInput, ForwardOutput
+from specrace.backends.base import Cache, CacheSize, Drafts, ForwardInput, ForwardOutput
 from specrace.errors import OutOfMemoryError
+from specrace.models.shapes import Place, share_read
 from specrace.models.spec import ModelSpec
 from specrace.sampling.host_logits import HostLogits
 from specrace.utils.isa import sampler_kernels
 
 _MAX_ROWS = 4096  # The decoder takes no more in one call.
+_USUAL_RECORDS = 20  # Beside its state, a recurrent cache has a record for each of its last few slots.
 
 
 class NativeBackend:
@@ -21,17 +23,31 @@ class NativeBackend:
     rounding = 0.0
 
     def __init__(
-        self, spec: ModelSpec, model: _native.Model, isa: str, pool: _native.ThreadPool, weight_bytes: int
+        self,
+        spec: ModelSpec,
+        model: _native.Model,
+        isa: str,
+        pool: _native.ThreadPool,
+        matrix_bytes: Mapping[Place, int],
     ) -> None:
         self.vocab_size = spec.vocab_size
         self.num_layers = len(spec.layers)
         self.hidden_size = spec.hidden_size
         self.max_positions = spec.max_positions
-        self.weight_bytes = weight_bytes
+        self.weight_bytes = sum(matrix_bytes.values())
+        self._spec, self._matrix_bytes = spec, matrix_bytes
         self._decoder = _native.Decoder(model, isa, pool)
-        self.cache_bytes_per_token = self._decoder.cache_bytes_per_token
+        layout = self._decoder.cache_layout
+        fixed = layout.state_bytes + _USUAL_RECORDS * layout.record_bytes
+        self.cache_size = CacheSize(layout.full_bytes, layout.sliding_bytes, layout.window, fixed)
         self._kernels = sampler_kernels(isa)
         self._logits = np.empty((0, self._decoder.logits_stride), np.float32)
+
+    def relative_traffic(self, num_rows: int) -> float:
+        def bytes_read(rows: int) -> float:
+            return sum(size * share_read(self._spec, place, rows) for place, size in self._matrix_bytes.items())
+
+        return bytes_read(num_rows) / bytes_read(1) if any(layer.moe for layer in self._spec.layers) else 1
 
     def new_cache(self) -> Cache:
         return self._decoder.new_cache()
@@ -68,11 +84,12 @@ def _split_into_calls(inputs: Sequence[ForwardInput]) -> Iterator[list[ForwardIn
     room = _MAX_ROWS
     for each in inputs:
         while len(each.tokens) > room:
-            cache, tokens, parents, indices = each
+            cache, tokens, parents, indices, num_final = each
+            first, rest = [row for row in indices if row < room], [row - room for row in indices if row >= room]
             if room:
-                call.append(ForwardInput(cache, tokens[:room], parents[:room], [row for row in indices if row < room]))
+                call.append(ForwardInput(cache, tokens[:room], parents[:room], first, min(num_final, room)))
             yield call
-            each = ForwardInput(cache, tokens[room:], parents[room:], [row - room for row in indices if row >= room])
+            each = ForwardInput(cache, tokens[room:], parents[room:], rest, max(num_final - room, 0))
             call, room = [], _MAX_ROWS
         call.append(each)
         room -= len(each.tokens)

@@ -3,21 +3,24 @@
 It takes two steps, so that whatever can be refused is refused before gigabytes are downloaded.
 """
 
+import functools
 import logging
 import os
-from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from specrace import _native
-from specrace._native import Format
 from specrace.backends.model import Model, Progress, eos_token_ids, named_eos_token_ids
-from specrace.backends.native.formats import choose_formats, count_bytes, stored_formats
+from specrace.backends.native.assembly import assemble
+from specrace.backends.native.formats import Formats, choose_formats, estimated_formats, matrix_bytes, stored_formats
 from specrace.backends.native.native_backend import NativeBackend
 from specrace.backends.native.native_lora import merged_tensors, new_vocab_size
+from specrace.backends.native.tensor_map import TensorMap, map_tensors, text_model_names
 from specrace.backends.native.weights import WeightLoader
-from specrace.checkpoints import Checkpoint, StoredTensor, is_gguf
+from specrace.checkpoints import Checkpoint, is_gguf
+from specrace.checkpoints.gguf.file_names import largest_within
 from specrace.errors import SpecraceError
-from specrace.models.families import gguf_layouts, read_spec
+from specrace.models.families import gguf_layouts, read_spec, text_config
+from specrace.models.shapes import matrix_sizes, share_read
 from specrace.tokenizer import Tokenizer, open_tokenizer
 from specrace.utils.isa import chosen_isa
 from specrace.utils.machine import usable_memory_bytes
@@ -27,6 +30,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("specrace")
 _WORKING_BYTES = 200 * 2**20  # This is set aside for activations and the start of a cache.
+_MEMORY_PER_FILE_BYTE = 1.2  # No type of GGUF file takes more than this in our layout.
 
 
 class NativeLoader:
@@ -36,33 +40,35 @@ class NativeLoader:
     """
 
     def __init__(
-        self, name: str | os.PathLike[str], weights: str, tokenizer: str | os.PathLike[str] | None = None
+        self,
+        name: str | os.PathLike[str],
+        weights: str,
+        tokenizer: str | os.PathLike[str] | None = None,
+        max_model_len: int | None = None,
     ) -> None:
         replacement = None if tokenizer is None else open_tokenizer(tokenizer)
         checkpoint = self._checkpoint = _open_checkpoint(name)
         self._weights = weights
         self.name = checkpoint.name
-        self.config = checkpoint.config
-        self.spec = read_spec(self.config, self.name, checkpoint.config_name)
+        self.config = text_config(checkpoint.config)
+        self.spec = read_spec(checkpoint.config, self.name, checkpoint.config_name, max_model_len)
         if checkpoint.adapter is not None and (vocab_size := new_vocab_size(checkpoint.adapter, self.spec)):
             self.spec = self.spec._replace(vocab_size=vocab_size)
         self.tokenizer = replacement or _own_tokenizer(checkpoint)
-        self._eos_token_ids = eos_token_ids(self.name, self.tokenizer, checkpoint.generation_config, self.config)
+        configs = checkpoint.generation_config, checkpoint.config, self.config
+        self._eos_token_ids = eos_token_ids(self.name, self.tokenizer, *configs)
         if replacement is not None:
             replacement.check_fits(self.spec.vocab_size, self.name)
             self._eos_token_ids |= eos_token_ids(self.name, replacement)  # Its template ends turns with that token.
-        if not isinstance(checkpoint, Checkpoint):  # The header of a GGUF file describes every tensor.
-            self._stored = stored_formats(self.spec, checkpoint.tensors())
-            checkpoint.check_types()
-        elif checkpoint.has_weights:
-            self._stored = stored_formats(self.spec, checkpoint.tensors())
-        else:  # Until the weights are downloaded, their size is estimated from the config.
-            is_float32 = self.config.get("dtype", self.config.get("torch_dtype")) == "float32"
-            self._stored = dict.fromkeys(self.spec.matrix_sizes(), Format.f32 if is_float32 else Format.bf16)
+        if not isinstance(checkpoint, Checkpoint) or checkpoint.has_weights:  # A GGUF header describes every tensor.
+            self._stored = self._found[1]
+        else:
+            self._stored = estimated_formats(self.spec, self.config)
 
     @property
     def num_weights(self) -> int:
-        return sum(self.spec.matrix_sizes().values())
+        """This counts the weights that one token uses, which in a mixture of experts are only a part."""
+        return round(sum(size * share_read(self.spec, place, 1) for place, size in matrix_sizes(self.spec).items()))
 
     @property
     def num_bytes(self) -> int:
@@ -70,17 +76,18 @@ class NativeLoader:
 
     def check_fits(self, beside_bytes: int = 0) -> None:
         """Raise SpecraceError unless there is memory for this model, beside another model of `beside_bytes`."""
-        usable = usable_memory_bytes()
-        if usable is None or self.num_bytes + beside_bytes + _WORKING_BYTES <= usable:
+        usable, needed = usable_memory_bytes(), self.num_bytes
+        if usable is None or needed + beside_bytes + _WORKING_BYTES <= usable:
             return
-        room, smallest = max(0, usable - beside_bytes - _WORKING_BYTES), self._num_bytes_as("q4")
-        remedy = "free some memory, or use a smaller model"
-        if smallest < self.num_bytes:
-            flag = "--draft-weights q4" if beside_bytes else "--weights q4"
-            needs = f"needs {smallest / 1e9:.1f} GB"
-            remedy = f"{flag} {needs}" if smallest <= room else f"even {flag} {needs}, so {remedy}"
+        room, remedy = max(0, usable - beside_bytes - _WORKING_BYTES), "free some memory, or use a smaller model"
+        largest = "q8" if self._num_bytes_as("q8") <= room else "q4"
+        if is_gguf(self.name) and (found := largest_within(self.name, room / _MEMORY_PER_FILE_BYTE)):
+            remedy = f"the largest file that fits is {found[0]}, of {found[1] / 1e9:.1f} GB"
+        elif (smaller := self._num_bytes_as(largest)) < needed:
+            option = f"--{'draft-' if beside_bytes else ''}weights {largest} needs {smaller / 1e9:.1f} GB"
+            remedy = option if smaller <= room else f"even {option}, so {remedy}"
         raise SpecraceError(
-            f"{self.name} needs {self.num_bytes / 1e9:.1f} GB of memory and {room / 1e9:.1f} GB is free; {remedy}"
+            f"{self.name} needs {needed / 1e9:.1f} GB of memory and {room / 1e9:.1f} GB is free; {remedy}"
         )
 
     def load(self, pool: _native.ThreadPool, progress: Progress | None = None) -> Model:
@@ -88,19 +95,15 @@ class NativeLoader:
         if checkpoint.needs_download:
             _log.info("Downloading %s", self.name)
             checkpoint.download()
-        tensors: Mapping[str, StoredTensor] = checkpoint.tensors()
-        self._stored = stored_formats(self.spec, tensors)
-        if checkpoint.adapter is not None:
-            tensors = merged_tensors(checkpoint.adapter, tensors, self.spec)
+        tensors, self._stored = self._found
         self.check_fits()
-        formats = choose_formats(self.spec, self._stored, self._weights)
-        loader = WeightLoader(checkpoint, self.spec, tensors, formats)
+        formats, loader = choose_formats(self.spec, self._stored, self._weights), WeightLoader()
         try:
-            model = loader.assemble()
+            model = assemble(self.spec, tensors, formats, loader)
             loader.fill(isa, pool.size, lambda share: progress(self.name, share) if progress else None)
         except MemoryError:
             raise SpecraceError(f"out of memory while loading {self.name}; try --weights q4") from None
-        backend = NativeBackend(self.spec, model, isa, pool, self.num_bytes)
+        backend = NativeBackend(self.spec, model, isa, pool, matrix_bytes(self.spec, formats))
         return Model(
             self.name,
             backend,
@@ -110,8 +113,17 @@ class NativeLoader:
             other_eos_token_ids=named_eos_token_ids(checkpoint.all_configs),
         )
 
+    @functools.cached_property
+    def _found(self) -> tuple[TensorMap, Formats]:
+        """This has the model's tensors, with any adapter merged in, and the formats that they are stored in."""
+        checkpoint = self._checkpoint
+        stored = text_model_names(checkpoint.tensors())
+        merged = stored if checkpoint.adapter is None else merged_tensors(checkpoint.adapter, stored, self.spec)
+        tensors = map_tensors(checkpoint, self.spec, merged)
+        return tensors, stored_formats(self.spec, tensors, stored.values())
+
     def _num_bytes_as(self, weights: str) -> int:
-        return count_bytes(self.spec, choose_formats(self.spec, self._stored, weights))
+        return sum(matrix_bytes(self.spec, choose_formats(self.spec, self._stored, weights)).values())
 
 
 def _own_tokenizer(checkpoint: "Checkpoint | GgufCheckpoint") -> Tokenizer:

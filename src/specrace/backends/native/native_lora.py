@@ -5,22 +5,25 @@ quantises it as it would a merged copy on disk.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
+from specrace.backends.native.tensor_map import text_model_names
 from specrace.checkpoints import StoredTensor
 from specrace.checkpoints.adapter import Adapter
 from specrace.checkpoints.lora import Lora
 from specrace.checkpoints.tensors import NUMPY_DTYPES, from_floats, to_floats
+from specrace.checkpoints.unused import is_harmless
+from specrace.checkpoints.views import View, like
 from specrace.models.spec import ModelSpec
 
 
 @dataclass(frozen=True)
-class _MergedTensor(StoredTensor):
-    source: StoredTensor  # This is the base model's tensor, or the adapter's replacement for it.
+class _MergedTensor(View):
+    """Its source is the base model's tensor, or the adapter's replacement for it."""
+
     lora: Lora | None
 
     def row_reader(self) -> Callable[[int, int], NDArray[Any]]:
@@ -32,17 +35,11 @@ class _MergedTensor(StoredTensor):
 
         return read_rows
 
-    def read_rows(self, start: int, stop: int) -> NDArray[Any]:
-        return self.row_reader()(start, stop)
-
-    def read_floats(self) -> NDArray[np.float32]:
-        return to_floats(self.read_rows(0, self.shape[0]))
-
 
 def new_vocab_size(adapter: Adapter, spec: ModelSpec) -> int | None:
     """Return the size of the embedding that an adapter brings if it was trained with added tokens."""
     names = _vocabulary_matrices(spec)
-    change = adapter.changes(names).get(names[0])
+    change = text_model_names(adapter.changes(names)).get(names[0])
     shape = () if change is None or change.replacement is None else change.replacement.shape
     return shape[0] if shape else None
 
@@ -51,10 +48,12 @@ def merged_tensors(adapter: Adapter, base: Mapping[str, StoredTensor], spec: Mod
     """Return the base's tensors with the adapter's changes. Nothing is merged until rows are read."""
     tensors, vocab_size = dict(base), new_vocab_size(adapter, spec)
     embedding, head = _vocabulary_matrices(spec)
-    changes = adapter.changes((embedding, head) if spec.ties_embeddings else ())
+    changes = text_model_names(adapter.changes((embedding, head) if spec.ties_embeddings else ()))
     if spec.ties_embeddings and embedding in base and (embedding in changes or head in changes):
         tensors.setdefault(head, base[embedding])  # The loader ties them again if they come out equal.
     for name, change in changes.items():
+        if is_harmless(name):  # The adapter of a multimodal model may also change its vision tower.
+            continue
         tensor = tensors.get(name)
         shape = None if tensor is None else tensor.shape
         if shape and vocab_size and name in (embedding, head) and change.replacement is not None:
@@ -63,7 +62,7 @@ def merged_tensors(adapter: Adapter, base: Mapping[str, StoredTensor], spec: Mod
         assert tensor is not None
         if tensor.dtype in NUMPY_DTYPES:  # The loader refuses any other dtype.
             source = change.replacement or tensor
-            tensors[name] = _MergedTensor(**vars(replace(source, dtype=tensor.dtype)), source=source, lora=change.lora)
+            tensors[name] = _MergedTensor(**like(source, dtype=tensor.dtype), lora=change.lora)
     return tensors
 
 

@@ -62,7 +62,7 @@ class ChainRunner:
 
     def forward(self, inputs: Sequence[ForwardInput], taps: Sequence[int] = ()) -> list[RunnerOutput]:
         with self._model.inference_mode():
-            return [self._forward_one(*each, taps) for each in inputs]
+            return [self._forward_one(*each[:4], taps) for each in inputs]
 
     def _forward_one(
         self, cache: object, tokens: Sequence[int], parents: Sequence[int], indices: Sequence[int], taps: Sequence[int]

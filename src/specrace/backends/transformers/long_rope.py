@@ -64,7 +64,7 @@ class LongRopeRunner:
     def forward(self, inputs: Sequence[ForwardInput], taps: Sequence[int] = ()) -> list[RunnerOutput]:
         by_side: list[dict[int, ForwardInput]] = [{}, {}]
         is_long: list[torch.Tensor] = []  # For each input, this says which tokens lie beyond the threshold.
-        for index, (cache, tokens, parents, logits_indices) in enumerate(inputs):
+        for index, (cache, tokens, parents, logits_indices, _) in enumerate(inputs):
             assert isinstance(cache, _TwoCaches)
             start = cache.extend(tokens, parents).start
             is_long.append(torch.tensor(cache.positions[start:], device="cpu") >= self._threshold)

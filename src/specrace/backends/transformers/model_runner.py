@@ -30,6 +30,8 @@ class SlotTable:
     The *trunk* is the run of first slots whose number equals their position.
     """
 
+    min_slots = 0
+
     def __init__(self) -> None:
         self.tokens: list[int] = []
         self.parents: list[int] = []

@@ -54,6 +54,8 @@ def _world_size() -> int:
 class _MirroredCache:
     """A cache on rank 0 that logs its changes, so that the other ranks can repeat them on their own copies."""
 
+    min_slots = 0
+
     def __init__(self, inner: Cache, changes: deque[_Change], forked_from: "_MirroredCache | None" = None) -> None:
         self.inner = inner
         self.id: int = next(_cache_ids)
@@ -94,9 +96,10 @@ class ParallelRunner:
         if not self._stop_followers.alive:
             raise SpecraceError("the ranks are out of step since an earlier failure; start them again")
         own, sent = [], []
-        for cache, *rest in inputs:
+        for each in inputs:
+            cache, rest = each.cache, each[1:4]
             assert isinstance(cache, _MirroredCache)
-            own.append(ForwardInput(cache.inner, *rest))
+            own.append(each._replace(cache=cache.inner))
             sent.append((cache.id, *map(list, rest)))
         changes = [self._changes.popleft() for _ in range(len(self._changes))]
         with self._in_step():

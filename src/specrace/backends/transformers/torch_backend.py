@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from specrace.backends.base import Cache, ForwardInput, ForwardOutput, Logits
+from specrace.backends.base import Cache, CacheSize, ForwardInput, ForwardOutput, Logits
 from specrace.backends.transformers.device_logits import DeviceLogits, DeviceSampler
 from specrace.backends.transformers.memory import reporting_out_of_memory
 from specrace.backends.transformers.probe import RunnerChoice, cause_of_fallback
@@ -47,7 +47,7 @@ class TransformersBackend:
             self.max_positions = model.long_rope_start or model.max_positions
         self.rounding = model.rounding
         self.weight_bytes = sum(weights.nbytes for weights in model.module.parameters())
-        self.cache_bytes_per_token = model.cache_bytes_per_token
+        self.cache_size = CacheSize(model.cache_bytes_per_token)
         try:
             self.logits_of = sampler_for(model.device, compile=compile)
         except Exception as error:
@@ -55,6 +55,9 @@ class TransformersBackend:
                 raise
             _log.warning("Sampling without compiling: %s", cause_of_fallback(error))
             self.logits_of = sampler_for(model.device, compile=False)
+
+    def relative_traffic(self, num_rows: int) -> float:
+        return 1  # The planner learns the cost of any experts from the clock.
 
     def new_cache(self) -> Cache:
         return self._runner.new_cache()

@@ -135,7 +135,7 @@ class NamedModelLoader(_TorchLoader):
         if checkpoint.adapter is not None:
             with self._plain_errors():
                 merge_adapter(checkpoint.adapter, module)
-        self.num_weights = module.num_parameters()
+        self.num_weights = _num_active_weights(module)
         model = self._finish(module, checkpoint.generation_config, checkpoint.all_configs, threads)
         if progress is not None:
             progress(self.name, 1.0)
@@ -181,7 +181,7 @@ class LoadedModelLoader(_TorchLoader):
         self.name = module.name_or_path or type(module).__name__
         self.model_type = module.config.get_text_config(decoder=True).model_type
         self.tokenizer = tokenizer or self._own_tokenizer()
-        self.num_weights = module.num_parameters()
+        self.num_weights = _num_active_weights(module)
 
     def device_for(self, draft: LoadConfig) -> str | None:
         """Return the device for this target's draft model, which by default is the target's."""
@@ -251,3 +251,13 @@ def _staged(checkpoint: Checkpoint) -> Iterator[Path]:
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
             (folder / file).symlink_to(checkpoint.folder / file)
         yield folder
+
+
+def _num_active_weights(module: Any) -> int:
+    """Count the weights that one token uses. transformers holds a layer's experts in tensors of three dimensions."""
+    config = module.config.get_text_config()
+    per_token = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None)
+    return sum(
+        each.numel() // len(each) * (per_token or len(each)) if each.ndim == 3 and ".experts." in name else each.numel()
+        for name, each in module.named_parameters()
+    )

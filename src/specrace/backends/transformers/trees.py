@@ -96,7 +96,7 @@ class TreeRunner:
 
     def _forward_together(self, inputs: Sequence[ForwardInput], taps: Sequence[int]) -> Iterator[RunnerOutput]:
         parts, rows, num_rows = [], list[int](), 0
-        for cache, tokens, parents, logits_indices in inputs:
+        for cache, tokens, parents, logits_indices, _ in inputs:
             assert isinstance(cache, PoolCache)
             parts.append((cache, cache.extend(tokens, parents)))
             cache.allocate_columns()

@@ -106,6 +106,26 @@ def other_quantisations(name: str, refused: Path) -> str:
     return "use a file with only supported types, such as a standard Q4_K_M, IQ4_XS, Q6_K or Q8_0"
 
 
+def largest_within(name: str, max_bytes: float) -> tuple[str, int] | None:
+    """Return the name and size of the largest supported model that lies beside this one, and is no larger than that."""
+    from specrace.checkpoints import hub
+
+    if (split := _PLACE_AND_CHOICE.fullmatch(name)) is None:
+        return None
+    with suppress(SpecraceError, OSError):
+        place, folder = split[1], layout.expanded(split[1])
+        snapshot, files = (None, _files_in(folder)) if folder.is_dir() else hub.list_files(place)
+
+        def size_of(part: str) -> int:
+            return (folder / part).stat().st_size if snapshot is None else hub.file_size(snapshot, part)
+
+        sizes = [(sum(map(size_of, choices.parts_of(model))), model) for model in choices.supported_models(files)]
+        if fitting := [each for each in sizes if each[0] <= max_bytes]:
+            size, model = max(fitting)
+            return f"{place}:{model}", size
+    return None
+
+
 def _default_in_folder(place: str, folder: Path) -> str | None:
     if layout.has_safetensors(layout.list_folder(folder)) or not choices.has_only_gguf(files := _files_in(folder)):
         return None

@@ -1,16 +1,15 @@
 """A GGUF model, with the same attributes as a `Checkpoint`."""
 
-import dataclasses
 import os
 import re
 from collections.abc import Mapping
 
 from specrace.checkpoints.gguf.file_names import locate, other_quantisations
 from specrace.checkpoints.gguf.gguf_file import GgufTensor, read_header
-from specrace.checkpoints.gguf.metadata import GgufLayout, generation_config, model_config
+from specrace.checkpoints.gguf.metadata import ROPE_TENSORS, GgufLayout, generation_config, model_config
 from specrace.errors import SpecraceError
 
-_TENSOR_NAME = re.compile(r"(?:blk\.(\d+)\.)?(.+)\.(weight|bias)")
+_BLOCK = re.compile(r"blk\.(\d{1,9})\.")
 
 
 class GgufCheckpoint:
@@ -34,7 +33,7 @@ class GgufCheckpoint:
             )
         self._tensors = {tensor.name: tensor for header in headers for tensor in header.tensors}
         self.config = model_config(self.name, self.metadata, self._tensors, layouts)
-        self._layout = layouts[self.config["model_type"]]
+        self.has_interleaved_heads = layouts[self.config["model_type"]].interleaved
         self.generation_config = generation_config(self.metadata)
         self.all_configs = [self.config]
 
@@ -47,7 +46,7 @@ class GgufCheckpoint:
 
     def check_types(self) -> None:
         """Refuse a tensor of an unsupported type. Call this last, because another quantisation cures no other fault."""
-        for tensor in self._tensors.values():
+        for tensor in self.tensors().values():
             if not tensor.has_supported_type:
                 raise SpecraceError(
                     f"{self.name} stores {tensor.name} as {tensor.dtype}, which is unsupported; "
@@ -55,16 +54,14 @@ class GgufCheckpoint:
                 )
 
     def tensors(self) -> dict[str, GgufTensor]:
-        """Return every weight under its safetensors name, and with its rows in the same order as there."""
-        return dict(self._translated(each) for each in self._tensors.values() if each.name != "rope_freqs.weight")
+        """Return the weights by name, without those that are settings or a head for multi-token prediction."""
+        return {
+            name: each for name, each in self._tensors.items() if name not in ROPE_TENSORS and not self._drafts(name)
+        }
 
-    def _translated(self, tensor: GgufTensor) -> tuple[str, GgufTensor]:
-        match = _TENSOR_NAME.fullmatch(tensor.name)
-        layer, part, kind = match.groups() if match else (None, "", "")
-        for role, (name, gguf_name) in self._layout.tensor_names.items():
-            if gguf_name == (part if layer is None else "blk.{}." + part):
-                if role in self._layout.interleaved:
-                    default = self.config["hidden_size"] // self.config["num_attention_heads"]
-                    tensor = dataclasses.replace(tensor, interleaved_rows=self.config["head_dim"] or default)
-                return f"{name.format(layer)}.{kind}", tensor
-        raise SpecraceError(f"{self.name} has the unsupported tensor {tensor.name}; use the model's safetensors files")
+    def _drafts(self, tensor_name: str) -> bool:
+        block, num_blocks = (
+            _BLOCK.match(tensor_name),
+            self.metadata[f"{self.metadata['general.architecture']}.block_count"],
+        )
+        return block is not None and self.config["num_hidden_layers"] <= int(block[1]) < num_blocks

@@ -37,13 +37,9 @@ _STRUCT_CODES = dict(zip([*range(8), 10, 11, 12], "BbHhIif?Qqd", strict=True))  
 class GgufTensor(StoredTensor):
     """A tensor in a GGUF file.
 
-    Some files interleave the two halves of each query and key head, because llama.cpp rotates adjacent pairs. For such
-    a tensor `interleaved_rows` is the size of a head, and reading puts the rows back in order.
-
     If there is a `snapshot`, each read is a request to the hub until the file has been downloaded.
     """
 
-    interleaved_rows: int = 0
     snapshot: Snapshot | None = None
 
     @property
@@ -60,7 +56,6 @@ class GgufTensor(StoredTensor):
         return self._as_floats(self._row_bytes(0, self.shape[0])).reshape(self.shape)
 
     def read_quantized(self, start: int, stop: int) -> QuantizedRows:
-        """Return quantised rows without converting them. The quants are [row, input]."""
         data, (_, block_bytes) = self._row_bytes(start, stop), gguf.GGML_QUANT_SIZES[GGMLQuantizationType[self.dtype]]
         rows = BLOCK_DECODERS[self.dtype](data.reshape(-1, block_bytes))
         return rows._replace(quants=rows.quants.reshape(len(data), -1))
@@ -73,13 +68,10 @@ class GgufTensor(StoredTensor):
         if self.dtype not in NUMPY_DTYPES and (self.dtype not in BLOCK_DECODERS or len(self.shape) < 2):
             raise SpecraceError(f"{self.path} stores {self.name} as {self.dtype}; use a file that has it as floats")
         [row_bytes] = gguf.quant_shape_to_byte_shape(self.shape[1:] or (1,), GGMLQuantizationType[self.dtype])
-        rows, head = range(self.shape[0])[start:stop], self.interleaved_rows or 1
-        first, end = rows.start // head * head, -(-rows.stop // head) * head
-        data = np.empty((end - first, row_bytes), np.uint8)
-        self._read_into(data, first * row_bytes)
-        if self.interleaved_rows:
-            data = data.reshape(-1, head // 2, 2, row_bytes).swapaxes(1, 2).reshape(data.shape)
-        return data[rows.start - first : rows.stop - first]
+        rows = range(self.shape[0])[start:stop]
+        data = np.empty((len(rows), row_bytes), np.uint8)
+        self._read_into(data, rows.start * row_bytes)
+        return data
 
     def _read_into(self, array: NDArray[Any], first_byte: int) -> None:
         if self.snapshot is None or self.path.is_file():

@@ -3,11 +3,11 @@
 Values are only renamed here. They are checked later, in the same place as those of the JSON files.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from specrace.checkpoints.tensors import StoredTensor
-from specrace.errors import SpecraceError
+from specrace.errors import SpecraceError, errors_about
 
 _REQUIRED = {
     "block_count": "num_hidden_layers",
@@ -24,8 +24,11 @@ _ROPE_SCALING = {
     "rope.scaling.yarn_attn_factor": "attention_factor",
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
+    "rope.scaling.yarn_truncate": "truncate",
 }
-# These settings change the logits in ways that the decoder lacks. Each is listed with the values that turn it off.
+ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
+# These settings change the logits, so they are refused in a family that does not read them, unless they have one of
+# the values that turn them off.
 _UNSUPPORTED: dict[str, list[object]] = {
     "attention.causal": [True],
     "attention.clamp_kqv": [0],
@@ -35,6 +38,10 @@ _UNSUPPORTED: dict[str, list[object]] = {
     "attention.temperature_scale": [0],
     "attn_logit_softcapping": [0],
     "embedding_scale": [0, 1],
+    "expert_count": [0],
+    "expert_gating_func": [0, 1],
+    "expert_group_count": [0, 1],
+    "expert_weights_scale": [0, 1],
     "final_logit_softcapping": [0],
     "logit_scale": [0, 1],
     "residual_scale": [0, 1],
@@ -59,33 +66,37 @@ class GgufLayout(NamedTuple):
 
     Attributes:
         architecture: The file's `general.architecture`.
-        tensor_names: The same table as in the family's `ModelSpec`.
         end_tokens: The tokens that end a turn or a text if the vocabulary has them. Most files name only one.
-        interleaved: The roles of the matrices in which the converter interleaves the two halves of each head.
+        interleaved: Whether the converter interleaves the two halves of each query and key head.
         settings: The family's own metadata keys, without the architecture's prefix, and the config key for each. A file
             belongs to the family only if it sets them all, which tells apart families that share an architecture.
+        optional: More such keys, which a file need not set.
+        translate: Finishes the config where renaming is not enough. It also gets the file's tensors.
     """
 
     architecture: str
-    tensor_names: Mapping[str, tuple[str, str]]
     end_tokens: Collection[str] = ()
-    interleaved: Collection[str] = ()
+    interleaved: bool = False
     settings: Mapping[str, str] = {}
+    optional: Mapping[str, str] = {}
+    translate: Callable[[dict[str, Any], Mapping[str, StoredTensor]], dict[str, Any]] = lambda config, _: config
 
 
 def model_config(
     name: str, metadata: Mapping[str, Any], tensors: Mapping[str, StoredTensor], layouts: Mapping[str, GgufLayout]
 ) -> dict[str, Any]:
-    """Return a config whose `model_type` is a key of `layouts`. `tensors` are under the file's own names."""
+    """Return a config whose `model_type` is a key of `layouts`, and which says `from_gguf`."""
     architecture = metadata.get("general.architecture")
     stated = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
     model_type = _model_type(name, stated, layouts)
     layout = layouts[model_type]
-    if stated.get("expert_count"):
-        raise SpecraceError(f"{name} is a mixture of experts, which is unsupported; use a dense model")
+    if "expert_feed_forward_length" in stated:  # A model without dense networks need not state their size.
+        stated.setdefault("feed_forward_length", stated["expert_feed_forward_length"])
     if missing := [f"{architecture}.{key}" for key in _REQUIRED if key not in stated]:
         raise SpecraceError(f"{name} lacks the setting {missing[0]}; convert the model to GGUF again")
-    own_config = {config_key: stated.pop(key) for key, config_key in layout.settings.items()}
+    own_keys = {**layout.settings, **layout.optional}
+    own_config = {config_key: stated.pop(key) for key, config_key in own_keys.items() if key in stated}
+    scaling = _rope_scaling(name, stated, tensors)
     for key, neutral_values in _UNSUPPORTED.items():
         if key in stated and stated[key] not in neutral_values:
             raise _unsupported(name, f"{architecture}.{key}")
@@ -98,22 +109,40 @@ def model_config(
 
     config = _renamed(stated, _REQUIRED) | {
         "model_type": model_type,
+        "from_gguf": True,
         "vocab_size": embedding.shape[0],
         "num_key_value_heads": stated.get("attention.head_count_kv"),
         "head_dim": stated.get("attention.key_length"),
         "tie_word_embeddings": "output.weight" not in tensors,
         "rope_theta": stated.get("rope.freq_base", 10000),
+        "rope_scaling": scaling,
         "rotary_dim": stated.get("rope.dimension_count"),
         "eos_token_id": _end_token_ids(metadata, layout.end_tokens) or None,
     }
+    num_layers, num_draft_layers = stated["block_count"], stated.get("nextn_predict_layers", 0)
+    if isinstance(num_layers, int) and isinstance(num_draft_layers, int) and num_draft_layers:
+        # The last blocks are a head for multi-token prediction. Lists by layer count them too.
+        count = config["num_hidden_layers"] = num_layers - num_draft_layers
+        own_config = {key: each[:count] if isinstance(each, list) else each for key, each in own_config.items()}
+    with errors_about(f"the header of {name}"):
+        return layout.translate(config | own_config, tensors)
+
+
+def _rope_scaling(name: str, stated: dict[str, Any], tensors: Mapping[str, StoredTensor]) -> dict[str, Any] | None:
+    """Some scalings are stored as tensors, with a factor for each frequency. This removes the settings of LongRoPE."""
+    listed, long, short = (tensors[each].read_floats().tolist() if each in tensors else None for each in ROPE_TENSORS)
     scaling, kind = _renamed(stated, _ROPE_SCALING), stated.get("rope.scaling.type", "linear")
-    if kind != "none" and (scaling.get("factor") or kind != "linear"):
-        config["rope_scaling"] = scaling | {"rope_type": kind}
-    if "rope_freqs.weight" in tensors:  # It lists a scaling factor for each frequency.
-        if "rope_scaling" in config and (kind, scaling.get("factor")) != ("linear", 1):
-            raise _unsupported(name, f"{architecture}.rope.scaling beside the tensor rope_freqs")
-        config["rope_scaling"] = {"rope_type": "listed", "factors": tensors["rope_freqs.weight"].read_floats().tolist()}
-    return config | own_config
+    if long is not None:
+        factors = {"long_factor": long, "short_factor": short}
+        return (
+            scaling | factors | {"rope_type": "longrope", "attention_factor": stated.pop("rope.scaling.attn_factor", 1)}
+        )
+    is_scaled = kind != "none" and (scaling.get("factor") or kind != "linear")
+    if listed is None:
+        return scaling | {"rope_type": kind} if is_scaled else None
+    if is_scaled and (kind, scaling.get("factor")) != ("linear", 1):
+        raise _unsupported(name, f"{stated['general.architecture']}.rope.scaling beside the tensor rope_freqs")
+    return {"rope_type": "listed", "factors": listed}
 
 
 def generation_config(metadata: Mapping[str, Any]) -> dict[str, Any]:

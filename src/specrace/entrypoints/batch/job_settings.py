@@ -13,7 +13,7 @@ from specrace.entrypoints.batch.row_defaults import RowDefaults
 if TYPE_CHECKING:
     from specrace.engine.core import EngineCore
 
-_TARGET_OPTIONS = ("model", "weights", "tokenizer", "dtype", "rule")
+_TARGET_OPTIONS = ("model", "weights", "tokenizer", "dtype", "rule", "max_model_len")
 _DRAFT_OPTIONS = ("draft", "draft_weights", "tree", "acceptance")  # Under the race rule, these change no text.
 _SAMPLED = ("model", "tokenizer", "draft", "acceptance")
 _CACHE_SETTINGS = ("cache_gb", "max_length")  # These matter only to a reply that reaches the limit; `Job` checks that.

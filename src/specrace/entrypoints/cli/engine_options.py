@@ -35,6 +35,7 @@ _DRAFT_HELP = (
 )
 _RULE_HELP = "How guesses are checked: race, rejection, block, spectr, or FILE.py:NAME."
 _TREE_HELP = "The guesses of a round: auto, chain:K, batch:K, dynamic:K, optimal:K, fanout:4x2x2, or FILE.py:NAME."
+_LENGTH_HELP = "The most tokens of a prompt and its reply together. Unset, the model's own context."
 _CACHE_HELP = "The memory for the KV cache, in GB. Unset, half of what is free."
 _REUSE_HELP = "Whether a request may gain speed from earlier ones, which shows in its timing."
 _ACCEPTANCE_HELP = "For optimal:K: the output of analyze, in place of a short calibration."
@@ -55,6 +56,10 @@ class ModelOptions(EngineConfig):
     compile: Annotated[bool, _switch("--compile", "Use torch.compile, with CUDA graphs.")]
     tensor_parallel: Annotated[bool, _switch("--tensor-parallel", "Shard the target over torchrun's ranks.")]
     threads: Annotated[int | None, _option(metavar="N", help="Unset, one for each usable core.")]
+    max_model_len: Annotated[
+        int | None,
+        typer.Option("--max-model-len", "--ctx-size", metavar="N", help=_LENGTH_HELP, rich_help_panel="Engine"),
+    ]
 
     @property
     def num_threads(self) -> int:

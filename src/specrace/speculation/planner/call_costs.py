@@ -7,6 +7,7 @@ without being mistaken for a cost of the rows that happened to be tried.
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,10 +27,13 @@ _THOMPSON_SCALE = 0.3  # It plans with a curve this many standard deviations fro
 
 
 class CallCosts:
-    def __init__(self) -> None:
+    def __init__(self, relative_traffic: Callable[[int], float] = lambda _: 1) -> None:
+        """In a mixture of experts, more rows read more weights. That makes the curve steep from the first row on."""
         self.most_rows = 0  # No call so far has had more.
         self._saw_slow_call = False
         self._mean = _PRIOR.copy()
+        traffic_slopes = np.diff(np.log([relative_traffic(rows) for rows in _KNOTS.tolist()])) / _LOG_LENGTHS
+        self._mean[_SLOPES] += (1 - _PRIOR[_SLOPES]) * traffic_slopes
         correlation, segments = np.eye(len(_PRIOR)), np.arange(len(_LOG_STARTS))
         correlation[_SLOPES, _SLOPES] = _NEIGHBOUR_CORRELATION ** abs(segments[:, None] - segments)
         self._covariance = correlation * np.outer(_PRIOR_SPREAD, _PRIOR_SPREAD)

@@ -75,9 +75,9 @@ class FixedPlanner:
 class MeasuringPlanner:
     """Its choices depend on the clock, so it suits only rules that keep the text whatever is drafted."""
 
-    def __init__(self, *, branches: bool = True) -> None:
+    def __init__(self, costs: CallCosts | None = None, *, branches: bool = True) -> None:
         self._branches = branches
-        self._costs = CallCosts()
+        self._costs = costs or CallCosts()
         self._gates = dict[int, SpeculationGate]()
         self._gained = self._spent = 0.0  # These decaying sums cover all batch sizes, for `explain`.
         self._last_draft_s = math.inf

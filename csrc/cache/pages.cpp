@@ -1,0 +1,67 @@
+#include "cache/pages.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace specrace {
+
+int PageLayout::add_heads(int count, int head_dim) {
+  for (int i = 0; i < count; ++i) {
+    heads.push_back({page_bytes, blocks_for(head_dim)});
+    page_bytes += 2 * blocks_for(head_dim) * block_bytes(format);
+  }
+  return int(heads.size()) - count;
+}
+
+CachedHead Pages::head(int index) const {
+  return {layout_.format, addresses_.data(), layout_.heads[index].offset, layout_.heads[index].num_blocks};
+}
+
+void Pages::make_writable(int first_slot, int end_slot) {
+  if (layout_.heads.empty() || first_slot == end_slot) return;
+  for (int page = first_slot / kBlock; page < blocks_for(end_slot); ++page) {
+    if (page == int(pages_.size())) {
+      addresses_.resize(page + 1);
+      pages_.push_back(layout_.pool->take());
+    } else if (pages_[page].use_count() > 1) {
+      Memory copy = layout_.pool->take();
+      std::memcpy(copy.get(), pages_[page].get(), layout_.page_bytes);
+      pages_[page] = std::move(copy);
+    }
+    addresses_[page] = pages_[page].get();
+  }
+}
+
+template <class Element>
+static void move_slot(const CachedHead& head, int from, int to) {
+  const auto* source = reinterpret_cast<const Element*>(head.pages[from / kBlock] + head.offset);
+  auto* target = reinterpret_cast<Element*>(head.pages[to / kBlock] + head.offset);
+  from %= kBlock;
+  to %= kBlock;
+  for (int i = 0; i < head.num_blocks * kBlock; ++i) target[i * kBlock + to] = source[i * kBlock + from];
+  for (int block = head.num_blocks; block < 2 * head.num_blocks; ++block) {
+    std::copy_n(source + (block * kBlock + from) * kBlock, kBlock, target + (block * kBlock + to) * kBlock);
+  }
+}
+
+void Pages::move(const std::vector<int>& slots, int first_slot) {
+  const auto move_one = layout_.format == Format::f32 ? move_slot<float> : move_slot<uint16_t>;
+  for (int index = 0; index < int(layout_.heads.size()); ++index) {
+    for (int i = 0; i < int(slots.size()); ++i) move_one(head(index), slots[i], first_slot + i);
+  }
+}
+
+void Pages::release_before(int slot) {
+  for (; num_released_ < std::min(slot / kBlock, int(pages_.size())); ++num_released_) {
+    pages_[num_released_].reset();
+    addresses_[num_released_] = nullptr;
+  }
+}
+
+void Pages::trim(int num_slots) {
+  // One spare page stays, or drafts that cross a page's edge would allocate it again every round.
+  pages_.resize(std::min<size_t>(pages_.size(), num_slots ? blocks_for(num_slots) + 1 : 0));
+  if (num_slots == 0) num_released_ = 0;
+}
+
+}  // namespace specrace

@@ -1,0 +1,169 @@
+#include "layers/moe.h"
+
+#include <cmath>
+#include <utility>
+
+namespace specrace {
+namespace {
+
+// These rows go to one expert.
+struct Group {
+  const Mlp* expert = nullptr;
+  std::vector<int> rows;
+  std::vector<float> weights;
+  Inputs inputs;
+  Activations gated;
+
+  int size() const { return int(rows.size()); }
+};
+
+struct Choice {
+  int expert;
+  float weight;
+};
+
+// This overwrites `scores`. A NaN among them reaches every weight.
+void choose_experts(const Moe& moe, const Kernels& kernels, float* scores, float* terms, std::span<Choice> choices) {
+  const int num_experts = int(moe.experts.size());
+  double total = kernels.sum_exp(scores, num_experts, kernels.max_value(scores, num_experts), 1, terms);
+  for (Choice& choice : choices) {
+    const int best = int(std::max_element(scores, scores + num_experts) - scores);  // The first of equals wins.
+    choice = {best, terms[best]};
+    scores[best] = -INFINITY;
+  }
+  if (moe.renormalizes) {
+    total = 0;
+    for (const Choice& choice : choices) total += choice.weight;
+  }
+  for (auto& [expert, weight] : choices) {
+    weight = float(weight / total) * (moe.expert_scales.empty() ? 1 : moe.expert_scales[expert]);
+  }
+}
+
+// Returns the groups that have rows, in the order of their experts' ids and with the shared expert last.
+std::vector<Group> route(const Moe& moe, Rows scores, Workspace& work) {
+  const size_t per_row = moe.experts_per_token;
+  std::vector<Choice> choices(scores.count * per_row);
+  work.for_each_row(scores.count, moe.experts.size(), [&](int row, float* terms) {
+    choose_experts(moe, work.kernels, scores[row], terms, {&choices[row * per_row], per_row});
+  });
+  std::vector<Group> groups(moe.experts.size() + 1);
+  const auto send = [&](int row, Group& group, const Mlp& expert, float weight) {
+    if (group.size() > 0 && group.rows.back() == row) return;  // Only scores that are not finite repeat a choice.
+    group.expert = &expert;
+    group.rows.push_back(row);
+    group.weights.push_back(weight);
+  };
+  for (int row = 0; row < scores.count; ++row) {
+    for (const auto [expert, weight] : std::span(&choices[row * per_row], per_row)) {
+      send(row, groups[expert], moe.experts[expert], weight);
+    }
+    float weight = 1;
+    if (moe.shared_gate) work.kernels.sigmoid_gate(&weight, scores[row] + padded(moe.router.num_outputs), 1);
+    if (moe.shared_expert) send(row, groups.back(), *moe.shared_expert, weight);
+  }
+  std::erase_if(groups, [](const Group& group) { return group.rows.empty(); });
+  return groups;
+}
+
+// Gives each group its own rows of the inputs, and room for the inputs of its `down`.
+void gather(std::span<Group> groups, const Inputs& inputs, Workspace& work) {
+  const int num_rows = inputs.forms[0].num_rows, size = padded(work.hidden_size);
+  size_t num_floats = 0;
+  for (Group& group : groups) {
+    const auto& [gate, up, down, activation] = *group.expert;
+    group.inputs = {{inputs.of(gate), inputs.of(up)}, take_same_activations(gate.format, up.format) ? 1 : 2};
+    num_floats += size_t(group.size()) * (padded(down.num_inputs) + group.inputs.num_forms * size);
+  }
+  float* room = work.temporary[1].reserve(num_floats);
+  const auto take = [&](Format format, int count, int row_size) {
+    return Activations{format, std::exchange(room, room + size_t(count) * row_size), count};
+  };
+  std::vector<Group*> partial;
+  for (Group& group : groups) {
+    group.gated = take(group.expert->down.format, group.size(), padded(group.expert->down.num_inputs));
+    if (group.size() == num_rows) continue;
+    for (Activations& form : std::span(group.inputs.forms, group.inputs.num_forms)) {
+      form = take(form.format, group.size(), size);
+    }
+    partial.push_back(&group);
+  }
+  work.parallel_for(int(partial.size()), 0, [&](int item, float*) {
+    const Group& group = *partial[item];
+    for (const Activations& form : std::span(group.inputs.forms, group.inputs.num_forms)) {
+      work.kernels.gather_activations(*inputs.find(form.format), group.rows.data(), size / kBlock, form);
+    }
+  });
+}
+
+void gate_all(std::span<const Group> groups, int num_rows, Workspace& work) {
+  // Only the last group, the shared expert, may have another number of panels.
+  const int last = int(groups.size()) - 1, panels_each = groups[0].expert->gate.num_panels();
+  const int num_panels = last * panels_each + groups[last].expert->gate.num_panels();
+  work.parallel_for(num_panels, 2 * num_rows * kBlock, [&](int item, float* sums) {
+    const int index = std::min(item / panels_each, last);
+    const Group& group = groups[index];
+    group.expert->gate_panel(work.kernels, item - index * panels_each, group.inputs, group.gated, sums);
+  });
+}
+
+// A work item owns a range of the outputs, and goes through all experts for it. That fixes the order of each sum.
+void add_outputs(std::span<const Group> groups, Rows out, Workspace& work) {
+  const int num_panels = blocks_for(work.hidden_size);
+  const int panels_each = std::clamp(num_panels / (2 * work.num_threads()), 1, 8);
+  work.parallel_for((num_panels + panels_each - 1) / panels_each, out.count * kBlock, [&](int item, float* sums) {
+    for (const Group& group : groups) {
+      for (int panel = item * panels_each; panel < std::min((item + 1) * panels_each, num_panels); ++panel) {
+        group.expert->down.multiply(work.kernels, panel, group.gated, sums);
+        for (int i = 0; i < group.size(); ++i) {
+          work.kernels.add_scaled(out[group.rows[i]] + panel * kBlock, sums + i * kBlock, kBlock, group.weights[i]);
+        }
+      }
+    }
+  });
+}
+
+}  // namespace
+
+void Moe::run(const RmsNorm& norm, Rows in, Rows out, Workspace& work) const {
+  const Rows scores = rows_in(work.temporary[0], in.count, padded(router.num_outputs) + kBlock);
+  const Matrices routers = {&router, or_null(shared_gate)};
+  if (!router_norm.is_absent()) work.store_products(routers, in, router_norm, scores);
+  const Mlp &first = experts[0], &shared = shared_expert ? *shared_expert : first;
+  const Inputs inputs =
+      work.inputs_for({&first.gate, &first.up, &shared.gate, &shared.up, &router, or_null(shared_gate)}, in, norm);
+  if (router_norm.is_absent()) work.store_products(routers, inputs, scores);
+
+  std::vector<Group> groups = route(*this, scores, work);
+  gather(groups, inputs, work);
+  gate_all(groups, in.count, work);
+  add_outputs(groups, out, work);
+}
+
+void Moe::check(int hidden_size) const {
+  require(0 < experts_per_token && experts_per_token <= int(experts.size()), "a token needs from one to all experts");
+  router.require_shape(int(experts.size()), hidden_size);
+  for (const Mlp& expert : experts) {
+    expert.check(hidden_size);
+    expert.gate.require_shape(experts[0].gate.num_outputs, hidden_size);
+    require(expert.gate.format == experts[0].gate.format && expert.up.format == experts[0].up.format,
+            "all experts of a layer must have the same formats");
+  }
+  if (shared_expert) shared_expert->check(hidden_size);
+  if (shared_gate) shared_gate->require_shape(1, hidden_size);
+  router_norm.require_size_if_present(hidden_size);
+  require(expert_scales.empty() || expert_scales.size() == experts.size(), "each expert needs its scale");
+}
+
+void MlpBesideMoe::run(const RmsNorm& norm, Rows in, Rows out, Workspace& work) const {
+  work.add_normed(mlp_output_norm, 1, out, work.part_output, [&](Rows to) { mlp.run(norm, in, to, work); });
+  work.add_normed(moe_output_norm, 1, out, work.part_output, [&](Rows to) { moe.run(moe_norm, in, to, work); });
+}
+
+void MlpBesideMoe::check(int hidden_size) const {
+  mlp.check(hidden_size);
+  moe.check(hidden_size);
+  for (const RmsNorm* norm : {&mlp_output_norm, &moe_norm, &moe_output_norm}) norm->require_size(hidden_size);
+}
+
+}  // namespace specrace

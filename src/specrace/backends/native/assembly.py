@@ -1,0 +1,141 @@
+"""Builds the C++ decoder's blocks from a `ModelSpec` and the tensors that were found for it."""
+
+import math
+from decimal import Context, Decimal
+from typing import cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specrace import _native
+from specrace.backends.native.formats import Formats
+from specrace.backends.native.tensor_map import TensorMap
+from specrace.backends.native.weights import WeightLoader
+from specrace.models.shapes import EMBEDDING, LM_HEAD, Place
+from specrace.models.spec import AttentionSpec, DeltaSpec, LayerSpec, ModelSpec, MoeSpec
+
+_EXACT = Context(prec=30, traps=[])  # The C library's exp differs in the last bit between systems.
+
+
+def assemble(spec: ModelSpec, tensors: TensorMap, formats: Formats, loader: WeightLoader) -> _native.Model:
+    """Return the model, which must not be used until the loader has filled its matrices."""
+    layers = [_Blocks(spec, tensors, formats, loader, index).layer(layer) for index, layer in enumerate(spec.layers)]
+    blocks = _Blocks(spec, tensors, formats, loader, None)
+    embedding = blocks.matrix("embedding")
+    lm_head = embedding if _is_tied(spec, tensors) else blocks.matrix("lm_head")
+    model = _native.Model(embedding, layers, blocks.norm("final_norm"), lm_head)
+    model.embedding_scale, model.logit_scale, model.logit_cap = spec.embedding_scale, spec.logit_scale, spec.logit_cap
+    if spec.per_layer_size:
+        table, projection = blocks.matrix("per_layer_embedding"), blocks.matrix("per_layer_projection")
+        model.per_layer_embedding = _native.PerLayerEmbedding(table, projection, blocks.norm("per_layer_norm"))
+    return model
+
+
+def _is_tied(spec: ModelSpec, tensors: TensorMap) -> bool:
+    """Some tied checkpoints store a copy as the output layer, and some fine-tunes store a different matrix."""
+    if not spec.ties_embeddings or LM_HEAD not in tensors:
+        return spec.ties_embeddings
+    read_head, read_embedding = tensors[LM_HEAD][0].row_reader(), tensors[EMBEDDING][0].row_reader()
+    return all(
+        np.array_equal(read_head(row, row + 1024), read_embedding(row, row + 1024))
+        for row in range(0, spec.vocab_size, 1024)
+    )
+
+
+class _Blocks:
+    """Makes the blocks of one layer, or with no layer those of the whole model. Tensors go by their roles."""
+
+    def __init__(
+        self, spec: ModelSpec, tensors: TensorMap, formats: Formats, loader: WeightLoader, layer: int | None
+    ) -> None:
+        self._spec, self._tensors, self._formats, self._loader, self._layer = spec, tensors, formats, loader, layer
+        self._activation = _native.Activation(*spec.activation)
+
+    def layer(self, spec: LayerSpec) -> _native.Layer:
+        mixer = self._attention(spec.mixer) if isinstance(spec.mixer, AttentionSpec) else self._delta(spec.mixer)
+        layer = _native.Layer(self.norm("attention_norm"), mixer, self.norm("mlp_norm"), self._feed_forward(spec))
+        layer.mixer_output_norm = self.norm("attention_output_norm")
+        layer.feed_forward_output_norm = self.norm("mlp_output_norm")
+        layer.residual_scale = self._spec.residual_scale
+        if self._spec.per_layer_size:
+            gate, down = self.matrix("per_layer_gate"), self.matrix("per_layer_down")
+            layer.per_layer_input = _native.PerLayerInput(
+                gate, down, self._activation, self.norm("per_layer_output_norm")
+            )
+        if self._has("output_scale"):
+            [layer.output_scale] = self._vector("output_scale")
+        return layer
+
+    def matrix(self, role: str, expert: int = 0) -> _native.Matrix:
+        place = Place(role, self._layer)
+        return self._loader.matrix(
+            self._tensors[place][expert], self._formats[place], self._vector(f"{role}.bias", expert)
+        )
+
+    def norm(self, role: str) -> _native.RmsNorm:
+        """A norm that the model lacks has no weights, and does nothing."""
+        weights = self._floats(role)
+        return self._norm_of(weights + np.float32(self._spec.norm_offset) if self._spec.norm_offset else weights)
+
+    def _attention(self, spec: AttentionSpec) -> _native.Attention:
+        query = self.matrix("query")
+        key, value = (self.matrix(role) if self._has(role) else None for role in ("key", "value"))
+        parts = query, key, value, self.matrix("output"), self.norm("query_norm"), self.norm("key_norm")
+        attention = _native.Attention(*parts, _native.Rope(*spec.rope), spec.head_dim, spec.window, spec.scale)
+        attention.frees_old_pages = spec.window < self._spec.max_positions and not self._spec.is_legacy
+        attention.value_norm = self._norm_of(np.ones(spec.head_dim * spec.value_norm, np.float32))
+        attention.kv_source = -1 if spec.kv_source is None else spec.kv_source
+        attention.is_gated, attention.sinks = spec.is_gated, self._vector("sinks")
+        attention.scale_growth, attention.scale_period = spec.scale_growth, spec.scale_period
+        return attention
+
+    def _delta(self, spec: DeltaSpec) -> _native.GatedDelta:
+        qkv, beta, decay, gate, output = (
+            self.matrix(f"delta_{each}") for each in ("qkv", "beta", "decay", "gate", "output")
+        )
+        rates = self._vector("delta_rates")
+        if spec.has_log_rates:
+            rates = [-float(_EXACT.exp(Decimal(each))) for each in rates]
+        vectors = self._floats("delta_convolution").T.tolist(), rates, self._vector("delta_step_biases")
+        norm = self._norm_of(self._floats("delta_norm"))  # This one has no offset.
+        return _native.GatedDelta(
+            qkv, beta, decay, gate, output, *vectors, norm, spec.num_key_heads, spec.has_tiled_heads
+        )
+
+    def _feed_forward(self, spec: LayerSpec) -> _native.Mlp | _native.Moe | _native.MlpBesideMoe:
+        if spec.moe is None:
+            return self._mlp("")
+        if not spec.intermediate_size:
+            return self._moe(spec.moe)
+        dense = self._mlp(""), self.norm("dense_output_norm")
+        return _native.MlpBesideMoe(*dense, self.norm("moe_norm"), self._moe(spec.moe), self.norm("moe_output_norm"))
+
+    def _mlp(self, prefix: str, expert: int = 0) -> _native.Mlp:
+        mlp = _native.Mlp(*(self.matrix(prefix + role, expert) for role in ("gate", "up", "down")))
+        mlp.activation = self._activation
+        return mlp
+
+    def _moe(self, spec: MoeSpec) -> _native.Moe:
+        router, experts = self.matrix("router"), [self._mlp("expert_", expert) for expert in range(spec.num_experts)]
+        moe = _native.Moe(router, experts, spec.experts_per_token, spec.renormalizes)
+        if spec.shared_size:
+            moe.shared_expert = self._mlp("shared_")
+        if self._has("shared_weight"):
+            moe.shared_gate = self.matrix("shared_weight")
+        moe.router_norm = self._norm_of(self._floats("router_scale") / np.float32(math.sqrt(self._spec.hidden_size)))
+        moe.expert_scales = self._vector("per_expert_scale")
+        return moe
+
+    def _norm_of(self, weights: NDArray[np.float32]) -> _native.RmsNorm:
+        return _native.RmsNorm(weights.tolist(), self._spec.norm_epsilon)
+
+    def _has(self, role: str) -> bool:
+        return Place(role, self._layer) in self._tensors
+
+    def _floats(self, role: str, expert: int = 0) -> NDArray[np.float32]:
+        """The result is empty if the model has no such tensor."""
+        tensors = self._tensors.get(Place(role, self._layer))
+        return tensors[expert].read_floats() if tensors else np.empty(0, np.float32)
+
+    def _vector(self, role: str, expert: int = 0) -> list[float]:
+        return cast(list[float], self._floats(role, expert).tolist())
