@@ -16,8 +16,14 @@ FAMILIES = {
     "llama": "specrace.models.llama",
     "mistral": "specrace.models.mistral",
     "ministral": "specrace.models.mistral",
+    "mixtral": "specrace.models.mixtral",
     "qwen2": "specrace.models.qwen2",
+    "qwen2_moe": "specrace.models.qwen2_moe",
     "qwen3": "specrace.models.qwen3",
+    "qwen3_moe": "specrace.models.qwen3_moe",
+    "granite": "specrace.models.granite",
+    "granitemoe": "specrace.models.granite_moe",
+    "granitemoeshared": "specrace.models.granite_moe",
 }
 # These multimodal models run as their text model, whose type is the one given here unless its config states another.
 _MULTIMODAL = {name: f"{name}_text" for name in ("qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_unified")}
