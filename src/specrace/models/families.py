@@ -21,6 +21,8 @@ FAMILIES = {
     "qwen2_moe": "specrace.models.qwen2_moe",
     "qwen3": "specrace.models.qwen3",
     "qwen3_moe": "specrace.models.qwen3_moe",
+    "qwen3_5_text": "specrace.models.qwen3_5",
+    "qwen3_5_moe_text": "specrace.models.qwen3_5_moe",
     "granite": "specrace.models.granite",
     "granitemoe": "specrace.models.granite_moe",
     "granitemoeshared": "specrace.models.granite_moe",

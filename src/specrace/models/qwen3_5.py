@@ -1,0 +1,69 @@
+"""Qwen3.5 and its successors. Most layers have a gated delta block, and the others gated attention with partial RoPE.
+
+llama.cpp's converter adds the norms' offset of one, turns the logarithms of the decay rates into the rates, and tiles
+the value heads.
+"""
+
+from typing import Any
+
+from specrace.checkpoints.gguf.metadata import GgufLayout
+from specrace.models import qwen2, qwen3
+from specrace.models.dense import FULL, attention_biases, dense_spec, flag, layer_types, size, with_attention
+from specrace.models.rope import read_partial_rope
+from specrace.models.spec import DeltaSpec, ModelSpec
+from specrace.utils.checks import invalid_value
+
+_DELTA = "model.layers.{}.linear_attn"
+TENSOR_NAMES = {
+    **qwen3.TENSOR_NAMES,
+    "mlp_norm": ("model.layers.{}.post_attention_layernorm", "blk.{}.post_attention_norm"),
+    "delta_qkv": (f"{_DELTA}.in_proj_qkv", "blk.{}.attn_qkv"),
+    "delta_gate": (f"{_DELTA}.in_proj_z", "blk.{}.attn_gate"),
+    "delta_qkv+delta_gate": ("blk.{}.attn_qkv_gate",),
+    "delta_beta": (f"{_DELTA}.in_proj_b", "blk.{}.ssm_beta"),
+    "delta_decay": (f"{_DELTA}.in_proj_a", "blk.{}.ssm_alpha"),
+    "delta_beta+delta_decay": ("blk.{}.ssm_beta_alpha",),
+    "delta_output": (f"{_DELTA}.out_proj", "blk.{}.ssm_out"),
+    "delta_convolution": (f"{_DELTA}.conv1d", "blk.{}.ssm_conv1d"),
+    "delta_rates": (f"{_DELTA}.A_log", "blk.{}.ssm_a"),
+    "delta_step_biases": (f"{_DELTA}.dt_bias", "blk.{}.ssm_dt.bias"),
+    "delta_norm": (f"{_DELTA}.norm", "blk.{}.ssm_norm"),
+}
+_DEFAULTS = {"max_position_embeddings": 32768, "num_key_value_heads": 4, "head_dim": 256, "partial_rotary_factor": 0.25}
+_OPTIONAL = {
+    "ssm.conv_kernel": "linear_conv_kernel_dim",
+    "ssm.state_size": "linear_key_head_dim",
+    "ssm.group_count": "linear_num_key_heads",
+    "ssm.time_step_rank": "linear_num_value_heads",
+    "ssm.inner_size": "linear_value_size",
+    "full_attention_interval": "full_attention_interval",
+    "attention.recurrent_layers": "full_attention_interval",
+    "rope.dimension_sections": "mrope_section",  # The sections differ only for images.
+}
+GGUF = GgufLayout("qwen35", qwen2.GGUF.end_tokens, optional=_OPTIONAL)
+
+
+def read_spec(config: dict[str, Any]) -> ModelSpec:
+    config = _DEFAULTS | config
+    from_gguf = flag(config, "from_gguf")
+    spec = dense_spec(config, TENSOR_NAMES, biased=attention_biases(config), qk_norm=True, rope=read_partial_rope)
+    spec = with_attention(spec, is_gated=True)
+    num_key_heads = size(config, "linear_num_key_heads", 16, 4096)
+    num_value_heads = size(config, "linear_num_value_heads", 32, 4096)
+    if num_value_heads % num_key_heads:
+        raise invalid_value("linear_num_key_heads", num_key_heads, f"a divisor of the {num_value_heads} value heads")
+    value_dim = size(config, "linear_value_size", 128 * num_value_heads) // num_value_heads
+    delta = DeltaSpec(
+        num_key_heads,
+        num_value_heads,
+        key_dim=size(config, "linear_key_head_dim", 128, 512),
+        value_dim=size(config, "linear_value_head_dim", value_dim, 512),
+        convolution_width=size(config, "linear_conv_kernel_dim", 4, 8),
+        has_tiled_heads=from_gguf,
+        has_log_rates=not from_gguf,
+    )
+    kinds = layer_types(config, "linear_attention", "full_attention_interval", 4)
+    layers = [
+        each if kind == FULL else each._replace(mixer=delta) for each, kind in zip(spec.layers, kinds, strict=True)
+    ]
+    return spec._replace(layers=tuple(layers), norm_offset=0 if from_gguf else 1)
