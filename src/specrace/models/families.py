@@ -16,6 +16,7 @@ FAMILIES = {
     "llama": "specrace.models.llama",
     "mistral": "specrace.models.mistral",
     "ministral": "specrace.models.mistral",
+    "ministral3": "specrace.models.ministral3",
     "mixtral": "specrace.models.mixtral",
     "qwen2": "specrace.models.qwen2",
     "qwen2_moe": "specrace.models.qwen2_moe",
@@ -26,9 +27,12 @@ FAMILIES = {
     "gemma3_text": "specrace.models.gemma3",
     "gemma4_text": "specrace.models.gemma4",
     "gemma4_unified_text": "specrace.models.gemma4",
+    "gpt_oss": "specrace.models.gpt_oss",
     "granite": "specrace.models.granite",
     "granitemoe": "specrace.models.granite_moe",
     "granitemoeshared": "specrace.models.granite_moe",
+    "phi3": "specrace.models.phi3",
+    "smollm3": "specrace.models.smollm3",
 }
 # These multimodal models run as their text model, whose type is the one given here unless its config states another.
 _MULTIMODAL = {name: f"{name}_text" for name in ("qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_unified")}
