@@ -8,7 +8,8 @@ import hashlib
 import numpy as np
 import pytest
 from support.clock import where_drafting_pays
-from support.native import FORMATS, ISAS, ODD, forcing, score_text, tiny_backend
+from support.family_models import FAMILY_CONFIGS, write_family
+from support.native import FORMATS, ISAS, ODD, forcing, load, score_text, tiny_backend
 from support.tiny import write_model
 
 from specrace import Engine, SamplingParams, _native
@@ -34,6 +35,34 @@ LOGITS = {
     "bf16": "a1fbd8a8f7d7ba2e",
     "q8": "7eae9ee9a3be4427",
     "q4": "957df69f6e8e93a7",
+}
+FAMILY_LOGITS = {  # in bf16, and in q4
+    "granite": ("04fb0975b8ed549e", "5772b1b9f81358f9"),
+    "granitemoe": ("b64f266035daa4b6", "6346aaff03e29fb3"),
+    "granitemoeshared": ("377ac4195292d0d7", "d576d6fa626f430e"),
+    "mixtral": ("d7a3465061990c45", "3761b614b2328fe9"),
+    "qwen2_moe": ("0d4264f34a5e3117", "8cea107ff1fd7025"),
+    "qwen3_moe": ("41bb3f1d75d6f549", "bfe4f47eb81fb89f"),
+    "qwen3_moe_mixed": ("07a36ea701f7e010", "943e5d742fd05fa9"),
+    "qwen3_5": ("27fe2c536f43284e", "d09a85b0e66e8e3f"),
+    "qwen3_5_text": ("f62a20743a3b11ed", "87f20d13de748a29"),
+    "qwen3_5_moe": ("5b069df3c99bba6b", "4fcf97bf3f33e0a1"),
+    "qwen3_5_moe_text": ("7c017452c92a7095", "aeda3f8024b11881"),
+    "gemma3_text": ("bbd0c59df11dc777", "21b79d9f3f6f4f40"),
+    "gemma3_scaled": ("18fbc4096238ef84", "62f9330316ed1c21"),
+    "gemma3": ("6d97f5d7030545be", "ad7803c4ba4cc2f3"),
+    "gemma4_text": ("f968b1e0e54b565f", "f99abb9632f1782d"),
+    "gemma4_e": ("8c90bf2a527a33d7", "33268946d1efcb9a"),
+    "gemma4_moe": ("ce08e03ac2890e37", "a1e5a89b71f433a4"),
+    "gpt_oss": ("4f43cc7b12851937", "628cd07fb5f9abb9"),
+    "gpt_oss_mxfp4": ("3a13470063e14386", "7431b1c79fd95395"),
+    "phi3": ("9f9a6e8c9de01c20", "97efd089d51d5b7c"),
+    "phi3_longrope": ("8f4043f9793c8b49", "8ffeef167f3da3af"),
+    "smollm3": ("3b489ba625c5d044", "1eb2c32dcb7f3e1a"),
+    "ministral": ("f94058b8b161aa45", "366b98a9c3b2fed4"),
+    "ministral3": ("8374f6c10c1f6567", "69b71720ac9d8e5d"),
+    "mistral3": ("ee9e233a350e1308", "fc9908a5ba1ccc33"),
+    "mistral3_ministral3": ("a5daebe506cb2730", "54da960d1b71a8ab"),
 }
 TEXTS = {
     "race": [42, 22, 45, 5, 29, 16, 18, 63, 40, 31, 5, 5, 28, 4, 16, 50, 37, 42, 56, 37, 23, 11, 20, 34],
@@ -71,6 +100,14 @@ def test_a_key_gives_the_known_gumbels(isa):
 def test_a_tiny_model_gives_the_known_logits(tmp_path, isa, format):
     backend = tiny_backend(tmp_path, format, isa, 2, rope_scaling=YARN, **ODD)
     assert digest(score_text(backend, [index * index % 77 for index in range(80)])) == LOGITS[format]
+
+
+@pytest.mark.parametrize("name", FAMILY_CONFIGS)
+def test_each_family_gives_the_known_logits(tmp_path, name):
+    folder, text = write_family(tmp_path, name, "BF16"), [index * index % 77 for index in range(48)]
+    for isa in ISAS:
+        found = tuple(digest(score_text(load(folder, weights, isa, 2), text)) for weights in ("stored", "q4"))
+        assert found == FAMILY_LOGITS[name]
 
 
 @pytest.mark.parametrize(
