@@ -121,6 +121,7 @@ struct Kernels {
 
 namespace portable { extern const Kernels kTable; }
 namespace avx2 { extern const Kernels kTable; }
+namespace avx512vnni { extern const Kernels kTable; }
 namespace avx512 { extern const Kernels kTable; }
 namespace neon { extern const Kernels kTable; }
 

@@ -20,10 +20,14 @@ std::vector<const Kernels*> supported_kernels() {
   const bool has_bf16 = __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1);
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c;
   const bool has_avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
-                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni") && has_bf16;
-  if (has_avx2 && has_avx512) return {&avx512::kTable, &avx2::kTable, &portable::kTable};
-  if (has_avx2) return {&avx2::kTable, &portable::kTable};
-  return {&portable::kTable};
+                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni");
+  if (!has_avx2) return {&portable::kTable};
+  std::vector<const Kernels*> supported{&avx2::kTable, &portable::kTable};
+  if (has_avx512) supported.insert(supported.begin(), &avx512vnni::kTable);
+  // Intel's vdpbf16ps is slower than the two fused multiply-adds that it replaces.
+  if (has_avx512 && has_bf16)
+    supported.insert(supported.begin() + (__builtin_cpu_is("intel") ? 1 : 0), &avx512::kTable);
+  return supported;
 }
 
 constexpr uint64_t kFlushingMode = 0x9fc0;  // Flush inputs and results, round to nearest, and trap nothing.

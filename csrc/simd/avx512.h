@@ -1,24 +1,5 @@
-// AVX-512 with BF16 and VNNI: Zen 4, Sapphire Rapids and later.
-constexpr int kLanes = 16, kSumRegisters = 24, kTileRows = 12, kByteOffset = 128;
-#include "vector.h"
-
-INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
-INLINE F32 load_half(const void* from) { return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(from)); }
-INLINE void store_half(void* to, F32 values) {
-  store(to, _mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT));
-}
-INLINE F32 load_bf16(const void* from) {
-  return (F32)((U32)_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(from)) << 16);
-}
-
-INLINE U32 look_up(const uint8_t* table, U32 indices) {
-  return (U32)_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(table)), (__m512i)indices);
-}
-
-INLINE I32 dot_bytes(I32 sum, U32 w, U32 x) { return (I32)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x); }
-INLINE I32 dot_small(I32 sum, U32 w, U32 x) { return dot_bytes(sum, w, x); }
-INLINE I32 dot_nibbles(I32 sum, U32 w, U32 x) { return dot_bytes(sum, w, x); }
-INLINE I32 nibble_total(I32 sum) { return sum; }
+// AVX-512 with VNNI and BF16: Zen 4, Sapphire Rapids and later.
+#include "avx512vnni.h"
 
 #define SPECRACE_BF16_PAIRS
 INLINE F32 dot_pairs(F32 sum, U32 w, U32 x) { return _mm512_dpbf16_ps(sum, (__m512bh)w, (__m512bh)x); }
