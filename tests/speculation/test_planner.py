@@ -12,7 +12,7 @@ from support.tables import TableBackend
 
 from specrace import Drafter, SamplingParams, TokenTree
 from specrace.speculation.planner.acceptance_model import AcceptanceModel, Feature
-from specrace.speculation.planner.call_costs import CallCosts
+from specrace.speculation.planner.call_costs import CallCosts, never_falling
 
 VOCAB = 64
 MACHINES = {  # seconds for a target call, by rows
@@ -109,6 +109,28 @@ def test_a_batch_is_never_much_slower_than_plain(run, batch):
     assert plain_s / auto_s > (2 if batch == 2 else 0.97)
 
 
+def expert_traffic(rows):
+    """A quarter of the experts for each row, and a third of a single row's weights outside them."""
+    return (1 + 8 * (1 - 0.75**rows)) / 3
+
+
+def half_copied(text):
+    """Stretches that lookup cannot guess alternate with copies of them."""
+    return 9 * np.eye(VOCAB)[text[-70]] if len(text) > 70 and len(text) % 100 >= 70 else scrambled(text)
+
+
+@pytest.mark.parametrize(("logits", "least"), [(scrambled, 0.97), (half_copied, 1.12)])
+def test_with_experts_it_verifies_only_the_trees_that_pay_for_their_first_rows(table_model, clock, logits, least):
+    def decode_s(lookup):
+        clock.now, model = 0.0, table_model(logits)
+        costing(model.backend, clock, lambda rows: 0.03 * expert_traffic(rows) + 0.001 * rows)
+        model.backend.relative_traffic = expert_traffic
+        params = SamplingParams(temperature=0, max_tokens=600, ignore_eos=True)
+        return engine_of(model, lookup=lookup).generate([1], params).stats.decode_s
+
+    assert decode_s(lookup=False) / decode_s(lookup=True) > least
+
+
 class Sleeper(Drafter):
     """Takes as long as a target call, and guesses right only from some position on."""
 
@@ -168,7 +190,7 @@ def test_costs_are_learnt_by_rows_and_context_through_noise_and_drift():
         costs.observe(1, rows, length, true_s(rows, length, base_s) * rng.uniform(0.9, 1.1))
     for rows, length in [(1, 100), (12, 100), (32, 100), (1, 4000), (32, 4000)]:
         assert costs.call_s(1, rows, length) == pytest.approx(true_s(rows, length, 0.09), rel=0.12)
-    row_costs_s = costs.row_costs_s(1, 39, 100)
+    row_costs_s = never_falling(costs.row_costs_s(1, 39, 100))
     assert row_costs_s == sorted(row_costs_s) and len(row_costs_s) == 39
     assert row_costs_s[3] < 0.001 and row_costs_s[25] == pytest.approx(0.005, rel=0.3)
 

@@ -6,6 +6,7 @@ a Kalman filter can track them. The level may drift quickly, as it does when a n
 without being mistaken for a cost of the rows that happened to be tried.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 
@@ -79,7 +80,7 @@ class CallCosts:
         self._covariance *= np.outer(shrinkage, shrinkage)
 
     def row_costs_s(self, first_row: int, num_rows: int, mean_length: float) -> list[float]:
-        """Return what each further row adds to a call of `first_row` rows. The costs never fall.
+        """Return what each further row adds to a call of `first_row` rows.
 
         The curve is drawn by Thompson sampling. Otherwise a size that once seemed slow would never be tried again.
         """
@@ -90,7 +91,7 @@ class CallCosts:
         log_ratios = np.cumsum(slopes * np.diff(np.log(rows)))
         times_s = [1.0, *np.exp(log_ratios).tolist()]
         lengths, first_s = np.diff(rows).tolist(), self.call_s(first_row, first_row, mean_length)
-        return _isotonic([first_s * (times_s[i + 1] - times_s[i]) / max(n, 1) for i, n in enumerate(lengths)], lengths)
+        return [first_s * (times_s[i + 1] - times_s[i]) / n for i, n in enumerate(lengths) for _ in range(n)]
 
 
 def _plausible(slopes: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -107,14 +108,14 @@ def _features(num_requests: int, num_rows: int, mean_length: float) -> NDArray[n
     return np.array([1, *covered, context, context * log_rows, context * math.log(num_requests)])
 
 
-def _isotonic(costs: list[float], lengths: list[int]) -> list[float]:
-    """Return a cost for each row by isotonic regression. Cheap rows after costly ones are averaged with them."""
+def never_falling(costs: list[float]) -> list[float]:
+    """Return the isotonic regression of the rows' costs. Cheap rows after costly ones are averaged with them."""
     runs: list[tuple[float, int]] = []
-    for cost, length in zip(costs, lengths, strict=True):
-        while length and runs and runs[-1][0] > cost:
+    for own_cost, equal in itertools.groupby(costs):
+        cost, length = own_cost, len(list(equal))
+        while runs and runs[-1][0] > cost:
             earlier_cost, earlier_length = runs.pop()
             cost = (cost * length + earlier_cost * earlier_length) / (length + earlier_length)
             length += earlier_length
-        if length:
-            runs.append((cost, length))
+        runs.append((cost, length))
     return [cost for cost, length in runs for _ in range(length)]

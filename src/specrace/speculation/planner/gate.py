@@ -40,8 +40,10 @@ class SpeculationGate:
         if not self.is_open:
             self.credit, self.was_closed = self.credit + self.allowance, True
 
-    def observe_drafted_round(self, gained: float, spent: float, spent_once: float) -> None:
-        self.credit = min(self.credit + gained - spent * _NOISE_MARGIN - spent_once, _MAX_CREDIT)
+    def observe_drafted_round(self, gained: float, spent: float, spent_once: float, *, has_guesses: bool) -> None:
+        """A round that found no guess worth a row is a plain call, so only its drafting counts against the credit."""
+        margin = _NOISE_MARGIN if has_guesses else 1
+        self.credit = min(self.credit + gained - spent * margin - spent_once, _MAX_CREDIT)
         self.was_closed, self.is_winning = False, gained > 1.1 * spent
         self.gained += gained - self.gained / MEMORY_ROUNDS
         self.spent += spent - self.spent / MEMORY_ROUNDS

@@ -8,20 +8,22 @@ A `SpeculationGate` decides whether to draft at all. It counts in plain rounds, 
 it. That happens more often after a plain round was faster than predicted.
 """
 
+import bisect
+import itertools
 import math
 import statistics
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from specrace.speculation.planner.call_costs import CallCosts
+from specrace.speculation.planner.call_costs import CallCosts, never_falling
 from specrace.speculation.planner.gate import MEMORY_ROUNDS, SpeculationGate
 from specrace.speculation.tree import TokenTree
 from specrace.speculation.trees.builder import Shape
 from specrace.speculation.trees.dynamic import DynamicShape
 
 _MAX_GUESSES = 63  # Beyond this many in a call, time grows in step with the rows on any CPU.
-_PROBE_GUESSES = 7
+_PROBE_GUESSES, _PROBE_COST = 7, 0.25  # A probe is limited both in guesses and in its cost in tokens.
 _MAX_CHECK_INTERVAL = 512
 
 
@@ -107,15 +109,20 @@ class MeasuringPlanner:
         row_costs_s = self._costs.row_costs_s(count + num_prompt_rows, max_guesses, self._mean_length)
         self._row_costs = [cost_s * tokens_per_s for cost_s in row_costs_s]
         # Each request may grow twice its even share of the rows. `prune` then lets them compete.
-        return DynamicShape(self._row_costs[:: (count + 1) // 2], tokens_per_s, self._branches)
+        return DynamicShape(never_falling(self._row_costs)[:: (count + 1) // 2], tokens_per_s, self._branches)
 
     def prune(self, trees: Sequence[TokenTree]) -> Sequence[TokenTree]:
         guesses = [(-tree._weights[n], index, n) for index, tree in enumerate(trees) for n in range(1, len(tree))]
+        guesses.sort()
+        # Where the first rows cost the most, as with experts, a guess may pay only together with later ones.
+        gains = [-minus_weight - cost for (minus_weight, *_), cost in zip(guesses, self._row_costs, strict=False)]
+        totals = [0.0, *itertools.accumulate(gains)]
+        count = totals.index(max(totals))
+        if self._probing:  # After the gate was closed, the estimates are stale, so it tries a few cheap guesses.
+            costs = list(itertools.accumulate(self._row_costs[:_PROBE_GUESSES]))
+            count = max(count, bisect.bisect(costs, _PROBE_COST))
         kept: list[list[int]] = [[] for _ in trees]
-        for rank, ((minus_weight, index, node), cost) in enumerate(zip(sorted(guesses), self._row_costs, strict=False)):
-            # After the gate was closed, the estimates are stale, so a few guesses are verified to update them.
-            if -minus_weight <= cost and not (self._probing and rank < _PROBE_GUESSES):
-                break
+        for _, index, node in guesses[:count]:
             kept[index].append(node)
         return [tree._subtree(sorted(nodes)) for tree, nodes in zip(trees, kept, strict=True)]
 
@@ -133,7 +140,7 @@ class MeasuringPlanner:
             gate.observe_plain_round()
             return
         gained, (spent, spent_once) = done.num_tokens / count, self._spent_on(done)
-        gate.observe_drafted_round(gained, spent, spent_once)
+        gate.observe_drafted_round(gained, spent, spent_once, has_guesses=done.num_rows > count)
         self._gained += gained - self._gained / MEMORY_ROUNDS
         self._spent += spent - self._spent / MEMORY_ROUNDS
 
@@ -166,7 +173,7 @@ class MeasuringPlanner:
             )
             target_s = plain_s + with_s - without_s
         # Where drafting barely pays, the smooth curve of costs is too coarse. Plain calls are common there.
-        elif timed_s := [elapsed_s for size, elapsed_s in self._recent if size == count and elapsed_s]:
+        elif done.num_rows > count and (timed_s := [each for size, each in self._recent if size == count and each]):
             plain_s, target_s = min(statistics.median(timed_s), 1.1 * plain_s), min(done.target_s, 1.3 * target_s)
         draft_s = self._last_draft_s = min(done.draft_s, 3 * self._last_draft_s + 0.02 * plain_s)
         catching_up_s = min(done.draft_s - draft_s, 3 * plain_s) if self._probing or count > 1 else 0
