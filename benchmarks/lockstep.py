@@ -8,6 +8,7 @@ import bisect
 import inspect
 import random
 import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -108,7 +109,8 @@ def main() -> None:
     params = SamplingParams(temperature=args.temperature, seed=0, max_tokens=args.max_tokens)
     settings = settings_for(args.case, models, params)
     cores = {name: EngineCore(each.models, EngineConfig(tree=each.tree)) for name, each in settings.items()}
-    texts = texts_for(args.case, models, [each.text for each in read_prompts(args.prompts)], args.limit)
+    prompts = read_prompts(args.prompts)
+    texts = texts_for(args.case, models, [each.text for each in prompts], args.limit)
     runs = [run_in_step(cores, settings, text) for text in texts]
 
     tokens, first_s = sum(next(iter(run.values())).new_tokens - 1 for run in runs), None
@@ -121,6 +123,13 @@ def main() -> None:
         first_s = first_s or decode_s
         parts = ", ".join(f"{each / calls * 1e3:.1f}" for each in (draft_s, target_s, decode_s - draft_s - target_s))
         print(f"{name:14} {tokens / decode_s:8.1f} {first_s / decode_s:6.2f} {tokens / calls:14.2f}  {parts}")
+    if args.case == "usual":
+        by_category = defaultdict[object, list[dict[str, Stats]]](list)
+        for prompt, run in zip(prompts, runs, strict=False):
+            by_category[prompt.category].append(run)
+        for category, own in by_category.items():
+            plain_s, auto_s = (sum(run[name].decode_s for run in own) for name in settings)
+            print(f"{category}: {plain_s / auto_s:.2f}")
     print(f"{tokens} tokens each, the same in all; peak memory {peak_memory_bytes() / 1e9:.2f} GB")
 
 

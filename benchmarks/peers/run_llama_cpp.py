@@ -1,6 +1,7 @@
 """llama.cpp as a contestant, greedy: run_llama_cpp.py TARGET.gguf [DRAFT.gguf ...]
 
-llama-cpp-python has no draft models, so the chain is drafted and checked here, through its C interface.
+llama-cpp-python has no draft models, so the chain is drafted and checked here, through its C interface. Without a
+draft model, the `k` guesses come from its prompt lookup.
 """
 
 import os
@@ -8,6 +9,7 @@ import sys
 
 import llama_cpp
 import numpy as np
+from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 from numpy.typing import NDArray
 from protocol import Stopwatch, serve
 
@@ -64,14 +66,17 @@ def main(*paths: str) -> None:
     target, *drafts = map(ModelRunner, paths)
 
     def generate(
-        prompt: list[int], max_tokens: int, stopwatch: Stopwatch, k: int = 0, p_min: float = 0, draft: int = 0
+        prompt: list[int], max_tokens: int, stopwatch: Stopwatch, k: int = 0, p_min: float = 0, draft: int = 0, ngram: int = 2
     ) -> None:
-        if k:
+        lookup = LlamaPromptLookupDecoding(max_ngram_size=ngram, num_pred_tokens=k)
+        if k and drafts:
             drafts[draft].forward(prompt)
         text = [*prompt, int(target.forward(prompt).argmax())]
         stopwatch.tick()
         while (room := len(prompt) + max_tokens - len(text)) and text[-1] != target.llama.token_eos():
-            guesses = drafts[draft].chain(text, min(k, room - 1), p_min) if k else []
+            guesses = []
+            if k:
+                guesses = drafts[draft].chain(text, min(k, room - 1), p_min) if drafts else lookup(np.array(text)).tolist()[: room - 1]
             for row, token in enumerate(target.forward(text + guesses, len(guesses) + 1).argmax(axis=1).tolist()):
                 text.append(token)
                 stopwatch.tick()

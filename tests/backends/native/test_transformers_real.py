@@ -1,4 +1,4 @@
-"""On a real model, our rounding costs no more than transformers' own."""
+"""On real models, our rounding costs no more than transformers' own."""
 
 import numpy as np
 import pytest
@@ -20,20 +20,26 @@ CHAT = [
 ]
 
 
+@pytest.fixture(scope="module", params=[SMOL_135M, "ibm-granite/granite-3.1-1b-a400m-instruct"])
+def name(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def tokens():
-    return transformers.AutoTokenizer.from_pretrained(SMOL_135M).apply_chat_template(CHAT, return_dict=False)
+def tokens(name):
+    chat = [{"role": "system", "content": "Be brief."}, *CHAT] if name != SMOL_135M else CHAT  # Granite's has the date.
+    return transformers.AutoTokenizer.from_pretrained(name).apply_chat_template(chat, return_dict=False)
 
 
-def reference_logits(tokens, dtype):
+def reference_logits(name, tokens, dtype):
     with torch.inference_mode():
-        model = transformers.AutoModelForCausalLM.from_pretrained(SMOL_135M, dtype=dtype)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
         return model(torch.tensor([tokens])).logits[0].float().numpy()
 
 
 @pytest.fixture(scope="module")
-def exact(tokens):
-    return reference_logits(tokens, torch.float32)
+def exact(name, tokens):
+    return reference_logits(name, tokens, torch.float32)
 
 
 def errors(logits, exact):
@@ -43,13 +49,14 @@ def errors(logits, exact):
     return {"largest": np.abs(logits - exact).max(), "rms": np.sqrt(np.mean((logits - exact) ** 2)), "kl": divergence}
 
 
-def test_our_bf16_logits_are_no_further_from_float32_than_those_of_transformers(tokens, exact):
-    ours = errors(score_text(load(SMOL_135M, threads=2), tokens), exact)
-    theirs = errors(reference_logits(tokens, torch.bfloat16), exact)
+def test_our_bf16_logits_are_no_further_from_float32_than_those_of_transformers(name, tokens, exact):
+    ours = errors(score_text(load(name, threads=2), tokens), exact)
+    theirs = errors(reference_logits(name, tokens, torch.bfloat16), exact)
     for measure in ours:
         assert ours[measure] <= theirs[measure], measure
 
 
+@pytest.mark.parametrize("name", [SMOL_135M], indirect=True)  # The bounds are this model's.
 @pytest.mark.parametrize(("weights", "most_nats"), [("q8", 0.01), ("q4", 0.3)])
-def test_quantised_weights_keep_the_distribution_close(tokens, exact, weights, most_nats):
-    assert errors(score_text(load(SMOL_135M, weights, threads=2), tokens), exact)["kl"] < most_nats
+def test_quantised_weights_keep_the_distribution_close(name, tokens, exact, weights, most_nats):
+    assert errors(score_text(load(name, weights, threads=2), tokens), exact)["kl"] < most_nats
