@@ -74,7 +74,7 @@ def main(*paths: str) -> None:
         text = [*prompt, int(target.forward(prompt).argmax())]
         stopwatch.tick()
         while (room := len(prompt) + max_tokens - len(text)) and text[-1] != target.llama.token_eos():
-            guesses = []
+            guesses: list[int] = []
             if k:
                 guesses = drafts[draft].chain(text, min(k, room - 1), p_min) if drafts else lookup(np.array(text)).tolist()[: room - 1]
             for row, token in enumerate(target.forward(text + guesses, len(guesses) + 1).argmax(axis=1).tolist()):
