@@ -66,7 +66,13 @@ def main(*paths: str) -> None:
     target, *drafts = map(ModelRunner, paths)
 
     def generate(
-        prompt: list[int], max_tokens: int, stopwatch: Stopwatch, k: int = 0, p_min: float = 0, draft: int = 0, ngram: int = 2
+        prompt: list[int],
+        max_tokens: int,
+        stopwatch: Stopwatch,
+        k: int = 0,
+        p_min: float = 0,
+        draft: int = 0,
+        ngram: int = 2,
     ) -> None:
         lookup = LlamaPromptLookupDecoding(max_ngram_size=ngram, num_pred_tokens=k)
         if k and drafts:
@@ -76,7 +82,11 @@ def main(*paths: str) -> None:
         while (room := len(prompt) + max_tokens - len(text)) and text[-1] != target.llama.token_eos():
             guesses: list[int] = []
             if k:
-                guesses = drafts[draft].chain(text, min(k, room - 1), p_min) if drafts else lookup(np.array(text)).tolist()[: room - 1]
+                guesses = (
+                    drafts[draft].chain(text, min(k, room - 1), p_min)
+                    if drafts
+                    else lookup(np.array(text)).tolist()[: room - 1]
+                )
             for row, token in enumerate(target.forward(text + guesses, len(guesses) + 1).argmax(axis=1).tolist()):
                 text.append(token)
                 stopwatch.tick()
