@@ -11,6 +11,7 @@ from support.engines import engine_of
 from support.tables import TableBackend
 
 from specrace import Drafter, SamplingParams, TokenTree
+from specrace.engine.api import core_of
 from specrace.speculation.planner.acceptance_model import AcceptanceModel, Feature
 from specrace.speculation.planner.call_costs import CallCosts, never_falling
 
@@ -129,6 +130,16 @@ def test_with_experts_it_verifies_only_the_trees_that_pay_for_their_first_rows(t
         return engine_of(model, lookup=lookup).generate([1], params).stats.decode_s
 
     assert decode_s(lookup=False) / decode_s(lookup=True) > least
+
+
+def test_a_long_copy_is_drafted_even_after_losses_have_closed_the_gate(table_model, clock):
+    model = table_model(half_copied)
+    costing(model.backend, clock, MACHINES["compute-bound"])
+    engine = engine_of(model, lookup=True)
+    core_of(engine)._runner._planner._gate(1).credit = -50
+    stats = engine.generate([1], SamplingParams(temperature=0, max_tokens=300, ignore_eos=True)).stats
+    assert stats.accepted_tokens > 45  # Three copies have 30 tokens each.
+    assert stats.drafted_tokens < 2 * stats.accepted_tokens
 
 
 class Sleeper(Drafter):

@@ -74,7 +74,11 @@ class StepRunner:
         return _Work(request, sequence, len(sequence.target.committed), chunk)
 
     def _plan_and_draft(self, requests: list[Request], num_prompt_rows: int) -> dict[Request, TokenTree]:
-        planned = self._planner.plan([len(each.tokens) for each in requests], num_prompt_rows) if requests else None
+        def is_copying() -> bool:
+            return any(self._drafter.is_copying(each.view(), each.running_sequence.sources) for each in requests)
+
+        lengths = [len(each.tokens) for each in requests]
+        planned = self._planner.plan(lengths, num_prompt_rows, is_copying) if requests else None
         wanted = {
             request: TreeRequest(request.view(), request.running_sequence.sources, shape, max_depth)
             for request in requests

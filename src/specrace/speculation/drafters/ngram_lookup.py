@@ -7,6 +7,7 @@ from specrace.speculation.drafters.source import SUFFIX_TOKENS, DraftNode, Looku
 from specrace.speculation.planner.acceptance_model import Evidence, Feature
 
 _LENGTHS = (1, 2, 3, 5, 8, 14, SUFFIX_TOKENS)
+_LONG_MATCH = 5
 _CAPACITY = 100_000
 
 _MATCHES = Feature(0, 0.1, 0.4)
@@ -37,6 +38,10 @@ class NgramLookup(LookupSource):
     def close(self, state: NgramIndex, request: RequestView) -> None:
         if self.setup.may_remember:
             self._replies.add(request.tokens, request.num_prompt_tokens)
+
+    def has_long_match(self, state: NgramIndex, request: RequestView) -> bool:
+        state.add(request.tokens, state.num_tokens)
+        return any(match.length >= _LONG_MATCH for match in state.matches(request.tokens[-_LONG_MATCH:]))
 
     def suggest(self, state: NgramIndex, node: DraftNode, evidence: Evidence) -> None:
         if node.id == 0:

@@ -92,6 +92,10 @@ class LookupSource(DraftSource):
     def suggest(self, state: Any, node: DraftNode, evidence: Evidence) -> None:
         """Add this source's features to `evidence`, for the tokens that it expects after the node."""
 
+    def has_long_match(self, state: Any, request: RequestView) -> bool:
+        """Say whether drafting is very likely to pay now. It is asked in plain rounds, so it must be quick."""
+        return False
+
     def restrict(self, state: Any, node: DraftNode, evidence: Evidence) -> Evidence:
         """Return the evidence without any tokens that cannot follow the node. All sources have suggested by then."""
         return evidence

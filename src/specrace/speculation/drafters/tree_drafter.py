@@ -15,6 +15,7 @@ from specrace.speculation.drafters.growing_tree import NO_MODEL_PROPOSES, Accept
 from specrace.speculation.drafters.source import (
     DraftSource,
     Frontier,
+    LookupSource,
     ModelSource,
     RequestView,
     SourceStates,
@@ -71,6 +72,11 @@ class TreeDrafter:
 
     def explain(self) -> str:
         return self._costs.explain()
+
+    def is_copying(self, request: RequestView, states: SourceStates) -> bool:
+        """Return whether a lookup source has a long match. With a draft model, a round would cost too much for that."""
+        lookups = [source for source in states if isinstance(source, LookupSource)]
+        return not self._models and any(source.has_long_match(states[source], request) for source in lookups)
 
     def propose(self, wanted: Sequence[TreeRequest]) -> list[TokenTree]:
         if isinstance(user := self._sources[0], UserDrafterSource):

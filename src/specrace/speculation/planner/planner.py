@@ -13,7 +13,7 @@ import itertools
 import math
 import statistics
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from specrace.speculation.planner.call_costs import CallCosts, never_falling
@@ -40,8 +40,11 @@ class Planner(Protocol):
     def may_draft(self, num_requests: int) -> bool:
         """Return whether it is worth getting the drafter ready for a batch of this size."""
 
-    def plan(self, lengths: Sequence[int], num_prompt_rows: int = 0) -> Shape | None:
-        """Return the shape for each request, given the lengths of their texts. None makes it a plain round."""
+    def plan(self, lengths: Sequence[int], num_prompt_rows: int, is_copying: Callable[[], bool]) -> Shape | None:
+        """Return the shape for each request, given the lengths of their texts. None makes it a plain round.
+
+        `is_copying` says whether lookup has a long match for some request.
+        """
 
     def prune(self, trees: Sequence[TokenTree]) -> Sequence[TokenTree]:
         """Return the parts of the drafted trees that are worth verifying."""
@@ -61,7 +64,7 @@ class FixedPlanner:
     def may_draft(self, num_requests: int) -> bool:
         return True
 
-    def plan(self, lengths: Sequence[int], num_prompt_rows: int = 0) -> Shape | None:
+    def plan(self, lengths: Sequence[int], num_prompt_rows: int, is_copying: Callable[[], bool]) -> Shape | None:
         return self._shape
 
     def prune(self, trees: Sequence[TokenTree]) -> Sequence[TokenTree]:
@@ -86,7 +89,7 @@ class MeasuringPlanner:
         self._num_requests, self._num_prompt_rows, self._mean_length = 1, 0, 0.0
         self._plain_s = 0.0
         self._row_costs: list[float] = []  # This is the cost of each further row, in tokens.
-        self._drafting = self._probing = False
+        self._drafting = self._probing = self._on_copy_credit = False
         self._rounds_to_check, self._check_interval = 0, 1  # The very first round times a plain call.
         # These are the batch sizes of the last rounds, each with its time if it was plain.
         self._recent: deque[tuple[int, float | None]] = deque(maxlen=12)
@@ -94,12 +97,13 @@ class MeasuringPlanner:
     def may_draft(self, num_requests: int) -> bool:
         return self._gate(num_requests).is_open
 
-    def plan(self, lengths: Sequence[int], num_prompt_rows: int = 0) -> Shape | None:
+    def plan(self, lengths: Sequence[int], num_prompt_rows: int, is_copying: Callable[[], bool]) -> Shape | None:
         count = self._num_requests = len(lengths)
         self._num_prompt_rows, self._mean_length = num_prompt_rows, sum(lengths) / count
         gate = self._gate(count)
-        self._probing = gate.was_closed
-        self._drafting = self._rounds_to_check > 0 and gate.is_open
+        self._on_copy_credit = not gate.is_open and gate.copy_credit > 0 and is_copying()
+        self._probing = gate.was_closed and not self._on_copy_credit
+        self._drafting = self._rounds_to_check > 0 and (gate.is_open or self._on_copy_credit)
         if not self._drafting:
             return None
         self._plain_s = self._costs.call_s(count, count, self._mean_length)
@@ -107,6 +111,7 @@ class MeasuringPlanner:
         # Calls grow gradually, because one far larger than any so far might be very slow.
         max_guesses = min(max(_MAX_GUESSES, 4 * count), 2 * max(self._costs.most_rows, count) + 5)
         row_costs_s = self._costs.row_costs_s(count + num_prompt_rows, max_guesses, self._mean_length)
+        del row_costs_s[max(1, bisect.bisect(list(itertools.accumulate(row_costs_s)), gate.stake * self._plain_s)) :]
         self._row_costs = [cost_s * tokens_per_s for cost_s in row_costs_s]
         # Each request may grow twice its even share of the rows. `prune` then lets them compete.
         return DynamicShape(never_falling(self._row_costs)[:: (count + 1) // 2], tokens_per_s, self._branches)
@@ -140,7 +145,10 @@ class MeasuringPlanner:
             gate.observe_plain_round()
             return
         gained, (spent, spent_once) = done.num_tokens / count, self._spent_on(done)
-        gate.observe_drafted_round(gained, spent, spent_once, has_guesses=done.num_rows > count)
+        if self._on_copy_credit:
+            gate.observe_copy(gained, spent)
+        else:
+            gate.observe_drafted_round(gained, spent, spent_once, has_guesses=done.num_rows > count)
         self._gained += gained - self._gained / MEMORY_ROUNDS
         self._spent += spent - self._spent / MEMORY_ROUNDS
 
