@@ -46,6 +46,19 @@ def test_a_second_turn_reuses_the_first_even_if_its_template_rewrites_the_reply(
     assert visible(done) == visible(cold(models, second))
 
 
+@pytest.mark.parametrize(("length", "num_replies"), [(200, 2), (75, 1)], ids=["asked twice", "a short last chunk"])
+def test_the_end_of_a_prompt_stays_reusable(models, length, num_replies):
+    engine, first = engine_of(models[0]), some_tokens(length)
+    other = engine.stream([70, 71], PARAMS)
+    next(other)  # Beside a request that decodes, a prompt is read 72 tokens at a time.
+    for _ in range(num_replies):
+        engine.generate(first, PARAMS)
+    second = [*first[:-5], *range(64, 77)]
+    done = engine.generate(second, PARAMS)
+    assert done.stats.cached_tokens == length - 5
+    assert visible(done) == visible(cold(models, second))
+
+
 @pytest.mark.parametrize(("num_shared", "least_reused"), [(1990, 1990), (1800, 1440), (1000, 480), (100, 0)])
 def test_an_earlier_prefix_is_reused_from_the_nearest_snapshot(models, num_shared, least_reused):
     engine, first = engine_of(models[0]), some_tokens(2000)

@@ -95,12 +95,13 @@ class TokenCache:
             slot = child
             path.append(text[position])
         self._branches.clear()
-        if path:
+        self.committed += path
+        needs_snapshot = self._is_prefilling and self._backend.cache_size.forgets
+        if path and not needs_snapshot:
             self.cache.keep(slot)
-            self.committed += path
-        else:
+        else:  # A prompt lies in place already, and keeping it would make its open tokens final.
             self.cache.trim(len(self.committed))
-        if self._is_prefilling and self._backend.cache_size.forgets:
+        if needs_snapshot:
             self._take_snapshot()
         self._is_prefilling = False
 
