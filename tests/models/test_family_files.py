@@ -71,6 +71,22 @@ def test_a_missing_or_misshapen_tensor_is_named(tmp_path, name, part, cause):
             load(write_family(tmp_path, name, tensors=tensors | {f"model.layers.{part}": misshapen}))
 
 
+def test_an_early_mixtral_file_has_tensors_for_each_expert(tmp_path):
+    write_family_gguf(early := tmp_path / "early.gguf", "mixtral", joined=False)
+    write_family_gguf(stacked := tmp_path / "stacked.gguf", "mixtral")
+    assert b"blk.1.ffn_down.6.weight" in early.read_bytes()
+    assert_same_bits(score_text(load(early), TEXT), score_text(load(stacked), TEXT))
+
+
+def test_granite_4_lists_its_key_value_heads_by_layer(tmp_path):
+    config = FAMILY_CONFIGS["granite"]
+    by_layer = {"granite.attention.head_count_kv": [config["num_key_value_heads"]] * config["num_hidden_layers"]}
+    others = {"granite.rope.scaling.finetuned": True, "granite.expert_count": 0, "granite.ssm.conv_kernel": 4}
+    write_family_gguf(listed := tmp_path / "listed.gguf", "granite", metadata=by_layer | others)
+    write_family_gguf(plain := tmp_path / "plain.gguf", "granite")
+    assert_same_bits(score_text(load(listed), TEXT), score_text(load(plain), TEXT))
+
+
 def test_a_router_in_f32_leaves_a_bf16_file_in_bf16(tmp_path):
     write_family_gguf(file := tmp_path / "model.gguf", "granitemoe", "BF16", whole_blocks=True)
     assert load(file).weight_bytes < 1.02 * file.stat().st_size

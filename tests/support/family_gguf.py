@@ -131,7 +131,9 @@ def lay_out(text, architecture, tensors, joined):
     for name, values in tensors.items():
         names = gguf_names(name, architecture, text["num_hidden_layers"])
         moved = _rearranged(text, architecture, name, values)
-        if re.search(r"experts\.\d", name):
+        if (expert := re.search(r"experts(\.\d+)", name)) and not joined:
+            laid_out[names[0].replace("_exps", expert[1])] = moved
+        elif expert:
             stacks.setdefault(names[0], []).append(moved)
         else:
             laid_out |= dict(zip(names, np.split(moved, len(names), int("gate_exps" in names[0])), strict=True))
@@ -178,7 +180,7 @@ def write_family_gguf(path, name, dtype="F32", types=(), whole_blocks=False, *, 
 
     Matrices are of `dtype`, unless a key of `types` is in their GGUF name. Quantised ones hold random blocks, and need
     `whole_blocks`. Routers stay F32, and the experts of an MXFP4 checkpoint stay MXFP4. Without `joined`, a dense
-    Qwen3.5 has the older layout. A `metadata` value of None removes the key.
+    Qwen3.5 or a Mixtral has the older layout. A `metadata` value of None removes the key.
     """
     config = family_config(name, whole_blocks, **changes)
     text, tensors = text_config(config), family_tensors(config)

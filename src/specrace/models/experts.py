@@ -11,13 +11,16 @@ GGUF_SETTINGS = {"expert_count": "num_local_experts", "expert_used_count": "num_
 
 
 def expert_names(block: str, gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj") -> TensorNames:
-    """Return the names of experts in the module `block` of a layer, whether each has its own tensors or not."""
+    """Return the names of experts in the module `block` of a layer, whether each has its own tensors or not.
+
+    The first GGUF files of Mixtral have a tensor for each expert too.
+    """
     experts = f"model.layers.{{}}.{block}experts"
     return {
         "router": (f"model.layers.{{}}.{block}gate", "blk.{}.ffn_gate_inp"),
-        "expert_gate": (f"{experts}.{{}}.{gate}", "blk.{}.ffn_gate_exps"),
-        "expert_up": (f"{experts}.{{}}.{up}", "blk.{}.ffn_up_exps"),
-        "expert_down": (f"{experts}.{{}}.{down}", f"{experts}.down_proj", "blk.{}.ffn_down_exps"),
+        "expert_gate": (f"{experts}.{{}}.{gate}", "blk.{}.ffn_gate.{}", "blk.{}.ffn_gate_exps"),
+        "expert_up": (f"{experts}.{{}}.{up}", "blk.{}.ffn_up.{}", "blk.{}.ffn_up_exps"),
+        "expert_down": (f"{experts}.{{}}.{down}", f"{experts}.down_proj", "blk.{}.ffn_down.{}", "blk.{}.ffn_down_exps"),
         "expert_gate+expert_up": (f"{experts}.gate_up_proj", "blk.{}.ffn_gate_up_exps"),
     }
 

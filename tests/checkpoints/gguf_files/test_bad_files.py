@@ -65,6 +65,8 @@ def test_a_foreign_file(file, start, cause):
         ({"metadata": {"general.type": "adapter"}}, "is a LoRA adapter, not a model; merge it"),
         ({"metadata": {"general.type": "imatrix"}}, "'imatrix', not a model"),
         ({"metadata": {"llama.attention.causal": False}}, "unsupported setting llama.attention.causal"),
+        ({"metadata": {"prism.hadamard.version": 1}}, "unsupported setting prism.hadamard.version"),
+        ({"metadata": {"llama.attention.head_count_kv": [2, 1]}}, r"num_key_value_heads is \[2, 1\]"),
         ({"metadata": {"llama.logit_scale": 0.5}}, "unsupported setting llama.logit_scale"),
         ({"metadata": {"llama.rope.scaling.attn_factor": 0.9}}, "unsupported setting llama.rope.scaling.attn_factor"),
         (

@@ -100,6 +100,8 @@ def model_config(
     for key, neutral_values in _UNSUPPORTED.items():
         if key in stated and stated[key] not in neutral_values:
             raise _unsupported(name, f"{architecture}.{key}")
+    if rotation := next((key for key in stated if key.startswith("prism.hadamard.")), None):
+        raise _unsupported(name, rotation)  # The weights expect activations that a fork of llama.cpp rotates.
     window, context = stated.get("attention.sliding_window"), stated["context_length"]
     if window and not (isinstance(window, int) and isinstance(context, int) and window >= context):
         raise _unsupported(name, f"{architecture}.attention.sliding_window")  # The file does not say in which layers.
@@ -111,7 +113,7 @@ def model_config(
         "model_type": model_type,
         "from_gguf": True,
         "vocab_size": embedding.shape[0],
-        "num_key_value_heads": stated.get("attention.head_count_kv"),
+        "num_key_value_heads": _common_value(stated.get("attention.head_count_kv")),
         "head_dim": stated.get("attention.key_length"),
         "tie_word_embeddings": "output.weight" not in tensors,
         "rope_theta": stated.get("rope.freq_base", 10000),
@@ -174,6 +176,11 @@ def _end_token_ids(metadata: Mapping[str, Any], texts: Collection[str]) -> list[
     tokens = metadata.get("tokenizer.ggml.tokens")
     by_text = [tokens.index(text) for text in texts if text in tokens] if isinstance(tokens, list) else []
     return [metadata[key] for key in _END_KEYS if key in metadata] + by_text
+
+
+def _common_value(value: object) -> object:
+    """Some files list a setting by layer, although it is the same in all."""
+    return value[0] if isinstance(value, list) and value and all(each == value[0] for each in value) else value
 
 
 def _renamed(values: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
