@@ -89,8 +89,9 @@ def test_both_configs_of_a_multimodal_model_count(tmp_path, is_nested):
     (model.config.text_config if is_nested else model.config).eos_token_id = END_ID
     model.generation_config.eos_token_id = 0
     model.save_pretrained(tmp_path / "model")
-    for given in model, tmp_path / "model":
-        assert outcome(Engine(given, "none", tokenizer=write_chat_model(tmp_path / "text"))) == ENDS_AT_ONCE
+    tokenizer = write_chat_model(tmp_path / "text")
+    for given, backend in (model, "auto"), (tmp_path / "model", "native"), (tmp_path / "model", "transformers"):
+        assert outcome(Engine(given, "none", tokenizer=tokenizer, backend=backend)) == ENDS_AT_ONCE
 
 
 def test_an_adapters_generation_config_adds_to_its_bases(tmp_path, backend):

@@ -1,6 +1,7 @@
 """The real huggingface_hub client, against a small hub on the loopback interface."""
 
 import errno
+import json
 import logging
 import os
 import shutil
@@ -342,3 +343,15 @@ def test_the_files_of_an_adapter_include_its_base(tmp_path):
     base = write_model(tmp_path / "base")
     adapter = write_adapter(tmp_path / "adapter", base)
     assert sorted(model_files(adapter)) == sorted([*base.iterdir(), *adapter.iterdir()])
+
+
+def test_a_default_draft_that_does_not_fit_is_not_downloaded(hub, tmp_path, monkeypatch, caplog):
+    sibling = write_model(tmp_path / "sibling")
+    config = json.loads((sibling / "config.json").read_text()) | {"intermediate_size": 2**23}
+    hub.publish(
+        {path.name: path.read_bytes() for path in sibling.iterdir()} | {"config.json": json.dumps(config).encode()}
+    )
+    monkeypatch.setattr("specrace.engine.loading.small_sibling", lambda *args, **kwargs: MODEL)
+    monkeypatch.setattr("specrace.backends.native.native_loader.usable_memory_bytes", lambda: 10**9)
+    assert Engine(write_model(tmp_path / "target"), device="cpu").draft == "lookup"
+    assert "GB of memory" in caplog.text and "model.safetensors" not in hub.downloads

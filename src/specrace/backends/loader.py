@@ -4,9 +4,11 @@ A loader has read only the model's small files, so that whatever can be refused 
 downloaded. torch takes seconds to import, so it is imported only if it is needed or there is a GPU.
 """
 
+import contextlib
 import importlib.util
 import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -15,7 +17,7 @@ from specrace.backends.load_config import LoadConfig
 from specrace.backends.native.native_loader import NativeLoader
 from specrace.checkpoints import Checkpoint, is_gguf, with_default_gguf
 from specrace.errors import SpecraceError
-from specrace.models.families import UnsupportedModelError, read_spec
+from specrace.models.families import LEGACY_FAMILIES, UnsupportedModelError, read_spec
 from specrace.utils.checks import invalid_value
 from specrace.utils.extras import require_extra
 
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from specrace.backends.transformers.torch_loader import LoadedModelLoader, NamedModelLoader
 
 ModelLoader: TypeAlias = "NativeLoader | NamedModelLoader | LoadedModelLoader"
+_Name: TypeAlias = str | os.PathLike[str]
 _log = logging.getLogger("specrace")
 _GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # These are NVIDIA's, AMD's and WSL's.
 
@@ -46,7 +49,7 @@ def open_loader(model: object, load_config: LoadConfig, tokenizer: object = None
         need = _need_for_transformers(checkpoint, load_config, tokenizer)
         if need is None:
             assert isinstance(tokenizer, str | os.PathLike | None)
-            return NativeLoader(model, load_config.weights, tokenizer, load_config.max_model_len)
+            return _native_loader(model, checkpoint, load_config, tokenizer)
         if checkpoint is None:
             raise SpecraceError(f"GGUF files run only on the native back end, but {need}; use a safetensors model")
     elif is_loaded(model):
@@ -64,6 +67,40 @@ def open_loader(model: object, load_config: LoadConfig, tokenizer: object = None
     if isinstance(model, str | os.PathLike):
         return torch_loader.NamedModelLoader(model, load_config, own)
     return torch_loader.LoadedModelLoader(model, load_config, own)
+
+
+def _native_loader(
+    model: _Name, checkpoint: Checkpoint | None, load_config: LoadConfig, tokenizer: _Name | None
+) -> ModelLoader:
+    """Files that only transformers can read, such as a tokenizer in an older form, are left to it if it may run."""
+
+    def fall_back(error: SpecraceError) -> ModelLoader:
+        is_optional = load_config.backend == "auto" and not load_config.insists_on_weights
+        if checkpoint is not None and is_optional and checkpoint.config["model_type"] not in LEGACY_FAMILIES:
+            with contextlib.suppress(SpecraceError):
+                loader = open_loader(model, replace(load_config, backend="transformers"), tokenizer)
+                _log.warning("Using the slower transformers back end: %s", error)
+                return loader
+        raise error
+
+    try:
+        loader = NativeLoader(model, load_config.weights, tokenizer, load_config.max_model_len)
+    except SpecraceError as error:
+        return fall_back(error)
+    loader.fall_back = fall_back
+    return loader
+
+
+def downloaded(loader: NativeLoader) -> ModelLoader:
+    """Fetch the weights, and return the loader that can read their tensors."""
+    loader.download()
+    try:
+        loader.check_tensors()
+    except SpecraceError as error:
+        if loader.fall_back is None:
+            raise
+        return loader.fall_back(error)
+    return loader
 
 
 def _need_for_transformers(checkpoint: Checkpoint | None, load_config: LoadConfig, tokenizer: object) -> str | None:

@@ -10,7 +10,7 @@ from typing import Any
 from specrace import _native
 from specrace.backends.base import Backend
 from specrace.backends.load_config import LoadConfig, load_configs
-from specrace.backends.loader import ModelLoader, is_loaded, open_loader
+from specrace.backends.loader import ModelLoader, downloaded, is_loaded, open_loader
 from specrace.backends.model import Model, Progress
 from specrace.backends.native.native_loader import NativeLoader
 from specrace.backends.translated import TranslatedBackend
@@ -97,7 +97,7 @@ class _Runner:
         self._progress = progress
 
     def load(self, loader: ModelLoader) -> Model:
-        if isinstance(loader, NativeLoader):
+        if isinstance(loader, NativeLoader) and isinstance(loader := downloaded(loader), NativeLoader):
             return loader.load(self._pool, self._progress)
         return loader.load(self._threads, self._progress)
 
@@ -189,6 +189,8 @@ def _with_sibling(loader: ModelLoader, target: Model, load_config: LoadConfig, r
             sibling = open_loader(name, load_config)
             if mismatch := target.tokenizer.mismatch(sibling.tokenizer):
                 raise SpecraceError(f"{name} does not share the tokenizer of {target.name}: {mismatch}")
+            if isinstance(sibling, NativeLoader):
+                sibling.check_fits()
             backend = _draft_backend(target, runner.load(sibling))
         except SpecraceError as error:
             _log.warning("Going on without a draft model: %s. Or %s", error, _HOW_TO_NAME_ONE)

@@ -37,7 +37,7 @@ FAMILIES = {
 # These multimodal models run as their text model, whose type is the one given here unless its config states another.
 _MULTIMODAL = {name: f"{name}_text" for name in ("qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_unified")}
 _MULTIMODAL["mistral3"] = "mistral"
-_LEGACY = ("llama", "mistral", "qwen2", "qwen3")
+LEGACY_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
 
 class UnsupportedModelError(SpecraceError):
@@ -79,7 +79,7 @@ def read_spec(
         spec = cast(ModelSpec, import_module(FAMILIES[model_type]).read_spec({**text, "max_model_len": max_model_len}))
     except SpecraceError as error:
         raise UnsupportedModelError(f"{name} is unsupported (in its {config_name}, {error})") from None
-    return spec._replace(is_legacy=config["model_type"] in _LEGACY)
+    return spec._replace(is_legacy=config["model_type"] in LEGACY_FAMILIES)
 
 
 def gguf_layouts() -> dict[str, GgufLayout]:

@@ -30,6 +30,12 @@ def test_stdout_has_the_text_and_stderr_the_rest(cli, engine, target, draft):
     assert re.fullmatch(r"30 tokens \(length limit\), [\d.]+ tokens/s, [\d.]+ tokens per target call, seed 1", closing)
 
 
+@pytest.mark.parametrize("flag", ["--max-model-len", "--ctx-size"])
+def test_the_context_can_be_bounded_under_either_name(cli, flag):
+    status, _, err = cli("generate", "hello " * 20, flag, 12, *FLAGS)
+    assert status and re.search(r"\b12\b", err.splitlines()[-1])
+
+
 def test_the_reported_seed_repeats_the_text(cli):
     first = cli("generate", "hello", "--max-tokens", 30)
     assert cli("generate", "hello", "--max-tokens", 30, "--seed", first.err.split()[-1]).out == first.out

@@ -6,6 +6,7 @@ It takes two steps, so that whatever can be refused is refused before gigabytes 
 import functools
 import logging
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from specrace import _native
@@ -26,6 +27,7 @@ from specrace.utils.isa import chosen_isa
 from specrace.utils.machine import usable_memory_bytes
 
 if TYPE_CHECKING:
+    from specrace.backends.loader import ModelLoader
     from specrace.checkpoints.gguf.gguf_checkpoint import GgufCheckpoint
 
 _log = logging.getLogger("specrace")
@@ -38,6 +40,8 @@ class NativeLoader:
 
     `tokenizer` names a folder or hub id whose tokenizer and chat template replace the model's own.
     """
+
+    fall_back: "Callable[[SpecraceError], ModelLoader] | None" = None  # It finds another loader, or raises the error.
 
     def __init__(
         self,
@@ -61,7 +65,7 @@ class NativeLoader:
             replacement.check_fits(self.spec.vocab_size, self.name)
             self._eos_token_ids |= eos_token_ids(self.name, replacement)  # Its template ends turns with that token.
         if not isinstance(checkpoint, Checkpoint) or checkpoint.has_weights:  # A GGUF header describes every tensor.
-            self._stored = self._found[1]
+            self.check_tensors()
         else:
             self._stored = estimated_formats(self.spec, self.config)
 
@@ -90,13 +94,20 @@ class NativeLoader:
             f"{self.name} needs {needed / 1e9:.1f} GB of memory and {room / 1e9:.1f} GB is free; {remedy}"
         )
 
-    def load(self, pool: _native.ThreadPool, progress: Progress | None = None) -> Model:
-        checkpoint, isa = self._checkpoint, chosen_isa()
-        if checkpoint.needs_download:
+    def download(self) -> None:
+        if self._checkpoint.needs_download:
             _log.info("Downloading %s", self.name)
-            checkpoint.download()
-        tensors, self._stored = self._found
+            self._checkpoint.download()
+
+    def check_tensors(self) -> None:
+        """Raise SpecraceError unless the stored tensors are those that the config implies."""
+        self._stored = self._found[1]
+
+    def load(self, pool: _native.ThreadPool, progress: Progress | None = None) -> Model:
+        self.download()
+        self.check_tensors()
         self.check_fits()
+        checkpoint, isa, tensors = self._checkpoint, chosen_isa(), self._found[0]
         formats, loader = choose_formats(self.spec, self._stored, self._weights), WeightLoader()
         try:
             model = assemble(self.spec, tensors, formats, loader)

@@ -1,0 +1,66 @@
+"""With backend auto, files that only transformers can read run on it, though their family has native kernels."""
+
+import json
+
+import pytest
+from support.hub import MODEL
+from support.tiny import LETTERS, write_model, write_tokenizer
+
+from specrace import Engine, SamplingParams, SpecraceError
+from specrace.engine.api import core_of
+
+families = pytest.importorskip("support.families", reason="there is no torch for Intel Macs")
+
+PROMPT, GREEDY = [5, 6, 7], SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
+
+
+@pytest.fixture(autouse=True)
+def no_gpu(monkeypatch):
+    monkeypatch.setattr("specrace.backends.loader._has_cuda", lambda: False)
+
+
+@pytest.fixture(scope="module")
+def mixtral(tmp_path_factory):
+    """Its experts have the names that they have in memory, as some trainers save them."""
+    folder = tmp_path_factory.mktemp("mixtral")
+    families.tiny_model("mixtral").save_pretrained(folder, save_original_format=False)
+    write_tokenizer(folder)
+    return folder
+
+
+def assert_runs_on_transformers(engine, family):
+    assert type(core_of(engine).target.backend).__name__ == "TransformersBackend"
+    assert engine.generate(PROMPT, GREEDY).token_ids == families.greedy_tokens(families.tiny_model(family), PROMPT, 4)
+
+
+def test_a_folder_without_tokenizer_json(tmp_path, caplog):
+    families.tiny_model("granite").save_pretrained(tmp_path)
+    (tmp_path / "vocab.json").write_text(json.dumps({token: n for n, token in enumerate(["<|endoftext|>", *LETTERS])}))
+    (tmp_path / "merges.txt").write_text("#version: 0.2\n")
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "GPT2Tokenizer"}))
+    assert_runs_on_transformers(Engine(tmp_path, "none"), "granite")
+    assert "has no tokenizer.json" in caplog.text
+
+
+def test_tensors_with_other_names_in_a_target_or_a_draft(mixtral, tmp_path):
+    assert_runs_on_transformers(Engine(mixtral, "none"), "mixtral")
+    engine = Engine(write_model(tmp_path), mixtral, tree="chain:2")
+    assert engine.generate(PROMPT, GREEDY).stats.drafted_tokens > 0
+
+
+def test_tensors_that_are_seen_only_after_the_download(mixtral, hub):
+    hub.publish({path.name: path.read_bytes() for path in mixtral.iterdir()})
+    assert_runs_on_transformers(Engine(MODEL, "none"), "mixtral")
+    assert hub.downloads.count("model.safetensors") == 1
+
+
+@pytest.mark.parametrize("options", [{"backend": "native"}, {"weights": "q8"}])
+def test_an_option_for_the_native_back_end_keeps_its_error(mixtral, options):
+    with pytest.raises(SpecraceError, match=r"lacks the tensor .*block_sparse_moe"):
+        Engine(mixtral, "none", **options)
+
+
+def test_a_model_that_both_refuse_keeps_the_native_error(tmp_path):
+    families.tiny_model("phi3").save_pretrained(tmp_path)
+    with pytest.raises(SpecraceError, match=r"has no tokenizer\.json"):
+        Engine(tmp_path, "none")
