@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from specrace.backends.base import Backend
-from specrace.backends.token_cache import TokenCache
+from specrace.backends.token_cache import TokenCache, common_prefix_length
 from specrace.speculation.drafters.source import SourceStates
 
 PAGE_TOKENS = 32
@@ -23,9 +23,11 @@ class PrefixCache:
     """A new sequence starts as a fork of the one that shares the longest prefix with it.
 
     That may be a running sequence, as when one prompt gets several replies, or one of the last that have finished.
+    `max_reuse` says how many of the shared tokens the draft sources can do without.
     """
 
-    def __init__(self, target: Backend, *, is_enabled: bool = True) -> None:
+    def __init__(self, target: Backend, max_reuse: Callable[[SourceStates, int], int], *, is_enabled: bool) -> None:
+        self._max_reuse = max_reuse
         self.is_enabled = is_enabled
         self.finished: list[SequenceState] = []  # The least recently used comes first.
         self._target = target
@@ -34,7 +36,7 @@ class PrefixCache:
     def longest_match(self, text: Sequence[int]) -> tuple[int, SequenceState | None]:
         """Return how many tokens of the text need no prefill, and the sequence that holds them."""
         prefix = list(text[:-1])
-        matches = [(each.target.num_reusable(prefix), each) for each in [*self._running, *self.finished]]
+        matches = [(self._num_reusable(each, prefix), each) for each in [*self._running, *self.finished]]
         return max(matches, key=lambda match: match[0], default=(0, None))
 
     def fork_for(self, text: Sequence[int]) -> tuple[TokenCache, SourceStates]:
@@ -44,7 +46,7 @@ class PrefixCache:
             return TokenCache(self._target), {}
         if 2 * num_shared > len(match.target.committed):
             self.finished.sort(key=lambda each: each is match)
-        return match.target.fork_for(text), match.sources
+        return match.target.fork_for(text[: num_shared + 1]), match.sources
 
     def add(self, sequence: SequenceState) -> None:
         if self.is_enabled:
@@ -67,3 +69,7 @@ class PrefixCache:
 
     def clear(self) -> None:
         self.finished, self._running = [], []
+
+    def _num_reusable(self, sequence: SequenceState, prefix: list[int]) -> int:
+        num_shared = common_prefix_length(sequence.target.committed, prefix)
+        return sequence.target.num_reusable(prefix[: self._max_reuse(sequence.sources, num_shared)])

@@ -33,7 +33,7 @@ class Scheduler:
     ) -> None:
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
-        self.prefix_cache = PrefixCache(target, is_enabled=reuse)
+        self.prefix_cache = PrefixCache(target, drafter.max_reuse, is_enabled=reuse)
         self._shares_running_prefixes = reuse and target.drafts == "trees"
         self._drafter = drafter
         self._max_batch = max_batch

@@ -130,9 +130,8 @@ class StepRunner:
     def _inform_drafter(self, work: list[_Work], outputs: Sequence[ForwardOutput], batch_size: int) -> None:
         for each, output in zip(work, outputs, strict=True):
             if each.sequence.sources:
-                step = TargetStep(
-                    each.request.view(), each.start, each.input.tokens, each.tree, each.was_drafted, output
-                )
+                view, (cache, tokens, *_) = each.request.view(), each.input
+                step = TargetStep(view, each.start, tokens, each.tree, each.was_drafted, output, cache)
                 self._drafter.observe(each.sequence.sources, step, will_draft=self._planner.may_draft(batch_size))
 
     def _record(self, batch: Batch, rounds: list[_Work], laps_s: dict[str, float]) -> None:

@@ -38,6 +38,13 @@ class AcceptanceModels(NamedTuple):
     beside_model: AcceptanceModel
 
 
+class Expansion(NamedTuple):
+    """One model's answer for a frontier."""
+
+    logits: Logits
+    rows: Sequence[int | None]  # This has each node's row, if it has one.
+
+
 class GrowingTree:
     def __init__(self, wanted: TreeRequest, verifier: Verifier, acceptance: AcceptanceModels, vocab_size: int) -> None:
         self.request, self.states = wanted.request, wanted.states
@@ -62,10 +69,13 @@ class GrowingTree:
             tokens, chances = self._peek(node)
             self.builder.extend(node, tokens[:count], chances[:count])
 
-    def extend_by_models(self, frontier: Sequence[tuple[int, int]], logits: dict[ModelSource, Logits]) -> None:
-        """Each model's logits have a row for each node of the frontier."""
-        for row, (node, count) in enumerate(frontier):
-            drawn = {model: found for model in logits if (found := self._candidates(logits[model], row, node, count))}
+    def extend_by_models(self, frontier: Sequence[tuple[int, int]], expanded: dict[ModelSource, Expansion]) -> None:
+        for index, (node, count) in enumerate(frontier):
+            drawn = {
+                model: found
+                for model, (logits, rows) in expanded.items()
+                if (row := rows[index]) is not None and (found := self._candidates(logits, row, node, count))
+            }
             if not drawn:
                 continue
             tokens, chances, distribution = next(iter(drawn.values()))

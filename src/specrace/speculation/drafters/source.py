@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from specrace.backends.base import ForwardOutput, Logits
+from specrace.backends.base import Cache, ForwardOutput, Logits
 from specrace.backends.model import Model
 from specrace.sampling.state import SamplingState
 from specrace.speculation.planner.acceptance_model import Evidence, Feature
@@ -46,6 +46,15 @@ class TargetStep(NamedTuple):
     tree: TokenTree | None  # It is None during prefill. Otherwise `output.logits` has a row for each node.
     was_drafted: bool  # It is False during prefill and in plain rounds.
     output: ForwardOutput  # `hidden` is [input token, tap, hidden_size] for this source's `taps`, or None.
+    cache: Cache  # This is the target's, which by now holds only the text. It must not be changed.
+
+    @property
+    def kept_rows(self) -> list[int]:
+        """These input tokens became part of the text, from position `start` on, and the text has a token after each."""
+        following = self.request.tokens[self.start + 1 :]
+        if self.tree is None:
+            return list(range(min(len(self.tokens), len(following))))
+        return [node for node, _ in self.tree._walk(following)]
 
 
 class DraftNode(NamedTuple):
@@ -60,8 +69,16 @@ class DraftNode(NamedTuple):
 class DraftSource:
     """A source keeps what it knows about a request in a state of any type, which lives beside the target's cache."""
 
+    name = "lookup"  # The tokens that it guesses are attributed to this.
     features: Sequence[Feature] = ()  # These are all that its evidence may name.
     taps: Sequence[int] = ()  # It gets these hidden states of the target. See `Backend.forward`.
+
+    def max_reuse(self, prefix: Any, num_shared: int) -> int:
+        """Return how many of the tokens that a request shares with a cached text need not go through the target again.
+
+        `prefix` is as in `open`. A source that has no record of their hidden states can get them only in this way.
+        """
+        return num_shared
 
     def open(self, request: RequestView, prefix: Any) -> Any:
         """Return the state for a request that starts, or restarts after preemption. None leaves the request out.
@@ -92,6 +109,10 @@ class LookupSource(DraftSource):
     def suggest(self, state: Any, node: DraftNode, evidence: Evidence) -> None:
         """Add this source's features to `evidence`, for the tokens that it expects after the node."""
 
+    def origin(self, state: Any, node: DraftNode, token: int) -> str:
+        """Return what a token that this source suggested after the node is attributed to, once it is accepted."""
+        return self.name
+
     def has_long_match(self, state: Any, request: RequestView) -> bool:
         """Say whether drafting is very likely to pay now. It is asked in plain rounds, so it must be quick."""
         return False
@@ -113,22 +134,27 @@ class Frontier(NamedTuple):
 class ModelSource(DraftSource, ABC):
     """The rule draws candidates from its logits, with the request's own noise."""
 
+    name = "model"
     max_positions: int
+    block_size = 1  # If it is larger, expanding a root guesses that many positions, and later calls cost little.
 
     def __init__(self) -> None:
         self.proposes, self.log_odds = self.features = Feature(0, 0.1, 0.7), Feature(0, 0.85, 0.2)
 
-    @abstractmethod
     def num_uncomputed(self, state: Any, text: Sequence[int]) -> int:
-        """Return how many tokens of the text it has yet to compute."""
+        """Return how many tokens of the text it has yet to compute. A source that keeps up in `observe` says 1."""
+        return 1
 
-    @abstractmethod
     def prefill(self, state: Any, text: Sequence[int], num_tokens: int) -> None:
         """Compute that many more tokens of the text, which never include its last."""
 
     @abstractmethod
     def expand(self, frontiers: Sequence[Frontier]) -> Sequence[Logits]:
-        """Return logits over the target's vocabulary, with a row for each node. They are valid until the next call.
+        """Return logits over the target's vocabulary for each frontier. They are valid until the next call.
 
         Expanding a root starts a round, and also computes any tokens of the text that `prefill` has left.
         """
+
+    def rows(self, frontier: Frontier) -> Sequence[int | None]:
+        """Return each node's row in the logits from `expand`, or None if it lies too deep for this source."""
+        return range(len(frontier.nodes))

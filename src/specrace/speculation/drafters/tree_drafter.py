@@ -11,7 +11,13 @@ from collections.abc import Sequence
 
 from specrace.backends.token_cache import PREFILL_CHUNK_TOKENS
 from specrace.errors import NonFiniteLogitsError
-from specrace.speculation.drafters.growing_tree import NO_MODEL_PROPOSES, AcceptanceModels, GrowingTree, TreeRequest
+from specrace.speculation.drafters.growing_tree import (
+    NO_MODEL_PROPOSES,
+    AcceptanceModels,
+    Expansion,
+    GrowingTree,
+    TreeRequest,
+)
 from specrace.speculation.drafters.source import (
     DraftSource,
     Frontier,
@@ -46,7 +52,7 @@ class TreeDrafter:
         self._verifier = verifier
         self._vocab_size = vocab_size
         self._max_draft_length = max_draft_length
-        self._costs = DraftCosts()
+        self._costs = DraftCosts(max((model.block_size for model in self._models), default=1))
         self._awaiting_outcome: dict[int, GrowingTree] = {}
         features = [NO_MODEL_PROPOSES, *(feature for source in sources for feature in source.features)]
         self._acceptance = {
@@ -54,6 +60,9 @@ class TreeDrafter:
             for is_greedy in (True, False)
         }
         self._has_warned = False
+
+    def max_reuse(self, prefix_states: SourceStates, num_shared: int) -> int:
+        return min((each.max_reuse(prefix_states.get(each), num_shared) for each in self._sources), default=num_shared)
 
     def open(self, request: RequestView, prefix_states: SourceStates) -> SourceStates:
         states = ((source, source.open(request, prefix_states.get(source))) for source in self._sources)
@@ -131,7 +140,7 @@ class TreeDrafter:
                     self._costs.prefill_token_s = (time.perf_counter() - started_s) / num_tokens
 
     def _grow_by_models(self, trees: Sequence[GrowingTree], tokens_per_s: float | None) -> None:
-        frontiers = _frontiers(trees, self._costs.next_call(tokens_per_s, len(trees)))
+        frontiers = _frontiers(trees, self._costs.first_call(tokens_per_s, len(trees)))
         if not frontiers and tokens_per_s is not None:
             model = self._models[0]
             if probe := self._costs.probe(sum(model.num_uncomputed(t.states[model], t.request.tokens) for t in trees)):
@@ -146,13 +155,13 @@ class TreeDrafter:
 
     def _expand(self, frontiers: dict[GrowingTree, Sequence[tuple[int, int]]]) -> None:
         nodes = {tree: [node for node, _ in frontier] for tree, frontier in frontiers.items()}
-        logits = {
-            model: model.expand([Frontier(t.states[model], t.request.tokens, t.builder.tree, nodes[t]) for t in nodes])
-            for model in self._models
-        }
+        expanded = {}
+        for model in self._models:
+            asked = [Frontier(t.states[model], t.request.tokens, t.builder.tree, nodes[t]) for t in nodes]
+            expanded[model] = list(map(Expansion, model.expand(asked), map(model.rows, asked)))
         for index, (tree, frontier) in enumerate(frontiers.items()):
             try:
-                tree.extend_by_models(frontier, {model: rows[index] for model, rows in logits.items()})
+                tree.extend_by_models(frontier, {model: each[index] for model, each in expanded.items()})
             except NonFiniteLogitsError:
                 self._costs.observe_outcome(was_right=False)
                 if not self._has_warned:

@@ -11,22 +11,34 @@ _MEMORY_TOKENS = 30
 
 
 class DraftCosts:
-    def __init__(self) -> None:
+    """With a `block_size` above 1, a round's first call guesses that many positions, and the later ones cost little."""
+
+    def __init__(self, block_size: int = 1) -> None:
         self.pays = True
         self.prefill_token_s = 0.0
-        self._call_s = 0.0
+        self._block_size = block_size
+        self._call_s = self._block_row_s = 0.0
+        self._is_within_block = False
         self._coverage = _USUAL_CALL.coverage
         self._num_outcomes = 2
         self._last_call_s = 0.0
         self._probe_was_right = False
 
-    def next_call(self, tokens_per_s: float | None, num_requests: int) -> DraftCall:
-        """Return the expected gain and the cost of one more call, whose time these requests share."""
+    def first_call(self, tokens_per_s: float | None, num_requests: int) -> DraftCall:
+        """Return the expected gain and the cost of a round's first call, whose time these requests share."""
+        self._is_within_block = False
         if tokens_per_s is None:
             return _USUAL_CALL
-        call = DraftCall(self._coverage, self._call_s * tokens_per_s / num_requests)
+        num_useful_depths = sum(self._coverage**depth for depth in range(self._block_size))
+        call = DraftCall(self._coverage, self._call_s * tokens_per_s / num_requests / num_useful_depths)
         self.pays = call.coverage > call.cost
         return call
+
+    def next_call(self, tokens_per_s: float | None, num_requests: int) -> DraftCall:
+        if tokens_per_s is None or self._block_size == 1:
+            return self.first_call(tokens_per_s, num_requests)
+        self._is_within_block = True
+        return DraftCall(self._coverage, self._block_row_s * tokens_per_s / num_requests)
 
     def probe(self, num_uncomputed: int) -> DraftCall | None:
         """Return a call that no tree refuses, if it is time to check whether calls have become worth making."""
@@ -36,10 +48,10 @@ class DraftCosts:
 
     def observe_call(self, started_s: float) -> None:
         self._last_call_s = time.perf_counter()
-        elapsed_s = self._last_call_s - started_s
-        if elapsed_s < self._call_s / 2 or not self._call_s:  # Noise only ever adds time, so a fast call is believed.
-            self._call_s = elapsed_s
-        self._call_s += (min(elapsed_s, 2 * self._call_s) - self._call_s) / 8
+        if self._is_within_block:
+            self._block_row_s = _updated(self._block_row_s, self._last_call_s - started_s)
+        else:
+            self._call_s = _updated(self._call_s, self._last_call_s - started_s)
 
     def observe_outcome(self, *, was_right: bool) -> None:
         """Note whether the target's token was among the first two candidates of a node."""
@@ -51,3 +63,9 @@ class DraftCosts:
         verdict = "" if self.pays else ", which does not pay, so it is only tried now and then"
         text = f"the draft model takes {self._call_s * 1e3:.3g} ms a call and guesses {self._coverage:.0%}{verdict}"
         return text if self._call_s else ""
+
+
+def _updated(usual_s: float, elapsed_s: float) -> float:
+    if elapsed_s < usual_s / 2 or not usual_s:  # Noise only ever adds time, so a fast call is believed.
+        return elapsed_s
+    return usual_s + (min(elapsed_s, 2 * usual_s) - usual_s) / 8
