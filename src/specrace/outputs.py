@@ -1,6 +1,6 @@
 """What a request gives back. The engine never changes a result after it has handed it out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -22,6 +22,7 @@ class Stats:
     target_s: float = 0.0  # This part went into the target's forward passes.
     plain_calls: int = 0  # This many target calls had no guess.
     plan: str = ""  # This says what the planner chose, and why.
+    lossy: bool = False  # It is True if the rule says that it changes the target's distribution.
 
     @property
     def tokens_per_s(self) -> float:
@@ -51,6 +52,7 @@ class TracedRound:
     tokens: list[int]  # The tree has the text's last token and then the guesses, with siblings in order of rank.
     parents: list[int]  # Each node's parent is an index into `tokens`. The root is its own parent.
     output: list[int]  # These are the accepted guesses and the target's own token, up to any stop.
+    sources: list[str | None] = field(default_factory=list)  # This has `Chunk.source` for each token of `output`.
     elapsed_s: float
     draft_s: float
     target_s: float
@@ -91,5 +93,6 @@ class Chunk:
     tool_calls: tuple[ToolCall, ...]  # Each call comes whole.
     token_id: int
     drafted: bool  # It is True if the drafter had guessed the token.
+    source: str | None = None  # A guessed token came from this, such as "lookup", "model" or a corpus's file and line.
     logprob: Logprob | None = None
     completion: Completion | None = None  # Only the last chunk has it.

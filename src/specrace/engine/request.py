@@ -112,15 +112,15 @@ class Request:
     def sampling_state(self) -> SamplingState:
         return self._sampling.state_after(self.output, self._grammar)
 
-    def emit(self, token: int, logits: Logits, row: int, *, drafted: bool) -> None:
-        """Append a token that was drawn from this row, and finish if it is the last."""
+    def emit(self, token: int, logits: Logits, row: int, *, source: str | None) -> None:
+        """Append a token that was drawn from this row, and finish if it is the last. A guess has a `source`."""
         completes_grammar = self._grammar is not None and self._grammar.ends_with(self.output, token)
         logprob = None if self._num_top is None else self._logprob(token, logits, row, self._num_top)
         self.tokens.append(token)  # This is the first change, so a token without a chunk shows an unfinished call.
         if logprob is not None:
             self._logprobs.append(logprob)
         self.stats.new_tokens += 1
-        self.stats.accepted_tokens += drafted
+        self.stats.accepted_tokens += source is not None
 
         processor = self._processor
         processor.push(None if token in self.stop_tokens else token)
@@ -149,7 +149,8 @@ class Request:
                 reasoning=parts.reasoning,
                 tool_calls=parts.tool_calls,
                 token_id=token,
-                drafted=drafted,
+                drafted=source is not None,
+                source=source,
                 logprob=logprob,
                 completion=self.completion,
             )
@@ -173,12 +174,14 @@ class Request:
         stats.draft_s += draft_s
         stats.target_s += target_s
         if self.trace is not None:
+            output = self.tokens[position:]
             self.trace.append(
                 TracedRound(
                     position=position,
                     tokens=tree.tokens,
                     parents=tree.parents,
-                    output=self.tokens[position:],
+                    output=output,
+                    sources=[chunk.source for chunk in self.new_chunks[len(self.new_chunks) - len(output) :]],
                     elapsed_s=elapsed_s,
                     draft_s=draft_s,
                     target_s=target_s,

@@ -106,6 +106,7 @@ class StepRunner:
         """Emit the tokens that the logits decide. An error here belongs to this request, so the others go on."""
         request, tree, num_rows = work.request, work.tree, len(work.input.logits_indices)
         num_tokens, num_chunks = len(request.tokens), len(request.new_chunks)
+        request.stats.lossy = self._verifier.lossy
         try:
             if tree is None:
                 if num_rows and request.prompt_logprobs is not None:
@@ -114,7 +115,9 @@ class StepRunner:
                     return
                 tree, logits = TokenTree(request.tokens[-1]), logits.from_row(num_rows - 1)
             for node, token in self._verifier.verify(tree, logits, request.sampling_state()):
-                request.emit(token, logits, node, drafted=token in tree.children[node])
+                guess = tree.children[node].get(token)
+                source = None if guess is None else self._drafter.source_of(request.id, tree.path(guess))
+                request.emit(token, logits, node, source=source)
                 if request.completion is not None:
                     break
         except Exception as error:

@@ -58,6 +58,13 @@ class TokenTree:
             node = self.parents[node]
         return tokens[::-1]
 
+    def _find(self, path: Iterable[int]) -> int | None:
+        """Return the node that these guesses lead to, if they are in the tree."""
+        node: int | None = 0
+        for token in path:
+            node = None if node is None else self.children[node].get(token)
+        return node
+
     def _walk(self, tokens: Iterable[int]) -> Iterator[tuple[int, int]]:
         """Follow tokens down from the root. Yield each with the node before it, up to the first that is no guess."""
         node: int | None = 0

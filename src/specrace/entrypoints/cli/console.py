@@ -138,6 +138,8 @@ def say_stats(completion: Completion) -> None:
         parts += [f"{stats.tokens_per_s:.1f} tokens/s", f"{stats.tokens_per_call:.2f} tokens per target call"]
     if stats.cached_tokens:
         parts.append(f"{stats.cached_tokens} of {stats.prompt_tokens} prompt tokens cached")
+    if stats.lossy:
+        parts.append("lossy rule (not the target's distribution)")
     say(", ".join([*parts, f"seed {completion.seed}"]))
 
 

@@ -9,6 +9,7 @@ _SPELLS_FORCED_TEXT = Feature(1.5, 0.5, 0.7)  # Other tokens could spell the sam
 
 
 class GrammarSource(LookupSource):
+    name = "grammar"
     features = _IS_ONLY_LEGAL_TOKEN, _SPELLS_FORCED_TEXT
 
     def open(self, request: RequestView, prefix: None) -> Grammar | None:

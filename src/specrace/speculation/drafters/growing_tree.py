@@ -62,7 +62,7 @@ class GrowingTree:
         self._suffixes: dict[int, tuple[int, ...]] = {}
         self._lookup_evidence: dict[int, Evidence] = {}
         self._all_evidence: dict[int, Evidence] = {}
-        self._model_favourites: dict[int, list[int]] = {}
+        self._drawn: dict[int, dict[ModelSource, Candidates]] = {}
 
     def extend_by_lookup(self, frontier: Sequence[tuple[int, int]]) -> None:
         for node, count in frontier:
@@ -78,11 +78,11 @@ class GrowingTree:
             }
             if not drawn:
                 continue
+            self._drawn[node] = drawn
             tokens, chances, distribution = next(iter(drawn.values()))
             if distribution is not None:
                 self.builder.tree._samples[node] = Sample(tokens, distribution)
             if self._needs_chances:
-                self._model_favourites[node] = [token for each in drawn.values() for token in each.tokens[:2]]
                 self._all_evidence[node] = _merged(self._look_up(node), drawn)
                 tokens, chances = self._acceptance.beside_model.rank(self._all_evidence[node])
             self.builder.extend(node, tokens[:count], chances[:count])
@@ -96,7 +96,22 @@ class GrowingTree:
             self._acceptance.lookup_only.learn(self._lookup_evidence.get(node, {}), token)
             if node in self._all_evidence:
                 self._acceptance.beside_model.learn(self._all_evidence[node], token)
-                yield token in self._model_favourites[node]
+                yield any(token in each.tokens[:2] for each in self._drawn[node].values())
+
+    def source_of(self, path: Sequence[int]) -> str:
+        """Attribute the last guess of a path: to a citation, or else to the source whose evidence weighed most."""
+        node, token = self.builder.tree._find(path[:-1]), path[-1]
+        assert node is not None
+        if node in self._drawn and node not in self._all_evidence:
+            return next(iter(self._drawn[node])).name
+        acceptance = self._acceptance.beside_model if node in self._drawn else self._acceptance.lookup_only
+        evidence = self._all_evidence.get(node) or self._lookup_evidence[node]
+        shares = {source: [pair for pair in evidence[token] if pair[0] in source.features] for source in self.states}
+        sources = sorted(filter(shares.get, shares), key=lambda source: -acceptance.score(shares[source]))
+        for source in (each for each in sources if isinstance(each, LookupSource)):
+            if (origin := source.origin(self.states[source], self._draft_node(node), token)) != source.name:
+                return origin
+        return sources[0].name if sources else LookupSource.name
 
     def _peek(self, node: int) -> tuple[list[int], list[float]]:
         return self._acceptance.lookup_only.rank(self._look_up(node))
@@ -121,7 +136,7 @@ class GrowingTree:
             tree, evidence = self.builder.tree, Evidence()
             text = (*self._suffixes[tree.parents[node]], tree.tokens[node]) if node else self.request.tokens
             self._suffixes[node] = text[-SUFFIX_TOKENS:]
-            draft_node = DraftNode(self.request, tree, node, self._suffixes[node])
+            draft_node = self._draft_node(node)
             for source, state in self._lookups:
                 source.suggest(state, draft_node, evidence)
             for token, features in list(evidence.items()):
@@ -132,6 +147,9 @@ class GrowingTree:
                 evidence = source.restrict(state, draft_node, evidence)
             self._lookup_evidence[node] = evidence
         return self._lookup_evidence.get(node, {})
+
+    def _draft_node(self, node: int) -> DraftNode:
+        return DraftNode(self.request, self.builder.tree, node, self._suffixes[node])
 
 
 def _merged(from_lookup: Evidence, drawn: dict[ModelSource, Candidates]) -> Evidence:

@@ -60,6 +60,7 @@ class _State:
 
 
 class PredictionSource(LookupSource):
+    name = "prediction"
     features = _IS_PREDICTED, _LOG_RUN
 
     def open(self, request: RequestView, prefix: None) -> _State | None:

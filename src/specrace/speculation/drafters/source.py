@@ -110,7 +110,10 @@ class LookupSource(DraftSource):
         """Add this source's features to `evidence`, for the tokens that it expects after the node."""
 
     def origin(self, state: Any, node: DraftNode, token: int) -> str:
-        """Return what a token that this source suggested after the node is attributed to, once it is accepted."""
+        """Return what a token that this source suggested after the node is attributed to, once it is accepted.
+
+        Anything but `name` is a citation, which goes before all other sources that suggested the token.
+        """
         return self.name
 
     def has_long_match(self, state: Any, request: RequestView) -> bool:

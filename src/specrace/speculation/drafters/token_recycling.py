@@ -18,6 +18,7 @@ _IS_LISTED, _LOG_ODDS = Feature(-0.7, 0.5, 0.4), Feature(0.3, 0.3, 0.25)
 
 
 class TokenRecycling(LookupSource):
+    name = "recycling"
     features = _IS_LISTED, _LOG_ODDS
 
     def __init__(self, setup: SourceSetup) -> None:

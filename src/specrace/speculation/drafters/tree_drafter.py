@@ -108,6 +108,11 @@ class TreeDrafter:
             self._grow_by_models(for_models, wanted[0].shape.tokens_per_s)
         return [tree.builder.result() for tree in trees]
 
+    def source_of(self, request_id: int, path: Sequence[int]) -> str:
+        """Return the source of the last guess of a path in the tree that is being verified."""
+        tree = self._awaiting_outcome.get(request_id)
+        return self._sources[0].name if tree is None else tree.source_of(path)
+
     def observe(self, states: SourceStates, step: TargetStep, *, will_draft: bool) -> None:
         """Tell the sources about a forward pass of the target. Models follow its prefill if they will be used."""
         tree = self._awaiting_outcome.pop(step.request.id, None)

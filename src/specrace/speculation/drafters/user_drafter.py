@@ -60,6 +60,7 @@ class UserDrafterSource(DraftSource):
     """The user chooses the shape of these trees, so this source works alone, and not through a tree builder."""
 
     def __init__(self, drafter: Drafter, vocab_size: int, *, branches: bool) -> None:
+        self.name = type(drafter).__name__
         self._drafter = drafter
         self._branches = branches
         self._vocabulary = range(vocab_size)

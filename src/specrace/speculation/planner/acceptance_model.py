@@ -48,6 +48,10 @@ class AcceptanceModel:
         ranked = [pair for pair in ranked if pair[0] > _MIN_CHANCE]
         return [token for _, token in ranked], [chance for chance, _ in ranked]
 
+    def score(self, features: Sequence[tuple[Feature, float]]) -> float:
+        """Return what these features add to a candidate's log-odds."""
+        return sum(self._weights[feature] * value for feature, value in features)
+
     def learn(self, evidence: Evidence, next_token: int) -> None:
         if not evidence:
             return

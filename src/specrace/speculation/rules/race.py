@@ -16,7 +16,7 @@ from specrace.speculation.tree import TokenTree
 class Race:
     name = "race"
     keeps_text = True
-    chains_only = with_replacement = False
+    chains_only = with_replacement = lossy = False
 
     def candidates(
         self, draft: Logits, row: int, state: SamplingState, node: int, count: int, *, with_chances: bool

@@ -25,6 +25,7 @@ class Rule(ABC):
 
     with_replacement = False  # If True, the draft model draws a node's guesses independently.
     chains_only = False  # If True, trees with branches are refused.
+    lossy = False  # Set it if the rule changes the target's distribution, and results will say so.
 
     @abstractmethod
     def verify(self, root: "Node") -> Iterable[int]:

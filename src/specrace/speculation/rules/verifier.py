@@ -25,6 +25,7 @@ class Verifier(Protocol):
     keeps_text: bool  # A seed gives one text whatever is drafted, so trees may be merged, pruned and sized at will.
     chains_only: bool
     with_replacement: bool
+    lossy: bool
 
     def candidates(
         self, draft: Logits, row: int, state: SamplingState, node: int, count: int, *, with_chances: bool
@@ -47,6 +48,7 @@ class RuleVerifier:
         self.name = name
         self.chains_only = rule.chains_only
         self.with_replacement = rule.with_replacement
+        self.lossy = bool(rule.lossy)
         self._rule = rule
 
     def candidates(
