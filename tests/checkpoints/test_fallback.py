@@ -34,11 +34,11 @@ def assert_runs_on_transformers(engine, family):
 
 
 def test_a_folder_without_tokenizer_json(tmp_path, caplog):
-    families.tiny_model("granite").save_pretrained(tmp_path)
+    families.tiny_model("qwen3-moe").save_pretrained(tmp_path)
     (tmp_path / "vocab.json").write_text(json.dumps({token: n for n, token in enumerate(["<|endoftext|>", *LETTERS])}))
     (tmp_path / "merges.txt").write_text("#version: 0.2\n")
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "GPT2Tokenizer"}))
-    assert_runs_on_transformers(Engine(tmp_path, "none"), "granite")
+    assert_runs_on_transformers(Engine(tmp_path, "none"), "qwen3-moe")
     assert "has no tokenizer.json" in caplog.text
 
 
