@@ -21,7 +21,7 @@ endif()
 find_package(Threads REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS csrc/cache/*.cpp csrc/layers/*.cpp csrc/runtime/*.cpp)
 include_directories(csrc)
-add_library(core STATIC csrc/decoder.cpp ${sources})
+add_library(core STATIC csrc/decoder.cpp csrc/head.cpp csrc/layer_stack.cpp ${sources})
 target_compile_options(core PRIVATE -Wall -Wextra)
 target_link_libraries(core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 

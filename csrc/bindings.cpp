@@ -10,6 +10,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "decoder.h"
+#include "head.h"
 #include "layers/sampler.h"
 #include "layers/unpacked_linear.h"
 #include "runtime/cpu.h"
@@ -22,6 +23,7 @@ namespace {
 
 using Floats = std::vector<float>;
 using Ints = std::vector<int>;
+using Pool = std::shared_ptr<ThreadPool>;
 using InRow = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using OutRow = nb::ndarray<float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Stored = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
@@ -49,14 +51,19 @@ void fill_quantized(Matrix& matrix, int first_output, const Part<uint8_t>& quant
   matrix.fill(first_output, rows);
 }
 
-void forward(Decoder& decoder, std::vector<std::tuple<KvCache*, Ints, Ints, Ints, int>> tuples, const OutRow& logits,
-             const Ints& taps, const OutRow& hidden) {
+using InputTuples = std::vector<std::tuple<KvCache*, Ints, Ints, Ints, int>>;
+
+std::vector<ForwardInput> inputs_of(InputTuples& tuples) {
   std::vector<ForwardInput> inputs;
   for (auto& [cache, tokens, parents, logits_indices, num_final] : tuples) {
     inputs.push_back({cache, std::move(tokens), std::move(parents), std::move(logits_indices), num_final});
   }
+  return inputs;
+}
+
+void forward(Decoder& decoder, InputTuples tuples, const OutRow& logits, const Ints& taps, const OutRow& hidden) {
   const nb::gil_scoped_release release;
-  decoder.forward(inputs, span(logits), {taps, span(hidden)});
+  decoder.forward(inputs_of(tuples), span(logits), {taps, span(hidden)});
 }
 
 using Bf16Rows = nb::ndarray<const uint16_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
@@ -78,6 +85,8 @@ void bind_matrices(nb::module_& m) {
   nb::class_<Arena>(m, "Arena").def(nb::init<>());
   nb::class_<Matrix>(m, "Matrix")
       .def(nb::init<Arena&, Format, int, int, Floats>())
+      .def_ro("num_outputs", &Matrix::num_outputs)
+      .def_ro("num_inputs", &Matrix::num_inputs)
       .def("fill", fill)
       .def("fill_quantized", fill_quantized, "first_output"_a, "quants"_a.noconvert(), "factors"_a.noconvert(),
            "multipliers"_a.noconvert());
@@ -99,7 +108,9 @@ void bind_blocks(nb::module_& m) {
       .def_rw("is_gated", &Attention::is_gated)
       .def_rw("sinks", &Attention::sinks)
       .def_rw("scale_growth", &Attention::scale_growth)
-      .def_rw("scale_period", &Attention::scale_period);
+      .def_rw("scale_period", &Attention::scale_period)
+      .def_rw("sees_whole_block", &Attention::sees_whole_block)
+      .def_rw("has_block_window", &Attention::has_block_window);
   nb::class_<GatedDelta>(m, "GatedDelta")
       .def(nb::init<Matrix, Matrix, Matrix, Matrix, Matrix, std::vector<Floats>, Floats, Floats, RmsNorm, int, bool>());
   nb::class_<Mlp>(m, "Mlp").def(nb::init<Matrix, Matrix, Matrix>()).def_rw("activation", &Mlp::activation);
@@ -121,6 +132,8 @@ void bind_blocks(nb::module_& m) {
       .def_rw("output_scale", &Layer::output_scale);
   nb::class_<Model>(m, "Model")
       .def(nb::init<Matrix, std::vector<Layer>, RmsNorm, Matrix>())
+      .def_ro("embedding", &Model::embedding)
+      .def_ro("lm_head", &Model::lm_head)
       .def_rw("embedding_scale", &Model::embedding_scale)
       .def_rw("logit_scale", &Model::logit_scale)
       .def_rw("logit_cap", &Model::logit_cap)
@@ -143,14 +156,59 @@ void bind_decoder(nb::module_& m) {
       .def("fork", [](const KvCache& cache) { return KvCache(cache); })
       .def("keep", &KvCache::keep)
       .def("trim", &KvCache::trim);
-  nb::class_<Decoder>(m, "Decoder")
-      .def("__init__", [](Decoder* self, const Model& model, const std::string& isa,
-                          std::shared_ptr<ThreadPool> pool) { new (self) Decoder(model, kernels_named(isa), pool); })
+  nb::class_<LayerStack>(m, "LayerStack")
+      .def_prop_ro("cache_layout", &LayerStack::cache_layout)
+      .def("new_cache", &LayerStack::new_cache);
+  nb::class_<Decoder, LayerStack>(m, "Decoder")
+      .def(
+          "__init__",
+          [](Decoder* self, const Model& model, const std::string& isa, Pool pool, int num_layers) {
+            new (self) Decoder(model, kernels_named(isa), pool, num_layers);
+          },
+          "model"_a, "isa"_a, "pool"_a, "num_layers"_a = 0)
       .def_prop_ro("logits_stride", &Decoder::logits_stride)
-      .def_prop_ro("cache_layout", &Decoder::cache_layout)
-      .def("new_cache", &Decoder::new_cache)
       .def("forward", forward, "inputs"_a, "logits"_a.noconvert(), "taps"_a = Ints(),
            "hidden"_a.noconvert() = nb::none());
+}
+
+Array array_of(const Results& array) {
+  if (!array.is_valid()) return {};
+  require(std::max(array.shape(0), array.shape(1)) <= 1 << 24, "too many rows or columns");
+  return {array.data(), int(array.shape(0)), int(array.shape(1))};
+}
+
+void bind_head(nb::module_& m) {
+  using Rows = const Results&;
+  using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+  nb::class_<HeadLayers, LayerStack>(m, "HeadLayers")
+      .def(
+          "__init__",
+          [](HeadLayers* self, std::vector<Layer> layers, int size, const std::string& isa, Pool pool,
+             Decoder* lender) { new (self) HeadLayers(std::move(layers), size, kernels_named(isa), pool, lender); },
+          "layers"_a, "hidden_size"_a, "isa"_a, "pool"_a, "lender"_a.none())
+      .def(
+          "run",
+          [](HeadLayers& self, InputTuples inputs, Rows hidden, Rows attention_inputs, Rows out) {
+            self.run(inputs_of(inputs), array_of(hidden), array_of(attention_inputs), array_of(out));
+          },
+          "inputs"_a, "hidden"_a, "attention_inputs"_a.none(), "out"_a.noconvert(), Unlocked())
+      .def(
+          "store",
+          [](HeadLayers& self, InputTuples inputs, Rows rows) { self.store(inputs_of(inputs), array_of(rows)); },
+          Unlocked());
+  nb::class_<RowOperations>(m, "RowOperations")
+      .def("__init__", [](RowOperations* self, const std::string& isa,
+                          Pool pool) { new (self) RowOperations(kernels_named(isa), pool); })
+      .def(
+          "multiply",
+          [](RowOperations& self, const Matrix& matrix, Rows in, const Part<int>& panels, float scale, float cap,
+             Rows out) { self.multiply(matrix, array_of(in), span(panels), scale, cap, array_of(out)); },
+          Unlocked())
+      .def("look_up", [](const RowOperations& self, const Matrix& matrix, const Ints& outputs,
+                         Rows out) { self.look_up(matrix, outputs, array_of(out)); })
+      .def("normalize", [](const RowOperations& self, const RmsNorm& norm, Rows in,
+                           Rows out) { self.normalize(norm, array_of(in), array_of(out)); })
+      .def("apply_silu", [](const RowOperations& self, Rows rows) { self.apply_silu(array_of(rows)); });
 }
 
 void bind_sampler(nb::module_& m) {
@@ -201,5 +259,6 @@ NB_MODULE(_native, m) {
   bind_matrices(m);
   bind_blocks(m);
   bind_decoder(m);
+  bind_head(m);
   bind_sampler(m);
 }

@@ -2,14 +2,10 @@
 
 #include <algorithm>
 
-#include "runtime/cpu.h"
-
 namespace specrace {
 
-constexpr int kMaxRows = 4096;  // This keeps every index into the activations within an int.
-
 void Decoder::run(float* logits, const Taps& taps) {
-  const int num_layers = int(model_.layers.size());
+  const int num_layers = int(layers_.size());
   const Rows hidden = embed(), needed = hidden.subset(batch_.logits_rows);
   const auto& per_layer = model_.per_layer_embedding;
   const Rows per_layer_vectors = per_layer ? per_layer->run(hidden, batch_, per_layer_vectors_, work_) : Rows{};
@@ -25,35 +21,10 @@ void Decoder::run(float* logits, const Taps& taps) {
   if (needed.count > 0) write_logits(needed, logits);
 }
 
-// Looks up the tokens' embeddings, and computes their RoPE angles in the same parallel job.
 Rows Decoder::embed() {
-  const Rows hidden = rows_in(residual_, int(batch_.tokens.size()), hidden_size_);
-  for (size_t i = 0; i < ropes_.size(); ++i) work_.rope_angles[i].reserve(hidden.count * ropes_[i].size());
-  work_.parallel_for(hidden.count, 0, [&](int row, float*) {
-    const Batch::Token& token = batch_.tokens[row];
-    model_.embedding.unpack_row(work_.kernels, token.id, hidden[row]);
-    for (float& value : std::span(hidden[row], hidden_size_)) value *= model_.embedding_scale;
-    for (size_t i = 0; i < ropes_.size(); ++i) {
-      ropes_[i].write_angles(token.position, work_.rope_angles[i].data() + row * ropes_[i].size());
-    }
-  });
-  return hidden;
-}
-
-// The mixer takes in the rows of `in`. Only those of `out`, which is `in` or a subset of it, get the layer's output.
-void Decoder::run_layer(int index, Rows in, Rows out, Rows per_layer_vectors) {
-  const Layer& layer = model_.layers[index];
-  work_.add_normed(layer.mixer_output_norm, layer.residual_scale, out, work_.block_output, [&](Rows to) {
-    std::visit([&](const auto& block) { block.run(layer.mixer_norm, in, to, batch_, work_); }, layer.mixer);
-  });
-  if (out.count == 0) return;
-  work_.add_normed(layer.feed_forward_output_norm, layer.residual_scale, out, work_.block_output, [&](Rows to) {
-    std::visit([&](const auto& block) { block.run(layer.feed_forward_norm, out, to, work_); }, layer.feed_forward);
-  });
-  if (layer.per_layer_input) layer.per_layer_input->run(per_layer_vectors, index, out, work_);
-  if (layer.output_scale == 1) return;
-  work_.for_each_row(out.count, 0, [&](int row, float*) {
-    for (float& value : std::span(out[row], hidden_size_)) value *= layer.output_scale;
+  return start_rows(0, [&](int index, float* row) {
+    model_.embedding.unpack_row(work_.kernels, batch_.tokens[index].id, row);
+    for (float& value : std::span(row, hidden_size_)) value *= model_.embedding_scale;
   });
 }
 
@@ -82,87 +53,42 @@ void Decoder::write_tap(const Taps& taps, int tap, Rows hidden, const RmsNorm& n
 void Decoder::forward(std::span<const ForwardInput> inputs, std::span<float> logits, const Taps& taps) {
   const std::lock_guard lock(pool_->in_use);
   check(inputs, logits.size(), taps);
-  bool has_run = false;
-  try {
-    batch_.assign(inputs);
-    has_run = true;
-    const FlushDenormals flush;
-    run(logits.data(), taps);
-  } catch (...) {
-    for (const Batch::Sequence& each : batch_.sequences) each.cache->abandon_pass(each.first_slot, has_run);
-    throw;
-  }
-  for (const Batch::Sequence& each : batch_.sequences) each.cache->finish_pass();
+  run_pass(inputs, [&] { run(logits.data(), taps); });
 }
 
 void Decoder::check(std::span<const ForwardInput> inputs, size_t num_logits, const Taps& taps) const {
-  size_t num_rows = 0, num_logits_rows = 0;
+  const auto [num_rows, num_logits_rows] = check_inputs(inputs);
   for (const ForwardInput& input : inputs) {
-    const auto& [cache, tokens, parents, logits_indices, num_final] = input;
-    require(cache && cache->layout == cache_layout_, "the cache belongs to another model");
-    for (const auto& other : inputs) require(&other == &input || other.cache != cache, "use a cache once per call");
-    require(!tokens.empty() && tokens.size() == parents.size(), "an input needs tokens, and a parent for each");
-    for (const int id : tokens) require(0 <= id && id < model_.embedding.num_outputs, "a token id is out of range");
-    require(0 <= num_final && num_final <= int(tokens.size()), "only an input's own tokens can be final");
-    int previous = -1;
-    for (const int index : logits_indices) {
-      require(previous < index && index < int(tokens.size()), "logits indices must ascend within the input");
-      previous = index;
-    }
-    num_rows += tokens.size();
-    num_logits_rows += logits_indices.size();
+    for (const int id : input.tokens)
+      require(0 <= id && id < model_.embedding.num_outputs, "a token id is out of range");
   }
-  require(0 < num_rows && num_rows <= kMaxRows, "there are too few or too many rows for one call");
   require(num_logits_rows * logits_stride() <= num_logits, "the array for the logits is too small");
   for (const int tap : taps.indices) {
-    require(0 <= tap && tap <= int(model_.layers.size()), "a tap must be from 0 to the number of layers");
+    require(0 <= tap && tap <= int(layers_.size()), "a tap must be from 0 to the number of layers");
   }
   require(num_rows * taps.indices.size() * hidden_size_ <= taps.hidden.size(), "the array for the taps is too small");
 }
 
-Decoder::Decoder(Model model, const Kernels& kernels, std::shared_ptr<ThreadPool> pool)
-    : model_(std::move(model)),
-      hidden_size_(model_.embedding.num_inputs),
-      pool_(pool),
-      work_(kernels, *pool, hidden_size_) {
-  require(!model_.layers.empty(), "a model needs at least one layer");
-  model_.lm_head.require_shape(model_.lm_head.num_outputs, hidden_size_);
-  model_.final_norm.require_size(hidden_size_);
-  if (const auto& per_layer = model_.per_layer_embedding) {
-    per_layer->check(model_.embedding.num_outputs, hidden_size_, int(model_.layers.size()));
-  }
-  for (int index = 0; index < int(model_.layers.size()); ++index) prepare_layer(index);
-  work_.rope_angles.resize(ropes_.size());
-  auto& [full, sliding, window, recurrent] = *cache_layout_;
-  for (PageLayout* pages : {&full, &sliding}) pages->pool = std::make_shared<PagePool>(pages->page_bytes);
-  recurrent.pool = std::make_shared<PagePool>(sizeof(float) * recurrent.record_floats);
+static std::vector<Layer> first_layers(const std::vector<Layer>& layers, int count) {
+  require(0 <= count && count <= int(layers.size()), "the model has fewer layers than that");
+  return {layers.begin(), count ? layers.begin() + count : layers.end()};
 }
 
-// Checks a layer, and gives its mixer a place in the cache and a RoPE table.
-void Decoder::prepare_layer(int index) {
-  Layer& layer = model_.layers[index];
-  for (const RmsNorm* norm : {&layer.mixer_norm, &layer.feed_forward_norm}) norm->require_size(hidden_size_);
-  for (const RmsNorm* norm : {&layer.mixer_output_norm, &layer.feed_forward_output_norm}) {
-    norm->require_size_if_present(hidden_size_);
+Decoder::Decoder(const Model& model, const Kernels& kernels, std::shared_ptr<ThreadPool> pool, int num_layers)
+    : LayerStack(first_layers(model.layers, num_layers), model.embedding.num_inputs, kernels, pool), model_(model) {
+  model_.layers.clear();
+  model_.lm_head.require_shape(model_.lm_head.num_outputs, hidden_size_);
+  model_.final_norm.require_size(hidden_size_);
+  const auto& per_layer = model_.per_layer_embedding;
+  if (per_layer) per_layer->check(model_.embedding.num_outputs, hidden_size_, int(model.layers.size()));
+  for (const Layer& layer : layers_) {
+    require(!layer.per_layer_input || per_layer, "a per-layer input needs per-layer embeddings");
+    if (layer.per_layer_input) layer.per_layer_input->check(hidden_size_, per_layer->size());
+    if (const Attention* attention = std::get_if<Attention>(&layer.mixer)) {
+      require(attention->query.num_inputs == hidden_size_, "a matrix has the wrong shape");
+      require(!attention->sees_whole_block, "a decoder's attention must be causal");
+    }
   }
-  std::visit([&](const auto& block) { block.check(hidden_size_); }, layer.feed_forward);
-  require(!std::holds_alternative<MlpBesideMoe>(layer.feed_forward) || !layer.feed_forward_output_norm.is_absent(),
-          "a dense network beside experts needs a norm after their sum");
-  require(!layer.per_layer_input || model_.per_layer_embedding, "a per-layer input needs per-layer embeddings");
-  if (layer.per_layer_input) layer.per_layer_input->check(hidden_size_, model_.per_layer_embedding->size());
-
-  CacheLayout& layout = *cache_layout_;
-  Attention* attention = std::get_if<Attention>(&layer.mixer);
-  if (!attention || attention->key) last_caching_layer_ = index;
-  if (!attention) return std::get<GatedDelta>(layer.mixer).prepare(hidden_size_, layout);
-  if (attention->key && layout.full.heads.empty() && layout.sliding.heads.empty()) {
-    layout.full.format = layout.sliding.format = attention->key->format == Format::f32 ? Format::f32 : Format::f16;
-  }
-  const int source = attention->kv_source;
-  const bool has_source = 0 <= source && source < index;
-  attention->prepare(hidden_size_, has_source ? std::get_if<Attention>(&model_.layers[source].mixer) : nullptr, layout);
-  attention->rope_index = int(std::find(ropes_.begin(), ropes_.end(), attention->rope) - ropes_.begin());
-  if (attention->rope_index == int(ropes_.size())) ropes_.push_back(attention->rope);
 }
 
 }  // namespace specrace

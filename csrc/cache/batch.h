@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "cache/kv_cache.h"
+#include "runtime/require.h"
 
 namespace specrace {
 
@@ -31,13 +32,17 @@ struct Batch {
   std::vector<int> logits_rows, branch_slots;
   int max_pages = 0;  // No sequence has more pages than this.
 
-  // Starts a new batch, and extends the inputs' caches. If that throws, `sequences` lists those that it touched.
-  void assign(std::span<const ForwardInput> inputs) {
+  void clear() {
     tokens.clear();
     sequences.clear();
     logits_rows.clear();
     branch_slots.clear();
     max_pages = 0;
+  }
+
+  // Starts a new batch, and extends the inputs' caches. If that throws, `sequences` lists those that it touched.
+  void assign(std::span<const ForwardInput> inputs) {
+    clear();
     for (const auto& [cache, ids, parents, logits_indices, num_final] : inputs) {
       int slot = cache->size();
       sequences.push_back({cache, slot, int(tokens.size()), int(tokens.size() + ids.size())});
@@ -55,6 +60,19 @@ struct Batch {
         ++slot;
       }
       max_pages = std::max(max_pages, blocks_for(slot));
+    }
+  }
+
+  // Starts a batch that only reads the caches. Each token sees what the last token in its cache saw.
+  void assign_as_readers(std::span<const ForwardInput> inputs) {
+    clear();
+    for (const ForwardInput& input : inputs) {
+      const int last = input.cache->size() - 1, first_row = int(tokens.size());
+      require(last >= 0 && input.cache->position(last) == last, "a cache that is read must hold a text");
+      sequences.push_back({input.cache, last + 1, first_row, first_row + int(input.tokens.size())});
+      for (const int index : input.logits_indices) logits_rows.push_back(first_row + index);
+      for (const int id : input.tokens) tokens.push_back({id, last, last, 0, 0});
+      max_pages = std::max(max_pages, blocks_for(last + 1));
     }
   }
 

@@ -7,7 +7,12 @@ namespace specrace {
 void Attention::run(const RmsNorm& norm, Rows in, Rows out, const Batch& batch, Workspace& work) const {
   const int size = padded(query.num_outputs) + 2 * padded(num_kv_heads * head_dim);
   const Rows qkv = rows_like(in, work.temporary[0], size);
-  work.store_products({&query, or_null(key), or_null(value)}, in, norm, qkv);
+  if (out.count > 0) {
+    work.store_products({&query, or_null(key), or_null(value)}, in, norm, qkv);
+  } else if (key) {
+    const Rows kv{qkv.data + padded(query.num_outputs), qkv.stride, qkv.count, qkv.indices};
+    work.store_products({&*key, or_null(value)}, in, norm, kv);
+  }
   if (key) store_kv(qkv, batch, work);
   if (out.count == 0) return;
   const Rows attended = rows_like(out, work.temporary[1], output.num_inputs);
@@ -33,10 +38,22 @@ void Attention::store_kv(Rows qkv, const Batch& batch, Workspace& work) const {
   });
 }
 
+AttentionSpan Attention::span_of(int row, const Batch::Sequence& sequence, const Batch& batch) const {
+  AttentionSpan span = batch.attention_span(row, window);
+  if (has_block_window) span.first = std::max(0, batch.tokens[sequence.begin_row].position - window);
+  if (sees_whole_block) {
+    const int block_end = batch.tokens[sequence.end_row - 1].position + 1;
+    span.trunk = has_block_window ? block_end : std::min(block_end, span.last + window);
+    span.last = span.trunk - 1;
+  }
+  return span;
+}
+
 // Queries that share a key-value head read it together, in runs that are short enough to give every thread some.
 // Within one key-value head, queries are numbered by their row of `attended` and then by their place in its group.
 void Attention::attend(Rows qkv, Rows attended, const Batch& batch, Workspace& work) const {
   struct Run {
+    const Batch::Sequence* sequence;
     CachedHead cached;
     int kv_head, first, count;
   };
@@ -50,7 +67,8 @@ void Attention::attend(Rows qkv, Rows attended, const Batch& batch, Workspace& w
     const int end = row * group_size, length = std::min(kMaxQueries, (end - begin + min_runs - 1) / min_runs);
     for (int head = 0; head < num_kv_heads; ++head) {
       const CachedHead cached = sequence.cache->head(frees_old_pages, first_cache_head + head);
-      for (int at = begin; at < end; at += length) runs.push_back({cached, head, at, std::min(length, end - at)});
+      for (int at = begin; at < end; at += length)
+        runs.push_back({&sequence, cached, head, at, std::min(length, end - at)});
     }
   }
   const Kernels& kernels = work.kernels;
@@ -71,7 +89,7 @@ void Attention::attend(Rows qkv, Rows attended, const Batch& batch, Workspace& w
       query_norm.run(kernels, projected[i], head_dim, vector, size);
       kernels.apply_rope(vector, angles + row * rotary_dim, rotary_dim, head_dim, scale * growth);
       const float sink = sinks.empty() ? -INFINITY : sinks[head];
-      queries[i] = {vector, attended.at(row) + head * head_dim, batch.attention_span(row, window), sink};
+      queries[i] = {vector, attended.at(row) + head * head_dim, span_of(row, *run.sequence, batch), sink};
     }
     kernels.attend(run.cached, queries, run.count, head_dim, scratch + kMaxQueries * size);
     for (int i = 0; is_gated && i < run.count; ++i) {
@@ -84,14 +102,14 @@ void Attention::prepare(int hidden_size, const Attention* source, CacheLayout& l
   require(0 < head_dim && head_dim <= 512, "a head's size must be from 1 to 512");
   require(int(rope.size()) <= head_dim, "RoPE has more frequencies than a head has pairs of dimensions");
   require(window > 0 && scale_period > 0, "a window must hold the token itself, and a period must be positive");
-  query.require_shape(num_heads() * head_dim * (1 + is_gated), hidden_size);
+  query.require_shape(num_heads() * head_dim * (1 + is_gated), query.num_inputs);
   output.require_shape(hidden_size, num_heads() * head_dim);
   for (const RmsNorm* norm : {&query_norm, &key_norm, &value_norm}) norm->require_size_if_present(head_dim);
   require(sinks.empty() || int(sinks.size()) == num_heads(), "each head needs its sink");
   if (key) {
     num_kv_heads = key->num_outputs / head_dim;
-    key->require_shape(num_kv_heads * head_dim, hidden_size);
-    if (value) value->require_shape(key->num_outputs, hidden_size);
+    key->require_shape(num_kv_heads * head_dim, query.num_inputs);
+    if (value) value->require_shape(key->num_outputs, query.num_inputs);
     first_cache_head = (frees_old_pages ? layout.sliding : layout.full).add_heads(num_kv_heads, head_dim);
     if (frees_old_pages) layout.window = std::max(layout.window, window);
   } else {

@@ -26,6 +26,9 @@ struct Attention {
   // The scores are also multiplied by 1 + growth * log(1 + floor(position / period)).
   float scale_growth = 0;
   int scale_period = 1;
+  // These are for a draft head whose inputs are blocks: chains that directly follow the text.
+  bool sees_whole_block = false;  // A token also attends to the later ones of its block, within the window.
+  bool has_block_window = false;  // The window ends where the block begins, and is the same for all its tokens.
 
   int num_kv_heads = 0, first_cache_head = 0, rope_index = 0;  // The decoder has these set.
 
@@ -33,11 +36,12 @@ struct Attention {
   void prepare(int hidden_size, const Attention* source, CacheLayout& layout);
 
   // Stores the keys and values of norm(in), which then needs a row for each token of the batch. Adds the block's
-  // output to `out`, which is `in` or a subset of it.
+  // output to `out`, which has all of those tokens or some.
   void run(const RmsNorm& norm, Rows in, Rows out, const Batch& batch, Workspace& work) const;
 
  private:
   int num_heads() const { return output.num_inputs / head_dim; }
+  AttentionSpan span_of(int row, const Batch::Sequence& sequence, const Batch& batch) const;
   void store_kv(Rows qkv, const Batch& batch, Workspace& work) const;
   void attend(Rows qkv, Rows attended, const Batch& batch, Workspace& work) const;
 };

@@ -9,6 +9,8 @@
 
 namespace specrace {
 
+constexpr int kMaxRows = 4096;  // This keeps every index into the activations within an int.
+
 // This is a view of fp32 activations, with a row for each token.
 struct Rows {
   float* data;

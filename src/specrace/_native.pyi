@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+_Inputs = Sequence[tuple[Any, Sequence[int], Sequence[int], Sequence[int], int]]
+_Rows = NDArray[np.float32]
+
 def supported_isas() -> list[str]: ...
 def block_bytes(format: Format, /) -> int: ...
 def take_same_activations(a: Format, b: Format, /) -> bool: ...
@@ -36,6 +39,8 @@ class Arena:
 class Matrix:
     """It must be filled before use, in whole panels of 32 outputs. Several threads may fill different panels."""
 
+    num_outputs: int
+    num_inputs: int
     def __init__(
         self, arena: Arena, format: Format, num_outputs: int, num_inputs: int, bias: Sequence[float], /
     ) -> None: ...
@@ -63,6 +68,8 @@ class Attention:
     sinks: Sequence[float]
     scale_growth: float
     scale_period: int
+    sees_whole_block: bool
+    has_block_window: bool
     def __init__(
         self,
         query: Matrix,
@@ -134,6 +141,8 @@ class Layer:
     ) -> None: ...
 
 class Model:
+    embedding: Matrix
+    lm_head: Matrix
     embedding_scale: float
     logit_scale: float
     logit_cap: float
@@ -159,26 +168,46 @@ class Cache:
     def keep(self, slot: int, /) -> None: ...
     def trim(self, num_slots: int, /) -> None: ...
 
-class Decoder:
+class LayerStack:
+    @property
+    def cache_layout(self) -> CacheLayout: ...
+    def new_cache(self) -> Cache: ...
+
+class Decoder(LayerStack):
     """`forward` takes `ForwardInput`s of at most 4,096 tokens in all, and releases the GIL.
 
     It overwrites two flat arrays: `logits` as [row, logits_stride], and `hidden` as [input token, tap, hidden_size].
     If it raises, the caches are as they were, unless it ran out of memory halfway through a recurrent model.
     """
 
-    def __init__(self, model: Model, isa: str, pool: ThreadPool, /) -> None: ...
+    def __init__(self, model: Model, isa: str, pool: ThreadPool, num_layers: int = 0) -> None: ...
     @property
     def logits_stride(self) -> int: ...
-    @property
-    def cache_layout(self) -> CacheLayout: ...
-    def new_cache(self) -> Cache: ...
     def forward(
         self,
-        inputs: Sequence[tuple[Any, Sequence[int], Sequence[int], Sequence[int], int]],
+        inputs: _Inputs,
         logits: NDArray[np.float32],
         taps: Sequence[int] = (),
         hidden: NDArray[np.float32] | None = None,
     ) -> None: ...
+
+class HeadLayers(LayerStack):
+    """csrc/head.h describes this class and the next."""
+
+    def __init__(
+        self, layers: Sequence[Layer], hidden_size: int, isa: str, pool: ThreadPool, lender: Decoder | None
+    ) -> None: ...
+    def run(self, inputs: _Inputs, hidden: _Rows, attention_inputs: _Rows | None, out: _Rows) -> None: ...
+    def store(self, inputs: _Inputs, rows: _Rows, /) -> None: ...
+
+class RowOperations:
+    def __init__(self, isa: str, pool: ThreadPool, /) -> None: ...
+    def multiply(
+        self, matrix: Matrix, rows: _Rows, panels: NDArray[np.int32], scale: float, cap: float, out: _Rows, /
+    ) -> None: ...
+    def look_up(self, matrix: Matrix, outputs: Sequence[int], out: _Rows, /) -> None: ...
+    def normalize(self, norm: RmsNorm, rows: _Rows, out: _Rows, /) -> None: ...
+    def apply_silu(self, rows: _Rows, /) -> None: ...
 
 class Sampler:
     """csrc/layers/sampler.h describes these methods."""

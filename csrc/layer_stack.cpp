@@ -1,0 +1,86 @@
+#include "layer_stack.h"
+
+#include <algorithm>
+
+namespace specrace {
+
+void LayerStack::run_layer(int index, Rows in, Rows out, Rows per_layer_vectors) {
+  const Layer& layer = layers_[index];
+  work_.add_normed(layer.mixer_output_norm, layer.residual_scale, out, work_.block_output, [&](Rows to) {
+    std::visit([&](const auto& block) { block.run(layer.mixer_norm, in, to, batch_, work_); }, layer.mixer);
+  });
+  if (out.count == 0) return;
+  work_.add_normed(layer.feed_forward_output_norm, layer.residual_scale, out, work_.block_output, [&](Rows to) {
+    std::visit([&](const auto& block) { block.run(layer.feed_forward_norm, out, to, work_); }, layer.feed_forward);
+  });
+  if (layer.per_layer_input) layer.per_layer_input->run(per_layer_vectors, index, out, work_);
+  if (layer.output_scale == 1) return;
+  work_.for_each_row(out.count, 0, [&](int row, float*) {
+    for (float& value : std::span(out[row], hidden_size_)) value *= layer.output_scale;
+  });
+}
+
+std::pair<size_t, size_t> LayerStack::check_inputs(std::span<const ForwardInput> inputs) const {
+  size_t num_rows = 0, num_logits_rows = 0;
+  for (const ForwardInput& input : inputs) {
+    const auto& [cache, tokens, parents, logits_indices, num_final] = input;
+    require(cache && cache->layout == cache_layout_, "the cache belongs to another model");
+    for (const auto& other : inputs) require(&other == &input || other.cache != cache, "use a cache once per call");
+    require(!tokens.empty() && tokens.size() == parents.size(), "an input needs tokens, and a parent for each");
+    require(0 <= num_final && num_final <= int(tokens.size()), "only an input's own tokens can be final");
+    int previous = -1;
+    for (const int index : logits_indices) {
+      require(previous < index && index < int(tokens.size()), "logits indices must ascend within the input");
+      previous = index;
+    }
+    num_rows += tokens.size();
+    num_logits_rows += logits_indices.size();
+  }
+  require(0 < num_rows && num_rows <= kMaxRows, "there are too few or too many rows for one call");
+  return {num_rows, num_logits_rows};
+}
+
+LayerStack::LayerStack(std::vector<Layer> layers, int hidden_size, const Kernels& kernels,
+                       std::shared_ptr<ThreadPool> pool, const LayerStack* lender)
+    : layers_(std::move(layers)),
+      hidden_size_(hidden_size),
+      pool_(pool),
+      work_(kernels, *pool, hidden_size),
+      cache_layout_(lender ? lender->cache_layout_ : std::make_shared<CacheLayout>()) {
+  require(!layers_.empty(), "a model needs at least one layer");
+  for (int index = 0; index < int(layers_.size()); ++index) prepare_layer(index, lender);
+  work_.rope_angles.resize(ropes_.size());
+  if (lender) return;
+  auto& [full, sliding, window, recurrent] = *cache_layout_;
+  for (PageLayout* pages : {&full, &sliding}) pages->pool = std::make_shared<PagePool>(pages->page_bytes);
+  recurrent.pool = std::make_shared<PagePool>(sizeof(float) * recurrent.record_floats);
+}
+
+// Checks a layer, and gives its mixer a place in the cache and a RoPE table.
+void LayerStack::prepare_layer(int index, const LayerStack* lender) {
+  Layer& layer = layers_[index];
+  layer.feed_forward_norm.require_size(hidden_size_);
+  for (const RmsNorm* norm : {&layer.mixer_norm, &layer.mixer_output_norm, &layer.feed_forward_output_norm}) {
+    norm->require_size_if_present(hidden_size_);
+  }
+  std::visit([&](const auto& block) { block.check(hidden_size_); }, layer.feed_forward);
+  require(!std::holds_alternative<MlpBesideMoe>(layer.feed_forward) || !layer.feed_forward_output_norm.is_absent(),
+          "a dense network beside experts needs a norm after their sum");
+
+  CacheLayout& layout = *cache_layout_;
+  Attention* attention = std::get_if<Attention>(&layer.mixer);
+  require(!lender || (attention && !attention->key), "layers that borrow a cache cannot write to it");
+  if (!attention || attention->key) last_caching_layer_ = index;
+  if (!attention) return std::get<GatedDelta>(layer.mixer).prepare(hidden_size_, layout);
+  if (attention->key && layout.full.heads.empty() && layout.sliding.heads.empty()) {
+    layout.full.format = layout.sliding.format = attention->key->format == Format::f32 ? Format::f32 : Format::f16;
+  }
+  const int source = attention->kv_source;
+  const std::vector<Layer>& sources = lender ? lender->layers_ : layers_;
+  const bool has_source = 0 <= source && source < (lender ? int(sources.size()) : index);
+  attention->prepare(hidden_size_, has_source ? std::get_if<Attention>(&sources[source].mixer) : nullptr, layout);
+  attention->rope_index = int(std::find(ropes_.begin(), ropes_.end(), attention->rope) - ropes_.begin());
+  if (attention->rope_index == int(ropes_.size())) ropes_.push_back(attention->rope);
+}
+
+}  // namespace specrace

@@ -1,0 +1,96 @@
+// Layers that share a cache. A decoder puts an embedding before them and an output layer after, and a draft head has
+// parts of its own there.
+#pragma once
+
+#include <variant>
+
+#include "layers/attention.h"
+#include "layers/gated_delta.h"
+#include "layers/moe.h"
+#include "layers/per_layer_embedding.h"
+#include "runtime/cpu.h"
+
+namespace specrace {
+
+// The mixer lets tokens see each other, and the feed-forward block works on each alone. Both read the residual stream
+// through a norm, and add their output to it.
+struct Layer {
+  using Mixer = std::variant<Attention, GatedDelta>;
+  using FeedForward = std::variant<Mlp, Moe, MlpBesideMoe>;
+
+  RmsNorm mixer_norm;
+  Mixer mixer;
+  RmsNorm feed_forward_norm;
+  FeedForward feed_forward;
+
+  RmsNorm mixer_output_norm = {}, feed_forward_output_norm = {};
+  float residual_scale = 1;  // It multiplies both outputs before they are added.
+  std::optional<PerLayerInput> per_layer_input = {};
+  float output_scale = 1;  // It multiplies the residual stream at the layer's end.
+};
+
+class LayerStack {
+ public:
+  KvCache new_cache() const { return KvCache(cache_layout_); }
+  const CacheLayout& cache_layout() const { return *cache_layout_; }
+
+ protected:
+  // With a `lender`, the layers have no keys or values, and each `kv_source` is a layer of the lender.
+  LayerStack(std::vector<Layer> layers, int hidden_size, const Kernels& kernels, std::shared_ptr<ThreadPool> pool,
+             const LayerStack* lender = nullptr);
+
+  // Returns the numbers of rows and of logits indices in all.
+  std::pair<size_t, size_t> check_inputs(std::span<const ForwardInput> inputs) const;
+
+  // Extends the inputs' caches, and runs `body` on the batch. If that throws, the caches are as they were, except that
+  // running out of memory halfway leaves those of a recurrent model fit only to be emptied.
+  template <class Body>
+  void run_pass(std::span<const ForwardInput> inputs, const Body& body) {
+    bool has_run = false;
+    try {
+      batch_.assign(inputs);
+      has_run = true;
+      const FlushDenormals flush;
+      body();
+    } catch (...) {
+      for (const Batch::Sequence& each : batch_.sequences) each.cache->abandon_pass(each.first_slot, has_run);
+      throw;
+    }
+    for (const Batch::Sequence& each : batch_.sequences) each.cache->finish_pass();
+  }
+
+  // Returns the residual stream, of which fill(token index, row) writes each row. The same parallel job computes the
+  // RoPE angles, for the tokens' positions plus `shift`.
+  template <class Fill>
+  Rows start_rows(int shift, const Fill& fill) {
+    const Rows hidden = rows_in(residual_, int(batch_.tokens.size()), hidden_size_);
+    for (size_t i = 0; i < ropes_.size(); ++i) work_.rope_angles[i].reserve(hidden.count * ropes_[i].size());
+    work_.parallel_for(hidden.count, 0, [&](int row, float*) {
+      fill(row, hidden[row]);
+      for (size_t i = 0; i < ropes_.size(); ++i) {
+        ropes_[i].write_angles(batch_.tokens[row].position + shift,
+                               work_.rope_angles[i].data() + row * ropes_[i].size());
+      }
+    });
+    return hidden;
+  }
+
+  // The mixer takes in the rows of `in`. Only the residual stream's rows in `out` get the layer's output.
+  void run_layer(int index, Rows in, Rows out, Rows per_layer_vectors = {});
+
+  std::vector<Layer> layers_;
+  const int hidden_size_;
+  int last_caching_layer_ = 0;  // The layers after it only read the cache.
+  const std::shared_ptr<ThreadPool> pool_;
+  Batch batch_;
+  Workspace work_;
+
+ private:
+  void prepare_layer(int index, const LayerStack* lender);
+
+  std::vector<Rope> ropes_;  // Layers with equal RoPE tables share one, so its angles are computed once per call.
+  std::shared_ptr<CacheLayout> cache_layout_;
+  Scratch residual_;
+};
+
+}  // namespace specrace
