@@ -6,6 +6,14 @@ from support.tables import TableBackend
 from support.tiny import write_model
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_assets(tmp_path_factory):
+    """Converted pickles stay out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path_factory.mktemp("assets")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")

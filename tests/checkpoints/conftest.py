@@ -1,12 +1,9 @@
 import json
-import threading
-import time
 
 import numpy as np
 import pytest
-from huggingface_hub import constants
 from safetensors.numpy import save
-from support.hub import Hub
+from support.hub import running_hub
 
 
 @pytest.fixture(params=["native", "transformers"])
@@ -41,22 +38,6 @@ def sharded_files(single_files):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch, single_files):
-    hub = Hub()
-    hub.publish(single_files)
-    threading.Thread(target=hub.serve_forever, args=(0.005,), daemon=True).start()
-    url = f"http://127.0.0.1:{hub.server_port}"
-    settings = {
-        "ENDPOINT": url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "cache"),
-        "HF_HUB_OFFLINE": False,
-        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        "HF_HUB_DISABLE_TELEMETRY": True,
-    }
-    for name, value in settings.items():
-        monkeypatch.setattr(constants, name, value)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # the client waits between retries
-    monkeypatch.chdir(tmp_path)
-    yield hub
-    hub.stop()
+    with running_hub(tmp_path, monkeypatch) as hub:
+        hub.publish(single_files)
+        yield hub

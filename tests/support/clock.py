@@ -21,7 +21,7 @@ def where_drafting_pays(engine):
     def score(feeds, vocab_size=None, *, taps=()):
         nonlocal now_s
         now_s += _CALL_S + _ROW_S * sum(len(feed.tokens) for feed in feeds)
-        return real_score(feeds, vocab_size)
+        return real_score(feeds, vocab_size, taps=taps)
 
     def read_clock():
         nonlocal now_s

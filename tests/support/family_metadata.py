@@ -10,6 +10,7 @@ ARCHITECTURES = {
     "granitemoeshared": "granitemoe",
     "mixtral": "llama",
     "qwen2_moe": "qwen2moe",
+    "qwen3": "qwen3",
     "qwen3_moe": "qwen3moe",
     "qwen3_5_text": "qwen35",
     "qwen3_5_moe_text": "qwen35moe",

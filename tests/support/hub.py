@@ -3,9 +3,13 @@
 import hashlib
 import json
 import re
-from contextlib import suppress
+import threading
+import time
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import urlsplit
+
+from huggingface_hub import constants
 
 MODEL = "owner/model"
 
@@ -73,3 +77,26 @@ class Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *args):
         pass
+
+
+@contextmanager
+def running_hub(tmp_path, monkeypatch):
+    """Start a hub, and point the library at it with an empty cache."""
+    hub = Hub()
+    threading.Thread(target=hub.serve_forever, args=(0.005,), daemon=True).start()
+    url = f"http://127.0.0.1:{hub.server_port}"
+    settings = {
+        "ENDPOINT": url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # the client waits between retries
+    monkeypatch.chdir(tmp_path)
+    yield hub
+    hub.stop()

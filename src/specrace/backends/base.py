@@ -6,12 +6,15 @@ tree without branches, and a draft tree can be grown over several calls.
 """
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from specrace.sampling.state import SamplingState
+
+if TYPE_CHECKING:
+    from specrace.backends.head_kit import HeadKit
 
 Drafts = Literal["trees", "chains", "none"]
 
@@ -125,6 +128,9 @@ class Backend(Protocol):
 
     def new_cache(self) -> Cache:
         """Return an empty cache for one sequence."""
+
+    def head_kit(self, weights: str) -> "HeadKit":
+        """Return the means to build a draft head for this model, in the format `weights` if it has formats."""
 
     def forward(
         self, inputs: Sequence[ForwardInput], vocab_size: int | None = None, *, taps: Sequence[int] = ()

@@ -7,7 +7,7 @@ downloaded. Asking for the tensors fetches the weights. A model that is already 
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from specrace.checkpoints import layout
 from specrace.checkpoints.adapter import Adapter
@@ -28,6 +28,7 @@ class Checkpoint:
 
     config_name = layout.CONFIG
     has_interleaved_heads = False
+    is_gguf: Literal[False] = False
 
     def __init__(self, folder: ModelFolder) -> None:
         self.name = folder.name
@@ -92,6 +93,10 @@ class Checkpoint:
                 raise SpecraceError(f"{self.folder / file} lacks {name}, which the index puts there; download it again")
             tensors[name] = shards[file][name]  # The index decides if two shards hold one name.
         return tensors
+
+    def mtp_tensors(self) -> dict[str, StoredTensor]:
+        """Return those of a head for multi-token prediction."""
+        return {name: each for name, each in self.tensors().items() if name.startswith("mtp.")}
 
     def _refuse_missing(self, missing: list[str]) -> None:
         if missing and self.shard_map:

@@ -33,8 +33,8 @@ class ModelFolder:
         if self.has_model_weights or not self.has_adapter:
             self._check_model_format()
 
-    @staticmethod
-    def open(name: str | os.PathLike[str]) -> "ModelFolder":
+    @classmethod
+    def open(cls, name: str | os.PathLike[str]) -> "ModelFolder":
         """Open a folder or, if there is none of that name, a hub id. A path object always means a folder."""
         text = os.fspath(name)
         if not text.strip():
@@ -42,11 +42,11 @@ class ModelFolder:
         path = layout.expanded(text)
         try:
             if path.is_dir():
-                return ModelFolder(text, path.absolute(), layout.list_folder(path))
+                return cls(text, path.absolute(), layout.list_folder(path))
             if path.exists():
                 raise SpecraceError(f"{text} is a file, not a folder; {_WHAT_TO_GIVE}")
             if isinstance(name, str) and layout.is_hub_id(text):
-                return _open_hub_id(text)
+                return _open_hub_id(cls, text)
         except OSError as error:
             raise layout.unreadable(error.filename or text, error) from None
         raise SpecraceError(f"there is no folder {text}; {_WHAT_TO_GIVE}")
@@ -115,20 +115,20 @@ def tokenizer_folder(name: str | os.PathLike[str]) -> Path:
     raise SpecraceError(f"the tokenizer {text!r} is not a folder; give a folder with tokenizer.json, or a hub id")
 
 
-def _open_hub_id(repo_id: str) -> ModelFolder:
+def _open_hub_id(kind: type[ModelFolder], repo_id: str) -> ModelFolder:
     cached = Snapshot.last_fetched(repo_id)
     if cached is None or not cached.is_complete():
         from specrace.checkpoints import hub
 
         try:
             snapshot, files = hub.list_files(repo_id)
-            folder = ModelFolder(repo_id, snapshot.folder, files, snapshot)  # This refuses a wrong format.
+            folder = kind(repo_id, snapshot.folder, files, snapshot)  # This refuses a wrong format.
             hub.fetch_small_files(snapshot, files)
             return folder
         except SpecraceError:  # The model may never have had the files that we came for, and only the hub could say.
             if cached is None or not cached.is_usable():
                 raise
-    return ModelFolder(repo_id, cached.folder, layout.list_folder(cached.folder))
+    return kind(repo_id, cached.folder, layout.list_folder(cached.folder))
 
 
 def _hub_tokenizer_folder(repo_id: str) -> Path:

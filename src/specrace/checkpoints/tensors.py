@@ -60,6 +60,13 @@ class StoredTensor:
         self._read_into(array, rows.start * math.prod(self.shape[1:]))
         return array
 
+    def read_integers(self) -> NDArray[np.intp]:
+        if self.dtype not in ("I32", "I64"):
+            raise SpecraceError(f"{self.name} in {self.path} is stored as {self.dtype}, and not as integers")
+        array = np.empty(self.shape, "<i4" if self.dtype == "I32" else "<i8")
+        self._read_into(array, 0)
+        return array.astype(np.intp)
+
     def reshaped(self, shape: tuple[int, ...]) -> "StoredTensor":
         return replace(self, shape=shape)
 

@@ -71,6 +71,20 @@ def rows_of(tensor: StoredTensor, rows: range | NDArray[np.intp]) -> StoredTenso
     return _Rows(**like(tensor, shape=(len(rows), *tensor.shape[1:])), rows=rows)
 
 
+@dataclass(frozen=True)
+class _Shuffled(View):
+    rows: NDArray[np.intp]
+
+    def row_reader(self) -> RowReader:
+        whole = self.source.read_rows(0, self.source.shape[0])
+        return lambda start, stop: whole[self.rows[start:stop]]
+
+
+def shuffled_rows(tensor: StoredTensor, rows: NDArray[np.intp]) -> StoredTensor:
+    """This is `rows_of` for floats whose wanted rows lie far apart, so that the tensor is best read whole."""
+    return _Shuffled(**like(tensor, shape=(len(rows), *tensor.shape[1:])), rows=rows)
+
+
 def unstacked(stack: StoredTensor) -> StoredTensor:
     return stack.reshaped((stack.shape[0] * stack.shape[1], *stack.shape[2:]))
 

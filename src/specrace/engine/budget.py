@@ -22,7 +22,7 @@ class CacheBudget:
 
     def __init__(self, models: LoadedModels, cache_gb: float | None) -> None:
         target = models.target
-        self._sizes = [backend.cache_size for backend in models.backends]
+        self._sizes = [each.cache_size for each in models.backends] + [each.cache_size for each in models.heads]
         self.page_bytes = PAGE_TOKENS * sum(size.per_token + size.per_window_token for size in self._sizes)
         self.num_bytes = (target.free_bytes() or _BYTES_IF_UNKNOWN) / 2 if cache_gb is None else cache_gb * 1e9
         self.max_length = self.max_draft_length = None

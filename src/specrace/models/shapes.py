@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from specrace.checkpoints import StoredTensor
 from specrace.models.spec import AttentionSpec, DeltaSpec, LayerSpec, ModelSpec, MoeSpec
 
 Shapes = dict[str, tuple[int, ...]]
@@ -12,6 +13,9 @@ class Place(NamedTuple):
     role: str
     layer: int | None = None
 
+
+# Each place has one tensor, or one for each expert. A bias has its matrix's role with ".bias" after it.
+TensorMap = dict[Place, list[StoredTensor]]
 
 EMBEDDING, LM_HEAD, PER_LAYER_EMBEDDING = Place("embedding"), Place("lm_head"), Place("per_layer_embedding")
 
@@ -49,7 +53,8 @@ def share_read(spec: ModelSpec, place: Place, num_rows: int) -> float:
 def _layer(spec: ModelSpec, layer: LayerSpec) -> Shapes:
     hidden, mixer = spec.hidden_size, layer.mixer
     shapes = _attention(mixer, hidden) if isinstance(mixer, AttentionSpec) else _delta(mixer, hidden)
-    norms = ["attention_norm", "mlp_norm", *spec.tensor_names.keys() & {"attention_output_norm", "mlp_output_norm"}]
+    norms = ["attention_norm", "mlp_norm"] if layer.has_input_norm else ["mlp_norm"]
+    norms += spec.tensor_names.keys() & {"attention_output_norm", "mlp_output_norm"}
     if layer.intermediate_size:
         shapes |= _mlp("", layer.intermediate_size, hidden)
     if layer.moe:
@@ -66,11 +71,11 @@ def _layer(spec: ModelSpec, layer: LayerSpec) -> Shapes:
 
 def _attention(attention: AttentionSpec, hidden: int) -> Shapes:
     queries, keys = attention.num_heads * attention.head_dim, attention.num_kv_heads * attention.head_dim
-    has_keys = attention.kv_source is None
+    has_keys, inputs = attention.kv_source is None, attention.input_size or hidden
     parts: list[tuple[str, tuple[int, ...], bool]] = [
-        ("query", (queries * (1 + attention.is_gated), hidden), True),
-        ("key", (keys, hidden), has_keys),
-        ("value", (keys, hidden), has_keys and not attention.keys_are_values),
+        ("query", (queries * (1 + attention.is_gated), inputs), True),
+        ("key", (keys, inputs), has_keys),
+        ("value", (keys, inputs), has_keys and not attention.keys_are_values),
         ("output", (hidden, queries), True),
         ("query_norm", (attention.head_dim,), attention.qk_norm),
         ("key_norm", (attention.head_dim,), attention.qk_norm and has_keys),

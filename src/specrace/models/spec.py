@@ -45,6 +45,10 @@ class AttentionSpec(NamedTuple):
     has_sinks: bool = False
     scale_growth: float = 0  # The scores are multiplied by 1 + growth * log(1 + floor(position / period)).
     scale_period: int = 1
+    # Only draft heads set these. csrc/layers/attention.h describes the blocks.
+    input_size: int = 0  # It reads rows of this size in place of the residual stream.
+    sees_whole_block: bool = False
+    has_block_window: bool = False
 
 
 class DeltaSpec(NamedTuple):
@@ -80,6 +84,7 @@ class LayerSpec(NamedTuple):
     intermediate_size: int
     biased: Collection[str]
     moe: MoeSpec | None = None
+    has_input_norm: bool = True  # The first layer of an EAGLE head has none before its mixer.
 
 
 class ModelSpec(NamedTuple):

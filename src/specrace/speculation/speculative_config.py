@@ -12,6 +12,7 @@ from specrace.speculation.drafters.registry import NAMED_SOURCES, split_draft
 from specrace.speculation.drafters.source import DraftSource, SourceSetup
 from specrace.speculation.drafters.tree_drafter import TreeDrafter
 from specrace.speculation.drafters.user_drafter import Drafter, UserDrafterSource
+from specrace.speculation.heads.head import Head
 from specrace.speculation.planner.call_costs import CallCosts
 from specrace.speculation.planner.planner import FixedPlanner, MeasuringPlanner, Planner
 from specrace.speculation.rules.rule_names import verifier_for
@@ -31,6 +32,7 @@ class LoadedModels(NamedTuple):
     draft_models: tuple[Backend, ...] = ()
     source_names: tuple[str, ...] = ()  # These are keys of `NAMED_SOURCES`.
     user_drafter: Drafter | None = None
+    heads: tuple[Head, ...] = ()
 
     @property
     def backends(self) -> list[Backend]:
@@ -38,7 +40,7 @@ class LoadedModels(NamedTuple):
 
     @property
     def has_drafter(self) -> bool:
-        return bool(self.draft_models or self.source_names) or self.user_drafter is not None
+        return bool(self.draft_models or self.heads or self.source_names) or self.user_drafter is not None
 
     @property
     def takes_trees(self) -> bool:
@@ -68,6 +70,7 @@ class SpeculativeConfig:
             make(setup) for name in self._source_names(models) for make in NAMED_SOURCES[name]
         ]
         sources += [DraftModel(backend, vocab_size) for backend in models.draft_models]
+        sources += [head.make_source(setup) for head in models.heads]
         if models.user_drafter is not None:
             sources = [UserDrafterSource(models.user_drafter, vocab_size, branches=models.takes_trees)]
         return TreeDrafter(sources, self.verifier, vocab_size, max_draft_length)
@@ -112,7 +115,7 @@ class SpeculativeConfig:
         return None
 
     def _source_names(self, models: LoadedModels) -> tuple[str, ...]:
-        if not models.draft_models:
+        if not models.draft_models and not models.heads:
             return models.source_names
         if not self.verifier.keeps_text:  # The other rules take a single source.
             return ()

@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 
 from specrace import _native
 from specrace.backends.native.formats import Formats
-from specrace.backends.native.tensor_map import TensorMap
 from specrace.backends.native.weights import WeightLoader
-from specrace.models.shapes import EMBEDDING, LM_HEAD, Place
+from specrace.models.shapes import EMBEDDING, LM_HEAD, Place, TensorMap
 from specrace.models.spec import AttentionSpec, DeltaSpec, LayerSpec, ModelSpec, MoeSpec
 
 _EXACT = Context(prec=30, traps=[])  # The C library's exp differs in the last bit between systems.
@@ -19,7 +18,7 @@ _EXACT = Context(prec=30, traps=[])  # The C library's exp differs in the last b
 
 def assemble(spec: ModelSpec, tensors: TensorMap, formats: Formats, loader: WeightLoader) -> _native.Model:
     """Return the model, which must not be used until the loader has filled its matrices."""
-    layers = [_Blocks(spec, tensors, formats, loader, index).layer(layer) for index, layer in enumerate(spec.layers)]
+    layers = assemble_layers(spec, tensors, formats, loader)
     blocks = _Blocks(spec, tensors, formats, loader, None)
     embedding = blocks.matrix("embedding")
     lm_head = embedding if _is_tied(spec, tensors) else blocks.matrix("lm_head")
@@ -29,6 +28,10 @@ def assemble(spec: ModelSpec, tensors: TensorMap, formats: Formats, loader: Weig
         table, projection = blocks.matrix("per_layer_embedding"), blocks.matrix("per_layer_projection")
         model.per_layer_embedding = _native.PerLayerEmbedding(table, projection, blocks.norm("per_layer_norm"))
     return model
+
+
+def assemble_layers(spec: ModelSpec, tensors: TensorMap, formats: Formats, loader: WeightLoader) -> list[_native.Layer]:
+    return [_Blocks(spec, tensors, formats, loader, index).layer(layer) for index, layer in enumerate(spec.layers)]
 
 
 def _is_tied(spec: ModelSpec, tensors: TensorMap) -> bool:
@@ -87,6 +90,7 @@ class _Blocks:
         attention.kv_source = -1 if spec.kv_source is None else spec.kv_source
         attention.is_gated, attention.sinks = spec.is_gated, self._vector("sinks")
         attention.scale_growth, attention.scale_period = spec.scale_growth, spec.scale_period
+        attention.sees_whole_block, attention.has_block_window = spec.sees_whole_block, spec.has_block_window
         return attention
 
     def _delta(self, spec: DeltaSpec) -> _native.GatedDelta:

@@ -47,12 +47,8 @@ def choose_formats(spec: ModelSpec, stored: Formats, weights: str) -> Formats:
     """Return the formats to run in, given the stored ones and the `weights` option."""
     formats = dict(stored)
     for place, format in stored.items():
-        if place.role in _ROUTERS:
-            formats[place] = Format.f32
-        elif weights != "stored":
-            wanted = Format.q8_0 if place.role in _SENSITIVE_ROLES else Format[f"{weights}_0"]
-            if _native.block_bytes(wanted) <= _WORTHWHILE_SHARE * _native.block_bytes(format):
-                formats[place] = wanted
+        is_sensitive = place.role in _SENSITIVE_ROLES
+        formats[place] = Format.f32 if place.role in _ROUTERS else shrunk(format, weights, is_sensitive=is_sensitive)
     for layer in range(len(spec.layers)) if spec.is_legacy else ():
         for sharing_inputs in ("query", "key", "value"), ("gate", "up"):
             first, *others = places = [Place(role, layer) for role in sharing_inputs]
@@ -61,9 +57,20 @@ def choose_formats(spec: ModelSpec, stored: Formats, weights: str) -> Formats:
     return formats
 
 
+def shrunk(stored: Format, weights: str, *, is_sensitive: bool) -> Format:
+    """Return the format that the `weights` option asks for, unless the stored one is about as small."""
+    if weights == "stored":
+        return stored
+    wanted = Format.q8_0 if is_sensitive else Format[f"{weights}_0"]
+    return wanted if _native.block_bytes(wanted) <= _WORTHWHILE_SHARE * _native.block_bytes(stored) else stored
+
+
+def bytes_of(num_weights: int, format: Format) -> int:
+    return num_weights * _native.block_bytes(format) // _BLOCK_WEIGHTS
+
+
 def matrix_bytes(spec: ModelSpec, formats: Formats) -> dict[Place, int]:
-    sizes = matrix_sizes(spec).items()
-    return {place: size * _native.block_bytes(formats[place]) // _BLOCK_WEIGHTS for place, size in sizes}
+    return {place: bytes_of(size, formats[place]) for place, size in matrix_sizes(spec).items()}
 
 
 def _common_format(dtypes: set[str]) -> Format:

@@ -6,6 +6,8 @@ import numpy as np
 
 from specrace import _native
 from specrace.backends.base import Cache, CacheSize, Drafts, ForwardInput, ForwardOutput
+from specrace.backends.head_kit import HeadKit
+from specrace.backends.native.native_kit import NativeKit, Runtime
 from specrace.errors import OutOfMemoryError
 from specrace.models.shapes import Place, share_read
 from specrace.models.spec import ModelSpec
@@ -22,35 +24,37 @@ class NativeBackend:
     drafts: Drafts = "trees"
     rounding = 0.0
 
-    def __init__(
-        self,
-        spec: ModelSpec,
-        model: _native.Model,
-        isa: str,
-        pool: _native.ThreadPool,
-        matrix_bytes: Mapping[Place, int],
-    ) -> None:
+    def __init__(self, spec: ModelSpec, runtime: Runtime, matrix_bytes: Mapping[Place, int]) -> None:
+        """It runs only as many of the model's layers as `spec` has."""
+        self.spec, self._runtime, self._matrix_bytes = spec, runtime, matrix_bytes
         self.vocab_size = spec.vocab_size
         self.num_layers = len(spec.layers)
         self.hidden_size = spec.hidden_size
         self.max_positions = spec.max_positions
         self.weight_bytes = sum(matrix_bytes.values())
-        self._spec, self._matrix_bytes = spec, matrix_bytes
-        self._decoder = _native.Decoder(model, isa, pool)
+        self._decoder = _native.Decoder(runtime.model, runtime.isa, runtime.pool, self.num_layers)
         layout = self._decoder.cache_layout
         fixed = layout.state_bytes + _USUAL_RECORDS * layout.record_bytes
         self.cache_size = CacheSize(layout.full_bytes, layout.sliding_bytes, layout.window, fixed)
-        self._kernels = sampler_kernels(isa)
+        self._kernels = sampler_kernels(runtime.isa)
         self._logits = np.empty((0, self._decoder.logits_stride), np.float32)
 
     def relative_traffic(self, num_rows: int) -> float:
         def bytes_read(rows: int) -> float:
-            return sum(size * share_read(self._spec, place, rows) for place, size in self._matrix_bytes.items())
+            return sum(size * share_read(self.spec, place, rows) for place, size in self._matrix_bytes.items())
 
-        return bytes_read(num_rows) / bytes_read(1) if any(layer.moe for layer in self._spec.layers) else 1
+        return bytes_read(num_rows) / bytes_read(1) if any(layer.moe for layer in self.spec.layers) else 1
 
     def new_cache(self) -> Cache:
         return self._decoder.new_cache()
+
+    def head_kit(self, weights: str) -> HeadKit:
+        return NativeKit(self._runtime, self._decoder, weights)
+
+    def first_layers(self, count: int) -> "NativeBackend":
+        """Return a model that exits after `count` layers. It shares all weights, and has caches of its own."""
+        read = {place: size for place, size in self._matrix_bytes.items() if (place.layer or 0) < count}
+        return NativeBackend(self.spec._replace(layers=self.spec.layers[:count]), self._runtime, read)
 
     def forward(
         self, inputs: Sequence[ForwardInput], vocab_size: int | None = None, *, taps: Sequence[int] = ()

@@ -14,14 +14,15 @@ from specrace.backends.model import Model, Progress, eos_token_ids, named_eos_to
 from specrace.backends.native.assembly import assemble
 from specrace.backends.native.formats import Formats, choose_formats, estimated_formats, matrix_bytes, stored_formats
 from specrace.backends.native.native_backend import NativeBackend
+from specrace.backends.native.native_kit import Runtime
 from specrace.backends.native.native_lora import merged_tensors, new_vocab_size
-from specrace.backends.native.tensor_map import TensorMap, map_tensors, text_model_names
+from specrace.backends.native.tensor_map import map_tensors, text_model_names
 from specrace.backends.native.weights import WeightLoader
 from specrace.checkpoints import Checkpoint, is_gguf
 from specrace.checkpoints.gguf.file_names import largest_within
 from specrace.errors import SpecraceError
 from specrace.models.families import gguf_layouts, read_spec, text_config
-from specrace.models.shapes import matrix_sizes, share_read
+from specrace.models.shapes import TensorMap, matrix_sizes, share_read
 from specrace.tokenizer import Tokenizer, open_tokenizer
 from specrace.utils.isa import chosen_isa
 from specrace.utils.machine import usable_memory_bytes
@@ -51,7 +52,7 @@ class NativeLoader:
         max_model_len: int | None = None,
     ) -> None:
         replacement = None if tokenizer is None else open_tokenizer(tokenizer)
-        checkpoint = self._checkpoint = _open_checkpoint(name)
+        checkpoint = self.checkpoint = _open_checkpoint(name)
         self._weights = weights
         self.name = checkpoint.name
         self.config = text_config(checkpoint.config)
@@ -95,9 +96,9 @@ class NativeLoader:
         )
 
     def download(self) -> None:
-        if self._checkpoint.needs_download:
+        if self.checkpoint.needs_download:
             _log.info("Downloading %s", self.name)
-            self._checkpoint.download()
+            self.checkpoint.download()
 
     def check_tensors(self) -> None:
         """Raise SpecraceError unless the stored tensors are those that the config implies."""
@@ -107,14 +108,14 @@ class NativeLoader:
         self.download()
         self.check_tensors()
         self.check_fits()
-        checkpoint, isa, tensors = self._checkpoint, chosen_isa(), self._found[0]
+        checkpoint, isa, tensors = self.checkpoint, chosen_isa(), self._found[0]
         formats, loader = choose_formats(self.spec, self._stored, self._weights), WeightLoader()
         try:
             model = assemble(self.spec, tensors, formats, loader)
             loader.fill(isa, pool.size, lambda share: progress(self.name, share) if progress else None)
         except MemoryError:
             raise SpecraceError(f"out of memory while loading {self.name}; try --weights q4") from None
-        backend = NativeBackend(self.spec, model, isa, pool, matrix_bytes(self.spec, formats))
+        backend = NativeBackend(self.spec, Runtime(model, isa, pool), matrix_bytes(self.spec, formats))
         return Model(
             self.name,
             backend,
@@ -127,7 +128,7 @@ class NativeLoader:
     @functools.cached_property
     def _found(self) -> tuple[TensorMap, Formats]:
         """This has the model's tensors, with any adapter merged in, and the formats that they are stored in."""
-        checkpoint = self._checkpoint
+        checkpoint = self.checkpoint
         stored = text_model_names(checkpoint.tensors())
         merged = stored if checkpoint.adapter is None else merged_tensors(checkpoint.adapter, stored, self.spec)
         tensors = map_tensors(checkpoint, self.spec, merged)

@@ -2,8 +2,8 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Collection, Iterator, Mapping
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -12,15 +12,14 @@ from specrace.checkpoints import Checkpoint, StoredTensor
 from specrace.checkpoints.unused import refuse_unused
 from specrace.checkpoints.views import rows_of, unstacked
 from specrace.errors import SpecraceError
-from specrace.models.shapes import EMBEDDING, LM_HEAD, Place, tensor_shapes
+from specrace.models.shapes import EMBEDDING, LM_HEAD, Place, TensorMap, tensor_shapes
 from specrace.models.spec import AttentionSpec, ModelSpec, Tensors
 
 if TYPE_CHECKING:
     from specrace.checkpoints.gguf.gguf_checkpoint import GgufCheckpoint
+    from specrace.checkpoints.head_checkpoint import HeadCheckpoint
 
-# Each place has one tensor, or one for each expert. A bias has its matrix's role with ".bias" after it.
-TensorMap = dict[Place, list[StoredTensor]]
-
+_Checkpoint: TypeAlias = "Checkpoint | GgufCheckpoint | HeadCheckpoint"
 _T = TypeVar("_T")
 _TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(model\.|(?=(lm_head)))?")
 _SQUEEZED_ROLES = ("delta_convolution", "shared_weight")  # GGUF drops a dimension of size 1 from these.
@@ -31,33 +30,46 @@ def text_model_names(by_name: Mapping[str, _T]) -> dict[str, _T]:
     return {_TEXT_MODEL.sub(lambda match: "" if match[3] else "model.", name): each for name, each in by_name.items()}
 
 
-def map_tensors(checkpoint: "Checkpoint | GgufCheckpoint", spec: ModelSpec, tensors: Tensors) -> TensorMap:
-    """Raise SpecraceError if a tensor is missing, misshapen or left over. A tied output layer may be missing."""
-    return _Mapper(checkpoint, spec, spec.rearrange(tensors)).run()
+def map_tensors(
+    checkpoint: _Checkpoint,
+    spec: ModelSpec,
+    tensors: Tensors,
+    shapes: Mapping[Place, tuple[int, ...]] | None = None,
+    optional: Collection[str] = (),
+) -> TensorMap:
+    """Raise SpecraceError if a tensor is missing, misshapen or left over. A tied output layer may be missing.
+
+    A draft head has other `shapes` than a whole model, and may lack the tensors of its `optional` roles.
+    """
+    optional = [*optional, *([LM_HEAD.role] if spec.ties_embeddings else [])]
+    return _Mapper(checkpoint, spec, spec.rearrange(tensors), shapes or tensor_shapes(spec)).run(optional)
 
 
 class _Mapper:
-    def __init__(self, checkpoint: "Checkpoint | GgufCheckpoint", spec: ModelSpec, tensors: Tensors) -> None:
-        self._checkpoint, self._spec, self._tensors = checkpoint, spec, tensors
-        self._is_gguf = not isinstance(checkpoint, Checkpoint)
-        self._shapes = tensor_shapes(spec)
+    def __init__(
+        self, checkpoint: _Checkpoint, spec: ModelSpec, tensors: Tensors, shapes: Mapping[Place, tuple[int, ...]]
+    ) -> None:
+        self._checkpoint, self._spec, self._tensors, self._shapes = checkpoint, spec, tensors, shapes
+        self._is_gguf = checkpoint.is_gguf
+        self._usual_places = tensor_shapes(spec).keys()
         self._unused = set(tensors)
         self._keys_by_role: dict[str, list[str]] = {}
         for key in spec.tensor_names:
             for role in key.split("+"):
                 self._keys_by_role.setdefault(role, []).append(key)
 
-    def run(self) -> TensorMap:
+    def run(self, optional: Collection[str]) -> TensorMap:
         spec, found = self._spec, TensorMap()
         for place, shape in self._shapes.items():
-            if tensors := self._find(place, "weight", is_needed=place != LM_HEAD or not spec.ties_embeddings):
+            if tensors := self._find(place, "weight", is_needed=place.role not in optional):
                 found[place] = tensors
             is_biased = place.layer is not None and place.role in spec.layers[place.layer].biased
-            # A GGUF file declares no biases, so any of its matrices may have one.
+            # A GGUF file declares no biases, so any of its matrices may have one. Nor do heads for their own parts.
+            is_undeclared = self._is_gguf or (place.layer is None and place not in self._usual_places)
             may_be_biased = len(shape) > 1 and place != EMBEDDING and place.role != "delta_convolution"
-            if (is_biased or (self._is_gguf and may_be_biased)) and (biases := self._find(place, "bias", is_biased)):
+            if (is_biased or (is_undeclared and may_be_biased)) and (biases := self._find(place, "bias", is_biased)):
                 found[place._replace(role=f"{place.role}.bias")] = biases
-        if any(name in self._tensors for name in self._names("attention_norm", len(spec.layers), "weight")):
+        if spec.layers and self._unused.intersection(self._names("attention_norm", len(spec.layers), "weight")):
             raise self._mismatch(
                 f"it has more than the {len(spec.layers)} layers of its {self._checkpoint.config_name}"
             )
@@ -69,7 +81,7 @@ class _Mapper:
             unsupported = f"{self._checkpoint.name} has the unsupported tensor {min(self._unused)}"
             raise SpecraceError(f"{unsupported}; use the model's safetensors files")
         refuse_unused(self._unused, self._checkpoint.name, self._checkpoint.config_name)
-        if not isinstance(self._checkpoint, Checkpoint):
+        if self._checkpoint.is_gguf:
             self._checkpoint.check_types()
         for tensor in itertools.chain.from_iterable(found.values()):
             if tensor.dtype not in EXACT_FORMATS:

@@ -55,6 +55,7 @@ class WeightLoader:
                 progress(done / total)
         finally:
             threads.shutdown(cancel_futures=True)
+            self._tasks = []
 
 
 def _fill(task: _Task, isa: str) -> int:

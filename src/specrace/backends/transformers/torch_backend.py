@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 import torch
 
 from specrace.backends.base import Cache, CacheSize, ForwardInput, ForwardOutput, Logits
+from specrace.backends.head_kit import HeadKit
 from specrace.backends.transformers.device_logits import DeviceLogits, DeviceSampler
 from specrace.backends.transformers.memory import reporting_out_of_memory
 from specrace.backends.transformers.probe import RunnerChoice, cause_of_fallback
 from specrace.backends.transformers.wrapped_model import WrappedModel
+from specrace.errors import SpecraceError
 from specrace.sampling.host_logits import HostLogits
 from specrace.utils.isa import chosen_isa, sampler_kernels
 
@@ -61,6 +63,9 @@ class TransformersBackend:
 
     def new_cache(self) -> Cache:
         return self._runner.new_cache()
+
+    def head_kit(self, weights: str) -> HeadKit:
+        raise SpecraceError("heads run only on the native back end")
 
     @reporting_out_of_memory()
     def forward(

@@ -42,6 +42,7 @@ class _TorchLoader:
     tokenizer: Tokenizer
     num_weights = 0  # A named model's count is known only once it is loaded.
     is_follower = False
+    checkpoint: Checkpoint | None = None  # A loaded model has none.
     _load_config: LoadConfig
 
     def _finish(
@@ -73,7 +74,7 @@ class NamedModelLoader(_TorchLoader):
     """Reads only the small files until `load`. As on the native back end, no pickle or repository's code is run."""
 
     def __init__(self, name: str | os.PathLike[str], load_config: LoadConfig, tokenizer: Tokenizer | None) -> None:
-        self._checkpoint = checkpoint = Checkpoint.open(name)
+        self.checkpoint = self._checkpoint = checkpoint = Checkpoint.open(name)
         self._load_config = load_config
         self._device = _checked_device(load_config.device)
         self.name = checkpoint.name

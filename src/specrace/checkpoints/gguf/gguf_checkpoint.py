@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from typing import Literal
 
 from specrace.checkpoints.gguf.file_names import locate, other_quantisations
 from specrace.checkpoints.gguf.gguf_file import GgufTensor, read_header
@@ -20,6 +21,7 @@ class GgufCheckpoint:
 
     config_name = "header"
     adapter = None
+    is_gguf: Literal[True] = True
 
     def __init__(self, name: str | os.PathLike[str], layouts: Mapping[str, GgufLayout]) -> None:
         self.name = os.fspath(name)
@@ -58,6 +60,11 @@ class GgufCheckpoint:
         return {
             name: each for name, each in self._tensors.items() if name not in ROPE_TENSORS and not self._drafts(name)
         }
+
+    def mtp_tensors(self) -> dict[str, GgufTensor]:
+        """Return those of a head for multi-token prediction. It is the block after the last, and is renamed to 0."""
+        block = f"blk.{self.config['num_hidden_layers']}."
+        return {name.replace(block, "blk.0."): each for name, each in self._tensors.items() if name.startswith(block)}
 
     def _drafts(self, tensor_name: str) -> bool:
         block, num_blocks = (

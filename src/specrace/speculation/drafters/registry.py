@@ -1,13 +1,15 @@
-"""What `draft=` can name: a list of draft sources, or "auto" for a family's small model.
+"""What `draft=` can name: a list of draft sources, or "auto" for a target's usual drafter.
 
-Any other name is a draft model, and "+" joins several names in one tree. A family is recognised by its config rather
-than its name, so that fine-tunes and local copies find their small sibling too.
+Any other name is a draft model or a trained head, and "+" joins several names in one tree. A family is
+recognised by its config rather than its name, so that fine-tunes and local copies find their small sibling too.
 """
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from specrace.backends.base import Backend
 from specrace.speculation.drafters.grammar_source import GrammarSource
 from specrace.speculation.drafters.ngram_lookup import NgramLookup
 from specrace.speculation.drafters.prediction import PredictionSource
@@ -17,11 +19,18 @@ from specrace.speculation.drafters.token_recycling import TokenRecycling
 NAMED_SOURCES: dict[str, Sequence[Callable[[SourceSetup], DraftSource]]] = {
     "lookup": [NgramLookup, PredictionSource, TokenRecycling, GrammarSource],
 }
+_TAKE_ARGUMENTS = ("layers",)
 
 
 def draft_keywords() -> tuple[str, ...]:
     """Return the words that `draft` never takes for the name of a model, in whatever case they are written."""
-    return "auto", "none", *NAMED_SOURCES, "self"
+    return "auto", "none", *NAMED_SOURCES, "self", "mtp"
+
+
+def split_argument(part: object) -> tuple[str, str] | None:
+    """Return the keyword and the argument of a part such as "layers:8", or None for any other part."""
+    keyword, colon, argument = part.partition(":") if isinstance(part, str) else ("", "", "")
+    return (word, argument.strip()) if colon and (word := keyword.strip().lower()) in _TAKE_ARGUMENTS else None
 
 
 def split_draft(draft: object) -> list[object]:
@@ -94,4 +103,36 @@ def small_sibling(model_type: str, vocab_size: int, num_weights: int, *, chats: 
         is_family = model_type in sibling.model_types.split() and vocab_size in sibling.vocab_sizes
         if is_family and num_weights >= _MIN_SIZE_RATIO * sibling.num_weights:
             return sibling.chat if chats else sibling.base
+    return None
+
+
+class _PublishedHead(NamedTuple):
+    name_pattern: str  # A head reads one model's hidden states, so a base model or a fine-tune must not get it.
+    family: str
+    hidden_size: int
+    head: str
+
+
+_HEADS = [
+    _PublishedHead(r"gemma-4-E2B-it", "gemma4", 1536, "google/gemma-4-E2B-it-assistant"),
+    _PublishedHead(r"gemma-4-E4B-it", "gemma4", 2560, "google/gemma-4-E4B-it-assistant"),
+    _PublishedHead(r"gemma-4-26B-A4B-it", "gemma4", 2816, "google/gemma-4-26B-A4B-it-assistant"),
+    _PublishedHead(r"gemma-4-31B-it", "gemma4", 5376, "google/gemma-4-31B-it-assistant"),
+    _PublishedHead(r"Qwen3-1\.7B", "qwen3", 2048, "AngelSlim/Qwen3-1.7B_eagle3"),
+    _PublishedHead(r"Qwen3-4B", "qwen3", 2560, "deepseek-ai/eagle3_qwen3_4b_ttt7"),
+    _PublishedHead(r"Qwen3-8B", "qwen3", 4096, "deepseek-ai/eagle3_qwen3_8b_ttt7"),
+    _PublishedHead(r"Qwen3-14B", "qwen3", 5120, "deepseek-ai/eagle3_qwen3_14b_ttt7"),
+    _PublishedHead(r"Llama-3\.1-8B-Instruct", "llama", 4096, "lmsys/SGLang-EAGLE3-Llama-3.1-8B-Instruct-SpecForge"),
+    _PublishedHead(r"gpt-oss-20b", "gpt_oss", 2880, "RedHatAI/gpt-oss-20b-speculator.eagle3"),
+]
+# A quantised copy has the model's name, with perhaps its publisher before it and its format after it.
+_COPY = r"(.*[/_]|meta-)?{}([-._:](GGUF|UD|qat|I?Q\d\w*|BF16|F16|MXFP4))*/?"
+
+
+def published_head(name: str, model_type: str, backend: Backend) -> str | None:
+    """Return the hub id of a head that was trained for the model of this hub id, folder or file."""
+    for each in _HEADS:
+        is_alike = model_type.removesuffix("_text") == each.family and backend.hidden_size == each.hidden_size
+        if is_alike and re.fullmatch(_COPY.format(each.name_pattern), name.replace("/Meta-", "/"), re.IGNORECASE):
+            return each.head
     return None

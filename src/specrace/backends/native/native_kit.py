@@ -1,0 +1,131 @@
+"""The `HeadKit` of the native back end. Its rows are fp32 NumPy arrays, and every result is batch-invariant."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specrace import _native
+from specrace.backends.base import Cache, CacheSize, ForwardInput, Logits
+from specrace.backends.head_kit import PANEL_SIZE, HeadLayers, Linear
+from specrace.backends.native.assembly import assemble_layers
+from specrace.backends.native.formats import EXACT_FORMATS, bytes_of, choose_formats, shrunk
+from specrace.backends.native.weights import WeightLoader
+from specrace.checkpoints import StoredTensor
+from specrace.models.shapes import TensorMap
+from specrace.models.spec import AttentionSpec, ModelSpec
+from specrace.sampling.host_logits import HostLogits
+from specrace.utils.isa import sampler_kernels
+
+Rows = NDArray[np.float32]
+
+
+@dataclass
+class Runtime:
+    """What a loaded native model runs on, and what others may share with it."""
+
+    model: _native.Model
+    isa: str
+    pool: _native.ThreadPool
+
+
+class NativeKit:
+    def __init__(self, runtime: Runtime, decoder: _native.Decoder, weights: str) -> None:
+        self._runtime, self._decoder, self._weights = runtime, decoder, weights
+        self._operations = _native.RowOperations(runtime.isa, runtime.pool)
+        self._sampler = sampler_kernels(runtime.isa)
+        self._loader = WeightLoader()
+        self.embedding: Linear = _Linear(runtime.model.embedding, self._operations)
+        self.output_layer: Linear = _Linear(runtime.model.lm_head, self._operations)
+        self.weight_bytes = 0
+
+    def linear(self, weight: StoredTensor, bias: StoredTensor | None = None, *, is_output: bool = False) -> Linear:
+        format = shrunk(EXACT_FORMATS[weight.dtype], self._weights, is_sensitive=is_output)
+        matrix = self._loader.matrix(weight, format, [] if bias is None else bias.read_floats().tolist())
+        self._fill(bytes_of(math.prod(weight.shape), format))
+        return _Linear(matrix, self._operations)
+
+    def norm(self, weights: NDArray[np.float32], epsilon: float) -> Callable[[Rows], Rows]:
+        norm = _native.RmsNorm(weights.tolist(), epsilon)
+
+        def normalize(rows: Rows) -> Rows:
+            self._operations.normalize(norm, rows, result := np.empty(rows.shape, np.float32))
+            return result
+
+        return normalize
+
+    def layers(self, spec: ModelSpec, tensors: TensorMap) -> HeadLayers:
+        matrices = {
+            place: each for place, each in tensors.items() if place.layer is not None and len(each[0].shape) == 2
+        }
+        stored = {place: EXACT_FORMATS[each[0].dtype] for place, each in matrices.items()}
+        formats = choose_formats(spec, stored, self._weights)
+        # Legacy layers keep all their pages, so a cache can be cut back to any prefix.
+        layers = assemble_layers(spec._replace(is_legacy=True), tensors, formats, self._loader)
+        self._fill(sum(bytes_of(math.prod(t.shape), formats[place]) for place in matrices for t in matrices[place]))
+        borrows = any(isinstance(mixer, AttentionSpec) and mixer.kv_source is not None for mixer, *_ in spec.layers)
+        lender, runtime = self._decoder if borrows else None, self._runtime
+        stack = _native.HeadLayers(layers, spec.hidden_size, runtime.isa, runtime.pool, lender)
+        return _Layers(stack, CacheSize(0 if borrows else stack.cache_layout.full_bytes))
+
+    def join(self, parts: Sequence[Rows], axis: int = 0) -> Rows:
+        return np.concatenate(parts, axis)
+
+    def silu(self, rows: Rows) -> Rows:
+        padded = np.pad(rows, [(0, 0), (0, -rows.shape[1] % PANEL_SIZE)])
+        self._operations.apply_silu(padded)
+        return padded[:, : rows.shape[1]]
+
+    def to_host(self, rows: Rows) -> NDArray[np.float32]:
+        return rows
+
+    def logits(self, scores: Rows, token_ids: NDArray[np.intp] | None) -> Logits:
+        if token_ids is None:
+            return HostLogits(scores, self._sampler)
+        rows = np.full((len(scores), self.output_layer.num_outputs), -np.inf, np.float32)
+        for row, values in zip(rows, scores, strict=True):  # NumPy is far slower with two indices at once.
+            row[token_ids] = values
+        return HostLogits(rows, self._sampler)
+
+    def _fill(self, num_bytes: int) -> None:
+        self._loader.fill(self._runtime.isa, self._runtime.pool.size, lambda share: None)
+        self.weight_bytes += num_bytes
+
+
+class _Linear:
+    def __init__(self, matrix: _native.Matrix, operations: _native.RowOperations) -> None:
+        self.num_outputs = matrix.num_outputs
+        self._matrix, self._operations = matrix, operations
+        self._all_panels = np.arange(math.ceil(self.num_outputs / PANEL_SIZE), dtype=np.int32)
+
+    def __call__(self, rows: Rows, panels: NDArray[np.int32] | None = None, scale: float = 1, cap: float = 0) -> Rows:
+        panels = self._all_panels if panels is None else panels
+        result = np.empty((len(rows), len(panels) * PANEL_SIZE), np.float32)
+        self._operations.multiply(self._matrix, rows, panels, scale, cap, result)
+        padding = max(0, (int(panels[-1]) + 1) * PANEL_SIZE - self.num_outputs)
+        return result[:, : result.shape[1] - padding]
+
+    def look_up(self, indices: Sequence[int]) -> Rows:
+        size = self._matrix.num_inputs
+        result = np.empty((len(indices), size + -size % PANEL_SIZE), np.float32)
+        self._operations.look_up(self._matrix, indices, result)
+        return result[:, :size]
+
+
+@dataclass
+class _Layers:
+    _stack: _native.HeadLayers
+    cache_size: CacheSize
+
+    def new_cache(self) -> Cache:
+        return self._stack.new_cache()
+
+    def run(self, inputs: Sequence[ForwardInput], hidden: Rows, attention_inputs: Rows | None = None) -> Rows:
+        result = np.empty((sum(len(each.logits_indices) for each in inputs), hidden.shape[1]), np.float32)
+        self._stack.run(inputs, hidden, attention_inputs, result)
+        return result
+
+    def store(self, inputs: Sequence[ForwardInput], rows: Rows) -> None:
+        self._stack.store(inputs, rows)

@@ -1,0 +1,1 @@
+"""The published kinds of draft head: small networks that guess from the target's hidden states."""
