@@ -81,7 +81,8 @@ def run_in_step(cores: Mapping[str, EngineCore], settings: Mapping[str, Setting]
     chat, (first, *_) = [{"role": "user", "content": text}], cores.values()
     for core in cores.values():
         core.clear_cache()
-        core.scheduler.prefix_cache = first.scheduler.prefix_cache  # The target then prefills the prompt only once.
+        if not core.models.heads:  # The target then prefills the prompt only once. A head needs its hidden states.
+            core.scheduler.prefix_cache = first.scheduler.prefix_cache
     request = first.make_request(chat, SamplingParams(max_tokens=1))
     list(first.stream([request]))
     num_tokens, prefill_s = request.stats.prompt_tokens, request.stats.prefill_s
