@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from torch import dtype as DType
     from torch.nn import Module
 
+    Draft = str | os.PathLike[str] | Module | Drafter
+
 
 class Engine:
     """A target model and its drafter.
@@ -34,7 +36,7 @@ class Engine:
     def __init__(
         self,
         model: "str | os.PathLike[str] | Module",
-        draft: "str | os.PathLike[str] | Module | Drafter | None" = "auto",
+        draft: "Draft | Sequence[Draft] | None" = "auto",
         *,
         rule: str | Rule = "race",
         tree: str | Sequence[Sequence[int]] = "auto",

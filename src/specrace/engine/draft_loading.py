@@ -43,19 +43,21 @@ class _Part(NamedTuple):
 
 def checked_parts(draft: object) -> list[Any]:
     """Return the distinct parts of a draft. Keywords come in lower case, or "None" would be looked for on the hub."""
-    if not isinstance(draft, str | os.PathLike | Drafter | None) and not is_loaded(draft):
-        raise invalid_value("draft", draft, f"{', '.join(draft_keywords())}, a model or a Drafter")
     given = split_draft("none" if draft is None else draft)
+    if not given or not all(isinstance(part, str | os.PathLike | Drafter) or is_loaded(part) for part in given):
+        raise invalid_value("draft", draft, f"{', '.join(draft_keywords())}, a model or a Drafter, or a list of them")
     parts = [
         word if isinstance(part, str) and (word := part.strip().lower()) in draft_keywords() else part for part in given
     ]
     if len(parts) == 1:
         return parts
-    if {"", "auto", "none"} & set(parts):
+    if any(word in parts for word in ("", "auto", "none")):
         raise invalid_value(
             "draft", draft, 'sources and models joined by "+", as in lookup+MODEL, without auto or none'
         )
-    return list(dict.fromkeys(parts))
+    if sum(isinstance(part, Drafter) for part in parts) > 1:
+        raise SpecraceError("draft can hold only one Drafter; write one that calls the others")
+    return [part for index, part in enumerate(parts) if part not in parts[:index]]  # A Drafter need not be hashable.
 
 
 class DraftLoader:

@@ -48,7 +48,7 @@ def load_models(config: EngineConfig, drafts: Sequence[object], progress: Progre
             "a loaded model stays where and as it is; drop device, dtype, device_map and tensor_parallel"
         )
     runner, all_parts = _Runner(config.threads, progress), [checked_parts(draft) for draft in drafts]
-    if config.draft_device is not None and any(is_loaded(parts[0]) for parts in all_parts):
+    if config.draft_device is not None and any(is_loaded(part) for parts in all_parts for part in parts):
         raise SpecraceError("a loaded draft stays where it is; drop draft_device, and move it yourself")
     loader = open_loader(config.model, target_config, config.tokenizer)
     if isinstance(loader, NativeLoader):

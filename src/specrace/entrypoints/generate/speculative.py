@@ -3,7 +3,6 @@
 `generate` merges the config, prepares the processors and criteria, and then calls this object in place of its loop.
 """
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -14,13 +13,13 @@ from specrace.config import EngineConfig
 from specrace.engine.core import EngineCore
 from specrace.errors import SpecraceError
 from specrace.outputs import Stats
-from specrace.speculation.drafters.user_drafter import Drafter
 from specrace.speculation.speculative_config import SpeculativeConfig
 from specrace.utils.extras import require_extra
 
 if TYPE_CHECKING:
     from torch import Tensor
-    from torch.nn import Module
+
+    from specrace.engine.api import Draft
 
 _MODES = ("greedy_search", "sample", "assisted_generation")
 _KNOWN_ARGUMENTS = ("attention_mask", "position_ids", "cache", "use_cache", "logits_to_keep")
@@ -35,7 +34,7 @@ class Speculative:
 
     def __init__(
         self,
-        draft: "str | os.PathLike[str] | Module | Drafter | None" = "auto",
+        draft: "Draft | Sequence[Draft] | None" = "auto",
         *,
         tree: str | Sequence[Sequence[int]] = "auto",
         draft_weights: str = "q8",

@@ -35,6 +35,8 @@ def split_argument(part: object) -> tuple[str, str] | None:
 
 def split_draft(draft: object) -> list[object]:
     """Return the parts of a draft such as "lookup+MODEL". A plus sign within a path that exists does not split it."""
+    if isinstance(draft, list | tuple):
+        return [part for each in draft for part in split_draft(each)]
     if not isinstance(draft, str):
         return [draft]
     pieces, parts = draft.split("+"), list[object]()
