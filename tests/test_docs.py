@@ -4,6 +4,7 @@ Each example needs a check here, which finds it by a piece of its code. A check 
 variables that it left.
 """
 
+import ast
 import inspect
 import re
 from contextlib import ExitStack
@@ -49,6 +50,15 @@ def drafts_without_changing_the_text(printed, example):
     plain = Engine("HuggingFaceTB/SmolLM2-135M-Instruct", "none")
     assert example.done.text == plain.generate(" red green blue" * 4, SamplingParams(temperature=0, max_tokens=24)).text
     assert example.engine.draft == "Echo" and example.done.stats.accepted_tokens > 0
+
+
+@checks("class Bigrams(Drafter)")
+def names_the_sources_of_the_plain_text(printed, example):
+    texts, sources = zip(*ast.literal_eval(printed), strict=True)
+    plain = Engine("HuggingFaceTB/SmolLM2-135M-Instruct", "none").generate(
+        "The cat and the dog and the", example.params
+    )
+    assert "".join(texts) == plain.text and {None, "bigrams"} <= set(sources)
 
 
 @checks('Engine(model, draft="distilbert/distilgpt2")')

@@ -7,6 +7,10 @@ takes part with a chunk of its prompt.
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
 
 from specrace.backends.base import Backend, ForwardInput, ForwardOutput, Logits
 from specrace.engine.prefix_cache import SequenceState
@@ -19,7 +23,7 @@ from specrace.speculation.drafters.source import TargetStep
 from specrace.speculation.drafters.tree_drafter import TreeDrafter
 from specrace.speculation.planner.planner import Planner, Round
 from specrace.speculation.rules.verifier import Verifier
-from specrace.speculation.tree import TokenTree
+from specrace.speculation.tree import ModelViews, TokenTree
 
 
 @dataclass
@@ -105,7 +109,7 @@ class StepRunner:
     def _verify(self, work: _Work, logits: Logits) -> None:
         """Emit the tokens that the logits decide. An error here belongs to this request, so the others go on."""
         request, tree, num_rows = work.request, work.tree, len(work.input.logits_indices)
-        num_tokens, num_chunks = len(request.tokens), len(request.new_chunks)
+        num_tokens, num_chunks, sources = len(request.tokens), len(request.new_chunks), work.sequence.sources
         request.stats.lossy = self._verifier.lossy
         try:
             if tree is None:
@@ -114,9 +118,13 @@ class StepRunner:
                 if work.start + len(work.input.tokens) < len(request.tokens):
                     return
                 tree, logits = TokenTree(request.tokens[-1]), logits.from_row(num_rows - 1)
+            if not self._verifier.keeps_text:
+                tree._models = ModelViews(
+                    partial(self._drafter.draft_logits, request.view(), sources), self._embeddings
+                )
             for node, token in self._verifier.verify(tree, logits, request.sampling_state()):
                 guess = tree.children[node].get(token)
-                source = None if guess is None else self._drafter.source_of(request.id, tree.path(guess))
+                source = None if guess is None else self._drafter.source_of(request.id, sources, tree.path(guess))
                 request.emit(token, logits, node, source=source)
                 if request.completion is not None:
                     break
@@ -129,6 +137,10 @@ class StepRunner:
             if len(request.tokens) > num_tokens + num_whole:
                 request.error = SpecraceError("another caller was interrupted in this request's step; send it again")
             raise
+
+    def _embeddings(self, token_ids: list[int]) -> NDArray[np.float32]:
+        kit = self._target.head_kit("stored")
+        return kit.to_host(kit.embedding.look_up(token_ids))
 
     def _inform_drafter(self, work: list[_Work], outputs: Sequence[ForwardOutput], batch_size: int) -> None:
         for each, output in zip(work, outputs, strict=True):

@@ -72,7 +72,7 @@ class SpeculativeConfig:
         sources += [DraftModel(backend, vocab_size) for backend in models.draft_models]
         sources += [head.make_source(setup) for head in models.heads]
         if models.user_drafter is not None:
-            sources = [UserDrafterSource(models.user_drafter, vocab_size, branches=models.takes_trees)]
+            sources.append(UserDrafterSource(models.user_drafter, models.target.backend, branches=models.takes_trees))
         return TreeDrafter(sources, self.verifier, vocab_size, max_draft_length)
 
     def make_planner(self, models: LoadedModels) -> Planner:

@@ -1,11 +1,13 @@
 """A tree of guesses about how a text goes on."""
 
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from specrace.utils.checks import check_float, invalid_value
 
 
 class Sample(NamedTuple):
@@ -13,6 +15,13 @@ class Sample(NamedTuple):
 
     tokens: list[int]  # They are in order, with any repeats.
     distribution: NDArray[np.float32]
+
+
+class ModelViews(NamedTuple):
+    """A user's rule reads the models through these, while it verifies a tree."""
+
+    draft_logits: Callable[[Sequence[int]], NDArray[np.float32] | None]  # It takes a path from the root.
+    embeddings: Callable[[list[int]], NDArray[np.float32]]  # It returns these rows of the target's.
 
 
 class TokenTree:
@@ -28,13 +37,20 @@ class TokenTree:
         self.children: list[dict[int, int]] = [{}]  # Each maps tokens to nodes, in the order they were added.
         self._samples: dict[int, Sample] = {}  # A parent without one has fixed guesses. Races need none.
         self._weights = [1.0]  # This is the chance that the target gets to each node.
+        self._chances: dict[int, float] = {}  # This and the next hold what a user's drafter said of its guesses.
+        self._sources: dict[int, str] = {}
+        self._models: ModelViews | None = None
 
     def __len__(self) -> int:
         """Return the number of nodes with the root, which is the number of rows that it takes to verify them."""
         return len(self.tokens)
 
-    def add(self, parent: int, token: int) -> int:
-        """Return the child of `parent` that guesses `token`. It is added unless it is there already."""
+    def add(self, parent: int, token: int, *, chance: float | None = None, source: str | None = None) -> int:
+        """Return the child of `parent` that guesses `token`. It is added unless it is there already.
+
+        `chance` is the probability that the token follows its parent, and `source` is for `Chunk.source`. A node keeps
+        the first of each that it is given.
+        """
         token = operator.index(token)  # This also takes NumPy's integers.
         node = self.children[parent].setdefault(token, len(self.tokens))
         if node == len(self.tokens):
@@ -42,12 +58,18 @@ class TokenTree:
             self.parents.append(parent)
             self.depths.append(self.depths[parent] + 1)
             self.children.append({})
+        if chance is not None:
+            self._chances.setdefault(node, check_float("a guess's chance", chance, 0, 1))
+        if source is not None:
+            if not isinstance(source, str) or not source:
+                raise invalid_value("a guess's source", source, "a string that is not empty")
+            self._sources.setdefault(node, source)
         return node
 
-    def add_chain(self, tokens: Iterable[int], parent: int = 0) -> int:
+    def add_chain(self, tokens: Iterable[int], parent: int = 0, *, source: str | None = None) -> int:
         """Add tokens that follow one another, and return the last node."""
         for token in tokens:
-            parent = self.add(parent, token)
+            parent = self.add(parent, token, source=source)
         return parent
 
     def path(self, node: int) -> list[int]:
@@ -81,6 +103,8 @@ class TokenTree:
             if self.parents[node] in renumbered:
                 renumbered[node] = tree.add(renumbered[self.parents[node]], self.tokens[node])
         tree._samples = {renumbered[node]: each for node, each in self._samples.items() if node in renumbered}
+        tree._chances = {renumbered[node]: each for node, each in self._chances.items() if node in renumbered}
+        tree._sources = {renumbered[node]: each for node, each in self._sources.items() if node in renumbered}
         if len(self._weights) == len(self):
             tree._weights = [self._weights[node] for node in renumbered]
         return tree

@@ -31,7 +31,7 @@ _on_torch, _switch = partial(_option, rich_help_panel=_TORCH_PANEL), partial(swi
 _DRAFT_HELP = (
     "auto (lookup, and the target's small sibling if one is known), lookup (no second model), "
     "self (a q4 copy of the target), none, a model, or your own as FILE.py:NAME. "
-    "With the race rule, + joins lookup, self and models in one tree, as in lookup+MODEL."
+    "With the race rule, + joins any of these in one tree, as in lookup+MODEL."
 )
 _RULE_HELP = "How guesses are checked: race, rejection, block, spectr, or FILE.py:NAME."
 _TREE_HELP = "The guesses of a round: auto, chain:K, batch:K, dynamic:K, optimal:K, fanout:4x2x2, or FILE.py:NAME."
@@ -101,7 +101,12 @@ class EngineOptions(ModelOptions):
 
     def with_user_code(self) -> EngineConfig:
         """Run the file of each option that is written as FILE.py:NAME, and put the named object in its place."""
-        objects = {name: _resolved(getattr(self, name), f"--{name}") for name in ("draft", "rule", "tree")}
+        from specrace.speculation.drafters.registry import split_draft
+
+        objects = {name: _resolved(getattr(self, name), f"--{name}") for name in ("rule", "tree")}
+        parts = [_resolved(str(part), "--draft") for part in split_draft(self.draft)]
+        if ".py:" in self.draft:
+            objects["draft"] = parts if len(parts) > 1 else parts[0]
         return replace(self, **objects)
 
 

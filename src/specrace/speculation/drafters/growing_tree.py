@@ -3,6 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from specrace.backends.base import Logits
 from specrace.errors import NonFiniteLogitsError
 from specrace.sampling.grammar import GrammarError
@@ -13,6 +16,7 @@ from specrace.speculation.drafters.source import (
     ModelSource,
     RequestView,
     SourceStates,
+    centred_noise,
 )
 from specrace.speculation.planner.acceptance_model import AcceptanceModel, Evidence, Feature, log_odds
 from specrace.speculation.rules.verifier import Candidates, Verifier
@@ -63,6 +67,7 @@ class GrowingTree:
         self._lookup_evidence: dict[int, Evidence] = {}
         self._all_evidence: dict[int, Evidence] = {}
         self._drawn: dict[int, dict[ModelSource, Candidates]] = {}
+        self._draft_logits: dict[int | None, NDArray[np.float32]] = {}
 
     def extend_by_lookup(self, frontier: Sequence[tuple[int, int]]) -> None:
         for node, count in frontier:
@@ -83,7 +88,7 @@ class GrowingTree:
             if distribution is not None:
                 self.builder.tree._samples[node] = Sample(tokens, distribution)
             if self._needs_chances:
-                self._all_evidence[node] = _merged(self._look_up(node), drawn)
+                self._all_evidence[node] = self._merged(node)
                 tokens, chances = self._acceptance.beside_model.rank(self._all_evidence[node])
             self.builder.extend(node, tokens[:count], chances[:count])
 
@@ -113,11 +118,17 @@ class GrowingTree:
                 return origin
         return sources[0].name if sources else LookupSource.name
 
+    def draft_logits(self, path: Sequence[int]) -> NDArray[np.float32] | None:
+        """Return the draft model's logits after a path, if it has expanded that node and the rule had them kept."""
+        return self._draft_logits.get(self.builder.tree._find(path))
+
     def _peek(self, node: int) -> tuple[list[int], list[float]]:
         return self._acceptance.lookup_only.rank(self._look_up(node))
 
     def _candidates(self, logits: Logits, row: int, node: int, count: int) -> Candidates | None:
         """Return None where a grammar leaves the draft model nothing to say."""
+        if self._verifier.reads_draft_logits:
+            self._draft_logits[node] = logits.row(row).copy()
         state = self._sampling_state.after(self.builder.tree.path(node))
         try:
             if state.grammar is not None and not state.grammar.is_open(state.output, state.path):
@@ -151,11 +162,12 @@ class GrowingTree:
     def _draft_node(self, node: int) -> DraftNode:
         return DraftNode(self.request, self.builder.tree, node, self._suffixes[node])
 
-
-def _merged(from_lookup: Evidence, drawn: dict[ModelSource, Candidates]) -> Evidence:
-    evidence = dict(from_lookup)
-    for model, candidates in drawn.items():
-        for token, score in zip(candidates.tokens, log_odds(candidates.chances), strict=True):
-            others = [pair for pair in evidence.get(token, ()) if pair[0] is not NO_MODEL_PROPOSES]
-            evidence[token] = [*others, (model.proposes, 1), (model.log_odds, score)]
-    return evidence
+    def _merged(self, node: int) -> Evidence:
+        evidence = dict(self._look_up(node))
+        for model, candidates in self._drawn[node].items():
+            for token, score in zip(candidates.tokens, log_odds(candidates.chances), strict=True):
+                others = [pair for pair in evidence.get(token, ()) if pair[0] is not NO_MODEL_PROPOSES]
+                evidence[token] = [*others, (model.proposes, 1), (model.log_odds, score)]
+            for token, luck in centred_noise(self.request, self.builder.tree.depths[node], candidates.tokens).items():
+                evidence[token].append((model.noise, luck))
+        return evidence

@@ -7,17 +7,22 @@ A `LookupSource` is so cheap that it is asked about every node. A `ModelSource` 
 when the call is expected to pay. docs/extending.md shows how to add one.
 """
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from specrace.backends.base import Cache, ForwardOutput, Logits
 from specrace.backends.model import Model
 from specrace.sampling.state import SamplingState
 from specrace.speculation.planner.acceptance_model import Evidence, Feature
 from specrace.speculation.tree import TokenTree
+from specrace.utils.isa import chosen_isa, sampler_kernels
 
 SUFFIX_TOKENS = 24
+_kernels = functools.cache(lambda: sampler_kernels(chosen_isa()))  # All instruction sets give the same noise.
 
 
 class SourceSetup(NamedTuple):
@@ -35,6 +40,19 @@ class RequestView(NamedTuple):
     num_prompt_tokens: int
     prediction: tuple[int, ...]  # The user expects this output. It is often empty.
     sampling_state: SamplingState  # It has the settings, the noise and the grammar for the next token.
+
+
+def centred_noise(request: RequestView, depth: int, tokens: Sequence[int]) -> dict[int, float]:
+    """Return each token's Gumbel noise less its mean, in the race after a node of this depth. Greedy decoding has none.
+
+    A race's score is a logit plus noise. As a feature of its own, the noise can get another weight than the logit, and
+    so the acceptance model corrects a source whose probabilities are too sharp or too flat.
+    """
+    settings = request.sampling_state.settings
+    if settings.greedy or not tokens:
+        return {}
+    noise = _kernels().gumbel_of(settings.noise.key, len(request.tokens) + depth, tokens)
+    return {token: each - np.euler_gamma for token, each in zip(tokens, noise, strict=True)}
 
 
 class TargetStep(NamedTuple):
@@ -142,7 +160,8 @@ class ModelSource(DraftSource, ABC):
     block_size = 1  # If it is larger, expanding a root guesses that many positions, and later calls cost little.
 
     def __init__(self) -> None:
-        self.proposes, self.log_odds = self.features = Feature(0, 0.1, 0.7), Feature(0, 0.85, 0.2)
+        self.features = Feature(0, 0.1, 0.7), Feature(0, 0.85, 0.2), Feature(0, 0, 0.3)
+        self.proposes, self.log_odds, self.noise = self.features
 
     def num_uncomputed(self, state: Any, text: Sequence[int]) -> int:
         """Return how many tokens of the text it has yet to compute. A source that keeps up in `observe` says 1."""

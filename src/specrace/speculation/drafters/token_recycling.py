@@ -6,24 +6,31 @@ sampling, the noise of the coming race is known, and a token with lucky noise is
 
 from collections import OrderedDict
 
+import numpy as np
+
 from specrace.errors import NonFiniteLogitsError
-from specrace.speculation.drafters.source import DraftNode, LookupSource, RequestView, SourceSetup, TargetStep
+from specrace.speculation.drafters.source import (
+    DraftNode,
+    LookupSource,
+    RequestView,
+    SourceSetup,
+    TargetStep,
+    centred_noise,
+)
 from specrace.speculation.planner.acceptance_model import Evidence, Feature, log_odds
-from specrace.utils.isa import chosen_isa, sampler_kernels
 
 _TOP_K = 6
 _CAPACITY = 30_000
 _MAX_SCALE = 1.5  # The table is too rough for a low temperature to make it sure.
-_IS_LISTED, _LOG_ODDS = Feature(-0.7, 0.5, 0.4), Feature(0.3, 0.3, 0.25)
+_IS_LISTED, _LOG_ODDS, _NOISE = Feature(-0.7, 0.5, 0.4), Feature(0.3, 0.3, 0.25), Feature(0, 0, 0.3)
 
 
 class TokenRecycling(LookupSource):
     name = "recycling"
-    features = _IS_LISTED, _LOG_ODDS
+    features = _IS_LISTED, _LOG_ODDS, _NOISE
 
     def __init__(self, setup: SourceSetup) -> None:
         super().__init__(setup)
-        self._kernels = sampler_kernels(chosen_isa())
         self._table: OrderedDict[tuple[int, ...], tuple[list[int], list[float]]] = OrderedDict()
 
     def clear(self) -> None:
@@ -50,10 +57,11 @@ class TokenRecycling(LookupSource):
     def suggest(self, state: bool, node: DraftNode, evidence: Evidence) -> None:
         if not (entry := self._table.get(node.suffix[-2:]) or self._table.get(node.suffix[-1:])):
             return
-        tokens, scores, sampling = entry[0], log_odds(entry[1]), node.request.sampling_state.settings
-        if not sampling.greedy:
-            position, scale = len(node.request.tokens) + node.tree.depths[node.id], min(sampling.scale, _MAX_SCALE)
-            noise = self._kernels.gumbel_of(sampling.noise.key, position, tokens)
-            scores = [score * scale + luck for score, luck in zip(scores, noise, strict=True)]
-        for token, score in zip(tokens, scores, strict=True):
-            evidence.setdefault(token, []).extend([(_IS_LISTED, 1), (_LOG_ODDS, score)])
+        tokens, scale = entry[0], min(node.request.sampling_state.settings.scale, _MAX_SCALE)
+        noise = centred_noise(node.request, node.tree.depths[node.id], tokens)
+        for token, score in zip(tokens, log_odds(entry[1]), strict=True):
+            features = evidence.setdefault(token, [])
+            if noise:
+                score = score * scale + noise[token] + np.euler_gamma
+                features.append((_NOISE, noise[token]))
+            features += (_IS_LISTED, 1), (_LOG_ODDS, score)

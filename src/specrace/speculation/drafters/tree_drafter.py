@@ -9,6 +9,9 @@ import logging
 import time
 from collections.abc import Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 from specrace.backends.token_cache import PREFILL_CHUNK_TOKENS
 from specrace.errors import NonFiniteLogitsError
 from specrace.speculation.drafters.growing_tree import (
@@ -49,6 +52,7 @@ class TreeDrafter:
         self.taps = sorted({tap for source in sources for tap in source.taps})
         self._sources = sources
         self._models = [source for source in sources if isinstance(source, ModelSource)]
+        self._user = next((source for source in sources if isinstance(source, UserDrafterSource)), None)
         self._verifier = verifier
         self._vocab_size = vocab_size
         self._max_draft_length = max_draft_length
@@ -88,9 +92,11 @@ class TreeDrafter:
         return not self._models and any(source.has_long_match(states[source], request) for source in lookups)
 
     def propose(self, wanted: Sequence[TreeRequest]) -> list[TokenTree]:
-        if isinstance(user := self._sources[0], UserDrafterSource):
+        if (user := self._user) is not None:
             budgets = [Budget(each.shape.size, each.max_depth) for each in wanted]
-            return user.propose([each.states[user] for each in wanted], [each.request for each in wanted], budgets)
+            user.propose([each.states[user] for each in wanted], [each.request for each in wanted], budgets)
+            if len(self._sources) == 1:
+                return [user.whole_tree(each.states[user], each.request) for each in wanted]
         trees, for_models = [], []
         for each in wanted:
             room = self._room_in_models(each.request, each.states)
@@ -108,10 +114,32 @@ class TreeDrafter:
             self._grow_by_models(for_models, wanted[0].shape.tokens_per_s)
         return [tree.builder.result() for tree in trees]
 
-    def source_of(self, request_id: int, path: Sequence[int]) -> str:
+    def source_of(self, request_id: int, states: SourceStates, path: Sequence[int]) -> str:
         """Return the source of the last guess of a path in the tree that is being verified."""
-        tree = self._awaiting_outcome.get(request_id)
-        return self._sources[0].name if tree is None else tree.source_of(path)
+        if self._user is not None and len(self._sources) == 1:
+            return self._user.source_of(states[self._user], path)
+        return self._awaiting_outcome[request_id].source_of(path)
+
+    def draft_logits(
+        self, request: RequestView, states: SourceStates, path: Sequence[int]
+    ) -> NDArray[np.float32] | None:
+        """Return the draft model's logits after a path in the tree that is being verified, if it can give them.
+
+        Where drafting has not computed them, this takes a call, on a fork so that the round's own state stays as it is.
+        """
+        tree = self._awaiting_outcome.get(request.id)
+        if tree is not None and (logits := tree.draft_logits(path)) is not None:
+            return logits
+        if self._room_in_models(request, states) <= len(path) or (model := self._models[0]).taps:
+            return None
+        if tree is None:
+            self._catch_up(states, request.tokens, max_uncomputed=1)
+        text = (*request.tokens, *path)
+        fork = model.open(request._replace(tokens=text), states[model])
+        self._catch_up({model: fork}, text, PREFILL_CHUNK_TOKENS)
+        frontier = Frontier(fork, text, TokenTree(text[-1]), [0])
+        (expanded,), (row,) = model.expand([frontier]), model.rows(frontier)
+        return None if row is None else expanded.row(row).copy()
 
     def observe(self, states: SourceStates, step: TargetStep, *, will_draft: bool) -> None:
         """Tell the sources about a forward pass of the target. Models follow its prefill if they will be used."""
@@ -119,6 +147,8 @@ class TreeDrafter:
         if tree is not None and self._verifier.keeps_text:  # Otherwise, learning would change later requests' texts.
             for was_right in tree.learn(step.request.tokens[step.start + 1 :]):
                 self._costs.observe_outcome(was_right=was_right)
+        if step.was_drafted and self._user is not None and len(self._sources) == 1:
+            self._user.learn(states[self._user], step)
         for source, state in states.items():
             source.observe(state, self._with_own_taps(step, source) if self.taps else step)
         if step.tree is None and will_draft and self._costs.pays and self._room_in_models(step.request, states) > 1:

@@ -16,7 +16,7 @@ from specrace.speculation.tree import TokenTree
 class Race:
     name = "race"
     keeps_text = True
-    chains_only = with_replacement = lossy = False
+    chains_only = with_replacement = lossy = reads_draft_logits = False
 
     def candidates(
         self, draft: Logits, row: int, state: SamplingState, node: int, count: int, *, with_chances: bool

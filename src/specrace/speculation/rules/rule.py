@@ -16,6 +16,8 @@ from specrace.backends.base import Logits
 from specrace.errors import SpecraceError
 from specrace.sampling.state import SamplingState
 from specrace.speculation.tree import TokenTree
+from specrace.speculation.user_logits import checked_logits
+from specrace.utils.checks import invalid_value
 
 Weights = NDArray[np.float64]
 
@@ -57,6 +59,37 @@ class Node:
     def target(self) -> Weights:
         """This holds the target's probabilities, after temperature and truncation. Do not write to it."""
         return normalized(self._logits.probabilities(self._index, self._state))
+
+    @functools.cached_property
+    def target_logits(self) -> Weights:
+        """These are the target's raw logits, which no setting has touched."""
+        return np.array(self._logits.row(self._index), np.float64)
+
+    @functools.cached_property
+    def draft_logits(self) -> Weights | None:
+        """These are the draft model's raw logits, with -inf for tokens that it lacks. Without a model, it is None.
+
+        At a node without guesses they cost a call of the draft model, which a head on the target's states cannot make.
+        """
+        models = self._tree._models
+        if models is None or (row := models.draft_logits(self._tree.path(self._index))) is None:
+            return None
+        return np.pad(row.astype(np.float64), (0, len(self.target_logits) - len(row)), constant_values=-np.inf)
+
+    def probabilities(self, logits: ArrayLike) -> Weights:
+        """Apply the request's settings and grammar to any logits, in the way that makes `target` of `target_logits`."""
+        row = checked_logits(logits, "probabilities()")
+        if (size := len(row.row(0))) != len(self.target_logits):
+            raise SpecraceError(f"a rule gave probabilities() {size} logits; it takes {len(self.target_logits)}")
+        return normalized(row.probabilities(0, self._state))
+
+    def embeddings(self, token_ids: ArrayLike) -> NDArray[np.float32]:
+        """Return a copy of these rows of the target's input embedding, without any scale that the model applies."""
+        ids, size = np.asarray(token_ids), len(self.target_logits)
+        if ids.ndim != 1 or ids.dtype.kind not in "iu" or not len(ids) or ids.min() < 0 or ids.max() >= size:
+            raise invalid_value("the argument of embeddings()", token_ids, f"a list of token ids from 0 to {size - 1}")
+        assert self._tree._models is not None
+        return self._tree._models.embeddings(ids.tolist())
 
     def draft(self, index: int) -> Weights:
         """Return the distribution that `guesses[index]` was drawn from. A fixed guess comes from a point mass."""

@@ -15,7 +15,7 @@ def verifier_for(rule: object) -> Verifier:
     if isinstance(rule, Race | RuleVerifier):  # Inside transformers' generate, a subclass applies the processors.
         return rule
     if isinstance(rule, Rule):
-        return RuleVerifier(rule, type(rule).__name__)
+        return RuleVerifier(rule, type(rule).__name__, reads_draft_logits=True)
     if not isinstance(rule, str) or rule not in (Race.name, *_RULES):
         raise invalid_value("rule", rule, f"one of {Race.name}, {', '.join(_RULES)}, or an instance of Rule")
     return RuleVerifier(_RULES[rule], rule) if rule in _RULES else Race()

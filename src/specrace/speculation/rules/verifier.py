@@ -26,6 +26,7 @@ class Verifier(Protocol):
     chains_only: bool
     with_replacement: bool
     lossy: bool
+    reads_draft_logits: bool  # If so, drafting keeps a copy of each row. On a GPU that is a transfer.
 
     def candidates(
         self, draft: Logits, row: int, state: SamplingState, node: int, count: int, *, with_chances: bool
@@ -44,11 +45,12 @@ class RuleVerifier:
 
     keeps_text = False
 
-    def __init__(self, rule: Rule, name: str) -> None:
+    def __init__(self, rule: Rule, name: str, *, reads_draft_logits: bool = False) -> None:
         self.name = name
         self.chains_only = rule.chains_only
         self.with_replacement = rule.with_replacement
         self.lossy = bool(rule.lossy)
+        self.reads_draft_logits = reads_draft_logits
         self._rule = rule
 
     def candidates(
