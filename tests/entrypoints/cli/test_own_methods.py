@@ -1,0 +1,32 @@
+"""The programs in examples/methods/, and drafters of one's own, through the command line."""
+
+import json
+
+import pytest
+from support.methods import METHODS
+
+ASK = "hello", "--seed=1", "--temperature=0.7", "--max-tokens=40", "--ignore-eos"
+
+
+def test_a_drafter_in_a_file_joins_lookup(cli, tmp_path):
+    (folder := tmp_path / "c++").symlink_to(METHODS)
+    plain = json.loads(cli("generate", *ASK, "--json").out)
+    draft = f"--draft=lookup+{folder}/lookahead.py:SmallLookahead"
+    done = json.loads(cli("generate", *ASK, draft, "--tree=dynamic:24", "--json", "--trace").out)
+    assert done["token_ids"] == plain["token_ids"] and not done["stats"]["lossy"]
+    sources = {source for each in done["trace"] for source in each["sources"]}
+    assert sources & {"window", "pool"} and sources & {"lookup", "recycling"}
+
+
+def test_a_missing_file_among_the_parts_is_named(cli):
+    result = cli("generate", *ASK, "--draft=lookup+missing.py:Mine")
+    assert result.status != 0 and "--draft names missing.py, which is not a file" in result.err
+
+
+@pytest.mark.parametrize(
+    "rule", ["bild.py:Bild", "contrastive.py:Contrastive", "lantern.py:Lantern", "specdec.py:Relaxed"]
+)
+def test_the_closing_line_says_that_a_rule_is_lossy(cli, draft, rule):
+    result = cli("generate", *ASK, "--draft", draft, "--rule", METHODS / rule)
+    assert result.status == 0 and "lossy rule" in result.err.splitlines()[-1]
+    assert "lossy" not in cli("generate", *ASK, "--draft", draft, "--rule", "rejection").err
