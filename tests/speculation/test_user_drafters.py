@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from support.drafters import Oracle
 from support.engines import engine_of, visible
+from support.head_checkpoints import write_pair
 from support.tables import random_table, table_hidden_states
 
 from specrace import Drafter, DraftRequest, Engine, SamplingParams, SpecraceError, TokenTree
@@ -121,6 +122,15 @@ def test_it_joins_other_sources_in_one_tree(folders, others, tree):
     if tree != "auto":  # How much that drafts depends on the clock.
         sources = [chunk.source for chunk in chunks]
         assert sources[:30].count("prediction") > 15 and sources[30:].count("Oracle") > 12
+
+
+def test_beside_a_head_it_gets_its_own_layers(tmp_path):
+    target, head = write_pair(tmp_path, "eagle3_specforge")
+    output = Engine(target, "none", threads=1).generate([1, 2], PARAMS).token_ids
+    alone, joined = Watcher(output), Watcher(output)
+    for draft in (alone, [head, joined]):
+        assert Engine(target, draft, tree="dynamic:4", threads=1).generate([1, 2], PARAMS).token_ids == output
+    assert len(alone.hidden) == 41 and np.array_equal(alone.hidden, joined.hidden)
 
 
 @pytest.mark.parametrize(

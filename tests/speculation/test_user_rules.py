@@ -4,7 +4,10 @@ import dataclasses
 
 import numpy as np
 import pytest
-from support.engines import engine_of
+from support.engines import engine_of, load
+from support.family_models import write_family
+from support.head_checkpoints import write_pair
+from support.native import some_tokens
 from support.tables import TableBackend, random_table
 
 from specrace import Engine, Rule, SamplingParams, SpecraceError
@@ -78,6 +81,23 @@ def test_there_are_no_draft_logits_without_a_model_or_past_its_context(table_mod
     rule = Looking(lambda node, text: seen.update({2 + len(text): node.draft_logits is not None}))
     engine_of(table_model(TARGET), draft, rule, "chain:3", lookup=True).generate([1, 2], PARAMS)
     assert len(seen) >= 20 and seen == {length: length <= (max_positions or 0) for length in seen}
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
+def test_a_draft_that_forgets_can_be_called_in_the_middle_of_a_round(tmp_path, family):
+    """The draft is a second copy of the target, so it has the same bits."""
+    folder, same = write_family(tmp_path, family, "BF16"), []
+    rule = Looking(lambda node, text: same.append(np.array_equal(node.draft_logits, node.target_logits)))
+    engine_of(load(folder), load(folder), rule, "fanout:2x1").generate(some_tokens(70), PARAMS)
+    assert len(same) > 30 and all(same)
+
+
+@pytest.mark.parametrize("kind", ["eagle3_specforge", "pard"])
+def test_a_head_on_the_targets_states_has_logits_only_where_it_guessed(tmp_path, kind):
+    seen = set()
+    rule = Looking(lambda node, text: seen.add((bool(node.guesses), node.draft_logits is not None)))
+    Engine(*write_pair(tmp_path, kind), rule=rule, tree="chain:2", threads=1).generate(some_tokens(9), PARAMS)
+    assert seen == {(True, True), (False, kind == "pard")}
 
 
 @pytest.mark.parametrize("backend", ["native"])
