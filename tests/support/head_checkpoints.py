@@ -111,6 +111,7 @@ def head_tensors(name, seed=1):
     if kind.method == "eagle":  # It stores a copy of the target's embedding.
         embedding = tiny.random_tensors(tiny.CONFIG | TARGETS[kind.target])["model.embed_tokens.weight"]
         tensors["embed_tokens.weight"] = np.float32(embedding)
+        tensors["fc.weight"] *= 0.4  # It has no norm between steps, and growing states would magnify rounding errors.
     if "d2t" in kind.own:
         tensors |= _vocabulary(draft_vocab_size, seed)
     if config.get("use_ordered_embeddings"):

@@ -44,7 +44,7 @@ def node_name(length, path):
     return " ".join(map(str, [f"{length}:", *path]))
 
 
-def record_logits(engine, text):
+def record_logits(engine, text, num_prompt_tokens):
     """Decode `text` again on an engine whose tree is TREE. Return the head's logits by `node_name`."""
     script, recorded = scripted_guesses(text), {}
     source = core_of(engine)._drafter._models[0]
@@ -63,16 +63,21 @@ def record_logits(engine, text):
         return [HostLogits(steered, sampler_kernels(chosen_isa()))]
 
     with mock.patch.object(source, "expand", record_and_steer):
-        reply = engine.generate(PROMPT, SamplingParams(temperature=0, max_tokens=NUM_NEW_TOKENS, ignore_eos=True))
-    assert [*PROMPT, *reply.token_ids] == text
+        params = SamplingParams(temperature=0, max_tokens=len(text) - num_prompt_tokens, ignore_eos=True)
+        reply = engine.generate(text[:num_prompt_tokens], params)
+    assert list(reply.token_ids) == text[num_prompt_tokens:]
     return recorded
 
 
-def assert_matches_reference(engine, kind, tolerance=2e-3):
-    """For each node, the file has the two best tokens, their logits, and the log-sum-exp of all logits."""
+def assert_matches_reference(engine, kind, tolerance=2e-3, first_round=0):
+    """For each node, the file has the two best tokens, their logits, and the log-sum-exp of all logits.
+
+    The text of the rounds before `first_round` is part of the prompt.
+    """
     expected = json.loads(EXPECTED.read_text())[kind.removesuffix("_gguf")]
-    recorded = record_logits(engine, expected["text"])
-    nodes = {name: numbers for each in expected["rounds"] for name, numbers in each.items()}
+    length = list(scripted_guesses(expected["text"]))[first_round]
+    recorded = record_logits(engine, expected["text"], length - 1)
+    nodes = {name: numbers for each in expected["rounds"][first_round:] for name, numbers in each.items()}
     assert recorded.keys() == nodes.keys()
     for name, (first, second, *numbers) in nodes.items():
         row = recorded[name]
