@@ -26,6 +26,7 @@ from specrace.speculation.drafters.registry import (
 from specrace.speculation.drafters.user_drafter import Drafter
 from specrace.speculation.heads.head import Head
 from specrace.speculation.heads.pard import load_pard
+from specrace.speculation.rules.rule_names import verifier_for
 from specrace.speculation.speculative_config import LoadedModels
 from specrace.utils.checks import check_int, invalid_value
 
@@ -169,7 +170,8 @@ class DraftLoader:
         sibling = small_sibling(family, target.backend.vocab_size, loader.num_weights, chats=chats)
         heads = ["mtp"] if MtpHead.may_exist(loader) else [published_head(target.name, family, target.backend)]
         # The other rules make the text depend on the draft, so they keep the default that it was released with.
-        names = [name for name in [*(heads if self._config.rule == "race" else []), sibling] if name]
+        keeps_text = verifier_for(self._config.rule).keeps_text
+        names = [name for name in [*(heads if keeps_text else []), sibling] if name]
         if not names:
             _log.warning("No smaller sibling of %s is known, so only lookup drafts; %s", target.name, _HOW_TO_NAME_ONE)
         for name in names:
