@@ -100,7 +100,8 @@ class MtpHead:
         checkpoint = self._checkpoint
         if not (stored := checkpoint.mtp_tensors()):
             raise SpecraceError(f"{target.name} was saved without its MTP head; use files that have it")
-        target_spec = read_spec(checkpoint.config, checkpoint.name, checkpoint.config_name)
+        config = {**text_config(checkpoint.config), "quantization_config": None}  # Quantisers may skip the head.
+        target_spec = read_spec(config, checkpoint.name, checkpoint.config_name)
         spec = mtp.read_mtp(target_spec._replace(vocab_size=target.backend.vocab_size))
         with errors_about("the MTP head cannot draft"):
             tensors = map_tensors(checkpoint, spec.model, stored, spec.shapes, spec.optional)
