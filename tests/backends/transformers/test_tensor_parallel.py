@@ -15,7 +15,8 @@ from specrace import Engine, SamplingParams, SpecraceError
 
 SCRIPT = """
 import json, os, sys
-from specrace import Engine, SamplingParams
+import pytest
+from specrace import Engine, SamplingParams, SpecraceError
 from specrace.backends.base import ForwardInput
 from specrace.engine.api import core_of
 
@@ -24,6 +25,8 @@ engine = Engine(model, draft, tensor_parallel=True, device="cpu", threads=1)
 backend = core_of(engine).target.backend
 module = backend._model.module
 assert module.model.layers[0].self_attn.k_proj.weight.to_local().shape[0] == 12  # This is half of it.
+with pytest.raises(SpecraceError, match="splits the embedding"):
+    backend.head_kit("q8")
 if os.environ["RANK"] == dying_rank:
     module.model.layers[1].register_forward_pre_hook(lambda *_: os._exit(9))
 if not engine.follow():

@@ -12,24 +12,29 @@ from transformers.masking_utils import sdpa_mask
 TREE_ATTENTION = "specrace_sdpa"
 
 
-def _tree_attention(
-    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
-) -> tuple[Tensor, None]:
-    """Attend under a tree mask, which FlashAttention cannot take. The tensors are [batch, head, row, dimension].
+def grouped_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+    """The inputs are [batch, head, row, dimension], and the result is [batch, row, head, dimension].
 
     Given a mask and several rows, transformers' SDPA wrapper copies the keys and values once for each query head that
     shares them. Stacking those heads' queries as further rows needs no copy.
     """
     batch_size, num_heads, num_rows, _ = query.shape
     group_size = num_heads // key.shape[1]
-    is_special = any(options.get(name) is not None for name in ("softcap", "position_bias"))
-    if group_size == 1 or attention_mask is None or attention_mask.shape[1] != 1 or is_special:
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     stacked = query.reshape(batch_size, key.shape[1], group_size * num_rows, -1)
     attended = torch.nn.functional.scaled_dot_product_attention(
-        stacked, key, value, attention_mask.repeat(1, 1, group_size, 1), scale=options.get("scaling")
+        stacked, key, value, mask.repeat(1, 1, group_size, 1), scale=scale
     )
-    return attended.reshape(batch_size, num_heads, num_rows, -1).transpose(1, 2).contiguous(), None
+    return attended.reshape(batch_size, num_heads, num_rows, -1).transpose(1, 2).contiguous()
+
+
+def _tree_attention(
+    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    """Attend under a tree mask, which FlashAttention cannot take."""
+    is_special = any(options.get(name) is not None for name in ("softcap", "position_bias"))
+    if query.shape[1] == key.shape[1] or attention_mask is None or attention_mask.shape[1] != 1 or is_special:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    return grouped_attention(query, key, value, attention_mask, options.get("scaling")), None
 
 
 AttentionInterface.register(TREE_ATTENTION, _tree_attention)

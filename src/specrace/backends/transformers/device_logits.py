@@ -16,7 +16,7 @@ from torch import Tensor
 
 from specrace.backends.base import Logits
 from specrace.backends.transformers.device_noise import DeviceNoise
-from specrace.backends.transformers.memory import reporting_out_of_memory
+from specrace.backends.transformers.memory import reporting_out_of_memory, upload
 from specrace.errors import NonFiniteLogitsError
 from specrace.sampling.state import SamplingSettings, SamplingState
 
@@ -65,8 +65,7 @@ class DeviceSampler:
         return DeviceLogits(rows.to(self.device, torch.float32, copy=True, memory_format=torch.contiguous_format), self)
 
     def upload(self, values: NDArray[Any]) -> Tensor:
-        # CUDA stages the bytes before it returns, so there is no need to wait for the work that is queued.
-        return torch.from_numpy(values).to(self.device, non_blocking=self.device.type == "cuda")
+        return upload(values, self.device)
 
     def upload_sources(self, sources: NDArray[np.intp]) -> Tensor:
         """Upload a table for `reindexed`. A draft uses the same one at every call, so the last stays on the device."""

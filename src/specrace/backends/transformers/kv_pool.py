@@ -26,7 +26,7 @@ class KVPool:
     They are made on first use, in the shape and on the device of their layer.
     """
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int = 512) -> None:
         self.capacity = capacity
         self.caches: weakref.WeakSet[PoolCache] = weakref.WeakSet()
         self.tensors: dict[int, tuple[torch.Tensor, ...]] = {}

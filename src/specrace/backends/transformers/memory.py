@@ -1,4 +1,4 @@
-"""Recognises that PyTorch has run out of memory.
+"""Puts arrays into a device's memory, and recognises that PyTorch has run out of it.
 
 Only CUDA's caching allocator raises `torch.OutOfMemoryError`. MPS, the CPU, the CUDA driver and cuBLAS raise a plain
 `RuntimeError`, which only its message tells apart.
@@ -6,8 +6,10 @@ Only CUDA's caching allocator raises `torch.OutOfMemoryError`. MPS, the CPU, the
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 
 from specrace.errors import OutOfMemoryError
 
@@ -17,6 +19,11 @@ _MESSAGES = (
     "DefaultCPUAllocator",
     "CUBLAS_STATUS_ALLOC_FAILED",
 )
+
+
+def upload(values: NDArray[Any], device: torch.device) -> torch.Tensor:
+    # CUDA stages the bytes before it returns, so there is no need to wait for the work that is queued.
+    return torch.from_numpy(values).to(device, non_blocking=device.type == "cuda")
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -9,7 +9,9 @@ from specrace.backends.base import Cache, CacheSize, ForwardInput, ForwardOutput
 from specrace.backends.head_kit import HeadKit
 from specrace.backends.transformers.device_logits import DeviceLogits, DeviceSampler
 from specrace.backends.transformers.memory import reporting_out_of_memory
+from specrace.backends.transformers.parallel import ParallelRunner
 from specrace.backends.transformers.probe import RunnerChoice, cause_of_fallback
+from specrace.backends.transformers.torch_kit import TorchKit
 from specrace.backends.transformers.wrapped_model import WrappedModel
 from specrace.errors import SpecraceError
 from specrace.sampling.host_logits import HostLogits
@@ -65,7 +67,9 @@ class TransformersBackend:
         return self._runner.new_cache()
 
     def head_kit(self, weights: str) -> HeadKit:
-        raise SpecraceError("heads run only on the native back end")
+        if isinstance(self._runner, ParallelRunner):
+            raise SpecraceError("tensor parallelism splits the embedding and the output layer; use --device-map auto")
+        return TorchKit(self._model, self.logits_of)
 
     @reporting_out_of_memory()
     def forward(

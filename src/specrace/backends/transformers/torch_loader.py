@@ -26,6 +26,8 @@ from specrace.backends.transformers.wrapped_model import WrappedModel, input_dev
 from specrace.checkpoints import Checkpoint, layout
 from specrace.checkpoints.unused import refuse_unused
 from specrace.errors import SpecraceError, first_line
+from specrace.models.families import text_config
+from specrace.models.heads import mtp
 from specrace.tokenizer import Tokenizer
 from specrace.utils.checks import check_int, invalid_value
 from specrace.utils.extras import require_extra
@@ -42,7 +44,7 @@ class _TorchLoader:
     tokenizer: Tokenizer
     num_weights = 0  # A named model's count is known only once it is loaded.
     is_follower = False
-    checkpoint: Checkpoint | None = None  # A loaded model has none.
+    checkpoint: Checkpoint | None = None  # A loaded model has one only for the sake of its MTP head.
     _load_config: LoadConfig
 
     def _finish(
@@ -183,6 +185,7 @@ class LoadedModelLoader(_TorchLoader):
         self.model_type = module.config.get_text_config(decoder=True).model_type
         self.tokenizer = tokenizer or self._own_tokenizer()
         self.num_weights = _num_active_weights(module)
+        self.checkpoint = self._own_checkpoint() if self.model_type in mtp.MODEL_TYPES else None
 
     def device_for(self, draft: LoadConfig) -> str | None:
         """Return the device for this target's draft model, which by default is the target's."""
@@ -199,6 +202,15 @@ class LoadedModelLoader(_TorchLoader):
         ids = getattr(config, "eos_token_id", None)
         is_default = isinstance(ids, int) and ids == getattr(type(config), "eos_token_id", None)
         return {} if is_default and ids not in self.tokenizer.vocabulary.special_tokens else {"eos_token_id": ids}
+
+    def _own_checkpoint(self) -> Checkpoint | None:
+        """transformers does not load an MTP head. Return the files that the model came from, if they are still here."""
+        with contextlib.suppress(SpecraceError):
+            checkpoint = Checkpoint.open(self._module.name_or_path or "")
+            stored, config = text_config(checkpoint.config), self._module.config.get_text_config(decoder=True)
+            is_alike = all(stored.get(key) == getattr(config, key) for key in ("hidden_size", "num_hidden_layers"))
+            return checkpoint if is_alike and checkpoint.has_weights else None
+        return None
 
     def _own_tokenizer(self) -> Tokenizer:
         with contextlib.suppress(SpecraceError):

@@ -22,7 +22,6 @@ Integers = NDArray[np.int64]
 SLIDING, CHUNKED = "sliding_attention", "chunked_attention"
 # Every row is compared with every column, if only to be masked. Beyond this many columns, a second call is cheaper.
 _MAX_COLUMNS = 8192
-_FIRST_CAPACITY = 512
 
 
 class TreeMask(NamedTuple):
@@ -84,7 +83,7 @@ def pack(parts: Sequence[tuple[PoolCache, range]], windows: Mapping[str, int | N
 class TreeRunner:
     def __init__(self, model: WrappedModel) -> None:
         self._model = model
-        self._pool = KVPool(_FIRST_CAPACITY)
+        self._pool = KVPool()
         self._view = PoolView(self._pool, model.layer_types)
 
     def new_cache(self) -> PoolCache:
@@ -92,7 +91,7 @@ class TreeRunner:
 
     def forward(self, inputs: Sequence[ForwardInput], taps: Sequence[int] = ()) -> list[RunnerOutput]:
         with self._model.inference_mode(), self._model.tree_attention():
-            return [output for group in _groups(inputs) for output in self._forward_together(group, taps)]
+            return [output for group in groups_of(inputs) for output in self._forward_together(group, taps)]
 
     def _forward_together(self, inputs: Sequence[ForwardInput], taps: Sequence[int]) -> Iterator[RunnerOutput]:
         parts, rows, num_rows = [], list[int](), 0
@@ -144,7 +143,7 @@ class TreeRunner:
         )
 
 
-def _groups(inputs: Sequence[ForwardInput]) -> list[list[ForwardInput]]:
+def groups_of(inputs: Sequence[ForwardInput]) -> list[list[ForwardInput]]:
     """Split the inputs into calls of at most `_MAX_COLUMNS` columns. A larger input gets a call of its own."""
     groups, num_columns = list[list[ForwardInput]](), 0
     for each in inputs:

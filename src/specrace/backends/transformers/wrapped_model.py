@@ -28,6 +28,13 @@ def input_device(model: PreTrainedModel) -> torch.device:
     return torch.device("cpu") if model.device.type == "meta" else model.device
 
 
+@contextmanager
+def fixed_modes(device: torch.device) -> Iterator[None]:
+    """Caches outlive a call, so every call needs the same modes, whichever its caller has set."""
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        yield
+
+
 class WrappedModel:
     """`config` is that of the text model, if `module` is multimodal.
 
@@ -105,8 +112,8 @@ class WrappedModel:
 
     @contextmanager
     def inference_mode(self) -> Iterator[None]:
-        """Lock the model and set torch's modes. Caches outlive a call, so every call needs the same modes."""
-        with self._lock, torch.inference_mode(False), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+        """Lock the model, and set its modes and torch's."""
+        with self._lock, fixed_modes(self.device):
             training = [each for each in self.module.modules() if each.training] if self.module.training else []
             for each in training:
                 each.training = False
