@@ -100,7 +100,7 @@ def test_a_head_on_the_targets_states_has_logits_only_where_it_guessed(tmp_path,
     assert seen == {(True, True), (False, kind == "pard")}
 
 
-@pytest.mark.parametrize("backend", ["native"])
+@pytest.mark.parametrize("backend", ["native", "transformers"])
 def test_real_back_ends_give_logits_and_embeddings(folders, backend):
     from safetensors.torch import load_file
 
