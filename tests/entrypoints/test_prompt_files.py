@@ -19,7 +19,10 @@ FORMS = {
     "indented objects": ("\n".join(json.dumps(record, indent=2) for record in RECORDS), EXPECTED),
     "strings": (json.dumps([prompt.text for prompt in BARE]), BARE),
     "plain": ("\n".join(prompt.text for prompt in BARE), BARE),
-    "Spec-Bench": ('{"question_id": 81, "category": "qa", "turns": ["one", "two"]}', [NamedPrompt(81, "qa", "one")]),
+    "Spec-Bench": (
+        '{"question_id": 81, "category": "qa", "turns": ["one", "two"]}',
+        [NamedPrompt(81, "qa", "one", later_turns=("two",))],
+    ),
     "from pandas": ('{"id": 7.0, "prompt": "one"}', [NamedPrompt(7, "other", "one")]),
     "nulls": ('{"id": null, "category": null, "prompt": "one", "prediction": null}', [NamedPrompt(1, "other", "one")]),
     "joined files": (

@@ -11,3 +11,4 @@ class NamedPrompt(NamedTuple):
     category: str
     text: str
     prediction: str | None = None
+    later_turns: tuple[str, ...] = ()  # The user says each of these after a reply. Only `bench` uses them.

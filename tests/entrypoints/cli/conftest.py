@@ -56,7 +56,8 @@ def cli(target, capsys, monkeypatch):
 
     def cli(command, *args, stdin=b""):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        status = run([command, "--model", str(target), "--draft", "none", "--threads", "1", *map(str, args)])
+        draft = [] if {"--draft", "--method"} & set(args) else ["--draft", "none"]
+        status = run([command, "--model", str(target), *draft, "--threads", "1", *map(str, args)])
         return Result(status, *capsys.readouterr())
 
     return cli

@@ -23,7 +23,10 @@ def prompts(tmp_path):
 
 @pytest.fixture
 def bench(cli, prompts, draft):
-    return lambda *args: cli("bench", "--prompts", prompts, "--draft", draft, *FLAGS, *args)
+    def bench(*args):
+        return cli("bench", "--prompts", prompts, *([] if "--draft" in args else ["--draft", draft]), *FLAGS, *args)
+
+    return bench
 
 
 @pytest.fixture

@@ -1,1 +1,1 @@
-"""`specrace bench` times plain against speculative decoding."""
+"""`specrace bench` times speculative methods against plain decoding."""

@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 
 from specrace.analysis.bench.runner import Bench, Run
 from specrace.analysis.hardware import Machine, peak_memory_bytes, this_machine
+from specrace.engine.core import EngineCore
 
 _Key = TypeVar("_Key")
-FORMAT_VERSION = 1
+FORMAT_VERSION, COMPARISON_VERSION = 1, 2  # One method is still written in the first.
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Report:
     drafter: str  # This is what the setting `draft` resolved to.
     machine: Machine
     memory: Memory
+    lossy: bool  # The rule says that it changes the distribution.
     expects_identical: bool
     plan: str  # This is the last speculative run's.
     overall: Summary
@@ -70,15 +72,29 @@ class Report:
         return {"format_version": FORMAT_VERSION, **fields}
 
 
-def make_report(bench: Bench, runs: Sequence[Run], settings: Mapping[str, Any], threads: int) -> Report:
-    core = bench.cores["speculative"]
+@dataclass(frozen=True)
+class Comparison:
+    """Several methods by name. Each has a whole report, and all of these hold the same runs of plain decoding."""
+
+    methods: Mapping[str, Report]
+    skipped: Mapping[str, str]  # This says why.
+
+    def as_dict(self) -> dict[str, Any]:
+        methods = {name: report.as_dict() for name, report in self.methods.items()}
+        return {"format_version": COMPARISON_VERSION, "methods": methods, "skipped": self.skipped}
+
+
+def make_report(bench: Bench, core: EngineCore, settings: Mapping[str, Any], threads: int) -> Report:
+    runs = [run for pair in zip(bench.runs[bench.plain], bench.runs[core], strict=True) for run in pair]
+    lossy = getattr(core.verifier, "lossy", False)
     target_bytes, *draft_bytes = (backend.weight_bytes for backend in core.models.backends)
     return Report(
         settings=settings,
         drafter=core.models.draft_name,
         machine=this_machine(threads),
         memory=Memory(peak_memory_bytes(), target_bytes, sum(draft_bytes)),
-        expects_identical=core.verifier.keeps_text or bench.params.temperature == 0,
+        lossy=lossy,
+        expects_identical=core.verifier.keeps_text or (bench.params.temperature == 0 and not lossy),
         plan=next(run.stats.plan for run in reversed(runs) if run.mode == "speculative"),
         overall=summarize(runs, target_bytes),
         categories=summarize_categories(runs, target_bytes),
@@ -90,7 +106,7 @@ def summarize(runs: Sequence[Run], weight_bytes: int) -> Summary:
     plain = _speeds([run for run in runs if run.mode == "plain"], weight_bytes)
     speculative = _speeds([run for run in runs if run.mode == "speculative"], weight_bytes)
     by_prompt = _grouped(runs, lambda run: run.prompt_index).values()
-    differing = [first.prompt_id for first, *rest in by_prompt if any(run.token_ids != first.token_ids for run in rest)]
+    differing = [own[0].prompt_id for own in by_prompt if _texts_differ(own)]
     return Summary(
         num_prompts=len(by_prompt),
         plain=plain,
@@ -106,6 +122,11 @@ def summarize_categories(runs: Sequence[Run], weight_bytes: int) -> dict[str, Su
     return {name: summarize(own, weight_bytes) for name, own in _grouped(runs, lambda run: run.category).items()}
 
 
+def _texts_differ(runs: Sequence[Run]) -> bool:
+    by_turn = _grouped(runs, lambda run: run.turn).values()
+    return any(run.token_ids != first.token_ids for first, *rest in by_turn for run in rest)
+
+
 def _speeds(runs: Sequence[Run], weight_bytes: int) -> Speeds:
     stats = [run.stats for run in runs]
     new_tokens, num_calls = sum(each.new_tokens for each in stats), sum(each.target_calls for each in stats)
@@ -116,7 +137,7 @@ def _speeds(runs: Sequence[Run], weight_bytes: int) -> Speeds:
         tokens_per_s=_decode_rate(runs),
         tokens_per_s_spread=(min(rates), max(rates)) if len(rates) > 1 else None,
         tokens_per_s_with_prompt=_ratio(new_tokens, prefill_s + decode_s),
-        prompt_tokens_per_s=_ratio(sum(each.prompt_tokens for each in stats), prefill_s),
+        prompt_tokens_per_s=_ratio(sum(each.prompt_tokens - each.cached_tokens for each in stats), prefill_s),
         first_token_s=_ratio(prefill_s, len(runs)),
         tokens_per_call=_ratio(_num_decoded(runs), num_calls),
         round_s=_ratio(decode_s, num_calls),

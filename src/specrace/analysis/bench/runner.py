@@ -1,6 +1,6 @@
-"""Times plain against speculative decoding, over one loaded target.
+"""Times plain decoding and one or more speculative methods, over one loaded target.
 
-A machine's speed drifts, so the two take turns on each prompt, and take turns to go first.
+A machine's speed drifts, so they all take turns on each prompt, and take turns to go first.
 """
 
 import logging
@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from specrace.analysis import NamedPrompt
+from specrace.backends.model import Model
 from specrace.config import EngineConfig
 from specrace.engine.core import EngineCore
-from specrace.engine.prompts import Prompt
 from specrace.engine.request import Request
-from specrace.errors import errors_about
+from specrace.errors import ContextLengthError, errors_about
 from specrace.outputs import Stats
 from specrace.sampling.params import SamplingParams, with_defaults
 from specrace.speculation.speculative_config import LoadedModels
@@ -37,58 +37,82 @@ class Run:
     repeat: int
     stats: Stats
     token_ids: list[int]
+    turn: int = 0
 
 
 class Bench:
     def __init__(
         self,
-        core: EngineCore,
+        target: Model,
         prompts: Sequence[NamedPrompt],
         params: SamplingParams,
         *,
-        as_prompt: Callable[[str], Prompt] = str,
+        as_prompt: Callable[[str], str | list[dict[str, str]]] = str,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
-        """Check every prompt, so that a bad one cannot end a long run halfway. `as_prompt` may make a text a chat."""
-        self.params = with_defaults(params, core.target.generation_config)
-        self.cores = {"plain": EngineCore(LoadedModels(core.target), EngineConfig()), "speculative": core}
+        """`as_prompt` may make a text a chat. Only a chat has later turns."""
+        self.params = with_defaults(params, target.generation_config)
+        self.plain = EngineCore(LoadedModels(target), EngineConfig())
+        self.runs: dict[EngineCore, list[Run]] = {self.plain: []}
         self._prompts, self._as_prompt, self._template_kwargs = prompts, as_prompt, chat_template_kwargs
-        for prompt in prompts:
-            with errors_about(f"prompt {prompt.id}"):
-                self._request("speculative", prompt, self.params)
-        if not core.takes_predictions and any(prompt.prediction for prompt in prompts):
-            _log.warning("The prompts' predictions go unused, as they need lookup; try --draft lookup")
 
-    def warm_up(self) -> None:
-        """Run both modes briefly, since first calls allocate buffers and the planner has yet to measure the target."""
+    def check_prompts(self, core: EngineCore) -> None:
+        """Check every prompt, so that a bad one cannot end a long run halfway. Drop the turns that may not fit."""
+        for prompt in self._prompts:
+            with errors_about(f"prompt {prompt.id}"):
+                self._request(core, prompt, self.params)
+        self._prompts = [self._with_turns_that_fit(core, prompt) for prompt in self._prompts]
+
+    def add(self, core: EngineCore) -> None:
+        """Run a method briefly, since first calls allocate buffers and the planner has yet to measure the target."""
         shortest = min(self._prompts, key=lambda prompt: len(prompt.text))
         params = replace(self.params, max_tokens=_WARM_UP_TOKENS, min_tokens=0, ignore_eos=True)
-        for mode in MODES:
-            self._generate(mode, shortest, params)
+        deque(core.stream([self._request(core, shortest, params)]), maxlen=0)
+        self.runs[core] = []
 
-    def run(self, num_repeats: int) -> Iterator[tuple[Run, Run]]:
-        """Yield the plain and the speculative run of each prompt in turn, and then repeat them all."""
+    def run(self, num_repeats: int) -> Iterator[list[Run]]:
+        """Fill `runs`. After each prompt, yield every method's last run, with that of plain decoding first."""
         for repeat in range(num_repeats):
             for index in range(len(self._prompts)):
-                order = MODES if (repeat + index) % 2 == 0 else MODES[::-1]
-                runs = {mode: self._time(index, mode, repeat) for mode in order}
-                yield runs["plain"], runs["speculative"]
+                order = deque(self.runs)
+                order.rotate(repeat + index)
+                for core in order:
+                    self.runs[core] += self._time(core, index, repeat)
+                yield [runs[-1] for runs in self.runs.values()]
 
-    def _time(self, index: int, mode: Mode, repeat: int) -> Run:
-        # A repeat would otherwise find its prompt cached, and its whole reply in lookup's history. The idle engine's
-        # cache would count towards the peak memory.
-        for core in self.cores.values():
-            core.clear_cache()
-        prompt = self._prompts[index]
-        request = self._generate(mode, prompt, self.params)
-        return Run(index, prompt.id, prompt.category, mode, repeat, request.stats, request.output)
+    def _time(self, core: EngineCore, index: int, repeat: int) -> Iterator[Run]:
+        """As in a chat, each turn follows the method's own replies, and finds them in the prefix cache."""
+        # A repeat would otherwise find its prompt cached, and its whole reply in lookup's history. The idle engines'
+        # caches would count towards the peak memory.
+        for each in self.runs:
+            each.clear_cache()
+        prompt, replies = self._prompts[index], list[str]()
+        mode: Mode = "plain" if core is self.plain else "speculative"
+        for turn in range(1 + len(prompt.later_turns)):
+            request = self._request(core, prompt, self.params, replies)
+            deque(core.stream([request]), maxlen=0)
+            assert request.completion is not None
+            replies.append(request.completion.content)
+            yield Run(index, prompt.id, prompt.category, mode, repeat, request.stats, request.output, turn)
 
-    def _generate(self, mode: Mode, prompt: NamedPrompt, params: SamplingParams) -> Request:
-        request = self._request(mode, prompt, params)
-        deque(self.cores[mode].stream([request]), maxlen=0)
-        return request
+    def _request(
+        self, core: EngineCore, prompt: NamedPrompt, params: SamplingParams, replies: Sequence[str] = ()
+    ) -> Request:
+        chat = self._as_prompt(prompt.text)
+        for reply, question in zip(replies, prompt.later_turns, strict=False):
+            assert isinstance(chat, list)
+            chat = [*chat, {"role": "assistant", "content": reply}, {"role": "user", "content": question}]
+        prediction = prompt.prediction if core.takes_predictions and not replies else None
+        return core.make_request(chat, replace(params, prediction=prediction), self._template_kwargs)
 
-    def _request(self, mode: Mode, prompt: NamedPrompt, params: SamplingParams) -> Request:
-        core = self.cores[mode]
-        params = replace(params, prediction=prompt.prediction if core.takes_predictions else None)
-        return core.make_request(self._as_prompt(prompt.text), params, self._template_kwargs)
+    def _with_turns_that_fit(self, core: EngineCore, prompt: NamedPrompt) -> NamedPrompt:
+        for num_replies in range(1, 1 + len(prompt.later_turns)):
+            try:
+                with errors_about(f"prompt {prompt.id}"):
+                    length = len(self._request(core, prompt, self.params, ["."] * num_replies).tokens)
+            except ContextLengthError:
+                length = core.max_length
+            if length + num_replies * (self.params.max_tokens or core.max_length) >= core.max_length:
+                _log.warning("Prompt %s ends after turn %d, as more may not fit the context", prompt.id, num_replies)
+                return prompt._replace(later_turns=prompt.later_turns[: num_replies - 1])
+        return prompt

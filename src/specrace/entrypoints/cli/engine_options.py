@@ -65,7 +65,7 @@ class ModelOptions(EngineConfig):
     def num_threads(self) -> int:
         return usable_cores() if self.threads is None else self.threads
 
-    def load_models(self, drafts: list[str]) -> list["LoadedModels"]:
+    def load_models(self, drafts: list[Any]) -> list["LoadedModels"]:
         with interrupts.exiting_at_once():
             from specrace.engine.loading import load_models
             from specrace.entrypoints.cli.progress import load_progress

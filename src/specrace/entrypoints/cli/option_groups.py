@@ -8,11 +8,14 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any, get_origin
+from typing import Annotated, Any, get_args, get_origin
 
 import typer
 
+from specrace.entrypoints.cli import console
 from specrace.errors import InvalidValueError, SpecraceError
+
+_COMPARABLE = ("draft", "rule", "tree")  # `bench` compares repeated values, so users try that with other commands.
 
 
 def switch(flag: str, help: str, panel: str | None = None, **settings: Any) -> Any:
@@ -29,22 +32,40 @@ def flag_values(group: object) -> dict[str, Any]:
     return {name: getattr(group, name) for name in _flags_of(type(group))}
 
 
+def _as_repeatable(flag: inspect.Parameter) -> inspect.Parameter:
+    """Typer would keep only the last value of a repeated flag, and say nothing."""
+    _, option = get_args(flag.annotation)
+    return flag.replace(annotation=Annotated[list[str], option], default=[flag.default])
+
+
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Return the command as typer should see it, with each dataclass parameter replaced by that group's flags."""
+    """Return the command as typer should see it, with each dataclass parameter replaced by that group's flags.
+
+    If two groups have a flag of the same name, the first gets it, and the second keeps its default.
+    """
     own = inspect.signature(command).parameters
     groups: dict[str, Any] = {
         name: each.annotation for name, each in own.items() if dataclasses.is_dataclass(each.annotation)
     }
-    flags = {name: _flags_of(group) for name, group in groups.items()}
+    flags: dict[str, dict[str, inspect.Parameter]] = {}
+    for name, group in groups.items():
+        taken = {flag for earlier in flags.values() for flag in earlier}
+        flags[name] = {flag: each for flag, each in _flags_of(group).items() if flag not in taken}
     parameters = [each for name in own for each in flags.get(name, {name: own[name]}).values()]
+    single = [each.name for each in parameters if each.name in _COMPARABLE and isinstance(each.default, str)]
+    parameters = [_as_repeatable(each) if each.name in single else each for each in parameters]
 
     @functools.wraps(command)
     def flattened(**values: Any) -> None:
+        repeated = {flag: values[flag] for flag in single if len(set(values[flag])) > 1}
+        values |= {flag: values[flag][-1] for flag in single}
         try:
             for name, group in groups.items():
                 values[name] = group(**{flag: values.pop(flag) for flag in flags[name]})
                 if hasattr(values[name], "follow_if_asked"):
                     values[name].follow_if_asked()
+            for flag, given in repeated.items():
+                console.say(f"Only the last --{flag} counts, which is {given[-1]}; `specrace bench` compares several")
             command(**values)
         except InvalidValueError as error:  # The library calls it top_p, but the user typed --top-p.
             if any(error.name in each for each in flags.values()):

@@ -1,6 +1,7 @@
 """The flags that say where prompts come from, and how they go into the model's chat template."""
 
 import json
+from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
@@ -77,16 +78,24 @@ class PromptSetOptions(PromptOptions):
 
     prompts: Annotated[str | None, typer.Option(metavar="FILE", help=_PROMPTS_HELP)] = None
     limit: Annotated[int | None, typer.Option(metavar="N", help="Take only the first N prompts.")] = None
+    per_category: Annotated[int | None, typer.Option(metavar="N", help="Take only the first N of a category.")] = None
 
     def read(self) -> list[NamedPrompt]:
-        if self.limit is not None:
-            check_int("--limit", self.limit, 1)
-        return read_prompts(BUILT_IN_PROMPTS if self.prompts is None else self.prompts)[: self.limit]
+        for flag, value in ("--limit", self.limit), ("--per-category", self.per_category):
+            if value is not None:
+                check_int(flag, value, 1)
+        prompts, counts = [], Counter[str]()
+        for prompt in read_prompts(BUILT_IN_PROMPTS if self.prompts is None else self.prompts):
+            counts[prompt.category] += 1
+            if self.per_category is None or counts[prompt.category] <= self.per_category:
+                prompts.append(prompt)
+        return prompts[: self.limit]
 
     def as_settings(self) -> dict[str, Any]:
         """Return what a saved result records about these flags."""
         template = {"messages": self.opening_messages(), "variables": self.variables()}
-        return {"prompts": self.prompts, "limit": self.limit, "raw": self.raw, "template": template}
+        chosen = {"prompts": self.prompts, "limit": self.limit, "per_category": self.per_category}
+        return chosen | {"raw": self.raw, "template": template}
 
 
 def _variable(item: str) -> tuple[str, Any]:

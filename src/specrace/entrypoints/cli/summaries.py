@@ -1,113 +1,32 @@
-"""The results of `bench`, `analyze` and `audit` as plain text, at most 100 columns wide."""
+"""The results of `analyze` and `audit` as plain text."""
 
-import io
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
-
 from specrace.analysis import NamedPrompt
-from specrace.entrypoints.cli.console import escape_controls
+from specrace.entrypoints.cli.layout import grid, page, table
 
 if TYPE_CHECKING:  # Some of these need the analysis extra.
     from specrace.analysis.analyze.findings import Analysis
     from specrace.analysis.audit.auditor import AuditResult, Fault
-    from specrace.analysis.bench.report import Report, Speeds, Summary
 
-_WIDTH = 100
 _FAULTS_SHOWN = 5
-_NAME_WIDTH = 16
-_SPEED_HEADERS = ["Prompts", "Plain\ntokens/s", "Speculative\ntokens/s", "Speed-up", "With\nprompt", "Tokens\na call"]
-_TIME_HEADERS = ["Mode", "Tokens/s\nwith prompt", "Prompt\ntokens/s", "First\ntoken ms", "Round\nms"]
-
-
-def bench_summary(report: "Report") -> str:
-    summaries = [*report.categories.items()] if len(report.categories) > 1 else []
-    summaries.append(("Overall", report.overall))
-    speed_rows = [[name, *_speed_cells(summary, report.expects_identical)] for name, summary in summaries]
-    time_rows = []
-    for name, summary in summaries:
-        time_rows += [[name, "plain", *_time_cells(summary.plain)], ["", "spec.", *_time_cells(summary.speculative)]]
-
-    return _page(
-        _table(["Category", *_SPEED_HEADERS, "Same\ntext"], speed_rows, _NAME_WIDTH),
-        _table(["Category", *_TIME_HEADERS, "Draft", "Target", "Rest", "Weights\nGB/s"], time_rows, _NAME_WIDTH),
-        _grid(_bench_facts(report)),
-    )
-
-
-def _speed_cells(summary: "Summary", expects_identical: bool) -> list[str]:
-    return [
-        str(summary.num_prompts),
-        _with_spread(summary.plain),
-        _with_spread(summary.speculative),
-        _figure("{:.2f}x", summary.speed_up),
-        _figure("{:.2f}x", summary.speed_up_with_prompt),
-        _figure("{:.2f}", summary.speculative.tokens_per_call),
-        "yes" if summary.identical else "NO" if expects_identical else "n/a",
-    ]
-
-
-def _time_cells(speeds: "Speeds") -> list[str]:
-    return [
-        _rate(speeds.tokens_per_s_with_prompt),
-        _rate(speeds.prompt_tokens_per_s),
-        _figure("{:.0f}", speeds.first_token_s, scale=1e3),
-        _figure("{:.1f}", speeds.round_s, scale=1e3),
-        *(_figure("{:.0%}", share) for share in (speeds.draft_share, speeds.target_share, speeds.rest_share)),
-        _figure("{:.1f}", speeds.weight_bytes_per_s, scale=1e-9),
-    ]
-
-
-def _bench_facts(report: "Report") -> dict[str, str]:
-    engine, sampling = report.settings["engine"], report.settings["sampling"]
-    machine, memory = report.machine, report.memory
-    facts = {
-        "Model": f"{engine['model']} (weights {engine['weights']})",
-        "Drafter": f"{report.drafter} (rule {engine['rule']}, tree {engine['tree']})",
-        "Settings": f"temperature {sampling['temperature']:g}, seed {sampling['seed']}, "
-        f"max tokens {sampling['max_tokens']}, repeats {report.settings['repeats']}",
-        "Machine": f"{machine.processor}, {machine.isa}, threads {machine.threads}",
-        "Memory": f"{memory.peak_bytes / 1e9:.2f} GB at the peak; the target's weights take "
-        f"{memory.target_weight_bytes / 1e9:.2f} GB and the draft's {memory.draft_weight_bytes / 1e9:.2f} GB",
-        "Last plan": report.plan,
-    }
-    if report.overall.plain.tokens_per_s_spread:
-        facts["Brackets"] = "the slowest repeat and the fastest"
-    if not report.expects_identical:
-        facts["Texts"] = "not expected to be the same: with sampling, this rule keeps only the distribution"
-    return facts
-
-
-def _with_spread(speeds: "Speeds") -> str:
-    spread = speeds.tokens_per_s_spread
-    return _rate(speeds.tokens_per_s) + (f" ({_rate(spread[0])}-{_rate(spread[1])})" if spread else "")
-
-
-def _rate(value: float | None) -> str:
-    return _figure("{:.0f}" if value and value >= 99.95 else "{:.1f}", value)
-
-
-def _figure(form: str, value: float | None, scale: float = 1.0) -> str:
-    return "-" if value is None else form.format(value * scale)
 
 
 def analysis_summary(analysis: "Analysis") -> str:
     from specrace.analysis.analyze import tables
 
-    text = _page(_grid(tables.facts(analysis)))
+    text = page(grid(tables.facts(analysis)))
     for draft in analysis.drafts:
-        text += "\n" + _page(
+        text += "\n" + page(
             f"Draft {draft.name}, {draft.times_s.draft_call[1] * 1e3:.3g} ms a call",
-            _table(*tables.first_guess(draft)),
-            _table(*tables.information(draft)),
+            table(*tables.first_guess(draft)),
+            table(*tables.information(draft)),
             "Tokens per target call: measured (and predicted from R), with the Tunstall bound",
-            *(_table(*tables.tokens_per_call(draft, rule)) for rule in draft.rules),
-            _table(*tables.speed_ups(draft)),
+            *(table(*tables.tokens_per_call(draft, rule)) for rule in draft.rules),
+            table(*tables.speed_ups(draft)),
         )
-    return text + "\n" + _page(analysis.recommendation)
+    return text + "\n" + page(analysis.recommendation)
 
 
 def audit_summary(result: "AuditResult", prompts: Sequence[NamedPrompt], drafter: str) -> str:
@@ -133,7 +52,7 @@ def audit_summary(result: "AuditResult", prompts: Sequence[NamedPrompt], drafter
             facts["Power"] = f"90% against a fault that takes this share of the tokens: {', or '.join(shares)}"
     faults = [*(result.forks or [])[:_FAULTS_SHOWN], *result.impossible_tokens[:_FAULTS_SHOWN]]
     lines = [_described(fault, prompts[fault.prompt_index]) for fault in faults]
-    return _page(_grid(facts), *lines, "PASSED" if result.passed else "FAILED")
+    return page(grid(facts), *lines, "PASSED" if result.passed else "FAILED")
 
 
 def _described(fault: "Fault", prompt: NamedPrompt) -> str:
@@ -141,34 +60,3 @@ def _described(fault: "Fault", prompt: NamedPrompt) -> str:
     if fault.margin is None:
         return f"{place} cannot occur there"
     return f"{place}, where plain decoding's {fault.plain_token_id} leads by {fault.margin:.3g} logits"
-
-
-def _page(*parts: Table | str) -> str:
-    """Render the parts, with a blank line between them."""
-    file = io.StringIO()
-    console = Console(file=file, width=_WIDTH, color_system=None, force_terminal=False)
-    for part in parts:
-        console.print(_literal(part) if isinstance(part, str) else part)
-        console.print()
-    return "".join(line.rstrip() + "\n" for line in file.getvalue().splitlines()[:-1])
-
-
-def _table(headers: Sequence[str], rows: Iterable[Sequence[str]], name_width: int | None = None) -> Table:
-    names = Column(headers[0], max_width=name_width, overflow="fold")
-    figures = [Column(Text(header), justify="right", overflow="fold") for header in headers[1:]]
-    result = Table(names, *figures, box=None, pad_edge=False)
-    for row in rows:
-        result.add_row(*map(_literal, row))
-    return result
-
-
-def _grid(by_name: Mapping[str, str]) -> Table:
-    grid = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 2))
-    for name, fact in by_name.items():
-        grid.add_row(name, _literal(fact))
-    return grid
-
-
-def _literal(text: str) -> Text:
-    """Rich would read a string as markup."""
-    return Text(escape_controls(" ".join(text.split())))

@@ -135,20 +135,22 @@ def _named_prompt(value: object, number: int) -> NamedPrompt:
             raise invalid_value(name, label, "a string or a whole number")
     if not isinstance(prediction, str | None):
         raise invalid_value("prediction", prediction, "a string")
-    return NamedPrompt(prompt_id, str(category).strip() or "other", _text(fields), prediction or None)
+    text, *later_turns = _turns(fields)
+    return NamedPrompt(prompt_id, str(category).strip() or "other", text, prediction or None, tuple(later_turns))
 
 
-def _text(fields: dict[str, Any]) -> str:
+def _turns(fields: dict[str, Any]) -> list[str]:
     if "prompt" in fields:
-        text = fields["prompt"]
+        turns = [fields["prompt"]]
     elif "turns" not in fields:
         is_for_batch = "messages" in fields or "body" in fields
         remedy = "only `specrace batch` takes chats and API requests" if is_for_batch else 'give the text as "prompt"'
         raise SpecraceError(f'there is neither "prompt" nor "turns"; {remedy}')
     elif isinstance(fields["turns"], list) and fields["turns"]:
-        text = fields["turns"][0]
+        turns = fields["turns"]
     else:
         raise invalid_value("turns", fields["turns"], "a list that starts with the prompt")
-    if not isinstance(text, str) or not text.strip():
-        raise invalid_value("the prompt", text, "a string with some text in it")
-    return text
+    for number, text in enumerate(turns, 1):
+        if not isinstance(text, str) or not text.strip():
+            raise invalid_value(f"turn {number}" if number > 1 else "the prompt", text, "a string with some text in it")
+    return turns
