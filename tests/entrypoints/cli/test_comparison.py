@@ -104,9 +104,7 @@ def test_a_lossy_rule_that_does_not_say_so_fails_after_the_table(bench):
 
 
 def test_a_misfit_that_shows_only_in_decoding_is_skipped_too(bench):
-    status, out, _ = bench(
-        "--draft", "lookup", "--rule", "race", "--rule", "own.py:Mute", "--json"
-    )
+    status, out, _ = bench("--draft", "lookup", "--rule", "race", "--rule", "own.py:Mute", "--json")
     found = json.loads(out)
     assert (status, [*found["methods"]], [*found["skipped"]]) == (0, ["lookup"], ["lookup, own.py:Mute"])
 
