@@ -90,6 +90,28 @@ def test_a_round_takes_one_target_call_and_a_draft_call_per_depth():
     assert times.speed_up(chain(4), "rejection", 2) == 200 / (108 + 4 * (3 + 2) + 2 * 5)
 
 
+def estimates(found):
+    """Yield each estimate of a draft with the least and the most that it can be."""
+    yield from ((each, 0, 1) for each in (found.total_variation, found.race_formula, found.harmonic_mean_bound))
+    for own in found.rules.values():
+        yield from [(own.first_guess, 0, 1), (own.rank_entropy_bits, 0, np.inf)]
+        for point in own.shapes["chain"]:
+            yield from [
+                (point.measured, 1, point.k + 1),
+                (point.predicted, 1, point.k + 1),
+                (point.speed_up, 0, np.inf),
+            ]
+
+
+def test_a_small_sample_gets_a_warning_and_no_impossible_interval(target, draft, analysis):
+    small = analyze(target, {"draft": draft.backend}, PROMPTS[:2], dataclasses.replace(PARAMS, max_tokens=9))
+    assert "The sample is small" in small.warning and analysis.warning is None
+    assert any(each.margin is None for each, _, _ in estimates(small.drafts[0]))
+    assert all(each.margin for each, _, _ in estimates(analysis.drafts[0]))
+    for (value, margin), least, most in estimates(small.drafts[0]):
+        assert least - 1e-9 <= value - (margin or 0) <= value + (margin or 0) <= most + 1e-9
+
+
 def test_a_draft_with_too_short_a_context_is_refused_at_once(target):
     with pytest.raises(SpecraceError, match="may take 133 tokens, but the maximum context length of short is 100"):
         analyze(target, {"short": TableBackend(lambda text: np.zeros(64), max_positions=100)})

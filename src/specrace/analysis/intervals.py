@@ -13,10 +13,16 @@ Totals = NDArray[np.float64]
 
 class Estimate(NamedTuple):
     value: float
-    margin: float | None  # This is half the interval's width. It is None for a single text or an infinite value.
+    margin: float | None  # This is half the interval's width. It is None where the sample cannot give one.
 
     def scaled(self, factor: float) -> "Estimate":
         return Estimate(self.value * factor, None if self.margin is None else self.margin * factor)
+
+    def within(self, lowest: float, highest: float = math.inf) -> "Estimate":
+        """An interval that reaches beyond what is possible shows that the sample is too small for one, so drop it."""
+        value = min(max(self.value, lowest), highest)
+        fits = self.margin is not None and self.margin <= min(value - lowest, highest - value) + 1e-9
+        return Estimate(value, self.margin if fits else None)
 
     def shown(self, digits: int = 2) -> str:
         if not math.isfinite(self.value):

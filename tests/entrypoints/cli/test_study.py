@@ -66,6 +66,24 @@ def test_one_run_gives_a_summary_a_file_and_a_page(analyze, cli, draft, tmp_path
     assert len(reply["trace"][0]["tokens"]) == 7
 
 
+def test_any_drafter_is_analyzed_without_the_figures_that_need_probabilities(analyze, cli, draft, tmp_path):
+    names, saved = ["lookup", str(draft), f"lookup+{draft}", f"{EXAMPLE}:Echo"], tmp_path / "analysis.json"
+    flags = [word for name in names for word in ("--draft", name)]
+    status, out, _ = analyze(*flags, "--output", saved, "--report", tmp_path / "report.html")
+    found, page = json.loads(saved.read_text(), parse_constant=pytest.fail), (tmp_path / "report.html").read_text()
+    assert (status, found["format_version"], [each["name"] for each in found["drafts"]]) == (0, 2, names)
+    assert [each["kl_bits"] is None for each in found["drafts"]] == [True, False, True, True]
+    assert [len(each["rules"]["race"]["shapes"]) for each in found["drafts"]] == [3, 3, 3, 1]
+    assert out.count("Rejection, KL,") == page.count("Rejection, KL,") == 3
+    assert "The sample is small" in out and "The sample is small" in page
+    for own in ["--draft", f"lookup+{draft}"], ["--draft", draft, "--rule", "rejection"]:
+        assert cli("generate", "hi", "--max-tokens", 9, *own, "--tree", "optimal:4", "--acceptance", saved).status == 0
+
+
+def test_auto_stands_for_lookup_where_no_model_is_known(analyze):
+    assert [each["name"] for each in json.loads(analyze("--json")[1])["drafts"]] == ["lookup"]
+
+
 def test_a_version_1_analysis_still_gives_its_tree(cli, draft):
     flags = "--draft", draft, "--tree", "optimal:4", "--acceptance", HERE / "analysis_v1.json", "--json", "--trace"
     reply = json.loads(cli("generate", "hello", "--max-tokens", 30, "--ignore-eos", *flags).out)
@@ -85,10 +103,8 @@ def test_degenerate_cases_give_valid_json_and_a_page(analyze, target, draft, tmp
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [
-        (["--draft", "lookup"], "specrace bench"),
-        (["--draft", "lookup+self"], "joins several sources"),
-        (["--draft", "self", "--draft", "one/model+another/model"], "give each model a --draft of its own"),
-        ([], "name one in --draft"),
+        (["--draft", "self", "--draft", "None"], "nothing to analyze"),
+        (["--draft", "missing.py:Mine"], "missing.py, which is not a file"),
         (["--max-k", 0], "--max-k is 0"),
         (["--report", "no/such/folder/report.html"], "--report cannot write"),
         (["--output", "same", "--report", "same"], "would overwrite"),

@@ -1,4 +1,4 @@
-"""Runs `analyze` from start to end: the target writes each text once, every draft replays it, and calls are timed."""
+"""Runs `analyze` from start to end: the target writes each text once, every drafter replays it, and calls are timed."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from specrace.analysis.analyze import call_times
-from specrace.analysis.analyze.findings import Analysis, draft_findings
+from specrace.analysis.analyze.estimation import draft_findings, probed_findings
+from specrace.analysis.analyze.findings import Analysis
+from specrace.analysis.analyze.probe import Prober
 from specrace.analysis.analyze.recording import Recording
 from specrace.analysis.hardware import this_machine
 from specrace.analysis.replay import check_replayable, replay
@@ -17,19 +19,7 @@ from specrace.engine.prompts import Prompt
 from specrace.engine.request import Request
 from specrace.errors import SpecraceError, errors_about
 from specrace.sampling.params import SamplingParams, with_defaults
-from specrace.speculation.drafters.registry import NAMED_SOURCES, split_draft
 from specrace.speculation.speculative_config import LoadedModels
-
-
-def check_is_one_model(draft: str) -> None:
-    """Refuse a `--draft` that has no single distribution to measure. This needs no loaded model."""
-    if len(split_draft(draft)) > 1:
-        raise SpecraceError(
-            f"--draft {draft} joins several sources, and analyze measures one model at a time; "
-            "give each model a --draft of its own, or time the combination with `specrace bench`"
-        )
-    if draft.strip().lower() in ("none", *NAMED_SOURCES) or ".py:" in draft:
-        raise SpecraceError(f"--draft {draft} is not a model, so it has no distribution; time it with `specrace bench`")
 
 
 class Analyzer:
@@ -40,13 +30,17 @@ class Analyzer:
         params: SamplingParams,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
-        """Check every prompt. `loaded` has an entry for each draft model, all with the same target."""
+        """Check every prompt. `loaded` has an entry for each drafter, all with the same target."""
         check_replayable(params, "analyze")
         self._target = loaded[0].target
-        if not all(models.draft_models for models in loaded):
-            raise SpecraceError(f"no draft model for {self._target.name} is known; name one in --draft")
-        self._drafts = {models.draft_name: models.draft_models[0] for models in loaded}
-        self._core = EngineCore(loaded[0], EngineConfig())  # Its rule is the race, whose noise the replays share.
+        if not all(models.has_drafter for models in loaded):
+            raise SpecraceError(f"{self._target.name} can only be decoded plainly, so there is nothing to analyze")
+        self._names = list(dict.fromkeys(models.draft_name for models in loaded))
+        single = [models for models in loaded if _is_single_model(models)]
+        self._drafts = {models.draft_name: models.draft_models[0] for models in single}
+        self._others = {models.draft_name: models for models in loaded if not _is_single_model(models)}
+        writer = single[0] if single else LoadedModels(self._target, source_names=("lookup",))
+        self._core = EngineCore(writer, EngineConfig())  # Its rule is the race, whose noise the replays share.
         self._params = with_defaults(params, self._target.generation_config)
         self._requests = [self._request(index, *named, chat_template_kwargs) for index, named in enumerate(prompts)]
 
@@ -55,16 +49,21 @@ class Analyzer:
     ) -> Analysis:
         """Analyze trees of up to `max_size` guesses. `progress` is called after each text, and after the timing."""
         texts: list[dict[str, Recording]] = []
+        probers = {name: Prober(models, max_size) for name, models in self._others.items()}
         for request in self._requests:
             recordings = self._record(request)
-            progress(f"recorded {request.stats.new_tokens} tokens")
             if request.stats.new_tokens > 1:
                 texts.append(recordings)
+                for prober in probers.values():
+                    prober.record(request)
+            progress(f"recorded {request.stats.new_tokens} tokens")
         if not texts:
             raise SpecraceError("every reply ended at its first token, so nothing was guessed; try --ignore-eos")
 
-        target, by_length = self._target.backend, sorted((request.tokens for request in self._requests), key=len)
-        times = call_times.measure(target, self._drafts, by_length[(len(by_length) - 1) // 2], self._params, max_size)
+        target, by_length = self._target.backend, sorted(self._requests, key=lambda request: len(request.tokens))
+        typical = by_length[(len(by_length) - 1) // 2]
+        others = {name: prober.time_drafting(typical) for name, prober in probers.items()}
+        times = call_times.measure(target, self._drafts, others, typical.tokens, self._params, max_size)
         progress("timed the models")
         return Analysis(
             model=self._target.name,
@@ -73,8 +72,10 @@ class Analyzer:
             num_texts=len(texts),
             num_tokens=sum(request.stats.new_tokens - 1 for request in self._requests),
             drafts=[
-                draft_findings(name, [text[name] for text in texts], times[name], max_size, target.vocab_size)
-                for name in self._drafts
+                probed_findings(name, probers[name].texts, times[name], max_size, target.vocab_size)
+                if name in probers
+                else draft_findings(name, [text[name] for text in texts], times[name], max_size, target.vocab_size)
+                for name in self._names
             ],
         )
 
@@ -93,9 +94,11 @@ class Analyzer:
         return request
 
     def _record(self, request: Request) -> dict[str, Recording]:
-        """Write the request's text, and return each draft's recording along it."""
+        """Write the request's text, and return each single draft model's recording along it."""
         prompt, params, target = list(request.tokens), request.params, self._target.backend
         output = [chunk.token_id for chunk in self._core.stream([request])]
+        if not self._drafts:
+            return {}
         replays = [replay(target, prompt, output[:-1], params, target.vocab_size, self._core.scheduler.prefix_cache)]
         replays += [replay(draft, prompt, output[:-1], params, target.vocab_size) for draft in self._drafts.values()]
         recordings = {name: Recording() for name in self._drafts}
@@ -106,3 +109,8 @@ class Analyzer:
                 for recording, step in zip(recordings.values(), draft_steps, strict=True):
                     recording.add(weights, step, token, random)
         return recordings
+
+
+def _is_single_model(models: LoadedModels) -> bool:
+    """Only such a drafter has one distribution for a token, however deep in a tree that lies."""
+    return models == LoadedModels(models.target, models.draft_name, models.draft_models[:1])

@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,25 +21,38 @@ _ROWS = (2, 4, 8, 12, 16, 24, 32, 48, 64, 128)
 _REPEATS = 5
 
 
+class DraftingTimes(NamedTuple):
+    """The seconds that a drafter other than a single model took in real rounds."""
+
+    call: dict[int, float]  # This is for one depth, by rows.
+    round: float  # This comes on top, whatever the tree.
+
+
 @dataclass(frozen=True)
 class Times:
-    """The seconds for each part of a round with one draft model. Calls are keyed by rows, and the rest by rule."""
+    """The seconds for each part of a round with one drafter. Calls are keyed by rows, and the rest by rule."""
 
     target_call: dict[int, float]
     draft_call: dict[int, float]
     guessing: dict[str, float]  # This is the time to sample one node's children.
     verifying: dict[str, float]  # This is the time to decide one token.
+    draft_round: float = 0.0  # This is the part of drafting that does not depend on the tree.
 
     def speed_up(self, shape: FixedShape, rule: str, tokens_per_call: float) -> float:
         """The draft is called once per depth, with a row for each node there that has children."""
         rows_by_depth = Counter(len(node) for node in shape.num_children)
-        round_s = _between(self.target_call, shape.size + 1) + tokens_per_call * self.verifying[rule]
+        round_s = _between(self.target_call, shape.size + 1) + self.draft_round + tokens_per_call * self.verifying[rule]
         round_s += sum(_between(self.draft_call, rows) + rows * self.guessing[rule] for rows in rows_by_depth.values())
         return tokens_per_call * (self.target_call[1] + self.verifying["race"]) / round_s
 
 
 def measure(
-    target: Backend, drafts: Mapping[str, Backend], text: Sequence[int], params: SamplingParams, max_size: int
+    target: Backend,
+    drafts: Mapping[str, Backend],
+    others: Mapping[str, DraftingTimes],
+    text: Sequence[int],
+    params: SamplingParams,
+    max_size: int,
 ) -> dict[str, Times]:
     """Time calls that continue `text`, for each draft. Models and sizes take turns, since a machine's speed drifts."""
     sizes = [1, *(rows for rows in _ROWS if rows < max_size), max_size + 1]
@@ -53,6 +67,11 @@ def measure(
         logits = timers[0].call(1, target.vocab_size), timer.call(1, target.vocab_size)
         guessing, verifying = zip(*(_time_rule(rule, *logits, settings) for rule in RULES), strict=True)
         found[name] = Times(target_s, draft_s, *(dict(zip(RULES, each, strict=True)) for each in (guessing, verifying)))
+    for name, (call_s, round_s) in others.items():
+        own = timers[0].call(1, target.vocab_size)
+        found[name] = Times(
+            target_s, call_s, {"race": 0.0}, {"race": _time_rule("race", own, own, settings)[1]}, round_s
+        )
     return found
 
 

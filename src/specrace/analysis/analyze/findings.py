@@ -1,4 +1,4 @@
-"""From recordings and call times to `analyze`'s figures. These classes are the analysis file's format."""
+"""What `analyze` finds. These classes are the analysis file's format."""
 
 import math
 import shlex
@@ -6,18 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
-import numpy as np
-
-from specrace.analysis.analyze import channel, theory
-from specrace.analysis.analyze.call_times import RULES, Times
-from specrace.analysis.analyze.recording import MAX_RANK, UNRANKED, Recording, count_calls
+from specrace.analysis.analyze.call_times import Times
 from specrace.analysis.hardware import Machine
-from specrace.analysis.intervals import Estimate, Totals, jackknife, ratio
-from specrace.speculation.trees.acceptance_files import ANALYSIS_FORMAT, ANALYSIS_VERSION
-from specrace.speculation.trees.fixed import FixedShape, Ranks, batch, chain
-from specrace.speculation.trees.optimal import optimal
+from specrace.analysis.intervals import Estimate
+from specrace.speculation.trees.acceptance_files import ANALYSIS_FORMAT
+from specrace.speculation.trees.fixed import Ranks
 
 _LEAST_WORTHWHILE_SPEED_UP = 1.05
+_ENOUGH_TEXTS, _ENOUGH_TOKENS = 5, 500
 
 
 @dataclass(frozen=True)
@@ -26,7 +22,7 @@ class Point:
 
     k: int
     measured: Estimate  # This is the tokens per target call, along the recorded texts.
-    predicted: Estimate  # This is the same if ranks were independent samples from R.
+    predicted: Estimate | None  # This is the same if ranks were independent samples from R, and the shape is fixed.
     speed_up: Estimate  # It comes from `measured` and the call times, whose noise its margin leaves out.
 
 
@@ -51,16 +47,18 @@ class RuleFindings:
 
 @dataclass(frozen=True)
 class DraftFindings:
+    """The optional figures, and those of rejection, need the one distribution per token that a draft model has."""
+
     name: str
     times_s: Times
-    target_entropy_bits: Estimate
-    kl_bits: Estimate
-    total_variation: Estimate
-    harmonic_mean_bound: Estimate
-    race_formula: Estimate
-    code_bits: float  # This is per token, with the ranks of all texts packed together.
-    rank_entropy_bound_bits: float
     rules: dict[str, RuleFindings]
+    target_entropy_bits: Estimate | None = None
+    kl_bits: Estimate | None = None
+    total_variation: Estimate | None = None
+    harmonic_mean_bound: Estimate | None = None
+    race_formula: Estimate | None = None
+    code_bits: float | None = None  # This is per token, with the ranks of all texts packed together.
+    rank_entropy_bound_bits: float | None = None
 
     def choices(self) -> Iterator["Choice"]:
         for rule, found in self.rules.items():
@@ -112,78 +110,24 @@ class Analysis:
             "can do better, as it follows the draft's confidence."
         )
 
+    @property
+    def warning(self) -> str | None:
+        if self.num_texts >= _ENOUGH_TEXTS and self.num_tokens >= _ENOUGH_TOKENS:
+            return None
+        return (
+            "The sample is small, so the figures are rough and some have no margin; "
+            f"use at least {_ENOUGH_TEXTS} prompts and {_ENOUGH_TOKENS} tokens in all."
+        )
+
     def as_dict(self) -> dict[str, Any]:
-        head = {"format": ANALYSIS_FORMAT, "format_version": ANALYSIS_VERSION}
-        return {**head, **_as_json(self), "best": _as_json(self.best), "recommendation": self.recommendation}
+        """Version 2 differs only in that a draft may lack figures, so an analysis that has them all is version 1."""
+        version = 1 if all(draft.kl_bits is not None for draft in self.drafts) else 2
+        verdict = {"best": _as_json(self.best), "recommendation": self.recommendation, "warning": self.warning}
+        return {"format": ANALYSIS_FORMAT, "format_version": version, **_as_json(self), **verdict}
 
 
 def fastest(points: Sequence[Point]) -> Point:
     return max(points, key=lambda point: point.speed_up.value)
-
-
-def draft_findings(
-    name: str, recordings: Sequence[Recording], times: Times, max_size: int, vocab_size: int
-) -> DraftFindings:
-    lengths = [len(each) for each in recordings]
-    means = {key: ratio([each.sums[key] for each in recordings], lengths) for key in recordings[0].sums}
-
-    return DraftFindings(
-        name=name,
-        times_s=times,
-        code_bits=8 * len(channel.pack([rank for each in recordings for rank in each.code_ranks])) / sum(lengths),
-        rank_entropy_bound_bits=theory.entropy_bound(means["kl_bits"].value),
-        rules={
-            rule: rule_findings(rule, [each.ranks[rule] for each in recordings], times, max_size, vocab_size)
-            for rule in RULES
-        },
-        **means,
-    )
-
-
-def rule_findings(
-    rule: str, texts: Sequence[Sequence[int]], times: Times, max_size: int, vocab_size: int
-) -> RuleFindings:
-    """Each of the `texts` is given as the ranks of its tokens."""
-    counts = np.array([np.bincount(ranks, minlength=UNRANKED + 1)[1:] for ranks in texts])
-    lengths = counts.sum(axis=1)
-    whole = _acceptance(counts.sum(axis=0))
-    acceptance = whole[: 1 + max(np.flatnonzero(whole), default=0)]
-    by_rank = [ratio(counts[:, rank], lengths) for rank in range(len(acceptance))]
-
-    def point(shape: FixedShape) -> Point:
-        measured = ratio(lengths, [count_calls(ranks, shape) for ranks in texts])
-        uses = np.array([np.bincount(node, minlength=UNRANKED)[1:] for node in shape.nodes])  # [node, rank]
-        used = uses.any(axis=0)
-        predicted = jackknife(counts, lambda totals: 1 + (_acceptance(totals)[used] ** uses[:, used]).prod(1).sum())
-        speed_up = measured.scaled(times.speed_up(shape, rule, measured.value) / measured.value)
-        return Point(shape.size, measured, predicted, speed_up)
-
-    sizes = range(1, max_size + 1)
-    trees = [optimal(size, acceptance.tolist()) for size in sizes]
-    shapes = {"chain": map(chain, sizes), "batch": map(batch, sizes), "optimal": iter(trees)}
-    points = {kind: [point(shape) for shape in own] for kind, own in shapes.items()}
-    return RuleFindings(
-        acceptance=acceptance.tolist(),
-        acceptance_margins=[each.margin for each in by_rank],
-        first_guess=by_rank[0],
-        rank_entropy_bits=jackknife(counts, lambda totals: theory.rank_entropy(_acceptance(totals)), debias=True),
-        shapes=points,
-        limits=[
-            Limit(
-                size,
-                theory.tunstall_bound(size, acceptance),
-                theory.vocabulary_bound(size, acceptance, vocab_size),
-                theory.asymptote(size, acceptance),
-            )
-            for size in sizes
-        ],
-        optimal_tree=sorted(trees[fastest(points["optimal"]).k - 1].nodes),
-    )
-
-
-def _acceptance(counts: Totals) -> Totals:
-    shares: Totals = counts[:MAX_RANK] / counts.sum()
-    return shares
 
 
 def _as_json(value: Any) -> Any:

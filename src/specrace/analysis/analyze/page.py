@@ -20,7 +20,8 @@ from specrace.analysis.intervals import Estimate
 from specrace.speculation.trees.fixed import Ranks
 from specrace.speculation.trees.optimal import node_weight
 
-_COLOURS = {"chain": "#0072b2", "batch": "#009e73", "optimal": "#d55e00", "race": "#5e3c99", "rejection": "#e69f00"}
+_COLOURS = {"chain": "#0072b2", "batch": "#009e73", "optimal": "#d55e00", "dynamic": "#cc79a7"}
+_COLOURS |= {"race": "#5e3c99", "rejection": "#e69f00"}
 _RANKS_SHOWN = 16
 
 
@@ -44,11 +45,12 @@ def tokens_per_call(draft: DraftFindings) -> Figure:
         for shape, points in found.shapes.items():
             sizes = [point.k for point in points]
             _band(axes, sizes, [point.measured for point in points], shape)
-            axes.plot(sizes, [point.predicted.value for point in points], "--", color=_COLOURS[shape], linewidth=1)
+            predicted = [point.predicted.value if point.predicted else math.nan for point in points]
+            axes.plot(sizes, predicted, "--", color=_COLOURS[shape], linewidth=1)
         axes.plot([], [], "--", color="grey", linewidth=1, label="predicted from R")
         axes.plot(sizes, [limit.tunstall_bound for limit in found.limits], color="black", label="Tunstall bound")
         axes.plot(sizes, [limit.asymptote for limit in found.limits], ":", color="black", label="log(k + 1) / H[R]")
-    highest = max(point.measured.value for found in draft.rules.values() for point in found.shapes["optimal"])
+    highest = max(points[-1].measured.value for found in draft.rules.values() for points in found.shapes.values())
     panels[0][0].set_ylim(0, min(panels[0][0].get_ylim()[1], 2 * highest))
     panels[0][0].legend(frameon=False, fontsize=9, loc="upper left", ncols=2)
     return figure
@@ -68,7 +70,7 @@ def speed_up(draft: DraftFindings) -> Figure:
 def acceptance(draft: DraftFindings) -> Figure:
     figure = Figure(figsize=(9, 3), layout="constrained")
     axes = _styled(figure.subplots())
-    for shift, (rule, found) in zip((-0.2, 0.2), draft.rules.items(), strict=True):
+    for shift, (rule, found) in zip((-0.2, 0.2), draft.rules.items(), strict=False):
         chances = found.acceptance[:_RANKS_SHOWN]
         places = [rank + shift for rank in range(1, len(chances) + 1)]
         margins = [margin or 0 for margin in found.acceptance_margins[:_RANKS_SHOWN]]
@@ -103,7 +105,9 @@ def tree(found: RuleFindings) -> Figure:
 
 def _by_rule(draft: DraftFindings, measure: str) -> tuple[Figure, list[tuple[Axes, RuleFindings]]]:
     figure = Figure(figsize=(9, 3.8), layout="constrained")
-    panels = list(zip(figure.subplots(1, 2, sharey=True), draft.rules.values(), strict=True))
+    panels = list(
+        zip(figure.subplots(1, len(draft.rules), sharey=True, squeeze=False)[0], draft.rules.values(), strict=True)
+    )
     for (axes, _), rule in zip(panels, draft.rules, strict=True):
         _styled(axes).set(title=rule, xlabel="Guesses per round, k")
         axes.set_xscale("log", base=2)

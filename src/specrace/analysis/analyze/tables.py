@@ -7,6 +7,10 @@ from specrace.analysis.analyze.findings import Analysis, DraftFindings
 from specrace.analysis.intervals import Estimate
 
 _SIZES_SHOWN = (1, 2, 4, 8, 16, 32, 64, 128)
+WITHOUT_PROBABILITIES = (
+    "Rejection, KL, the bounds on the first guess and the code are left out. They need a single draft model's "
+    "probabilities, and this drafter was measured by its guesses."
+)
 
 
 class Table(NamedTuple):
@@ -17,41 +21,47 @@ class Table(NamedTuple):
 def facts(analysis: Analysis) -> dict[str, str]:
     sampling, machine = analysis.settings["sampling"], analysis.machine
     settings = ", ".join(f"{name} {sampling[name]}" for name in ("temperature", "top_k", "top_p", "min_p", "seed"))
-    margins = "margins are 95% intervals over texts" if analysis.num_texts > 1 else "it takes two texts to give margins"
+    margins = analysis.warning or "Margins are 95% intervals over texts, left out where they pass what is possible."
     return {
         "Target": f"{analysis.model}, {analysis.drafts[0].times_s.target_call[1] * 1e3:.3g} ms a call",
         "Weights": "the target's are {weights}, and the drafts' {draft_weights}".format_map(analysis.settings)
         + " (self is q4)" * any(draft.name == "self" for draft in analysis.drafts),
         "Settings": settings,
-        "Sample": f"{analysis.num_tokens} tokens in {analysis.num_texts} text(s); {margins}",
+        "Sample": f"{analysis.num_tokens} tokens in {analysis.num_texts} text(s). {margins}",
         "Machine": f"{machine.processor}, {machine.isa}, threads {machine.threads}",
     }
 
 
+def cost(draft: DraftFindings) -> str:
+    """Return the time that it takes to draft one guess."""
+    return f"{(draft.times_s.draft_round + draft.times_s.draft_call[1]) * 1e3:.3g} ms a call"
+
+
 def first_guess(draft: DraftFindings) -> Table:
-    ceiling = Estimate(1 - draft.total_variation.value, draft.total_variation.margin)
+    distance, rejection = draft.total_variation, draft.rules.get("rejection")
     figures = {
         "Lower bound for races, D_HM": draft.harmonic_mean_bound,
         "Race, by the exact formula": draft.race_formula,
         "Race, measured": draft.rules["race"].first_guess,
-        "Rejection, measured": draft.rules["rejection"].first_guess,
-        "Upper bound for any rule, 1 - TV": ceiling,
+        "Rejection, measured": rejection.first_guess if rejection else None,
+        "Upper bound for any rule, 1 - TV": Estimate(1 - distance.value, distance.margin) if distance else None,
     }
-    return Table(["The first guess", "is accepted"], [[name, each.shown(3)] for name, each in figures.items()])
+    return Table(["The first guess", "is accepted"], [[name, each.shown(3)] for name, each in figures.items() if each])
 
 
 def information(draft: DraftFindings) -> Table:
-    figures: dict[str, Estimate | None] = {
+    rejection, code_bits, bound_bits = draft.rules.get("rejection"), draft.code_bits, draft.rank_entropy_bound_bits
+    figures = {
         "The target's entropy": draft.target_entropy_bits,
         "KL(target, draft)": draft.kl_bits,
-        "H[R], rejection": draft.rules["rejection"].rank_entropy_bits,
+        "H[R], rejection": rejection.rank_entropy_bits if rejection else None,
         "H[R], race": draft.rules["race"].rank_entropy_bits,
-        "The text, coded as race ranks": Estimate(draft.code_bits, None),
-        "Upper bound on a race's H[R]": Estimate(draft.rank_entropy_bound_bits, None),
+        "The text, coded as race ranks": None if code_bits is None else Estimate(code_bits, None),
+        "Upper bound on a race's H[R]": None if bound_bits is None else Estimate(bound_bits, None),
     }
-    if math.isinf(draft.kl_bits.value):
-        figures["(The draft's truncation cuts tokens that the target keeps.)"] = None
-    rows = [[name, each.shown() if each else ""] for name, each in figures.items()]
+    rows = [[name, each.shown()] for name, each in figures.items() if each]
+    if draft.kl_bits and math.isinf(draft.kl_bits.value):
+        rows.append(["(The draft's truncation cuts tokens that the target keeps.)", ""])
     return Table(["Information", "bits a token"], rows)
 
 
@@ -61,7 +71,9 @@ def tokens_per_call(draft: DraftFindings, rule: str) -> Table:
     for index, limit in enumerate(found.limits):
         if limit.k in _SIZES_SHOWN or limit.k == len(found.limits):
             points = [points[index] for points in found.shapes.values()]
-            cells = [f"{point.measured.shown()} ({point.predicted.value:.2f})" for point in points]
+            cells = [
+                each.measured.shown() + (f" ({each.predicted.value:.2f})" if each.predicted else "") for each in points
+            ]
             limits = [Estimate(each, None).shown() for each in (limit.tunstall_bound, limit.asymptote)]
             rows.append([f"k = {limit.k}", *cells, *limits])
     return Table([rule, *found.shapes, "bound", "asymptote"], rows)

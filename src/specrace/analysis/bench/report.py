@@ -86,7 +86,7 @@ class Comparison:
 
 def make_report(bench: Bench, core: EngineCore, settings: Mapping[str, Any], threads: int) -> Report:
     runs = [run for pair in zip(bench.runs[bench.plain], bench.runs[core], strict=True) for run in pair]
-    lossy = getattr(core.verifier, "lossy", False)
+    lossy = core.verifier.lossy
     target_bytes, *draft_bytes = (backend.weight_bytes for backend in core.models.backends)
     return Report(
         settings=settings,

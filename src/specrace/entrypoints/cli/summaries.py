@@ -19,7 +19,8 @@ def analysis_summary(analysis: "Analysis") -> str:
     text = page(grid(tables.facts(analysis)))
     for draft in analysis.drafts:
         text += "\n" + page(
-            f"Draft {draft.name}, {draft.times_s.draft_call[1] * 1e3:.3g} ms a call",
+            f"Draft {draft.name}, {tables.cost(draft)}",
+            *([tables.WITHOUT_PROBABILITIES] if draft.kl_bits is None else []),
             table(*tables.first_guess(draft)),
             table(*tables.information(draft)),
             "Tokens per target call: measured (and predicted from R), with the Tunstall bound",

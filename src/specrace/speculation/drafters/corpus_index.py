@@ -58,7 +58,7 @@ class CorpusIndex:
 
     def occurrences(self, context: bytes, count: int) -> list[Occurrence]:
         """Return the `count` places that match the most of the context's end, the best first."""
-        text, wanted, size = self._backwards, context[::-1], len(context)
+        text, wanted, size = self._backwards, bytearray(context[::-1]), len(context)
         middle = bisect.bisect_left(self._suffixes, wanted, key=lambda start: text[start : start + size])
         bits, found = int.from_bytes(wanted), []
         for start in self._suffixes[max(middle - count, 0) : middle + count]:

@@ -9,7 +9,6 @@ from specrace.utils.checks import check_float, invalid_value
 from specrace.utils.user_files import read_json
 
 ANALYSIS_FORMAT = "specrace-analysis"
-ANALYSIS_VERSION = 1
 _log = logging.getLogger("specrace")
 _REMEDY = "write one with `specrace analyze --output FILE`"
 
@@ -36,12 +35,13 @@ def _read(path: str, rule: str) -> dict[str, list[float]]:
     document = read_json(path, _REMEDY)
     if not isinstance(document, dict) or document.get("format") != ANALYSIS_FORMAT:
         raise SpecraceError(f"{path} is not an analysis; {_REMEDY}")
-    if document.get("format_version") != ANALYSIS_VERSION:
-        raise invalid_value(f"the format version of {path}", document.get("format_version"), "1; upgrade specrace")
+    if document.get("format_version") not in (1, 2):
+        raise invalid_value(f"the format version of {path}", document.get("format_version"), "1 or 2; upgrade specrace")
     if rule not in ("race", "rejection"):
         raise SpecraceError(f"{path} covers rules race and rejection, not {rule}; leave it out to measure that rule")
     try:
-        found = {str(each["name"]): each["rules"][rule]["acceptance"] for each in document["drafts"]}
+        drafts = [each for each in document["drafts"] if rule in each["rules"]]
+        found = {str(each["name"]): each["rules"][rule]["acceptance"] for each in drafts}
     except (KeyError, TypeError):
         found = {}
     if not found:

@@ -1,20 +1,24 @@
-"""`specrace analyze`: measure whether a draft model is worth using, and how much any tree could gain with it."""
+"""`specrace analyze`: measure whether a drafter is worth using, and how much any tree could gain with it."""
 
 import json
 from contextlib import ExitStack
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from specrace.entrypoints.cli import console, interrupts, result_files
-from specrace.entrypoints.cli.engine_options import ModelOptions
+from specrace.entrypoints.cli.engine_options import EngineOptions, ModelOptions
 from specrace.entrypoints.cli.option_groups import flag_values, switch
 from specrace.entrypoints.cli.prompt_options import PromptSetOptions
 from specrace.entrypoints.cli.sampling_options import SamplingOptions
+from specrace.errors import SpecraceError
 from specrace.utils.checks import check_int
 from specrace.utils.extras import require_extra
 
-_DRAFT_HELP = "One model, self, or auto (the default) for the target's small sibling. Repeat it to compare several."
+if TYPE_CHECKING:
+    from specrace.speculation.speculative_config import LoadedModels
+
+_DRAFT_HELP = "Any drafter, as in generate. Unset, the model or head that auto picks. Repeat it to compare several."
 
 
 def analyze(
@@ -28,7 +32,7 @@ def analyze(
     models: ModelOptions,
     sampling: SamplingOptions,
 ) -> None:
-    """Measure how well draft models suit a target, and predict the speed-up of each rule and tree.
+    """Measure how well drafters suit a target, and predict the speed-up of each rule and tree.
 
     Unless they are given, --max-tokens is 128 and --seed 0.
     """
@@ -36,7 +40,7 @@ def analyze(
     if report is not None:
         require_extra("--report", "matplotlib")
     with interrupts.exiting_at_once():
-        from specrace.analysis.analyze.analyzer import Analyzer, check_is_one_model
+        from specrace.analysis.analyze.analyzer import Analyzer
         from specrace.entrypoints.cli.progress import step_progress
         from specrace.entrypoints.cli.summaries import analysis_summary
         from specrace.speculation.trees.shape_names import MAX_TREE_SIZE
@@ -46,19 +50,22 @@ def analyze(
 
     check_int("--max-k", max_k, 1, MAX_TREE_SIZE)
     drafts = list(dict.fromkeys(draft or ["auto"]))
-    for name in drafts:
-        check_is_one_model(name)
+    if any(name.strip().lower() == "none" for name in drafts):
+        raise SpecraceError("with --draft none there is nothing to analyze; name a drafter")
     result_files.check({"--output": saved, "--report": report}, {"--prompts": prompt_set.prompts})
     params = sampling.params_for_many(max_tokens=128, seed=0)
     prompts = [(each.id, prompt_set.as_prompt(each.text)) for each in prompt_set.read()]
 
-    loaded = models.load_models(drafts)
+    loaded = models.load_models([EngineOptions(draft=name).with_user_code().draft for name in drafts])
+    loaded = list(map(_as_analyzed, drafts, loaded))
     prompt_set.check_against(loaded[0].target.tokenizer)
     analyzer = Analyzer(loaded, prompts, params, prompt_set.variables())
     settings = prompt_set.as_settings() | flag_values(models) | {"output": saved}
     with console.holding_log(), step_progress(len(prompts) + 1) as advance:
         analysis = analyzer.run(max_k, models.num_threads, settings, advance)
 
+    if analysis.warning and as_json:
+        console.say(analysis.warning)
     document = json.dumps(analysis.as_dict()) + "\n"
     with ExitStack() as results:  # Each is written, from the last to the first, even if another cannot be.
         results.callback(console.write, document if as_json else analysis_summary(analysis))
@@ -66,3 +73,10 @@ def analyze(
             results.callback(lambda: result_files.save(report, render_page(analysis)))
         if saved is not None:
             results.callback(result_files.save, saved, document)
+
+
+def _as_analyzed(name: str, models: "LoadedModels") -> "LoadedModels":
+    """`auto` stands for its model or head without lookup. The user's code keeps the name that --draft takes."""
+    if name.strip().lower() == "auto" and (alone := models._replace(source_names=())).has_drafter:
+        return alone
+    return models._replace(draft_name=name) if ".py:" in name else models

@@ -130,7 +130,9 @@ class _Methods:
         configs = {name: config for name, config in configs.items() if name not in self.skipped}
         drafts = [config.draft for config in configs.values()]
         distinct = [draft for index, draft in enumerate(drafts) if draft not in drafts[:index]]
-        loaded = replace(next(iter(self.options.values())), threads=threads).load_models(distinct)
+        # What auto picks depends on the rule.
+        leader = min(self.options.values(), key=lambda each: (each.draft != "auto", each.rule != "race"))
+        loaded = replace(leader, threads=threads).load_models(distinct)
         names = {}
         for name, config in configs.items():
             with self.skipping_on_error(name):
