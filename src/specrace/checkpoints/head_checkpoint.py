@@ -39,6 +39,11 @@ class HeadCheckpoint:
             return cls(folder)
         return None if is_gguf(with_default_gguf(name)) else cls(_AnyFolder.open(name))
 
+    def files(self) -> list[Path]:
+        """Return the config and the weights as they are stored, without downloading anything."""
+        folder = self._folder
+        return [folder.path / file for file in (layout.CONFIG, *_weight_files(folder.path, folder.files))]
+
     def tensors(self) -> dict[str, StoredTensor]:
         """Return the tensors by name, downloading and converting them if need be."""
         folder = self._folder

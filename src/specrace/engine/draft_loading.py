@@ -15,6 +15,7 @@ from specrace.backends.translated import TranslatedBackend
 from specrace.config import EngineConfig
 from specrace.engine.head_loading import MtpHead, SeparateHead, open_head
 from specrace.errors import SpecraceError
+from specrace.speculation.drafters.corpus_index import CorpusIndex
 from specrace.speculation.drafters.registry import (
     NAMED_SOURCES,
     draft_keywords,
@@ -94,6 +95,9 @@ class DraftLoader:
         match split_argument(part):
             case "layers", count:
                 return self._first_layers(count)
+            case "corpus", path:
+                index = CorpusIndex(path)
+                return _Part(f"corpus:{path}", lambda models: models._replace(corpora=(*models.corpora, index)))
         if part == "self":
             return self._quantised_copy()
         if part == "mtp":

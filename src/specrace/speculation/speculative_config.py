@@ -7,6 +7,8 @@ from specrace.backends.base import Backend
 from specrace.backends.model import Model
 from specrace.config import EngineConfig
 from specrace.errors import SpecraceError
+from specrace.speculation.drafters.corpus import CorpusSource
+from specrace.speculation.drafters.corpus_index import CorpusIndex
 from specrace.speculation.drafters.draft_model import DraftModel
 from specrace.speculation.drafters.registry import NAMED_SOURCES, split_draft
 from specrace.speculation.drafters.source import DraftSource, SourceSetup
@@ -33,6 +35,7 @@ class LoadedModels(NamedTuple):
     source_names: tuple[str, ...] = ()  # These are keys of `NAMED_SOURCES`.
     user_drafter: Drafter | None = None
     heads: tuple[Head, ...] = ()
+    corpora: tuple[CorpusIndex, ...] = ()
 
     @property
     def backends(self) -> list[Backend]:
@@ -40,7 +43,7 @@ class LoadedModels(NamedTuple):
 
     @property
     def has_drafter(self) -> bool:
-        return bool(self.draft_models or self.heads or self.source_names) or self.user_drafter is not None
+        return bool(self.draft_models or self.heads or self.source_names or self.corpora) or self.user_drafter is not None
 
     @property
     def takes_trees(self) -> bool:
@@ -69,6 +72,7 @@ class SpeculativeConfig:
         sources: list[DraftSource] = [
             make(setup) for name in self._source_names(models) for make in NAMED_SOURCES[name]
         ]
+        sources += [CorpusSource(index, setup) for index in models.corpora]
         sources += [DraftModel(backend, vocab_size) for backend in models.draft_models]
         sources += [head.make_source(setup) for head in models.heads]
         if models.user_drafter is not None:

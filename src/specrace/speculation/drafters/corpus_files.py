@@ -17,17 +17,10 @@ from specrace.utils.extras import require_extra
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
 
-PREFIX = "corpus:"
 MAX_BYTES, MAX_FILES = 500 * 10**6, 200_000
 _SNIFFED_BYTES, _DETECTED_BYTES, _BLOCK_CHARS = 8000, 200_000, 1 << 20
 
 _Ignores = Sequence[tuple[Path, "GitIgnoreSpec"]]  # Each has the folder that it is about. The innermost comes first.
-
-
-def corpus_path(draft: object) -> str | None:
-    """Return the PATH of "corpus:PATH", or None for any other draft."""
-    text = draft.lstrip() if isinstance(draft, str) else ""
-    return text[len(PREFIX) :] if text.lower().startswith(PREFIX) else None
 
 
 def list_files(path: str) -> list[Path]:

@@ -19,7 +19,7 @@ from specrace.speculation.drafters.token_recycling import TokenRecycling
 NAMED_SOURCES: dict[str, Sequence[Callable[[SourceSetup], DraftSource]]] = {
     "lookup": [NgramLookup, PredictionSource, TokenRecycling, GrammarSource],
 }
-_TAKE_ARGUMENTS = ("layers",)
+_TAKE_ARGUMENTS = ("layers", "corpus")
 
 
 def draft_keywords() -> tuple[str, ...]:
@@ -49,7 +49,8 @@ def split_draft(draft: object) -> list[object]:
 
 def _exists(name: str) -> bool:
     """A name may end in a GGUF file's quantisation, as in "folder:Q4_K_M"."""
-    return any(os.path.exists(os.path.expanduser(path)) for path in (name, name.rpartition(":")[0]))  # noqa: PTH110, PTH111
+    paths = [argument[1]] if (argument := split_argument(name)) else [name, name.rpartition(":")[0]]
+    return any(os.path.exists(os.path.expanduser(path)) for path in paths)  # noqa: PTH110, PTH111
 
 
 class _Sibling(NamedTuple):
