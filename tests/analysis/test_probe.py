@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+from support.head_checkpoints import write_pair
 from support.tables import TableBackend, random_table
 
 from specrace import Drafter, SamplingParams, TokenTree
@@ -45,17 +46,17 @@ class TwoChains(Drafter):
         return trees
 
 
-def compare(models, trees):
+def compare(models, trees, params=PARAMS, least=1.3):
     """Return the tokens per call of each tree, as analyzed and as decoded."""
-    (found,) = Analyzer([models], list(enumerate(PROMPTS)), PARAMS).run(12, 1, {}, lambda outcome: None).drafts
+    (found,) = Analyzer([models], list(enumerate(PROMPTS)), params).run(12, 1, {}, lambda outcome: None).drafts
     race, analyzed, decoded = found.rules["race"], [], []
     for shape, size in trees:
         config = EngineConfig(tree=f"{shape}:{size}", acceptance=race.acceptance if shape == "optimal" else None)
-        each = [dataclasses.replace(PARAMS, seed=PARAMS.seed + index) for index in range(len(PROMPTS))]
+        each = [dataclasses.replace(params, seed=params.seed + index) for index in range(len(PROMPTS))]
         stats = [done.stats for done in engine_over(EngineCore(models, config)).generate_many(PROMPTS, each)]
         analyzed.append(race.shapes[shape][size - 1].measured.value)
         decoded.append(sum(each.new_tokens - 1 for each in stats) / sum(each.target_calls for each in stats))
-    assert list(found.rules) == ["race"] and found.kl_bits is None and min(decoded) > 1.3
+    assert list(found.rules) == ["race"] and found.kl_bits is None and min(decoded) > least
     return analyzed, decoded, race
 
 
@@ -80,3 +81,12 @@ def test_ngram_lookup_with_a_model_is_close_to_the_engine(table_model, monkeypat
     models = LoadedModels(table_model(TABLE), "both", (draft,), ("lookup",))
     analyzed, decoded, _ = compare(models, [("chain", 3), ("chain", 12), ("optimal", 8)])
     assert analyzed == pytest.approx(decoded, rel=0.15)
+
+
+@pytest.mark.parametrize("kind", ["mtp", "assistant_ordered", "dflash_sliding", "dspark", "pard"])
+def test_a_head_gets_exactly_the_engines_figures(tmp_path, kind):
+    target, draft = write_pair(tmp_path, kind)
+    models = EngineCore.load(EngineConfig(model=target, draft=draft, threads=1)).models
+    hot = dataclasses.replace(PARAMS, temperature=4, max_tokens=30, ignore_eos=True)  # Random heads then guess well.
+    analyzed, decoded, _ = compare(models, [("chain", 12), ("optimal", 8)], hot, least=1.1)
+    assert analyzed == decoded

@@ -43,7 +43,7 @@ class LoadedModels(NamedTuple):
 
     @property
     def has_drafter(self) -> bool:
-        return bool(self.draft_models or self.heads or self.source_names or self.corpora) or self.user_drafter is not None
+        return any([self.draft_models, self.heads, self.source_names, self.corpora]) or self.user_drafter is not None
 
     @property
     def takes_trees(self) -> bool:

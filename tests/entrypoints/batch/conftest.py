@@ -26,7 +26,7 @@ class Folder:
 
     def __init__(self, path, target, capsys):
         self.input, self.output = path / "in.jsonl", path / "out.jsonl"
-        self.engine_flags = ["--model", str(target), "--draft", "none", "--threads", "1"]
+        self.engine_flags = ["--model", str(target), "--threads", "1", "--draft", "none"]
         self.processes = []
         self._capsys = capsys
 
@@ -44,7 +44,8 @@ class Folder:
     def arguments(self, *flags, seed=1):
         """Later flags replace earlier ones."""
         sampling = ["--max-tokens", "8", *([] if seed is None else ["--seed", str(seed)])]
-        return ["batch", self.input.name, "--output", "out.jsonl", *self.engine_flags, *sampling, *map(str, flags)]
+        engine = self.engine_flags[:-2] if "--draft" in flags else self.engine_flags
+        return ["batch", self.input.name, "--output", "out.jsonl", *engine, *sampling, *map(str, flags)]
 
     def run(self, *flags, **options):
         return self.run_exactly(self.arguments(*flags, **options))

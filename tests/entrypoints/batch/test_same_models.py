@@ -8,9 +8,12 @@ import pytest
 from huggingface_hub import constants
 from support.adapters import write_adapter
 from support.gguf_models import write_gguf
+from support.head_checkpoints import write_pair
 from support.tiny import LETTERS, random_values, write_model, write_safetensors, write_tokenizer
 
 from specrace.engine.core import EngineCore
+from specrace.entrypoints.cli.commands.batch import _absolute_paths
+from specrace.entrypoints.cli.engine_options import EngineOptions
 
 
 def change_a_byte(file, place=-1):
@@ -87,6 +90,45 @@ def test_the_draft_counts_only_where_it_changes_texts(job):
     job.run(*flags)
     change_a_byte("draft/model.safetensors")
     assert job.run(*flags).status == 0
+
+
+def test_a_corpus_counts_by_its_text(job):
+    Path("notes").mkdir()
+    Path("notes/a.txt").write_text("some words to copy")
+    flags = "--draft", "corpus:notes", "--rule", "rejection"
+    check_binds(job, flags, "notes/a.txt", "--draft")
+    job.forget_last_reply()
+    Path("notes/adapter_model.safetensors").write_bytes(bytes(99))
+    Path("notes").rename("moved")
+    assert job.run("--draft", "corpus:moved", "--rule", "rejection").status == 0
+
+
+@pytest.mark.parametrize("kind", ["eagle3_specforge", "medusa"])
+def test_a_head_counts_by_its_weights_even_in_a_pickle(job, kind):
+    torch = pytest.importorskip("torch")
+    from safetensors.torch import load_file
+
+    target, head = write_pair(Path("pair").absolute(), kind)
+    for stored in Path(head).glob("*.safetensors"):
+        torch.save(load_file(stored), stored.with_name("pytorch_model.bin"))
+        stored.unlink()
+    (pickle,) = (file for file in Path(head).iterdir() if file.suffix in (".bin", ".pt"))
+    check_binds(job, ["--model", target, "--draft", head, "--rule", "rejection"], pickle, "--draft")
+
+
+def test_the_number_of_layers_counts_and_a_folder_of_that_name_does_not(job):
+    flags = "--model", write_model(Path("model"), num_hidden_layers=3), "--rule", "rejection"
+    write_model(Path("layers"))
+    assert job.run(*flags, "--draft", "layers:1").status == 0
+    job.forget_last_reply()
+    assert '--draft was "layers:1", not "layers:2"' in job.refusal(*flags, "--draft", "layers:2")
+
+
+def test_workers_get_absolute_paths_only_for_the_parts_that_are_paths(job):
+    for name in "layers", "mtp", "c++", "head":
+        Path(name).mkdir()
+    found = _absolute_paths(EngineOptions(draft="layers:2+mtp+corpus:c+++head+corpus:~/notes"))
+    assert found["draft"] == f"layers:2+mtp+corpus:{Path.cwd()}/c+++{Path.cwd()}/head+corpus:~/notes"
 
 
 @pytest.mark.parametrize("file", ["vocab.json", "merges.txt"])

@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from support.head_checkpoints import write_pair
 
 from specrace import SamplingParams
 from specrace.engine import loading
@@ -112,6 +113,14 @@ def test_a_misfit_that_shows_only_in_decoding_is_skipped_too(bench):
 def test_an_acceptance_file_goes_only_to_the_optimal_trees(bench, request):
     flags = "--tree", "optimal:4", "--tree", "chain:2", "--acceptance", request.path.with_name("analysis_v1.json")
     assert len(json.loads(bench("--draft", "small", *flags, "--json").out)["methods"]) == 2
+
+
+def test_heads_layers_and_a_corpus_are_compared_too(bench, tmp_path):
+    target, head = write_pair(tmp_path / "pair", "eagle3_specforge")
+    flags = "--draft", head, "--draft", "layers:1", "--draft", "corpus:own.py", "--tree", "chain:2"
+    status, out, _ = bench("--model", target, *flags, "--json")
+    sizes = [report["memory"]["draft_weight_bytes"] for report in json.loads(out)["methods"].values()]
+    assert (status, list(map(bool, sizes))) == (0, [True, True, False])
 
 
 def test_a_second_turn_follows_the_first_reply(bench, requests, engine):

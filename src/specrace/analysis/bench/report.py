@@ -87,7 +87,8 @@ class Comparison:
 def make_report(bench: Bench, core: EngineCore, settings: Mapping[str, Any], threads: int) -> Report:
     runs = [run for pair in zip(bench.runs[bench.plain], bench.runs[core], strict=True) for run in pair]
     lossy = core.verifier.lossy
-    target_bytes, *draft_bytes = (backend.weight_bytes for backend in core.models.backends)
+    target_bytes = core.target.backend.weight_bytes
+    draft_bytes = [each.weight_bytes for parts in (core.models.draft_models, core.models.heads) for each in parts]
     return Report(
         settings=settings,
         drafter=core.models.draft_name,

@@ -11,6 +11,7 @@ import json
 import re
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,10 +34,15 @@ def fingerprints(options: Mapping[str, Any], loaded_draft: str | None = None) ->
 
     `loaded_draft` is the name of the drafter that the engine uses, once there is an engine.
     """
+    from specrace.speculation.drafters.registry import split_argument
+
     found = {}
     for option, name in options.items():
         is_chosen_by_engine = option == "draft" and name.strip().lower() == "auto"
         try:
+            match split_argument(name) if option == "draft" else None:
+                case "corpus", path:
+                    found[option] = _corpus_digest(path)
             files = _files_of(option, loaded_draft if is_chosen_by_engine else name)
             if files or (is_chosen_by_engine and loaded_draft is not None):
                 found[option] = digest(sorted(map(_checksum, files)))
@@ -52,17 +58,31 @@ def has_adapter(option: str, name: str | None) -> bool:
     return option in ("model", "draft") and any(file.name == ADAPTER_WEIGHTS for file in _files_of(option, name))
 
 
+def _corpus_digest(path: str) -> str:
+    """Only the text counts, in the order of the files, so binary and ignored files may change."""
+    from specrace.speculation.drafters.corpus_files import list_files, read_blocks
+
+    checksums = []
+    for file in list_files(path):
+        with suppress(OSError):  # The corpus goes without such a file.
+            checksums.append([zlib.crc32(block) for block in read_blocks(file)])
+    return digest(list(filter(None, checksums)))
+
+
 def _files_of(option: str, name: str | None) -> list[Path]:
     from specrace.checkpoints import model_files, tokenizer_folder
-    from specrace.speculation.drafters.registry import draft_keywords
+    from specrace.engine.head_loading import open_head
+    from specrace.speculation.drafters.registry import draft_keywords, split_argument
 
-    if name is None or (option == "draft" and name.strip().lower() in draft_keywords()):
+    if name is None or (option == "draft" and (name.strip().lower() in draft_keywords() or split_argument(name))):
         return []
     if option in ("draft", "rule", "tree") and (own_code := re.fullmatch(r"(.+\.py):\w+", name)):
         return [Path(own_code[1])]
     if option == "acceptance":
         return [Path(name)]
     if option in ("model", "draft") and _is_local_or_cached(name):
+        if option == "draft" and (head := open_head(name)) and head[1] != "pard":  # PARD is a whole model.
+            return head[0].files()
         files = model_files(name)
         folders = {file.parent for file in files if file.name.endswith("config.json")}
         return files + [file for folder in folders for file in _tokenizer_files(folder, ())]

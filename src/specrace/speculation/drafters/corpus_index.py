@@ -43,7 +43,7 @@ class CorpusIndex:
                 self._starts.append(start)
         if not text:
             raise SpecraceError(f"the corpus {path} has no text; binary, hidden and ignored files are skipped")
-        _log.info("Indexing %.1f MB of text in %d file(s)", len(text) / 1e6, len(self._files))
+        _log.info("Indexing %.3g MB of text in %d file(s)", len(text) / 1e6, len(self._files))
 
         from pydivsufsort import divsufsort
 

@@ -131,17 +131,23 @@ def _run_on_ray(
 
 def _absolute_paths(options: EngineOptions) -> dict[str, Any]:
     """Return the options that may name files, with absolute paths, since a worker has its own working directory."""
-    from specrace.speculation.drafters.registry import draft_keywords, split_draft
+    from specrace.speculation.drafters.registry import draft_keywords, split_argument, split_draft
 
     def absolute(name: str | None) -> str | None:
         """The name may be FILE.py:NAME or FOLDER:Q4_K_M."""
         return str(Path(name).absolute()) if name and Path(name.partition(":")[0]).exists() else name
 
+    def absolute_draft(part: str) -> str:
+        match split_argument(part):
+            case "corpus", path if path and Path(path).exists():
+                return f"corpus:{Path(path).absolute()}"
+            case None if part.strip().lower() not in draft_keywords():
+                return absolute(part) or ""
+        return part
+
     paths = {name: absolute(getattr(options, name)) for name in ("model", "tokenizer", "acceptance")}
     paths |= {name: absolute(value) for name in ("rule", "tree") if ".py:" in (value := getattr(options, name))}
-    parts = map(str, split_draft(options.draft))
-    draft = "+".join(part if part.strip().lower() in draft_keywords() else absolute(part) or "" for part in parts)
-    return paths | {"draft": draft}
+    return paths | {"draft": "+".join(absolute_draft(str(part)) for part in split_draft(options.draft))}
 
 
 def _load_on_worker(options: EngineOptions, template: PromptOptions | None) -> tuple["EngineCore", LoadedSettings]:
