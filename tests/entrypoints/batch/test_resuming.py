@@ -106,10 +106,12 @@ def test_a_joined_draft_is_not_recorded_because_only_races_take_one(stopped):
 
 
 def test_under_other_rules_the_guesses_count(job):
-    flags = "--rule", "rejection", "--draft", "self", "--tree", "chain:2"
-    assert job.run(*flags).status == 0
-    assert '--tree was "chain:2", not "chain:3"' in job.refusal(*flags, "--tree", "chain:3")
-    assert '--draft was "self", not "lookup"' in job.refusal(*flags, "--draft", "lookup")
+    def flags(draft, tree):
+        return "--rule", "rejection", "--draft", draft, "--tree", tree
+
+    assert job.run(*flags("self", "chain:2")).status == 0
+    assert '--tree was "chain:2", not "chain:3"' in job.refusal(*flags("self", "chain:3"))
+    assert '--draft was "self", not "lookup"' in job.refusal(*flags("lookup", "chain:2"))
 
 
 def test_a_new_checkpoint_at_the_old_path_is_refused(job):

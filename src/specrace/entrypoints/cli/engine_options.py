@@ -29,8 +29,9 @@ _option = partial(typer.Option, rich_help_panel="Engine", metavar="NAME")
 _TORCH_PANEL = "Engine: the transformers back end"
 _on_torch, _switch = partial(_option, rich_help_panel=_TORCH_PANEL), partial(switch, panel=_TORCH_PANEL)
 _DRAFT_HELP = (
-    "auto (lookup, and the target's small sibling if one is known), lookup (no second model), "
-    "self (a q4 copy of the target), none, a model, or your own as FILE.py:NAME. "
+    "auto (lookup, and the target's head or small sibling if one is known), lookup (no second model), "
+    "corpus:PATH (your files), mtp (the target's own head), layers:N (its first layers), self (a q4 copy of it), "
+    "none, a model, a trained head, or your own as FILE.py:NAME. "
     "With the race rule, + joins any of these in one tree, as in lookup+MODEL."
 )
 _RULE_HELP = "How guesses are checked: race, rejection, block, spectr, or FILE.py:NAME."
