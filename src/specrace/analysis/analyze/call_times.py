@@ -65,8 +65,9 @@ def measure(
     found, settings = {}, SamplingSettings(params, text)
     for name, timer, draft_s in zip(drafts, timers[1:], drafts_s, strict=True):
         logits = timers[0].call(1, target.vocab_size), timer.call(1, target.vocab_size)
-        guessing, verifying = zip(*(_time_rule(rule, *logits, settings) for rule in RULES), strict=True)
-        found[name] = Times(target_s, draft_s, *(dict(zip(RULES, each, strict=True)) for each in (guessing, verifying)))
+        by_part = zip(*(_time_rule(rule, *logits, settings) for rule in RULES), strict=True)
+        guessing, verifying = (dict(zip(RULES, each, strict=True)) for each in by_part)
+        found[name] = Times(target_s, draft_s, guessing, verifying)
     for name, (call_s, round_s) in others.items():
         own = timers[0].call(1, target.vocab_size)
         found[name] = Times(

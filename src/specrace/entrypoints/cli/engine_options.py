@@ -102,13 +102,18 @@ class EngineOptions(ModelOptions):
 
     def with_user_code(self) -> EngineConfig:
         """Run the file of each option that is written as FILE.py:NAME, and put the named object in its place."""
-        from specrace.speculation.drafters.registry import split_draft
-
         objects = {name: _resolved(getattr(self, name), f"--{name}") for name in ("rule", "tree")}
-        parts = [_resolved(str(part), "--draft") for part in split_draft(self.draft)]
-        if ".py:" in self.draft:
-            objects["draft"] = parts if len(parts) > 1 else parts[0]
-        return replace(self, **objects)
+        return replace(self, draft=resolved_draft(self.draft), **objects)
+
+
+def resolved_draft(draft: str) -> Any:
+    """Return a --draft as the engine takes it, with the user's object in place of any FILE.py:NAME."""
+    from specrace.speculation.drafters.registry import split_draft
+
+    if ".py:" not in draft:
+        return draft
+    parts = [_resolved(str(part), "--draft") for part in split_draft(draft)]
+    return parts if len(parts) > 1 else parts[0]
 
 
 def _resolved(value: str, flag: str) -> Any:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from specrace.entrypoints.cli import console, interrupts, result_files
-from specrace.entrypoints.cli.engine_options import EngineOptions, ModelOptions
+from specrace.entrypoints.cli.engine_options import ModelOptions, resolved_draft
 from specrace.entrypoints.cli.option_groups import flag_values, switch
 from specrace.entrypoints.cli.prompt_options import PromptSetOptions
 from specrace.entrypoints.cli.sampling_options import SamplingOptions
@@ -56,7 +56,7 @@ def analyze(
     params = sampling.params_for_many(max_tokens=128, seed=0)
     prompts = [(each.id, prompt_set.as_prompt(each.text)) for each in prompt_set.read()]
 
-    loaded = models.load_models([EngineOptions(draft=name).with_user_code().draft for name in drafts])
+    loaded = models.load_models(list(map(resolved_draft, drafts)))
     loaded = list(map(_as_analyzed, drafts, loaded))
     prompt_set.check_against(loaded[0].target.tokenizer)
     analyzer = Analyzer(loaded, prompts, params, prompt_set.variables())
