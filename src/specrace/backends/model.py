@@ -1,7 +1,7 @@
 """A model that is ready to run, whichever back end runs it."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ class Model:
     Raw text ends at `eos_token_ids`. A chat also ends at `other_eos_token_ids`, which the other configs name.
     `limitation` says why the back end takes no trees. `free_bytes` returns the room on the device that holds the KV
     cache. Under tensor parallelism, every rank but the first has `follow`, which repeats the first rank's calls.
+    `prepare_taps` is told which hidden states an engine will ask for, so that a compiled model can get ready.
     """
 
     name: str
@@ -31,6 +32,7 @@ class Model:
     follow: Callable[[], None] | None = None
     free_bytes: Callable[[], int | None] = usable_memory_bytes
     other_eos_token_ids: frozenset[int] = frozenset()
+    prepare_taps: Callable[[Sequence[int]], None] = lambda taps: None
 
     @functools.cached_property
     def chat_eos_token_ids(self) -> frozenset[int]:

@@ -61,6 +61,7 @@ class EngineCore:
         self.budget_length = budget.max_length
         max_draft_length = math.inf if budget.max_draft_length is None else budget.max_draft_length
         self._drafter = speculative.make_drafter(models, max_draft_length)
+        models.target.prepare_taps(self._drafter.taps)
         self._runner = StepRunner(backend, self._drafter, self.verifier, speculative.make_planner(models))
         self.scheduler = Scheduler(backend, self._drafter, config.max_batch, budget, reuse=config.reuse)
         size = speculative.size_to_calibrate(models)

@@ -7,6 +7,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support.families import greedy_tokens, random_prompt, tiny_model
+from support.head_checkpoints import write_head
+from support.head_configs import VOCAB_SIZE, WIDTH
 from torch._dynamo.utils import counters
 
 from specrace import Engine, SamplingParams
@@ -111,7 +113,7 @@ def test_compiled_calls_stay_right_and_record_nothing_when_the_cache_outgrows_th
     assert compiler.graphs.total() > graphs.total() + 100
 
 
-def test_a_call_for_hidden_states_runs_uncompiled_between_compiled_ones(compiler, device):
+def test_an_unforeseen_call_for_hidden_states_runs_uncompiled_between_compiled_ones(compiler, device):
     model, text = tiny_model("llama", num_hidden_layers=1).to(device), random_prompt(9)
     backend = core_of(Engine(model, "none", compile=True)).target.backend
     programs, num_replays, cache = list(compiler.programs), compiler.graphs.total(), backend.new_cache()
@@ -124,6 +126,21 @@ def test_a_call_for_hidden_states_runs_uncompiled_between_compiled_ones(compiler
         expected = model(torch.tensor([text], device=device), output_hidden_states=True)
     torch.testing.assert_close(tapped.hidden[:, 0], expected.hidden_states[1][0, 3:6], atol=1e-4, rtol=0)
     assert last.logits.row(0) == pytest.approx(expected.logits[0, -1].cpu().numpy(), abs=1e-4)
+
+
+def test_a_target_stays_compiled_for_a_head(tmp_path, monkeypatch, compiler, device):
+    """Medusa's guesses follow from the target's last hidden state alone."""
+    monkeypatch.setattr("specrace.backends.transformers.compiled._COLUMN_COUNTS", (256,))
+    model = tiny_model("llama", num_hidden_layers=1, vocab_size=VOCAB_SIZE, hidden_size=WIDTH).to(device)
+    head, params = write_head(tmp_path, "medusa"), SamplingParams(temperature=0, max_tokens=8, trace=True)
+    expected = Engine(model, head, tree="fanout:3x2").generate(PROMPTS[1], params)
+    engine = Engine(model, head, tree="fanout:3x2", compile=True)
+    programs, graphs = list(compiler.programs), compiler.graphs.copy()
+    done = engine.generate(PROMPTS[1], params)
+    assert [each.tokens for each in done.trace] == [each.tokens for each in expected.trace]
+    assert done.token_ids == expected.token_ids
+    assert compiler.programs == programs and compiler.graphs.keys() == graphs.keys()
+    assert compiler.graphs.total() == graphs.total() + 1 + done.stats.target_calls
 
 
 def test_a_model_that_cannot_be_compiled_runs_as_it_is_and_says_so(compiler, caplog):

@@ -3,7 +3,8 @@
 There is one compiled program, for calls of any shape. On CUDA, torch records a graph for each shape that it meets,
 which would stall a reply, and the planner would take the stall for that shape's cost. So a fixed list of shapes is
 recorded at load, and each call is padded to one of them. A call that fits none, such as a chunk of a long prompt, is
-too large to be bound by launches, and runs uncompiled. So does a call that asks for hidden states.
+too large to be bound by launches, and runs uncompiled. Calls that ask for hidden states need a second program,
+which `prepare` makes once the drafter's taps are known.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -52,37 +53,51 @@ class CompiledTreeRunner(TreeRunner):
         super().__init__(model)
         self._shapes = _shapes(model.windows)
         options: dict[str, Any] = {"fullgraph": True, "mode": "reduce-overhead", "isolate_recompiles": True}
-        self._compiled: Callable[..., torch.Tensor] = torch.compile(self._logits, **options)
-
-        cache = self.new_cache()
-        slots = cache.extend([0], [-1])
-        cache.allocate_columns()
-        batch = pack([(cache, slots)], model.windows)
-        no_warning_of_many_graphs = torch._inductor.config.patch({"triton.cudagraph_dynamic_shape_warn_limit": None})
-        with model.inference_mode(), model.tree_attention(), no_warning_of_many_graphs:
-            super()._run(batch, [0], ())  # The first call allocates the pool's tensors.
+        self._compiled: Callable[..., RunnerOutput] = torch.compile(self._logits, **options)
+        self._prepared: set[tuple[int, ...]] = set()
+        with model.inference_mode(), model.tree_attention():
+            super()._run(self._one_token(), [0], ())  # The first call allocates the pool's tensors.
             self._static_pool = _StaticPool(self._pool, _COLUMN_COUNTS[-1])
-            self._static_view = PoolView(self._static_pool, model.layer_types)
+        self._static_view = PoolView(self._static_pool, model.layer_types)
+        self.prepare(())
+
+    def prepare(self, taps: tuple[int, ...]) -> None:
+        """Compile and record the calls that ask for these hidden states."""
+        if taps in self._prepared:
+            return
+        no_warning_of_many_graphs = torch._inductor.config.patch({"triton.cudagraph_dynamic_shape_warn_limit": None})
+        with self._model.inference_mode(), self._model.tree_attention(), no_warning_of_many_graphs:
+            batch = self._one_token()
+            if taps:  # transformers installs its hooks in the first such call, which cannot be compiled.
+                self._run(batch, [0], taps)
             for shape in self._shapes * 2:  # torch records a shape on its second call.
-                self._replay(batch, shape)
+                self._replay(batch, shape, taps)
+        self._prepared.add(taps)
+
+    def _one_token(self) -> PackedBatch:
+        slots = (cache := self.new_cache()).extend([0], [-1])
+        cache.allocate_columns()
+        return pack([(cache, slots)], self._model.windows)
 
     def _run(self, batch: PackedBatch, rows: Sequence[int], taps: Sequence[int]) -> RunnerOutput:
         shape = next((shape for shape in self._shapes if shape.holds(batch)), None)
-        if shape is None or taps:
+        if shape is None or tuple(taps) not in self._prepared:
             self._static_pool.flush()
             return super()._run(batch, rows, taps)
-        return RunnerOutput(self._replay(batch, shape)[rows])  # Indexing copies what the next replay will overwrite.
+        logits, hidden = self._replay(batch, shape, tuple(taps))  # The next replay will overwrite both.
+        return RunnerOutput(logits[rows], None if hidden is None else hidden.clone())
 
-    def _replay(self, batch: PackedBatch, shape: _Shape) -> torch.Tensor:
+    def _replay(self, batch: PackedBatch, shape: _Shape, taps: tuple[int, ...]) -> RunnerOutput:
         view = self._static_view
         tokens, positions, masks = self._upload(view, self._static_pool.load(batch).padded(*shape))
         for tensor in (tokens, positions, view.written, *view.attended.values(), *masks.values()):
             torch._dynamo.mark_dynamic(tensor, [2, 3] if tensor.ndim == 4 else tensor.ndim - 1)
         torch.compiler.cudagraph_mark_step_begin()
-        return self._compiled(view, tokens, positions, masks)
+        return self._compiled(view, taps, tokens, positions, masks)
 
-    def _logits(self, view: PoolView, *inputs: Any) -> torch.Tensor:
-        return torch.squeeze(self._call_model(view, *inputs).logits, 0)
+    def _logits(self, view: PoolView, taps: tuple[int, ...], tokens: torch.Tensor, *inputs: Any) -> RunnerOutput:
+        output = self._call_model(view, tokens, *inputs, **self._model.asking_for(taps))
+        return RunnerOutput(torch.squeeze(output.logits, 0), self._model.hidden_states(output, taps, tokens.shape[1]))
 
 
 class _StaticPool(KVPool):

@@ -7,6 +7,7 @@ import torch
 
 from specrace.backends.base import Cache, CacheSize, ForwardInput, ForwardOutput, Logits
 from specrace.backends.head_kit import HeadKit
+from specrace.backends.transformers.compiled import CompiledTreeRunner
 from specrace.backends.transformers.device_logits import DeviceLogits, DeviceSampler
 from specrace.backends.transformers.memory import reporting_out_of_memory
 from specrace.backends.transformers.parallel import ParallelRunner
@@ -65,6 +66,14 @@ class TransformersBackend:
 
     def new_cache(self) -> Cache:
         return self._runner.new_cache()
+
+    @reporting_out_of_memory("use another draft, or drop --compile")
+    def prepare_taps(self, taps: Sequence[int]) -> None:
+        if isinstance(self._runner, CompiledTreeRunner):
+            try:
+                self._runner.prepare(tuple(taps))
+            except Exception as error:  # A model may fail in any way.
+                _log.warning("Calls for hidden states run without compiling: %s", cause_of_fallback(error))
 
     def head_kit(self, weights: str) -> HeadKit:
         if isinstance(self._runner, ParallelRunner):

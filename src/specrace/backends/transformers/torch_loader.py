@@ -59,9 +59,10 @@ class _TorchLoader:
             choice = choice._replace(runner=(runner := parallel.ParallelRunner(choice.runner)))
             follow = runner.follow if self.is_follower else None
         config = {"eos_token_id": getattr(wrapped.config, "eos_token_id", None)}
+        backend = TransformersBackend(wrapped, choice, compile=load_config.compile)
         return Model(
             self.name,
-            TransformersBackend(wrapped, choice, compile=load_config.compile),
+            backend,
             self.tokenizer,
             generation_config,
             eos_token_ids(self.name, self.tokenizer, generation_config, config),
@@ -69,6 +70,7 @@ class _TorchLoader:
             follow,
             wrapped.free_bytes,
             named_eos_token_ids(all_configs),
+            backend.prepare_taps,
         )
 
 
