@@ -20,7 +20,7 @@ _BYTES_BEFORE, _BYTES_AFTER = 12, 32
 _SPECIAL_TOKEN = b"\xff"  # UTF-8 never has this byte, so no match reaches across it.
 _INNER_BYTES = bytes(range(0x80, 0xC0))  # No character starts with one of these.
 # The features are a match, and the logs of its length, of the token's occurrences, and of other tokens' occurrences.
-_PRIORS = (-0.6, -0.1, 0.6), (1.5, 0.6, 0.3), (0.7, 0.2, 0.3), (-0.6, -0.2, 0.3)
+_PRIORS = (-0.6, -0.1, 0.6), (1.0, 0.5, 0.3), (0.9, 0.2, 0.3), (-0.6, -0.2, 0.3)
 
 
 class CorpusSource(LookupSource):
