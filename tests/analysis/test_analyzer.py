@@ -112,6 +112,11 @@ def test_a_small_sample_gets_a_warning_and_no_impossible_interval(target, draft,
         assert least - 1e-9 <= value - (margin or 0) <= value + (margin or 0) <= most + 1e-9
 
 
+def test_a_few_texts_that_happen_to_agree_claim_no_certainty():
+    assert ratio([23, 23], [17, 17]) == (23 / 17, None)
+    assert ratio([23] * 9, [17] * 9) == pytest.approx((23 / 17, 0))
+
+
 def test_a_draft_with_too_short_a_context_is_refused_at_once(target):
     with pytest.raises(SpecraceError, match="may take 133 tokens, but the maximum context length of short is 100"):
         analyze(target, {"short": TableBackend(lambda text: np.zeros(64), max_positions=100)})

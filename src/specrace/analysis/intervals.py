@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import stats
 
 Totals = NDArray[np.float64]
+ENOUGH_TEXTS = 5
 
 
 class Estimate(NamedTuple):
@@ -44,6 +45,8 @@ def jackknife(totals_by_text: ArrayLike, statistic: Callable[[Totals], float], *
     if debias:
         value += (len(rows) - 1) * (value - float(np.mean(others)))
     error = math.sqrt(np.var(others) * (len(rows) - 1))
+    if error < 1e-12 and len(rows) < ENOUGH_TEXTS:  # A few texts may agree by chance.
+        return Estimate(value, None)
     return Estimate(value, error * float(stats.t.ppf(0.975, len(rows) - 1)))
 
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from specrace.analysis.analyze.call_times import Times
 from specrace.analysis.hardware import Machine
-from specrace.analysis.intervals import Estimate
+from specrace.analysis.intervals import ENOUGH_TEXTS, Estimate
 from specrace.speculation.trees.acceptance_files import ANALYSIS_FORMAT
 from specrace.speculation.trees.fixed import Ranks
 
 _LEAST_WORTHWHILE_SPEED_UP = 1.05
-_ENOUGH_TEXTS, _ENOUGH_TOKENS = 5, 500
+_ENOUGH_TOKENS = 500
 
 
 @dataclass(frozen=True)
@@ -112,11 +112,11 @@ class Analysis:
 
     @property
     def warning(self) -> str | None:
-        if self.num_texts >= _ENOUGH_TEXTS and self.num_tokens >= _ENOUGH_TOKENS:
+        if self.num_texts >= ENOUGH_TEXTS and self.num_tokens >= _ENOUGH_TOKENS:
             return None
         return (
             "The sample is small, so the figures are rough and some have no margin; "
-            f"use at least {_ENOUGH_TEXTS} prompts and {_ENOUGH_TOKENS} tokens in all."
+            f"use at least {ENOUGH_TEXTS} prompts and {_ENOUGH_TOKENS} tokens in all."
         )
 
     def as_dict(self) -> dict[str, Any]:
