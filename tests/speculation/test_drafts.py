@@ -9,7 +9,7 @@ from support.engines import engine_of, load
 from support.tiny import LETTERS, write_model, write_tokenizer
 
 from specrace import Engine, SamplingParams
-from specrace.engine import loading as pairing
+from specrace.engine import draft_loading as pairing
 from specrace.speculation.drafters.registry import small_sibling
 
 PARAMS = SamplingParams(seed=2, max_tokens=41, ignore_eos=True)
