@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from support.family_models import write_family
 from support.hub import MODEL
 from support.tiny import LETTERS, write_model, write_tokenizer
 
@@ -64,3 +65,18 @@ def test_a_model_that_both_refuse_keeps_the_native_error(tmp_path):
     families.tiny_model("phi3").save_pretrained(tmp_path)
     with pytest.raises(SpecraceError, match=r"has no tokenizer\.json"):
         Engine(tmp_path, "none")
+
+
+@pytest.mark.parametrize("name", ["mistral3", "mistral3_ministral3"])
+def test_mistral_3_runs_where_a_gpu_means_transformers(tmp_path, monkeypatch, name):
+    from support.family_reference import reference_model
+
+    reference_model(write_family(tmp_path / "text", name)).save_pretrained(tmp_path)  # This adds a vision tower.
+    write_tokenizer(tmp_path)
+    expected = Engine(tmp_path, "none").generate(PROMPT, GREEDY).token_ids
+    monkeypatch.setattr("specrace.backends.loader._has_cuda", lambda: True)
+    engine = Engine(tmp_path, tmp_path, tree="fanout:2x2")
+    assert type(core_of(engine).target.backend).__name__ == "TransformersBackend"
+    done = engine.generate(PROMPT, GREEDY)
+    assert done.token_ids == expected
+    assert done.stats.accepted_tokens > 0

@@ -12,7 +12,13 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedModel,
+)
 
 from specrace.backends.load_config import LoadConfig
 from specrace.backends.model import Model, Progress, eos_token_ids, named_eos_token_ids
@@ -86,7 +92,10 @@ class NamedModelLoader(_TorchLoader):
             require_extra("device_map", "accelerate", "torch")
         with self._plain_errors(), _staged(checkpoint) as folder:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or not _is_causal(config):
+        # transformers lists Mistral 3 only among the models that read images, although its text model is causal.
+        is_listed = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+        self._model_class = AutoModelForCausalLM if is_listed else AutoModelForImageTextToText
+        if not (is_listed or config.model_type == "mistral3") or not _is_causal(config):
             raise SpecraceError(f"{self.name} is a {config.model_type} model, not a causal language model; use one")
         num_layers = getattr(config.get_text_config(decoder=True), "num_hidden_layers", 1)
         check_int(f"num_hidden_layers of {self.name}", num_layers, 1, 4096)  # Building more might never end.
@@ -122,7 +131,7 @@ class NamedModelLoader(_TorchLoader):
         if progress is not None:
             progress(self.name, 0.0)
         with self._plain_errors(), contextlib.ExitStack() as staging:
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = self._model_class.from_pretrained(
                 staging.enter_context(_staged(checkpoint)),
                 dtype=load_config.dtype or "auto",
                 use_safetensors=True,
