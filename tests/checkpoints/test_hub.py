@@ -355,3 +355,6 @@ def test_a_default_draft_that_does_not_fit_is_not_downloaded(hub, tmp_path, monk
     monkeypatch.setattr("specrace.backends.native.native_loader.usable_memory_bytes", lambda: 10**9)
     assert Engine(write_model(tmp_path / "target"), device="cpu").draft == "lookup"
     assert "GB of memory" in caplog.text and "model.safetensors" not in hub.downloads
+    assert (
+        "--draft-weights q4" in caplog.text
+    )  # --weights would change the target's text, and leave the draft as it is.

@@ -24,6 +24,7 @@ class LoadConfig:
     backend: str = "auto"
     weights: str = "stored"
     insists_on_weights: bool = False
+    weights_flag: str = "--weights"  # Advice names this option.
     device: str | None = None
     dtype: str | None = None
     device_map: str | Mapping[str, Any] | None = None
@@ -70,4 +71,5 @@ def load_configs(config: EngineConfig) -> tuple[LoadConfig, LoadConfig]:
         draft = replace(draft, device=str(config.draft_device))
     if (target.backend, draft.backend) == ("native", "transformers"):
         target = replace(target, dtype=None, compile=False)
-    return target, replace(draft, weights=check_choice("draft_weights", config.draft_weights, WEIGHT_CHOICES))
+    draft_weights = check_choice("draft_weights", config.draft_weights, WEIGHT_CHOICES)
+    return target, replace(draft, weights=draft_weights, weights_flag="--draft-weights")

@@ -84,7 +84,9 @@ def _native_loader(
         raise error
 
     try:
-        loader = NativeLoader(model, load_config.weights, tokenizer, load_config.max_model_len)
+        loader = NativeLoader(
+            model, load_config.weights, tokenizer, load_config.max_model_len, load_config.weights_flag
+        )
     except SpecraceError as error:
         return fall_back(error)
     loader.fall_back = fall_back

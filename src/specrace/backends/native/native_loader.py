@@ -50,10 +50,11 @@ class NativeLoader:
         weights: str,
         tokenizer: str | os.PathLike[str] | None = None,
         max_model_len: int | None = None,
+        weights_flag: str = "--weights",
     ) -> None:
         replacement = None if tokenizer is None else open_tokenizer(tokenizer)
         checkpoint = self.checkpoint = _open_checkpoint(name)
-        self._weights = weights
+        self._weights, self._weights_flag = weights, weights_flag
         self.name = checkpoint.name
         self.config = text_config(checkpoint.config)
         self.spec = read_spec(checkpoint.config, self.name, checkpoint.config_name, max_model_len)
@@ -89,7 +90,7 @@ class NativeLoader:
         if is_gguf(self.name) and (found := largest_within(self.name, room / _MEMORY_PER_FILE_BYTE)):
             remedy = f"the largest file that fits is {found[0]}, of {found[1] / 1e9:.1f} GB"
         elif (smaller := self._num_bytes_as(largest)) < needed:
-            option = f"--{'draft-' if beside_bytes else ''}weights {largest} needs {smaller / 1e9:.1f} GB"
+            option = f"{self._weights_flag} {largest} needs {smaller / 1e9:.1f} GB"
             remedy = option if smaller <= room else f"even {option}, so {remedy}"
         raise SpecraceError(
             f"{self.name} needs {needed / 1e9:.1f} GB of memory and {room / 1e9:.1f} GB is free; {remedy}"
@@ -114,7 +115,7 @@ class NativeLoader:
             model = assemble(self.spec, tensors, formats, loader)
             loader.fill(isa, pool.size, lambda share: progress(self.name, share) if progress else None)
         except MemoryError:
-            raise SpecraceError(f"out of memory while loading {self.name}; try --weights q4") from None
+            raise SpecraceError(f"out of memory while loading {self.name}; try {self._weights_flag} q4") from None
         backend = NativeBackend(self.spec, Runtime(model, isa, pool), matrix_bytes(self.spec, formats))
         return Model(
             self.name,
