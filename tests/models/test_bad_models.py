@@ -20,6 +20,7 @@ BAD_CONFIGS = [
     ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
     ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantised"),
     ({"rope_scaling": {"rope_type": "longrope"}}, "rope_type is 'longrope'"),
+    ({"rope_parameters": {"rope_type": "Proportional", "partial_rotary_factor": 0.25}}, "rope_type is 'Proportional'"),
     ({"rope_parameters": {"rope_type": "linear"}}, "factor is None"),
     ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor is None"),
     ({"rope_scaling": {"rope_type": "linear", "factor": 0}}, "factor is 0"),

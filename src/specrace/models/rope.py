@@ -68,6 +68,8 @@ def read_rope(config: Mapping[str, Any], head_dim: int) -> Rope:
         return check_float(key, default if settings.get(key) is None else settings[key], 1e-12, 1e12)
 
     kind = scaling.get("rope_type", scaling.get("type", "default"))
+    if kind != "listed":
+        check_choice("rope_type", kind, ["default", "dynamic", "linear", "llama3", "proportional", "yarn"])
     if number("partial_rotary_factor", 1) != 1 and kind != "proportional":
         raise invalid_value("partial_rotary_factor", settings["partial_rotary_factor"], "1")
     if settings.get("rotary_dim") not in (None, head_dim):
@@ -83,8 +85,7 @@ def read_rope(config: Mapping[str, Any], head_dim: int) -> Rope:
             raise invalid_value("the RoPE factors", factors, f"a list of {len(plain)} numbers")
         factors = [check_float("a RoPE factor", factor, 1e-12) for factor in factors]
         return Rope([each / factor for each, factor in zip(plain, factors, strict=True)], 1.0)
-    # Dynamic scaling starts only past the model's context, where we stop.
-    if check_choice("rope_type", kind, ["default", "dynamic", "linear", "llama3", "yarn"]) in ("default", "dynamic"):
+    if kind in ("default", "dynamic"):  # Dynamic scaling starts only past the model's context, where we stop.
         return Rope(plain, 1.0)
 
     # Each scaling slows every frequency down by a share of `factor`: none for the fastest, all for the slowest.
