@@ -87,6 +87,18 @@ def test_auto_says_which_sibling_it_picked(folders, monkeypatch, caplog):
     assert f"Drafting with {folders['good']}" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("model_type", "rule", "has_sibling"),
+    [("mistral", "race", True), ("mistral", "rejection", False), ("llama", "rejection", True)],
+)
+def test_a_rule_whose_text_depends_on_the_draft_keeps_its_released_default(
+    folders, tmp_path, monkeypatch, model_type, rule, has_sibling
+):
+    monkeypatch.setattr(pairing, "small_sibling", lambda *args, **kwargs: str(folders["good"]))
+    engine = Engine(write_model(tmp_path, model_type=model_type), rule=rule)
+    assert engine.draft == (str(folders["good"]) if has_sibling else "lookup")
+
+
 def test_auto_survives_a_sibling_that_cannot_be_had(folders, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(pairing, "small_sibling", lambda *args, **kwargs: str(tmp_path / "absent"))
     assert Engine(folders["target"]).generate("hello", PARAMS).stats.new_tokens == 41

@@ -18,6 +18,7 @@ from specrace.errors import SpecraceError
 from specrace.speculation.drafters.corpus_index import CorpusIndex
 from specrace.speculation.drafters.registry import (
     NAMED_SOURCES,
+    RELEASED_SIBLING_TYPES,
     draft_keywords,
     published_head,
     small_sibling,
@@ -175,6 +176,9 @@ class DraftLoader:
         heads = ["mtp"] if MtpHead.may_exist(loader) else [published_head(target.name, family, target.backend)]
         # The other rules make the text depend on the draft, so they keep the default that it was released with.
         keeps_text = verifier_for(self._config.rule).keeps_text
+        if sibling and not keeps_text and family not in RELEASED_SIBLING_TYPES:
+            _log.warning("Under this rule only lookup drafts for %s; try --draft %s", target.name, sibling)
+            return lookup
         names = [name for name in [*(heads if keeps_text else []), sibling] if name]
         if not names:
             _log.warning("No smaller sibling of %s is known, so only lookup drafts; %s", target.name, _HOW_TO_NAME_ONE)

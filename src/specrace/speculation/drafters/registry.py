@@ -97,6 +97,8 @@ _SIBLINGS = [
     ),
     _Sibling("gpt2", (50257,), 82e6, "distilbert/distilgpt2", "distilbert/distilgpt2"),
 ]
+# Version 0.1.0 had siblings only for these.
+RELEASED_SIBLING_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe", "gemma3_text", "gpt2")
 _MIN_SIZE_RATIO = 2.5  # A draft any closer to its target in size costs more than it saves.
 
 
