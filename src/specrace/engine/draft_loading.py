@@ -20,6 +20,7 @@ from specrace.speculation.drafters.registry import (
     NAMED_SOURCES,
     RELEASED_SIBLING_TYPES,
     draft_keywords,
+    keyword_of,
     published_head,
     small_sibling,
     split_argument,
@@ -49,9 +50,7 @@ def checked_parts(draft: object) -> list[Any]:
     given = split_draft("none" if draft is None else draft)
     if not given or not all(isinstance(part, str | os.PathLike | Drafter) or is_loaded(part) for part in given):
         raise invalid_value("draft", draft, f"{', '.join(draft_keywords())}, a model or a Drafter, or a list of them")
-    parts = [
-        word if isinstance(part, str) and (word := part.strip().lower()) in draft_keywords() else part for part in given
-    ]
+    parts = [keyword_of(part) or part for part in given]
     if len(parts) == 1:
         return parts
     if any(word in parts for word in ("", "auto", "none")):
@@ -101,7 +100,7 @@ class DraftLoader:
                 return _Part(f"corpus:{path}", lambda models: models._replace(corpora=(*models.corpora, index)))
         if part == "self":
             return self._quantised_copy()
-        if part == "mtp":
+        if keyword_of(part) == "mtp":
             return self._head(MtpHead(self._target))
         if (found := open_head(part)) is None:
             return self._model(open_loader(part, self._load_config))
@@ -184,7 +183,7 @@ class DraftLoader:
             _log.warning("No smaller sibling of %s is known, so only lookup drafts; %s", target.name, _HOW_TO_NAME_ONE)
         for name in names:
             try:
-                part = self._sibling(name, target) if name == sibling else self._open(name)
+                part = self._sibling(name, target) if name == sibling else self._default_head(name)
                 models = part.add(lookup)._replace(draft_name=part.name)
             except SpecraceError as error:
                 without = "a draft model" if name == names[-1] else name
@@ -193,6 +192,9 @@ class DraftLoader:
                 _log.info("Drafting with %s", "the model's own MTP head" if name == "mtp" else name)
                 return models
         return lookup
+
+    def _default_head(self, name: str) -> _Part:
+        return self._head(MtpHead(self._target)) if name == "mtp" else self._open(name)
 
     def _sibling(self, name: str, target: Model) -> _Part:
         loader = open_loader(name, self._load_config)

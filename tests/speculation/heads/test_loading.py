@@ -16,6 +16,7 @@ from support.tiny import CONFIG, random_tensors, write_model
 
 from specrace import Engine, SamplingParams, SpecraceError
 from specrace.engine.api import core_of
+from specrace.entrypoints.batch.fingerprints import fingerprints
 from specrace.speculation.drafters.registry import published_head
 
 PARAMS = SamplingParams(seed=1, temperature=2, max_tokens=30, ignore_eos=True)
@@ -105,6 +106,15 @@ def test_auto_takes_a_published_head_or_goes_on_without(tmp_path, hub, monkeypat
 def test_a_head_that_does_not_fit_is_refused_with_the_reason(tmp_path, kind, changes, reason):
     with pytest.raises(SpecraceError, match=reason):
         Engine(*write_pair(tmp_path, kind, **changes))
+
+
+@pytest.mark.parametrize("name", ["mtp", "layers:2", "corpus:x", "one-layer"])
+def test_a_models_folder_stays_a_model_whatever_its_name(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    draft = write_model(tmp_path / name, num_hidden_layers=1)
+    models = core_of(Engine(write_model(tmp_path / "target", num_hidden_layers=4), name)).models
+    assert [each.num_layers for each in models.draft_models] == [1]
+    assert fingerprints({"draft": name}) == fingerprints({"draft": str(draft)}) != {}
 
 
 def test_an_assistant_needs_a_gemma(tmp_path):

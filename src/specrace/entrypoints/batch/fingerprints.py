@@ -72,9 +72,9 @@ def _corpus_digest(path: str) -> str:
 def _files_of(option: str, name: str | None) -> list[Path]:
     from specrace.checkpoints import model_files, tokenizer_folder
     from specrace.engine.head_loading import open_head
-    from specrace.speculation.drafters.registry import draft_keywords, split_argument
+    from specrace.speculation.drafters.registry import keyword_of, split_argument
 
-    if name is None or (option == "draft" and (name.strip().lower() in draft_keywords() or split_argument(name))):
+    if name is None or (option == "draft" and (keyword_of(name) or split_argument(name))):
         return []
     if option in ("draft", "rule", "tree") and (own_code := re.fullmatch(r"(.+\.py):\w+", name)):
         return [Path(own_code[1])]

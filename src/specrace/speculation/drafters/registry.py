@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from specrace.backends.base import Backend
+from specrace.checkpoints.layout import ADAPTER_CONFIG, CONFIG
 from specrace.speculation.drafters.grammar_source import GrammarSource
 from specrace.speculation.drafters.ngram_lookup import NgramLookup
 from specrace.speculation.drafters.prediction import PredictionSource
@@ -23,13 +24,21 @@ _TAKE_ARGUMENTS = ("layers", "corpus")
 
 
 def draft_keywords() -> tuple[str, ...]:
-    """Return the words that `draft` never takes for the name of a model, in whatever case they are written."""
+    """Return the words that `draft` does not take for the name of a model, in whatever case they are written."""
     return "auto", "none", *NAMED_SOURCES, "self", "mtp"
 
 
+def keyword_of(part: object) -> str | None:
+    """Return the keyword that a part is, if any. A model's folder that is named "mtp" stays a model."""
+    word = part.strip().lower() if isinstance(part, str) else None
+    return word if word in draft_keywords() and not (word == "mtp" and _is_model_folder(str(part))) else None
+
+
 def split_argument(part: object) -> tuple[str, str] | None:
-    """Return the keyword and the argument of a part such as "layers:8", or None for any other part."""
-    keyword, colon, argument = part.partition(":") if isinstance(part, str) else ("", "", "")
+    """Return the keyword and the argument of a part such as "layers:8", unless a model's folder has that name."""
+    if not isinstance(part, str) or _is_model_folder(part):
+        return None
+    keyword, colon, argument = part.partition(":")
     return (word, argument.strip()) if colon and (word := keyword.strip().lower()) in _TAKE_ARGUMENTS else None
 
 
@@ -45,6 +54,10 @@ def split_draft(draft: object) -> list[object]:
         parts.append("+".join(pieces[:count]).strip() if "+" in draft else draft)
         del pieces[:count]
     return parts
+
+
+def _is_model_folder(name: str) -> bool:
+    return any(os.path.isfile(os.path.join(name, file)) for file in (CONFIG, ADAPTER_CONFIG))  # noqa: PTH113, PTH118
 
 
 def _exists(name: str) -> bool:

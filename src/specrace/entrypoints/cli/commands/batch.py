@@ -131,7 +131,7 @@ def _run_on_ray(
 
 def _absolute_paths(options: EngineOptions) -> dict[str, Any]:
     """Return the options that may name files, with absolute paths, since a worker has its own working directory."""
-    from specrace.speculation.drafters.registry import draft_keywords, split_argument, split_draft
+    from specrace.speculation.drafters.registry import keyword_of, split_argument, split_draft
 
     def absolute(name: str | None) -> str | None:
         """The name may be FILE.py:NAME or FOLDER:Q4_K_M."""
@@ -141,7 +141,7 @@ def _absolute_paths(options: EngineOptions) -> dict[str, Any]:
         match split_argument(part):
             case "corpus", path if path and Path(path).exists():
                 return f"corpus:{Path(path).absolute()}"
-            case None if part.strip().lower() not in draft_keywords():
+            case None if not keyword_of(part):
                 return absolute(part) or ""
         return part
 
