@@ -5,6 +5,7 @@ import pytest
 from support.clock import where_drafting_pays
 from support.drafters import Oracle, Rubbish
 from support.engines import engine_of
+from support.head_checkpoints import write_pair
 from support.tables import TableBackend, TableCache, random_table
 from support.tiny import write_model
 
@@ -19,6 +20,11 @@ TARGET = random_table(12, seed=1, spread=1.5)
 DRAFT = random_table(12, seed=2, spread=1.2, like=TARGET)
 
 
+class TrustsAll(Rejection):
+    def next_token(self, node):
+        return node.guesses[0] if node.guesses else super().next_token(node)
+
+
 @pytest.mark.parametrize(
     ("rule", "tree"), [("race", "auto"), ("rejection", "fanout:2x2"), ("block", "chain:4"), ("spectr", "fanout:3x1")]
 )
@@ -28,6 +34,13 @@ def test_sound_rules_pass(target, draft, rule, tree):
     assert result.passed and result.num_tokens == 1500 and result.num_accepted > 0
     assert result.forks == ([] if rule == "race" else None)
     assert [0 < fit.detectable_share < 0.5 for fit in result.fits] == [True, True]
+
+
+@pytest.mark.parametrize(("rule", "is_sound"), [("rejection", True), ("block", True), (TrustsAll(), False)])
+def test_the_sampled_guesses_of_a_head_raise_no_false_alarm(tmp_path, rule, is_sound):
+    engine = Engine(*write_pair(tmp_path, "dflash"), rule=rule, threads=1)
+    result = audit(engine, PROMPTS, PARAMS, num_tokens=300)
+    assert result.passed == is_sound and result.num_accepted > 30
 
 
 def test_each_of_several_draft_models_gets_its_own_test(target, draft, tmp_path):

@@ -155,8 +155,9 @@ class _Checker:
         for number, model in enumerate(models, 1):
             name = "the draft's distribution" if len(models) == 1 else f"the distribution of draft model {number}"
             self._drafts[name] = partial(self._model_distributions, model)
-        # Under races a guess depends on the token's noise, so it must not decide a test's order of the tokens.
-        if not core.verifier.keeps_text and not models:
+        # A guess may decide a test's order of the tokens only if the token does not depend on it. It does under races,
+        # through the noise, and where the guess was sampled, as a head's is, since a rule then favours it.
+        if not core.verifier.keeps_text and not models and not core.models.heads:
             self._drafts["the first guess"] = self._first_guesses
         random, rivals = np.random.default_rng((params.seed or 0) % 2**64), ["the likeliest token", *self._drafts]
         self.tests = [GoodnessOfFitTest(rival, random) for rival in rivals] if params.temperature else []
