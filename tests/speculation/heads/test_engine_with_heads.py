@@ -174,3 +174,24 @@ def test_a_large_vocabulary_is_cut_to_common_tokens_and_those_of_the_text(tmp_pa
     for text, ranges in texts.items():
         is_scored = np.isin(np.arange(VOCAB_SIZE), list(itertools.chain(*ranges)))
         np.testing.assert_array_equal(root_logits(text), np.where(is_scored, whole[text], -np.inf))
+
+
+@pytest.mark.parametrize("kind", ["eagle3_specforge", "assistant_ordered"])
+def test_a_full_batch_of_wide_trees_has_more_rows_than_one_native_call(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(Scheduler, "recover", lambda self, requests, error: pytest.fail(repr(error)))
+    target, draft = write_pair(tmp_path, kind)
+    models = EngineCore.load(EngineConfig(model=target, draft=draft, threads=1)).models
+    prompts, params = [[1 + index % 70] for index in range(230)], dataclasses.replace(PARAMS, max_tokens=4)
+    results = engine_with(models, tree="fanout:18x1", max_batch=256).generate_many(prompts, params)
+    assert sum(each.stats.drafted_tokens >= 36 for each in results) * 18 > 4096
+    alone = engine_with(models, tree="fanout:18x1").generate(prompts[-1], params)
+    assert (visible(results[-1]), results[-1].stats.accepted_tokens) == (visible(alone), alone.stats.accepted_tokens)
+
+
+def test_splitting_a_batch_among_calls_changes_no_guess(models, monkeypatch):
+    engine = engine_with(models, tree="fanout:3x2")
+    recorded = record_roots(engine)
+    monkeypatch.setattr("specrace.backends.native.native_kit.MAX_ROWS", 17)
+    engine.generate_many([some_tokens(4, seed=seed) for seed in range(9)], dataclasses.replace(PARAMS, max_tokens=8))
+    monkeypatch.undo()
+    assert_as_if_fresh(models, recorded)

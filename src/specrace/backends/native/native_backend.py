@@ -1,20 +1,19 @@
 """The back-end contract on top of the compiled decoder: one call into C++ per forward pass."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from specrace import _native
 from specrace.backends.base import Cache, CacheSize, Drafts, ForwardInput, ForwardOutput
 from specrace.backends.head_kit import HeadKit
+from specrace.backends.native.calls import reporting_out_of_memory, split_into_calls
 from specrace.backends.native.native_kit import NativeKit, Runtime
-from specrace.errors import OutOfMemoryError
 from specrace.models.shapes import Place, share_read
 from specrace.models.spec import ModelSpec
 from specrace.sampling.host_logits import HostLogits
 from specrace.utils.isa import sampler_kernels
 
-_MAX_ROWS = 4096  # The decoder takes no more in one call.
 _USUAL_RECORDS = 20  # Beside its state, a recurrent cache has a record for each of its last few slots.
 
 
@@ -61,18 +60,16 @@ class NativeBackend:
     ) -> Sequence[ForwardOutput]:
         num_rows = sum(len(each.logits_indices) for each in inputs)
         num_tokens = sum(len(each.tokens) for each in inputs) if taps else 0
-        try:
+        with reporting_out_of_memory():
             if num_rows > len(self._logits):
                 self._logits = np.empty((num_rows, self._decoder.logits_stride), np.float32)
             hidden = np.empty((num_tokens, len(taps), self.hidden_size), np.float32) if taps else None
             row = token = 0
-            for call in _split_into_calls(inputs):
+            for call in split_into_calls(inputs):
                 call_hidden = None if hidden is None else hidden[token:].reshape(-1)
                 self._decoder.forward(call, self._logits[row:].reshape(-1), taps, call_hidden)
                 for each in call:
                     row, token = row + len(each.logits_indices), token + len(each.tokens)
-        except MemoryError:
-            raise OutOfMemoryError("out of memory for the cache; use a shorter text, or --weights q4") from None
         num_columns = min(vocab_size or self.vocab_size, self.vocab_size)
         outputs, row, token = [], 0, 0
         for each in inputs:
@@ -80,21 +77,3 @@ class NativeBackend:
             outputs.append(ForwardOutput(logits, None if hidden is None else hidden[token : token + len(each.tokens)]))
             row, token = row + len(each.logits_indices), token + len(each.tokens)
         return outputs
-
-
-def _split_into_calls(inputs: Sequence[ForwardInput]) -> Iterator[list[ForwardInput]]:
-    """Split inputs among as few calls as the decoder allows. A row's logits are the same in any call."""
-    call: list[ForwardInput] = []
-    room = _MAX_ROWS
-    for each in inputs:
-        while len(each.tokens) > room:
-            cache, tokens, parents, indices, num_final = each
-            first, rest = [row for row in indices if row < room], [row - room for row in indices if row >= room]
-            if room:
-                call.append(ForwardInput(cache, tokens[:room], parents[:room], first, min(num_final, room)))
-            yield call
-            each = ForwardInput(cache, tokens[room:], parents[room:], rest, max(num_final - room, 0))
-            call, room = [], _MAX_ROWS
-        call.append(each)
-        room -= len(each.tokens)
-    yield call

@@ -1,7 +1,7 @@
 """The `HeadKit` of the native back end. Its rows are fp32 NumPy arrays, and every result is batch-invariant."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,15 +11,18 @@ from specrace import _native
 from specrace.backends.base import Cache, CacheSize, ForwardInput, Logits
 from specrace.backends.head_kit import PANEL_SIZE, HeadLayers, Linear
 from specrace.backends.native.assembly import assemble_layers
+from specrace.backends.native.calls import MAX_ROWS, reporting_out_of_memory
 from specrace.backends.native.formats import EXACT_FORMATS, bytes_of, choose_formats, shrunk
-from specrace.backends.native.weights import WeightLoader
+from specrace.backends.native.weights import WORKING_BYTES, WeightLoader
 from specrace.checkpoints import StoredTensor
 from specrace.models.shapes import TensorMap
 from specrace.models.spec import AttentionSpec, ModelSpec
 from specrace.sampling.host_logits import HostLogits
 from specrace.utils.isa import sampler_kernels
+from specrace.utils.machine import usable_memory_bytes
 
 Rows = NDArray[np.float32]
+_A_HEAD = "its weights; try --draft-weights q4, or another draft"
 
 
 @dataclass
@@ -41,6 +44,7 @@ class NativeKit:
         self.output_layer: Linear = _Linear(runtime.model.lm_head, self._operations)
         self.weight_bytes = 0
 
+    @reporting_out_of_memory(_A_HEAD)
     def linear(self, weight: StoredTensor, bias: StoredTensor | None = None, *, is_output: bool = False) -> Linear:
         format = shrunk(EXACT_FORMATS[weight.dtype], self._weights, is_sensitive=is_output)
         matrix = self._loader.matrix(weight, format, [] if bias is None else bias.read_floats().tolist())
@@ -56,6 +60,7 @@ class NativeKit:
 
         return normalize
 
+    @reporting_out_of_memory(_A_HEAD)
     def layers(self, spec: ModelSpec, tensors: TensorMap) -> HeadLayers:
         matrices = {
             place: each for place, each in tensors.items() if place.layer is not None and len(each[0].shape) == 2
@@ -90,6 +95,9 @@ class NativeKit:
         return HostLogits(rows, self._sampler)
 
     def _fill(self, num_bytes: int) -> None:
+        """Memory is only taken when it is written to, and the system would then kill the process."""
+        if (usable := usable_memory_bytes()) is not None and num_bytes + WORKING_BYTES > usable:
+            raise MemoryError
         self._loader.fill(self._runtime.isa, self._runtime.pool.size, lambda share: None)
         self.weight_bytes += num_bytes
 
@@ -103,7 +111,9 @@ class _Linear:
     def __call__(self, rows: Rows, panels: NDArray[np.int32] | None = None, scale: float = 1, cap: float = 0) -> Rows:
         panels = self._all_panels if panels is None else panels
         result = np.empty((len(rows), len(panels) * PANEL_SIZE), np.float32)
-        self._operations.multiply(self._matrix, rows, panels, scale, cap, result)
+        for first in range(0, len(rows), MAX_ROWS):
+            part = slice(first, first + MAX_ROWS)
+            self._operations.multiply(self._matrix, rows[part], panels, scale, cap, result[part])
         padding = max(0, (int(panels[-1]) + 1) * PANEL_SIZE - self.num_outputs)
         return result[:, : result.shape[1] - padding]
 
@@ -122,10 +132,29 @@ class _Layers:
     def new_cache(self) -> Cache:
         return self._stack.new_cache()
 
+    @reporting_out_of_memory()
     def run(self, inputs: Sequence[ForwardInput], hidden: Rows, attention_inputs: Rows | None = None) -> Rows:
-        result = np.empty((sum(len(each.logits_indices) for each in inputs), hidden.shape[1]), np.float32)
-        self._stack.run(inputs, hidden, attention_inputs, result)
-        return result
+        results = []
+        for call, part in _calls(inputs):
+            results.append(np.empty((sum(len(each.logits_indices) for each in call), hidden.shape[1]), np.float32))
+            self._stack.run(
+                call, hidden[part], None if attention_inputs is None else attention_inputs[part], results[-1]
+            )
+        return np.concatenate(results)
 
+    @reporting_out_of_memory()
     def store(self, inputs: Sequence[ForwardInput], rows: Rows) -> None:
-        self._stack.store(inputs, rows)
+        for call, part in _calls(inputs):
+            self._stack.store(call, rows[part])
+
+
+def _calls(inputs: Sequence[ForwardInput]) -> Iterator[tuple[list[ForwardInput], slice]]:
+    """Yield each call with its rows. No input is divided, since the tokens of a block may see the later ones."""
+    call, first, end = list[ForwardInput](), 0, 0
+    for each in inputs:
+        if end + len(each.tokens) - first > MAX_ROWS:
+            yield call, slice(first, end)
+            call, first = [], end
+        call.append(each)
+        end += len(each.tokens)
+    yield call, slice(first, end)

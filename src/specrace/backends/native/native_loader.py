@@ -17,7 +17,7 @@ from specrace.backends.native.native_backend import NativeBackend
 from specrace.backends.native.native_kit import Runtime
 from specrace.backends.native.native_lora import merged_tensors, new_vocab_size
 from specrace.backends.native.tensor_map import map_tensors, text_model_names
-from specrace.backends.native.weights import WeightLoader
+from specrace.backends.native.weights import WORKING_BYTES, WeightLoader
 from specrace.checkpoints import Checkpoint, is_gguf
 from specrace.checkpoints.gguf.file_names import largest_within
 from specrace.errors import SpecraceError
@@ -32,7 +32,6 @@ if TYPE_CHECKING:
     from specrace.checkpoints.gguf.gguf_checkpoint import GgufCheckpoint
 
 _log = logging.getLogger("specrace")
-_WORKING_BYTES = 200 * 2**20  # This is set aside for activations and the start of a cache.
 _MEMORY_PER_FILE_BYTE = 1.2  # No type of GGUF file takes more than this in our layout.
 
 
@@ -83,9 +82,9 @@ class NativeLoader:
     def check_fits(self, beside_bytes: int = 0) -> None:
         """Raise SpecraceError unless there is memory for this model, beside another model of `beside_bytes`."""
         usable, needed = usable_memory_bytes(), self.num_bytes
-        if usable is None or needed + beside_bytes + _WORKING_BYTES <= usable:
+        if usable is None or needed + beside_bytes + WORKING_BYTES <= usable:
             return
-        room, remedy = max(0, usable - beside_bytes - _WORKING_BYTES), "free some memory, or use a smaller model"
+        room, remedy = max(0, usable - beside_bytes - WORKING_BYTES), "free some memory, or use a smaller model"
         largest = "q8" if self._num_bytes_as("q8") <= room else "q4"
         if is_gguf(self.name) and (found := largest_within(self.name, room / _MEMORY_PER_FILE_BYTE)):
             remedy = f"the largest file that fits is {found[0]}, of {found[1] / 1e9:.1f} GB"

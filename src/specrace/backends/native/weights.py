@@ -13,6 +13,7 @@ from specrace.backends.native.formats import EXACT_FORMATS, FLOAT_FORMATS
 from specrace.checkpoints import StoredTensor
 
 WEIGHT_CHOICES = ("stored", "q8", "q4")
+WORKING_BYTES = 200 * 2**20  # This is set aside for activations and the start of a cache.
 _PANEL_ROWS = 32
 _SLICE_WEIGHTS = 2**18  # A slice of this size stays in the L2 cache between reading and packing.
 _SLICES_PER_TASK = 128  # Several threads share a larger matrix, or the embeddings would leave all but one idle.

@@ -12,7 +12,7 @@ from specrace.backends.head_kit import HeadLayers, Rows
 from specrace.speculation.drafters.source import ModelSource, RequestView, SourceSetup, TargetStep
 from specrace.speculation.heads.head import HeadWeights
 
-_MAX_WAITING = 16  # A feature takes more memory than its keys and values, and a full batch must fit in one call.
+_MAX_WAITING = 16  # A feature takes more memory than its keys and values.
 
 
 class HeadSource(ModelSource):

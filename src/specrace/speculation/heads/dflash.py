@@ -38,9 +38,7 @@ class DFlashSource(CachingHead):
 
     def expand(self, frontiers: Sequence[Frontier]) -> Sequence[Logits]:
         if frontiers[0].nodes[0] == 0:
-            per_call = max(1, 1024 // self._spec.block_size)
-            for first in range(0, len(frontiers), per_call):
-                self._guess_blocks(frontiers[first : first + per_call])
+            self._guess_blocks(frontiers)
         return list(map(self._logits, frontiers))
 
     def rows(self, frontier: Frontier) -> Sequence[int | None]:
