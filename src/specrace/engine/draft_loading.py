@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from specrace.backends.base import Backend
 from specrace.backends.load_config import LoadConfig
@@ -43,6 +43,7 @@ class _Part(NamedTuple):
     name: str
     add: Callable[[LoadedModels], LoadedModels]
     num_bytes: int = 0
+    place: Literal["own", "shared"] | None = None  # A network runs on a back end of its own, or on the target's.
 
 
 def checked_parts(draft: object) -> list[Any]:
@@ -75,9 +76,13 @@ class DraftLoader:
     ) -> None:
         self._target, self._config, self._load_config, self._run = target, config, load_config, run
         self._is_auto = parts == ["auto"]
+        self._placement = " and ".join(name for name in ("draft_backend", "draft_device") if getattr(config, name))
         self._parts: list[_Part] = []
         for part in [] if parts in (["auto"], ["none"]) else parts:
             self._parts.append(self._open(part))
+        places = {part.place: part.name for part in self._parts}
+        if self._placement and "shared" in places and "own" not in places:
+            raise SpecraceError(f"{places['shared']} runs on the target's back end and device; drop {self._placement}")
 
     def load(self, target: Model) -> LoadedModels:
         if self._is_auto:
@@ -113,10 +118,13 @@ class DraftLoader:
         def add(models: LoadedModels) -> LoadedModels:
             return _with_model(models, _draft_backend(models.target, self._run(loader)))
 
-        return _Part(loader.name, add, self._bytes_if_it_fits(loader))
+        return _Part(loader.name, add, self._bytes_if_it_fits(loader), "own")
 
     def _head(self, head: MtpHead | SeparateHead) -> _Part:
-        return _Part(head.name, lambda models: _with_head(models, head.load(models.target, self._load_config.weights)))
+        def add(models: LoadedModels) -> LoadedModels:
+            return _with_head(models, head.load(models.target, self._load_config.weights))
+
+        return _Part(head.name, add, place="shared")
 
     def _pard(self, loader: ModelLoader, mask_token: object) -> _Part:
         if mismatch := self._target.tokenizer.mismatch(loader.tokenizer):
@@ -130,7 +138,7 @@ class DraftLoader:
             token = check_int(f"pard_token of {loader.name}", mask_token, 0, backend.vocab_size - 1)
             return _with_head(models, load_pard(backend, token))
 
-        return _Part(loader.name, add, self._bytes_if_it_fits(loader))
+        return _Part(loader.name, add, self._bytes_if_it_fits(loader), "own")
 
     def _quantised_copy(self) -> _Part:
         if not isinstance(self._target, NativeLoader):
@@ -157,7 +165,7 @@ class DraftLoader:
                 raise needs_native
             return _with_model(models, backend.first_layers(count))
 
-        return _Part(f"layers:{count}", add)
+        return _Part(f"layers:{count}", add, place="shared")
 
     def _bytes_if_it_fits(self, loader: ModelLoader) -> int:
         if not isinstance(loader, NativeLoader):
@@ -178,7 +186,7 @@ class DraftLoader:
         if sibling and not keeps_text and family not in RELEASED_SIBLING_TYPES:
             _log.warning("Under this rule only lookup drafts for %s; try --draft %s", target.name, sibling)
             return lookup
-        names = [name for name in [*(heads if keeps_text else []), sibling] if name]
+        names = [name for name in [*(heads if keeps_text and not self._placement else []), sibling] if name]
         if not names:
             _log.warning("No smaller sibling of %s is known, so only lookup drafts; %s", target.name, _HOW_TO_NAME_ONE)
         for name in names:
@@ -186,8 +194,10 @@ class DraftLoader:
                 part = self._sibling(name, target) if name == sibling else self._default_head(name)
                 models = part.add(lookup)._replace(draft_name=part.name)
             except SpecraceError as error:
-                without = "a draft model" if name == names[-1] else name
-                _log.warning("Going on without %s: %s. Or %s", without, error, _HOW_TO_NAME_ONE)
+                if name == names[-1]:
+                    _log.warning("Going on without a draft model: %s. Or %s", error, _HOW_TO_NAME_ONE)
+                else:
+                    _log.warning("Trying %s in place of %s: %s", sibling, name, error)
             else:
                 _log.info("Drafting with %s", "the model's own MTP head" if name == "mtp" else name)
                 return models

@@ -3,6 +3,7 @@
 import logging
 import os
 import pickle
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -115,6 +116,43 @@ def test_a_models_folder_stays_a_model_whatever_its_name(tmp_path, monkeypatch, 
     models = core_of(Engine(write_model(tmp_path / "target", num_hidden_layers=4), name)).models
     assert [each.num_layers for each in models.draft_models] == [1]
     assert fingerprints({"draft": name}) == fingerprints({"draft": str(draft)}) != {}
+
+
+@pytest.mark.parametrize(("option", "value"), [("draft_backend", "native"), ("draft_device", "cpu")])
+def test_a_head_cannot_be_placed_apart_from_its_target(tmp_path, option, value):
+    target, _ = write_pair(tmp_path / "mtp", "mtp")
+    for pair in (target, "mtp+lookup"), (target, "layers:1"), write_pair(tmp_path, "dflash"):
+        with pytest.raises(SpecraceError, match=f"runs on the target's back end and device; drop {option}"):
+            Engine(*pair, **{option: value})
+    assert Engine(target, **{option: value}).draft == "lookup"
+    assert heads_of(Engine(target, f"mtp+{target}", **{option: value}))  # The option is for the model.
+
+
+def test_a_head_that_is_too_big_for_memory(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("specrace.backends.native.native_kit.usable_memory_bytes", lambda: 1000)
+    with pytest.raises(SpecraceError, match=r"head cannot draft for .*out of memory for its weights"):
+        Engine(*write_pair(tmp_path, "dflash"))
+    assert Engine(write_pair(tmp_path / "mtp", "mtp")[0]).draft == "lookup" and "out of memory" in caplog.text
+
+
+def test_auto_takes_the_sibling_if_the_head_fails(tmp_path, monkeypatch, caplog):
+    target, head = write_pair(tmp_path, "dflash", num_target_layers=36)
+    monkeypatch.setattr("specrace.engine.draft_loading.published_head", lambda *args: head)
+    monkeypatch.setattr("specrace.engine.draft_loading.small_sibling", lambda *args, chats: str(target))
+    assert Engine(target).draft == str(target)
+    assert f"Trying {target} in place of {head}: " in caplog.text and "name a small model" not in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["model", "gguf", "head"])
+def test_a_cached_draft_starts_without_any_request(tmp_path, hub, kind):
+    target, head = write_pair(tmp_path, "dflash")
+    (tmp_path / "gguf").mkdir()
+    write_family_gguf(tmp_path / "gguf/model-Q8_0.gguf", "qwen3_5_text")
+    folder = {"model": target, "gguf": tmp_path / "gguf", "head": Path(head)}[kind]
+    hub.publish({path.name: path.read_bytes() for path in folder.iterdir()})
+    Engine(target, MODEL)
+    hub.requests.clear()
+    assert drafts(Engine(target, MODEL, tree="chain:2")) and not hub.requests
 
 
 def test_an_assistant_needs_a_gemma(tmp_path):
