@@ -147,7 +147,8 @@ def open_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
     if not is_gguf(name):
         return Tokenizer(tokenizer_folder(name), os.fspath(name))
 
-    from specrace.checkpoints.gguf.file_names import find_files
+    from specrace.checkpoints.gguf.file_names import locate
     from specrace.checkpoints.gguf.gguf_file import read_header
 
-    return Tokenizer(read_header(find_files(name)[0]).metadata, os.fspath(name))
+    files = locate(name)
+    return Tokenizer(read_header(files.paths[0], files.snapshot).metadata, os.fspath(name))

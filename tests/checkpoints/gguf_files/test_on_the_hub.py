@@ -125,3 +125,10 @@ def test_a_repository_with_both_kinds_means_its_safetensors(hub, gguf_files, tmp
     model = write_model(tmp_path / "model", seed=1)
     hub.publish(gguf_files("m-Q4_K_M.gguf") | {path.name: path.read_bytes() for path in model.iterdir()})
     assert text_of(f"{MODEL}:Q4_K_M") != text_of(MODEL) == text_of(model)
+
+
+def test_a_tokenizer_is_read_from_the_header_alone(hub, gguf_files):
+    hub.publish(gguf_files("m-F32.gguf"))
+    engine = Engine("local:F32", "none", tokenizer=f"{MODEL}:F32", threads=1)
+    assert engine.generate("hi", SamplingParams(seed=1, max_tokens=20)).text == text_of("local:F32")
+    assert hub.downloads == []
