@@ -3,6 +3,7 @@
 import importlib.util
 
 import pytest
+from support.adapters import write_adapter
 from support.hub import MODEL
 from support.tiny import write_model
 
@@ -57,3 +58,18 @@ def test_with_its_packages_a_format_goes_on_to_transformers(hub, publish, monkey
     hub.refusals["model.safetensors"] = (503, "")
     with pytest.raises(SpecraceError, match="could not serve"):  # It got as far as asking for the weights.
         Engine(MODEL, "none")
+
+
+@pytest.mark.parametrize("method", ["bitsandbytes", "compressed-tensors"])
+def test_a_missing_package_is_named_before_the_download(hub, publish, monkeypatch, method):
+    publish(quantization_config={"quant_method": method})
+    pretend_installed(monkeypatch, bitsandbytes=False, compressed_tensors=False)
+    with pytest.raises(SpecraceError, match=f"in the {method} format.* pip install .*{method.replace('-', '_')};"):
+        Engine(MODEL, "none")
+    assert "model.safetensors" not in hub.downloads
+
+
+def test_an_adapter_on_a_quantised_base_gets_no_advice_to_install_its_package(tmp_path):
+    base = write_model(tmp_path / "base", quantization_config={"quant_method": "awq"})
+    with pytest.raises(SpecraceError, match="is stored quantised"):
+        Engine(write_adapter(tmp_path / "adapter", base), "none")

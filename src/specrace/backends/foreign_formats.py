@@ -10,12 +10,14 @@ from specrace.errors import SpecraceError
 _PACKAGES = {
     "AWQ": ("torch", "transformers", "accelerate", "gptqmodel"),
     "GPTQ": ("torch", "transformers", "optimum", "gptqmodel"),
+    "bitsandbytes": ("torch", "transformers", "accelerate", "bitsandbytes"),
+    "compressed-tensors": ("torch", "transformers", "compressed_tensors"),  # Many repositories named AWQ hold this.
 }
 _INSTEAD = "use a GGUF file of the model, or its 16-bit original with --weights q8 or q4"
 
 
 def refuse_foreign_format(name: str, config: Mapping[str, Any], backend: str) -> None:
-    """Raise SpecraceError for MLX weights, and for AWQ or GPTQ weights unless transformers can run them."""
+    """Raise SpecraceError for MLX weights, and for those in `_PACKAGES` unless transformers can run them."""
     format = _format_of(config)
     if format is None:
         return
@@ -39,7 +41,7 @@ def _format_of(config: Mapping[str, Any]) -> str | None:
     # MLX names no method, and may keep the settings of the model that it converted. "metal" is transformers' own.
     if method != "METAL" and "group_size" in _section(config, "quantization"):
         return "MLX"
-    return method if method in _PACKAGES else None
+    return next((format for format in _PACKAGES if format.upper() == method), None)
 
 
 def _section(config: Mapping[str, Any], key: str) -> Mapping[str, Any]:

@@ -44,7 +44,7 @@ def open_loader(model: object, load_config: LoadConfig, tokenizer: object = None
             _log.info("%s has only GGUF weights, so using %s; to choose, end the name like :Q8_0", model, chosen)
             model = chosen
         checkpoint = None if is_gguf(model) else Checkpoint.open(model)
-        if checkpoint is not None:
+        if checkpoint is not None and checkpoint.adapter is None:  # No package helps an adapter on a quantised base.
             refuse_foreign_format(checkpoint.name, checkpoint.config, load_config.backend)
         need = _need_for_transformers(checkpoint, load_config, tokenizer)
         if need is None:
