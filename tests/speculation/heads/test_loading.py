@@ -98,6 +98,7 @@ def test_auto_takes_a_published_head_or_goes_on_without(tmp_path, hub, monkeypat
         ("dflash", {"dflash_config": {}}, "mask_token_id"),
         ("dflash", {"block_size": 10**9}, "block_size"),
         ("dflash", {"architectures": ["DFlash2DraftModel"]}, "dflash2, is unsupported"),
+        ("dflash_speculators", {"aux_hidden_state_layer_ids": [1, 4, 10]}, "without the last layer's output"),
         ("dspark", {"markov_head_type": "rnn"}, "markov_head_type"),
         ("assistant", {"backbone_hidden_size": 96}, "hidden size is 96, not 72"),
         ("pard", {"spd_type": "pard2"}, "pard2, is unsupported"),

@@ -3,7 +3,15 @@
 from typing import Any
 
 from specrace.models.dense import factor, flag, size, with_attention
-from specrace.models.heads.spec import HeadSpec, TargetShape, llama_layers, read_taps, require_equal, vocabulary_parts
+from specrace.models.heads.spec import (
+    HeadSpec,
+    TargetShape,
+    llama_layers,
+    read_raw_taps,
+    read_taps,
+    require_equal,
+    vocabulary_parts,
+)
 from specrace.models.spec import MAX_SIZE, AttentionSpec, ModelSpec
 from specrace.utils.checks import check_choice, check_int
 
@@ -63,7 +71,7 @@ def _with_block_attention(model: ModelSpec, config: dict[str, Any]) -> ModelSpec
 
 def _taps(config: dict[str, Any], target: TargetShape, num_layers: int) -> tuple[int, ...]:
     if config.get("aux_hidden_state_layer_ids") is not None:
-        return read_taps(config, "aux_hidden_state_layer_ids", target)
+        return read_raw_taps(config, "aux_hidden_state_layer_ids", target)
     if config.get("target_layer_ids") is None:
         spread = [round(1 + index * (target.num_layers - 4) / max(num_layers - 1, 1)) for index in range(num_layers)]
         config = {"target_layer_ids": spread if num_layers > 1 else [target.num_layers // 2]}

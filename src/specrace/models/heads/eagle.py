@@ -3,9 +3,16 @@
 from typing import Any
 
 from specrace.models.dense import flag, size, with_attention
-from specrace.models.heads.spec import HeadSpec, TargetShape, llama_layers, read_taps, require_equal, vocabulary_parts
+from specrace.models.heads.spec import (
+    HeadSpec,
+    TargetShape,
+    llama_layers,
+    read_raw_taps,
+    read_taps,
+    require_equal,
+    vocabulary_parts,
+)
 from specrace.models.shapes import Shapes
-from specrace.utils.checks import invalid_value
 
 _AUX_LAYERS = "eagle_aux_hidden_state_layer_ids"
 _EAGLE3_NAMES = {
@@ -70,14 +77,7 @@ def _taps(config: dict[str, Any], target: TargetShape) -> tuple[int, ...]:
     usual = [2, target.num_layers // 2, target.num_layers - 3]
     if config.get("target_layer_ids") is not None:
         return read_taps(config, "target_layer_ids", target, shift=1)
-    if config.get(_AUX_LAYERS) in (
-        None,
-        usual,
-    ):  # Some configs in SpecForge's form name the usual layers by their inputs.
-        return read_taps({"the usual layers": usual}, "the usual layers", target)
-    taps = read_taps(config, _AUX_LAYERS, target, shift="speculators_model_type" not in config)
-    if target.num_layers in taps:
-        raise invalid_value(
-            _AUX_LAYERS, config[_AUX_LAYERS], "without the last layer's output, which is only had normed"
-        )
-    return taps
+    # Some configs in SpecForge's form name the usual layers by their inputs.
+    if config.get(_AUX_LAYERS) in (None, usual):
+        return read_raw_taps({"the usual layers": usual}, "the usual layers", target)
+    return read_raw_taps(config, _AUX_LAYERS, target, shift="speculators_model_type" not in config)

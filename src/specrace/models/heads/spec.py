@@ -91,6 +91,13 @@ def read_taps(config: Mapping[str, Any], key: str, target: TargetShape, *, shift
     return tuple(check_int(name, each, -shift, target.num_layers - shift) + shift for each in ids)
 
 
+def read_raw_taps(config: Mapping[str, Any], key: str, target: TargetShape, *, shift: int = 0) -> tuple[int, ...]:
+    """Some trainers read the last layer's output before the final norm, where a back end has no tap."""
+    if target.num_layers in (taps := read_taps(config, key, target, shift=shift)):
+        raise invalid_value(key, config[key], "a list without the last layer's output")
+    return taps
+
+
 def require_equal(what: str, own: object, targets: int) -> None:
     if own != targets:
         raise SpecraceError(f"it was trained for a target whose {what} is {own}, not {targets}")
