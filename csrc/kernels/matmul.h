@@ -90,6 +90,9 @@ void multiply(const Panel& panel, const Activations& inputs, float* sums) {
     constexpr size_t kBytes = block_bytes(F::kFormat);
     constexpr int kGroup = blocks_per_group(F::kFormat), kKBlockSize = kKBlockBytes / kBytes / kGroup * kGroup;
     static_assert(kKBlockSize > 0);
+    if constexpr (pays_to_unpack(F::kFormat)) {
+      if (inputs.num_rows > kTileRows) return multiply_many_rows<F>(panel, inputs, sums);
+    }
     const Tiling tiling(inputs.num_rows);
     const bool one_pass = tiling.prefetch_stride == 64;
     const int step = one_pass ? panel.num_blocks : kKBlockSize;

@@ -14,6 +14,8 @@ namespace {
 #include SPECRACE_SIMD
 #include "arithmetic.h"
 #include "block_products.h"
+#include "quantized_products.h"
+#include "many_rows.h"
 #include "matmul.h"
 #include "unpacked_matmul.h"
 #include "pack.h"

@@ -1,5 +1,6 @@
 // AVX2 with FMA and F16C: Haswell, Zen and later.
 constexpr int kLanes = 8, kSumRegisters = 10, kTileRows = 5, kByteOffset = 0;
+constexpr bool kHasNarrowSums = true;
 #include "vector.h"
 
 INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }

@@ -1,5 +1,6 @@
 // AVX-512 with VNNI: Cascade Lake, Ice Lake and later.
 constexpr int kLanes = 16, kSumRegisters = 24, kTileRows = 12, kByteOffset = 128;
+constexpr bool kHasNarrowSums = false;
 #include "vector.h"
 
 INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }

@@ -1,6 +1,7 @@
 // NEON with the dot-product extension: Apple silicon, Graviton 2, Raspberry Pi 5 and later.
 // BFDOT is left out, because it rounds in a way of its own.
 constexpr int kLanes = 4, kSumRegisters = 24, kTileRows = 6, kByteOffset = 0;
+constexpr bool kHasNarrowSums = false;
 #include "vector.h"
 
 INLINE F32 fma(F32 a, F32 b, F32 c) { return (F32)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }

@@ -9,6 +9,7 @@
 //   dot_small(sum, w, x)     adds four w * x for w in 0..127
 //   dot_nibbles(sum, w, x)   adds four w * x for w in 0..15, in a form that nibble_total reads after up to 8 calls
 //   dot_pairs(sum, w, x)     where SPECRACE_BF16_PAIRS is defined: two bf16 fused multiply-adds, the odd one first
+//   kHasNarrowSums           whether dot_nibbles sums in 16 bits, each for two bytes of a lane; w may then be up to 63
 //   kSumRegisters, kTileRows how many sums fit in registers, and the most rows to work on at once
 
 using F32 = float __attribute__((vector_size(4 * kLanes)));
@@ -34,6 +35,13 @@ template <class To, class From>
 INLINE To bits_as(From value) {
   static_assert(sizeof(To) == sizeof(From));
   return load<To>(&value);
+}
+
+// Compilers would otherwise reorder a long integer sum, and run out of registers.
+INLINE void keep_in_register([[maybe_unused]] I32& value) {
+#if defined(__AVX2__)
+  if constexpr (kHasNarrowSums) asm("" : "+v"(value));
+#endif
 }
 
 INLINE F32 splat(float value) { return value - F32{}; }

@@ -1,0 +1,231 @@
+// The products of quantised weights and 8-bit inputs. block_products.h states the order in which they are summed.
+
+// All quantised formats take their inputs in this form, so matrices that share inputs may differ in format.
+struct Int8Input {
+  int8_t values[kBlock];
+  float scale;
+  float sums[3];  // These sum all the values, their first half, and their second half.
+  // For each half, these sum the first two values of every quad, and the last two, times -32. See `kStartsFromOffsets`.
+  int16_t offsets[2][2];
+};
+
+INLINE void quantize_to_int8(const float* values, Int8Input& input) {
+  // Magnitudes compare as integers, with NaN on max_bits, so a NaN reaches the scale and is not lost.
+  int32_t max_bits = 0;
+  for (int k = 0; k < kBlock; ++k) max_bits = larger(max_bits, load<int32_t>(values + k) & 0x7fffffff);
+  const float largest = bits_as<float>(max_bits);
+  const float inverse = largest > 1e-30f ? 127 / largest : 0;
+  int8_t rounded[kBlock];
+  for (int k = 0; k < kBlock; ++k) rounded[k] = int8_t(bits_as<uint32_t>(values[k] * inverse + kRounder));
+  int32_t first = 0, second = 0;
+  for (int k = 0; k < kBlock / 2; ++k) {
+    first += rounded[k];
+    second += rounded[k + kBlock / 2];
+  }
+  __builtin_memcpy(input.values, rounded, kBlock);
+  input.scale = largest * (1.f / 127);
+  input.sums[0] = float(first + second);
+  input.sums[1] = float(first);
+  input.sums[2] = float(second);
+  if constexpr (kHasNarrowSums) {
+    for (int half = 0; half < 2; ++half) {
+      int sum = 0;
+      for (int k = half * kBlock / 2; k < (half + 1) * kBlock / 2; k += 4) sum += rounded[k] + rounded[k + 1];
+      input.offsets[half][0] = int16_t(-32 * sum);
+      input.offsets[half][1] = int16_t(-32 * ((half ? second : first) - sum));
+    }
+  }
+}
+
+// Returns four values of kBits bits in each lane, one to a byte.
+template <int kBits>
+INLINE U32 quad_in_plane(const std::byte* plane, unsigned quad, int column) {
+  constexpr unsigned kQuadsPerWord = 8 / kBits, kMask = 0x01010101u * ((1 << kBits) - 1);
+  return load<U32>(plane + quad / kQuadsPerWord * kWordBytes + 4 * column) >> quad % kQuadsPerWord * kBits & kMask;
+}
+
+// Returns the quant that each index of a format's table stands for.
+template <Format F>
+INLINE U32 quants_for(U32 indices) {
+  // Where dot_bytes flips the top bits, flipping them in the table and again here lets the compiler drop both.
+  constexpr uint32_t kFlip = layout_of(F).zero == 128 ? 128 - kByteOffset : 0;
+  struct Bytes {
+    uint8_t values[16];
+  };
+  static constexpr Bytes kQuants = [] {
+    Bytes quants{};
+    for (int i = 0; i < 16; ++i) quants.values[i] = (layout_of(F).table.values[i] + layout_of(F).zero) ^ kFlip;
+    return quants;
+  }();
+  return look_up(kQuants.values, indices) ^ kFlip * 0x01010101u;
+}
+
+// In this struct, `run` is an index from the start of a group.
+template <Format F>
+struct QuantizedFormat {
+  static constexpr Format kFormat = F;
+  static constexpr QuantLayout kLayout = layout_of(F);
+  static constexpr int kLowBits = kLayout.low_bits, kHighBits = kLayout.high_bits;
+  static constexpr bool kHasTable = kLayout.table.size > 0;
+  static constexpr int kBits = !kHasTable ? kLowBits + kHighBits : kLayout.zero == 128 ? 8 : 7;  // A quant fits these.
+  static constexpr unsigned kRunsPerBlock = kLayout.runs_per_block;
+  static constexpr unsigned kRunsPerGroup = kRunsPerBlock * kLayout.blocks_per_group;
+  static constexpr unsigned kQuadsPerRun = kBlock / 4 / kRunsPerBlock;
+  static constexpr bool kHasMinimum = kLayout.num_terms == 2;
+  enum Term { kScale, kMinimum };
+  using Input = Int8Input;
+
+  static INLINE void store_input(const float* values, Input& input) { quantize_to_int8(values, input); }
+
+  static INLINE U32 quants(const std::byte* planes, unsigned quad, int column) {
+    U32 result = quad_in_plane<kLowBits>(planes, quad, column);
+    if constexpr (kHighBits > 0) {
+      result |= quad_in_plane<kHighBits>(planes + kLowBits * kWordBytes, quad, column) << kLowBits;
+    }
+    if constexpr (kHasTable) result = quants_for<F>(result);
+    return result;
+  }
+
+  // Returns a run's scale or minimum. The product is exact, because 11 bits times 8 bits fit a float.
+  static INLINE F32 term(Term which, const std::byte* group, unsigned run, int column) {
+    const std::byte* factors = group + 2 * (which * kBlock + column);
+    const F32 factor = kLayout.has_bf16_factors ? load_bf16(factors) : load_half(factors);
+    if (num_multipliers(kLayout) == 0) return factor;
+    const unsigned index = which * kRunsPerGroup + run;
+    const U32 quad = quad_in_plane<8>(group + multipliers_at(kLayout), index / 4, column);
+    return factor * to_float((I32)(quad << (24 - 8 * (index % 4))) >> 24);
+  }
+
+  // Returns the weights that input k of a group has for a vector of outputs, as real numbers.
+  static INLINE F32 weights(const std::byte* group, unsigned k, int column) {
+    const unsigned run = k * kRunsPerBlock / kBlock;
+    const U32 quad = quants(group + quants_at(kLayout, k / kBlock), k % kBlock / 4, column);
+    const F32 scaled = to_float((I32)(quad >> 8 * (k % 4) & 255) - kLayout.zero) * term(kScale, group, run, column);
+    return kHasMinimum ? scaled + term(kMinimum, group, run, column) : scaled;
+  }
+
+  // Where products are summed in 16 bits first, a run of nibbles fits those. So does a run of Q6_K, once its zero is
+  // taken off: the sums start from the inputs' offsets and may wrap on the way, but end within 32 * 127 * 8.
+  static constexpr bool kStartsFromOffsets = kHasNarrowSums && F == Format::q6_k;
+  static constexpr bool kIsNarrow = kBits <= 4 || kStartsFromOffsets;
+
+  // AVX2 has so little time to spare for a loop's counter that its runs are unrolled whole.
+  static constexpr unsigned kQuadsPerWord = 8 / kLowBits;
+  static constexpr bool kUnrollsRuns = kHasNarrowSums && kBits < 8;
+
+  static INLINE I32 dot(I32 sum, U32 w, U32 x) {
+    return kIsNarrow ? dot_nibbles(sum, w, x) : kBits < 8 ? dot_small(sum, w, x) : dot_bytes(sum, w, x);
+  }
+
+  // A tile reads a run either as it lies in the matrix, or from a copy that was unpacked once for many tiles.
+  // Quads are counted from the start of the run's block.
+  struct PackedRun {
+    const std::byte* group;
+    unsigned run;
+
+    INLINE U32 quad(unsigned index, int column) const {
+      return quants(group + quants_at(kLayout, run / kRunsPerBlock), index, column);
+    }
+    INLINE F32 factor(Term which, int column) const { return term(which, group, run, column); }
+  };
+
+  struct alignas(64) UnpackedRun {
+    uint32_t quads[kQuadsPerRun][kBlock];
+    float factors[kLayout.num_terms][kBlock];
+
+    INLINE U32 quad(unsigned index, int column) const { return load<U32>(&quads[index % kQuadsPerRun][column]); }
+    INLINE F32 factor(Term which, int column) const { return load<F32>(&factors[which][column]); }
+  };
+
+  static INLINE void unpack_run(const PackedRun& from, unsigned part, UnpackedRun& to) {
+    UNROLL for (int column = 0; column < kBlock; column += kLanes) {
+      UNROLL for (unsigned quad = 0; quad < kQuadsPerRun; ++quad)
+          store(&to.quads[quad][column], from.quad(part * kQuadsPerRun + quad, column));
+      UNROLL for (int which = 0; which < kLayout.num_terms; ++which) {
+        store(&to.factors[which][column], from.factor(Term(which), column));
+      }
+    }
+  }
+
+  template <int R, int V, class Run>
+  static INLINE void add_quad(I32 (&sums)[R][V], const Run& run, unsigned quad, int column, const Input* x) {
+    U32 weights[V];
+    UNROLL for (int v = 0; v < V; ++v) weights[v] = run.quad(quad, column + v * kLanes);
+    UNROLL for (int r = 0; r < R; ++r) {
+      const U32 input = splat_bits(load<uint32_t>(x[r].values + size_t(4) * quad));
+      UNROLL for (int v = 0; v < V; ++v) {
+        sums[r][v] = dot(sums[r][v], weights[v], input);
+        keep_in_register(sums[r][v]);
+      }
+    }
+  }
+
+  // The integer sums take the registers, so `sums` ([row][32]) stays in memory. The run is `part` of its block.
+  template <int R, int V, class Run>
+  static INLINE void add_run(float* sums, const Run& run, unsigned part, int column, const Input* x,
+                             Prefetcher* ahead) {
+    I32 exact[R][V];
+    UNROLL for (int r = 0; r < R; ++r) {
+      const I32 start = kStartsFromOffsets ? (I32)splat_bits(load<uint32_t>(x[r].offsets[part])) : I32{};
+      UNROLL for (int v = 0; v < V; ++v) exact[r][v] = start;
+    }
+    // One row waits for memory, and measures faster with the shorter code.
+    constexpr unsigned kQuadsPerStep = kUnrollsRuns && R > 1 ? kQuadsPerRun : kQuadsPerWord;
+    NO_UNROLL for (unsigned step = 0; step < kQuadsPerRun / kQuadsPerStep; ++step) {
+      UNROLL for (unsigned i = 0; i < kQuadsPerStep; ++i) {
+        if (ahead && i % kQuadsPerWord == 0) ahead->lines(2);
+        add_quad(exact, run, (part * (kQuadsPerRun / kQuadsPerStep) + step) * kQuadsPerStep + i, column, x);
+      }
+    }
+    if (ahead) ahead->lines(2 * kHighBits / kRunsPerBlock);
+
+    // The products took the quants as unsigned. Every number that undoes this is below 2^24, so floats are exact.
+    constexpr float kZero = kStartsFromOffsets ? 0 : kBits == 8 ? kByteOffset : kLayout.zero;
+    UNROLL for (int v = 0; v < V; ++v) {
+      const int at = column + v * kLanes;
+      const F32 scale = run.factor(kScale, at), minimum = kHasMinimum ? run.factor(kMinimum, at) : F32{};
+      UNROLL for (int r = 0; r < R; ++r) {
+        const float x_scale = x[r].scale, input_sum = x[r].sums[kRunsPerBlock - 1 + part];
+        F32 total = to_float(kIsNarrow ? nibble_total(exact[r][v]) : exact[r][v]);
+        if (kZero != 0) total = fma(splat(-kZero), splat(input_sum), total);
+        F32 sum = fma(total, scale * x_scale, load<F32>(sums + r * kBlock + at));
+        if (kHasMinimum) sum = fma(minimum * x_scale, splat(input_sum), sum);
+        store(sums + r * kBlock + at, sum);
+      }
+    }
+  }
+
+  // The inputs of successive blocks lie `stride` apart.
+  template <int R, int V>
+  static INLINE void add_group(float* sums, const std::byte* group, int column, const Input* x, int stride,
+                               Prefetcher& ahead) {
+    ahead.lines(quants_at(kLayout, 0) / 64);
+    if constexpr (kUnrollsRuns && kRunsPerBlock > 1) {  // Constant parts make constant shifts.
+      NO_UNROLL for (unsigned run = 0; run < kRunsPerGroup; run += kRunsPerBlock, x += stride) {
+        UNROLL for (unsigned part = 0; part < kRunsPerBlock; ++part) {
+          add_run<R, V>(sums, PackedRun{group, run + part}, part, column, x, &ahead);
+        }
+      }
+    } else {
+      NO_UNROLL for (unsigned run = 0; run < kRunsPerGroup; ++run) {
+        add_run<R, V>(sums, PackedRun{group, run}, run % kRunsPerBlock, column, x + run / kRunsPerBlock * stride,
+                      &ahead);
+      }
+    }
+  }
+};
+
+template <Format F>
+INLINE auto format_kernels() {
+  if constexpr (is_quantized(F)) return QuantizedFormat<F>{};
+  else if constexpr (F == Format::bf16) return Bf16Format{};
+  else return FloatFormat<F>{};
+}
+
+// Calls `action` with the struct for a format that is known only at run time.
+template <class Action>
+INLINE void with_format(Format format, Action action) {
+#define SPECRACE_CASE(name, ...) \
+  case Format::name: return action(format_kernels<Format::name>());
+  switch (format) { SPECRACE_WEIGHT_FORMATS(SPECRACE_CASE) }
+}
