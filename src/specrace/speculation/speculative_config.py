@@ -73,7 +73,8 @@ class SpeculativeConfig:
             make(setup) for name in self._source_names(models) for make in NAMED_SOURCES[name]
         ]
         sources += [CorpusSource(index, setup) for index in models.corpora]
-        sources += [DraftModel(backend, vocab_size) for backend in models.draft_models]
+        may_skip = self.verifier.keeps_text and self._shape is None  # A fixed tree is somebody's experiment.
+        sources += [DraftModel(backend, vocab_size, may_skip=may_skip) for backend in models.draft_models]
         sources += [head.make_source(setup) for head in models.heads]
         if models.user_drafter is not None:
             sources.append(UserDrafterSource(models.user_drafter, models.target.backend, branches=models.takes_trees))

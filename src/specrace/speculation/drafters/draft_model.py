@@ -10,36 +10,51 @@ from specrace.backends.base import Backend, ForwardInput, Logits
 from specrace.backends.token_cache import TokenCache
 from specrace.speculation.drafters.source import Frontier, ModelSource, RequestView, TargetStep
 
+_MAX_PREFILL, _OPENING, _ENDING = 1024, 32, 512
+
 
 @dataclass
 class _State:
     cache: TokenCache
+    num_skipped: int = 0  # The model does not see this many tokens after the text's opening.
     slots: dict[int, int] = field(default_factory=dict)  # This says where each node of the current tree lies.
+
+    def seen(self, text: Sequence[int]) -> Sequence[int]:
+        return [*text[:_OPENING], *text[_OPENING + self.num_skipped :]] if self.num_skipped else text
 
 
 class DraftModel(ModelSource):
-    def __init__(self, backend: Backend, target_vocab_size: int) -> None:
+    def __init__(self, backend: Backend, target_vocab_size: int, *, may_skip: bool = False) -> None:
+        """If it `may_skip`, it reads only the opening and the end of a long prompt, and leaves the rest to lookup."""
         super().__init__()
         self.max_positions = backend.max_positions
         self._backend = backend
         self._vocab_size = target_vocab_size
+        self._may_skip = may_skip
 
     def open(self, request: RequestView, prefix: _State | None) -> _State:
-        return _State(TokenCache(self._backend) if prefix is None else prefix.cache.fork_for(request.tokens))
+        text, state = request.tokens, _State(TokenCache(self._backend))
+        if prefix is not None:
+            fork = prefix.cache.fork_for(prefix.seen(text))
+            if not prefix.num_skipped or len(fork.committed) > _OPENING + _ENDING // 2:
+                state = _State(fork, prefix.num_skipped)
+        if self._may_skip and self.num_uncomputed(state, text) > _MAX_PREFILL:
+            return _State(TokenCache(self._backend), len(text) - _OPENING - _ENDING)
+        return state
 
     def observe(self, state: _State, step: TargetStep) -> None:
         if step.was_drafted:
-            state.cache.commit(step.request.tokens)
+            state.cache.commit(state.seen(step.request.tokens))
 
     def close(self, state: _State, request: RequestView) -> _State:
         return state
 
     def num_uncomputed(self, state: _State, text: Sequence[int]) -> int:
-        return len(text) - len(state.cache.committed)
+        return len(state.seen(text)) - len(state.cache.committed)
 
     def prefill(self, state: _State, text: Sequence[int], num_tokens: int) -> None:
-        self._backend.forward([state.cache.prefill_input(text, num_tokens)])
-        state.cache.commit(text)
+        self._backend.forward([state.cache.prefill_input(state.seen(text), num_tokens)])
+        state.cache.commit(state.seen(text))
 
     def expand(self, frontiers: Sequence[Frontier]) -> Sequence[Logits]:
         return [output.logits for output in self._backend.forward(list(map(_input, frontiers)), self._vocab_size)]
@@ -48,7 +63,7 @@ class DraftModel(ModelSource):
 def _input(frontier: Frontier) -> ForwardInput:
     state: _State = frontier.state
     tree, start = frontier.tree, state.cache.next_slot
-    tokens = list(frontier.text[start:-1]) if frontier.nodes[0] == 0 else []
+    tokens = list(state.seen(frontier.text)[start:-1]) if frontier.nodes[0] == 0 else []
     num_uncomputed, parents = len(tokens), list(range(start - 1, start - 1 + len(tokens)))
     for slot, node in enumerate(frontier.nodes, start + num_uncomputed):
         state.slots[node] = slot
