@@ -20,8 +20,15 @@ from support.tiny import write_model
 
 from specrace import Engine, SamplingParams
 from specrace.checkpoints import Checkpoint, model_files, tokenizer_folder
-from specrace.checkpoints.gguf.file_names import find_files
+from specrace.checkpoints.gguf.file_names import locate
 from specrace.errors import SpecraceError
+
+
+def find_files(name):
+    files = locate(name)
+    if files.needs_download:
+        files.download()
+    return files.paths
 
 
 @pytest.fixture

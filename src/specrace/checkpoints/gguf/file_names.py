@@ -4,7 +4,6 @@ A name is a file's path, or PLACE:CHOICE. The place is a folder or a hub id, and
 Q4_K_M or a file's name. `with_default_gguf` completes a name that is only a place.
 """
 
-import logging
 import os
 import re
 from contextlib import suppress
@@ -82,15 +81,6 @@ def locate(name: str | os.PathLike[str]) -> GgufFiles:
     except OSError as error:
         raise layout.unreadable(error.filename or text, error) from None
     raise SpecraceError(f"there is no folder {place}; {_WHAT_TO_GIVE}")
-
-
-def find_files(name: str | os.PathLike[str]) -> list[Path]:
-    """Return the model's parts in order. They are downloaded only if they are not on disk."""
-    files = locate(name)
-    if files.needs_download:
-        logging.getLogger("specrace").info("Downloading %s", os.fspath(name))
-        files.download()
-    return files.paths
 
 
 def other_quantisations(name: str, refused: Path) -> str:

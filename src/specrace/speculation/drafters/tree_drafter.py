@@ -200,7 +200,7 @@ class TreeDrafter:
             except NonFiniteLogitsError:
                 self._costs.observe_outcome(was_right=False)
                 if not self._has_warned:
-                    _log.warning("The draft model gave non-finite logits, so it cannot help; download it again")
+                    _log.warning("The draft model or head gave non-finite logits, so it cannot help; download it again")
                 self._has_warned = True
 
 
