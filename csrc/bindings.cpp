@@ -149,7 +149,11 @@ void bind_decoder(nb::module_& m) {
       .def_prop_ro("state_bytes", [](const CacheLayout& self) { return sizeof(float) * self.recurrent.state_floats; })
       .def_prop_ro("record_bytes",
                    [](const CacheLayout& self) { return sizeof(float) * self.recurrent.record_floats; });
+  nb::class_<Buffer>(m, "Buffer").def_prop_ro("array", [](const Buffer& self) {
+    return nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>(self.memory.get(), {self.num_bytes});
+  });
   nb::class_<KvCache>(m, "Cache")
+      .def("buffers", &KvCache::buffers)
       .def("__len__", &KvCache::size)
       .def_prop_ro("min_slots", &KvCache::min_slots)
       .def_prop_ro("num_bytes", &KvCache::num_bytes)
@@ -158,7 +162,8 @@ void bind_decoder(nb::module_& m) {
       .def("trim", &KvCache::trim);
   nb::class_<LayerStack>(m, "LayerStack")
       .def_prop_ro("cache_layout", &LayerStack::cache_layout)
-      .def("new_cache", &LayerStack::new_cache);
+      .def("new_cache", &LayerStack::new_cache)
+      .def("blank_cache", [](const LayerStack& self, int size) { return KvCache(self.new_cache().layout, size); });
   nb::class_<Decoder, LayerStack>(m, "Decoder")
       .def(
           "__init__",

@@ -1,12 +1,26 @@
 #include "cache/kv_cache.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "runtime/require.h"
 
 namespace specrace {
 
 constexpr const char* kForgotten = "the cache cannot go back that far";
+
+KvCache::KvCache(std::shared_ptr<const CacheLayout> layout, int num_slots) : KvCache(layout) {
+  require(0 < num_slots && num_slots < 1 << 24, "a text must have from 1 to 2^24 - 1 slots");
+  parents_.resize(num_slots);
+  positions_.resize(num_slots);
+  std::iota(parents_.begin(), parents_.end(), -1);
+  std::iota(positions_.begin(), positions_.end(), 0);
+  num_final_ = num_slots;
+  full_.allocate_only(0, num_slots);
+  sliding_.allocate_only(window_start(), num_slots);
+  recurrent_.extend(num_slots, num_slots);
+  recurrent_.absorb(num_slots);
+}
 
 int KvCache::min_slots() const {
   if (is_spoilt_) return size() + 1;
@@ -68,6 +82,13 @@ void KvCache::trim(int num_slots) {
   require(0 <= num_slots && num_slots <= size(), "the slot is outside the cache");
   require(num_slots == 0 || num_slots >= min_slots(), kForgotten);
   resize(num_slots);
+}
+
+std::tuple<std::vector<Buffer>, std::vector<Buffer>, std::vector<Buffer>> KvCache::buffers() {
+  require(size() > 0 && positions_.back() == size() - 1 && size() >= min_slots(), "the cache must hold a text");
+  require(layout->recurrent.state_floats == 0 || recurrent_.num_absorbed() == size(),
+          "the recurrent state must have taken in every slot");
+  return {full_.buffers(0, size()), sliding_.buffers(window_start(), size()), recurrent_.buffers()};
 }
 
 void KvCache::resize(int num_slots) {

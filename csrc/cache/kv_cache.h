@@ -7,6 +7,8 @@
 // have left the sliding window, and advances the recurrent state. The cache cannot go back past either.
 #pragma once
 
+#include <tuple>
+
 #include "cache/pages.h"
 #include "cache/recurrent_state.h"
 
@@ -22,6 +24,8 @@ class KvCache {
  public:
   explicit KvCache(std::shared_ptr<const CacheLayout> layout)
       : layout(layout), full_(layout->full), sliding_(layout->sliding), recurrent_(layout->recurrent) {}
+  // This one has a text of that many final slots, whose `buffers` the caller must fill.
+  KvCache(std::shared_ptr<const CacheLayout> layout, int num_slots);
 
   int size() const { return int(parents_.size()); }
   // It cannot be cut back to fewer slots than this, except to none.
@@ -47,10 +51,15 @@ class KvCache {
   void keep(int slot);
   void trim(int num_slots);
 
+  // Returns all that is needed to continue the text: the full pages, the window's pages, and the recurrent state.
+  // They hold only numbers, so no content can make a pass read or write out of bounds.
+  std::tuple<std::vector<Buffer>, std::vector<Buffer>, std::vector<Buffer>> buffers();
+
   const std::shared_ptr<const CacheLayout> layout;
 
  private:
   void resize(int num_slots);
+  int window_start() const { return std::max(0, size() + 1 - layout->window); }  // The next token sees from here on.
 
   Pages full_, sliding_;
   RecurrentState recurrent_;

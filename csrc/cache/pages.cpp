@@ -64,4 +64,23 @@ void Pages::trim(int num_slots) {
   if (num_slots == 0) num_released_ = 0;
 }
 
+void Pages::allocate_only(int first_slot, int end_slot) {
+  if (layout_.heads.empty()) return;
+  num_released_ = first_slot / kBlock;
+  pages_.resize(num_released_);
+  addresses_.resize(num_released_);
+  make_writable(num_released_ * kBlock, end_slot);
+}
+
+std::vector<Buffer> Pages::buffers(int first_slot, int end_slot) {
+  std::vector<Buffer> found;
+  if (layout_.heads.empty()) return found;
+  make_writable(end_slot, padded(end_slot));
+  move(std::vector(padded(end_slot) - end_slot, end_slot - 1), end_slot);
+  for (int page = first_slot / kBlock; page < blocks_for(end_slot); ++page) {
+    found.push_back({pages_[page], layout_.page_bytes});
+  }
+  return found;
+}
+
 }  // namespace specrace

@@ -37,6 +37,10 @@ class Pages {
   void move(const std::vector<int>& slots, int first_slot);
   void release_before(int slot);
   void trim(int num_slots);
+  // Makes empty pages into uninitialised ones for these slots, as if all earlier ones had been released.
+  void allocate_only(int first_slot, int end_slot);
+  // Returns the pages of these slots. The rest of the last page is overwritten, so that it shows no stale memory.
+  std::vector<Buffer> buffers(int first_slot, int end_slot);
 
  private:
   const PageLayout& layout_;

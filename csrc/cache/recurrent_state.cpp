@@ -71,4 +71,13 @@ void RecurrentState::trim(int num_slots) {
   num_absorbed_ = 0;
 }
 
+std::vector<Buffer> RecurrentState::buffers() const {
+  if (!state_) return {};
+  std::vector<Buffer> found{{state_, sizeof(float) * layout_.state_floats}};
+  for (int slot = std::max(0, num_absorbed_ - layout_.lookback); slot < num_absorbed_; ++slot) {
+    found.push_back({records_[slot], sizeof(float) * layout_.record_floats});
+  }
+  return found;
+}
+
 }  // namespace specrace

@@ -41,6 +41,8 @@ class RecurrentState {
   void absorb(int num_final);
   void move(const std::vector<int>& slots, int first_slot);
   void trim(int num_slots);
+  // Returns the state, and the records that a convolution still reads.
+  std::vector<Buffer> buffers() const;
 
  private:
   const RecurrentLayout& layout_;

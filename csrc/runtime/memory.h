@@ -10,6 +10,11 @@ namespace specrace {
 
 using Memory = std::shared_ptr<std::byte>;
 
+struct Buffer {
+  Memory memory;
+  size_t num_bytes;
+};
+
 // Returns uninitialised memory that is aligned to a cache line at least, or throws std::bad_alloc.
 Memory allocate(size_t num_bytes);
 

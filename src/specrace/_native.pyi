@@ -158,7 +158,15 @@ class CacheLayout:
     state_bytes: int
     record_bytes: int
 
+class Buffer:
+    @property
+    def array(self) -> NDArray[np.uint8]:
+        """This is a view, which keeps the memory alive. Write to it only if the cache is blank."""
+
 class Cache:
+    def buffers(self) -> tuple[list[Buffer], list[Buffer], list[Buffer]]:
+        """Return what continuing its text needs: the full pages, the window's pages, and the recurrent state."""
+
     def __len__(self) -> int: ...
     @property
     def min_slots(self) -> int: ...
@@ -172,6 +180,8 @@ class LayerStack:
     @property
     def cache_layout(self) -> CacheLayout: ...
     def new_cache(self) -> Cache: ...
+    def blank_cache(self, num_slots: int, /) -> Cache:
+        """Return a cache with a text of this length, whose `buffers` the caller must fill."""
 
 class Decoder(LayerStack):
     """`forward` takes `ForwardInput`s of at most 4,096 tokens in all, and releases the GIL.

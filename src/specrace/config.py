@@ -1,9 +1,12 @@
 """The options of an engine. `Engine` takes them as keywords, and the command line as flags of the same names."""
 
+import os
+import stat
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from specrace.utils.checks import check_bool, check_float, check_int
+from specrace.utils.checks import check_bool, check_float, check_int, invalid_value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +41,8 @@ class EngineConfig:
     max_batch: int = 16
     cache_gb: float | None = None
     reuse: bool = True
+    cache_dir: str | os.PathLike[str] | None = None
+    cache_dir_gb: float | None = None
 
     def __post_init__(self) -> None:
         check_bool("reuse", self.reuse)
@@ -48,3 +53,22 @@ class EngineConfig:
             check_int("max_model_len", self.max_model_len, 2)
         if self.threads is not None:
             check_int("threads", self.threads, 1, 1024)
+        if self.cache_dir_gb is not None:
+            check_float("cache_dir_gb", self.cache_dir_gb, 0, 1e6, above=True)
+            if self.cache_dir is None:
+                raise invalid_value("cache_dir_gb", self.cache_dir_gb, "left out when there is no cache folder")
+        if self.cache_dir is not None:
+            if not _can_be_folder(self.cache_dir):
+                raise invalid_value("cache_dir", self.cache_dir, "the path of a folder")
+            if not self.reuse:
+                raise invalid_value("cache_dir", self.cache_dir, "left out when reuse is off")
+
+
+def _can_be_folder(name: object) -> bool:
+    try:
+        path = Path(name).expanduser()  # type: ignore[arg-type]
+        return name != "" and stat.S_ISDIR(path.stat().st_mode)
+    except (TypeError, ValueError, RuntimeError, NotADirectoryError):
+        return False
+    except OSError:  # It will be made, or there will be a notice that it cannot be.
+        return True

@@ -46,6 +46,14 @@ class TokenCache:
         self._snapshots: list[Cache] = []  # Each holds a prefix of the committed tokens, and the shortest comes first.
         self._is_prefilling = False
 
+    @classmethod
+    def restored(cls, backend: Backend, cache: Cache, text: Sequence[int]) -> "TokenCache":
+        """Adopt a cache that holds this text. It keeps a snapshot, as if it had just prefilled it."""
+        adopted = cls(backend, cache, text)
+        if backend.cache_size.forgets:
+            adopted._take_snapshot()
+        return adopted
+
     @property
     def next_slot(self) -> int:
         return len(self.cache)
@@ -67,6 +75,13 @@ class TokenCache:
         fork = TokenCache(self._backend, cache, text[:count])
         fork._snapshots = [each for each in self._snapshots if len(each) <= count]
         return fork
+
+    def forks(self) -> list[Cache]:
+        """Return forks of the snapshots and of the cache. Each holds a prefix of the committed tokens, and no more."""
+        forks = [each.fork() for each in [*self._snapshots, self.cache] if _reach(each, len(self.committed))]
+        for each in forks:
+            each.trim(min(len(each), len(self.committed)))
+        return forks
 
     def input_for(self, tokens: Sequence[int], parents: Sequence[int], logits_indices: Sequence[int]) -> ForwardInput:
         """Note these tokens as branches. The input must then go through a forward pass."""
@@ -95,12 +110,12 @@ class TokenCache:
             slot = child
             path.append(text[position])
         self._branches.clear()
-        self.committed += path
         needs_snapshot = self._is_prefilling and self._backend.cache_size.forgets
         if path and not needs_snapshot:
             self.cache.keep(slot)
         else:  # A prompt lies in place already, and keeping it would make its open tokens final.
-            self.cache.trim(len(self.committed))
+            self.cache.trim(len(self.committed) + len(path))
+        self.committed += path  # This comes after the move, so that Ctrl-C cannot leave tokens that the cache lacks.
         if needs_snapshot:
             self._take_snapshot()
         self._is_prefilling = False

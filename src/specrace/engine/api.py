@@ -56,6 +56,8 @@ class Engine:
         max_batch: int = 16,
         cache_gb: float | None = None,
         reuse: bool = True,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_dir_gb: float | None = None,
         threads: int | None = None,
         progress: Progress | None = None,
     ) -> None:
@@ -112,7 +114,7 @@ class Engine:
         return [request.completion for request in requests if request.completion is not None]
 
     def clear_cache(self) -> None:
-        """Forget what earlier requests left behind. This costs time, and changes no text."""
+        """Forget what earlier requests left in memory. This costs time, and changes no text."""
         self._core.clear_cache()
 
 

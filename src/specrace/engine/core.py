@@ -18,7 +18,7 @@ from specrace.backends.model import Progress
 from specrace.config import EngineConfig
 from specrace.engine.budget import CacheBudget
 from specrace.engine.calibration import Calibration
-from specrace.engine.loading import load_models
+from specrace.engine.loading import load_models, open_disk_cache
 from specrace.engine.prompts import Prompt, encode_prompt
 from specrace.engine.request import Request
 from specrace.engine.scheduler import Scheduler
@@ -63,7 +63,8 @@ class EngineCore:
         self._drafter = speculative.make_drafter(models, max_draft_length)
         models.target.prepare_taps(self._drafter.taps)
         self._runner = StepRunner(backend, self._drafter, self.verifier, speculative.make_planner(models))
-        self.scheduler = Scheduler(backend, self._drafter, config.max_batch, budget, reuse=config.reuse)
+        disk = open_disk_cache(config, models.target)
+        self.scheduler = Scheduler(backend, self._drafter, config.max_batch, budget, reuse=config.reuse, disk=disk)
         size = speculative.size_to_calibrate(models)
         self._calibration = Calibration(size, self.target, self._generate_with_tree) if size else None
 
@@ -274,7 +275,8 @@ class EngineCore:
                     self._outputs.pop(request, None)
 
     def _generate_with_tree(self, tree: str, prompts: list[list[int]], params: SamplingParams) -> list[Request]:
-        core = EngineCore(self.models, replace(self.config, tree=tree, max_batch=len(prompts), cache_gb=None))
+        config = replace(self.config, cache_gb=None, cache_dir=None, cache_dir_gb=None)
+        core = EngineCore(self.models, replace(config, tree=tree, max_batch=len(prompts)))
         requests = [core.make_request(prompt, params) for prompt in prompts]
         deque(core.stream(requests), maxlen=0)
         return requests

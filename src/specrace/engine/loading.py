@@ -4,11 +4,14 @@ import functools
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from specrace import _native
 from specrace.backends.load_config import load_configs
 from specrace.backends.loader import ModelLoader, downloaded, is_loaded, open_loader
 from specrace.backends.model import Model, Progress
+from specrace.backends.native.disk_cache import DiskCache
+from specrace.backends.native.native_backend import NativeBackend
 from specrace.backends.native.native_loader import NativeLoader
 from specrace.config import EngineConfig
 from specrace.engine.draft_loading import DraftLoader, checked_parts
@@ -17,6 +20,7 @@ from specrace.speculation.speculative_config import LoadedModels
 from specrace.utils.machine import usable_cores
 
 _log = logging.getLogger("specrace")
+_CACHE_DIR_GB = 10
 # Settings in generation_config.json that change what transformers generates, each with the value that turns it off.
 _UNAPPLIED_SETTINGS = dict.fromkeys(["guidance_scale", "num_beams", "typical_p"], 1) | dict.fromkeys(
     [
@@ -54,9 +58,9 @@ def load_models(config: EngineConfig, drafts: Sequence[object], progress: Progre
     if isinstance(loader, NativeLoader):
         loader.check_fits()
     elif target_config.insists_on_weights:
-        raise SpecraceError(
-            f"weights {config.weights} needs the native back end, which is not running {loader.name}; omit it"
-        )
+        raise _needs_native(f"weights {config.weights}", loader.name)
+    elif config.cache_dir is not None:
+        raise _needs_native("cache_dir", loader.name)
     else:
         draft_config = replace(draft_config, device=loader.device_for(draft_config))
         if loader.is_follower:
@@ -71,6 +75,22 @@ def load_models(config: EngineConfig, drafts: Sequence[object], progress: Progre
         _log.warning("Decoding %s plainly: %s", target.name, target.limitation)
         return [LoadedModels(target) for _ in drafts]
     return [each.load(target) for each in draft_loaders]
+
+
+def open_disk_cache(config: EngineConfig, target: Model) -> DiskCache | None:
+    if config.cache_dir is None:
+        return None
+    if not isinstance(backend := target.backend, NativeBackend):
+        raise _needs_native("cache_dir", target.name)
+    if backend.identity is None:
+        _log.warning("The files of %s changed while it was loading, so %s is not used", target.name, config.cache_dir)
+        return None
+    path = Path(config.cache_dir).expanduser().absolute()
+    return DiskCache(backend, backend.identity, path, (config.cache_dir_gb or _CACHE_DIR_GB) * 1e9)
+
+
+def _needs_native(option: str, model_name: str) -> SpecraceError:
+    return SpecraceError(f"{option} needs the native back end, which is not running {model_name}; omit it")
 
 
 class _Runner:

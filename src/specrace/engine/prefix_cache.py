@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from specrace.backends.base import Backend
+from specrace.backends.native.disk_cache import DiskCache
 from specrace.backends.token_cache import TokenCache, common_prefix_length
 from specrace.speculation.drafters.source import SourceStates
 
 PAGE_TOKENS = 32
 _MAX_FINISHED = 32
+_READ_PER_COMPUTED = 16  # At least this many tokens are read from the disk in the time that computing one takes.
 
 
 @dataclass(eq=False)
@@ -23,10 +25,19 @@ class PrefixCache:
     """A new sequence starts as a fork of the one that shares the longest prefix with it.
 
     That may be a running sequence, as when one prompt gets several replies, or one of the last that have finished.
-    `max_reuse` says how many of the shared tokens the draft sources can do without.
+    `max_reuse` says how many of the shared tokens the draft sources can do without. If there is a `disk`, finished
+    texts are stored there too, and it is asked when memory holds too little of a text.
     """
 
-    def __init__(self, target: Backend, max_reuse: Callable[[SourceStates, int], int], *, is_enabled: bool) -> None:
+    def __init__(
+        self,
+        target: Backend,
+        max_reuse: Callable[[SourceStates, int], int],
+        *,
+        is_enabled: bool,
+        disk: DiskCache | None = None,
+    ) -> None:
+        self.disk = disk
         self._max_reuse = max_reuse
         self.is_enabled = is_enabled
         self.finished: list[SequenceState] = []  # The least recently used comes first.
@@ -42,6 +53,10 @@ class PrefixCache:
     def fork_for(self, text: Sequence[int]) -> tuple[TokenCache, SourceStates]:
         """Return a target cache to start `text` from, and the source states of the sequence that it was forked from."""
         num_shared, match = self.longest_match(text)
+        if self.disk is not None:
+            worth_reading = num_shared + max(PAGE_TOKENS, num_shared // _READ_PER_COMPUTED)
+            if stored := self.disk.load(text, worth_reading, self._max_reuse({}, len(text) - 1)):
+                return stored, {}
         if match is None:
             return TokenCache(self._target), {}
         if 2 * num_shared > len(match.target.committed):
@@ -59,6 +74,8 @@ class PrefixCache:
             text = sequence.target.committed
             others = [each for each in self.finished if each.target.committed != text[: len(each.target.committed)]]
             self.finished = [*others, sequence][-_MAX_FINISHED:]
+            if self.disk is not None:
+                self.disk.save(sequence.target)
 
     def evict_to(self, num_bytes: float, bytes_for: Callable[[int], int]) -> None:
         """Drop finished sequences until they hold no more than this. Shared pages count once for each holder."""

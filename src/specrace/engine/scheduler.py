@@ -5,11 +5,13 @@ unknown, so the running ones may outgrow the budget. The newest is then preempte
 recomputed later, which changes none of its text. Prompts are prefilled in chunks, in the same steps as decoding.
 """
 
+import time
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from specrace.backends.base import Backend
+from specrace.backends.native.disk_cache import DiskCache
 from specrace.backends.token_cache import PREFILL_CHUNK_TOKENS, common_prefix_length
 from specrace.engine.budget import SPARE_TOKENS, CacheBudget
 from specrace.engine.prefix_cache import PrefixCache, SequenceState
@@ -29,11 +31,18 @@ class Scheduler:
     """Only the thread whose turn it is to step the engine may use it."""
 
     def __init__(
-        self, target: Backend, drafter: TreeDrafter, max_batch: int, budget: CacheBudget, *, reuse: bool
+        self,
+        target: Backend,
+        drafter: TreeDrafter,
+        max_batch: int,
+        budget: CacheBudget,
+        *,
+        reuse: bool,
+        disk: DiskCache | None,
     ) -> None:
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
-        self.prefix_cache = PrefixCache(target, drafter.max_reuse, is_enabled=reuse)
+        self.prefix_cache = PrefixCache(target, drafter.max_reuse, is_enabled=reuse, disk=disk)
         self._shares_running_prefixes = reuse and target.drafts == "trees"
         self._drafter = drafter
         self._max_batch = max_batch
@@ -108,7 +117,10 @@ class Scheduler:
                 return False
         is_new = not request.stats.new_tokens
         needs_every_row = is_new and request.prompt_logprobs is not None
+        started_s = time.perf_counter()
         target, earlier_states = self.prefix_cache.fork_for(request.tokens[:1] if needs_every_row else request.tokens)
+        if self.prefix_cache.disk is not None:
+            request.stats.prefill_s += time.perf_counter() - started_s
         if is_new:
             request.stats.cached_tokens = len(target.committed)
         request.sequence = SequenceState(target, self._drafter.open(request.view(), earlier_states))

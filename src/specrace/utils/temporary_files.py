@@ -17,18 +17,22 @@ _FILE, _FOLDER = ".specrace-{}.tmp", "specrace-{}.tmp"
 _AS_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
-def replace_file(path: Path, content: Iterable[bytes]) -> int:
-    """Replace a file in one step, so that it is whole at every moment.
+def replace_file(
+    path: Path, content: Iterable[bytes | memoryview], *, private: bool = False, flush: bool = True
+) -> int:
+    """Replace a file in one step, so that it is whole at every moment, and with `flush` even after a power cut.
 
     Return a descriptor of the new file, which is locked and open for appending. The caller closes it.
     """
-    descriptor, temporary = _create_locked(path.parent, _FILE, _create_file)
+    descriptor, temporary = _create_locked(path.parent, _FILE, lambda new: _create_file(new, private=private))
     try:
         with suppress(FileNotFoundError):
-            shutil.copymode(path, temporary)
+            if not private:
+                shutil.copymode(path, temporary)
         with os.fdopen(descriptor, "wb", closefd=False) as stream:
             stream.writelines(content)
-        os.fsync(descriptor)
+        if flush:
+            os.fsync(descriptor)
         temporary.replace(path)
     except BaseException:
         temporary.unlink(missing_ok=True)
@@ -88,8 +92,8 @@ def _create_locked(parent: Path, pattern: str, create: Callable[[Path], int | No
         os.close(descriptor)
 
 
-def _create_file(path: Path) -> int:
-    return os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o666)
+def _create_file(path: Path, *, private: bool) -> int:
+    return os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600 if private else 0o666)
 
 
 def _create_folder(path: Path) -> int | None:

@@ -98,6 +98,11 @@ def test_defaults(cli, tmp_path, requests):
     assert report["settings"]["sampling"]["max_tokens"] == 128
 
 
+def test_a_cache_on_disk_is_refused(bench, tmp_path):
+    result = bench("--cache-dir", tmp_path)
+    assert result.status != 0 and "--cache-dir would let one run read" in result.err
+
+
 def test_options_reach_both_modes_and_a_prediction_only_the_speculative(bench, requests):
     bench("--limit", 1, "--repeats", 1, "--temperature", 0.8, "--seed", 5, "--system", "be brief", "--no-think")
     for request, prediction in zip(requests[2:], [None, "abc"], strict=True):

@@ -118,6 +118,20 @@ def test_a_reused_prefix_changes_no_guess(models):
 
 
 @pytest.mark.parametrize("rule", ["race", "rejection"])
+def test_a_prefix_from_the_disk_changes_no_text(models, tmp_path, rule):
+    prompt, options = some_tokens(400), {"rule": rule, "tree": "chain:3"}
+    engine_with(models, cache_dir=tmp_path, **options).generate(prompt, PARAMS)
+    engine, reused = engine_with(models, cache_dir=tmp_path, **options), []
+    # The later texts go on from where a head started late, and from before that.
+    for text in prompt, [*prompt, 7, 8], [*prompt[:250], 9]:
+        done = engine.generate(text, PARAMS)
+        assert visible(done) == visible(engine_with(models, **options).generate(text, PARAMS))
+        assert done.stats.drafted_tokens > 0
+        reused.append(done.stats.cached_tokens)
+    assert reused[1] >= 396 and (rule != "race" or reused[0] >= 240)
+
+
+@pytest.mark.parametrize("rule", ["race", "rejection"])
 def test_preemption_changes_no_guess_and_no_text(models, monkeypatch, rule):
     preempted, preempt = [], Scheduler._preempt
     monkeypatch.setattr(Scheduler, "_preempt", lambda self, request: preempted.append(preempt(self, request)))

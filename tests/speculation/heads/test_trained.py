@@ -9,7 +9,9 @@ import pytest
 from support.tiny import write_tokenizer
 
 from specrace import Engine, SamplingParams
+from specrace.backends.native import disk_cache
 from specrace.engine.api import core_of
+from specrace.speculation.heads import context
 
 TRAINED = Path(__file__).parent / "trained"
 EXPECTED = json.loads((TRAINED / "expected.json").read_text())
@@ -54,6 +56,20 @@ def test_a_chain_is_accepted_as_often_as_the_references_and_far_more_than_lookup
     ours = tokens_per_call(engine_with(head, **CHAIN))
     assert ours == the_references(head)
     assert ours > 2 * by_lookup
+
+
+@pytest.mark.parametrize("head", ["eagle3", "dflash"])
+def test_a_head_that_starts_after_a_prefix_from_the_disk_guesses_as_well(engine_with, tmp_path, monkeypatch, head):
+    monkeypatch.setattr(context, "_FRESH_TOKENS", 4)  # These models were trained on short texts.
+    monkeypatch.setattr(disk_cache, "_MIN_TOKENS_PER_STATE", 1)
+    starts = engine_with("none").generate_many(EXPECTED["prompts"], SamplingParams(temperature=0, max_tokens=44))
+    texts = [prompt + start.token_ids for prompt, start in zip(EXPECTED["prompts"], starts, strict=True)]
+    params = SamplingParams(temperature=0, max_tokens=24)
+    cold, warm = (engine_with(head, cache_dir=tmp_path, **CHAIN).generate_many(texts, params) for _ in range(2))
+    assert {each.stats.cached_tokens for each in warm} == {32}
+    assert [each.token_ids for each in warm] == [each.token_ids for each in cold]
+    accepted_cold, accepted_warm = (sum(each.stats.accepted_tokens for each in run) for run in (cold, warm))
+    assert accepted_warm >= accepted_cold > 5 * len(texts)
 
 
 @each_head

@@ -22,6 +22,7 @@ class NativeBackend:
 
     drafts: Drafts = "trees"
     rounding = 0.0
+    identity: str | None = None  # It stands for all that decides the bits of a cache, if the loader is sure of that.
 
     def __init__(self, spec: ModelSpec, runtime: Runtime, matrix_bytes: Mapping[Place, int]) -> None:
         """It runs only as many of the model's layers as `spec` has."""
@@ -30,6 +31,7 @@ class NativeBackend:
         self.num_layers = len(spec.layers)
         self.hidden_size = spec.hidden_size
         self.max_positions = spec.max_positions
+        self.num_threads = runtime.pool.size
         self.weight_bytes = sum(matrix_bytes.values())
         self._decoder = _native.Decoder(runtime.model, runtime.isa, runtime.pool, self.num_layers)
         layout = self._decoder.cache_layout
@@ -46,6 +48,9 @@ class NativeBackend:
 
     def new_cache(self) -> Cache:
         return self._decoder.new_cache()
+
+    def blank_cache(self, num_slots: int) -> _native.Cache:
+        return self._decoder.blank_cache(num_slots)
 
     def head_kit(self, weights: str) -> HeadKit:
         return NativeKit(self._runtime, self._decoder, weights)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from specrace import _native
 from specrace.backends.model import Model, Progress, eos_token_ids, named_eos_token_ids
 from specrace.backends.native.assembly import assemble
+from specrace.backends.native.cache_names import file_versions, model_identity
 from specrace.backends.native.formats import Formats, choose_formats, estimated_formats, matrix_bytes, stored_formats
 from specrace.backends.native.native_backend import NativeBackend
 from specrace.backends.native.native_kit import Runtime
@@ -54,6 +55,7 @@ class NativeLoader:
         replacement = None if tokenizer is None else open_tokenizer(tokenizer)
         checkpoint = self.checkpoint = _open_checkpoint(name)
         self._weights, self._weights_flag = weights, weights_flag
+        self._file_versions = file_versions(checkpoint.files())
         self.name = checkpoint.name
         self.config = text_config(checkpoint.config)
         self.spec = read_spec(checkpoint.config, self.name, checkpoint.config_name, max_model_len)
@@ -106,6 +108,7 @@ class NativeLoader:
 
     def load(self, pool: _native.ThreadPool, progress: Progress | None = None) -> Model:
         self.download()
+        versions = file_versions(self.checkpoint.files()) | self._file_versions
         self.check_tensors()
         self.check_fits()
         checkpoint, isa, tensors = self.checkpoint, chosen_isa(), self._found[0]
@@ -116,6 +119,8 @@ class NativeLoader:
         except MemoryError:
             raise SpecraceError(f"out of memory while loading {self.name}; try {self._weights_flag} q4") from None
         backend = NativeBackend(self.spec, Runtime(model, isa, pool), matrix_bytes(self.spec, formats))
+        if file_versions(checkpoint.files()) == versions:  # Otherwise a file was replaced while it was being read.
+            backend.identity = model_identity(versions, self.spec, formats)
         return Model(
             self.name,
             backend,

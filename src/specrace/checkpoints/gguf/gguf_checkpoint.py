@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Literal
 
 from specrace.checkpoints.gguf.file_names import locate, other_quantisations
@@ -42,6 +43,9 @@ class GgufCheckpoint:
     @property
     def needs_download(self) -> bool:
         return self._files.needs_download
+
+    def files(self) -> list[Path]:
+        return self._files.paths
 
     def download(self) -> None:
         self._files.download()

@@ -39,6 +39,7 @@ _TREE_HELP = "The guesses of a round: auto, chain:K, batch:K, dynamic:K, optimal
 _LENGTH_HELP = "The most tokens of a prompt and its reply together. Unset, the model's own context."
 _CACHE_HELP = "The memory for the KV cache, in GB. Unset, half of what is free."
 _REUSE_HELP = "Whether a request may gain speed from earlier ones, which shows in its timing."
+_FOLDER_HELP = "Keep the prefix cache in this folder too, so that a long prompt is read once across restarts."
 _ACCEPTANCE_HELP = "For optimal:K: the output of analyze, in place of a short calibration."
 
 
@@ -91,6 +92,8 @@ class EngineOptions(ModelOptions):
     max_batch: Annotated[int, _option(metavar="N", help="The most requests to decode at once.")]
     cache_gb: Annotated[float | None, _option(metavar="X", help=_CACHE_HELP)]
     reuse: Annotated[bool, typer.Option("--reuse/--no-reuse", help=_REUSE_HELP, rich_help_panel="Engine")]
+    cache_dir: Annotated[str | None, _option(metavar="FOLDER", help=_FOLDER_HELP)]
+    cache_dir_gb: Annotated[float | None, _option(metavar="X", help="The most to keep there, in GB. Unset, 10.")]
 
     def load(self) -> "EngineCore":
         with interrupts.exiting_at_once():

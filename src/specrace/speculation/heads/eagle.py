@@ -86,7 +86,7 @@ def _root_input(level: Level) -> tuple[ForwardInput, list[Rows]]:
     """The root's row is the last of those whose features wait."""
     state, text = level.frontier.state, level.frontier.text
     state.cut(len(text) - 1)
-    state.slots = {0: len(text) - 2}
+    state.slots = {0: len(text) - 2 - state.first}
     return state.chain(text[state.num_stored + 1 :], [len(state.waiting) - 1]), [state.waiting]
 
 

@@ -147,6 +147,8 @@ def _absolute_paths(options: EngineOptions) -> dict[str, Any]:
 
     paths = {name: absolute(getattr(options, name)) for name in ("model", "tokenizer", "acceptance")}
     paths |= {name: absolute(value) for name in ("rule", "tree") if ".py:" in (value := getattr(options, name))}
+    if options.cache_dir is not None and not options.cache_dir.startswith("~"):
+        paths["cache_dir"] = str(Path(options.cache_dir).absolute())
     return paths | {"draft": "+".join(absolute_draft(str(part)) for part in split_draft(options.draft))}
 
 

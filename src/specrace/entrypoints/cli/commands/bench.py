@@ -41,6 +41,8 @@ def bench(
     Unless they are given, --max-tokens is 128, --temperature 0 and --seed 0.
     """
     check_int("--repeats", repeats, 1)
+    if engine_options.cache_dir is not None:
+        raise SpecraceError("--cache-dir would let one run read what another has computed; omit it")
     params = sampling.params_for_many(max_tokens=128, seed=0, temperature=0.0)
     prompts, threads = _prompts(prompt_set, turns), engine_options.num_threads
     inputs = {"--prompts": prompt_set.prompts, "--acceptance": engine_options.acceptance}

@@ -1,0 +1,146 @@
+"""The prefix cache on disk, which lets a long text be computed once across restarts.
+
+Each page of the KV cache is a file, as is a recurrent state. So texts share the files of their common prefix, and a
+chat's next turn writes only what is new. A file that cannot be read or written costs time, and nothing else.
+"""
+
+import logging
+import sys
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from specrace import _native
+from specrace.backends.native.cache_files import BadFileError, CacheFolder, end_of, file_bytes
+from specrace.backends.native.cache_names import PAGE_SLOTS, TextFiles
+from specrace.backends.native.native_backend import NativeBackend
+from specrace.backends.token_cache import TokenCache
+from specrace.utils.temporary_files import remove_abandoned_files
+
+_log = logging.getLogger("specrace")
+_WRITER = "specrace-cache-writer"
+_MAX_WAITING_TEXTS = 32  # They hold memory, so a disk that cannot keep up misses some.
+_MIN_TOKENS_PER_STATE = 128
+_Files = dict[str, list[_native.Buffer]]
+
+
+class DiskCache:
+    def __init__(self, backend: NativeBackend, identity: str, path: Path, max_bytes: float) -> None:
+        self._backend, self._identity, self._max_bytes = backend, identity, max_bytes
+        self._folder = CacheFolder(path)
+        self._notices: set[str] = set()
+        wait_for_writes()  # An earlier engine of this process may still be writing.
+        with suppress(OSError):
+            remove_abandoned_files(path)
+        if (names := self._folder.names()) and not any(identity in name for name in names):
+            self._notify("Skipping the files in %s, which are for other weights, settings or builds of specrace")
+
+    def load(self, text: Sequence[int], min_length: int, max_length: int) -> TokenCache | None:
+        """Return a cache with the longest stored prefix of the text, if its length is in this range."""
+        if max_length < min_length:
+            return None
+        text_files, present = self._files_of(text), self._folder.names()
+        with suppress(MemoryError):
+            while (length := text_files.longest_in(present, max_length)) >= max(min_length, 1):
+                cache = self._backend.blank_cache(length)
+                files = _files_with_buffers(text_files, cache)
+                with ThreadPoolExecutor(self._backend.num_threads) as threads:
+                    were_read = list(threads.map(self._read, files, files.values()))
+                if all(were_read):
+                    return TokenCache.restored(self._backend, cache, text[:length])
+                present -= {name for name, was_read in zip(files, were_read, strict=True) if not was_read}
+        return None
+
+    def save(self, tokens: TokenCache) -> None:
+        """Store a text in the background, after those that wait. The interpreter waits for that before it exits."""
+        earlier = _writers()
+        if len(tokens.committed) < PAGE_SLOTS or len(earlier) >= _MAX_WAITING_TEXTS or sys.is_finalizing():
+            return
+        arguments = list(tokens.committed), tokens.forks(), earlier
+        with suppress(RuntimeError):  # No thread can be started.
+            threading.Thread(target=self._save_after, args=arguments, name=_WRITER, daemon=False).start()
+
+    def _read(self, name: str, buffers: list[_native.Buffer]) -> bool:
+        try:
+            self._folder.read(name, buffers)
+            return True
+        except FileNotFoundError:  # Another process has just evicted it.
+            pass
+        except BadFileError as error:
+            self._notify("Skipping a file in %s that %s", str(error))
+            self._folder.remove(name)
+        except OSError as error:
+            self._notify("Skipping a file in %s that cannot be read (%s)", error.strerror)
+        return False
+
+    def _save_after(self, text: list[int], caches: list[_native.Cache], earlier: list[threading.Thread]) -> None:
+        for thread in earlier:
+            thread.join()
+        try:
+            self._save(text, caches)
+        except (OSError, MemoryError) as error:
+            cause = error.strerror if isinstance(error, OSError) else "out of memory"
+            self._notify("Cannot write to %s (%s), so texts may have to be computed again after a restart", cause)
+
+    def _save(self, text: list[int], caches: list[_native.Cache]) -> None:
+        text_files, present = self._files_of(text), self._folder.names()
+        num_stored = text_files.longest_in(present, len(text))
+        used = set(text_files.names(num_stored)) if num_stored else set()
+        self._folder.mark_used(used)
+        by_length = {length: each for each in caches if (length := self._cut(each)) > num_stored}
+        # A state is large, and each is written whole. So a chat gets a new one only once it has grown by an eighth.
+        min_gain = max(_MIN_TOKENS_PER_STATE, num_stored // 8) if self._backend.cache_size.fixed else 1
+        if max(by_length, default=0) < num_stored + min_gain:
+            return
+        files: _Files = {}
+        for length, cache in by_length.items():
+            cache.trim(length)
+            files |= _files_with_buffers(text_files, cache)
+        files = self._within_limit(files)
+        new = [name for name in files if name not in present]
+        self._folder.evict_to(self._max_bytes - sum(file_bytes(files[name]) for name in new), spared=files)
+        try:
+            for name in new:
+                self._folder.write(name, files[name])
+        finally:
+            self._folder.mark_used([*used, *files])
+            self._folder.evict_to(self._max_bytes)  # Another process may have written meanwhile.
+
+    def _cut(self, cache: _native.Cache) -> int:
+        """Return the length at which to store a cache. It is whole pages, unless the cache cannot go back there."""
+        whole_pages = 0 if self._backend.cache_size.fixed else len(cache) - len(cache) % PAGE_SLOTS
+        return max(cache.min_slots, whole_pages)
+
+    def _within_limit(self, files: _Files) -> _Files:
+        kept, room = {}, self._max_bytes
+        for name in sorted(files, key=end_of):
+            if (room := room - file_bytes(files[name])) < 0:
+                self._notify("A text is too long to be stored whole in %s; raise --cache-dir-gb")
+                break
+            kept[name] = files[name]
+        return kept
+
+    def _files_of(self, text: Sequence[int]) -> TextFiles:
+        return TextFiles(self._identity, self._backend.cache_size, text)
+
+    def _notify(self, message: str, *details: object) -> None:
+        if (notice := message % (self._folder.path, *details)) not in self._notices:
+            self._notices.add(notice)
+            _log.warning("%s", notice)
+
+
+def wait_for_writes() -> None:
+    for thread in _writers():
+        thread.join()
+
+
+def _writers() -> list[threading.Thread]:
+    return [thread for thread in threading.enumerate() if thread.name == _WRITER and thread.is_alive()]
+
+
+def _files_with_buffers(text_files: TextFiles, cache: _native.Cache) -> _Files:
+    full, sliding, state = cache.buffers()
+    contents = ([state] if state else []) + [[page] for page in [*sliding, *full]]
+    return dict(zip(text_files.names(len(cache)), contents, strict=True))
