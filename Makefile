@@ -10,15 +10,25 @@ NATIVE := pyproject.toml CMakeLists.txt $(CXX_FILES)
 
 MAKEFLAGS += --no-print-directory
 
-.PHONY: demo test lint sanitize check-clang check-arm check-packages clean
+.PHONY: demo test test-long lint sanitize check-clang check-arm check-packages clean
 
 demo: .venv-demo/$(READY)
 	.venv-demo/bin/specrace generate --temperature 0 --max-tokens 200 --show-drafts \
 	  "Write a Python function that checks whether a number is prime, and explain it."
 
 # Two processes. Spinning threads of torch would starve the other one.
+PYTEST := OMP_NUM_THREADS=1 .venv/bin/pytest -q -n 2 --dist loadfile
+# These are statistical sweeps, clusters of processes, compilation and larger models.
+LONG_TESTS := $(addprefix tests/, speculation/test_distribution.py speculation/heads/test_engine_with_heads.py \
+  analysis/test_audit.py entrypoints/batch/test_ray.py entrypoints/server/test_load.py \
+  backends/native/test_transformers_real.py \
+  $(addprefix backends/transformers/, test_families.py test_gpu_path.py test_real_pairs.py test_tensor_parallel.py))
+
 test: .venv/$(READY)
-	OMP_NUM_THREADS=1 .venv/bin/pytest -q -n 2 --dist loadfile
+	$(PYTEST) $(addprefix --ignore=,$(LONG_TESTS))
+
+test-long: .venv/$(READY)
+	$(PYTEST) $(LONG_TESTS)
 
 lint: .venv/$(READY)
 	.venv/bin/ruff check .
@@ -32,7 +42,7 @@ sanitize: .venv-sanitize/$(READY)
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 .venv-sanitize/bin/pytest -q --capture=sys \
 	  --ignore-glob='*/test_transformers*' tests/backends/native tests/models tests/checkpoints/gguf_files/test_weights.py \
-	  tests/test_known_bits.py tests/engine/test_same_text.py
+	  tests/test_known_bits.py tests/engine/test_same_text.py tests/speculation/heads/test_references.py
 
 # The same bits from another compiler, and from the NEON kernels. These need cmake, and on Debian the packages
 # clang, libc++-dev and libc++abi-dev, or g++-aarch64-linux-gnu and qemu-user.

@@ -103,7 +103,7 @@ def test_no_passes_still_leave_an_interval(script):
 def test_the_figure_covers_every_lookahead(run):
     out, _ = run("figure_1", "--plot", "figure.svg")
     assert {each["k"] for each in samples()} == set(range(8))
-    assert "| 0 | " in out and "1.00 ± 0.00" in out and "</svg>" in Path("figure.svg").read_text()
+    assert "| 0 | " in out and "| 1.00 |" in out and "</svg>" in Path("figure.svg").read_text()
 
 
 def test_a_function_is_continued_from_before_its_last_newline(script):

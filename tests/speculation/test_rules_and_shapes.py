@@ -120,7 +120,7 @@ def test_another_drafts_analysis_is_used_with_a_warning(target, good, tmp_path, 
     [
         ({"a": [0.5], "b": [0.5]}, {}, "race", "does not cover draft test; use one of a, b"),
         ({"a": [0.5]}, {}, "rejection", "no acceptance distribution for rule rejection"),
-        ({"a": [0.5]}, {"format_version": 2}, "race", "upgrade specrace"),
+        ({"a": [0.5]}, {"format_version": 3}, "race", "upgrade specrace"),
         ({"a": [0.5]}, {"format": None}, "race", "not an analysis"),
         ({"a": [0.5]}, {"drafts": 3}, "race", "no acceptance distribution"),
         ({"a": ["x"]}, {}, "race", "finite number"),

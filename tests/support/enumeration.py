@@ -73,7 +73,7 @@ class World:
             parts.append((area(polygon), polygon, polygon))
         # The real kernel decides, from a point within the part that was taken.
         gumbels = -np.log(np.mean(self.fork(key, parts), axis=0)).astype(np.float32)
-        gumbels = np.pad(gumbels, (0, len(speeds) - 3))  # Any further tokens must be impossible.
+        gumbels = np.pad(gumbels, (0, max(len(speeds) - 3, 0)))  # Any further tokens must be impossible.
         with mock.patch.object(Noise, "gumbel", lambda *_: gumbels):
             return World.real_finishers(logits, row, draw, count)
 

@@ -21,8 +21,8 @@ HALF_BODY = HALF_HEADERS + b"Content-Type: application/json\r\nContent-Length: 1
 
 
 @pytest.fixture(scope="module")
-def quick_flags(flags):
-    return [*flags, "--draft=none"]
+def quick_flags(folders):
+    return ["--model", folders[0], "--draft=none", "--threads=1", "--device=cpu"]
 
 
 def response_on(client):
