@@ -7,6 +7,8 @@
 //
 // `add_block<R, V>` and `add_group<R, V>` work on R rows and V vectors of outputs, starting at output `column`.
 
+constexpr size_t kPrefetchBytes = 4096;
+
 // Asks memory for weights well before they are used, at the pace at which the tiles work.
 struct Prefetcher {
   uintptr_t next;   // This is not a pointer, because it runs past the matrix's end.

@@ -121,8 +121,10 @@ struct Kernels {
 
 namespace portable { extern const Kernels kTable; }
 namespace avx2 { extern const Kernels kTable; }
+namespace avxvnni { extern const Kernels kTable; }
 namespace avx512vnni { extern const Kernels kTable; }
 namespace avx512 { extern const Kernels kTable; }
 namespace neon { extern const Kernels kTable; }
+namespace i8mm { extern const Kernels kTable; }
 
 }  // namespace specrace

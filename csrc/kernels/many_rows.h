@@ -1,64 +1,43 @@
 // A panel of quantised weights times more rows than one tile holds, as in a prompt or a large tree.
 //
-// With AVX2, taking quants and scales out of their bits is a large share of a tile's work. So each k-block is unpacked
-// once into the L1 cache, and all tiles read that copy. The sums and their order are those of any other product.
+// Taking quants and scales out of their bits would be a large share of each tile's work. So a run is unpacked once, and
+// all rows pass by it, reading their inputs in one sweep. With AVX-512 the run stays in registers, and otherwise in the
+// L1 cache. The sums and their order are those of any other product.
 
-constexpr int kUnpackedBlocks = 8, kUnpackedTileRows = 3;
-constexpr int kPrefetchesPerBlock = 10;
+constexpr int kPrefetchesPerTile = 4;
 
-// Quants of a whole byte gain nothing, as their products take far longer than unpacking them.
-constexpr bool pays_to_unpack(Format format) {
-  return kHasNarrowSums && is_quantized(format) && layout_of(format).zero != 128;
+template <class F, int R>
+INLINE void add_unpacked_tile(int height, float* sums, const typename F::UnpackedRun& run, unsigned part,
+                              const Int8Input* x) {
+  if (height == R) {
+    NO_UNROLL for (int column = 0; column < kBlock; column += kUnpackedVectors * kLanes) {
+      asm("" : "+r"(x));  // Compilers would otherwise hoist every broadcast input out of this loop, and spill it.
+      F::template add_run<R, kUnpackedVectors>(sums, run, part, column, x, nullptr);
+    }
+  } else if constexpr (R > 1) {
+    add_unpacked_tile<F, R - 1>(height, sums, run, part, x);
+  }
 }
 
 template <class F>
-struct UnpackedKBlock {
-  typename F::UnpackedRun runs[kUnpackedBlocks][F::kRunsPerBlock];
-  int num_blocks;
-
-  INLINE void unpack(const Panel& panel, int first_block) {
-    constexpr int kGroup = blocks_per_group(F::kFormat);
-    static_assert(kUnpackedBlocks % kGroup == 0);
-    num_blocks = smaller(kUnpackedBlocks, panel.num_blocks - first_block);
-    for (int b = 0; b < num_blocks; ++b) {
-      const std::byte* group = panel.data + (first_block + b - b % kGroup) * block_bytes(F::kFormat);
-      UNROLL for (unsigned part = 0; part < F::kRunsPerBlock; ++part) {
-        F::unpack_run({group, b % kGroup * F::kRunsPerBlock + part}, part, runs[b][part]);
-      }
-    }
-  }
-
-  // Adds a tile of `height` rows. The inputs of successive blocks lie `stride` apart.
-  template <int R = kUnpackedTileRows>
-  __attribute__((noinline)) void add_tile(int height, const Int8Input* x, int stride, float* sums,
-                                          Prefetcher& prefetcher) const {
-    if constexpr (R > 1) {
-      if (height < R) return add_tile<R - 1>(height, x, stride, sums, prefetcher);
-    }
-    Prefetcher ahead = prefetcher;
-    NO_UNROLL for (int b = 0; b < num_blocks; ++b, x += stride) {
-      ahead.lines(kPrefetchesPerBlock);
-      UNROLL for (unsigned part = 0; part < F::kRunsPerBlock; ++part) {
-        F::template add_run<R, kBlockVectors>(sums, runs[b][part], part, 0, x, nullptr);
-      }
-    }
-    prefetcher = ahead;
-  }
-};
-
-template <class F>
-void multiply_many_rows(const Panel& panel, const Activations& inputs, float* sums) {
+void multiply_many_rows(const Panel& panel, const Activations& inputs, float* all_sums) {
   constexpr size_t kBytes = block_bytes(F::kFormat);
-  const int num_rows = inputs.num_rows, num_tiles = (num_rows + kUnpackedTileRows - 1) / kUnpackedTileRows;
-  UnpackedKBlock<F> k_block;
-  for (int first = 0; first < panel.num_blocks; first += kUnpackedBlocks) {
-    k_block.unpack(panel, first);
-    // Between them, the tiles prefetch the next k-block.
-    const uintptr_t upcoming = reinterpret_cast<uintptr_t>(panel.data) + (first + k_block.num_blocks) * kBytes;
-    Prefetcher ahead{upcoming, unsigned(kBytes / kPrefetchesPerBlock / num_tiles + 1)};
-    const auto* x = static_cast<const Int8Input*>(inputs.data) + first * num_rows;
-    for (int row = 0; row < num_rows; row += kUnpackedTileRows) {
-      k_block.add_tile(num_rows - row, x + row, num_rows, sums + row * kBlock, ahead);
+  constexpr unsigned kGroup = blocks_per_group(F::kFormat), R = kUnpackedRows;
+  const unsigned num_rows = inputs.num_rows, num_blocks = panel.num_blocks;
+  const unsigned prefetches_per_block = F::kRunsPerBlock * larger(num_rows / R, 1u) * kPrefetchesPerTile;
+  NO_UNROLL for (unsigned b = 0; b < num_blocks; ++b) {
+    const std::byte* group = panel.data + (b - b % kGroup) * kBytes;
+    Prefetcher ahead{reinterpret_cast<uintptr_t>(panel.data) + b * kBytes + kPrefetchBytes,
+                     unsigned(kBytes) / prefetches_per_block + 1};
+    UNROLL for (unsigned part = 0; part < F::kRunsPerBlock; ++part) {
+      const typename F::UnpackedRun run({group, b % kGroup * F::kRunsPerBlock + part}, part);
+      const auto* x = static_cast<const Int8Input*>(inputs.data) + b * num_rows;
+      float* sums = all_sums;
+      NO_UNROLL for (unsigned tile = 0; tile < num_rows / R; ++tile, x += R, sums += R * kBlock) {
+        ahead.lines(kPrefetchesPerTile);
+        add_unpacked_tile<F, R>(R, sums, run, part, x);
+      }
+      add_unpacked_tile<F, R - 1>(num_rows % R, sums, run, part, x);
     }
   }
 }

@@ -6,7 +6,6 @@
 // together; block_products.h fixes the order in which each is summed.
 
 constexpr size_t kKBlockBytes = kLanes == 16 ? 16384 : 8192;  // Wide vectors finish a k-block sooner.
-constexpr size_t kPrefetchBytes = 4096;
 
 // A k-block is a range of blocks along the inputs, with their activations and the sums ([row][32]) that they add to.
 template <class F>
@@ -52,7 +51,7 @@ __attribute__((noinline)) void add_tile(const KBlock<F>& k_block, int row, Prefe
   prefetcher = ahead;
 }
 
-template <class F, int R = kTileRows>
+template <class F, int R = is_quantized(F::kFormat) ? kPackedRows : kTileRows>
 INLINE void add_tile_of(int height, const KBlock<F>& k_block, int row, Prefetcher& ahead) {
   if (height == R) return add_tile<F, R>(k_block, row, ahead);
   if constexpr (R > 1) add_tile_of<F, R - 1>(height, k_block, row, ahead);
@@ -85,25 +84,28 @@ struct Tiling {
   }
 };
 
+template <class F>
+void multiply_panel(const Panel& panel, const Activations& inputs, float* sums) {
+  constexpr size_t kBytes = block_bytes(F::kFormat);
+  constexpr int kGroup = blocks_per_group(F::kFormat), kKBlockSize = kKBlockBytes / kBytes / kGroup * kGroup;
+  static_assert(kKBlockSize > 0);
+  if constexpr (is_quantized(F::kFormat)) {
+    if (inputs.num_rows > kPackedRows) return multiply_many_rows<F>(panel, inputs, sums);
+  }
+  const Tiling tiling(inputs.num_rows);
+  const bool one_pass = tiling.prefetch_stride == 64;
+  const int step = one_pass ? panel.num_blocks : kKBlockSize;
+  const size_t lead = one_pass ? kPrefetchBytes : kPrefetchBytes + kKBlockBytes;
+  for (int b = 0; b < panel.num_blocks; b += step) {
+    const std::byte* weights = panel.data + b * kBytes;
+    const auto* x = reinterpret_cast<const typename F::Input*>(inputs.data) + b * inputs.num_rows;
+    const KBlock<F> k_block{weights, smaller(step, panel.num_blocks - b), x, inputs.num_rows, sums};
+    tiling.add(k_block, reinterpret_cast<uintptr_t>(weights) + lead);
+  }
+}
+
 void multiply(const Panel& panel, const Activations& inputs, float* sums) {
-  with_format(panel.format, [&]<class F>(F) {
-    constexpr size_t kBytes = block_bytes(F::kFormat);
-    constexpr int kGroup = blocks_per_group(F::kFormat), kKBlockSize = kKBlockBytes / kBytes / kGroup * kGroup;
-    static_assert(kKBlockSize > 0);
-    if constexpr (pays_to_unpack(F::kFormat)) {
-      if (inputs.num_rows > kTileRows) return multiply_many_rows<F>(panel, inputs, sums);
-    }
-    const Tiling tiling(inputs.num_rows);
-    const bool one_pass = tiling.prefetch_stride == 64;
-    const int step = one_pass ? panel.num_blocks : kKBlockSize;
-    const size_t lead = one_pass ? kPrefetchBytes : kPrefetchBytes + kKBlockBytes;
-    for (int b = 0; b < panel.num_blocks; b += step) {
-      const std::byte* weights = panel.data + b * kBytes;
-      const auto* x = reinterpret_cast<const typename F::Input*>(inputs.data) + b * inputs.num_rows;
-      const KBlock<F> k_block{weights, smaller(step, panel.num_blocks - b), x, inputs.num_rows, sums};
-      tiling.add(k_block, reinterpret_cast<uintptr_t>(weights) + lead);
-    }
-  });
+  with_format(panel.format, [&]<class F>(F) { multiply_panel<F>(panel, inputs, sums); });
 }
 
 void quantize_activations(const float* values, int first_block, int num_blocks, const Activations& inputs, int row) {

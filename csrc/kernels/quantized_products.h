@@ -1,42 +1,5 @@
 // The products of quantised weights and 8-bit inputs. block_products.h states the order in which they are summed.
 
-// All quantised formats take their inputs in this form, so matrices that share inputs may differ in format.
-struct Int8Input {
-  int8_t values[kBlock];
-  float scale;
-  float sums[3];  // These sum all the values, their first half, and their second half.
-  // For each half, these sum the first two values of every quad, and the last two, times -32. See `kStartsFromOffsets`.
-  int16_t offsets[2][2];
-};
-
-INLINE void quantize_to_int8(const float* values, Int8Input& input) {
-  // Magnitudes compare as integers, with NaN on max_bits, so a NaN reaches the scale and is not lost.
-  int32_t max_bits = 0;
-  for (int k = 0; k < kBlock; ++k) max_bits = larger(max_bits, load<int32_t>(values + k) & 0x7fffffff);
-  const float largest = bits_as<float>(max_bits);
-  const float inverse = largest > 1e-30f ? 127 / largest : 0;
-  int8_t rounded[kBlock];
-  for (int k = 0; k < kBlock; ++k) rounded[k] = int8_t(bits_as<uint32_t>(values[k] * inverse + kRounder));
-  int32_t first = 0, second = 0;
-  for (int k = 0; k < kBlock / 2; ++k) {
-    first += rounded[k];
-    second += rounded[k + kBlock / 2];
-  }
-  __builtin_memcpy(input.values, rounded, kBlock);
-  input.scale = largest * (1.f / 127);
-  input.sums[0] = float(first + second);
-  input.sums[1] = float(first);
-  input.sums[2] = float(second);
-  if constexpr (kHasNarrowSums) {
-    for (int half = 0; half < 2; ++half) {
-      int sum = 0;
-      for (int k = half * kBlock / 2; k < (half + 1) * kBlock / 2; k += 4) sum += rounded[k] + rounded[k + 1];
-      input.offsets[half][0] = int16_t(-32 * sum);
-      input.offsets[half][1] = int16_t(-32 * ((half ? second : first) - sum));
-    }
-  }
-}
-
 // Returns four values of kBits bits in each lane, one to a byte.
 template <int kBits>
 INLINE U32 quad_in_plane(const std::byte* plane, unsigned quad, int column) {
@@ -104,10 +67,18 @@ struct QuantizedFormat {
     return kHasMinimum ? scaled + term(kMinimum, group, run, column) : scaled;
   }
 
-  // Where products are summed in 16 bits first, a run of nibbles fits those. So does a run of Q6_K, once its zero is
-  // taken off: the sums start from the inputs' offsets and may wrap on the way, but end within 32 * 127 * 8.
-  static constexpr bool kStartsFromOffsets = kHasNarrowSums && F == Format::q6_k;
-  static constexpr bool kIsNarrow = kBits <= 4 || kStartsFromOffsets;
+  // Where products are summed in 16 bits first, a run of nibbles fits those. So does a run of Q5_0 or Q6_K, once its
+  // zero is taken off: the sums start from that term and may wrap on the way, but end within 256 * 127.
+  static constexpr bool kIsNarrow = kBits <= 4 || F == Format::q5_0 || F == Format::q6_k;
+
+  // The products take the quants as unsigned, so the zero times the inputs' sum must come off, before or after.
+  static constexpr int kZero = kBits == 8 ? kByteOffset : kLayout.zero;
+  static constexpr bool kStartsFromZeroTerm = F == Format::q5_0 || F == Format::q6_k || kZero == 128;
+
+  static INLINE I32 first_sum(const Input& x, unsigned part) {
+    if (!kStartsFromZeroTerm) return I32{};
+    return (I32)splat_bits(kZero == 32 ? x.halves_times_32[part] : kZero == 16 ? x.whole_times_16 : x.whole_times_128);
+  }
 
   // AVX2 has so little time to spare for a loop's counter that its runs are unrolled whole.
   static constexpr unsigned kQuadsPerWord = 8 / kLowBits;
@@ -120,6 +91,7 @@ struct QuantizedFormat {
   // A tile reads a run either as it lies in the matrix, or from a copy that was unpacked once for many tiles.
   // Quads are counted from the start of the run's block.
   struct PackedRun {
+    static constexpr bool kIsUnpacked = false;
     const std::byte* group;
     unsigned run;
 
@@ -129,29 +101,28 @@ struct QuantizedFormat {
     INLINE F32 factor(Term which, int column) const { return term(which, group, run, column); }
   };
 
-  struct alignas(64) UnpackedRun {
-    uint32_t quads[kQuadsPerRun][kBlock];
-    float factors[kLayout.num_terms][kBlock];
+  struct UnpackedRun {
+    static constexpr bool kIsUnpacked = true;
+    U32 quads[kQuadsPerRun][kBlockVectors];
+    F32 factors[kLayout.num_terms][kBlockVectors];
 
-    INLINE U32 quad(unsigned index, int column) const { return load<U32>(&quads[index % kQuadsPerRun][column]); }
-    INLINE F32 factor(Term which, int column) const { return load<F32>(&factors[which][column]); }
-  };
-
-  static INLINE void unpack_run(const PackedRun& from, unsigned part, UnpackedRun& to) {
-    UNROLL for (int column = 0; column < kBlock; column += kLanes) {
-      UNROLL for (unsigned quad = 0; quad < kQuadsPerRun; ++quad)
-          store(&to.quads[quad][column], from.quad(part * kQuadsPerRun + quad, column));
-      UNROLL for (int which = 0; which < kLayout.num_terms; ++which) {
-        store(&to.factors[which][column], from.factor(Term(which), column));
+    INLINE UnpackedRun(const PackedRun& from, unsigned part) {
+      UNROLL for (int v = 0; v < kBlockVectors; ++v) {
+        UNROLL for (unsigned i = 0; i < kQuadsPerRun; ++i) quads[i][v] = from.quad(part * kQuadsPerRun + i, v * kLanes);
+        UNROLL for (int i = 0; i < kLayout.num_terms; ++i) factors[i][v] = from.factor(Term(i), v * kLanes);
       }
     }
-  }
+    INLINE U32 quad(unsigned index, int column) const { return quads[index % kQuadsPerRun][column / kLanes]; }
+    INLINE F32 factor(Term which, int column) const { return factors[which][column / kLanes]; }
+  };
 
+  // Adds one quad of inputs to the rows from `first_row` on.
   template <int R, int V, class Run>
-  static INLINE void add_quad(I32 (&sums)[R][V], const Run& run, unsigned quad, int column, const Input* x) {
+  static INLINE void add_quad(I32 (&sums)[R][V], int first_row, const Run& run, unsigned quad, int column,
+                              const Input* x) {
     U32 weights[V];
     UNROLL for (int v = 0; v < V; ++v) weights[v] = run.quad(quad, column + v * kLanes);
-    UNROLL for (int r = 0; r < R; ++r) {
+    UNROLL for (int r = first_row; r < R; ++r) {
       const U32 input = splat_bits(load<uint32_t>(x[r].values + size_t(4) * quad));
       UNROLL for (int v = 0; v < V; ++v) {
         sums[r][v] = dot(sums[r][v], weights[v], input);
@@ -160,34 +131,64 @@ struct QuantizedFormat {
     }
   }
 
+  // Adds the quads `quad` and `quad + 1`. With matrix instructions, rows go in pairs.
+  template <int R, int V, class Run>
+  static INLINE void add_two_quads(I32 (&sums)[R][V], const Run& run, unsigned quad, int column, const Input* x) {
+    int num_paired = 0;
+#ifdef SPECRACE_BYTE_MATRICES
+    constexpr uint32_t kFlip = kBits == 8 ? 0x80808080u : 0;
+    UNROLL for (; num_paired + 1 < R; num_paired += 2) {
+      const int r = num_paired;
+      UNROLL for (int v = 0; v < V; ++v) {
+        const U32 first = run.quad(quad, column + v * kLanes), second = run.quad(quad + 1, column + v * kLanes);
+        dot_two_rows(sums[r][v], sums[r + 1][v], first ^ kFlip, second ^ kFlip, x[r].values + size_t(4) * quad,
+                     x[r + 1].values + size_t(4) * quad);
+      }
+    }
+#endif
+    add_quad(sums, num_paired, run, quad, column, x);
+    add_quad(sums, num_paired, run, quad + 1, column, x);
+  }
+
+  // Turns the sums of paired rows into the form that `dot_two_rows` works on, or back.
+  template <int R, int V>
+  static INLINE void interleave_rows([[maybe_unused]] I32 (&sums)[R][V]) {
+#ifdef SPECRACE_BYTE_MATRICES
+    UNROLL for (int r = 0; r + 1 < R; r += 2) {
+      UNROLL for (int v = 0; v < V; ++v) swap_inner_halves(sums[r][v], sums[r + 1][v]);
+    }
+#endif
+  }
+
   // The integer sums take the registers, so `sums` ([row][32]) stays in memory. The run is `part` of its block.
   template <int R, int V, class Run>
   static INLINE void add_run(float* sums, const Run& run, unsigned part, int column, const Input* x,
                              Prefetcher* ahead) {
     I32 exact[R][V];
     UNROLL for (int r = 0; r < R; ++r) {
-      const I32 start = kStartsFromOffsets ? (I32)splat_bits(load<uint32_t>(x[r].offsets[part])) : I32{};
-      UNROLL for (int v = 0; v < V; ++v) exact[r][v] = start;
+      UNROLL for (int v = 0; v < V; ++v) exact[r][v] = first_sum(x[r], part);
     }
+    interleave_rows(exact);
     // One row waits for memory, and measures faster with the shorter code.
-    constexpr unsigned kQuadsPerStep = kUnrollsRuns && R > 1 ? kQuadsPerRun : kQuadsPerWord;
+    constexpr bool kIsOneStep = (kUnrollsRuns && R > 1) || Run::kIsUnpacked;
+    constexpr unsigned kQuadsPerStep = kIsOneStep ? kQuadsPerRun : kQuadsPerWord < 2 ? 2 : kQuadsPerWord;
     NO_UNROLL for (unsigned step = 0; step < kQuadsPerRun / kQuadsPerStep; ++step) {
-      UNROLL for (unsigned i = 0; i < kQuadsPerStep; ++i) {
-        if (ahead && i % kQuadsPerWord == 0) ahead->lines(2);
-        add_quad(exact, run, (part * (kQuadsPerRun / kQuadsPerStep) + step) * kQuadsPerStep + i, column, x);
+      UNROLL for (unsigned i = 0; i < kQuadsPerStep; i += 2) {
+        if (ahead && i % kQuadsPerWord == 0) ahead->lines(kQuadsPerWord < 2 ? 4 : 2);
+        add_two_quads(exact, run, (part * (kQuadsPerRun / kQuadsPerStep) + step) * kQuadsPerStep + i, column, x);
       }
     }
+    interleave_rows(exact);
     if (ahead) ahead->lines(2 * kHighBits / kRunsPerBlock);
 
-    // The products took the quants as unsigned. Every number that undoes this is below 2^24, so floats are exact.
-    constexpr float kZero = kStartsFromOffsets ? 0 : kBits == 8 ? kByteOffset : kLayout.zero;
     UNROLL for (int v = 0; v < V; ++v) {
       const int at = column + v * kLanes;
       const F32 scale = run.factor(kScale, at), minimum = kHasMinimum ? run.factor(kMinimum, at) : F32{};
       UNROLL for (int r = 0; r < R; ++r) {
         const float x_scale = x[r].scale, input_sum = x[r].sums[kRunsPerBlock - 1 + part];
         F32 total = to_float(kIsNarrow ? nibble_total(exact[r][v]) : exact[r][v]);
-        if (kZero != 0) total = fma(splat(-kZero), splat(input_sum), total);
+        // Every number here is below 2^24, so floats are exact.
+        if (kZero != 0 && !kStartsFromZeroTerm) total = fma(splat(-kZero), splat(input_sum), total);
         F32 sum = fma(total, scale * x_scale, load<F32>(sums + r * kBlock + at));
         if (kHasMinimum) sum = fma(minimum * x_scale, splat(input_sum), sum);
         store(sums + r * kBlock + at, sum);

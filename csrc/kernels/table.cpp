@@ -14,6 +14,7 @@ namespace {
 #include SPECRACE_SIMD
 #include "arithmetic.h"
 #include "block_products.h"
+#include "int8_inputs.h"
 #include "quantized_products.h"
 #include "many_rows.h"
 #include "matmul.h"

@@ -1,16 +1,8 @@
 // AVX2 with FMA and F16C: Haswell, Zen and later.
 constexpr int kLanes = 8, kSumRegisters = 10, kTileRows = 5, kByteOffset = 0;
+constexpr int kPackedRows = 5, kUnpackedRows = 2, kUnpackedVectors = 4;
 constexpr bool kHasNarrowSums = true;
-#include "vector.h"
-
-INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
-INLINE F32 load_half(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
-INLINE void store_half(void* to, F32 values) { store(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
-INLINE F32 load_bf16(const void* from) { return (F32)((U32)_mm256_cvtepu16_epi32(load<__m128i>(from)) << 16); }
-
-INLINE U32 look_up(const uint8_t* table, U32 indices) {
-  return (U32)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), (__m256i)indices);
-}
+#include "avx2_common.h"
 
 INLINE I32 add_shorts(__m256i pairs) { return (I32)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
 

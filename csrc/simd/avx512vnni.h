@@ -1,5 +1,6 @@
 // AVX-512 with VNNI: Cascade Lake, Ice Lake and later.
 constexpr int kLanes = 16, kSumRegisters = 24, kTileRows = 12, kByteOffset = 128;
+constexpr int kPackedRows = 8, kUnpackedRows = 4, kUnpackedVectors = 2;
 constexpr bool kHasNarrowSums = false;
 #include "vector.h"
 

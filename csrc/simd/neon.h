@@ -1,6 +1,7 @@
 // NEON with the dot-product extension: Apple silicon, Graviton 2, Raspberry Pi 5 and later.
 // BFDOT is left out, because it rounds in a way of its own.
 constexpr int kLanes = 4, kSumRegisters = 24, kTileRows = 6, kByteOffset = 0;
+constexpr int kPackedRows = 3, kUnpackedRows = 4, kUnpackedVectors = 4;
 constexpr bool kHasNarrowSums = false;
 #include "vector.h"
 

@@ -1,5 +1,6 @@
 // This runs on any processor. It is slow, and it spells out what the other instruction sets must compute.
 constexpr int kLanes = 4, kSumRegisters = 8, kTileRows = 4, kByteOffset = 128;
+constexpr int kPackedRows = 2, kUnpackedRows = 2, kUnpackedVectors = 2;
 constexpr bool kHasNarrowSums = false;
 #include "vector.h"
 

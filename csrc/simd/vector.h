@@ -9,8 +9,11 @@
 //   dot_small(sum, w, x)     adds four w * x for w in 0..127
 //   dot_nibbles(sum, w, x)   adds four w * x for w in 0..15, in a form that nibble_total reads after up to 8 calls
 //   dot_pairs(sum, w, x)     where SPECRACE_BF16_PAIRS is defined: two bf16 fused multiply-adds, the odd one first
+//   dot_two_rows             where SPECRACE_BYTE_MATRICES is defined: see i8mm.h
 //   kHasNarrowSums           whether dot_nibbles sums in 16 bits, each for two bytes of a lane; w may then be up to 63
 //   kSumRegisters, kTileRows how many sums fit in registers, and the most rows to work on at once
+//   kPackedRows              the most rows that read quants as they are stored; more rows unpack them first
+//   kUnpackedRows, kUnpackedVectors  the size of a tile that reads unpacked quants
 
 using F32 = float __attribute__((vector_size(4 * kLanes)));
 using I32 = int32_t __attribute__((vector_size(4 * kLanes)));
