@@ -12,18 +12,19 @@ constexpr float kLn2High = 0x1.63p-1f, kLn2Low = -0x1.bd0106p-13f;
 
 INLINE F32 nearest_integer(F32 x) { return x + kRounder - kRounder; }
 
-// Returns zero below -87, where the result would be denormal.
-INLINE F32 exp(F32 x) {
-  const F32 limited = smaller(larger(x, splat(-87)), splat(88));
-  const F32 shifted = fma(limited, splat(0x1.715476p0f), splat(kRounder));
+// x must be at most 88. It returns zero below -87, where the result would be denormal.
+INLINE F32 exp_without_cap(F32 x) {
+  const F32 shifted = fma(x, splat(0x1.715476p0f), splat(kRounder));
   const F32 exponent = shifted - kRounder;
-  const F32 rest = fma(exponent, splat(-kLn2Low), fma(exponent, splat(-kLn2High), limited));
+  const F32 rest = fma(exponent, splat(-kLn2Low), fma(exponent, splat(-kLn2High), x));
   constexpr float kTaylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
   F32 series = splat(1.f / 5040);
   UNROLL for (int i = 0; i < 7; ++i) series = fma(series, rest, splat(kTaylor[i]));
   const F32 power_of_two = (F32)(((U32)shifted + 127) << 23);
   return x < -87 ? F32{} : series * power_of_two;
 }
+
+INLINE F32 exp(F32 x) { return exp_without_cap(smaller(x, splat(88))); }
 
 // Returns log((1 + s) / (1 - s)) for |s| <= 1/3. It is accurate in relative terms however small s is.
 INLINE F32 log_ratio(F32 s) {

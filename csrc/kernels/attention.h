@@ -17,31 +17,36 @@ INLINE int slot_of(const AttentionSpan& span, int position) {
   return position < span.trunk ? position : span.branch_slots[position - span.trunk];
 }
 
-// Turns one query's scores by slot into unnormalised weights by position, and returns their sum with the sink's.
-float softmax_by_position(const Scores& scores, int query, const AttentionSpan& span, float sink) {
+// Moves one query's scores from their slots to their positions, and hides those outside its span.
+void order_by_position(const Scores& scores, int query, const AttentionSpan& span) {
   for (int position = larger(span.first, span.trunk); position <= span.last; ++position) {
     scores.at(position, query) = scores.at(slot_of(span, position), query);
   }
-  const int first_page = span.first / kBlock, last_page = span.last / kBlock;
-  for (int i = 0; i < span.first % kBlock; ++i) scores.page(first_page, query)[i] = -kInfinity;
-  for (int i = span.last % kBlock + 1; i < kBlock; ++i) scores.page(last_page, query)[i] = -kInfinity;
+  for (int i = 0; i < span.first % kBlock; ++i) scores.page(span.first / kBlock, query)[i] = -kInfinity;
+  for (int i = span.last % kBlock + 1; i < kBlock; ++i) scores.page(span.last / kBlock, query)[i] = -kInfinity;
+}
 
-  F32 maxima = splat(sink);
-  for (int page = first_page; page <= last_page; ++page) {
-    UNROLL for (int i = 0; i < kBlock; i += kLanes) maxima = larger(maxima, load<F32>(scores.page(page, query) + i));
-  }
-  const float max_value = largest_lane(maxima);
+// This is one query's softmax, taken a page at a time so that each step finds its scores in the L1 cache.
+// Every page must go through `observe`, in any order, before any goes through `weigh`, in the order of positions.
+struct Softmax {
+  F32 maxima;
   LaneSum sum;
-  for (int page = first_page; page <= last_page; ++page) {
+
+  INLINE void observe(const float* scores) {
+    UNROLL for (int i = 0; i < kBlock; i += kLanes) maxima = larger(maxima, load<F32>(scores + i));
+  }
+  INLINE void finish_observing() { maxima = splat(largest_lane(maxima)); }
+
+  // Turns scores into weights that are not yet normalised.
+  INLINE void weigh(const float* scores, float* weights) {
     UNROLL for (int v = 0; v < kBlockVectors; ++v) {
-      float* part = scores.page(page, query) + v * kLanes;
-      const F32 weights = exp(load<F32>(part) - max_value);
-      store(part, weights);
-      sum.parts[v] += weights;
+      const F32 part = exp_without_cap(load<F32>(scores + v * kLanes) - maxima);
+      store(weights + v * kLanes, part);
+      sum.parts[v] += part;
     }
   }
-  return sum.total() + exp(splat(sink - max_value))[0];
-}
+  INLINE float total(float sink) const { return sum.total() + exp(sink - maxima)[0]; }
+};
 
 template <class F>
 struct Head {
@@ -95,7 +100,7 @@ struct Head {
     if (shared_begin >= shared_end) shared_begin = shared_end = 0;
 
     const int num_blocks = cache.num_blocks, page_floats = num_queries * kBlock;
-    auto* inputs = reinterpret_cast<typename F::Input*>(scratch);  // [block][query]
+    auto* inputs = reinterpret_cast<typename F::Input*>(scratch);  // [block][query], and later a page's weights
     float* sums = scratch + num_blocks * page_floats;              // [block][query][32]
     const Scores scores{sums + num_blocks * page_floats, first_page, num_queries};
     for (int b = 0; b < num_blocks; ++b) {
@@ -110,30 +115,45 @@ struct Head {
       return reinterpret_cast<uintptr_t>(keys_done ? values(page, block) : keys(page));
     };
     const Tiling tiling(num_queries);
+    Softmax softmaxes[kMaxQueries];
+    for (int q = 0; q < num_queries; ++q) softmaxes[q] = {splat(queries[q].sink), LaneSum{}};
     for (int page = first_page; page <= last_page; ++page) {
       for (int i = 0; i < page_floats; i += kLanes) store(scores.page(page, 0) + i, F32{});
       const KBlock<F> k_block{keys(page), num_blocks, inputs, num_queries, scores.page(page, 0)};
       tiling.add(k_block, upcoming(page + kPagesAhead, 0));
+      if (page < shared_begin || page >= shared_end) continue;
+      for (int q = 0; q < num_queries; ++q) softmaxes[q].observe(scores.page(page, q));
     }
 
-    float totals[kMaxQueries];
+    // Each query takes its own pages before the shared ones, then all take those together, and then the rest.
+    const auto add_own_positions = [&](int q, int begin, int end) {
+      for (int page = begin / kBlock; begin < end && page * kBlock < end; ++page) {
+        softmaxes[q].weigh(scores.page(page, q), scores.page(page, q));
+      }
+      add_values(scores, q, queries[q].span, begin, end, sums);
+    };
     for (int i = 0; i < num_blocks * page_floats; i += kLanes) store(sums + i, F32{});
     for (int q = 0; q < num_queries; ++q) {
       const AttentionSpan& span = queries[q].span;
-      totals[q] = softmax_by_position(scores, q, span, queries[q].sink);
-      add_values(scores, q, span, span.first, shared_begin * kBlock, sums);
+      order_by_position(scores, q, span);
+      for (int page = span.first / kBlock; page < shared_begin; ++page) softmaxes[q].observe(scores.page(page, q));
+      for (int page = larger(span.first / kBlock, shared_end); page <= span.last / kBlock; ++page) {
+        softmaxes[q].observe(scores.page(page, q));
+      }
+      softmaxes[q].finish_observing();
+      add_own_positions(q, span.first, shared_begin * kBlock);
     }
     for (int page = shared_begin; page < shared_end; ++page) {
-      const auto* weights = reinterpret_cast<const typename F::Input*>(scores.page(page, 0));
+      for (int q = 0; q < num_queries; ++q) softmaxes[q].weigh(scores.page(page, q), inputs[q].values);
       for (int b = 0; b < num_blocks; ++b) {
-        const KBlock<F> k_block{values(page, b), 1, weights, num_queries, sums + b * page_floats};
+        const KBlock<F> k_block{values(page, b), 1, inputs, num_queries, sums + b * page_floats};
         tiling.add(k_block, reinterpret_cast<uintptr_t>(values(smaller(page + kPagesAhead, last_page), b)));
       }
     }
     for (int q = 0; q < num_queries; ++q) {
       const AttentionSpan& span = queries[q].span;
-      add_values(scores, q, span, larger(span.first, shared_end * kBlock), span.last + 1, sums);
-      const float scale = 1 / totals[q];
+      add_own_positions(q, larger(span.first, shared_end * kBlock), span.last + 1);
+      const float scale = 1 / softmaxes[q].total(queries[q].sink);
       for (int i = 0; i < head_dim; i += kLanes) {
         const F32 sum = load<F32>(sums + i / kBlock * page_floats + q * kBlock + i % kBlock);
         store_within(queries[q].result, i, head_dim, sum * scale);

@@ -22,8 +22,33 @@ struct Prefetcher {
   }
 };
 
+// A k-block is a range of blocks along the inputs, with their activations and the sums ([row][32]) that they add to.
+template <class F>
+struct KBlock {
+  const std::byte* weights;
+  int num_blocks;
+  const typename F::Input* inputs;
+  int num_rows;
+  float* sums;
+};
+
 // Compilers like to unroll a whole block and hoist its loads, and then run out of registers.
 #define NO_UNROLL _Pragma("GCC unroll 1")
+
+// These move a tile between registers and `sums`, which lie as [row][32].
+template <int R, int V>
+INLINE void load_tile(F32 (&tile)[R][V], const float* sums) {
+  UNROLL for (int r = 0; r < R; ++r) {
+    UNROLL for (int v = 0; v < V; ++v) tile[r][v] = load<F32>(sums + r * kBlock + v * kLanes);
+  }
+}
+
+template <int R, int V>
+INLINE void store_tile(const F32 (&tile)[R][V], float* sums) {
+  UNROLL for (int r = 0; r < R; ++r) {
+    UNROLL for (int v = 0; v < V; ++v) store(sums + r * kBlock + v * kLanes, tile[r][v]);
+  }
+}
 
 template <int R, int V>
 INLINE void multiply_add(F32 (&sums)[R][V], const F32 (&weights)[V], const float* inputs) {
@@ -45,6 +70,11 @@ struct FloatFormat {
 
   static INLINE F32 load_weights(const std::byte* block, int index) {
     return F == Format::f32 ? load<F32>(block + 4 * index) : load_half(block + 2 * index);
+  }
+
+  // Returns the weights of the block's step-th multiply-add for a vector of outputs.
+  static INLINE F32 widened(const std::byte* block, int step, int column) {
+    return load_weights(block, step * kBlock + column);
   }
 
   static INLINE void store_weights(std::byte* block, int index, F32 weights) {
@@ -91,20 +121,28 @@ struct Bf16Format {
     }
   }
 #else
-  using Input = FloatFormat<Format::f32>::Input;
+  using Input = FloatFormat<Format::f32>::Input;  // The values lie in the order in which they are summed.
 
   static INLINE void store_input(const float* values, Input& input) {
-    for (int k = 0; k < kBlock; ++k) input.values[k] = bits_as<float>(round_to_bf16(values[k]));
+    for (int k = 0; k < kBlock; k += 2) {
+      input.values[k] = bits_as<float>(round_to_bf16(values[k + 1]));
+      input.values[k + 1] = bits_as<float>(round_to_bf16(values[k]));
+    }
+  }
+
+  static INLINE F32 widened(const std::byte* block, int step, int column) {
+    const U32 pairs = load<U32>(block + 4 * (step / 2 * kBlock + column));
+    return (F32)(step % 2 ? pairs << 16 : pairs & 0xffff0000);
   }
 
   template <int R, int V>
   static INLINE void add_pair(F32 (&sums)[R][V], const std::byte* pairs, const Input* x, int k) {
     F32 weights[V];
     UNROLL for (int v = 0; v < V; ++v) weights[v] = (F32)(load<U32>(pairs + v * sizeof(U32)) & 0xffff0000);
-    multiply_add(sums, weights, reinterpret_cast<const float*>(x) + k + 1);
+    multiply_add(sums, weights, reinterpret_cast<const float*>(x) + k);
     asm("" : "+r"(pairs));  // This forces a second load, because AVX2 has no registers to keep the pairs in.
     UNROLL for (int v = 0; v < V; ++v) weights[v] = (F32)(load<U32>(pairs + v * sizeof(U32)) << 16);
-    multiply_add(sums, weights, reinterpret_cast<const float*>(x) + k);
+    multiply_add(sums, weights, reinterpret_cast<const float*>(x) + k + 1);
   }
 #endif
 

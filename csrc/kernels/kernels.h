@@ -55,7 +55,7 @@ struct Query {
   AttentionSpan span;
   float sink;  // This score joins the softmax without a value. It is -infinity if there is none.
 };
-constexpr int kMaxQueries = 24;      // Up to this many queries share one read of the cache.
+constexpr int kMaxQueries = 48;      // Up to this many queries share one read of the cache.
 constexpr int kUnpackedOutputs = 4;  // `multiply_unpacked` takes this many rows of weights at a time.
 
 // A gated network computes g * sigmoid(g * (linear + cubic * g^2)) * (u + up_offset), after capping its gate g and the

@@ -7,16 +7,6 @@
 
 constexpr size_t kKBlockBytes = kLanes == 16 ? 16384 : 8192;  // Wide vectors finish a k-block sooner.
 
-// A k-block is a range of blocks along the inputs, with their activations and the sums ([row][32]) that they add to.
-template <class F>
-struct KBlock {
-  const std::byte* weights;
-  int num_blocks;
-  const typename F::Input* inputs;
-  int num_rows;
-  float* sums;
-};
-
 constexpr int tile_vectors(int num_rows) {
   int vectors = kBlockVectors;
   while (vectors * num_rows > kSumRegisters) vectors /= 2;
@@ -37,15 +27,11 @@ __attribute__((noinline)) void add_tile(const KBlock<F>& k_block, int row, Prefe
       }
     } else {
       F32 tile[R][V];
-      UNROLL for (int r = 0; r < R; ++r) {
-        UNROLL for (int v = 0; v < V; ++v) tile[r][v] = load<F32>(sums + r * kBlock + column + v * kLanes);
-      }
+      load_tile(tile, sums + column);
       for (int b = 0; b < num_blocks; ++b) {
         F::add_block(tile, weights + b * kBytes, column, inputs + b * num_rows + row, ahead);
       }
-      UNROLL for (int r = 0; r < R; ++r) {
-        UNROLL for (int v = 0; v < V; ++v) store(sums + r * kBlock + column + v * kLanes, tile[r][v]);
-      }
+      store_tile(tile, sums + column);
     }
   }
   prefetcher = ahead;
@@ -75,6 +61,9 @@ struct Tiling {
   // While it works, it prefetches as many bytes at `upcoming` as the k-block holds.
   template <class F>
   INLINE void add(const KBlock<F>& k_block, uintptr_t upcoming) const {
+    if constexpr (kCanWiden<F>) {
+      if (k_block.num_rows >= kLeastWidenedRows) return add_widened(k_block, upcoming);
+    }
     Prefetcher ahead{upcoming, prefetch_stride};
     for (int tile = 0, row = 0; tile < num_tiles; ++tile) {
       const int rows = height + (tile < num_taller);

@@ -165,9 +165,7 @@ struct QuantizedFormat {
   static INLINE void add_run(float* sums, const Run& run, unsigned part, int column, const Input* x,
                              Prefetcher* ahead) {
     I32 exact[R][V];
-    UNROLL for (int r = 0; r < R; ++r) {
-      UNROLL for (int v = 0; v < V; ++v) exact[r][v] = first_sum(x[r], part);
-    }
+    UNROLL for (int r = 0; r < R; ++r) { UNROLL for (int v = 0; v < V; ++v) exact[r][v] = first_sum(x[r], part); }
     interleave_rows(exact);
     // One row waits for memory, and measures faster with the shorter code.
     constexpr bool kIsOneStep = (kUnrollsRuns && R > 1) || Run::kIsUnpacked;

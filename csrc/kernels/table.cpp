@@ -17,6 +17,7 @@ namespace {
 #include "int8_inputs.h"
 #include "quantized_products.h"
 #include "many_rows.h"
+#include "widened_products.h"
 #include "matmul.h"
 #include "unpacked_matmul.h"
 #include "pack.h"
