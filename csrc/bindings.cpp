@@ -84,7 +84,9 @@ void bind_matrices(nb::module_& m) {
   m.def("take_same_activations", take_same_activations);
   nb::class_<Arena>(m, "Arena").def(nb::init<>());
   nb::class_<Matrix>(m, "Matrix")
-      .def(nb::init<Arena&, Format, int, int, Floats>())
+      .def(nb::init<Arena&, Format, int, int, Floats, bool>(), "arena"_a, "format"_a, "num_outputs"_a, "num_inputs"_a,
+           "bias"_a, "is_compressed"_a = false)
+      .def_prop_ro("num_bytes", &Matrix::num_bytes)
       .def_ro("num_outputs", &Matrix::num_outputs)
       .def_ro("num_inputs", &Matrix::num_inputs)
       .def("fill", fill)

@@ -112,13 +112,18 @@ struct Bf16Format {
   }
 
   template <int R, int V>
-  static INLINE void add_pair(F32 (&sums)[R][V], const std::byte* pairs, const Input* x, int k) {
-    U32 weights[V];
-    UNROLL for (int v = 0; v < V; ++v) weights[v] = load<U32>(pairs + v * sizeof(U32));
+  static INLINE void add_pair(F32 (&sums)[R][V], const U32 (&pairs)[V], const Input* x, int k) {
     UNROLL for (int r = 0; r < R; ++r) {
       const U32 input = splat_bits(load<uint32_t>(x[r].values + k));
-      UNROLL for (int v = 0; v < V; ++v) sums[r][v] = dot_pairs(sums[r][v], weights[v], input);
+      UNROLL for (int v = 0; v < V; ++v) sums[r][v] = dot_pairs(sums[r][v], pairs[v], input);
     }
+  }
+
+  template <int R, int V>
+  static INLINE void add_pair(F32 (&sums)[R][V], const std::byte* stored, const Input* x, int k) {
+    U32 pairs[V];
+    UNROLL for (int v = 0; v < V; ++v) pairs[v] = load<U32>(stored + v * sizeof(U32));
+    add_pair(sums, pairs, x, k);
   }
 #else
   using Input = FloatFormat<Format::f32>::Input;  // The values lie in the order in which they are summed.
@@ -133,6 +138,15 @@ struct Bf16Format {
   static INLINE F32 widened(const std::byte* block, int step, int column) {
     const U32 pairs = load<U32>(block + 4 * (step / 2 * kBlock + column));
     return (F32)(step % 2 ? pairs << 16 : pairs & 0xffff0000);
+  }
+
+  template <int R, int V>
+  static INLINE void add_pair(F32 (&sums)[R][V], const U32 (&pairs)[V], const Input* x, int k) {
+    UNROLL for (int step = 0; step < 2; ++step) {
+      F32 weights[V];
+      UNROLL for (int v = 0; v < V; ++v) weights[v] = (F32)(step ? pairs[v] << 16 : pairs[v] & 0xffff0000);
+      multiply_add(sums, weights, reinterpret_cast<const float*>(x) + k + step);
+    }
   }
 
   template <int R, int V>

@@ -75,6 +75,11 @@ struct Kernels {
 
   void (*pack)(const StoredRows&, const Panel&);
   void (*unpack)(const Panel&, int output, float* weights);
+  // These are for bf16 panels in the form of compressed_bf16.h. Packing needs room for a header and a plain panel, and
+  // returns how many bytes it took.
+  size_t (*pack_compressed)(const StoredRows&, const Panel&);
+  void (*unpack_compressed)(const Panel&, int output, float* weights);
+  void (*multiply_compressed)(const Panel&, const Activations&, float* sums);
 
   void (*rms_norm)(const float* values, const float* weight, int size, float epsilon, float* result);
   void (*quantize_activations)(const float* values, int first_block, int num_blocks, const Activations&, int row);

@@ -12,11 +12,8 @@ template <Format F>
 INLINE U32 quants_for(U32 indices) {
   // Where dot_bytes flips the top bits, flipping them in the table and again here lets the compiler drop both.
   constexpr uint32_t kFlip = layout_of(F).zero == 128 ? 128 - kByteOffset : 0;
-  struct Bytes {
-    uint8_t values[16];
-  };
-  static constexpr Bytes kQuants = [] {
-    Bytes quants{};
+  static constexpr LookupBytes kQuants = [] {
+    LookupBytes quants{};
     for (int i = 0; i < 16; ++i) quants.values[i] = (layout_of(F).table.values[i] + layout_of(F).zero) ^ kFlip;
     return quants;
   }();

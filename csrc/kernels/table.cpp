@@ -21,6 +21,7 @@ namespace {
 #include "matmul.h"
 #include "unpacked_matmul.h"
 #include "pack.h"
+#include "compressed_bf16.h"
 #include "elementwise.h"
 #include "delta_rule.h"
 #include "attention.h"
@@ -32,6 +33,9 @@ const Kernels kTable = {
     .name = SPECRACE_ISA_NAME,
     .pack = pack,
     .unpack = unpack,
+    .pack_compressed = pack_compressed,
+    .unpack_compressed = unpack_compressed,
+    .multiply_compressed = multiply_compressed,
     .rms_norm = rms_norm,
     .quantize_activations = quantize_activations,
     .gather_activations = gather_activations,

@@ -98,6 +98,9 @@ static constexpr size_t block_bytes(Format format) {
   return quants_at(layout_of(format), blocks_per_group(format)) / blocks_per_group(format);
 }
 
+// A compressed bf16 panel starts with a byte for each block.
+static constexpr size_t compressed_header_bytes(int num_blocks) { return (num_blocks + 63) / 64 * 64; }
+
 // Returns whether activations that were quantised for one format also serve the other.
 static constexpr bool take_same_activations(Format a, Format b) {
   return a == b || (is_quantized(a) && is_quantized(b));

@@ -7,14 +7,17 @@
 
 namespace specrace {
 
-Matrix::Matrix(Arena& arena, Format format, int num_outputs, int num_inputs, std::vector<float> bias)
+Matrix::Matrix(Arena& arena, Format format, int num_outputs, int num_inputs, std::vector<float> bias,
+               bool is_compressed)
     : format(format), num_outputs(num_outputs), num_inputs(num_inputs), bias_(std::move(bias)) {
   require(std::min(num_outputs, num_inputs) > 0 && std::max(num_outputs, num_inputs) < 1 << 24,
           "each side of a matrix must be from 1 to 2^24 - 1");
   require(blocks_for(num_inputs) % blocks_per_group(format) == 0, "a row must be whole groups of blocks");
   require(bias_.empty() || int(bias_.size()) == num_outputs, "a bias must have one value per output");
   if (!bias_.empty()) bias_.resize(padded(num_outputs));
-  memory_ = arena.take(num_panels() * panel_bytes());
+  require(!is_compressed || format == Format::bf16, "only bf16 can be compressed");
+  if (is_compressed) compressed_.reset(new CompressedPanels{arena, std::vector<Memory>(num_panels())});
+  else memory_ = arena.take(num_panels() * panel_bytes());
 }
 
 void Matrix::require_whole_panels(int first_output, int num_rows) const {
@@ -23,18 +26,39 @@ void Matrix::require_whole_panels(int first_output, int num_rows) const {
   require(first_output % kBlock == 0 && (reaches_end || num_rows % kBlock == 0), "rows must be whole panels");
 }
 
+// Returns the rows of one panel, from `first` on.
+static StoredRows panel_rows(const StoredRows& rows, int first) {
+  const size_t row_bytes = size_t(rows.num_columns) * float_bytes(rows.format);
+  return {rows.format, rows.data + first * row_bytes, std::min(kBlock, rows.num_rows - first), rows.num_columns};
+}
+
 void Matrix::fill(const Kernels& kernels, int first_output, const StoredRows& rows) {
   require_whole_panels(first_output, rows.num_rows);
   require(rows.num_columns == num_inputs, "rows have the wrong length");
   require(format == rows.format || format == Format::f32 || format == Format::q8_0 || format == Format::q4_0,
           "floats can be converted only to f32, q8_0 and q4_0");
+  if (compressed_) return fill_compressed(kernels, first_output / kBlock, rows);
 
   const FlushDenormals flush;
-  const size_t row_bytes = size_t(num_inputs) * float_bytes(rows.format);
   for (int row = 0; row < rows.num_rows; row += kBlock) {
-    const StoredRows part{rows.format, rows.data + row * row_bytes, std::min(kBlock, rows.num_rows - row), num_inputs};
-    kernels.pack(part, panel((first_output + row) / kBlock));
+    kernels.pack(panel_rows(rows, row), panel((first_output + row) / kBlock));
   }
+}
+
+// The panels are packed aside and then moved together, so that they lie end to end although other threads fill others.
+void Matrix::fill_compressed(const Kernels& kernels, int first_panel, const StoredRows& rows) {
+  const int count = blocks_for(rows.num_rows), num_blocks = blocks_for(num_inputs);
+  static thread_local std::vector<std::byte> packed;
+  packed.resize(std::max(packed.size(), count * (compressed_header_bytes(num_blocks) + panel_bytes())));
+  std::vector<size_t> starts{0};
+  for (int i = 0; i < count; ++i) {
+    const Panel room{format, packed.data() + starts[i], num_blocks};
+    starts.push_back(starts[i] + kernels.pack_compressed(panel_rows(rows, i * kBlock), room));
+  }
+  const Memory memory = compressed_->arena.take(starts.back());
+  std::copy_n(packed.data(), starts.back(), memory.get());
+  for (int i = 0; i < count; ++i) compressed_->panels[first_panel + i] = Memory(memory, memory.get() + starts[i]);
+  compressed_->num_bytes += starts.back();
 }
 
 // Writes one output's lane of a plane: kBits bits of each of a block's quants, from bit `lowest` up.
@@ -102,7 +126,7 @@ void Matrix::multiply(const Kernels& kernels, int panel_index, const Activations
     const float* bias = &bias_[panel_index * kBlock];
     for (int row = 0; row < inputs.num_rows; ++row) std::copy_n(bias, kBlock, sums + row * kBlock);
   }
-  kernels.multiply(panel(panel_index), inputs, sums);
+  (compressed_ ? kernels.multiply_compressed : kernels.multiply)(panel(panel_index), inputs, sums);
 }
 
 }  // namespace specrace

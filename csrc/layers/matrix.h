@@ -1,6 +1,7 @@
 // A weight matrix, packed into panels.
 #pragma once
 
+#include <atomic>
 #include <span>
 #include <vector>
 
@@ -21,7 +22,9 @@ struct QuantizedRows {
 // Copies share the weights, which is how embeddings are tied.
 class Matrix {
  public:
-  Matrix(Arena& arena, Format format, int num_outputs, int num_inputs, std::vector<float> bias = {});
+  // A bf16 matrix may be compressed. It must then be read by the kernels that filled it.
+  Matrix(Arena& arena, Format format, int num_outputs, int num_inputs, std::vector<float> bias = {},
+         bool is_compressed = false);
 
   // Fills the outputs from `first_output` on. Several threads may fill different panels at once.
   void fill(const Kernels& kernels, int first_output, const StoredRows& rows);
@@ -30,13 +33,12 @@ class Matrix {
   void require_shape(int outputs, int inputs) const {
     require(num_outputs == outputs && num_inputs == inputs, "a matrix has the wrong shape");
   }
-  Panel panel(int index) const { return {format, memory_.get() + index * panel_bytes(), blocks_for(num_inputs)}; }
   int num_panels() const { return blocks_for(num_outputs); }
-  size_t panel_bytes() const { return blocks_for(num_inputs) * block_bytes(format); }
+  size_t num_bytes() const { return compressed_ ? compressed_->num_bytes.load() : num_panels() * panel_bytes(); }
 
   // Writes one output's weights, padded to whole blocks. That is how an embedding is looked up.
   void unpack_row(const Kernels& kernels, int output, float* weights) const {
-    kernels.unpack(panel(output / kBlock), output % kBlock, weights);
+    (compressed_ ? kernels.unpack_compressed : kernels.unpack)(panel(output / kBlock), output % kBlock, weights);
   }
 
   // Sets sums[row][32] to one panel's bias plus its weights times the inputs.
@@ -46,9 +48,23 @@ class Matrix {
   int num_outputs, num_inputs;
 
  private:
+  // Compressed panels differ in size, so they get their memory as they are filled.
+  struct CompressedPanels {
+    Arena arena;
+    std::vector<Memory> panels;
+    std::atomic<size_t> num_bytes = 0;
+  };
+
+  Panel panel(int index) const {
+    std::byte* data = compressed_ ? compressed_->panels[index].get() : memory_.get() + index * panel_bytes();
+    return {format, data, blocks_for(num_inputs)};
+  }
+  size_t panel_bytes() const { return blocks_for(num_inputs) * block_bytes(format); }
   void require_whole_panels(int first_output, int num_rows) const;
+  void fill_compressed(const Kernels& kernels, int first_panel, const StoredRows& rows);
 
   Memory memory_;
+  std::shared_ptr<CompressedPanels> compressed_;
   std::vector<float> bias_;  // It is padded to whole blocks, or empty.
 };
 

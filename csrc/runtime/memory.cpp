@@ -37,16 +37,18 @@ Memory allocate(size_t num_bytes) {
   return Memory(static_cast<std::byte*>(start), std::free);
 }
 
-Memory Arena::take(size_t num_bytes) {
-  if (used_ + num_bytes > size_) {
+Memory Arena::take(size_t num_bytes) const {
+  auto& [mutex, memory, used, size] = *slab_;
+  const std::lock_guard lock(mutex);
+  if (used + num_bytes > size) {
     // Slabs grow with the model, so a tiny one does not pay for a huge page.
-    const size_t size = std::max(num_bytes, std::min(64 * num_bytes, kSlabBytes));
-    slab_ = allocate(size);
-    size_ = size;
-    used_ = 0;
+    const size_t new_size = std::max(num_bytes, std::min(64 * num_bytes, kSlabBytes));
+    memory = allocate(new_size);
+    size = new_size;
+    used = 0;
   }
-  used_ += num_bytes;
-  return Memory(slab_, slab_.get() + used_ - num_bytes);
+  used += num_bytes;
+  return Memory(memory, memory.get() + used - num_bytes);
 }
 
 PagePool::PagePool(size_t page_bytes) : page_bytes_(page_bytes) {

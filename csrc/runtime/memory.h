@@ -19,13 +19,18 @@ struct Buffer {
 Memory allocate(size_t num_bytes);
 
 // Lays a model's matrices end to end. Small ones then share huge pages, and prefetching runs on into the next.
+// Copies take from the same memory, on any thread.
 class Arena {
  public:
-  Memory take(size_t num_bytes);
+  Memory take(size_t num_bytes) const;
 
  private:
-  Memory slab_;
-  size_t used_ = 0, size_ = 0;
+  struct Slab {
+    std::mutex mutex;
+    Memory memory;
+    size_t used = 0, size = 0;
+  };
+  std::shared_ptr<Slab> slab_ = std::make_shared<Slab>();
 };
 
 // Hands out pages of one size. Some freed pages are kept for reuse, because the system is slow to clear fresh ones.

@@ -9,3 +9,9 @@ INLINE F32 load_bf16(const void* from) { return (F32)((U32)_mm256_cvtepu16_epi32
 INLINE U32 look_up(const uint8_t* table, U32 indices) {
   return (U32)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), (__m256i)indices);
 }
+
+INLINE void zip_bytes(U32& a, U32& b) {
+  const U32 first = (U32)_mm256_unpacklo_epi8((__m256i)a, (__m256i)b);
+  b = (U32)_mm256_unpackhi_epi8((__m256i)a, (__m256i)b);
+  a = first;
+}

@@ -17,6 +17,12 @@ INLINE U32 look_up(const uint8_t* table, U32 indices) {
   return (U32)_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(table)), (__m512i)indices);
 }
 
+INLINE void zip_bytes(U32& a, U32& b) {
+  const U32 first = (U32)_mm512_unpacklo_epi8((__m512i)a, (__m512i)b);
+  b = (U32)_mm512_unpackhi_epi8((__m512i)a, (__m512i)b);
+  a = first;
+}
+
 INLINE I32 dot_bytes(I32 sum, U32 w, U32 x) { return (I32)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x); }
 INLINE I32 dot_small(I32 sum, U32 w, U32 x) { return dot_bytes(sum, w, x); }
 INLINE I32 dot_nibbles(I32 sum, U32 w, U32 x) { return dot_bytes(sum, w, x); }

@@ -12,6 +12,12 @@ INLINE F32 load_bf16(const void* from) { return (F32)vshll_n_u16(load<uint16x4_t
 
 INLINE U32 look_up(const uint8_t* table, U32 indices) { return (U32)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices); }
 
+INLINE void zip_bytes(U32& a, U32& b) {
+  const U32 first = (U32)vzip1q_u8((uint8x16_t)a, (uint8x16_t)b);
+  b = (U32)vzip2q_u8((uint8x16_t)a, (uint8x16_t)b);
+  a = first;
+}
+
 INLINE I32 dot_small(I32 sum, U32 w, U32 x) { return (I32)vdotq_s32((int32x4_t)sum, (int8x16_t)w, (int8x16_t)x); }
 INLINE I32 dot_bytes(I32 sum, U32 w, U32 x) { return dot_small(sum, w ^ 0x80808080u, x); }
 INLINE I32 dot_nibbles(I32 sum, U32 w, U32 x) { return dot_small(sum, w, x); }

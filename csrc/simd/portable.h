@@ -41,6 +41,14 @@ INLINE U32 look_up(const uint8_t* table, U32 indices) {
   return load<U32>(bytes);
 }
 
+INLINE void zip_bytes(U32& a, U32& b) {
+  const auto even = bits_as<LookupBytes>(a), odd = bits_as<LookupBytes>(b);
+  uint8_t zipped[32];
+  for (int i = 0; i < 32; ++i) zipped[i] = (i % 2 ? odd : even).values[i / 2];
+  a = load<U32>(zipped);
+  b = load<U32>(zipped + 16);
+}
+
 INLINE I32 dot_bytes(I32 sum, U32 w, U32 x) {
   UNROLL for (int shift = 0; shift < 32; shift += 8) sum += (I32)(w >> shift & 255) * ((I32)(x << (24 - shift)) >> 24);
   return sum;

@@ -5,6 +5,7 @@
 //   load_half, store_half    fp16 conversions, to nearest even
 //   load_bf16                widens bf16 to floats
 //   look_up(table, indices)  replaces each byte, which is below 16, by that entry of a table of 16 bytes
+//   zip_bytes(a, b)          interleaves the bytes of a and b within every 16; a gets the first halves, b the second
 //   dot_bytes(sum, w, x)     adds four (w - 128 + kByteOffset) * x to each lane; w is unsigned, x signed
 //   dot_small(sum, w, x)     adds four w * x for w in 0..127
 //   dot_nibbles(sum, w, x)   adds four w * x for w in 0..15, in a form that nibble_total reads after up to 8 calls
@@ -18,6 +19,10 @@
 using F32 = float __attribute__((vector_size(4 * kLanes)));
 using I32 = int32_t __attribute__((vector_size(4 * kLanes)));
 using U32 = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+struct LookupBytes {
+  uint8_t values[16];
+};
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")

@@ -41,8 +41,15 @@ class Matrix:
 
     num_outputs: int
     num_inputs: int
+    num_bytes: int
     def __init__(
-        self, arena: Arena, format: Format, num_outputs: int, num_inputs: int, bias: Sequence[float], /
+        self,
+        arena: Arena,
+        format: Format,
+        num_outputs: int,
+        num_inputs: int,
+        bias: Sequence[float],
+        is_compressed: bool = False,
     ) -> None: ...
     def fill(self, isa: str, first_output: int, stored_format: Format, rows: NDArray[Any], /) -> None: ...
     def fill_quantized(

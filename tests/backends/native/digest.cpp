@@ -67,6 +67,7 @@ struct Case {
   Format stored, format;
   Sizes sizes;
   uint64_t known;
+  bool is_compressed = false;
 };
 constexpr Case kCases[] = {
     {"f32", f32, f32, {}, 0x39d129d3b4650590},
@@ -112,7 +113,7 @@ constexpr Case kHybridCases[] = {
     {"hybrid bf16", bf16, bf16, {}, 0x4a95d76c0ce5fc51},
     {"hybrid q4_0", bf16, q4_0, {}, 0x2c027a9427c4c5f0},
 };
-constexpr uint64_t kKnownSampler = 0x68ede74b86275bfe;
+constexpr uint64_t kKnownSampler = 0x68ede74b86275bfe, kKnownExtremes = 0xce5c3bde32729c79;
 
 // Every quant and every multiplier occurs. The factors keep the weights below 2^exponent.
 void fill_with_quants(Matrix& matrix, int exponent, Random& random) {
@@ -133,7 +134,8 @@ void fill_with_quants(Matrix& matrix, int exponent, Random& random) {
 Matrix random_matrix(const Kernels& kernels, const Case& test, int num_outputs, int num_inputs, int exponent,
                      bool biased, Random& random) {
   Arena arena;
-  Matrix result(arena, test.format, num_outputs, num_inputs, random.floats(biased ? num_outputs : 0, -2));
+  Matrix result(arena, test.format, num_outputs, num_inputs, random.floats(biased ? num_outputs : 0, -2),
+                test.is_compressed);
   if (is_quantized(test.stored)) {
     fill_with_quants(result, exponent, random);
     return result;
@@ -276,6 +278,41 @@ void run_model(Decoder& decoder, int vocab_size, Random& random, Digest& digest)
   }
 }
 
+// Sums in 16 bits come closest to overflowing where every quant and every input is at an end of its range.
+// Each number of rows takes tiles of other sizes.
+uint64_t digest_extremes(const Kernels& kernels) {
+  constexpr int kInputs = 8 * kBlock, kMostRows = 26;
+  const FlushDenormals flush;
+  Digest digest;
+  for (const FormatInfo& info : kFormats) {
+    Arena arena;
+    Random random;
+    Matrix matrix(arena, info.format, kBlock, kInputs);
+    if (const QuantLayout layout = info.layout; is_quantized(info.format)) {
+      const int largest = (1 << (layout.low_bits + layout.high_bits)) - 1;
+      const size_t num_groups = kInputs / layout.blocks_per_group;
+      std::vector<uint8_t> quants(kBlock * kInputs);
+      for (size_t i = 0; i < quants.size(); ++i) quants[i] = uint8_t(i / kInputs % 2 ? largest : 0);
+      const std::vector<uint16_t> factors(num_groups * layout.num_terms, 0x3c01);
+      const std::vector<int8_t> multipliers(num_groups * num_multipliers(layout), 3);
+      matrix.fill(0, {quants, factors, multipliers, kBlock});
+    } else {
+      matrix = random_matrix(kernels, {"", info.format, info.format, {}, 0}, kBlock, kInputs, 0, false, random);
+    }
+    for (int num_rows = 1; num_rows <= kMostRows; ++num_rows) {
+      std::vector<float> memory(num_rows * kInputs), sums(num_rows * kBlock);
+      const Activations inputs{info.format, memory.data(), num_rows};
+      for (int row = 0; row < num_rows; ++row) {
+        const std::vector<float> values(kInputs, row % 2 ? 1.f + row : -1.f - row);
+        kernels.quantize_activations(values.data(), 0, kInputs / kBlock, inputs, row);
+      }
+      matrix.multiply(kernels, 0, inputs, sums.data());
+      digest.add(sums);
+    }
+  }
+  return digest.value;
+}
+
 uint64_t digest_models(const Kernels& kernels, const Case& test, const std::shared_ptr<ThreadPool>& pool) {
   Random random;
   Digest digest;
@@ -334,6 +371,11 @@ int main() {
     };
     for (const Case& test : kCases) compare(test.name, digest_models(*kernels, test, pool), test.known);
     for (const Case& test : kHybridCases) compare(test.name, digest_hybrid(*kernels, test, pool), test.known);
+    for (Case test : kCases) {
+      test.is_compressed = test.format == bf16;
+      if (test.is_compressed) compare("compressed bf16", digest_models(*kernels, test, pool), test.known);
+    }
+    compare("extremes", digest_extremes(*kernels), kKnownExtremes);
     compare("sampler", digest_sampler(*kernels), kKnownSampler);
     std::printf("%s: %s\n", kernels->name, num_wrong == wrong_before ? "all digests match" : "FAILED");
   }

@@ -69,8 +69,12 @@ def bytes_of(num_weights: int, format: Format) -> int:
     return num_weights * _native.block_bytes(format) // _BLOCK_WEIGHTS
 
 
-def matrix_bytes(spec: ModelSpec, formats: Formats) -> dict[Place, int]:
-    return {place: bytes_of(size, formats[place]) for place, size in matrix_sizes(spec).items()}
+def matrix_bytes(spec: ModelSpec, formats: Formats, bf16_share: float = 1) -> dict[Place, int]:
+    """How far bf16 compresses is known only once it has been loaded."""
+    return {
+        place: round(bytes_of(size, formats[place]) * (bf16_share if formats[place] == Format.bf16 else 1))
+        for place, size in matrix_sizes(spec).items()
+    }
 
 
 def _common_format(dtypes: set[str]) -> Format:

@@ -25,7 +25,7 @@ from specrace.errors import SpecraceError
 from specrace.models.families import gguf_layouts, read_spec, text_config
 from specrace.models.shapes import TensorMap, matrix_sizes, share_read
 from specrace.tokenizer import Tokenizer, open_tokenizer
-from specrace.utils.isa import chosen_isa
+from specrace.utils.isa import chosen_isa, compresses_bf16
 from specrace.utils.machine import usable_memory_bytes
 
 if TYPE_CHECKING:
@@ -112,13 +112,15 @@ class NativeLoader:
         self.check_tensors()
         self.check_fits()
         checkpoint, isa, tensors = self.checkpoint, chosen_isa(), self._found[0]
-        formats, loader = choose_formats(self.spec, self._stored, self._weights), WeightLoader()
+        formats = choose_formats(self.spec, self._stored, self._weights)
+        loader = WeightLoader(compresses_bf16=compresses_bf16(isa))
         try:
             model = assemble(self.spec, tensors, formats, loader)
             loader.fill(isa, pool.size, lambda share: progress(self.name, share) if progress else None)
         except MemoryError:
             raise SpecraceError(f"out of memory while loading {self.name}; try {self._weights_flag} q4") from None
-        backend = NativeBackend(self.spec, Runtime(model, isa, pool), matrix_bytes(self.spec, formats))
+        sizes = matrix_bytes(self.spec, formats, loader.bf16_share)
+        backend = NativeBackend(self.spec, Runtime(model, isa, pool), sizes)
         if file_versions(checkpoint.files()) == versions:  # Otherwise a file was replaced while it was being read.
             backend.identity = model_identity(versions, self.spec, formats)
         return Model(

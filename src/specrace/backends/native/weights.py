@@ -33,13 +33,16 @@ class _Task(NamedTuple):
 class WeightLoader:
     """`matrix` only sets memory aside. `fill` then does the slow part, and no matrix may be used before that."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, compresses_bf16: bool = False) -> None:
+        self.bf16_share = 1.0  # After `fill`, the bf16 matrices take this share of their plain size.
+        self._compresses_bf16 = compresses_bf16
         self._arena = _native.Arena()
         self._tasks: list[_Task] = []
 
     def matrix(self, tensor: StoredTensor, format: Format, bias: list[float]) -> _native.Matrix:
         num_rows, num_columns = tensor.shape
-        matrix = _native.Matrix(self._arena, format, num_rows, num_columns, bias)
+        is_compressed = self._compresses_bf16 and format == Format.bf16
+        matrix = _native.Matrix(self._arena, format, num_rows, num_columns, bias, is_compressed)
         step = max(1, _SLICE_WEIGHTS // num_columns // _PANEL_ROWS) * _PANEL_ROWS
         for first in range(0, num_rows, step * _SLICES_PER_TASK):
             rows = range(first, min(first + step * _SLICES_PER_TASK, num_rows), step)
@@ -54,6 +57,9 @@ class WeightLoader:
             for num_weights in threads.map(lambda task: _fill(task, isa), self._tasks):
                 done += num_weights
                 progress(done / total)
+            if self._compresses_bf16 and (tasks := [task for task in self._tasks if task.format == Format.bf16]):
+                num_bytes = sum(matrix.num_bytes for matrix in {task.matrix for task in tasks})
+                self.bf16_share = num_bytes / (2 * sum(task.num_weights for task in tasks))
         finally:
             threads.shutdown(cancel_futures=True)
             self._tasks = []
