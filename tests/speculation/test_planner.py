@@ -14,6 +14,7 @@ from specrace import Drafter, SamplingParams, TokenTree
 from specrace.engine.api import core_of
 from specrace.speculation.planner.acceptance_model import AcceptanceModel, Feature
 from specrace.speculation.planner.call_costs import CallCosts, never_falling
+from specrace.speculation.planner.draft_costs import DraftCosts
 
 VOCAB = 64
 MACHINES = {  # seconds for a target call, by rows
@@ -228,6 +229,26 @@ def test_where_every_row_costs_a_call_it_soon_decodes_plainly(run, clock, monkey
     monkeypatch.setitem(MACHINES, "linear", lambda rows: 0.06 + 0.22 * rows)
     clock.random.seed(seed)
     assert run("linear", num_tokens=200)[0] / run("linear", near, 0.06, num_tokens=200)[0] > 0.95
+
+
+def test_the_first_trees_grow_by_steps_until_their_cost_is_known(run, monkeypatch):
+    """With quantised weights and AVX2, two wrong trees of eight rows would lose all of the gate's credit."""
+    sizes = []
+    monkeypatch.setitem(MACHINES, "recorded", lambda rows: sizes.append(rows) or 0.06 + 0.0001 * rows)
+    run("recorded", scrambled, 0.0001)
+    first, second, *later = [rows for rows in sizes if rows > 1]
+    assert first <= 4 and second <= 7
+    assert max(later[:5]) > 10
+
+
+def test_a_draft_model_that_was_unlucky_regains_its_expected_coverage_over_rounds_without_calls():
+    costs = DraftCosts()
+    for _ in range(10):
+        costs.observe_outcome(was_right=False)
+    assert costs.first_call(1, 1).coverage < 0.3
+    for _ in range(200):
+        costs.probe(num_uncomputed=500)
+    assert costs.first_call(1, 1).coverage > 0.55
 
 
 def test_one_stall_on_the_first_tree_is_not_taken_for_its_cost(run, monkeypatch):

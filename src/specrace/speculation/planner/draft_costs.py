@@ -7,7 +7,7 @@ from specrace.speculation.trees.builder import DraftCall
 _USUAL_CALL = DraftCall(coverage=0.75, cost=0.1)  # This is for shapes that ignore the clock.
 _IRRESISTIBLE_CALL = DraftCall(coverage=100, cost=0)
 _PROBING_SHARE = 0.01  # While the draft models do not pay, trying them again takes this share of the time.
-_MEMORY_TOKENS = 30
+_MEMORY_TOKENS, _FADING_ROUNDS = 30, 200
 
 
 class DraftCosts:
@@ -20,7 +20,7 @@ class DraftCosts:
         self._call_s = self._block_row_s = 0.0
         self._is_within_block = False
         self._coverage = _USUAL_CALL.coverage
-        self._num_outcomes = 2
+        self._num_outcomes = 6  # The usual coverage counts as this many.
         self._last_call_s = 0.0
         self._probe_was_right = False
 
@@ -42,6 +42,8 @@ class DraftCosts:
 
     def probe(self, num_uncomputed: int) -> DraftCall | None:
         """Return a call that no tree refuses, if it is time to check whether calls have become worth making."""
+        # Without calls there are no outcomes, so a run of bad luck must fade by itself.
+        self._coverage += max(_USUAL_CALL.coverage - self._coverage, 0) / _FADING_ROUNDS
         cost_s = self._call_s + num_uncomputed * (self.prefill_token_s or self._call_s / 20)
         is_due = self._probe_was_right or (time.perf_counter() - self._last_call_s) * _PROBING_SHARE > cost_s
         return _IRRESISTIBLE_CALL if is_due else None

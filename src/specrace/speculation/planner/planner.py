@@ -109,7 +109,8 @@ class MeasuringPlanner:
         self._plain_s = self._costs.call_s(count, count, self._mean_length)
         tokens_per_s = gate.speed_up * count / self._plain_s
         # Calls grow gradually, because one far larger than any so far might be very slow.
-        max_guesses = min(max(_MAX_GUESSES, 4 * count), 2 * max(self._costs.most_rows, count) + 5)
+        most_rows = max(self._costs.most_rows, count)
+        max_guesses = min(max(_MAX_GUESSES, 4 * count), max(most_rows + 2, 2 * (most_rows - count)))
         row_costs_s = self._costs.row_costs_s(count + num_prompt_rows, max_guesses, self._mean_length)
         del row_costs_s[max(1, bisect.bisect(list(itertools.accumulate(row_costs_s)), gate.stake * self._plain_s)) :]
         self._row_costs = [cost_s * tokens_per_s for cost_s in row_costs_s]
