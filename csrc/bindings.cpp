@@ -61,9 +61,10 @@ std::vector<ForwardInput> inputs_of(InputTuples& tuples) {
   return inputs;
 }
 
-void forward(Decoder& decoder, InputTuples tuples, const OutRow& logits, const Ints& taps, const OutRow& hidden) {
+void forward(Decoder& decoder, InputTuples tuples, const OutRow& logits, const Ints& taps, const OutRow& hidden,
+             const Part<int>& panels) {
   const nb::gil_scoped_release release;
-  decoder.forward(inputs_of(tuples), span(logits), {taps, span(hidden)});
+  decoder.forward(inputs_of(tuples), span(logits), {taps, span(hidden)}, span(panels));
 }
 
 using Bf16Rows = nb::ndarray<const uint16_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
@@ -175,7 +176,7 @@ void bind_decoder(nb::module_& m) {
           "model"_a, "isa"_a, "pool"_a, "num_layers"_a = 0)
       .def_prop_ro("logits_stride", &Decoder::logits_stride)
       .def("forward", forward, "inputs"_a, "logits"_a.noconvert(), "taps"_a = Ints(),
-           "hidden"_a.noconvert() = nb::none());
+           "hidden"_a.noconvert() = nb::none(), "panels"_a.noconvert() = nb::none());
 }
 
 Array array_of(const Results& array) {

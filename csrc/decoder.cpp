@@ -1,10 +1,11 @@
 #include "decoder.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace specrace {
 
-void Decoder::run(float* logits, const Taps& taps) {
+void Decoder::run(float* logits, const Taps& taps, std::span<const int> panels) {
   const int num_layers = int(layers_.size());
   const Rows hidden = embed(), needed = hidden.subset(batch_.logits_rows);
   const auto& per_layer = model_.per_layer_embedding;
@@ -18,7 +19,7 @@ void Decoder::run(float* logits, const Taps& taps) {
     if (in.count > 0) run_layer(index, in, out, per_layer_vectors);
   }
   write_tap(taps, num_layers, hidden, model_.final_norm);
-  if (needed.count > 0) write_logits(needed, logits);
+  if (needed.count > 0) write_logits(needed, logits, panels);
 }
 
 Rows Decoder::embed() {
@@ -28,12 +29,15 @@ Rows Decoder::embed() {
   });
 }
 
-void Decoder::write_logits(Rows hidden, float* logits) {
+void Decoder::write_logits(Rows hidden, float* logits, std::span<const int> panels) {
   const Matrix& head = model_.lm_head;
   const Inputs inputs = work_.inputs_for({&head}, hidden, model_.final_norm);
   const Rows out{logits, logits_stride(), hidden.count};
   const bool is_scaled = model_.logit_scale != 1 || model_.logit_cap > 0;
-  work_.parallel_for(head.num_panels(), out.count * kBlock, [&](int panel, float* sums) {
+  if (!panels.empty()) std::fill_n(logits, size_t(out.count) * out.stride, -INFINITY);
+  const int num_panels = panels.empty() ? head.num_panels() : int(panels.size());
+  work_.parallel_for(num_panels, out.count * kBlock, [&](int item, float* sums) {
+    const int panel = panels.empty() ? item : panels[item];
     head.multiply(work_.kernels, panel, inputs.of(head), sums);
     if (is_scaled) work_.kernels.scale_logits(sums, out.count * kBlock, model_.logit_scale, model_.logit_cap);
     for (int row = 0; row < out.count; ++row) std::copy_n(sums + row * kBlock, kBlock, out[row] + panel * kBlock);
@@ -50,10 +54,12 @@ void Decoder::write_tap(const Taps& taps, int tap, Rows hidden, const RmsNorm& n
   }
 }
 
-void Decoder::forward(std::span<const ForwardInput> inputs, std::span<float> logits, const Taps& taps) {
+void Decoder::forward(std::span<const ForwardInput> inputs, std::span<float> logits, const Taps& taps,
+                      std::span<const int> panels) {
   const std::lock_guard lock(pool_->in_use);
   check(inputs, logits.size(), taps);
-  run_pass(inputs, [&] { run(logits.data(), taps); });
+  for (const int panel : panels) require(0 <= panel && panel < model_.lm_head.num_panels(), "a panel is out of range");
+  run_pass(inputs, [&] { run(logits.data(), taps, panels); });
 }
 
 void Decoder::check(std::span<const ForwardInput> inputs, size_t num_logits, const Taps& taps) const {

@@ -29,14 +29,16 @@ class Decoder : public LayerStack {
 
   int logits_stride() const { return padded(model_.lm_head.num_outputs); }
 
-  // Writes a row for each logits index, logits_stride() apart.
-  void forward(std::span<const ForwardInput> inputs, std::span<float> logits, const Taps& taps = {});
+  // Writes a row for each logits index, logits_stride() apart. If `panels` of the output layer are named, the tokens
+  // of all others get -infinity.
+  void forward(std::span<const ForwardInput> inputs, std::span<float> logits, const Taps& taps = {},
+               std::span<const int> panels = {});
 
  private:
   void check(std::span<const ForwardInput> inputs, size_t num_logits, const Taps& taps) const;
-  void run(float* logits, const Taps& taps);
+  void run(float* logits, const Taps& taps, std::span<const int> panels);
   Rows embed();
-  void write_logits(Rows hidden, float* logits);
+  void write_logits(Rows hidden, float* logits, std::span<const int> panels);
   void write_tap(const Taps& taps, int tap, Rows hidden, const RmsNorm& norm = {});
 
   Model model_;  // Its layers are in the stack.

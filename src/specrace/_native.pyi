@@ -206,6 +206,7 @@ class Decoder(LayerStack):
         logits: NDArray[np.float32],
         taps: Sequence[int] = (),
         hidden: NDArray[np.float32] | None = None,
+        panels: NDArray[np.int32] | None = None,
     ) -> None: ...
 
 class HeadLayers(LayerStack):

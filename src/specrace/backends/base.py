@@ -6,7 +6,7 @@ tree without branches, and a draft tree can be grown over several calls.
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -141,3 +141,13 @@ class Backend(Protocol):
         layer is the output of the final norm. Every input token gets them, whether or not it gets logits. A tap that is
         not from 0 to `num_layers` raises ValueError, and leaves the caches as they were.
         """
+
+
+@runtime_checkable
+class PanelBackend(Backend, Protocol):
+    """A back end that can skip parts of its output layer, which is much of a small draft model."""
+
+    def forward_panels(
+        self, inputs: Sequence[ForwardInput], vocab_size: int, panels: NDArray[np.int32]
+    ) -> Sequence[ForwardOutput]:
+        """This is `forward`, where only the tokens in these panels of 32 get a logit above -infinity."""

@@ -14,6 +14,7 @@ from specrace.speculation.drafters.registry import NAMED_SOURCES, split_draft
 from specrace.speculation.drafters.source import DraftSource, SourceSetup
 from specrace.speculation.drafters.tree_drafter import TreeDrafter
 from specrace.speculation.drafters.user_drafter import Drafter, UserDrafterSource
+from specrace.speculation.drafters.vocabulary_subset import WHOLE_FOR_MODELS, subset_for
 from specrace.speculation.heads.head import Head
 from specrace.speculation.planner.call_costs import CallCosts
 from specrace.speculation.planner.planner import FixedPlanner, MeasuringPlanner, Planner
@@ -74,7 +75,10 @@ class SpeculativeConfig:
         ]
         sources += [CorpusSource(index, setup) for index in models.corpora]
         may_skip = self.verifier.keeps_text and self._shape is None  # A fixed tree is somebody's experiment.
-        sources += [DraftModel(backend, vocab_size, may_skip=may_skip) for backend in models.draft_models]
+        subset = subset_for(models.target, WHOLE_FOR_MODELS) if may_skip and models.draft_models else None
+        sources += [
+            DraftModel(backend, vocab_size, may_skip=may_skip, subset=subset) for backend in models.draft_models
+        ]
         sources += [head.make_source(setup) for head in models.heads]
         if models.user_drafter is not None:
             sources.append(UserDrafterSource(models.user_drafter, models.target.backend, branches=models.takes_trees))

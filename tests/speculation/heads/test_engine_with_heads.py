@@ -19,7 +19,7 @@ from specrace.engine.api import core_of, engine_over
 from specrace.engine.budget import CacheBudget
 from specrace.engine.core import EngineCore
 from specrace.engine.scheduler import Scheduler
-from specrace.speculation.heads import vocabulary
+from specrace.speculation.drafters import vocabulary_subset
 from specrace.speculation.planner.planner import FixedPlanner
 from specrace.speculation.speculative_config import LoadedModels
 
@@ -183,8 +183,8 @@ def test_a_large_vocabulary_is_cut_to_common_tokens_and_those_of_the_text(tmp_pa
 
     texts = {(1, 2, 3): [range(32)], (1, 70, 3): [range(32), range(64, VOCAB_SIZE)], (1, 2, 40): [range(64)]}
     whole = {text: root_logits(text) for text in texts}
-    monkeypatch.setattr(vocabulary, "NUM_COMMON_TOKENS", 32)
-    monkeypatch.setattr(vocabulary.string, "printable", "")
+    monkeypatch.setattr(vocabulary_subset, "NUM_COMMON_TOKENS", 32)
+    monkeypatch.setattr(vocabulary_subset.string, "printable", "")
     for text, ranges in texts.items():
         is_scored = np.isin(np.arange(VOCAB_SIZE), list(itertools.chain(*ranges)))
         np.testing.assert_array_equal(root_logits(text), np.where(is_scored, whole[text], -np.inf))

@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from specrace import _native
 from specrace.backends.base import Cache, CacheSize, Drafts, ForwardInput, ForwardOutput
-from specrace.backends.head_kit import HeadKit
+from specrace.backends.head_kit import PANEL_SIZE, HeadKit
 from specrace.backends.native.calls import reporting_out_of_memory, split_into_calls
 from specrace.backends.native.native_kit import NativeKit, Runtime
 from specrace.models.shapes import Place, share_read
@@ -18,7 +19,7 @@ _USUAL_RECORDS = 20  # Beside its state, a recurrent cache has a record for each
 
 
 class NativeBackend:
-    """It follows `Backend`. Hidden states are fp32 NumPy arrays, and are batch-invariant like the logits."""
+    """It follows `PanelBackend`. Hidden states are fp32 NumPy arrays, and are batch-invariant like the logits."""
 
     drafts: Drafts = "trees"
     rounding = 0.0
@@ -63,6 +64,20 @@ class NativeBackend:
     def forward(
         self, inputs: Sequence[ForwardInput], vocab_size: int | None = None, *, taps: Sequence[int] = ()
     ) -> Sequence[ForwardOutput]:
+        return self._forward(inputs, vocab_size, taps, None)
+
+    def forward_panels(
+        self, inputs: Sequence[ForwardInput], vocab_size: int, panels: NDArray[np.int32]
+    ) -> Sequence[ForwardOutput]:
+        return self._forward(inputs, vocab_size, (), panels[panels * PANEL_SIZE < self.vocab_size])
+
+    def _forward(
+        self,
+        inputs: Sequence[ForwardInput],
+        vocab_size: int | None,
+        taps: Sequence[int],
+        panels: NDArray[np.int32] | None,
+    ) -> Sequence[ForwardOutput]:
         num_rows = sum(len(each.logits_indices) for each in inputs)
         num_tokens = sum(len(each.tokens) for each in inputs) if taps else 0
         with reporting_out_of_memory():
@@ -72,7 +87,7 @@ class NativeBackend:
             row = token = 0
             for call in split_into_calls(inputs):
                 call_hidden = None if hidden is None else hidden[token:].reshape(-1)
-                self._decoder.forward(call, self._logits[row:].reshape(-1), taps, call_hidden)
+                self._decoder.forward(call, self._logits[row:].reshape(-1), taps, call_hidden, panels)
                 for each in call:
                     row, token = row + len(each.logits_indices), token + len(each.tokens)
         num_columns = min(vocab_size or self.vocab_size, self.vocab_size)

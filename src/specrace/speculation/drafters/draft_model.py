@@ -6,9 +6,10 @@ Expanded nodes stay in its KV cache as branches, so those that the target accept
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from specrace.backends.base import Backend, ForwardInput, Logits
+from specrace.backends.base import Backend, ForwardInput, Logits, PanelBackend
 from specrace.backends.token_cache import TokenCache
 from specrace.speculation.drafters.source import Frontier, ModelSource, RequestView, TargetStep
+from specrace.speculation.drafters.vocabulary_subset import VocabularySubset
 
 _MAX_PREFILL, _OPENING, _ENDING = 1024, 32, 512
 
@@ -24,13 +25,22 @@ class _State:
 
 
 class DraftModel(ModelSource):
-    def __init__(self, backend: Backend, target_vocab_size: int, *, may_skip: bool = False) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        target_vocab_size: int,
+        *,
+        may_skip: bool = False,
+        subset: VocabularySubset | None = None,
+    ) -> None:
         """If it `may_skip`, it reads only the opening and the end of a long prompt, and leaves the rest to lookup."""
         super().__init__()
         self.max_positions = backend.max_positions
         self._backend = backend
         self._vocab_size = target_vocab_size
         self._may_skip = may_skip
+        self._subset = subset
+        self._panel_backend = backend if isinstance(backend, PanelBackend) else None
 
     def open(self, request: RequestView, prefix: _State | None) -> _State:
         text, state = request.tokens, _State(TokenCache(self._backend))
@@ -57,7 +67,12 @@ class DraftModel(ModelSource):
         state.cache.commit(state.seen(text))
 
     def expand(self, frontiers: Sequence[Frontier]) -> Sequence[Logits]:
-        return [output.logits for output in self._backend.forward(list(map(_input, frontiers)), self._vocab_size)]
+        inputs = list(map(_input, frontiers))
+        if self._subset is None or self._panel_backend is None:
+            outputs = self._backend.forward(inputs, self._vocab_size)
+        else:
+            outputs = self._panel_backend.forward_panels(inputs, self._vocab_size, self._subset.panels_for(frontiers))
+        return [output.logits for output in outputs]
 
 
 def _input(frontier: Frontier) -> ForwardInput:
