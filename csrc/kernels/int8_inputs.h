@@ -10,10 +10,24 @@ struct Int8Input {
   uint32_t halves_times_32[2], whole_times_16, whole_times_128;
 };
 
-// Returns -zero * sum as one lane of `dot_nibbles`. The sum comes in two parts, as a narrow lane keeps them apart.
-INLINE uint32_t zero_term(int zero, int32_t first_pairs, int32_t last_pairs) {
-  if (!kHasNarrowSums) return -zero * (first_pairs + last_pairs);
-  return uint16_t(-zero * first_pairs) | uint32_t(-zero * last_pairs) << 16;
+// These sum the first two and the last two values of some quads, which a narrow lane keeps apart.
+struct PairSums {
+  int32_t first, last;
+};
+
+// Sums 16 values within 64-bit words, which is far quicker than what compilers make of a loop.
+INLINE PairSums sum_pairs(const int8_t* values) {
+  constexpr uint64_t kEvenBytes = 0x00ff00ff00ff00ff, kSigns = 0x8080808080808080;
+  const uint64_t a = load<uint64_t>(values) ^ kSigns, b = load<uint64_t>(values + 8) ^ kSigns;  // This adds 128.
+  const uint64_t sums = (a & kEvenBytes) + (a >> 8 & kEvenBytes) + (b & kEvenBytes) + (b >> 8 & kEvenBytes);
+  const uint32_t folded = uint32_t(sums + (sums >> 32));
+  return {int32_t(folded & 0xffff) - 8 * 128, int32_t(folded >> 16) - 8 * 128};
+}
+
+// Returns -zero * sum as one lane of `dot_nibbles`.
+INLINE uint32_t zero_term(int zero, PairSums sums) {
+  if (!kHasNarrowSums) return -zero * (sums.first + sums.last);
+  return uint16_t(-zero * sums.first) | uint32_t(-zero * sums.last) << 16;
 }
 
 INLINE void quantize_to_int8(const float* values, Int8Input& input) {
@@ -27,14 +41,12 @@ INLINE void quantize_to_int8(const float* values, Int8Input& input) {
   __builtin_memcpy(input.values, rounded, kBlock);
   input.scale = largest * (1.f / 127);
 
-  // These sum each half's first and last two values of every quad.
-  int32_t pairs[2][2] = {};
-  for (int k = 0; k < kBlock; k += 2) pairs[k / 16][k / 2 % 2] += rounded[k] + rounded[k + 1];
-  const int32_t first = pairs[0][0] + pairs[0][1], second = pairs[1][0] + pairs[1][1];
+  const PairSums pairs[2] = {sum_pairs(rounded), sum_pairs(rounded + kBlock / 2)};
+  const int32_t first = pairs[0].first + pairs[0].last, second = pairs[1].first + pairs[1].last;
   input.sums[0] = float(first + second);
   input.sums[1] = float(first);
   input.sums[2] = float(second);
-  for (int half = 0; half < 2; ++half) input.halves_times_32[half] = zero_term(32, pairs[half][0], pairs[half][1]);
-  input.whole_times_16 = zero_term(16, pairs[0][0] + pairs[1][0], pairs[0][1] + pairs[1][1]);
+  for (int half = 0; half < 2; ++half) input.halves_times_32[half] = zero_term(32, pairs[half]);
+  input.whole_times_16 = zero_term(16, {pairs[0].first + pairs[1].first, pairs[0].last + pairs[1].last});
   input.whole_times_128 = -128 * (first + second);
 }
