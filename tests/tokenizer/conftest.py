@@ -2,10 +2,11 @@
 
 import functools
 import json
+from pathlib import Path
 
 import pytest
 import tokenizers
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from specrace.tokenizer import Tokenizer
@@ -178,7 +179,9 @@ def folder_of(tmp_path_factory):
     @functools.cache
     def build(name):
         if name in HUB_MODELS:
-            return snapshot_download(HUB_MODELS[name], allow_patterns=["config.json", "*token*.json"])
+            files = "config.json", "tokenizer.json", "tokenizer_config.json"
+            *_, last = (hf_hub_download(HUB_MODELS[name], file) for file in files)
+            return Path(last).parent
         backend, model_type, config = LAYOUTS[name]()
         folder = tmp_path_factory.mktemp(name)
         backend.save(str(folder / "tokenizer.json"))
