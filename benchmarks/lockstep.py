@@ -21,7 +21,6 @@ from specrace.entrypoints.input_files.prompt_files import read_prompts
 from specrace.speculation.speculative_config import LoadedModels
 
 FIXED_TREES = ["chain:5", "optimal:15", "dynamic:7", "dynamic:11", "dynamic:15", "dynamic:23"]
-CONTEXT_TOKENS = 4000
 FILE = "".join(inspect.getsourcelines(bisect)[0][:60])
 
 
@@ -63,18 +62,10 @@ def settings_for(case: str, models: LoadedModels, params: SamplingParams) -> dic
     return {"plain": plain, "auto": Setting(models, params)}
 
 
-def texts_for(case: str, models: LoadedModels, prompts: Sequence[str], limit: int) -> list[str]:
+def texts_for(case: str, prompts: Sequence[str], limit: int) -> list[str]:
     if case == "rewrite":
         return [f"Rename the variable `lo` to `low` in this file, and reply with the whole file.\n\n```\n{FILE}```"]
-    if case != "context":
-        return list(prompts[:limit])
-    texts, longest = [], iter(sorted(prompts, key=len, reverse=True))
-    for _ in range(limit):
-        text = ""
-        while (length := len(models.target.tokenizer.encode(text))) < CONTEXT_TOKENS:
-            text += next(longest).removeprefix("Summarize: ") + "\n\n"
-        texts.append(text[: len(text) * CONTEXT_TOKENS // length] + "\n\nDescribe each of these stories in detail.")
-    return texts
+    return list(prompts[:limit])
 
 
 def run_in_step(cores: Mapping[str, EngineCore], settings: Mapping[str, Setting], text: str) -> dict[str, Stats]:
@@ -96,7 +87,7 @@ def run_in_step(cores: Mapping[str, EngineCore], settings: Mapping[str, Setting]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("case", choices=["usual", "trees", "worst", "context", "rewrite"])
+    parser.add_argument("case", choices=["usual", "trees", "worst", "rewrite"])
     parser.add_argument("prompts")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--weights", default="stored")
@@ -111,7 +102,7 @@ def main() -> None:
     settings = settings_for(args.case, models, params)
     cores = {name: EngineCore(each.models, EngineConfig(tree=each.tree)) for name, each in settings.items()}
     prompts = read_prompts(args.prompts)
-    texts = texts_for(args.case, models, [each.text for each in prompts], args.limit)
+    texts = texts_for(args.case, [each.text for each in prompts], args.limit)
     runs = [run_in_step(cores, settings, text) for text in texts]
 
     tokens, first_s = sum(next(iter(run.values())).new_tokens - 1 for run in runs), None

@@ -1,4 +1,4 @@
-"""llama.cpp as a contestant, greedy: run_llama_cpp.py TARGET.gguf [DRAFT.gguf ...]
+"""llama-cpp-python as a contestant, greedy: run_llama_cpp.py TARGET.gguf [DRAFT.gguf ...]
 
 llama-cpp-python has no draft models, so the chain is drafted and checked here, through its C interface. Without a
 draft model, the `k` guesses come from its prompt lookup.
