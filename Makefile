@@ -44,7 +44,7 @@ sanitize: .venv-sanitize/$(READY)
 	  --ignore-glob='*/test_transformers*' tests/backends/native tests/models tests/checkpoints/gguf_files/test_weights.py \
 	  tests/test_known_bits.py tests/engine/test_same_text.py tests/speculation/heads/test_references.py
 
-# The same bits from another compiler, and from the NEON kernels. These need cmake, and on Debian the packages
+# The same bits from another compiler, and from the Arm kernels. These need cmake, and on Debian the packages
 # clang, libc++-dev and libc++abi-dev, or g++-aarch64-linux-gnu and qemu-user.
 DIGEST := cmake -S . -DCMAKE_BUILD_TYPE=Release -DSPECRACE_PYTHON=OFF -DSPECRACE_DIGEST=ON
 
