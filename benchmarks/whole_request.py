@@ -32,11 +32,11 @@ def main() -> None:
     requests = {name: core.make_request(chat, params) for name, core in cores.items()}
     spent_s, token_times_s = dict.fromkeys(cores, 0.0), {name: list[float]() for name in cores}
     for name, core in cores.items():
-        core.add(requests[name])
+        core.add([requests[name]])
     while running := [name for name, request in requests.items() if request.completion is None]:
         name = min(running, key=lambda name: (len(token_times_s[name]), spent_s[name]))
         started_s = time.perf_counter()
-        cores[name].step()
+        cores[name].advance([requests[name]])
         spent_s[name] += time.perf_counter() - started_s
         if error := requests[name].error:
             raise error
