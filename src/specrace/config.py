@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from specrace.utils.checks import check_bool, check_float, check_int, invalid_value
+from specrace.utils.hub_urls import model_name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +18,7 @@ class EngineConfig:
     model: Any = None
     draft: Any = "auto"
     tokenizer: Any = None
+    chat_template: str | os.PathLike[str] | None = None
     threads: int | None = None
     max_model_len: int | None = None
 
@@ -45,6 +47,8 @@ class EngineConfig:
     cache_dir_gb: float | None = None
 
     def __post_init__(self) -> None:
+        for name in ("model", "tokenizer"):
+            object.__setattr__(self, name, model_name(getattr(self, name)))
         check_bool("reuse", self.reuse)
         check_int("max_batch", self.max_batch, 1, 256)
         if self.cache_gb is not None:

@@ -24,7 +24,7 @@ from huggingface_hub import (
 from huggingface_hub.utils import build_hf_headers, disable_progress_bars, hf_raise_for_status, http_stream_backoff
 
 from specrace.checkpoints import layout
-from specrace.checkpoints.snapshot import USUAL_FILES, Snapshot, cache_folder
+from specrace.checkpoints.snapshot import USUAL_FILES, Snapshot, cache_folder, did_you_mean
 from specrace.errors import SpecraceError, first_line
 
 _NO_ROOM_WARNING = "Not enough free disk space"
@@ -32,8 +32,11 @@ _NO_ROOM_WARNING = "Not enough free disk space"
 
 def list_files(repo_id: str) -> tuple[Snapshot, set[str]]:
     """Return the current revision, and the names of all its files."""
-    with _plain_errors(repo_id):
-        info = HfApi().model_info(repo_id, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    try:
+        with _plain_errors(repo_id):
+            info = HfApi().model_info(repo_id, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    except SpecraceError as error:
+        raise SpecraceError(f"{error}{did_you_mean(repo_id)}") from None
     if info.sha is None:
         raise SpecraceError(f"the hub gave no revision for {repo_id}; check the name and HF_ENDPOINT")
     return Snapshot(repo_id, info.sha), {sibling.rfilename for sibling in info.siblings or ()}

@@ -9,6 +9,7 @@ second to import, which every start would pay. So we look at the folders ourselv
     .no_exist/COMMIT/FILE     a mark that the commit has no such file
 """
 
+import difflib
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ from specrace.errors import SpecraceError
 
 # Nearly every model has these. If one is neither cached nor known to be absent, the download may be partial.
 USUAL_FILES = (layout.CONFIG, layout.GENERATION_CONFIG, *layout.TOKENIZER_FILES)
+_NEAR = 0.8  # Two names that are this alike may be a typo of each other.
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,20 @@ def cache_folder() -> Path:
     from huggingface_hub import constants  # Unlike the rest of the library, this is quick to import.
 
     return Path(constants.HF_HUB_CACHE).expanduser().absolute()
+
+
+def did_you_mean(repo_id: str) -> str:
+    """Return the end of a message that suggests the cached model with the nearest name, or an empty string."""
+    cached = [folder.name.removeprefix("models--").replace("--", "/") for folder in cache_folder().glob("models--*")]
+    typed = repo_id.lower()
+
+    def likeness(name: str) -> float:
+        spelling = name.lower() if "/" in typed else name.lower().rpartition("/")[2]
+        ratio = difflib.SequenceMatcher(None, typed, spelling).ratio()
+        return max(ratio, _NEAR) if len(typed) > 3 and typed.rpartition("/")[2] in spelling else ratio
+
+    nearest = max(sorted(name for name in cached if Snapshot.all_fetched(name)), key=likeness, default=repo_id)
+    return f". Did you mean {nearest}?" if nearest != repo_id and likeness(nearest) >= _NEAR else ""
 
 
 def _model_folder(repo_id: str) -> Path:

@@ -52,6 +52,7 @@ class Engine:
         compile: bool = False,
         tensor_parallel: bool = False,
         tokenizer: object = None,
+        chat_template: str | os.PathLike[str] | None = None,
         max_model_len: int | None = None,
         max_batch: int = 16,
         cache_gb: float | None = None,

@@ -221,7 +221,7 @@ class EngineCore:
         stats = request.stats
         self.scheduler.remove(request)
         if not stats.plan:
-            stats.plan = self._runner.explain(stats)
+            stats.plan = self._runner.explain(request)
             if min(stats.target_calls, stats.drafted_tokens) >= _GUESSES_BEFORE_WARNING and not stats.accepted_tokens:
                 _log.warning("None of %d guesses was accepted; try another --draft, or none", stats.drafted_tokens)
 

@@ -32,6 +32,7 @@ from specrace.speculation.heads.pard import load_pard
 from specrace.speculation.rules.rule_names import verifier_for
 from specrace.speculation.speculative_config import LoadedModels
 from specrace.utils.checks import check_int, invalid_value
+from specrace.utils.hub_urls import model_name
 
 _log = logging.getLogger("specrace")
 _HOW_TO_NAME_ONE = "name a small model in --draft (draft= in Python) to go faster"
@@ -51,7 +52,7 @@ def checked_parts(draft: object) -> list[Any]:
     given = split_draft("none" if draft is None else draft)
     if not given or not all(isinstance(part, str | os.PathLike | Drafter) or is_loaded(part) for part in given):
         raise invalid_value("draft", draft, f"{', '.join(draft_keywords())}, a model or a Drafter, or a list of them")
-    parts = [keyword_of(part) or part for part in given]
+    parts = [keyword_of(part) or model_name(part) for part in given]
     if len(parts) == 1:
         return parts
     if any(word in parts for word in ("", "auto", "none")):

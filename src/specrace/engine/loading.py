@@ -17,6 +17,7 @@ from specrace.config import EngineConfig
 from specrace.engine.draft_loading import DraftLoader, checked_parts
 from specrace.errors import SpecraceError
 from specrace.speculation.speculative_config import LoadedModels
+from specrace.tokenizer.own_template import read_template
 from specrace.utils.machine import usable_cores
 
 _log = logging.getLogger("specrace")
@@ -54,7 +55,10 @@ def load_models(config: EngineConfig, drafts: Sequence[object], progress: Progre
     runner, all_parts = _Runner(config.threads, progress), [checked_parts(draft) for draft in drafts]
     if config.draft_device is not None and any(is_loaded(part) for parts in all_parts for part in parts):
         raise SpecraceError("a loaded draft stays where it is; drop draft_device, and move it yourself")
+    template = None if config.chat_template is None else read_template(config.chat_template)
     loader = open_loader(config.model, target_config, config.tokenizer)
+    if template is not None:
+        loader.tokenizer.use_template(template)
     if isinstance(loader, NativeLoader):
         loader.check_fits()
     elif target_config.insists_on_weights:
@@ -68,6 +72,8 @@ def load_models(config: EngineConfig, drafts: Sequence[object], progress: Progre
     draft_loaders = [DraftLoader(parts, loader, config, draft_config, runner.load) for parts in all_parts]
 
     target = runner.load(loader)
+    if template is not None and target.tokenizer is not loader.tokenizer:  # Another back end has taken over.
+        target.tokenizer.use_template(template)
     _limit_context(target, config.max_model_len)
     if not is_loaded(config.model):  # Inside model.generate, those settings do apply.
         _warn_of_unapplied_settings(target)

@@ -58,10 +58,13 @@ class PrefixCache:
             if stored := self.disk.load(text, worth_reading, self._max_reuse({}, len(text) - 1)):
                 return stored, {}
         if match is None:
-            return TokenCache(self._target), {}
+            return self.empty()
         if 2 * num_shared > len(match.target.committed):
             self.finished.sort(key=lambda each: each is match)
         return match.target.fork_for(text[: num_shared + 1]), match.sources
+
+    def empty(self) -> tuple[TokenCache, SourceStates]:
+        return TokenCache(self._target), {}
 
     def add(self, sequence: SequenceState) -> None:
         if self.is_enabled:

@@ -56,6 +56,8 @@ class Request:
         self.rounds: Counter[tuple[int, int]] = Counter()  # This counts rounds by their depth and their tokens.
         self.params = params
         self.shape: Shape | None = None  # If it is set, it replaces the planner's.
+        self.is_speculative = True  # If not, it is decoded plainly, whatever others in its batch do.
+        self.may_reuse = True  # If not, it neither reads nor feeds the prefix cache and the draft sources' memory.
         self.trace: list[TracedRound] | None = [] if params.trace else None
 
         self._seed = params.seed
@@ -94,6 +96,11 @@ class Request:
         return self.completion is not None or self.error is not None
 
     @property
+    def stop_string(self) -> str | None:
+        """This is the stop string that ended the reply, if one did."""
+        return self._processor.stop_string
+
+    @property
     def running_sequence(self) -> SequenceState:
         assert self.sequence is not None
         return self.sequence
@@ -105,9 +112,8 @@ class Request:
         return is_computed and self.stats.new_tokens > 0
 
     def view(self) -> RequestView:
-        return RequestView(
-            self.id, tuple(self.tokens), self.stats.prompt_tokens, self.prediction, self.sampling_state()
-        )
+        tokens, state = tuple(self.tokens), self.sampling_state()
+        return RequestView(self.id, tokens, self.stats.prompt_tokens, self.prediction, state, self.may_reuse)
 
     def sampling_state(self) -> SamplingState:
         return self._sampling.state_after(self.output, self._grammar)
@@ -125,7 +131,7 @@ class Request:
         processor = self._processor
         processor.push(None if token in self.stop_tokens else token)
         ends_itself = token in self.stop_tokens or processor.is_complete or completes_grammar
-        if ends_itself or processor.met_stop_string or self.num_tokens_left == 0:
+        if ends_itself or processor.stop_string or self.num_tokens_left == 0:
             processor.finish()
             self.completion = Completion(
                 text=processor.text,
@@ -189,7 +195,7 @@ class Request:
             )
 
     def _finish_reason(self, *, ends_itself: bool) -> FinishReason:
-        if self._processor.met_stop_string:
+        if self.stop_string:
             return "stop"
         if not ends_itself:
             return "length"

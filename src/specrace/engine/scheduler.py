@@ -105,12 +105,14 @@ class Scheduler:
     def _num_uncomputed(self, request: Request) -> int:
         """A request that was preempted recomputes all but its last token, which is the root of its next round."""
         if request.sequence is None:
-            return len(request.tokens) - self.prefix_cache.longest_match(request.tokens)[0]
+            num_cached = self.prefix_cache.longest_match(request.tokens)[0] if request.may_reuse else 0
+            return len(request.tokens) - num_cached
         return len(request.tokens) - len(request.sequence.target.committed) - (request.stats.new_tokens > 0)
 
     def _start(self, request: Request, chunks: dict[Request, int]) -> bool:
         """Give the request a sequence, unless waiting a step would let it reuse much of another's prefill."""
-        for other in (other for other, size in chunks.items() if size and self._shares_running_prefixes):
+        may_share = self._shares_running_prefixes and request.may_reuse
+        for other in (other for other, size in chunks.items() if size and may_share and other.may_reuse):
             assert other.sequence is not None
             num_shared = common_prefix_length(other.tokens, request.tokens)
             if num_shared - len(other.sequence.target.committed) >= _WORTH_WAITING_TOKENS:
@@ -118,13 +120,16 @@ class Scheduler:
         is_new = not request.stats.new_tokens
         needs_every_row = is_new and request.prompt_logprobs is not None
         started_s = time.perf_counter()
-        target, earlier_states = self.prefix_cache.fork_for(request.tokens[:1] if needs_every_row else request.tokens)
+        text = request.tokens[:1] if needs_every_row else request.tokens
+        target, earlier_states = self.prefix_cache.fork_for(text) if request.may_reuse else self.prefix_cache.empty()
         if self.prefix_cache.disk is not None:
             request.stats.prefill_s += time.perf_counter() - started_s
         if is_new:
             request.stats.cached_tokens = len(target.committed)
-        request.sequence = SequenceState(target, self._drafter.open(request.view(), earlier_states))
-        self.prefix_cache.add(request.sequence)
+        states = self._drafter.open(request.view(), earlier_states) if request.is_speculative else {}
+        request.sequence = SequenceState(target, states)
+        if request.may_reuse:
+            self.prefix_cache.add(request.sequence)
         return True
 
     def _free(self, request: Request) -> None:

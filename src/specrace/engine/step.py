@@ -17,7 +17,6 @@ from specrace.engine.prefix_cache import SequenceState
 from specrace.engine.request import Request
 from specrace.engine.scheduler import Batch
 from specrace.errors import SpecraceError
-from specrace.outputs import Stats
 from specrace.speculation.drafters.growing_tree import TreeRequest
 from specrace.speculation.drafters.source import TargetStep
 from specrace.speculation.drafters.tree_drafter import TreeDrafter
@@ -49,7 +48,10 @@ class StepRunner:
         """Advance the batch by one target call. If this raises, its requests must give up their caches."""
         watch = _Stopwatch()
         prefills = [self._prefill(request, size) for request, size in batch.prefilling.items() if size]
-        drafts = self._plan_and_draft(batch.decoding, num_prompt_rows=sum(batch.prefilling.values()))
+        speculative = [request for request in batch.decoding if request.is_speculative]
+        # To the planner, the row of a request that wants no drafts is like a prompt's: it is there in any case.
+        num_fixed_rows = sum(batch.prefilling.values()) + len(batch.decoding) - len(speculative)
+        drafts = self._plan_and_draft(speculative, num_prompt_rows=num_fixed_rows)
         rounds = [self._round(request, drafts.get(request)) for request in batch.decoding]
         work = prefills + rounds
         watch.lap("draft")
@@ -63,9 +65,11 @@ class StepRunner:
         watch.lap("draft")
         self._record(batch, rounds, watch.laps_s)
 
-    def explain(self, stats: Stats) -> str:
+    def explain(self, request: Request) -> str:
         """Return the text of `Stats.plan`."""
-        choice = "plain decoding"
+        stats, choice = request.stats, "plain decoding"
+        if not request.is_speculative:
+            return f"{choice}: the request asked for it"
         if num_drafted := stats.target_calls - stats.plain_calls:
             choice = f"{stats.drafted_tokens / num_drafted:.1f} guesses in {num_drafted} of {stats.target_calls} calls"
         return f"{choice}: " + "; ".join(filter(None, [self._planner.explain(), self._drafter.explain()]))
@@ -151,9 +155,9 @@ class StepRunner:
 
     def _record(self, batch: Batch, rounds: list[_Work], laps_s: dict[str, float]) -> None:
         """Give the step's times to the planner and to the requests' statistics."""
-        if rounds:
-            num_rows = sum(len(each.input.tokens) for each in rounds)
-            num_tokens = sum(len(each.request.tokens) - each.start - 1 for each in rounds)
+        if planned := [each for each in rounds if each.request.is_speculative]:
+            num_rows = sum(len(each.input.tokens) for each in planned)
+            num_tokens = sum(len(each.request.tokens) - each.start - 1 for each in planned)
             self._planner.observe(Round(num_rows, num_tokens, laps_s["draft"], laps_s["forward"] + laps_s["verify"]))
         elapsed_s = sum(laps_s.values())
         for request in batch.prefilling:

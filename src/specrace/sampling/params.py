@@ -129,6 +129,7 @@ class FieldSpec(NamedTuple):
 
 SAMPLING_FIELDS = {each.name: FieldSpec._make([*get_args(each.type), each.default]) for each in fields(SamplingParams)}
 _OFF: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+MODEL_SET_FIELDS = tuple(_OFF)  # A model's generation config may set these.
 
 
 def with_defaults(params: SamplingParams, generation_config: Mapping[str, Any]) -> SamplingParams:

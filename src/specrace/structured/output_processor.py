@@ -26,8 +26,8 @@ class OutputProcessor:
         self._parts: list[Parts] = []
 
     @property
-    def met_stop_string(self) -> bool:
-        return self._stream.stopped
+    def stop_string(self) -> str | None:
+        return self._stream.stop_string
 
     @property
     def is_complete(self) -> bool:

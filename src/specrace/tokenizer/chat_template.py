@@ -29,8 +29,12 @@ class ChatTemplate:
         self._model_name = model_name
         self._sources = {name: sources[name] for name in ("default", "tool_use") if name in sources}
         self._tokens_by_role = tokens_by_role
+        self._clock = clock
         self._environment = LimitedEnvironment(clock)
         self._compiled: dict[str, Template] = {}
+
+    def with_source(self, source: str) -> "ChatTemplate":
+        return ChatTemplate(f"{self._model_name} that you gave", {"default": source}, self._tokens_by_role, self._clock)
 
     @functools.cached_property
     def variables(self) -> set[str]:

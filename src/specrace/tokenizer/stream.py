@@ -43,6 +43,11 @@ class TextStream:
         return self._scanner.stopped
 
     @property
+    def stop_string(self) -> str | None:
+        """This is the stop string that was met, as the caller wrote it."""
+        return self._scanner.stop_string
+
+    @property
     def may_be_at_stop(self) -> bool:
         """This is True if what follows the text shown so far is a stop string, or may be the start of one."""
         return self.stopped or bool(self._scanner.held)
@@ -93,10 +98,16 @@ class StopScanner:
             with_placeholders = [
                 stop.replace(special_tokens[token], self.placeholders[token]) for stop in with_placeholders
             ]
-        self._stops = tuple({*stops, *with_placeholders})  # A model may also spell a special token letter by letter.
+        # A model may also spell a special token letter by letter.
+        self._as_written = dict(zip([*with_placeholders, *stops], [*stops, *stops], strict=True))
+        self._stops = tuple(self._as_written)
         self.held = ""  # This tail has not been returned yet. It may contain placeholders.
         self.max_stop_chars = max(map(len, stops), default=0)
-        self.stopped = False
+        self.stop_string: str | None = None
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
 
     @property
     def num_chars_held(self) -> int:
@@ -107,9 +118,10 @@ class StopScanner:
         if self.stopped:
             return ""
         text = self.held + piece
-        if starts := [text.index(stop) for stop in self._stops if stop in text]:
-            self.stopped, self.held = True, ""
-            return self._visible(text[: min(starts)])
+        if found := [(text.index(stop), stop) for stop in self._stops if stop in text]:
+            start, stop = min(found)
+            self.stop_string, self.held = self._as_written[stop], ""
+            return self._visible(text[:start])
         cut = min((start_of_partial_match(text, stop) for stop in self._stops), default=len(text))
         self.held = text[cut:]
         return self._visible(text[:cut])

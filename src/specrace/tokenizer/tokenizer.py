@@ -52,6 +52,13 @@ class Tokenizer:
         eos_token = tokens_by_role.get("eos_token")
         self.eos_token_id: int | None = None if eos_token is None else self._backend.token_to_id(eos_token)
 
+    def use_template(self, source: str) -> None:
+        """Replace the chat template. A syntax error is refused at once."""
+        template = self.chat_template.with_source(source)
+        if "messages" not in template.variables:
+            raise SpecraceError("the given chat template never reads messages; give a Jinja template for transformers")
+        self.chat_template, self.has_chat_template = template, True
+
     def end_of_turn_ids(self) -> frozenset[int]:
         """Return the ids that the tokenizer's files name as an end, and those that close a turn in its template."""
         ids = [self.eos_token_id, *map(self.vocabulary.token_id, self._end_tokens)]

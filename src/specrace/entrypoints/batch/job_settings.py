@@ -38,6 +38,10 @@ def record_settings(options: Mapping[str, Any], defaults: RowDefaults) -> dict[s
     settings = _deciding_options(options)
     settings |= {f"{name}_digest": sampled_digest(settings[name]) for name in _SAMPLED if settings.get(name)}
     settings |= _files_digests(options) | {"cache_gb": options["cache_gb"]} | defaults.given()
+    if options.get("chat_template") is not None:
+        from specrace.tokenizer.own_template import read_template
+
+        settings["chat_template"] = f"digest:{digest(read_template(options['chat_template']))}"
     settings["raw"] = defaults.raw or None
     settings["system"] = next((message["content"] for message in defaults.opening_messages), None)
     settings["template_variables"] = dict(sorted(defaults.template_variables.items())) or None

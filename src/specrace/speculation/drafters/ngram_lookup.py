@@ -36,7 +36,7 @@ class NgramLookup(LookupSource):
         return own
 
     def close(self, state: NgramIndex, request: RequestView) -> None:
-        if self.setup.may_remember:
+        if self.setup.may_remember and request.may_reuse:
             self._replies.add(request.tokens, request.num_prompt_tokens)
 
     def has_long_match(self, state: NgramIndex, request: RequestView) -> bool:
@@ -47,7 +47,7 @@ class NgramLookup(LookupSource):
         if node.id == 0:
             state.add(node.request.tokens, state.num_tokens)
         matches = [(match, False) for match in state.matches(node.suffix)]
-        if self._replies:
+        if self._replies and node.request.may_reuse:
             matches += [(match, True) for match in self._replies.matches(node.suffix)]
             matches.sort(key=lambda pair: -pair[0].length)
         suggested = set[int]()

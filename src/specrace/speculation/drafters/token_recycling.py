@@ -24,22 +24,28 @@ _CAPACITY = 30_000
 _MAX_SCALE = 1.5  # The table is too rough for a low temperature to make it sure.
 _IS_LISTED, _LOG_ODDS, _NOISE = Feature(-0.7, 0.5, 0.4), Feature(0.3, 0.3, 0.25), Feature(0, 0, 0.3)
 
+_Table = OrderedDict[tuple[int, ...], tuple[list[int], list[float]]]
+
 
 class TokenRecycling(LookupSource):
+    """A request's state is the table that it uses, which is the shared one unless it may not reuse anything."""
+
     name = "recycling"
     features = _IS_LISTED, _LOG_ODDS, _NOISE
 
     def __init__(self, setup: SourceSetup) -> None:
         super().__init__(setup)
-        self._table: OrderedDict[tuple[int, ...], tuple[list[int], list[float]]] = OrderedDict()
+        self._table = _Table()
 
     def clear(self) -> None:
         self._table.clear()
 
-    def open(self, request: RequestView, prefix: None) -> bool | None:
-        return self.setup.may_remember or None
+    def open(self, request: RequestView, prefix: None) -> _Table | None:
+        if not self.setup.may_remember:
+            return None
+        return self._table if request.may_reuse else _Table()
 
-    def observe(self, state: bool, step: TargetStep) -> None:
+    def observe(self, state: _Table, step: TargetStep) -> None:
         if step.tree is None or not step.was_drafted:  # In plain rounds, this would cost more than it could gain.
             return
         for node in reversed(range(len(step.tree))):  # The likelier nodes come last, so that theirs are kept.
@@ -49,13 +55,13 @@ class TokenRecycling(LookupSource):
             except NonFiniteLogitsError:
                 continue  # If the text got to this row, verification has said so.
             for key in ((step.tokens[node],), (previous, step.tokens[node])):
-                self._table[key] = entry
-                self._table.move_to_end(key)
-                if len(self._table) > _CAPACITY:
-                    self._table.popitem(last=False)
+                state[key] = entry
+                state.move_to_end(key)
+                if len(state) > _CAPACITY:
+                    state.popitem(last=False)
 
-    def suggest(self, state: bool, node: DraftNode, evidence: Evidence) -> None:
-        if not (entry := self._table.get(node.suffix[-2:]) or self._table.get(node.suffix[-1:])):
+    def suggest(self, state: _Table, node: DraftNode, evidence: Evidence) -> None:
+        if not (entry := state.get(node.suffix[-2:]) or state.get(node.suffix[-1:])):
             return
         tokens, scale = entry[0], min(node.request.sampling_state.settings.scale, _MAX_SCALE)
         noise = centred_noise(node.request, node.tree.depths[node.id], tokens)
