@@ -1,6 +1,7 @@
 """A real server process on loopback."""
 
 import contextlib
+import functools
 import http.client
 import json
 import re
@@ -40,14 +41,25 @@ class Server:
         assert process.poll() is None, self.log
         self.port, self._headers = int(found[1]), {"Authorization": f"Bearer {key}"}
         self.url = f"http://127.0.0.1:{self.port}/v1"
-        # With strict validation, the client checks each response against its types.
-        self.client = openai.OpenAI(
-            base_url=self.url, api_key=key, max_retries=0, timeout=PATIENCE_S, _strict_response_validation=True
-        )
+        self.root = self.url.removesuffix("/v1")
+        # With strict validation, a client checks each response against its types.
+        self._settings = {"api_key": key, "max_retries": 0, "timeout": PATIENCE_S, "_strict_response_validation": True}
+        self.client = openai.OpenAI(base_url=self.url, **self._settings)
+
+    @functools.cached_property
+    def anthropic(self):
+        import anthropic
+
+        return anthropic.Anthropic(base_url=self.root, **self._settings)
 
     @property
     def log(self):
         return self._log_path.read_text()
+
+    @property
+    def notices(self):
+        """The lines of the log after the two at the start, apart from those that each request gets."""
+        return [line for line in self.log.splitlines()[2:] if not re.match(r"\d{4}-\d\d-\d\d ", line)]
 
     def send(self, path, body=None, headers=None, method=None):
         """Send a request, and return the connection without reading the response."""

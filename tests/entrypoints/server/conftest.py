@@ -1,6 +1,9 @@
+import json
+
 import pytest
+from support.scripts import write_script
 from support.serving import serving
-from support.tiny import SMOL_135M, write_model
+from support.tiny import LETTERS, SMOL_135M, write_model
 
 from specrace import Engine
 
@@ -32,4 +35,17 @@ def plain(folders):
 @pytest.fixture(scope="package")
 def smol():
     with serving("--model", SMOL_135M, "--weights=q8", "--device=cpu") as server:
+        yield server
+
+
+@pytest.fixture(scope="package")
+def thinker(tmp_path_factory):
+    """A model that always thinks "a" and answers "b". Its template shows earlier reasoning in the prompt."""
+    folder = tmp_path_factory.mktemp("thinker")
+    write_script(folder, ["<think>", "a", "</think>", "b"], others=LETTERS[2:])
+    template = "{% for each in messages %}{{ each.reasoning_content }}{{ each.content }}{% endfor %}:"
+    settings = {"eos_token": "<eos>", "chat_template": template}
+    settings["added_tokens_decoder"] = {"1": {"content": "<think>"}, "3": {"content": "</think>"}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    with serving("--model", folder, "--threads=1") as server:
         yield server

@@ -91,7 +91,7 @@ def test_clients_that_fall_silent_are_dropped_and_a_busy_reply_is_not(quick_flag
         assert response_on(clients[2])[0] == 408
         eventually(lambda: server.metric("replies_total", outcome="cancelled") == 16)
         assert (server.metric("replies_running"), server.metric("unread_bytes")) == (1, 0)
-        assert server.log.count("\n") == 2, server.log
+        assert server.notices == []
         for client in (waiting, non_reader, answered, *clients):
             client.close()
 
@@ -107,7 +107,7 @@ def test_silent_connections_cannot_use_up_the_descriptors(quick_flags):
             stack.enter_context(server.connect(data))
         assert server.post(COMPLETE, {"prompt": "abc"})["choices"]
         assert server.metric("replies_running") == 1
-        assert server.log.count("\n") == 2, server.log
+        assert server.notices == []
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -142,7 +142,7 @@ def test_unread_replies_are_bounded_and_the_largest_gives_way(quick_flags):
             begun.getresponse().read()
 
         assert server.error(COMPLETE, MEGABYTES | {"max_tokens": 300}, 503)["code"] == "buffer_full"
-        assert server.metric("unread_bytes") == 0 and server.log.count("\n") == 2, server.log
+        assert server.metric("unread_bytes") == 0 and server.notices == []
 
 
 @pytest.mark.parametrize(("drain_s", "signals"), [(0, [signal.SIGTERM]), (1000, [signal.SIGTERM, signal.SIGINT])])
@@ -163,7 +163,7 @@ def test_at_the_drain_deadline_open_requests_get_errors_and_the_process_exits(qu
         statuses, others = zip(response_on(whole.sock), response_on(uploading), strict=True)
         assert statuses == (503, 503)
         assert [error["code"] for error in [*errors, *others]] == ["server_shutting_down"] * 4
-        assert server.log.count("\n") == 2, server.log
+        assert server.notices == []
 
 
 def test_the_process_exits_although_the_engine_hangs(folders, tmp_path):

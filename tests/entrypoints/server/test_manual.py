@@ -5,7 +5,8 @@ import re
 import shlex
 from pathlib import Path
 
-PAGE = (Path(__file__).parents[3] / "docs/server.md").read_text().replace('"smol"', '"m"')
+DOCS = Path(__file__).parents[3] / "docs"
+PAGE = (DOCS / "server.md").read_text().replace('"smol"', '"m"')
 
 
 def test_curl_and_the_client_get_one_text(smol, capsys):
@@ -25,3 +26,12 @@ def test_the_page_lists_every_field_and_metric(server):
         fields |= schema["properties"].keys()
     metrics = re.findall(r"# TYPE specrace_(\w+)", server.call("/metrics")[1])
     assert [name for name in [*fields, *metrics] if f"`{name}" not in PAGE and "_created" not in name] == []
+
+
+def test_the_manual_lists_every_route_and_the_fields_of_the_other_apis(server):
+    description = json.loads(server.call("/openapi.json")[1])
+    bodies = "ResponsesBody", "MessagesBody", "TokenizeBody", "DetokenizeBody"
+    names = [name for body in bodies for name in description["components"]["schemas"][body]["properties"]]
+    names += [path for path in description["paths"] if "{" not in path]
+    manual = PAGE + (DOCS / "clients.md").read_text()
+    assert [name for name in names if f"`{name}`" not in manual] == []

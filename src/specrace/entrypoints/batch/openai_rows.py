@@ -10,9 +10,11 @@ from specrace.entrypoints.batch.fingerprints import digest
 from specrace.entrypoints.batch.input_file import Row, endpoint_of
 from specrace.entrypoints.batch.row_defaults import RowDefaults
 from specrace.entrypoints.server.api_errors import ApiError, api_error_for
+from specrace.entrypoints.server.dialects.completions import replies_for
+from specrace.entrypoints.server.parsing import parse_body
 from specrace.entrypoints.server.preparation import prepare
-from specrace.entrypoints.server.protocol import ChatBody, CompletionBody, parse_body
-from specrace.entrypoints.server.replies import Json, replies_for
+from specrace.entrypoints.server.protocol import ChatBody, CompletionBody
+from specrace.entrypoints.server.replies import Json
 from specrace.errors import SpecraceError
 from specrace.outputs import Chunk
 from specrace.utils.checks import invalid_value

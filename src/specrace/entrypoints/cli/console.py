@@ -6,6 +6,7 @@ Any of them may be closed or full, or have an encoding that lacks some character
 import io
 import logging
 import os
+import select
 import sys
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -123,6 +124,13 @@ class ReplyPrinter:
 def say(message: str) -> None:
     with suppress(OSError):  # The reply is still worth having if stderr cannot be written.
         print(escape_controls(" ".join(message.splitlines())), file=sys.stderr, flush=True)
+
+
+def say_unless_blocked(message: str) -> None:
+    """Drop the message if stderr is a pipe that nobody reads, since waiting for it would stop a server."""
+    with suppress(OSError, ValueError):
+        if select.select([], [sys.stderr], [], 0)[1]:
+            say(message)
 
 
 def error(message: str) -> None:

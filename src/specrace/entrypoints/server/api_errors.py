@@ -1,11 +1,14 @@
-"""Errors in the shape that OpenAI's clients expect."""
+"""Errors in the shapes that OpenAI's and Anthropic's clients expect."""
 
 import json
 import logging
 import traceback
 from collections.abc import Mapping
+from typing import Any
 
+from starlette.datastructures import Headers
 from starlette.responses import Response
+from starlette.types import Scope
 
 from specrace.errors import ContextLengthError, InvalidValueError, NonFiniteLogitsError, OutOfMemoryError, SpecraceError
 from specrace.sampling.params import SAMPLING_FIELDS
@@ -14,10 +17,11 @@ from specrace.sampling.params import SAMPLING_FIELDS
 JSON_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
 _log = logging.getLogger("specrace")
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
 
 
 class ApiError(SpecraceError):
-    """An HTTP status with OpenAI's error object. `param` names the request's field that is at fault."""
+    """An HTTP status with a message. `param` names the request's field that is at fault."""
 
     def __init__(
         self,
@@ -29,17 +33,42 @@ class ApiError(SpecraceError):
         headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(message)
-        kind = "server_error" if status >= 500 else _TYPES.get(status, "invalid_request_error")
-        self.status = status
-        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        self.status, self.param, self.code = status, param, code
         self._headers = headers
 
     @classmethod
     def busy(cls, cause: str) -> "ApiError":
         return cls(429, f"{cause}; try again shortly", code="queue_full", headers={"Retry-After": "1"})
 
-    def response(self) -> Response:
-        return Response(JSON_ENCODER.encode(self.body), self.status, self._headers, "application/json")
+    @classmethod
+    def unsupported(cls, message: str, param: str) -> "ApiError":
+        return cls(400, message, param=param, code="unsupported_parameter")
+
+    @property
+    def body(self) -> dict[str, Any]:
+        """This is OpenAI's error object."""
+        kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    @property
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "api_error" if self.status >= 500 else "invalid_request_error")
+        # Anthropic's clients recognise an overflow by these words, and some then shorten the chat.
+        opening = "prompt is too long: " if self.code == "context_length_exceeded" else ""
+        return {"type": "error", "error": {"type": kind, "message": f"{opening}{self}"}}
+
+    def renamed(self, names: Mapping[str, str]) -> "ApiError":
+        """Return the error in another dialect's words. A message about a field starts with that field's path."""
+        (path, space, rest), param = str(self).partition(" "), self.param
+        for own, other in names.items():
+            path, param = path.replace(own, other), param and param.replace(own, other)
+        return ApiError(self.status, path + space + rest, param=param, code=self.code, headers=self._headers)
+
+    def response(self, scope: Scope) -> Response:
+        """Return the error in the dialect of this request."""
+        is_anthropic = scope["path"].startswith("/v1/messages") or "anthropic-version" in Headers(scope=scope)
+        body = self.anthropic_body if is_anthropic else self.body
+        return Response(JSON_ENCODER.encode(body), self.status, self._headers, "application/json")
 
 
 def api_error_for(error: Exception) -> ApiError:

@@ -58,7 +58,8 @@ def run(
     server = _Server(config, bound, deadline, drain_s, timeout_s)
     signal.signal(signal.SIGTERM, server.handle_exit)  # uvicorn raises it again at the end, which would kill us.
     bound.listen(config.backlog)
-    _log.info("Serving %s at http://%s:%d/v1", name, f"[{host}]" if ":" in host else host, port)
+    address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    _log.info("Serving %s at %s/v1, with a chat page at %s/", name, address, address)
     server.run(sockets=[])  # `_accept_connections` takes the place of uvicorn's listening.
 
 

@@ -13,8 +13,13 @@ STOP_CHARS = 256  # It also bounds a text in logit_bias.
 TOP_LOGPROBS = 20
 BIASES = 1024  # It also bounds stop_token_ids.
 MESSAGES = 4096
-TOOLS = 128
-SCHEMA_BYTES = 64 * 2**10  # It holds for each of response_format, tools, tool_choice and chat_template_kwargs.
+TOOLS = 1024
+TOOLS_BYTES = 2**20  # Agents describe their tools at length.
+# This holds for each of response_format, tool_choice, chat_template_kwargs and the parameters that a grammar enforces.
+SCHEMA_BYTES = 64 * 2**10
 CHARS_PER_POSITION = 32  # More text for each token of the context could not fit, and takes seconds to tokenise.
+DETOKENIZED = 2**18  # This bounds the tokens of one request to /detokenize.
+STORED_RESPONSES = 1024
+STORED_BYTES = 64 * 2**20  # This bounds all stored responses together.
 CONNECTIONS = 4096
 HEADERS_S = 10  # A client has this long to send a request's headers.

@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import hmac
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Container
 from contextlib import asynccontextmanager
 
 from starlette.datastructures import Headers
@@ -46,8 +46,12 @@ class DrainDeadline:
 class AdmissionMiddleware:
     """Checks the API key, and reads the whole body within the limits on its size and time."""
 
-    def __init__(self, app: ASGIApp, api_key: str | None, timeout_s: float, deadline: DrainDeadline) -> None:
+    def __init__(
+        self, app: ASGIApp, api_key: str | None, open_paths: Container[str], timeout_s: float, deadline: DrainDeadline
+    ) -> None:
+        """The `open_paths` need no key."""
         self._app = app
+        self._open_paths = open_paths
         self._key_digest = None if api_key is None else _digest(api_key.encode())
         self._timeout_s = timeout_s
         self._deadline = deadline
@@ -73,12 +77,12 @@ class AdmissionMiddleware:
             return message
 
         try:
-            if scope["path"] != "/health":
-                self._check_key(headers.get("authorization", ""))
+            if scope["path"] not in self._open_paths:
+                self._check_key(headers)
             async with self._deadline.enforced():
                 unread.append(await self._read_body(headers, receive_counted))
         except ApiError as error:
-            await error.response()(scope, receive, send)
+            await error.response(scope)(scope, receive, send)
         else:
             if unread[0]["type"] == "http.request":
                 await self._app(scope, receive_again, send)
@@ -86,11 +90,12 @@ class AdmissionMiddleware:
             self._num_body_bytes -= num_bytes
         return None
 
-    def _check_key(self, authorization: str) -> None:
-        scheme, _, key = authorization.partition(" ")
-        given = _digest(key.strip().encode("latin-1") if scheme.lower() == "bearer" else b"")
-        if self._key_digest is not None and not hmac.compare_digest(given, self._key_digest):
-            message = "the API key is missing or wrong; send it as Authorization: Bearer KEY"
+    def _check_key(self, headers: Headers) -> None:
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        keys = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+        given = [_digest(key.strip().encode("latin-1")) for key in keys]
+        if self._key_digest is not None and not any(hmac.compare_digest(each, self._key_digest) for each in given):
+            message = "the API key is missing or wrong; send it as Authorization: Bearer KEY, or as x-api-key: KEY"
             raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
 
     async def _read_body(self, headers: Headers, receive: Receive) -> Message:

@@ -18,6 +18,8 @@ from specrace.entrypoints.server.protocol import Body, ChatBody, CompletionBody
 from specrace.errors import ContextLengthError, errors_about
 from specrace.sampling.params import SamplingParams
 from specrace.speculation.drafters.prediction import Prediction, indexed
+from specrace.structured.chat_prompt import render_chat
+from specrace.structured.output_spec import offered_tools
 from specrace.tokenizer import Tokenizer
 
 _HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high"}  # gpt-oss knows only low, medium and high.
@@ -54,14 +56,25 @@ def prepare(body: Body, core: EngineCore) -> PreparedRequest:
     requests = []
     for index, prompt in enumerate(prompts):
         with errors_about(f"prompt[{index}]" if len(prompts) > 1 else None):
-            _check_num_chars(prompt, variables, max_length)
+            check_num_chars(prompt, variables, max_length)
             if isinstance(body, CompletionBody) and isinstance(prompt, str) and not body.add_special_tokens:
                 prompt = tokenizer.encode_fragment(prompt)
             requests += core.make_choices(prompt, params, variables, body.n)
+    for request in requests:
+        request.is_speculative, request.may_reuse = body.speculative, body.reuse
     return PreparedRequest(body, prompts, requests, len(predicted), indexed(tuple(predicted)))
 
 
-def _check_num_chars(prompt: Prompt, variables: dict[str, Any], max_length: int) -> None:
+def prompt_tokens(body: ChatBody, core: EngineCore) -> list[int]:
+    """Return the tokens that the model would be given for a chat, even if they are more than its context holds."""
+    tokenizer, max_length = core.target.tokenizer, core.target.backend.max_positions
+    params, variables = _sampling_params(body, tokenizer, max_length), _template_variables(body, tokenizer)
+    check_num_chars(body.messages, variables, max_length)
+    chat = render_chat(tokenizer.chat_template, body.messages, offered_tools(params), variables)
+    return tokenizer.encode_fragment(chat.text)
+
+
+def check_num_chars(prompt: Prompt, variables: dict[str, Any], max_length: int) -> None:
     """Refuse text that cannot fit before it is rendered and tokenised. The engine counts token ids by itself."""
     if not isinstance(prompt, str) and not (prompt and isinstance(prompt[0], dict)):
         return
@@ -83,7 +96,7 @@ def _predicted_tokens(body: Body, tokenizer: Tokenizer, max_length: int) -> list
 def _sampling_params(body: Body, tokenizer: Tokenizer, max_length: int) -> SamplingParams:
     """The result always has a seed, which all the body's prompts share and the response reports."""
     fields = body.sampling_fields()
-    fields |= _penalties(body, fields, max_length) | {"max_tokens": body.token_limit}
+    fields |= _penalties(body, fields, max_length) | {"max_tokens": body.token_limit, "trace": body.trace}
     if fields["seed"] in (None, -1):
         fields["seed"] = secrets.randbits(32)
     if fields["top_k"] == -1:
@@ -94,7 +107,7 @@ def _sampling_params(body: Body, tokenizer: Tokenizer, max_length: int) -> Sampl
     fields["logit_bias"] = _logit_bias(body, tokenizer)
     fields["response_format"] = _response_format(body)
     if isinstance(body, ChatBody):
-        _check_size("tools", body.tools)
+        _check_size("tools", body.tools, limits.TOOLS_BYTES)
         _check_size("tool_choice", body.tool_choice)
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs; set that to true", param="top_logprobs")
@@ -108,7 +121,18 @@ def _sampling_params(body: Body, tokenizer: Tokenizer, max_length: int) -> Sampl
             fields["max_tokens"] = 1  # The engine always writes a token, which the response then leaves out.
         fields |= {"logprobs": body.logprobs, "prompt_logprobs": body.echo and body.logprobs is not None}
     params = SamplingParams(**fields, stop_token_ids=body.stop_token_ids)
+    _check_enforced_tools(params)
     return replace(params, temperature=0) if is_greedy else params
+
+
+def _check_enforced_tools(params: SamplingParams) -> None:
+    """A grammar takes time to compile. Tools need one if a call may be required, or if one of them is strict."""
+    functions = [tool["function"] for tool in offered_tools(params)]
+    if params.tool_choice not in (None, "auto") or any(each.get("strict") for each in functions):
+        size = sum(_json_size(each.get("parameters")) for each in functions)
+        if size > limits.SCHEMA_BYTES:
+            cause = f"tools has over {limits.SCHEMA_BYTES} bytes of parameters to enforce"
+            raise ApiError(400, f"{cause}; send less, or make no tool strict and no call required", param="tools")
 
 
 def _template_variables(body: Body, tokenizer: Tokenizer) -> dict[str, Any]:
@@ -145,7 +169,7 @@ def _penalties(body: Body, fields: dict[str, Any], max_length: int) -> dict[str,
         raise ApiError(400, "repeat_penalty and repetition_penalty differ; send one of them", param="repeat_penalty")
     if 0 < body.repeat_last_n < max_length and (active or fields["presence_penalty"] or fields["frequency_penalty"]):
         message = "repeat_last_n is not supported with a penalty, which covers the whole text; drop it, or set it to -1"
-        raise ApiError(400, message, param="repeat_last_n", code="unsupported_parameter")
+        raise ApiError.unsupported(message, "repeat_last_n")
     return {"repetition_penalty": next(iter(active or given), None)}
 
 
@@ -184,6 +208,10 @@ def _response_format(body: Body) -> dict[str, Any] | None:
     return {"type": "json_schema", "json_schema": {"schema": schemas[names[0]]}}
 
 
-def _check_size(name: str, value: object) -> None:
-    if len(json.dumps(value, separators=(",", ":"))) > limits.SCHEMA_BYTES:
-        raise ApiError(400, f"{name} is larger than {limits.SCHEMA_BYTES} bytes; send less", param=name)
+def _check_size(name: str, value: object, max_bytes: int = limits.SCHEMA_BYTES) -> None:
+    if _json_size(value) > max_bytes:
+        raise ApiError(400, f"{name} is larger than {max_bytes} bytes; send less", param=name)
+
+
+def _json_size(value: object) -> int:
+    return len(json.dumps(value, separators=(",", ":")))

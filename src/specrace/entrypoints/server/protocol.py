@@ -1,4 +1,6 @@
-"""The two request bodies. A field that is not listed here is refused, so none is ignored by mistake.
+"""The bodies of chat and completion requests, onto which the other dialects are translated too.
+
+A field that is not listed here is refused, so none is ignored by mistake.
 
 The sampling fields take their types from `SAMPLING_FIELDS`, and `SamplingParams` checks their ranges later. pydantic
 describes every faulty entry of a collection, which can take seconds, so each collection has its size checked first or
@@ -8,25 +10,14 @@ Clients of OpenAI, vLLM, llama.cpp and Ollama often send every setting that they
 fields are accepted and ignored. A field may be ignored only if that cannot make a reply wrong.
 """
 
-import difflib
-import json
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-import numpy as np
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    Strict,
-    ValidationError,
-    create_model,
-    model_validator,
-)
+import pydantic
+from pydantic import BaseModel, BeforeValidator, Field, create_model
 from pydantic_core import PydanticCustomError
 
 from specrace.entrypoints.server import limits
-from specrace.entrypoints.server.api_errors import ApiError
+from specrace.entrypoints.server.parsing import Strict
 from specrace.sampling.params import SAMPLING_FIELDS
 
 # These fields of SamplingParams have the same name and type in a body. The last five are vLLM's.
@@ -82,10 +73,6 @@ _NEUTRAL_VALUES: dict[str, list[Any]] = {
     # This is OpenAI's.
     "functions": [[]],
 }
-_ALL_IGNORED = {*_HINTS, *_NEUTRAL_VALUES}
-
-_DEPTH_STEPS = np.zeros(256, np.int8)
-_DEPTH_STEPS[list(b"[{")], _DEPTH_STEPS[list(b"]}")] = 1, -1
 
 
 def _whole_float_as_int(value: object) -> object:
@@ -102,40 +89,31 @@ def _check_num_biases(value: object) -> object:
 
 _WHOLE = BeforeValidator(_whole_float_as_int)
 _Limit = Annotated[int, Field(ge=-1), _WHOLE]  # -1 means no limit.
+Count = Annotated[int, Field(ge=1), _WHOLE]
 _Top = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS), _WHOLE]
-_ShortText = Annotated[str, Field(max_length=limits.STOP_CHARS)]
+ShortText = Annotated[str, Field(max_length=limits.STOP_CHARS)]
 _Tokens = Annotated[list[int], Field(fail_fast=True)]
 _Object = dict[str, Any]
+Messages = Annotated[list[_Object], Field(min_length=1, max_length=limits.MESSAGES)]
+Tools = Annotated[list[_Object], Field(max_length=limits.TOOLS)]
 
 _Bias = float | Literal[False]  # A bias of false bans the token.
 _BiasById = dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], _Bias]
-_BiasPairs = list[Annotated[tuple[int | _ShortText, _Bias], Strict(False)]]  # This is llama.cpp's form.
+_BiasPairs = list[Annotated[tuple[int | ShortText, _Bias], pydantic.Strict(False)]]  # This is llama.cpp's form.
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, data: object) -> object:
-        """Clients write null for a field that is not set."""
-        if isinstance(data, dict) and len(data) > limits.FIELDS:
-            raise PydanticCustomError("too_long", "it has more than {most} fields", {"most": limits.FIELDS})
-        return {name: value for name, value in data.items() if value is not None} if isinstance(data, dict) else data
-
-
-class StreamOptions(_Strict):
+class StreamOptions(Strict):
     include_usage: bool = False
     continuous_usage_stats: bool = False  # With include_usage, each chunk has its choice's counts so far, as in vLLM.
     include_obfuscation: bool = False  # This asks for padding of chunks, which is no part of the output.
 
 
-class TextPart(_Strict):
+class TextPart(Strict):
     type: Literal["text"]
     text: str
 
 
-class Prediction(_Strict):
+class Prediction(Strict):
     type: Literal["content"]
     content: str | Annotated[list[TextPart], Field(fail_fast=True)]
 
@@ -144,14 +122,8 @@ class Prediction(_Strict):
         return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
 
 
-class StructuredOutputs(_Strict):
+class StructuredOutputs(Strict):
     json_schema: _Object = Field(alias="json")
-
-
-def _document_ignored_fields(schema: dict[str, Any]) -> None:
-    note = {"description": "Accepted, with no effect."}
-    schema["properties"] |= dict.fromkeys(_HINTS, note)
-    schema["properties"] |= {name: note | {"enum": neutral} for name, neutral in _NEUTRAL_VALUES.items()}
 
 
 def _sampling_field(name: str) -> Any:
@@ -165,17 +137,29 @@ else:
     _SamplingFields = create_model("_SamplingFields", **{name: _sampling_field(name) for name in _SAME_FIELDS})
 
 
-class Body(_Strict, _SamplingFields):
-    model_config = ConfigDict(json_schema_extra=_document_ignored_fields)
+class GenerationBody(Strict, _SamplingFields):
+    """Every dialect takes these fields."""
 
     model: str | None = None
-    n: Annotated[int, Field(ge=1, le=limits.CHOICES), _WHOLE] = 1
     stream: bool = False
+    speculative: bool = True
+    reuse: bool = True
+    trace: bool = False
+
+    def common_fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in GenerationBody.model_fields}
+
+
+class Body(GenerationBody):
+    hints = _HINTS
+    neutral_values = _NEUTRAL_VALUES
+
+    n: Annotated[int, Field(ge=1, le=limits.CHOICES), _WHOLE] = 1
     stream_options: StreamOptions = StreamOptions()
     max_tokens: _Limit | None = None
     max_completion_tokens: _Limit | None = None
     logit_bias: Annotated[_BiasById | _BiasPairs, BeforeValidator(_check_num_biases)] = {}
-    stop: _ShortText | Annotated[list[_ShortText], Field(max_length=limits.STOPS)] = []
+    stop: ShortText | Annotated[list[ShortText], Field(max_length=limits.STOPS)] = []
     response_format: _Object | None = None
     prediction: Prediction | None = None
 
@@ -217,13 +201,13 @@ class CompletionBody(Body):
 
 
 class ChatBody(Body):
-    messages: Annotated[list[_Object], Field(min_length=1, max_length=limits.MESSAGES)]
+    messages: Messages
     logprobs: bool = False
     top_logprobs: _Top | None = None
-    tools: Annotated[list[_Object], Field(max_length=limits.TOOLS)] = []
+    tools: Tools = []
     tool_choice: str | _Object | None = None
     parallel_tool_calls: bool = True
-    reasoning_effort: _ShortText | None = None
+    reasoning_effort: ShortText | None = None
     modalities: Annotated[list[Literal["text"]], Field(max_length=1)] = ["text"]
 
     # These are vLLM's.
@@ -233,66 +217,3 @@ class ChatBody(Body):
     add_generation_prompt: bool | None = None
     add_special_tokens: Literal[False] = False  # The template writes them.
     echo: Literal[False] = False
-
-
-_Kind = TypeVar("_Kind", bound=Body)
-_NESTED: dict[str, type[BaseModel]] = {"stream_options": StreamOptions, "prediction": Prediction}
-
-
-def parse_json(body: bytes) -> object:
-    """Count the brackets first, which bounds the time and memory of parsing.
-
-    Python's parser holds the interpreter's lock until it is done, so a thread alone would not keep the event loop free.
-    """
-    try:
-        text = body.decode(json.detect_encoding(body))
-        _check_brackets(text.encode())
-        return json.loads(text)
-    except UnicodeDecodeError as error:
-        raise ApiError(400, f"the body is not JSON ({error.reason} at byte {error.start}); send UTF-8") from None
-    except json.JSONDecodeError as error:
-        raise ApiError(400, f"the body is not JSON ({error.msg} at character {error.pos})") from None
-    except ValueError:  # Python refuses to convert an integer of thousands of digits.
-        raise ApiError(400, "the body has a number with too many digits") from None
-
-
-def _check_brackets(utf8: bytes) -> None:
-    codes = np.frombuffer(utf8.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
-    is_quoted = np.logical_xor.accumulate(codes == ord('"'))
-    steps = _DEPTH_STEPS[codes] * ~is_quoted
-    if np.cumsum(steps, dtype=np.int32).max(initial=0) > limits.NESTING:
-        raise ApiError(400, f"the body is nested deeper than {limits.NESTING} levels; flatten it")
-    if np.count_nonzero(steps == 1) > limits.CONTAINERS:
-        raise ApiError(400, f"the body has more than {limits.CONTAINERS} arrays and objects; send less")
-
-
-def parse_body(kind: type[_Kind], data: object) -> _Kind:
-    """Check parsed JSON against `ChatBody` or `CompletionBody`. Raise an ApiError that names the first fault."""
-    if not isinstance(data, dict):
-        raise ApiError(400, "the body is not a JSON object; send one with the request's fields")
-    for ignored, neutral in _NEUTRAL_VALUES.items():
-        if data.get(ignored) is not None and data[ignored] not in neutral:
-            message = f"{ignored} is not supported with this value; drop it, or set it to {json.dumps(neutral[0])}"
-            raise ApiError(400, message, param=ignored, code="unsupported_parameter")
-    try:
-        return kind.model_validate({name: value for name, value in data.items() if name not in _ALL_IGNORED})
-    except ValidationError as error:
-        faults = error.errors(include_input=False, include_url=False)
-    # A misspelt field also leaves the right one missing, so it is reported first.
-    if unknown := next((fault for fault in faults if fault["type"] == "extra_forbidden"), None):
-        raise _unknown_field(kind, [str(part)[:100] for part in unknown["loc"]])
-    # A field that takes several types fails once for each. The useful message is that for the value's own type.
-    own = [fault for fault in faults if fault["loc"][:1] == faults[0]["loc"][:1]]
-    fault = next((fault for fault in own if not fault["type"].endswith("_type")), own[0])
-    name = str(fault["loc"][0])[:100] if fault["loc"] else None
-    raise ApiError(400, f"{name or 'the body'} is not valid: {fault['msg']}", param=name)
-
-
-def _unknown_field(kind: type[Body], path: list[str]) -> ApiError:
-    known = [*kind.model_fields, *_ALL_IGNORED]
-    if len(path) > 1:
-        known = list(_NESTED[path[0]].model_fields) if len(path) == 2 and path[0] in _NESTED else []
-    matches = difflib.get_close_matches(path[-1].lower(), known, n=1, cutoff=0.75)
-    remedy = f"did you mean {matches[0]}?" if matches else "drop it"
-    field = path[0] if len(path) == 1 else f"{path[0]}.{path[-1]}"
-    return ApiError(400, f"{field} is not supported; {remedy}", param=path[0], code="unsupported_parameter")

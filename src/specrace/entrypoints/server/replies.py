@@ -1,165 +1,66 @@
-"""The engine's chunks in OpenAI's shapes. A whole reply is made by the same code as a piece of a stream."""
+"""What a dialect must provide to answer a request, and the server-sent events that all dialects use."""
 
 import io
-import secrets
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from specrace.entrypoints.server.api_errors import JSON_ENCODER, ApiError
-from specrace.entrypoints.server.logprobs import DecodedOffsets, LogprobTable, encoded_offsets, finite
 from specrace.entrypoints.server.preparation import PreparedRequest
-from specrace.entrypoints.server.protocol import ChatBody, CompletionBody
-from specrace.outputs import Chunk, Logprob
-from specrace.speculation.drafters.prediction import Place, Prediction
-from specrace.tokenizer import TextStream, Tokenizer
+from specrace.entrypoints.server.protocol import Body
+from specrace.outputs import Chunk
+from specrace.tokenizer import Tokenizer
 
 Json = dict[str, Any]
+
+
+class Framing:
+    """Writes what surrounds a reply, here as for a chat. It holds none of the reply, so a slow reader may keep it."""
+
+    def error_body(self, error: ApiError) -> Json:
+        return error.body
+
+    def keep_alive(self) -> bytes:
+        """Return an event that tells a client to go on waiting, if the dialect has one."""
+        return b""
+
+    def ending(self, error: ApiError | None) -> bytes:
+        """Return the last bytes of a stream, with the error if it failed."""
+        return (server_sent_event(error.body) if error else b"") + b"data: [DONE]\n\n"
 
 
 class Replies(ABC):
     """Formats the response to one HTTP request. Each choice's chunks must be passed once, and in order."""
 
-    _id_prefix: str
-    _objects: tuple[str, str]  # These are the "object" of a whole response, and that of a piece of a stream.
-
-    def __init__(self, prepared: PreparedRequest, model_name: str, tokenizer: Tokenizer) -> None:
+    def __init__(self, prepared: PreparedRequest, tokenizer: Tokenizer, framing: Framing) -> None:
         self.body = prepared.body
+        self.framing = framing
         self._prepared = prepared
         self._tokenizer = tokenizer
-        self._num_streamed = [0] * len(prepared.requests)  # This and the next two have an entry for each choice.
-        self._num_calls = [0] * len(prepared.requests)
-        self._tables: dict[int, LogprobTable] = {}
-        self._head: Json = {
-            "id": f"{self._id_prefix}-{secrets.token_hex(12)}",
-            "object": self._objects[self.body.stream],
-            "created": int(time.time()),
-            "model": model_name,
-            "seed": prepared.requests[0].params.seed,
-        }
-
-    def whole(self, chunks_by_choice: Sequence[Sequence[Chunk]]) -> Json:
-        """Return the response to a body without `stream`, given all the chunks of each choice."""
-        choices = [self._choice(index, chunks, is_first=True) for index, chunks in enumerate(chunks_by_choice)]
-        return self._head | {"choices": choices, "usage": self._usage()}
-
-    def events(self, index: int, chunks: Sequence[Chunk], *, is_first: bool) -> bytes:
-        """Return the server-sent events for the next chunks of one choice."""
-        options = self.body.stream_options
-        piece = self._head | {"choices": [self._choice(index, chunks, is_first=is_first)]}
-        self._num_streamed[index] += len(chunks) if self.body.token_limit != 0 else 0
-        if options.include_usage:
-            counts = _counts(self._prepared.requests[index].stats.prompt_tokens, self._num_streamed[index])
-            piece["usage"] = counts if options.continuous_usage_stats else None
-        return _event(piece, is_large=is_first)
-
-    def closing_events(self) -> bytes:
-        """Return the events that follow when all choices have ended."""
-        if not self.body.stream_options.include_usage:
-            return b""
-        return _event(self._head | {"choices": [], "usage": self._usage()})
-
-    def _choice(self, index: int, chunks: Sequence[Chunk], *, is_first: bool) -> Json:
-        completion = chunks[-1].completion
-        choice: Json = {"index": index, "finish_reason": completion and completion.finish_reason}
-        if self.body.return_token_ids:
-            choice["token_ids"] = [chunk.token_id for chunk in chunks]
-        return choice | self._fields(index, chunks, is_first)
 
     @abstractmethod
-    def _fields(self, index: int, chunks: Sequence[Chunk], is_first: bool) -> Json: ...
+    def whole(self, chunks_by_choice: Sequence[Sequence[Chunk]]) -> Json:
+        """Return the response to a body without `stream`, given all the chunks of each choice."""
 
-    def _usage(self) -> Json:
-        requests, num_predicted = self._prepared.requests, self._prepared.num_predicted
-        firsts = [request.stats for request in requests[:: self.body.n]]  # A prompt counts once.
-        num_new = sum(request.stats.new_tokens for request in requests) if self.body.token_limit != 0 else 0
-        num_accepted = sum(_num_followed(self._prepared.prediction, each.output) for each in requests if num_predicted)
-        return _counts(sum(stats.prompt_tokens for stats in firsts), num_new) | {
-            "prompt_tokens_details": {"cached_tokens": sum(stats.cached_tokens for stats in firsts)},
-            "completion_tokens_details": {
-                "accepted_prediction_tokens": num_accepted,
-                "rejected_prediction_tokens": num_predicted * len(requests) - num_accepted,
-            },
-        }
+    def opening_events(self) -> bytes:
+        """Return the events that are sent before the prompt has been read."""
+        return b""
 
+    @abstractmethod
+    def events(self, index: int, chunks: Sequence[Chunk], *, is_first: bool) -> bytes:
+        """Return the events for the next chunks of one choice."""
 
-class _ChatReplies(Replies):
-    _id_prefix, _objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
-
-    def _fields(self, index: int, chunks: Sequence[Chunk], is_first: bool) -> Json:
-        message: Json = {"role": "assistant"} if is_first else {}
-        content = "".join(chunk.content for chunk in chunks)
-        if reasoning := "".join(chunk.reasoning for chunk in chunks):
-            message["reasoning_content"] = reasoning
-        for call in (call for chunk in chunks for call in chunk.tool_calls):
-            function = {"name": call.name, "arguments": call.arguments}
-            entry: Json = {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
-            message.setdefault("tool_calls", []).append(
-                entry | ({"index": self._num_calls[index]} if self.body.stream else {})
-            )
-            self._num_calls[index] += 1
-        if content or is_first:
-            message["content"] = content or (None if "tool_calls" in message else "")
-
-        logprobs = [
-            self._entry(chunk.logprob) | {"top_logprobs": [self._entry(each) for each in chunk.logprob.top]}
-            for chunk in chunks
-            if chunk.logprob is not None
-        ]
-        return {
-            "delta" if self.body.stream else "message": message,
-            "logprobs": {"content": logprobs, "refusal": None} if logprobs else None,
-        }
-
-    def _entry(self, logprob: Logprob) -> Json:
-        data = self._tokenizer.vocabulary.token_bytes(logprob.token_id) or logprob.text.encode()
-        return {"token": logprob.text, "logprob": finite(logprob), "bytes": list(data)}
+    @abstractmethod
+    def closing_events(self) -> bytes:
+        """Return the events that follow when all choices have ended."""
 
 
-class _CompletionReplies(Replies):
-    _id_prefix, _objects = "cmpl", ("text_completion", "text_completion")
-    body: CompletionBody
+class Translation(NamedTuple):
+    """A request in the server's own form, with the means to answer it in its dialect."""
 
-    def _fields(self, index: int, chunks: Sequence[Chunk], is_first: bool) -> Json:
-        fields: Json = {}
-        is_last = chunks[-1].completion is not None
-        if self.body.token_limit == 0:
-            chunks, fields = [], {"finish_reason": "length"} | ({"token_ids": []} if self.body.return_token_ids else {})
-        echoed = self._prompt_text(index) if is_first and self.body.echo else ""
-        text = "".join(chunk.text for chunk in chunks)
-        if self.body.logprobs is None:
-            return fields | {"text": echoed + text, "logprobs": None}
-
-        if is_first:
-            self._tables[index] = self._new_table(index, echoed)
-        return fields | {"text": echoed + text, "logprobs": self._tables[index].next_part(chunks, is_last=is_last)}
-
-    def _new_table(self, index: int, echoed: str) -> LogprobTable:
-        prompt, request = self._prepared.prompts[index // self.body.n], self._prepared.requests[index]
-        prompt_ids = request.tokens[: request.stats.prompt_tokens]
-        table = LogprobTable(DecodedOffsets(self._tokenizer, prompt_ids, len(echoed)), len(echoed))
-        if self.body.echo:
-            if isinstance(prompt, str):
-                offsets = encoded_offsets(prompt, self._tokenizer, add_special_tokens=self.body.add_special_tokens)
-            else:
-                finder = DecodedOffsets(self._tokenizer, [], 0)
-                offsets = [offset for token in prompt_ids for offset in finder.push(token)] + finder.flush()
-            table.add_prompt(self._tokenizer.token_text(prompt_ids[0]), request.prompt_logprobs or [], offsets)
-        return table
-
-    def _prompt_text(self, index: int) -> str:
-        prompt, request = self._prepared.prompts[index // self.body.n], self._prepared.requests[index]
-        if isinstance(prompt, str):
-            return prompt
-        stream = TextStream(self._tokenizer, [], [], continues_prompt=False)
-        return "".join(map(stream.push, request.tokens[: request.stats.prompt_tokens])) + stream.flush()
-
-
-def replies_for(prepared: PreparedRequest, model_name: str, tokenizer: Tokenizer) -> Replies:
-    return (_ChatReplies if isinstance(prepared.body, ChatBody) else _CompletionReplies)(
-        prepared, model_name, tokenizer
-    )
+    body: Body
+    make_replies: Callable[[PreparedRequest, str, Tokenizer], Replies]  # The string is the model's name.
+    field_names: Mapping[str, str] = {}  # This has the dialect's name for each field that it calls otherwise.
 
 
 def encode_large(value: Json) -> bytes:
@@ -169,27 +70,7 @@ def encode_large(value: Json) -> bytes:
     return buffer.getvalue()
 
 
-def stream_ending(error: ApiError | None) -> bytes:
-    """Return the last bytes of a stream, with the error if it failed."""
-    return (_event(error.body) if error else b"") + b"data: [DONE]\n\n"
-
-
-def _event(value: Json, *, is_large: bool = False) -> bytes:
-    return b"data: " + (encode_large(value) if is_large else JSON_ENCODER.encode(value).encode()) + b"\n\n"
-
-
-def _counts(num_prompt: int, num_new: int) -> Json:
-    return {"prompt_tokens": num_prompt, "completion_tokens": num_new, "total_tokens": num_prompt + num_new}
-
-
-def _num_followed(prediction: Prediction, output: Sequence[int]) -> int:
-    """Count the predicted tokens that appear in the output, in runs of two or more, or at its start.
-
-    The count depends on the text alone, so it is as reproducible as the text.
-    """
-    followed, place = set[int](), Place()
-    for end, token in enumerate(output, 1):
-        if prediction.next_token(place) == token:
-            followed.update(range(max(place.cursor - min(place.run, 8), 0), place.cursor + 1))
-        place = prediction.advance(place, tuple(output[max(end - 8, 0) : end]))
-    return len(followed)
+def server_sent_event(value: Json, *, is_named: bool = False, is_large: bool = False) -> bytes:
+    """A named event also has its `type` on a line of its own."""
+    name = f"event: {value['type']}\n".encode() if is_named else b""
+    return name + b"data: " + (encode_large(value) if is_large else JSON_ENCODER.encode(value).encode()) + b"\n\n"

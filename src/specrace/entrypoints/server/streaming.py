@@ -5,6 +5,7 @@ pace. So once the engine is done, a slow client holds only bytes, and one limit 
 """
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -13,11 +14,12 @@ from starlette.types import Receive, Scope, Send
 
 from specrace.entrypoints.server.api_errors import ApiError, api_error_for
 from specrace.entrypoints.server.middleware import DrainDeadline
-from specrace.entrypoints.server.replies import Replies, encode_large, stream_ending
+from specrace.entrypoints.server.replies import Replies, encode_large
 from specrace.entrypoints.server.worker import Job, Worker
 from specrace.outputs import Chunk
 
 _PIECE_BYTES = 2**15  # A client must take one piece within the time-out.
+_KEEP_ALIVE_S = 10  # A long prompt or tool call can take minutes, and agents give up on a silent stream.
 _EVENT_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
@@ -37,6 +39,7 @@ class _SendBuffer:
         """`on_overflow` is called if this response must be given up, and must clear the buffer."""
         self.num_bytes = 0
         self.is_closed = False
+        self.last_put_s = time.monotonic()
         self._on_overflow = on_overflow
         self._all = all_buffers
         self._pieces: deque[bytes] = deque()
@@ -44,7 +47,8 @@ class _SendBuffer:
 
     def put(self, data: bytes) -> None:
         """Add data, unless the response has ended."""
-        if not self.is_closed:
+        if data and not self.is_closed:
+            self.last_put_s = time.monotonic()
             self._append(data)
             # The largest buffer holds at least what was just added, so giving up one is enough.
             if self._all.num_bytes > self._all.max_bytes:
@@ -97,6 +101,7 @@ class StreamingResponse(Response):
         self._unstarted = [(job, replies)]  # The encoding task takes these, so that they are freed when it ends.
         self._deadline = deadline
         self._buffer = _SendBuffer(buffers, self._overflow)
+        self._framing = replies.framing
         self._is_stream = replies.body.stream
         self._is_mid_message = False  # If so, the client has only a part of an event, or of a whole response.
 
@@ -149,12 +154,17 @@ class StreamingResponse(Response):
 
     async def _encode_stream(self, job: Job, replies: Replies) -> None:
         begun = set[int]()
-        async for index, chunks in job.steps():
-            if index in begun:
-                self._buffer.put(replies.events(index, chunks, is_first=False))
+        self._buffer.put(await asyncio.to_thread(replies.opening_events))
+        async for index, chunks in job.steps(wake_after_s=1):
+            if not chunks:
+                events = b""
+            elif index in begun:
+                events = replies.events(index, chunks, is_first=False)
             else:  # The first event may echo and score a long prompt.
-                self._buffer.put(await asyncio.to_thread(replies.events, index, chunks, is_first=True))
-            begun.add(index)
+                begun.add(index)
+                events = await asyncio.to_thread(replies.events, index, chunks, is_first=True)
+            if events or time.monotonic() - self._buffer.last_put_s >= _KEEP_ALIVE_S:
+                self._buffer.put(events or self._framing.keep_alive())
         self._buffer.put(await asyncio.to_thread(replies.closing_events))
 
     def _end(self, error: ApiError | None) -> None:
@@ -163,12 +173,12 @@ class StreamingResponse(Response):
 
     def _close(self, error: ApiError | None) -> None:
         if self._is_stream:  # It is too late for a status code.
-            self._buffer.close(stream_ending(error))
+            self._buffer.close(self._framing.ending(error))
         elif error is None:
             self._buffer.close()
         else:
             self.status_code = error.status
-            self._buffer.close(encode_large(error.body))
+            self._buffer.close(encode_large(self._framing.error_body(error)))
 
     def _overflow(self) -> None:
         message = (

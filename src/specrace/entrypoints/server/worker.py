@@ -32,11 +32,19 @@ class Job:
         with suppress(RuntimeError):  # The event loop has closed.
             self._loop.call_soon_threadsafe(self._events.put_nowait, event)
 
-    async def steps(self) -> AsyncIterator[tuple[int, list[Chunk]]]:
-        """Yield a choice's index with its new chunks, until all choices have ended. Raise the job's failure."""
+    async def steps(self, wake_after_s: float | None = None) -> AsyncIterator[tuple[int, list[Chunk]]]:
+        """Yield a choice's index with its new chunks, until all choices have ended. Raise the job's failure.
+
+        Whenever nothing has come for `wake_after_s`, the list of chunks is empty.
+        """
         num_unfinished = len(self.requests)
         while num_unfinished:
-            event = await self._events.get()
+            try:
+                async with asyncio.timeout(wake_after_s):
+                    event = await self._events.get()
+            except TimeoutError:
+                yield 0, []
+                continue
             if isinstance(event, Exception):
                 raise event
             num_unfinished -= event[1][-1].completion is not None

@@ -1,4 +1,4 @@
-"""`specrace serve`: an OpenAI-compatible server."""
+"""`specrace serve`: a server for OpenAI's and Anthropic's clients, with a chat page."""
 
 import ipaddress
 from functools import partial
@@ -18,16 +18,18 @@ _KEY_VARIABLE = "SPECRACE_API_KEY"
 
 def serve(
     *,
-    host: Annotated[str, _option(metavar="ADDRESS", help="0.0.0.0 opens it to other machines.")] = "127.0.0.1",
-    port: Annotated[int, _option(metavar="N", help="0 picks a free one.")] = 8000,
+    host: Annotated[str, _option(metavar="ADDRESS", help="Where to listen; 0.0.0.0 is all.")] = "127.0.0.1",
+    port: Annotated[int, _option(metavar="N", help="The port; 0 picks a free one.")] = 8000,
     served_model_name: Annotated[
-        str | None, _option(metavar="NAME", help="What clients call the model. Unset, --model.")
+        str | None, _option(metavar="NAME", help="What clients call the model.", show_default="its own name")
     ] = None,
-    api_key: Annotated[str | None, _option(metavar="KEY", envvar=_KEY_VARIABLE, help="Clients must send it.")] = None,
+    api_key: Annotated[
+        str | None, _option(metavar="KEY", envvar=_KEY_VARIABLE, help="The key that clients must send.")
+    ] = None,
     allow_origin: Annotated[
         list[str] | None, _option(metavar="URL", help="Let pages from there call it (CORS), or * for all. Repeatable.")
     ] = None,
-    max_queue: Annotated[int, _option(metavar="N", help="Replies that may wait; beyond it, 429.")] = 256,
+    max_queue: Annotated[int, _option(metavar="N", help="The most replies that may wait.")] = 256,
     drain_seconds: Annotated[int, _option(metavar="N", help="How long open requests get after SIGTERM.")] = 600,
     client_timeout: Annotated[
         float, _option(metavar="SECONDS", help="How long a client may take to send a request, or pause in reading.")
@@ -35,7 +37,7 @@ def serve(
     buffer_mb: Annotated[int, _option(metavar="N", help="Memory for replies that clients have not yet read.")] = 256,
     engine_options: EngineOptions,
 ) -> None:
-    """Serve a model to OpenAI clients."""
+    """Serve a model to OpenAI's and Anthropic's clients, and to a browser."""
     for package in ("fastapi", "uvicorn", "prometheus_client", "llguidance"):
         require_extra("serve", package, "serve")
     check_int("--port", port, 0, 65535)
@@ -48,19 +50,20 @@ def serve(
     if api_key is not None and not (api_key.strip() == api_key != "" and api_key.isascii() and api_key.isprintable()):
         raise SpecraceError("the API key could not be sent in a header; use printable ASCII, with no space at an end")
     with interrupts.exiting_at_once():
-        from specrace.entrypoints.server import http_server, middleware, routes
+        from specrace.entrypoints.server import http_server, middleware, routes, service
 
     with http_server.bound_socket(host, port) as bound:
         core, name = engine_options.load(), served_model_name or engine_options.model
         if api_key is None and not ipaddress.ip_address(bound.getsockname()[0]).is_loopback:
             console.say(f"Anyone who can reach this machine can use the server; set --api-key or {_KEY_VARIABLE}")
-        config = routes.ServerConfig(
+        config = service.ServerConfig(
             name=name,
             api_key=api_key,
             origins=allow_origin or [],
             max_queue=max_queue,
             max_unread_bytes=buffer_mb * 10**6,
             timeout_s=client_timeout,
+            log=console.say_unless_blocked,
         )
         deadline = middleware.DrainDeadline()
         served = routes.make_app(core, config, deadline)

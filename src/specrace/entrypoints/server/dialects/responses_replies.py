@@ -1,0 +1,132 @@
+"""The engine's chunks as a response of OpenAI's Responses API, or as its stream of events."""
+
+import itertools
+import secrets
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from specrace.entrypoints.server.api_errors import ApiError
+from specrace.entrypoints.server.dialects.blocks import Block, BlockReplies, NamedEvents
+from specrace.entrypoints.server.preparation import PreparedRequest
+from specrace.entrypoints.server.replies import Json
+from specrace.tokenizer import Tokenizer
+
+_EVENTS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
+_ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
+
+
+class _ResponseFraming(NamedEvents):
+    def __init__(self, unfinished: Json) -> None:
+        self._unfinished = unfinished  # This is the response before it has any output.
+        self._numbers = itertools.count()
+
+    def encode(self, events: Iterable[Json]) -> bytes:
+        return super().encode(event | {"sequence_number": next(self._numbers)} for event in events)
+
+    def keep_alive(self) -> bytes:
+        return self.encode([{"type": "response.in_progress", "response": self._unfinished}])
+
+    def _failure_events(self, error: ApiError) -> list[Json]:
+        """Some clients heed only the first of these events, and some only the second."""
+        failed = self._unfinished | {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
+        details = {"type": "error", "code": error.code, "message": str(error), "param": error.param}
+        return [details | error.body, {"type": "response.failed", "response": failed}]
+
+
+class ResponseReplies(BlockReplies):
+    def __init__(
+        self,
+        prepared: PreparedRequest,
+        model_name: str,
+        tokenizer: Tokenizer,
+        *,
+        echoed: Json,
+        names: Mapping[str, Json],
+        keep: Callable[[Json], None] | None,
+    ) -> None:
+        """`names` has the fields that name each function in a call. `keep` stores the finished response."""
+        params, self._unique = prepared.requests[0].params, secrets.token_hex(16)
+        self._unfinished: Json = echoed | {
+            "id": f"resp_{self._unique}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model_name,
+            "seed": params.seed,
+            "temperature": params.temperature,
+            "top_p": params.top_p,
+            "truncation": "disabled",
+            "status": "in_progress",
+            "output": [],
+        }
+        self._unfinished |= dict.fromkeys(["error", "incomplete_details", "usage"])
+        super().__init__(prepared, tokenizer, _ResponseFraming(self._unfinished))
+        self._names, self._keep = names, keep
+        self._output: list[Json] = []
+
+    def opening_events(self) -> bytes:
+        created = {"type": "response.created", "response": self._unfinished}
+        return self.framing.encode([created]) + self.framing.keep_alive()
+
+    def _open(self, block: Block) -> Iterator[Json]:
+        item: Json = self._item(block, "in_progress") | ({} if block.kind == "call" else {"content": []})
+        yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
+        if block.kind != "call":
+            yield self._event("content_part.added", block) | {"part": _part(block)}
+
+    def _delta(self, block: Block, text: str) -> Json:
+        return self._text_event("delta", block) | {"delta": text}
+
+    def _close(self, block: Block, *, is_cut_off: bool) -> Iterator[Json]:
+        if block.kind == "call":  # A call is passed on only once it is whole.
+            yield self._text_event("done", block) | {"arguments": block.text, "name": self._name_of(block)["name"]}
+        else:
+            yield self._text_event("done", block) | {"text": block.text}
+            yield self._event("content_part.done", block) | {"part": _part(block)}
+        self._output.append(self._item(block, "incomplete" if is_cut_off and block.kind != "call" else "completed"))
+        yield {"type": "response.output_item.done", "output_index": block.index, "item": self._output[-1]}
+
+    def _finish(self) -> Json:
+        stats = self._completion.stats
+        usage = {
+            "input_tokens": stats.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": stats.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": stats.new_tokens,
+            "output_tokens_details": {"reasoning_tokens": sum(bool(chunk.reasoning) for chunk in self._chunks)},
+            "total_tokens": stats.prompt_tokens + stats.new_tokens,
+        }
+        response = self._unfinished | {"status": "completed", "output": self._output, "usage": usage}
+        if self._completion.finish_reason == "length":
+            response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        if self._keep is not None:
+            self._keep(response)
+        return response | self._trace_field()
+
+    def _last_events(self, response: Json) -> list[Json]:
+        return [{"type": f"response.{response['status']}", "response": response}]
+
+    def _item(self, block: Block, status: str) -> Json:
+        item = {"id": self._item_id(block), "status": status}
+        if block.kind == "text":
+            return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
+        if block.kind == "reasoning":
+            return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
+        call = {"type": "function_call", "call_id": f"call_{self._unique[:24]}_{block.index}", "arguments": block.text}
+        return item | call | self._name_of(block)
+
+    def _name_of(self, block: Block) -> Json:
+        return self._names.get(block.function, {"name": block.function})
+
+    def _item_id(self, block: Block) -> str:
+        return f"{_ID_PREFIXES[block.kind]}_{self._unique}_{block.index}"
+
+    def _event(self, name: str, block: Block) -> Json:
+        place = {"item_id": self._item_id(block), "output_index": block.index}
+        return {"type": f"response.{name}"} | place | ({} if block.kind == "call" else {"content_index": 0})
+
+    def _text_event(self, stage: str, block: Block) -> Json:
+        return self._event(f"{_EVENTS[block.kind]}.{stage}", block) | ({"logprobs": []} if block.kind == "text" else {})
+
+
+def _part(block: Block) -> Json:
+    part: Json = {"type": _EVENTS[block.kind], "text": block.text}
+    return part | ({"annotations": [], "logprobs": []} if block.kind == "text" else {})

@@ -1,0 +1,102 @@
+"""From the bytes of a request to a checked body, or to an error that names the first fault."""
+
+import difflib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, TypeVar, get_args
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import PydanticCustomError
+
+from specrace.entrypoints.server import limits
+from specrace.entrypoints.server.api_errors import ApiError
+
+_Kind = TypeVar("_Kind", bound="Strict")
+_DEPTH_STEPS = np.zeros(256, np.int8)
+_DEPTH_STEPS[list(b"[{")], _DEPTH_STEPS[list(b"]}")] = 1, -1
+
+
+def _document_ignored_fields(schema: dict[str, Any], kind: Any) -> None:
+    note = {"description": "Accepted, with no effect."}
+    schema["properties"] |= dict.fromkeys(kind.hints, note)
+    schema["properties"] |= {name: note | {"enum": neutral} for name, neutral in kind.neutral_values.items()}
+
+
+class Strict(BaseModel):
+    """An object whose unknown fields are refused. A body may also list fields that are accepted and have no effect."""
+
+    model_config = ConfigDict(
+        extra="forbid", strict=True, allow_inf_nan=False, json_schema_extra=_document_ignored_fields
+    )
+    hints: ClassVar[Sequence[str]] = ()  # These may have any value.
+    neutral_values: ClassVar[Mapping[str, list[Any]]] = {}  # These may have only the listed values.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, data: object) -> object:
+        """Clients write null for a field that is not set."""
+        if isinstance(data, dict) and len(data) > limits.FIELDS:
+            raise PydanticCustomError("too_long", "it has more than {most} fields", {"most": limits.FIELDS})
+        return {name: value for name, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+
+def parse_json(body: bytes) -> object:
+    """Count the brackets first, which bounds the time and memory of parsing.
+
+    Python's parser holds the interpreter's lock until it is done, so a thread alone would not keep the event loop free.
+    """
+    try:
+        text = body.decode(json.detect_encoding(body))
+        _check_brackets(text.encode())
+        return json.loads(text)
+    except UnicodeDecodeError as error:
+        raise ApiError(400, f"the body is not JSON ({error.reason} at byte {error.start}); send UTF-8") from None
+    except json.JSONDecodeError as error:
+        raise ApiError(400, f"the body is not JSON ({error.msg} at character {error.pos})") from None
+    except ValueError:  # Python refuses to convert an integer of thousands of digits.
+        raise ApiError(400, "the body has a number with too many digits") from None
+
+
+def _check_brackets(utf8: bytes) -> None:
+    codes = np.frombuffer(utf8.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    is_quoted = np.logical_xor.accumulate(codes == ord('"'))
+    steps = _DEPTH_STEPS[codes] * ~is_quoted
+    if np.cumsum(steps, dtype=np.int32).max(initial=0) > limits.NESTING:
+        raise ApiError(400, f"the body is nested deeper than {limits.NESTING} levels; flatten it")
+    if np.count_nonzero(steps == 1) > limits.CONTAINERS:
+        raise ApiError(400, f"the body has more than {limits.CONTAINERS} arrays and objects; send less")
+
+
+def parse_body(kind: type[_Kind], data: object) -> _Kind:
+    """Check parsed JSON against a kind of body. Raise an ApiError that names the first fault."""
+    if not isinstance(data, dict):
+        raise ApiError(400, "the body is not a JSON object; send one with the request's fields")
+    for ignored, neutral in kind.neutral_values.items():
+        if data.get(ignored) is not None and data[ignored] not in neutral:
+            message = f"{ignored} is not supported with this value; drop it, or set it to {json.dumps(neutral[0])}"
+            raise ApiError.unsupported(message, ignored)
+    all_ignored = {*kind.hints, *kind.neutral_values}
+    try:
+        return kind.model_validate({name: value for name, value in data.items() if name not in all_ignored})
+    except ValidationError as error:
+        faults = error.errors(include_input=False, include_url=False)
+    # A misspelt field also leaves the right one missing, so it is reported first.
+    if unknown := next((fault for fault in faults if fault["type"] == "extra_forbidden"), None):
+        raise _unknown_field(kind, [str(part)[:100] for part in unknown["loc"]])
+    # A field that takes several types fails once for each. The useful message is that for the value's own type.
+    own = [fault for fault in faults if fault["loc"][:1] == faults[0]["loc"][:1]]
+    fault = next((fault for fault in own if not fault["type"].endswith("_type")), own[0])
+    name = str(fault["loc"][0])[:100] if fault["loc"] else None
+    raise ApiError(400, f"{name or 'the body'} is not valid: {fault['msg']}", param=name)
+
+
+def _unknown_field(kind: type[Strict], path: list[str]) -> ApiError:
+    known = [*kind.model_fields, *kind.hints, *kind.neutral_values]
+    if len(path) > 1:
+        outer = kind.model_fields[path[0]].annotation
+        known = [name for each in (outer, *get_args(outer)) for name in getattr(each, "model_fields", ())]
+    matches = difflib.get_close_matches(path[-1].lower(), known, n=1, cutoff=0.75)
+    remedy = f"did you mean {matches[0]}?" if matches else "drop it"
+    field = path[0] if len(path) == 1 else f"{path[0]}.{path[-1]}"
+    return ApiError.unsupported(f"{field} is not supported; {remedy}", path[0])

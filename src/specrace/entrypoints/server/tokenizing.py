@@ -1,0 +1,70 @@
+"""/tokenize and /detokenize. They take the field names of both vLLM and llama.cpp, and answer with both."""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from specrace.engine.core import EngineCore
+from specrace.engine.prompts import checked_token_ids
+from specrace.entrypoints.server import limits
+from specrace.entrypoints.server.api_errors import ApiError
+from specrace.entrypoints.server.parsing import Strict, parse_body
+from specrace.entrypoints.server.preparation import check_num_chars, prompt_tokens
+from specrace.entrypoints.server.protocol import ChatBody, Messages, Tools
+from specrace.entrypoints.server.replies import Json
+
+_CHAT_FIELDS = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template_kwargs")
+
+
+class TokenizeBody(Strict):
+    neutral_values = {"parse_special": [True]}
+
+    model: str | None = None
+
+    # These are vLLM's.
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+    messages: Messages | None = None
+    tools: Tools = []
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+
+    # These are llama.cpp's.
+    content: str | None = None
+    add_special: bool = False
+    with_pieces: bool = False
+
+
+class DetokenizeBody(Strict):
+    model: str | None = None
+    tokens: Annotated[list[int], Field(fail_fast=True, max_length=limits.DETOKENIZED)]
+
+
+def tokenize(body: TokenizeBody, core: EngineCore) -> Json:
+    tokenizer = core.target.tokenizer
+    if [body.prompt, body.content, body.messages].count(None) != 2:
+        raise ApiError(400, "the body must have exactly one of prompt, content and messages", param="prompt")
+    if body.messages is not None:
+        tokens = prompt_tokens(parse_body(ChatBody, {name: getattr(body, name) for name in _CHAT_FIELDS}), core)
+    else:
+        text = body.prompt or body.content or ""
+        check_num_chars(text, {}, core.target.backend.max_positions)
+        adds_special = body.add_special or (body.prompt is not None and body.add_special_tokens)
+        tokens = tokenizer.encode(text) if adds_special else tokenizer.encode_fragment(text)
+    result: Json = {"tokens": tokens, "count": len(tokens), "max_model_len": core.max_length}
+    if body.with_pieces or body.return_token_strs:
+        text_of = {token: tokenizer.token_text(token) for token in set(tokens)}
+        if body.with_pieces:
+            result["tokens"] = [{"id": token, "piece": text_of[token]} for token in tokens]
+        if body.return_token_strs:
+            result["token_strs"] = [text_of[token] for token in tokens]
+    return result
+
+
+def detokenize(body: DetokenizeBody, core: EngineCore) -> Json:
+    vocabulary = core.target.tokenizer.vocabulary
+    tokens = map(vocabulary.token, checked_token_ids(body.tokens, "tokens", core.target))
+    text = vocabulary.decode([token for token in tokens if token is not None])  # Some ids only pad the vocabulary.
+    return {"prompt": text, "content": text}

@@ -1,0 +1,160 @@
+"""OpenAI's Responses API, through OpenAI's client."""
+
+from typing import Literal
+
+import openai
+import pydantic
+import pytest
+
+from specrace.entrypoints.server import limits
+from specrace.entrypoints.server.dialects.responses_store import ResponseStore
+
+PATH = "/v1/responses"
+ASK = {"model": "m", "input": "hello", "max_output_tokens": 12, "extra_body": {"seed": 1, "ignore_eos": True}}
+WEATHER = {"model": "m", "input": "What is the weather in Paris?", "extra_body": {"seed": 1}}
+IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}
+
+
+class Weather(pydantic.BaseModel):
+    city: Literal["Paris", "Rome"]
+    is_warm: bool
+
+
+TOOL = {"type": "function", "name": "weather", "parameters": Weather.model_json_schema(), "strict": True}
+
+
+def test_a_stream_builds_the_whole_response_from_numbered_events(server):
+    whole = server.client.responses.create(**ASK)
+    with server.client.responses.stream(**ASK) as stream:
+        events = list(stream)
+    kinds = [event.type.removeprefix("response.") for event in events]
+    assert list(dict.fromkeys(kinds)) == [
+        *("created", "in_progress", "output_item.added", "content_part.added", "output_text.delta"),
+        *("output_text.done", "content_part.done", "output_item.done", "incomplete"),
+    ]
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    deltas = "".join(event.delta for event in events if event.type == "response.output_text.delta")
+    assert deltas == events[-1].response.output_text == whole.output_text != ""
+    assert (whole.status, whole.incomplete_details.reason) == ("incomplete", "max_output_tokens")
+    assert (whole.usage.input_tokens, whole.usage.output_tokens) == (len("U:hello\nA:"), 12)
+
+
+def test_a_previous_response_stands_for_its_conversation_without_its_instructions(server):
+    first = server.client.responses.create(**ASK, instructions="be brief")
+    again = ASK | {"input": "more"}
+    chained = server.client.responses.create(**again, previous_response_id=first.id)
+    for answer in first.output[0], {"type": "item_reference", "id": first.output[0].id}:
+        history = [{"role": "user", "content": "hello"}, answer, {"role": "user", "content": "more"}]
+        spelled_out = server.client.responses.create(**ASK | {"input": history})
+        assert (spelled_out.output_text, spelled_out.usage.input_tokens) == (
+            chained.output_text,
+            chained.usage.input_tokens,
+        )
+    assert chained.output_text != server.client.responses.create(**again).output_text
+
+
+def test_a_response_can_be_fetched_until_it_is_deleted(server):
+    responses = server.client.responses
+    stored, unstored = responses.create(**ASK), responses.create(**ASK, store=False)
+    assert responses.retrieve(stored.id) == stored
+    responses.delete(stored.id)
+    for response in stored, unstored:
+        with pytest.raises(openai.NotFoundError):
+            responses.retrieve(response.id)
+        with pytest.raises(openai.NotFoundError, match="send the whole conversation") as caught:
+            responses.create(**ASK, previous_response_id=response.id)
+        assert caught.value.code == "previous_response_not_found"
+    assert stored.id not in server.log
+
+
+@pytest.mark.parametrize(("limit", "value"), [("STORED_RESPONSES", 2), ("STORED_BYTES", 2500)])
+def test_the_store_drops_what_has_gone_unused_for_longest(monkeypatch, limit, value):
+    monkeypatch.setattr(limits, limit, value)
+    store = ResponseStore()
+    for name in "abc":
+        store.add({"id": name, "output": [{"id": f"item {name}"}]}, [{"content": "x" * 1000}])
+        store.history("a")
+    assert [name for name in "abc" if store.response(name)] == ["a", "c"]
+    assert [name for name in "abc" if store.item(f"item {name}")] == ["a", "c"]
+
+
+def test_structured_output_is_parsed_whole_and_streamed(smol):
+    whole = smol.client.responses.parse(**WEATHER, text_format=Weather).output_parsed
+    with smol.client.responses.stream(**WEATHER, text_format=Weather) as stream:
+        assert isinstance(whole, Weather) and stream.get_final_response().output_parsed == whole
+
+
+def test_a_function_call_comes_whole_or_streamed_and_can_be_answered(smol):
+    fields = WEATHER | {"tools": [TOOL], "parallel_tool_calls": False}
+    response = smol.client.responses.create(**fields, tool_choice={"type": "function", "name": "weather"})
+    with smol.client.responses.stream(**fields, tool_choice={"type": "function", "name": "weather"}) as stream:
+        (streamed,) = stream.get_final_response().output
+    (call,) = response.output
+    assert (call.type, call.name, call.arguments) == ("function_call", "weather", streamed.arguments)
+    Weather.model_validate_json(call.arguments)
+
+    def prompt_tokens(output):
+        answer = [{"type": "function_call_output", "call_id": call.call_id, "output": output}]
+        later = fields | {"input": answer, "previous_response_id": response.id, "max_output_tokens": 1}
+        return smol.client.responses.create(**later).usage.input_tokens
+
+    assert prompt_tokens("warm and dry today") == prompt_tokens("warm") + 3 > response.usage.input_tokens
+
+
+def test_a_call_names_its_namespace(smol):
+    tools = [{"type": "namespace", "name": "sky", "description": "The sky.", "tools": [TOOL]}]
+    (call,) = smol.client.responses.create(
+        **WEATHER, tools=tools, tool_choice="required", parallel_tool_calls=False
+    ).output
+    assert (call.namespace, call.name) == ("sky", "weather")
+
+
+def test_reasoning_is_an_item_of_its_own_and_goes_back_to_the_template(thinker):
+    with thinker.client.responses.stream(model="m", input="x") as stream:
+        deltas = [(event.type, event.delta) for event in stream if event.type.endswith(".delta")]
+        response = stream.get_final_response()
+    assert deltas == [("response.reasoning_text.delta", "a"), ("response.output_text.delta", "b")]
+    assert [(item.type, item.content[0].text) for item in response.output] == [("reasoning", "a"), ("message", "b")]
+    later = thinker.client.responses.create(model="m", input="y", previous_response_id=response.id)
+    assert later.usage.input_tokens == len("xaby:")
+
+
+def test_what_codex_sends_is_accepted(smol):
+    body = {
+        "model": "m",
+        "instructions": "You are a coding agent.",
+        "input": [
+            {"type": "message", "role": "developer", "content": [{"type": "input_text", "text": "Be brief."}]},
+            {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Hello"}]},
+        ],
+        "tools": [TOOL | {"strict": False}],
+        "tool_choice": "auto",
+        "parallel_tool_calls": False,
+        "reasoning": {"summary": "auto"},
+        "store": False,
+        "include": ["reasoning.encrypted_content"],
+        "prompt_cache_key": "a thread",
+        "client_metadata": {"originator": "codex"},
+        "max_output_tokens": 2,
+    }
+    assert smol.post(PATH, body)["usage"]["output_tokens"] == 2
+
+
+@pytest.mark.parametrize(
+    ("fields", "param", "words"),
+    [
+        ({"input": [{"role": "user", "content": [IMAGE]}]}, "input[0].content[0]", "'input_image'"),
+        ({"input": [{"type": "computer_call"}]}, "input[0]", "'computer_call'"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0]", "'web_search'"),
+        ({"tool_choice": {"type": "file_search"}}, "tool_choice", "'file_search'"),
+        ({"background": True}, "background", "background"),
+        ({"include": ["message.output_text.logprobs"]}, "include", "/v1/chat/completions"),
+        ({"max_output_token": 1}, "max_output_token", "max_output_tokens"),
+        ({"input": []}, "input", "input is empty"),
+        ({"temperature": -1}, "temperature", "temperature"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(server, fields, param, words):
+    error = server.error(PATH, {"input": "hello"} | fields)
+    assert (error["type"], error["param"]) == ("invalid_request_error", param)
+    assert words in error["message"]
