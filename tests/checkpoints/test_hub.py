@@ -15,20 +15,12 @@ import pytest
 from huggingface_hub import constants, file_download, hf_hub_download, snapshot_download
 from safetensors.numpy import save
 from support.adapters import write_adapter
-from support.hub import MODEL
+from support.hub import MODEL, find_files
 from support.tiny import write_model
 
 from specrace import Engine, SamplingParams
 from specrace.checkpoints import Checkpoint, model_files, tokenizer_folder
-from specrace.checkpoints.gguf.file_names import locate
 from specrace.errors import SpecraceError
-
-
-def find_files(name):
-    files = locate(name)
-    if files.needs_download:
-        files.download()
-    return files.paths
 
 
 @pytest.fixture

@@ -11,7 +11,16 @@ from urllib.parse import urlsplit
 
 from huggingface_hub import constants
 
+from specrace.checkpoints.gguf.file_names import locate
+
 MODEL = "owner/model"
+
+
+def find_files(name):
+    files = locate(name)
+    if files.needs_download:
+        files.download()
+    return files.paths
 
 
 class Hub(HTTPServer):

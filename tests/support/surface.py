@@ -5,6 +5,7 @@ To record a release, run this file with that release installed:
     PYTHONPATH=tests python tests/support/surface.py > tests/releases/COMMIT.json
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import inspect
@@ -63,15 +64,22 @@ def _run(*arguments):
     return subprocess.run(command, capture_output=True, text=True, env=environment, check=True).stdout
 
 
+def _is_parsed(command, flag):
+    with contextlib.suppress(subprocess.CalledProcessError):
+        return _run(command, "--help", flag, "1")
+
+
 def flags(root):
-    """List each command's flags. A flag counts only in the first column of the help."""
-    return [
+    """List each command's flags: those in the first column of its help, and those that it parses only to refuse."""
+    shown = [
         f"{command} {flag}"
         for command in COMMANDS
         for line in _run(command, "--help").splitlines()
         if (match := re.match(r"\W*?((?:--?[a-z-]+[ ,/]*)+)", line))
         for flag in re.findall(r"--?[a-z][a-z-]*", match[1])
     ]
+    pairs = itertools.product(COMMANDS, ["--logprobs", "--prompt-logprobs", "--trace", "--prediction"])
+    return shown + [" ".join(pair) for pair in pairs if " ".join(pair) not in shown and _is_parsed(*pair)]
 
 
 def _keys(value, path):

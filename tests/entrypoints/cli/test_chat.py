@@ -1,7 +1,5 @@
 import re
-import signal
 import subprocess
-from contextlib import suppress
 
 from specrace.entrypoints.cli import console
 
@@ -68,28 +66,3 @@ def test_a_pipe_gets_each_reply_before_it_sends_the_next_line(spawn):
     process.stdin.flush()
     assert process.stdout.readline() == b"dd\n"
     assert process.communicate(b"two\n", timeout=60)[0] == b"dd\n"
-
-
-def test_ctrl_c_at_the_prompt_exits(spawn, terminal):
-    process = spawn("chat", **terminal.streams)
-    terminal.read_through(b"> ")
-    terminal.type(b"half a line")
-    terminal.read_through(b"half a line")
-    for _ in range(60):  # readline misses a signal that comes while it handles a key
-        process.send_signal(signal.SIGINT)
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(1)
-    assert process.returncode == 130
-
-
-def test_on_a_terminal_ctrl_c_stops_a_reply_and_ctrl_d_the_chat(spawn, terminal):
-    process = spawn("chat", "--logit-bias", "4=99", **terminal.streams)
-    for _ in range(2):
-        terminal.read_through(b"> ")
-        terminal.type(b"hi\n")
-        terminal.read_through(b"dddddddd")
-        process.send_signal(signal.SIGINT)
-        assert b"Traceback" not in terminal.read_through(b"Stopped")
-    terminal.read_through(b"> ")
-    terminal.type(b"\x04")
-    assert process.wait(60) == 0

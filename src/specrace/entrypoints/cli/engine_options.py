@@ -28,39 +28,43 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _option = partial(typer.Option, rich_help_panel="Engine", metavar="NAME")
 _TORCH_PANEL = "Engine: the transformers back end"
 _on_torch, _switch = partial(_option, rich_help_panel=_TORCH_PANEL), partial(switch, panel=_TORCH_PANEL)
+_MODEL_HELP = "The target model: a Hugging Face id or URL, a folder, a GGUF file, or REPO:Q4_K_M."
 _DRAFT_HELP = (
-    "auto (lookup, and the target's head or small sibling if one is known), lookup (no second model), "
-    "corpus:PATH (your files), mtp (the target's own head), layers:N (its first layers), self (a q4 copy of it), "
-    "none, a model, a trained head, or your own as FILE.py:NAME. "
-    "With the race rule, + joins any of these in one tree, as in lookup+MODEL."
+    "What guesses tokens: auto, none, lookup (n-grams of the text), a draft model, a trained head, mtp, corpus:PATH, "
+    "layers:N, self, or FILE.py:NAME. Join several with +."
 )
-_RULE_HELP = "How guesses are checked: race, rejection, block, spectr, or FILE.py:NAME."
-_TREE_HELP = "The guesses of a round: auto, chain:K, batch:K, dynamic:K, optimal:K, fanout:4x2x2, or FILE.py:NAME."
-_LENGTH_HELP = "The most tokens of a prompt and its reply together. Unset, the model's own context."
-_CACHE_HELP = "The memory for the KV cache, in GB. Unset, half of what is free."
-_REUSE_HELP = "Whether a request may gain speed from earlier ones, which shows in its timing."
+_TEMPLATE_HELP = "A Jinja chat template, or a file that holds one."
+_OWN = "the model's"
+_RULE_HELP = "The acceptance rule: race, rejection, block, spectr, or FILE.py:NAME."
+_TREE_HELP = "The draft tree: auto, chain:K, batch:K, dynamic:K, optimal:K, fanout:4x2x2, or FILE.py:NAME."
+_LENGTH_HELP = "The context length: the most tokens of a prompt and its reply together."
+_CACHE_HELP = "The memory for the KV cache, in GB."
+_REUSE_HELP = "Use the prefix cache, and let lookup remember earlier replies."
 _FOLDER_HELP = "Keep the prefix cache in this folder too, so that a long prompt is read once across restarts."
 _ACCEPTANCE_HELP = "For optimal:K: the output of analyze, in place of a short calibration."
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(EngineConfig):
-    model: Annotated[str, _option(help="The target: a hub id, a folder, a GGUF file, or REPO:Q4_K_M.")] = DEFAULT_MODEL
+    model: Annotated[str, _option("--model", "-m", help=_MODEL_HELP)] = DEFAULT_MODEL
     weights: Annotated[str, _option(help="The target's weights: stored, q8 or q4.")]
     draft_weights: Annotated[str, _option(help="The draft's weights: stored, q8 or q4.")]
-    tokenizer: Annotated[str | None, _option(help="A hub id or folder, in place of the target's own.")]
+    tokenizer: Annotated[str | None, _option(help="The hub id or folder of another tokenizer.", show_default=_OWN)]
+    chat_template: Annotated[
+        str | None, _option(metavar="FILE", help=_TEMPLATE_HELP, show_default=_OWN, rich_help_panel="Chat template")
+    ]
     backend: Annotated[str, _option(help="What runs the models: auto, native or transformers.")]
-    draft_backend: Annotated[str | None, _option(help="The draft's back end, if it differs.")]
-    device: Annotated[str | None, _on_torch(help="cpu, cuda, cuda:N or mps. Unset, cuda if there is one.")]
-    draft_device: Annotated[str | None, _on_torch(help="The draft's device, if it differs.")]
-    dtype: Annotated[str | None, _on_torch(help="float32, float16 or bfloat16. Unset, as stored.")]
+    draft_backend: Annotated[str | None, _option(help="The draft's back end.", show_default="the target's")]
+    device: Annotated[str | None, _on_torch(help="cpu, cuda, cuda:N or mps.", show_default="cuda if there is one")]
+    draft_device: Annotated[str | None, _on_torch(help="The draft's device.", show_default="the target's")]
+    dtype: Annotated[str | None, _on_torch(help="float32, float16 or bfloat16.", show_default="as stored")]
     device_map: Annotated[str | None, _on_torch(help="Spread the target's layers over devices, as auto does.")]
     compile: Annotated[bool, _switch("--compile", "Use torch.compile, with CUDA graphs.")]
     tensor_parallel: Annotated[bool, _switch("--tensor-parallel", "Shard the target over torchrun's ranks.")]
-    threads: Annotated[int | None, _option(metavar="N", help="Unset, one for each usable core.")]
+    threads: Annotated[int | None, _option(metavar="N", help="The number of CPU threads.", show_default="all cores")]
     max_model_len: Annotated[
         int | None,
-        typer.Option("--max-model-len", "--ctx-size", metavar="N", help=_LENGTH_HELP, rich_help_panel="Engine"),
+        _option("--max-model-len", "--ctx-size", metavar="N", help=_LENGTH_HELP, show_default=_OWN),
     ]
 
     @property
@@ -90,10 +94,10 @@ class EngineOptions(ModelOptions):
     tree: Annotated[str, _option(help=_TREE_HELP)]
     acceptance: Annotated[str | None, _option(metavar="FILE", help=_ACCEPTANCE_HELP)]
     max_batch: Annotated[int, _option(metavar="N", help="The most requests to decode at once.")]
-    cache_gb: Annotated[float | None, _option(metavar="X", help=_CACHE_HELP)]
+    cache_gb: Annotated[float | None, _option(metavar="X", help=_CACHE_HELP, show_default="half of what is free")]
     reuse: Annotated[bool, typer.Option("--reuse/--no-reuse", help=_REUSE_HELP, rich_help_panel="Engine")]
     cache_dir: Annotated[str | None, _option(metavar="FOLDER", help=_FOLDER_HELP)]
-    cache_dir_gb: Annotated[float | None, _option(metavar="X", help="The most to keep there, in GB. Unset, 10.")]
+    cache_dir_gb: Annotated[float | None, _option(metavar="X", help="The limit of --cache-dir.", show_default="10")]
 
     def load(self) -> "EngineCore":
         with interrupts.exiting_at_once():

@@ -21,9 +21,9 @@ _METHOD_HELP = (
 
 @dataclass(frozen=True, kw_only=True)
 class MethodOptions:
-    draft: Annotated[list[str] | None, _option(help="A drafter, as in generate. Unset, auto.")] = None
-    rule: Annotated[list[str] | None, _option(help="A rule, as in generate. Unset, race.")] = None
-    tree: Annotated[list[str] | None, _option(help="A tree, as in generate. Unset, auto.")] = None
+    draft: Annotated[list[str] | None, _option(help="A drafter, as in generate.", show_default="auto")] = None
+    rule: Annotated[list[str] | None, _option(help="A rule, as in generate.", show_default="race")] = None
+    tree: Annotated[list[str] | None, _option(help="A tree, as in generate.", show_default="auto")] = None
     method: Annotated[list[str] | None, _option(metavar="TEXT", help=_METHOD_HELP)] = None
 
     def by_name(self, common: EngineOptions) -> dict[str, EngineOptions]:

@@ -19,8 +19,8 @@ _COMPARABLE = ("draft", "rule", "tree")  # `bench` compares repeated values, so 
 
 
 def switch(flag: str, help: str, panel: str | None = None, **settings: Any) -> Any:
-    """Make an option that takes no value. The blank metavar keeps typer's help from suggesting one."""
-    return typer.Option(flag, help=help, metavar=" ", rich_help_panel=panel, **settings)
+    """Make an option that takes no value."""
+    return typer.Option(flag, help=help, rich_help_panel=panel, **settings)
 
 
 def _flags_of(group: type) -> dict[str, inspect.Parameter]:

@@ -22,7 +22,7 @@ Message = dict[str, str]
 _PANEL = "Chat template"
 _option = partial(typer.Option, rich_help_panel=_PANEL)
 _THINKING = "enable_thinking"
-_PROMPTS_HELP = "JSON Lines, JSON, CSV, TSV, or a prompt a line. Unset, 14 built in."
+_PROMPTS_HELP = "JSON Lines, JSON, CSV, TSV, or a prompt a line."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +76,7 @@ class PromptOptions(TemplateOptions):
 class PromptSetOptions(PromptOptions):
     """These are for the commands that measure over a set of prompts."""
 
-    prompts: Annotated[str | None, typer.Option(metavar="FILE", help=_PROMPTS_HELP)] = None
+    prompts: Annotated[str | None, typer.Option(metavar="FILE", help=_PROMPTS_HELP, show_default="14 built in")] = None
     limit: Annotated[int | None, typer.Option(metavar="N", help="Take only the first N prompts.")] = None
     per_category: Annotated[int | None, typer.Option(metavar="N", help="Take only the first N of a category.")] = None
 

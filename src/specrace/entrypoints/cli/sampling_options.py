@@ -13,31 +13,43 @@ from specrace.sampling.params import SamplingParams
 from specrace.utils.checks import check_choice
 from specrace.utils.user_files import read_json, read_text
 
-_PANEL = "Sampling (unset options follow the model's generation config)"
+_PANEL = "Sampling"
 _option = partial(typer.Option, rich_help_panel=_PANEL)
 _float = partial(_option, metavar="X")
+_OWN = "the model's, or off"  # The model's generation config may set it.
 _int = partial(_option, metavar="N")
 _file = partial(_option, metavar="FILE")
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingOptions:
-    temperature: Annotated[float | None, _float(help="0 is greedy.")] = None
-    top_k: Annotated[int | None, _int(help="Keep the N likeliest tokens; 0 is off.")] = None
-    top_p: Annotated[float | None, _float(help="Keep the likeliest tokens, up to a total probability of X.")] = None
-    min_p: Annotated[float | None, _float(help="Keep tokens at least X times as likely as the best.")] = None
-    seed: Annotated[int | None, _int(help="Unset, one is drawn and reported.")] = None
-    max_tokens: Annotated[int | None, _int(help="Unset, run to the end of the text or of the context.")] = None
+    temperature: Annotated[
+        float | None,
+        _float("--temperature", "--temp", help="Higher is more random; 0 is greedy.", show_default="the model's, or 1"),
+    ] = None
+    top_k: Annotated[int | None, _int(help="Keep the N likeliest tokens; 0 is off.", show_default=_OWN)] = None
+    top_p: Annotated[
+        float | None, _float(help="Keep the likeliest tokens, up to a total probability of X.", show_default=_OWN)
+    ] = None
+    min_p: Annotated[
+        float | None, _float(help="Keep tokens at least X times as likely as the best.", show_default=_OWN)
+    ] = None
+    seed: Annotated[int | None, _int(help="The same seed gives the same reply.", show_default="random")] = None
+    max_tokens: Annotated[int | None, _int(help="The most tokens of a reply.", show_default="no limit")] = None
     min_tokens: Annotated[int | None, _int(help="Let nothing stop the reply before N tokens.")] = None
     stop: Annotated[list[str] | None, _option(metavar="TEXT", help="End before this text. Repeatable.")] = None
     stop_token_ids: Annotated[list[str] | None, _option(metavar="ID,...", help="End at any of these tokens.")] = None
     ignore_eos: Annotated[bool, switch("--ignore-eos", "Go on past the end of the text.", _PANEL)] = False
-    repetition_penalty: Annotated[float | None, _float(help="Above 1, discourage the tokens seen so far.")] = None
+    repetition_penalty: Annotated[
+        float | None, _float(help="Above 1, discourage the tokens seen so far.", show_default=_OWN)
+    ] = None
     presence_penalty: Annotated[float | None, _float(help="Lower the logit of each token in the reply by X.")] = None
-    frequency_penalty: Annotated[float | None, _float(help="The same, once for each occurrence.")] = None
+    frequency_penalty: Annotated[float | None, _float(help="Lower it by X for each time that the token occurs.")] = None
     logit_bias: Annotated[list[str] | None, _option(metavar="ID=X,...", help="Add X to a logit; -inf bans.")] = None
     logprobs: Annotated[int | None, _int(help="Put log-probabilities in the JSON, with N alternatives.")] = None
-    prompt_logprobs: Annotated[bool, switch("--prompt-logprobs", "The prompt's too.", _PANEL)] = False
+    prompt_logprobs: Annotated[
+        bool, switch("--prompt-logprobs", "Put the prompt's log-probabilities in the JSON.", _PANEL)
+    ] = False
     prediction: Annotated[str | None, _file(help="Text like the expected reply. It changes only the speed.")] = None
     trace: Annotated[bool, switch("--trace", "Put each round's tree in the JSON.", _PANEL)] = False
     response_format: Annotated[str | None, _file(help="A JSON schema for the reply, or json for any object.")] = None

@@ -18,12 +18,12 @@ from specrace.utils.extras import require_extra
 if TYPE_CHECKING:
     from specrace.speculation.speculative_config import LoadedModels
 
-_DRAFT_HELP = "Any drafter, as in generate. Unset, the model or head that auto picks. Repeat it to compare several."
+_DRAFT_HELP = "Any drafter, as in generate. Repeat it to compare several."
 
 
 def analyze(
     *,
-    draft: Annotated[list[str] | None, typer.Option(metavar="NAME", help=_DRAFT_HELP)] = None,
+    draft: Annotated[list[str] | None, typer.Option(metavar="NAME", help=_DRAFT_HELP, show_default="auto")] = None,
     prompt_set: PromptSetOptions,
     max_k: Annotated[int, typer.Option(metavar="N", help="The most guesses per round to consider.")] = 64,
     as_json: Annotated[bool, switch("--json", "Print one JSON object instead of the summary.")] = False,
@@ -32,10 +32,7 @@ def analyze(
     models: ModelOptions,
     sampling: SamplingOptions,
 ) -> None:
-    """Measure how well drafters suit a target, and predict the speed-up of each rule and tree.
-
-    Unless they are given, --max-tokens is 128 and --seed 0.
-    """
+    """Measure how well drafters suit a target, and predict the speed-up of each rule and tree."""
     require_extra("analyze", "scipy")
     if report is not None:
         require_extra("--report", "matplotlib")

@@ -27,10 +27,7 @@ def audit(
     engine_options: EngineOptions,
     sampling: SamplingOptions,
 ) -> None:
-    """Check that speculation changes neither the text nor its distribution. A failure exits with 3.
-
-    Unless they are given, --max-tokens is 128 and --seed 0.
-    """
+    """Check that speculation changes neither the text nor its distribution. A failure exits with 3."""
     require_extra("audit", "scipy")
     with interrupts.exiting_at_once():
         from specrace.analysis.audit import auditor

@@ -55,7 +55,7 @@ class RayOptions:
 
 
 def batch(
-    file: Annotated[str, typer.Argument(help=_FILE_HELP)],
+    file: Annotated[str, typer.Argument(metavar="FILE", help=_FILE_HELP)],
     *,
     output: Annotated[str, typer.Option(metavar="FILE", help="JSON Lines. If it exists, the job resumes.")],
     retry_errors: Annotated[bool, switch("--retry-errors", "Try the output's error rows again.")] = False,

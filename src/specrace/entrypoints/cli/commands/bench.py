@@ -36,10 +36,7 @@ def bench(
     engine_options: EngineOptions,
     sampling: SamplingOptions,
 ) -> None:
-    """Time one or more speculative methods against plain decoding.
-
-    Unless they are given, --max-tokens is 128, --temperature 0 and --seed 0.
-    """
+    """Time one or more speculative methods against plain decoding."""
     check_int("--repeats", repeats, 1)
     if engine_options.cache_dir is not None:
         raise SpecraceError("--cache-dir would let one run read what another has computed; omit it")

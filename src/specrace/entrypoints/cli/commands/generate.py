@@ -19,14 +19,18 @@ from specrace.structured.thinking import hides_thinking_tags
 from specrace.utils.user_files import decode_text, read_text
 
 ShowDrafts = Annotated[bool, switch("--show-drafts", "Colour the tokens that the drafter guessed.")]
+PromptFile = Annotated[str | None, typer.Option(metavar="FILE", help="Read the prompt from a text file.")]
+AsJson = Annotated[bool, switch("--json", "Print one JSON object instead of the text.")]
 _HOW_TO_GIVE_ONE = "give it as an argument, in --prompt-file FILE, or through a pipe"
 
 
 def generate(
-    prompt: Annotated[str | None, typer.Argument(help="The prompt. Without it, or with -, stdin is read.")] = None,
+    prompt: Annotated[
+        str | None, typer.Argument(metavar="PROMPT", help="The prompt. Without it, or with -, stdin is read.")
+    ] = None,
     *,
-    prompt_file: Annotated[str | None, typer.Option(metavar="FILE", help="Read the prompt from a text file.")] = None,
-    as_json: Annotated[bool, switch("--json", "Print one JSON object instead of the text.")] = False,
+    prompt_file: PromptFile = None,
+    as_json: AsJson = False,
     show_drafts: ShowDrafts = False,
     template: PromptOptions,
     engine_options: EngineOptions,

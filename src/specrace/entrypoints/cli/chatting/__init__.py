@@ -1,0 +1,1 @@
+"""The parts of `specrace chat`: the conversation, the keyboard, and the slash commands."""

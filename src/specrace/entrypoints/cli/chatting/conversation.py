@@ -1,0 +1,55 @@
+"""A chat's messages and settings. Every turn sends them all, and the engine finds the earlier turns in its cache."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from specrace.entrypoints.cli import console
+from specrace.errors import SpecraceError
+from specrace.sampling.params import SamplingParams
+from specrace.structured.thinking import hides_thinking_tags
+
+if TYPE_CHECKING:
+    from specrace.engine.core import EngineCore
+
+Message = dict[str, Any]
+
+
+@dataclass(kw_only=True)
+class Conversation:
+    core: "EngineCore"
+    params: SamplingParams
+    variables: dict[str, Any]  # These are the chat template's.
+    messages: list[Message]
+    show_drafts: bool
+
+    @property
+    def opening(self) -> list[Message]:
+        """This holds the system message, if there is one."""
+        return [message for message in self.messages[:1] if message["role"] == "system"]
+
+    def clear(self) -> None:
+        self.messages = self.opening
+        console.say("The chat is cleared")
+
+    def answer(self, line: str) -> bool:
+        """Print the reply to a message, and keep both. If that fails, say why and return False."""
+        try:
+            self.messages += self._take_turn({"role": "user", "content": console.typed_text(line, "the message")})
+        except console.OutputError:
+            raise
+        except SpecraceError as error:
+            console.error(f"{error}. The chat is as it was before this message; /clear starts again")
+            return False
+        return True
+
+    def _take_turn(self, question: Message) -> list[Message]:
+        core = self.core
+        reply = console.ReplyPrinter(show_drafts=self.show_drafts, by_parts=hides_thinking_tags(core.target.tokenizer))
+        try:
+            request = core.make_request([*self.messages, question], self.params, self.variables)
+            console.say_stats(reply.print(core.stream([request])))
+        except KeyboardInterrupt:
+            console.say("Stopped")
+            if not reply.text:
+                return []
+        return [question, reply.message]

@@ -1,0 +1,150 @@
+"""The commands of a chat at a terminal."""
+
+import difflib
+import json
+import os
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import typer
+
+from specrace.entrypoints.cli import console, result_files
+from specrace.entrypoints.cli.chatting.conversation import Conversation
+from specrace.entrypoints.cli.chatting.keyboard import FENCE, typed_messages
+from specrace.errors import SpecraceError, errors_about
+from specrace.sampling.params import MODEL_SET_FIELDS, SAMPLING_FIELDS, with_defaults
+from specrace.tokenizer.messages import normalize_messages
+from specrace.utils.user_files import json_or, read_json
+
+_SETTINGS = (*MODEL_SET_FIELDS, "presence_penalty", "frequency_penalty", "max_tokens", "seed")
+_OTHER_NAMES = {"temp": "temperature", "num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
+_ENDINGS = ("/bye", "/exit", "/quit")
+_COMMAND = re.compile(r"(/[^\s/]*)(?:\s+(.*))?", re.DOTALL)  # A path such as /etc/hosts is no command.
+_HELP = f"""\
+/set NAME VALUE  Change a setting, or reset it with the value default. /set alone shows them all
+/system TEXT     Set the system message. /system alone shows it, and /system "" removes it
+/save FILE       Save the chat as a JSON list of messages
+/load FILE       Go on with a saved chat
+/clear           Start again, keeping the system message
+/bye             Leave, as Ctrl-D does
+Alt-Enter starts a new line, and so does Enter between {FENCE} and {FENCE}. The arrow keys and Ctrl-R recall messages.
+Ctrl-C stops a reply, or clears the line. A message that starts with a slash goes between {FENCE} and {FENCE}."""
+
+
+def chat_at_terminal(chat: Conversation) -> None:
+    console.say(f"Model: {chat.core.target.name}")
+    console.say(f"Drafter: {chat.core.models.draft_name}")
+    _show_settings(chat, only_active=True)
+    console.say("/help lists the commands, and /bye or Ctrl-D leaves")
+    for text in typed_messages([*_COMMANDS, "/bye"]):
+        if (match := _COMMAND.fullmatch(text.strip())) is None:
+            if (message := _unfenced(text)).strip():
+                chat.answer(message)
+        elif (name := match[1].lower()) in _ENDINGS:
+            return
+        elif name not in _COMMANDS:
+            hint = _nearest(name, [*_COMMANDS, *_ENDINGS]) or "/help lists the commands"
+            console.say(f"There is no command {match[1]}, and nothing was sent; {hint}")
+        else:
+            try:
+                _COMMANDS[name](chat, console.typed_text(match[2] or "", name))
+            except SpecraceError as error:
+                console.error(str(error))
+
+
+def _unfenced(text: str) -> str:
+    inner = text.strip()
+    is_fenced = inner.count(FENCE) >= 2 and inner.startswith(FENCE) and inner.endswith(FENCE)
+    return inner[len(FENCE) : -len(FENCE)].strip("\n") if is_fenced else text
+
+
+def _unquoted(text: str) -> str:
+    is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" and text.count(text[0]) == 2
+    return text[1:-1] if is_quoted else _unfenced(text)
+
+
+def _nearest(word: str, known: Iterable[str]) -> str | None:
+    return next((f"did you mean {match}?" for match in difflib.get_close_matches(word, list(known), n=1)), None)
+
+
+def _show_settings(chat: Conversation, *, only_active: bool = False) -> None:
+    """Show the values in force, which may come from the model's generation config."""
+    resolved = replace(with_defaults(chat.params, chat.core.target.generation_config), seed=chat.params.seed)
+    values = {name: getattr(resolved, name) for name in _SETTINGS}
+    unset = {"max_tokens": "unlimited", "seed": "random"}
+    shown = [
+        f"{name} {unset[name] if value is None else value}"
+        for name, value in values.items()
+        if value or not only_active or not name.endswith("_penalty")
+    ]
+    console.say(f"Sampling: {', '.join(shown)}")
+
+
+def _set(chat: Conversation, argument: str) -> None:
+    first, _, rest = argument.removeprefix("parameter ").strip().partition(" ")  # Ollama's users type that word.
+    if first == "system":
+        return _system(chat, rest.strip())
+    if first:
+        name, _, text = f"{first.lower().replace('-', '_')} {rest}".replace("=", " ").partition(" ")
+        name, text = _OTHER_NAMES.get(name, name), text.strip()
+        if name not in _SETTINGS:
+            hint = _nearest(name, _SETTINGS) or f"the settings are {', '.join(_SETTINGS)}"
+            raise SpecraceError(f"there is no setting {name}; {hint}")
+        if not text:
+            raise SpecraceError(f"the value is missing; type /set {name} VALUE, or /set {name} default")
+        value: Any = json_or(re.sub(r"^\.", "0.", text), fallback=text)
+        chat.params = replace(chat.params, **{name: SAMPLING_FIELDS[name].default if text == "default" else value})
+    return _show_settings(chat)
+
+
+def _system(chat: Conversation, argument: str) -> None:
+    if argument:
+        text = _unquoted(argument)
+        chat.messages[: len(chat.opening)] = [{"role": "system", "content": text}] if text else []
+    console.say(f"System message: {chat.opening[0]['content']}" if chat.opening else "There is no system message")
+
+
+def _save(chat: Conversation, argument: str) -> None:
+    file = _file(argument, "/save")
+    result_files.check({"/save": file}, {})
+    try:
+        may_write = not os.path.exists(file) or typer.confirm(f"Replace {file}?", err=True)  # noqa: PTH110
+    except typer.Abort:
+        may_write = False
+    if may_write:
+        result_files.save(file, json.dumps(chat.messages, ensure_ascii=False, indent=2) + "\n")
+    console.say(f"Saved {len(chat.messages)} messages in {file}" if may_write else "Nothing was saved")
+
+
+def _load(chat: Conversation, argument: str) -> None:
+    stored = read_json(file := _file(argument, "/load"))
+    messages = stored.get("messages") if isinstance(stored, dict) else stored  # A request's body will do too.
+    with errors_about(file):
+        checked = normalize_messages(messages) if messages != [] else []
+    # Normalising repeats the reasoning under a second name, which a saved file should not gain.
+    chat.messages = [{key: value for key, value in each.items() if key != "thinking"} for each in checked]
+    console.say(f"Loaded {len(chat.messages)} messages from {file}")
+
+
+def _file(argument: str, command: str) -> str:
+    if not (name := _unquoted(argument)):
+        raise SpecraceError(f"the file's name is missing; type {command} FILE")
+    return os.path.expanduser(name)  # noqa: PTH111
+
+
+def _help(chat: Conversation, argument: str) -> None:
+    for line in _HELP.splitlines():
+        console.say(line)
+
+
+_COMMANDS: dict[str, Callable[[Conversation, str], None]] = {
+    "/help": _help,
+    "/?": _help,
+    "/set": _set,
+    "/system": _system,
+    "/save": _save,
+    "/load": _load,
+    "/clear": lambda chat, argument: chat.clear(),
+}
