@@ -1,12 +1,9 @@
 """Schemas, tools and reasoning through the client's own helpers."""
 
-import json
 from typing import Literal
 
 import openai
 import pydantic
-from support.serving import serving
-from support.tiny import LETTERS, write_model, write_tokenizer
 
 ASK = {"model": "m", "seed": 1, "messages": [{"role": "user", "content": "What is the weather in Paris?"}]}
 
@@ -39,16 +36,9 @@ def test_a_required_call_comes_whole_or_streamed_and_can_be_answered(smol):
     assert prompt_tokens("warm and dry today") == prompt_tokens("warm") + 3
 
 
-def test_reasoning_is_set_apart(tmp_path):
-    write_tokenizer(write_model(tmp_path), ["<think>", "</think>", *LETTERS[:-2]])
-    settings = {"eos_token": "<eos>", "chat_template": "{{ messages[0].content }}"}
-    settings["added_tokens_decoder"] = {"1": {"content": "<think>"}, "2": {"content": "</think>"}}
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
-    # Each token is wanted once, in this order: <think>, a, </think>, b, and the end.
-    script = ASK | {"logit_bias": {"1": 100, "3": 80, "2": 60, "4": 40, "0": 20}, "presence_penalty": 200}
-    with serving("--model", tmp_path, "--threads=1") as server:
-        message = server.client.chat.completions.create(**script).choices[0].message
-        deltas = [each.choices[0].delta for each in server.client.chat.completions.create(**script, stream=True)]
+def test_reasoning_is_set_apart(thinker):
+    message = thinker.client.chat.completions.create(**ASK).choices[0].message
+    deltas = [each.choices[0].delta for each in thinker.client.chat.completions.create(**ASK, stream=True)]
     assert (message.reasoning_content, message.content) == ("a", "b")
     assert [
         "".join(getattr(each, name, None) or "" for each in deltas) for name in ("reasoning_content", "content")

@@ -95,7 +95,9 @@ def _set(chat: Conversation, argument: str) -> None:
         if not text:
             raise SpecraceError(f"the value is missing; type /set {name} VALUE, or /set {name} default")
         value: Any = json_or(re.sub(r"^\.", "0.", text), fallback=text)
-        chat.params = replace(chat.params, **{name: SAMPLING_FIELDS[name].default if text == "default" else value})
+        if text == "default":
+            value = SAMPLING_FIELDS[name].default
+        chat.params = replace(chat.params, **{name: value})
     return _show_settings(chat)
 
 
