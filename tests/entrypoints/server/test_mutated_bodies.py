@@ -1,0 +1,56 @@
+"""Random bodies rarely get past the first check, so these start from good ones, and spoil one value at a time."""
+
+import pytest
+
+ODD_VALUES = [None, True, -1, 1e300, "", "\ud800", [], [None], {}, {"type": "text"}]
+SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}}}
+TEXT = {"type": "text", "text": "a"}
+RESPONSE = {
+    "input": [
+        {"type": "message", "role": "user", "content": [TEXT]},
+        {"type": "reasoning", "summary": [TEXT]},
+        {"type": "function_call", "name": "f", "namespace": "n", "call_id": "1", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "1", "output": "b"},
+    ],
+    "tools": [{"type": "namespace", "name": "n", "tools": [{"type": "function", "name": "f", "parameters": SCHEMA}]}],
+    "tool_choice": {"type": "allowed_tools", "tools": [{"type": "function", "name": "n__f"}]},
+    "text": {"format": {"type": "text"}},
+    "reasoning": {"effort": "low"},
+    "metadata": {"a": "b"},
+    "max_output_tokens": 1,
+}
+CALL = {"type": "tool_use", "id": "1", "name": "f", "input": {"a": "b"}}
+MESSAGE = {
+    "system": [TEXT],
+    "messages": [
+        {"role": "user", "content": "a"},
+        {"role": "assistant", "content": [{"type": "thinking", "thinking": "a"}, CALL]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": [TEXT], "is_error": True}]},
+    ],
+    "tools": [{"name": "f", "description": "a", "input_schema": SCHEMA}],
+    "tool_choice": {"type": "auto"},
+    "thinking": {"type": "enabled"},
+    "stop_sequences": ["a"],
+    "max_tokens": 1,
+}
+BODIES = {
+    "/v1/responses": RESPONSE,
+    "/v1/messages": MESSAGE,
+    "/tokenize": {"messages": [{"role": "user", "content": [TEXT]}], "chat_template_kwargs": {"a": "b"}},
+    "/detokenize": {"tokens": [1]},
+}
+
+
+def spoiled(value):
+    """Yield copies in which one value, at any depth, is replaced."""
+    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+        for replacement in (*ODD_VALUES, *spoiled(value[key])):
+            copy = value.copy()
+            copy[key] = replacement
+            yield copy
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_one_odd_value_is_served_or_refused(thinker, path):
+    thinker.post(path, BODIES[path])
+    assert [body for body in spoiled(BODIES[path]) if thinker.call(path, body)[0] not in (200, 400, 404)] == []
