@@ -1,6 +1,7 @@
 """Lists and removes the models in huggingface_hub's cache, which other programs may share."""
 
 import itertools
+from dataclasses import replace
 from typing import NamedTuple
 
 from huggingface_hub import CachedFileInfo, CachedRepoInfo, DeleteCacheStrategy, HFCacheInfo, scan_cache_dir
@@ -35,6 +36,12 @@ def list_downloads() -> list[Download]:
     return sorted(found, key=lambda each: each.name.lower())
 
 
+def unfinished_bytes() -> int:
+    """Return the size of what interrupted downloads have left."""
+    cache = _scan()
+    return cache.incomplete_size_on_disk if cache else 0
+
+
 def plan_removal(name: str) -> DeleteCacheStrategy:
     """Return what removing a repository, or one GGUF model of it, would delete. Nothing is deleted yet."""
     cache, (repo_id, _, choice) = _scan(), name.partition(":")
@@ -42,9 +49,11 @@ def plan_removal(name: str) -> DeleteCacheStrategy:
     if cache is None or repo is None:
         raise SpecraceError(f"{repo_id} is not among the downloads; see `specrace models`{did_you_mean(repo_id)}")
     files = _files(repo)
-    names = set(choices.choose(f"the download of {repo_id}", choice, list(files)) if choice else files)
+    names = set(choices.choose(repo_id, choice, list(files)) if choice else files)
     if names >= files.keys():
-        return cache.delete_revisions(*(revision.commit_hash for revision in repo.revisions))
+        # A model that was downloaded under two names has the same commits in both, so the others must be out of sight.
+        only_this = replace(cache, repos=frozenset([repo]))
+        return only_this.delete_revisions(*(revision.commit_hash for revision in repo.revisions))
     return cache.delete_files(*(file for each in names for file in files.get(each, ())))
 
 

@@ -34,7 +34,13 @@ class ChatTemplate:
         self._compiled: dict[str, Template] = {}
 
     def with_source(self, source: str) -> "ChatTemplate":
-        return ChatTemplate(f"{self._model_name} that you gave", {"default": source}, self._tokens_by_role, self._clock)
+        """Return a template of the user's own. A syntax error is refused at once."""
+        try:
+            self._environment.parse(source)
+        except TemplateSyntaxError as error:
+            fault = f"a syntax error in line {error.lineno} ({error.message})"
+            raise SpecraceError(f"the given chat template has {fault}; correct it") from None
+        return ChatTemplate(self._model_name, {"default": source}, self._tokens_by_role, self._clock)
 
     @functools.cached_property
     def variables(self) -> set[str]:

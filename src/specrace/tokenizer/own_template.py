@@ -1,11 +1,14 @@
 """Reads the chat template that a user gives in place of the model's."""
 
 import os
+import re
 from pathlib import Path
 
 from specrace.errors import SpecraceError
 from specrace.utils.checks import invalid_value
-from specrace.utils.user_files import json_or, read_text
+from specrace.utils.user_files import read_json, read_text
+
+_JSON_KEY = re.compile(r"""["']chat_template["']\s*:""")
 
 
 def read_template(given: object) -> str:
@@ -14,9 +17,13 @@ def read_template(given: object) -> str:
         return given
     if not isinstance(given, str | os.PathLike) or not os.path.exists(given):  # noqa: PTH110
         raise invalid_value("chat_template", given, "a Jinja template, or the path of a file that holds one")
-    text = read_text(Path(given))
-    stored = json_or(text, None)
-    source = stored.get("chat_template") if isinstance(stored, dict) else text
+    source: object = read_text(Path(given))
+    if _JSON_KEY.search(str(source)):  # Even if it is faulty JSON, it must not be taken for the template itself.
+        stored = read_json(given)
+        source = stored.get("chat_template") if isinstance(stored, dict) else None
+    if isinstance(source, list):  # Some models have a list of named templates.
+        defaults = (each for each in source if isinstance(each, dict) and each.get("name") == "default")
+        source = next(defaults, {}).get("template")
     if not isinstance(source, str) or not _is_jinja(source):
         raise SpecraceError(f"{given} holds no Jinja template; give one, or JSON with one as its chat_template")
     return source

@@ -53,7 +53,7 @@ class Tokenizer:
         self.eos_token_id: int | None = None if eos_token is None else self._backend.token_to_id(eos_token)
 
     def use_template(self, source: str) -> None:
-        """Replace the chat template. A syntax error is refused at once."""
+        """Replace the chat template."""
         template = self.chat_template.with_source(source)
         if "messages" not in template.variables:
             raise SpecraceError("the given chat template never reads messages; give a Jinja template for transformers")

@@ -43,7 +43,9 @@ def test_it_opens_with_the_model_the_drafter_and_the_settings(chat, target):
 
 
 def test_a_mistyped_command_is_never_sent(chat, requests):
-    err = chat("/sytem be brief", "/Hepl", "/", "/etc/hosts is a file", '"""/clear"""', "/bye", "too late")
+    err = chat(
+        "/sytem be brief", "/Hepl", "/save/a.json", "/", "/etc/hosts is a file", '"""/clear"""', "/bye", "too late"
+    )
     assert "did you mean /system?" in err and "did you mean /help?" in err
     assert [contents(request)[-1] for request in requests] == ["/etc/hosts is a file", "/clear"]
 
@@ -71,6 +73,14 @@ def test_a_saved_chat_is_a_plain_list_and_goes_on_after_loading(chat, requests, 
     for name in "'my chat.json'", "notepad.json":
         chat(f"/load {name}", "two")
         assert contents(requests[-1]) == ["be brief", "one", "dd", "two"]
+
+
+def test_loading_keeps_the_system_message_and_the_form_of_calls(chat, tmp_path):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+    messages = [{"role": "user", "content": "one"}, {"role": "assistant", "tool_calls": [call]}]
+    (tmp_path / "old.json").write_text(json.dumps(messages))
+    chat("/system be brief", "/load old.json", "/save new.json")
+    assert json.loads((tmp_path / "new.json").read_text()) == [{"role": "system", "content": "be brief"}, *messages]
 
 
 @pytest.mark.parametrize("text", ["{", "[1]", '[{"content": "a"}]', '{"a": 1}', ""])

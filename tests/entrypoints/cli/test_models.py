@@ -1,11 +1,13 @@
 """`specrace models`, against a hub on the loopback interface."""
 
 import io
+import shutil
 import sys
 
 import pytest
 from support.hub import MODEL, find_files, running_hub
 
+from specrace.checkpoints.snapshot import cache_folder
 from specrace.entrypoints.cli.app import run
 
 
@@ -66,3 +68,19 @@ def test_one_gguf_model_is_removed_with_all_its_parts_and_the_others_stay(hub, c
     assert command("models", "rm", "-y", f"{MODEL}:q8_0")[0] == 0
     assert [path.exists() for path in kept + removed] == [True, False, False]
     assert listed(command) == [[f"{MODEL}:m-Q4_K_M.gguf", "13", "bytes"]]
+
+
+def test_a_model_that_shares_its_commit_with_others_is_removed_alone(command):
+    command("models", "pull", MODEL)
+    names = [f"owner/copy{number}" for number in range(6)]
+    for name in names:
+        shutil.copytree(cache_folder() / "models--owner--model", cache_folder() / f"models--{name.replace('/', '--')}")
+    while names:
+        command("models", "rm", "--yes", names.pop())
+        assert [row[0] for row in listed(command)] == [*names, MODEL]
+
+
+def test_unfinished_downloads_are_reported(command):
+    command("models", "pull", MODEL)
+    (cache_folder() / "models--owner--model/blobs/a.incomplete").write_bytes(bytes(5000))
+    assert "Unfinished downloads take 5.0 kB" in command("models")[2]

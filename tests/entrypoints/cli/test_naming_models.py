@@ -72,7 +72,13 @@ def test_a_url_that_would_give_another_model_is_refused(url):
 
 
 @pytest.mark.parametrize(
-    "data", [TEMPLATE.encode(), TEMPLATE.encode("utf-16"), json.dumps({"chat_template": TEMPLATE}).encode("utf-8-sig")]
+    "data",
+    [
+        TEMPLATE.encode(),
+        TEMPLATE.encode("utf-16"),
+        json.dumps({"chat_template": TEMPLATE}).encode("utf-8-sig"),
+        json.dumps({"chat_template": [{"name": "default", "template": TEMPLATE}]}).encode(),
+    ],
 )
 def test_a_chat_template_replaces_the_models(cli, tmp_path, data):
     (tmp_path / "template").write_bytes(data)
@@ -83,7 +89,10 @@ def test_a_chat_template_replaces_the_models(cli, tmp_path, data):
 
 def test_a_faulty_chat_template_is_named(cli, tmp_path):
     (tmp_path / "notes").write_text("chatml")
-    for given, words in ("chatml", "Jinja template"), (tmp_path / "notes", "holds no Jinja"), ("{% if %}", "template"):
+    (tmp_path / "comma").write_text(json.dumps({"chat_template": TEMPLATE})[:-1] + ",}")
+    faults = {"chatml": "Jinja template", "{% if %}": "the given chat template has a syntax error in line 1"}
+    faults |= {tmp_path / "notes": "holds no Jinja", tmp_path / "comma": "is not valid JSON"}
+    for given, words in faults.items():
         status, _, err = cli("generate", "hello", "--chat-template", given)
         assert status == 1 and words in err
 

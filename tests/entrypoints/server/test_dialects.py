@@ -123,3 +123,15 @@ def test_tokenize_gives_pieces_and_applies_the_template(server):
     assert ("".join(reply["token_strs"]), reply["count"]) == ("S:be brief\nU:hello\nA:", 21)
     assert "exactly one of" in server.error("/tokenize", {"prompt": "a", "content": "b"})["message"]
     assert "64" in server.error("/detokenize", {"tokens": [1, 64]})["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "words"),
+    [
+        ("/v1/responses", {"input": [{"type": "reasoning", "summary": []}]}, "input is empty"),
+        ("/v1/responses", {"input": [{"content": "a"}]}, "input[0].role is not valid"),
+        ("/v1/messages", {"messages": [{"role": "user"}]}, "messages[0] has no content"),
+    ],
+)
+def test_an_incomplete_message_is_named_in_the_words_of_its_dialect(server, path, body, words):
+    assert server.error(path, body)["message"].startswith(words)

@@ -180,6 +180,21 @@ def test_retry_replaces_the_last_turn_and_an_earlier_edit_keeps_the_old_chat(vis
     expect(page.locator(".prompt")).to_have_text(["one", "two"])
 
 
+def test_an_edit_that_fails_loses_neither_the_old_reply_nor_the_new_message(visit, writer):
+    page = visit(writer)
+    answered(page, lambda: ask(page, "one"))
+    page.route("**/chat/completions", lambda route: route.abort())
+    button(page, "Edit").click()
+    page.get_by_label("Edited message").fill("two")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("alert")).to_have_text("The server cannot be reached. The earlier reply stays.")
+    expect(page.get_by_label("Message", exact=True)).to_have_value("two")
+    for _ in range(2):
+        expect(page.locator(".prompt")).to_have_text("one")
+        expect(page.locator(".reply")).to_contain_text("Some bold text")
+        page.reload()
+
+
 def test_reasoning_is_folded(visit, thinker):
     page = visit(thinker)
     answered(page, lambda: ask(page, "x"))

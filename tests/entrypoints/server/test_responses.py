@@ -5,6 +5,7 @@ from typing import Literal
 import openai
 import pydantic
 import pytest
+from support.serving import eventually
 
 from specrace.entrypoints.server import limits
 from specrace.entrypoints.server.dialects.responses_store import ResponseStore
@@ -64,6 +65,8 @@ def test_a_response_can_be_fetched_until_it_is_deleted(server):
         with pytest.raises(openai.NotFoundError, match="send the whole conversation") as caught:
             responses.create(**ASK, previous_response_id=response.id)
         assert caught.value.code == "previous_response_not_found"
+    assert server.call(f"/v1/responses/{stored.id}/input_items")[0] == 404
+    eventually(lambda: "input_items" in server.log)
     assert stored.id not in server.log
 
 

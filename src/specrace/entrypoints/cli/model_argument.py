@@ -20,7 +20,8 @@ def with_model_argument(command: Callable[..., None]) -> Callable[..., None]:
         if model_argument is None:
             pass
         elif source is not None and source.name == "DEFAULT":
-            if "prompt" in values and len(model_argument.split()) > 2 and not os.path.exists(model_argument):  # noqa: PTH110
+            lacks_prompt = values.get("prompt", "") is None
+            if lacks_prompt and len(model_argument.split()) > 2 and not os.path.exists(model_argument):  # noqa: PTH110
                 raise typer.BadParameter("the model comes before the prompt, as in: specrace run MODEL PROMPT")
             values["model"] = model_argument
         elif values.get("prompt", "") is None:

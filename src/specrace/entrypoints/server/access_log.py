@@ -1,5 +1,6 @@
 """One line for each request, once it has ended. The line never has a prompt, a reply, a key or a query string."""
 
+import re
 import time
 from collections.abc import Callable, Sequence
 from urllib.parse import quote
@@ -30,8 +31,8 @@ class AccessLogMiddleware:
         try:
             await self._app(scope, receive, send_watched)
         finally:
-            # A route's pattern stands for its path, because whoever knows the id of a stored response can read it.
-            path = getattr(scope.get("route"), "path_format", None) or quote(scope["path"][:100], errors="replace")
+            # Whoever knows the id of a stored response can read it, so that is left out.
+            path = re.sub(r"resp_\w+", "ID", quote(scope["path"][:100], errors="replace"))
             client = (scope.get("client") or ["-"])[0]
             line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {client} {scope['method'][:20]} {path} {status}"
             outcome = f"{'in' if is_whole else 'broken off after'} {time.monotonic() - started_s:.3f} s"

@@ -25,7 +25,7 @@ class Conversation:
     @property
     def opening(self) -> list[Message]:
         """This holds the system message, if there is one."""
-        return [message for message in self.messages[:1] if message["role"] == "system"]
+        return [message for message in self.messages[:1] if message["role"] in ("system", "developer")]
 
     def clear(self) -> None:
         self.messages = self.opening

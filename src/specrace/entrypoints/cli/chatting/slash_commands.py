@@ -21,7 +21,8 @@ from specrace.utils.user_files import json_or, read_json
 _SETTINGS = (*MODEL_SET_FIELDS, "presence_penalty", "frequency_penalty", "max_tokens", "seed")
 _OTHER_NAMES = {"temp": "temperature", "num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
 _ENDINGS = ("/bye", "/exit", "/quit")
-_COMMAND = re.compile(r"(/[^\s/]*)(?:\s+(.*))?", re.DOTALL)  # A path such as /etc/hosts is no command.
+# A path such as /etc/hosts is no command, but /save/tmp/chat.json is a mistyped one.
+_COMMAND = re.compile(r"(/[^\s/]*|/(?:save|load)\S+)(?:\s+(.*))?", re.DOTALL)
 _HELP = f"""\
 /set NAME VALUE  Change a setting, or reset it with the value default. /set alone shows them all
 /system TEXT     Set the system message. /system alone shows it, and /system "" removes it
@@ -122,12 +123,13 @@ def _save(chat: Conversation, argument: str) -> None:
 
 def _load(chat: Conversation, argument: str) -> None:
     stored = read_json(file := _file(argument, "/load"))
-    messages = stored.get("messages") if isinstance(stored, dict) else stored  # A request's body will do too.
+    messages: Any = stored.get("messages") if isinstance(stored, dict) else stored  # A request's body will do too.
     with errors_about(file):
         checked = normalize_messages(messages) if messages != [] else []
-    # Normalising repeats the reasoning under a second name, which a saved file should not gain.
-    chat.messages = [{key: value for key, value in each.items() if key != "thinking"} for each in checked]
-    console.say(f"Loaded {len(chat.messages)} messages from {file}")
+    has_system = any(each["role"] == "system" for each in checked[:1])
+    # The messages stay as the file has them, so that saving them again does not change their form.
+    chat.messages = [*([] if has_system else chat.opening), *messages]
+    console.say(f"Loaded {len(messages)} messages from {file}")
 
 
 def _file(argument: str, command: str) -> str:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from specrace.entrypoints.server import limits
+from specrace.entrypoints.server.api_errors import ApiError
 from specrace.entrypoints.server.dialects.entries import Entry, entries
 from specrace.entrypoints.server.dialects.messages_replies import MessageReplies
 from specrace.entrypoints.server.parsing import Strict, parse_body
@@ -88,6 +89,8 @@ def _effort(body: MessagesBody) -> str | None:
 def _chat_messages(entry: Entry) -> Iterator[Json]:
     """Tool results lie within a user's message here, and are messages of their own in a chat."""
     role = entry.role("user", "assistant", "system")
+    if entry.fields.get("content") is None:
+        raise ApiError(400, f"{entry.path} has no content; send a string, or a list of blocks", param=entry.path)
     texts, thoughts, calls, results = [], [], [], []
     for block in entry.parts("content"):
         match block.kind(), role:

@@ -65,12 +65,12 @@ def translate(body: ResponsesBody, store: ResponseStore) -> Translation:
     if _LOGPROBS in body.include:
         raise ApiError.unsupported(f"include has {_LOGPROBS}, which only /v1/chat/completions gives", "include")
     items = [*_earlier_items(body.previous_response_id, store), *_new_items(body.input, store)]
-    if not items and not body.instructions:
-        raise ApiError(400, "input is empty; send a string, or a list of messages", param="input")
     opening = [{"role": "system", "content": body.instructions}] if body.instructions else []
+    if not (messages := opening + _chat_messages(items)):
+        raise ApiError(400, "input is empty; send a string, or a list of messages", param="input")
     functions = list(_functions(entries(body.tools, "tools")))
     fields = body.common_fields() | {
-        "messages": opening + _chat_messages(items),
+        "messages": messages,
         "max_tokens": body.max_output_tokens,
         "tools": [{"type": "function", "function": function} for function, _ in functions],
         "tool_choice": _tool_choice(body.tool_choice),
@@ -115,7 +115,7 @@ def _new_items(given: str | list[Any], store: ResponseStore) -> Iterator[Entry]:
     """Yield the input's items, with each reference replaced by the stored item that it names."""
     num_bytes = 0
     for item in entries([{"role": "user", "content": given}] if isinstance(given, str) else given, "input"):
-        if item.kind("message" if "role" in item.fields else "item_reference") == "item_reference":
+        if item.kind("item_reference" if item.fields.keys() <= {"id", "type"} else "message") == "item_reference":
             if (stored := store.item(item.get("id", str))) is None:
                 raise not_stored(f"the item that {item.path} refers to", item.path)
             if (num_bytes := num_bytes + len(stored)) > limits.BODY_BYTES:

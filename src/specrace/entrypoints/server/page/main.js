@@ -13,7 +13,7 @@ const [message, scroller] = [byId("message"), byId("scroller")];
 
 let chat = store.newChat();
 let views = new Map(); // This has a view for each turn of the open chat.
-let running = null; // While a reply runs, this is {chat, turn, controller}.
+let running = null; // While a reply runs, this is {chat, turn, controller}, with any turn that it has `replaced`.
 
 function showNotice(text) {
   Object.assign(byId("notice"), { textContent: text, hidden: !text });
@@ -78,25 +78,29 @@ async function removeChat(id, title) {
   await openChat(id === chat.id ? "" : chat.id);
 }
 
+/** A replaced turn is given up only once its successor has some text. */
+const isStillReplacing = () => running.replaced && !running.turn.reply.tokens.length;
+
 async function save(changed) {
-  if (changed.isDeleted) return;
+  if (changed.isDeleted || (running?.chat === changed && isStillReplacing())) return;
   await store.saveChat(changed).catch((error) => showNotice(`The browser could not save this chat: ${error.message}`));
 }
 
 /** The last turn is replaced. An earlier one starts a new chat, so that the turns after it are not lost. */
 function askAgain(index, prompt) {
   if (running) return;
-  const [isRace, earlier] = [Boolean(chat.turns[index].plain), chat.turns.slice(0, index)];
-  if (index === chat.turns.length - 1) chat.turns = earlier;
+  const [turn, earlier, isLast] = [chat.turns[index], chat.turns.slice(0, index), index === chat.turns.length - 1];
+  if (isLast) chat.turns = earlier;
   else chat = store.newChat(earlier);
   message.focus();
-  ask(prompt, isRace);
+  ask(prompt, Boolean(turn.plain), isLast ? turn : null);
 }
 
-async function ask(prompt, isRace) {
+async function ask(prompt, isRace, replaced = null) {
   const [asked, turn] = [chat, { prompt, reply: newReply(), ...(isRace && { plain: newReply() }) }];
   asked.turns.push(turn);
-  setRunning({ chat: asked, turn, controller: new AbortController() });
+  setRunning({ chat: asked, turn, controller: new AbortController(), replaced });
+  showNotice("");
   showChat(asked);
   save(asked).then(showList);
 
@@ -114,6 +118,12 @@ async function ask(prompt, isRace) {
   cancelAnimationFrame(frame);
   clearInterval(saving);
   await save(asked);
+  if (isStillReplacing()) {
+    asked.turns.splice(-1, 1, replaced);
+    if (asked === chat) showChat(asked);
+    if (prompt !== replaced.prompt) message.value ||= prompt;
+    if (!signal.aborted) showNotice(`${error.message} The earlier reply stays.`);
+  }
 
   setRunning(null);
   redraw(turn, false);
