@@ -1,15 +1,10 @@
-"""llama-cpp-python as a contestant, greedy: run_llama_cpp.py TARGET.gguf [DRAFT.gguf ...]
-
-llama-cpp-python has no draft models, so the chain is drafted and checked here, through its C interface. Without a
-draft model, the `k` guesses come from its prompt lookup.
-"""
+"""llama-cpp-python as a contestant, greedy and without drafts: run_llama_cpp.py MODEL.gguf"""
 
 import os
 import sys
 
 import llama_cpp
 import numpy as np
-from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 from numpy.typing import NDArray
 from protocol import Stopwatch, serve
 
@@ -51,50 +46,18 @@ class ModelRunner:
         self.length = len(text)
         return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self.llama.ctx), (num_rows, self.llama.n_vocab()))
 
-    def chain(self, text: list[int], length: int, least_chance: float) -> list[int]:
-        guesses: list[int] = []
-        self.rewind(len(text) - 1)
-        for _ in range(length):
-            (logits,) = self.forward(text + guesses)
-            guesses.append(int(logits.argmax()))
-            if least_chance and np.exp(logits - logits[guesses[-1]]).sum() * least_chance > 1:
+
+def main(path: str) -> None:
+    runner = ModelRunner(path)
+
+    def generate(prompt: list[int], max_tokens: int, stopwatch: Stopwatch) -> None:
+        text = list(prompt)
+        for _ in range(max_tokens):
+            text.append(int(runner.forward(text).argmax()))
+            stopwatch.tick()
+            if text[-1] == runner.llama.token_eos():
                 break
-        return guesses
-
-
-def main(*paths: str) -> None:
-    target, *drafts = map(ModelRunner, paths)
-
-    def generate(
-        prompt: list[int],
-        max_tokens: int,
-        stopwatch: Stopwatch,
-        k: int = 0,
-        p_min: float = 0,
-        draft: int = 0,
-        ngram: int = 2,
-    ) -> None:
-        lookup = LlamaPromptLookupDecoding(max_ngram_size=ngram, num_pred_tokens=k)
-        if k and drafts:
-            drafts[draft].forward(prompt)
-        text = [*prompt, int(target.forward(prompt).argmax())]
-        stopwatch.tick()
-        while (room := len(prompt) + max_tokens - len(text)) and text[-1] != target.llama.token_eos():
-            guesses: list[int] = []
-            if k:
-                guesses = (
-                    drafts[draft].chain(text, min(k, room - 1), p_min)
-                    if drafts
-                    else lookup(np.array(text)).tolist()[: room - 1]
-                )
-            for row, token in enumerate(target.forward(text + guesses, len(guesses) + 1).argmax(axis=1).tolist()):
-                text.append(token)
-                stopwatch.tick()
-                if guesses[row : row + 1] != [token] or token == target.llama.token_eos():
-                    break
-            target.rewind(len(text) - 1)
-        for runner in (target, *drafts):
-            runner.rewind(0)
+        runner.rewind(0)
 
     serve(generate)
 
