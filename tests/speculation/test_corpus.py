@@ -170,8 +170,12 @@ def test_a_server_keeps_the_paths_to_itself(folders):
     body = {"prompt": "hello", "temperature": 0, "max_tokens": 60, "logit_bias": {"0": -100}, "logprobs": 1}
     flags = "--draft", f"corpus:{Path.cwd()}/private", "--tree=chain:4", "--threads=1"
     with serving("--model", folders["target"], *flags) as server:
-        bodies = [body | more for more in ({}, {"stream": True}, {"prediction": {"type": "content", "content": "a"}})]
+        bodies = [
+            body | more
+            for more in ({"trace": True}, {"stream": True}, {"prediction": {"type": "content", "content": "a"}})
+        ]
         replies = [server.call("/v1/completions", each)[1] for each in bodies]
         replies += [server.call(path)[1] for path in ("/v1/models", "/metrics", "/health", "/openapi.json")]
         assert server.metric("rounds_accepted_total") > 80
+    assert '"source":"corpus"' in replies[0] and '"drafter":"a corpus"' in replies[3]
     assert not any("private" in reply or "secret.txt" in reply for reply in replies)

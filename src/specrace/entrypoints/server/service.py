@@ -32,6 +32,7 @@ from specrace.entrypoints.server.tokenizing import DetokenizeBody, TokenizeBody
 from specrace.entrypoints.server.worker import Job, Worker
 from specrace.errors import SpecraceError
 from specrace.sampling.params import MODEL_SET_FIELDS, SamplingParams, with_defaults
+from specrace.speculation.speculative_config import LoadedModels
 from specrace.utils.hub_urls import without_hub_url
 
 _Kind = TypeVar("_Kind", bound=Strict)
@@ -180,7 +181,7 @@ def _model_card(name: str, core: EngineCore) -> Json:
     card |= {"type": "model", "display_name": name, "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", now)}
     card |= {
         "max_model_len": core.max_length,
-        "drafter": core.models.draft_name,
+        "drafter": _kinds_of_drafters(core.models),
         "keeps_text": core.verifier.keeps_text,
     }
     with suppress(SpecraceError):  # A faulty generation config or template is reported to the requests that need it.
@@ -188,6 +189,14 @@ def _model_card(name: str, core: EngineCore) -> Json:
         card["default_sampling"] = {field: getattr(defaults, field) for field in MODEL_SET_FIELDS}
         card["has_thinking_switch"] = any(map(tokenizer.template_uses, ("enable_thinking", "reasoning_effort")))
     return card
+
+
+def _kinds_of_drafters(models: LoadedModels) -> str | None:
+    """Their names may be paths on this machine, which clients must not learn."""
+    parts = {"a draft model": models.draft_models, "a trained head": models.heads, "a corpus": models.corpora}
+    kinds = [kind for kind, each in parts.items() if each]
+    own = [] if models.user_drafter is None else [type(models.user_drafter).__name__]
+    return " and ".join([*kinds, *own, *models.source_names]) or None
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """What a request gets for `"trace": true`: where each token came from, and each round's tree."""
 
 import bisect
+import re
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -23,13 +24,19 @@ def trace_of(request: Request, chunks: Sequence[Chunk], start: int, tokenizer: T
     completion = chunks[-1].completion
     return {
         "tokens": [
-            {"id": chunk.token_id, "content": chunk.content, "reasoning": chunk.reasoning, "source": chunk.source}
+            {
+                "id": chunk.token_id,
+                "content": chunk.content,
+                "reasoning": chunk.reasoning,
+                "source": _kind_of(chunk.source),
+            }
             for chunk in chunks
         ],
         "rounds": [
             asdict(each)
             | {
                 "start": each.position - num_prompt,
+                "sources": list(map(_kind_of, each.sources)),
                 "texts": list(map(tokenizer.token_text, each.tokens)),
                 "output_texts": list(map(tokenizer.token_text, each.output)),
             }
@@ -37,3 +44,8 @@ def trace_of(request: Request, chunks: Sequence[Chunk], start: int, tokenizer: T
         ],
         "stats": completion and asdict(completion.stats),
     }
+
+
+def _kind_of(source: str | None) -> str | None:
+    """A source may cite a file and a line on this machine, which clients must not learn."""
+    return "corpus" if source and re.search(r":\d+$", source) else source

@@ -4,7 +4,7 @@ import { button, counted, element } from "./dom.js";
 import { MarkdownView } from "./markdown.js";
 import { textOf, tokensPerCall, tokensPerSecond } from "./reply.js";
 import { showRound } from "./round_view.js";
-import { kindOf, labelOf } from "./tinting.js";
+import { labelOf } from "./tinting.js";
 
 const ENDINGS = {
   length: "The reply reached its limit of tokens.",
@@ -53,7 +53,7 @@ function noteOn(reply, isRunning) {
 }
 
 function figuresOf(reply) {
-  const guessed = Map.groupBy(reply.tokens.filter((token) => token.source), (token) => kindOf(token.source));
+  const guessed = Map.groupBy(reply.tokens.filter((token) => token.source), (token) => token.source);
   const legend = [...guessed].map(([kind, tokens]) => {
     const entry = element("span", { className: "legend" }, `${tokens.length} from ${labelOf(kind)}`);
     entry.dataset.source = kind;

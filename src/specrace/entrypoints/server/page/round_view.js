@@ -1,7 +1,6 @@
 // Draws one round: the tree that the target checked in one call, and the path that it accepted.
 
 import { byId, counted } from "./dom.js";
-import { kindOf } from "./tinting.js";
 
 const [ROW, BOX, GAP, PADDING, CHARACTER] = [34, 26, 22, 8, 7.9]; // These are pixels.
 let shown;
@@ -64,7 +63,7 @@ function drawing(nodes) {
   const boxes = nodes.map(({ x, y, width, label, role, source }) =>
     shape(
       "g",
-      { class: role, ...(source && { "data-source": kindOf(source) }) },
+      { class: role, ...(source && { "data-source": source }) },
       shape("rect", { x, y: y - BOX / 2, width, height: BOX, rx: 6 }),
       shape("text", { x: x + width / 2, y }, label),
     ),

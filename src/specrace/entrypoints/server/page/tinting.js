@@ -2,9 +2,6 @@
 
 import { element } from "./dom.js";
 
-/** A corpus names its file and line as the source. */
-export const kindOf = (source) => (/:\d+$/.test(source) ? "corpus" : source);
-
 export const labelOf = (source) => (source === "model" ? "draft model" : source);
 
 /**
@@ -38,6 +35,6 @@ export function tint(root, markdown, owners, tokens) {
 
 function tokenSpan(text, index, source) {
   const span = element("span", source ? { title: `Guessed by: ${labelOf(source)}` } : {}, text);
-  Object.assign(span.dataset, { token: index }, source && { source: kindOf(source) });
+  Object.assign(span.dataset, { token: index }, source && { source });
   return span;
 }
