@@ -46,7 +46,9 @@ def test_a_streamed_trace_has_each_round_once_and_with_its_tokens(server):
     tokens, rounds = (
         [each for event in events for each in event["choices"][0]["trace"][part]] for part in ("tokens", "rounds")
     )
-    assert tokens == traced(server, path)["tokens"]
+    # The drafter learns between requests, so the sources are compared within this one.
+    assert [token.pop("source") for token in tokens] == [None, *(name for each in rounds for name in each["sources"])]
+    assert tokens == [{name: token[name] for name in tokens[0]} for token in traced(server, path)["tokens"]]
     ids = [token["id"] for token in tokens]
     assert [token for each in rounds for token in each["output"]] == ids[1:]
     assert all(each["tokens"][0] == ids[each["start"] - 1] for each in rounds)
