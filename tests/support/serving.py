@@ -37,7 +37,7 @@ def events_in(text):
 class Server:
     def __init__(self, process, log_path, key):
         self.process, self._log_path = process, log_path
-        found = eventually(lambda: re.search(r"at http://127.0.0.1:(\d+)/v1", self.log) or process.poll() is not None)
+        found = eventually(lambda: re.search(r"at http://127.0.0.1:(\d+)/v1\n", self.log) or process.poll() is not None)
         assert process.poll() is None, self.log
         self.port, self._headers = int(found[1]), {"Authorization": f"Bearer {key}"}
         self.url = f"http://127.0.0.1:{self.port}/v1"
@@ -58,8 +58,8 @@ class Server:
 
     @property
     def notices(self):
-        """The lines of the log after the two at the start, apart from those that each request gets."""
-        return [line for line in self.log.splitlines()[2:] if not re.match(r"\d{4}-\d\d-\d\d ", line)]
+        """The lines of the log after the three at the start, apart from those that each request gets."""
+        return [line for line in self.log.splitlines()[3:] if not re.match(r"\d{4}-\d\d-\d\d ", line)]
 
     def send(self, path, body=None, headers=None, method=None):
         """Send a request, and return the connection without reading the response."""

@@ -105,7 +105,7 @@ def test_each_request_gets_one_line_in_the_log_without_its_text(flags):
             server.post(f"{path}?hello", make(3) | SEEDED | {"reuse": False})
         server.call("/no%0Asuch")
         eventually(lambda: "such" in server.log)
-        logged = server.log.partition("Serving")[2].splitlines()[1:]
+        logged = server.log.partition("The chat page")[2].splitlines()[1:]
     lines = [re.sub(r"^\S+ \S+ | in [\d.]+ s|, \d target calls", "", each) for each in logged]
     counts = "21 prompt tokens (0 cached), 3 new tokens"
     assert lines == [*(f"127.0.0.1 POST {path} 200: {counts}" for path in BODIES), "127.0.0.1 GET /no%0Asuch 404"]

@@ -59,7 +59,8 @@ def run(
     signal.signal(signal.SIGTERM, server.handle_exit)  # uvicorn raises it again at the end, which would kill us.
     bound.listen(config.backlog)
     address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-    _log.info("Serving %s at %s/v1, with a chat page at %s/", name, address, address)
+    _log.info("Serving %s at %s/v1", name, address)  # Scripts take the URL from the end of this line.
+    _log.info("The chat page is at %s/", address)
     server.run(sockets=[])  # `_accept_connections` takes the place of uvicorn's listening.
 
 
