@@ -20,10 +20,14 @@ class Download(NamedTuple):
     has_weights: bool = True
 
 
-def list_downloads() -> list[Download]:
-    """Return an entry for each GGUF model, and one for the other files of each repository."""
-    found = []
-    for repo in _models(_scan()):
+class Listing(NamedTuple):
+    downloads: list[Download]  # There is one for each GGUF model, and one for the other files of each repository.
+    unfinished_bytes: int  # Interrupted downloads have left this much.
+
+
+def list_downloads() -> Listing:
+    cache, found = _scan(), []
+    for repo in _models(cache):
         files = _files(repo)
         by_model = {name: choices.parts_of(name)[0] for name in files if choices.has_suffix(name)}
         for model, names in itertools.groupby(sorted(by_model), by_model.get):
@@ -33,13 +37,7 @@ def list_downloads() -> list[Download]:
         if others and (has_weights or not by_model):
             entry = _download(repo.repo_id, [file for name in others for file in files[name]])
             found.append(entry._replace(has_weights=has_weights))
-    return sorted(found, key=lambda each: each.name.lower())
-
-
-def unfinished_bytes() -> int:
-    """Return the size of what interrupted downloads have left."""
-    cache = _scan()
-    return cache.incomplete_size_on_disk if cache else 0
+    return Listing(sorted(found, key=lambda each: each.name.lower()), cache.incomplete_size_on_disk if cache else 0)
 
 
 def plan_removal(name: str) -> DeleteCacheStrategy:

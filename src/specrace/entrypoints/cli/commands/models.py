@@ -28,12 +28,13 @@ def list_models() -> None:
     """List the downloaded models, with their sizes. This is the default."""
     from rich.filesize import decimal
 
-    from specrace.checkpoints.downloads import list_downloads, unfinished_bytes
+    from specrace.checkpoints.downloads import list_downloads
     from specrace.checkpoints.snapshot import cache_folder
 
-    if num_unfinished := unfinished_bytes():
-        console.say(f"Unfinished downloads take {decimal(num_unfinished)}, which `hf cache prune` frees")
-    if not (downloads := list_downloads()):
+    downloads, unfinished_bytes = list_downloads()
+    if unfinished_bytes:
+        console.say(f"Unfinished downloads take {decimal(unfinished_bytes)}, which `hf cache prune` frees")
+    if not downloads:
         console.say(f"There are no models in {cache_folder()}; `specrace models pull MODEL` downloads one")
         return
     rows = [("MODEL", "SIZE", "DOWNLOADED")]
