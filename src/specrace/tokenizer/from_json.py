@@ -168,11 +168,15 @@ def _templates(files: ModelFiles) -> dict[str, str]:
 
 
 def _templates_in_config(files: ModelFiles, file: str) -> dict[str, str]:
-    stored = files.config(file).get("chat_template") or {}
+    if (templates := named_templates(files.config(file).get("chat_template") or {})) is None:
+        raise files.broken(file, "chat_template is neither a string nor a list of named templates")
+    return templates
+
+
+def named_templates(stored: object) -> dict[str, str] | None:
+    """Return the templates in a config's `chat_template` by their names, or None if it is malformed."""
     if isinstance(stored, str):
         return {"default": stored}
     if isinstance(stored, list) and all(isinstance(entry, dict) for entry in stored):
         stored = {entry.get("name"): entry.get("template") for entry in stored}
-    if not isinstance(stored, dict) or not all(isinstance(source, str) for source in stored.values()):
-        raise files.broken(file, "chat_template is neither a string nor a list of named templates")
-    return stored
+    return stored if isinstance(stored, dict) and all(isinstance(source, str) for source in stored.values()) else None

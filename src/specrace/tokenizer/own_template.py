@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from specrace.errors import SpecraceError
+from specrace.tokenizer.from_json import named_templates
 from specrace.utils.checks import invalid_value
 from specrace.utils.user_files import read_json, read_text
 
@@ -17,14 +18,12 @@ def read_template(given: object) -> str:
         return given
     if not isinstance(given, str | os.PathLike) or not os.path.exists(given):  # noqa: PTH110
         raise invalid_value("chat_template", given, "a Jinja template, or the path of a file that holds one")
-    source: object = read_text(Path(given))
-    if _JSON_KEY.search(str(source)):  # Even if it is faulty JSON, it must not be taken for the template itself.
+    source = read_text(Path(given))
+    if _JSON_KEY.search(source):  # Even if it is faulty JSON, it must not be taken for the template itself.
         stored = read_json(given)
-        source = stored.get("chat_template") if isinstance(stored, dict) else None
-    if isinstance(source, list):  # Some models have a list of named templates.
-        defaults = (each for each in source if isinstance(each, dict) and each.get("name") == "default")
-        source = next(defaults, {}).get("template")
-    if not isinstance(source, str) or not _is_jinja(source):
+        templates = named_templates(stored.get("chat_template")) if isinstance(stored, dict) else None
+        source = (templates or {}).get("default", "")
+    if not _is_jinja(source):
         raise SpecraceError(f"{given} holds no Jinja template; give one, or JSON with one as its chat_template")
     return source
 
