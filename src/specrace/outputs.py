@@ -21,6 +21,7 @@ class Stats:
     draft_s: float = 0.0  # This part of decode_s went into drafting.
     target_s: float = 0.0  # This part went into the target's forward passes.
     plain_calls: int = 0  # This many target calls had no guess.
+    shared_calls: int = 0  # This many target calls, those of prefill included, also served other requests.
     plan: str = ""  # This says what the planner chose, and why.
     lossy: bool = False  # It is True if the rule says that it changes the target's distribution.
 

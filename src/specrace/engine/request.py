@@ -57,7 +57,9 @@ class Request:
         self.params = params
         self.shape: Shape | None = None  # If it is set, it replaces the planner's.
         self.is_speculative = True  # If not, it is decoded plainly, whatever others in its batch do.
-        self.may_reuse = True  # If not, it neither reads nor feeds the prefix cache and the draft sources' memory.
+        # Requests share the prefix cache and the draft sources' memory only within a scope. None shares with nobody.
+        self.scope: str | None = ""
+        self.traces_private_guesses = True  # If not, its trace omits rejected guesses that came from others' texts.
         self.trace: list[TracedRound] | None = [] if params.trace else None
 
         self._seed = params.seed
@@ -82,6 +84,10 @@ class Request:
         self._processor = OutputProcessor(text, spec)
         self._num_top = params.logprobs
         self._logprobs: list[Logprob] = []
+
+    @property
+    def may_reuse(self) -> bool:
+        return self.scope is not None
 
     @property
     def output(self) -> list[int]:
@@ -113,7 +119,7 @@ class Request:
 
     def view(self) -> RequestView:
         tokens, state = tuple(self.tokens), self.sampling_state()
-        return RequestView(self.id, tokens, self.stats.prompt_tokens, self.prediction, state, self.may_reuse)
+        return RequestView(self.id, tokens, self.stats.prompt_tokens, self.prediction, state, self.scope)
 
     def sampling_state(self) -> SamplingState:
         return self._sampling.state_after(self.output, self._grammar)
@@ -170,7 +176,10 @@ class Request:
             self._logprob(token, logits, row, self._num_top or 0) for row, token in following
         ]
 
-    def count_round(self, tree: TokenTree, position: int, elapsed_s: float, draft_s: float, target_s: float) -> None:
+    def count_round(
+        self, tree: TokenTree, traced: TokenTree, position: int, elapsed_s: float, draft_s: float, target_s: float
+    ) -> None:
+        """`traced` is the part of the round's tree that the trace may show."""
         stats, num_guesses = self.stats, len(tree) - 1
         self.rounds[max(tree.depths), len(self.tokens) - position] += 1
         stats.target_calls += 1
@@ -184,8 +193,8 @@ class Request:
             self.trace.append(
                 TracedRound(
                     position=position,
-                    tokens=tree.tokens,
-                    parents=tree.parents,
+                    tokens=traced.tokens,
+                    parents=traced.parents,
                     output=output,
                     sources=[chunk.source for chunk in self.new_chunks[len(self.new_chunks) - len(output) :]],
                     elapsed_s=elapsed_s,

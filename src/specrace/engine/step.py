@@ -160,11 +160,13 @@ class StepRunner:
             num_tokens = sum(len(each.request.tokens) - each.start - 1 for each in planned)
             self._planner.observe(Round(num_rows, num_tokens, laps_s["draft"], laps_s["forward"] + laps_s["verify"]))
         elapsed_s = sum(laps_s.values())
+        for request in (requests := [*batch.prefilling, *batch.decoding]):
+            request.stats.shared_calls += len(requests) > 1
         for request in batch.prefilling:
             request.stats.prefill_s += elapsed_s
         for each in rounds:
             assert each.tree is not None
-            each.request.count_round(each.tree, each.start + 1, elapsed_s, laps_s["draft"], laps_s["forward"])
+            each.request.count_round(each.tree, each.tree, each.start + 1, elapsed_s, laps_s["draft"], laps_s["forward"])
 
 
 class _Stopwatch:

@@ -130,6 +130,14 @@ class FieldSpec(NamedTuple):
 SAMPLING_FIELDS = {each.name: FieldSpec._make([*get_args(each.type), each.default]) for each in fields(SamplingParams)}
 _OFF: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 MODEL_SET_FIELDS = tuple(_OFF)  # A model's generation config may set these.
+_CONVERSATIONAL: dict[str, Any] = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}  # As in llama.cpp.
+
+
+def conversational_sampling(generation_config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the sampling for a person's chat with a model whose files set none, and an empty dict for any other."""
+    is_greedy = generation_config.get("do_sample") is False
+    is_set = is_greedy or any(generation_config.get(name) is not None for name in _CONVERSATIONAL)
+    return {} if is_set else dict(_CONVERSATIONAL)
 
 
 def with_defaults(params: SamplingParams, generation_config: Mapping[str, Any]) -> SamplingParams:

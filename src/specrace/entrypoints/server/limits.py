@@ -10,6 +10,7 @@ CHOICES = 16  # This bounds n.
 REPLIES = 128  # This bounds the number of prompts times n.
 STOPS = 64
 STOP_CHARS = 256  # It also bounds a text in logit_bias.
+SALT_CHARS = 1024
 TOP_LOGPROBS = 20
 BIASES = 1024  # It also bounds stop_token_ids.
 MESSAGES = 4096

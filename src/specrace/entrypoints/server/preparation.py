@@ -60,8 +60,6 @@ def prepare(body: Body, core: EngineCore) -> PreparedRequest:
             if isinstance(body, CompletionBody) and isinstance(prompt, str) and not body.add_special_tokens:
                 prompt = tokenizer.encode_fragment(prompt)
             requests += core.make_choices(prompt, params, variables, body.n)
-    for request in requests:
-        request.is_speculative, request.may_reuse = body.speculative, body.reuse
     return PreparedRequest(body, prompts, requests, len(predicted), indexed(tuple(predicted)))
 
 

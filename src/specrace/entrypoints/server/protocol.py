@@ -145,6 +145,7 @@ class GenerationBody(Strict, _SamplingFields):
     speculative: bool = True
     reuse: bool = True
     trace: bool = False
+    cache_salt: Annotated[str, Field(min_length=1, max_length=limits.SALT_CHARS)] | None = None  # This is vLLM's.
 
     def common_fields(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in GenerationBody.model_fields}

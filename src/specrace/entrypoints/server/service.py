@@ -1,10 +1,9 @@
 """What each route does. A request for text is parsed and prepared in a thread, and then is a job for the worker."""
 
 import asyncio
-import calendar
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -23,6 +22,7 @@ from specrace.entrypoints.server.dialects.responses_request import ResponsesBody
 from specrace.entrypoints.server.dialects.responses_store import ResponseStore
 from specrace.entrypoints.server.metrics import Metrics
 from specrace.entrypoints.server.middleware import DrainDeadline
+from specrace.entrypoints.server.model_card import model_card
 from specrace.entrypoints.server.parsing import Strict, parse_body, parse_json
 from specrace.entrypoints.server.preparation import PreparedRequest, prepare, prompt_tokens, prompts_of
 from specrace.entrypoints.server.protocol import Body, ChatBody, CompletionBody
@@ -31,8 +31,6 @@ from specrace.entrypoints.server.streaming import SendBuffers, StreamingResponse
 from specrace.entrypoints.server.tokenizing import DetokenizeBody, TokenizeBody
 from specrace.entrypoints.server.worker import Job, Worker
 from specrace.errors import SpecraceError
-from specrace.sampling.params import MODEL_SET_FIELDS, SamplingParams, with_defaults
-from specrace.speculation.speculative_config import LoadedModels
 from specrace.utils.hub_urls import without_hub_url
 
 _Kind = TypeVar("_Kind", bound=Strict)
@@ -62,7 +60,7 @@ class Service:
         self._num_preparing = 0
         self._large_body_turn = asyncio.Lock()  # Tokenising a few megabytes takes a hundred times as much memory.
         self._responses = ResponseStore()
-        self._card = _model_card(self._name, core)
+        self._card = model_card(self._name, core)
 
     @asynccontextmanager
     async def lifespan(self, app: FastAPI) -> AsyncIterator[None]:
@@ -131,6 +129,8 @@ class Service:
             translation = await run_in_threadpool(translate, body)
             with _errors_in_words_of(translation):
                 prepared = await self._prepare(translation.body)
+        for each in prepared.requests:
+            each.is_speculative, each.scope = prepared.body.speculative, "" if prepared.body.reuse else None
         request.scope[STATS_KEY] = [each.stats for each in prepared.requests]
         replies = translation.make_replies(prepared, self._name, self._core.target.tokenizer)
         job = Job(prepared.requests, arrived_s)
@@ -172,31 +172,6 @@ class Service:
         """The name is only ever compared, so a request cannot make the server open anything."""
         if self._name not in (name, without_hub_url(name)):
             raise ApiError(404, f"there is no such model here; use {self._name}", param="model", code="model_not_found")
-
-
-def _model_card(name: str, core: EngineCore) -> Json:
-    """Describe the model to OpenAI's clients, to Anthropic's, and to the chat page."""
-    now, tokenizer = time.gmtime(), core.target.tokenizer
-    card = {"id": name, "object": "model", "created": calendar.timegm(now), "owned_by": "specrace"}
-    card |= {"type": "model", "display_name": name, "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", now)}
-    card |= {
-        "max_model_len": core.max_length,
-        "drafter": _kinds_of_drafters(core.models),
-        "keeps_text": core.verifier.keeps_text,
-    }
-    with suppress(SpecraceError):  # A faulty generation config or template is reported to the requests that need it.
-        defaults = with_defaults(SamplingParams(), core.target.generation_config)
-        card["default_sampling"] = {field: getattr(defaults, field) for field in MODEL_SET_FIELDS}
-        card["has_thinking_switch"] = any(map(tokenizer.template_uses, ("enable_thinking", "reasoning_effort")))
-    return card
-
-
-def _kinds_of_drafters(models: LoadedModels) -> str | None:
-    """Their names may be paths on this machine, which clients must not learn."""
-    parts = {"a draft model": models.draft_models, "a trained head": models.heads, "a corpus": models.corpora}
-    kinds = [kind for kind, each in parts.items() if each]
-    own = [] if models.user_drafter is None else [type(models.user_drafter).__name__]
-    return " and ".join([*kinds, *own, *models.source_names]) or None
 
 
 @contextmanager

@@ -40,7 +40,11 @@ class RequestView(NamedTuple):
     num_prompt_tokens: int
     prediction: tuple[int, ...]  # The user expects this output. It is often empty.
     sampling_state: SamplingState  # It has the settings, the noise and the grammar for the next token.
-    may_reuse: bool = True  # If not, what a source remembers of other requests must neither help it nor grow by it.
+    scope: str | None = ""  # A source's memory of one request may help only those of the same scope. None has none.
+
+    @property
+    def may_reuse(self) -> bool:
+        return self.scope is not None
 
 
 def centred_noise(request: RequestView, depth: int, tokens: Sequence[int]) -> dict[int, float]:
