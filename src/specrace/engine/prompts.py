@@ -51,6 +51,14 @@ def encode_prompt(
     return EncodedPrompt(checked_token_ids(tokens, "the prompt", model), chat)
 
 
+def chat_tokens(
+    messages: object, params: SamplingParams, model: Model, template_kwargs: Mapping[str, Any] | None
+) -> list[int]:
+    """Return the ids that `encode_prompt` would give a chat, even if they are more than the context holds."""
+    chat = render_chat(model.tokenizer.chat_template, messages, offered_tools(params), template_kwargs)
+    return model.tokenizer.encode_fragment(chat.text)
+
+
 def _encode_within(limit: int, encode: Callable[[str], list[int]], text: str) -> list[int]:
     """Tokenising takes over 100 bytes a character, so a long text is refused as soon as its start is too long."""
     num_chars = _CHARS_PER_TOKEN * (limit + _TOKENS_AT_A_CUT)
