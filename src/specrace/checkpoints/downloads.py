@@ -1,77 +1,103 @@
-"""Lists and removes the models in huggingface_hub's cache, which other programs may share."""
+"""Lists the models in huggingface_hub's cache, which other programs may share.
 
-import itertools
-from dataclasses import replace
+The library's own scan leaves out a repository with a broken link or a missing folder. A killed download or removal
+leaves just that, so we read the folders ourselves. A file there is a chain of links:
+
+    REPO/snapshots/COMMIT/FILE  ->  REPO/blobs/ETAG  ->  blobs/XX/HASH, if repositories may share its content
+"""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable
+from pathlib import Path
 from typing import NamedTuple
 
-from huggingface_hub import CachedFileInfo, CachedRepoInfo, DeleteCacheStrategy, HFCacheInfo, scan_cache_dir
-
 from specrace.checkpoints.gguf import choices
-from specrace.checkpoints.snapshot import cache_folder, did_you_mean
-from specrace.errors import SpecraceError
+from specrace.checkpoints.snapshot import cache_folder
 
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
+UNFINISHED = "unfinished"  # REPO:unfinished names the blobs that belong to no file.
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+_PART = re.compile(r"(.+)-\d+-of-(\d+)(\.\w+)")
 
 
 class Download(NamedTuple):
-    name: str  # This is what runs it, which for a GGUF model is REPO:FILE.
+    name: str  # The name runs the model and removes it. For a GGUF model it is REPO:FILE.
     num_bytes: int
     modified_s: float
-    has_weights: bool = True
+    remark: str  # The remark says why the model cannot run, and is otherwise empty.
 
 
-class Listing(NamedTuple):
-    downloads: list[Download]  # There is one for each GGUF model, and one for the other files of each repository.
-    unfinished_bytes: int  # Interrupted downloads have left this much.
+class Repository:
+    """What a model's folder in the cache holds, in whatever state it was left."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.repo_id = folder.name.removeprefix("models--").replace("--", "/")
+        self.files: dict[str, list[Path]] = {}  # A file's name has a path in each revision that holds it.
+        for snapshot in folder.glob("snapshots/*"):
+            for path in files_under(snapshot):
+                self.files.setdefault(path.relative_to(snapshot).as_posix(), []).append(path)
+        linked = {link for path in self.paths_of(self.files) for link in link_chain(path)}
+        self.stray_blobs = [blob for blob in files_under(folder / "blobs") if link_chain(blob)[0] not in linked]
+
+    def paths_of(self, names: Iterable[str]) -> list[Path]:
+        return [path for name in names for path in self.files.get(name, ())]
+
+    def downloads(self) -> list[Download]:
+        """Return an entry for each GGUF model, one for the other files, and one for the stray blobs."""
+        groups: dict[str, list[str]] = {}
+        for name in self.files:
+            model = f":{choices.parts_of(name)[0]}" if choices.has_suffix(name) else ""
+            groups.setdefault(self.repo_id + model, []).append(name)
+        if len(groups) > 1 and not any(map(is_weights, groups.get(self.repo_id, ()))):
+            groups.pop(self.repo_id, None)  # The small files beside GGUF models are no model.
+        found = [self._download(model, self.paths_of(names), self._remark(names)) for model, names in groups.items()]
+        # Copying a cache may turn its links into files, and then no blob is linked, though all are whole.
+        is_copy = found and not any(path.is_symlink() for path in self.paths_of(self.files))
+        unfinished = [blob for blob in self.stray_blobs if not is_copy or blob.suffix == ".incomplete"]
+        if unfinished or not found:
+            name = f"{self.repo_id}:{UNFINISHED}" if found else self.repo_id
+            found.append(self._download(name, unfinished, UNFINISHED))
+        return found
+
+    def _remark(self, names: Collection[str]) -> str:
+        if not any(map(is_weights, names)):
+            return "no weights"
+        parts = Counter(match.groups() for name in names if (match := _PART.fullmatch(name)))
+        lacks_parts = any(count < int(total) for (_, total, _), count in parts.items())
+        return "incomplete" if lacks_parts or not all(path.exists() for path in self.paths_of(names)) else ""
+
+    def _download(self, name: str, paths: Iterable[Path], remark: str) -> Download:
+        contents = {link_chain(path)[-1] for path in paths}  # Revisions share the files that did not change.
+        statuses = [path.stat() for path in contents if path.is_file()]
+        modified_s = max((status.st_mtime for status in statuses), default=self.folder.stat().st_mtime)
+        return Download(name, sum(status.st_size for status in statuses), modified_s, remark)
 
 
-def list_downloads() -> Listing:
-    cache, found = _scan(), []
-    for repo in _models(cache):
-        files = _files(repo)
-        by_model = {name: choices.parts_of(name)[0] for name in files if choices.has_suffix(name)}
-        for model, names in itertools.groupby(sorted(by_model), by_model.get):
-            found.append(_download(f"{repo.repo_id}:{model}", [file for name in names for file in files[name]]))
-        others = [name for name in files if name not in by_model]
-        has_weights = any(name.endswith(_WEIGHT_SUFFIXES) for name in others)
-        if others and (has_weights or not by_model):
-            entry = _download(repo.repo_id, [file for name in others for file in files[name]])
-            found.append(entry._replace(has_weights=has_weights))
-    return Listing(sorted(found, key=lambda each: each.name.lower()), cache.incomplete_size_on_disk if cache else 0)
+def repository_folders() -> list[Path]:
+    return [folder for folder in cache_folder().glob("models--*") if folder.is_dir()]
 
 
-def plan_removal(name: str) -> DeleteCacheStrategy:
-    """Return what removing a repository, or one GGUF model of it, would delete. Nothing is deleted yet."""
-    cache, (repo_id, _, choice) = _scan(), name.partition(":")
-    repo = next((each for each in _models(cache) if each.repo_id == repo_id), None)
-    if cache is None or repo is None:
-        raise SpecraceError(f"{repo_id} is not among the downloads; see `specrace models`{did_you_mean(repo_id)}")
-    files = _files(repo)
-    names = set(choices.choose(repo_id, choice, list(files)) if choice else files)
-    if names >= files.keys():
-        # A model that was downloaded under two names has the same commits in both, so the others must be out of sight.
-        only_this = replace(cache, repos=frozenset([repo]))
-        return only_this.delete_revisions(*(revision.commit_hash for revision in repo.revisions))
-    return cache.delete_files(*(file for each in names for file in files.get(each, ())))
+def list_downloads() -> list[Download]:
+    found = [download for folder in repository_folders() for download in Repository(folder).downloads()]
+    return sorted(found, key=lambda download: download.name.lower())
 
 
-def _scan() -> HFCacheInfo | None:
-    return scan_cache_dir(cache_folder()) if cache_folder().is_dir() else None
+def is_weights(name: str) -> bool:
+    return name.lower().endswith(_WEIGHT_SUFFIXES)
 
 
-def _models(cache: HFCacheInfo | None) -> list[CachedRepoInfo]:
-    return [repo for repo in (cache.repos if cache else ()) if repo.repo_type == "model"]
+def files_under(folder: Path) -> list[Path]:
+    """Return the files and the links to files, broken ones included."""
+    return [Path(parent, name) for parent, _, names in os.walk(folder) for name in names]
 
 
-def _files(repo: CachedRepoInfo) -> dict[str, list[CachedFileInfo]]:
-    """Return the files by their name in the repository. A name has one for each revision that holds it."""
-    files: dict[str, list[CachedFileInfo]] = {}
-    for revision in repo.revisions:
-        for file in revision.files:
-            files.setdefault(file.file_path.relative_to(revision.snapshot_path).as_posix(), []).append(file)
-    return files
-
-
-def _download(name: str, files: list[CachedFileInfo]) -> Download:
-    sizes = {file.blob_path: file.size_on_disk for file in files}  # Revisions share the files that did not change.
-    return Download(name, sum(sizes.values()), max(file.blob_last_modified for file in files))
+def link_chain(path: Path) -> list[Path]:
+    """Return the path, and each place that its links lead to in turn. A place has one spelling, and may be missing."""
+    chain: list[Path] = []
+    while (path := Path(os.path.realpath(path.parent), path.name)) not in chain:
+        chain.append(path)
+        if path.is_symlink():
+            path = path.parent / path.readlink()
+    return chain

@@ -84,3 +84,11 @@ def test_unfinished_downloads_are_reported(command):
     command("models", "pull", MODEL)
     (cache_folder() / "models--owner--model/blobs/a.incomplete").write_bytes(bytes(5000))
     assert "Unfinished downloads take 5.0 kB" in command("models")[2]
+
+
+def test_a_model_whose_removal_was_killed_is_downloaded_again(hub, command):
+    command("models", "pull", MODEL)
+    next(cache_folder().glob("*/snapshots/*/model.safetensors")).resolve().unlink()
+    assert "incomplete" in command("models")[1]
+    assert command("run", MODEL, "hello", "--max-tokens=1", "--threads=1")[0] == 0
+    assert "incomplete" not in command("models")[1]

@@ -28,22 +28,22 @@ def list_models() -> None:
     """List the downloaded models, with their sizes. This is the default."""
     from rich.filesize import decimal
 
-    from specrace.checkpoints.downloads import list_downloads
+    from specrace.checkpoints.downloads import UNFINISHED, list_downloads
     from specrace.checkpoints.snapshot import cache_folder
 
-    downloads, unfinished_bytes = list_downloads()
-    if unfinished_bytes:
-        console.say(f"Unfinished downloads take {decimal(unfinished_bytes)}, which `hf cache prune` frees")
+    downloads = list_downloads()
     if not downloads:
         console.say(f"There are no models in {cache_folder()}; `specrace models pull MODEL` downloads one")
         return
     rows = [("MODEL", "SIZE", "DOWNLOADED")]
-    for name, num_bytes, modified_s, has_weights in downloads:
+    for name, num_bytes, modified_s, remark in downloads:
         date = time.strftime("%Y-%m-%d", time.localtime(modified_s))
-        rows.append((console.escape_controls(name), decimal(num_bytes), date + ("" if has_weights else "  no weights")))
+        rows.append((console.escape_controls(name), decimal(num_bytes), f"{date}  {remark}".rstrip()))
     width = max(len(row[0]) for row in rows)  # A name is never folded, so that it can be copied.
     console.write("".join(f"{name:{width}}  {size:>10}  {date}\n" for name, size, date in rows))
-    console.say(f"{decimal(sum(each.num_bytes for each in downloads))} in {cache_folder()}")
+    console.say(f"{decimal(sum(download.num_bytes for download in downloads))} in {cache_folder()}")
+    if unfinished_bytes := sum(download.num_bytes for download in downloads if download.remark == UNFINISHED):
+        console.say(f"Unfinished downloads take {decimal(unfinished_bytes)}, which `specrace models rm NAME` frees")
 
 
 @models.command(cls=Command)
@@ -66,19 +66,16 @@ def remove(names: _Names, yes: Annotated[bool, typer.Option("--yes", "-y", help=
     """Remove downloaded models, after asking. Other programs that use Hugging Face's cache lose them too."""
     from rich.filesize import decimal
 
-    from specrace.checkpoints.downloads import plan_removal
+    from specrace.checkpoints.removal import RemovalJob
 
-    names = list(dict.fromkeys(map(model_name, names)))
-    for name in names:  # A wrong name is refused before anything is removed.
-        plan_removal(name)
-    for name in names:
-        removal = plan_removal(name)
-        size = decimal(removal.expected_freed_size)
-        if yes or _agrees(f"Remove {name} ({size})?"):
-            removal.execute()
-            console.say(f"Removed {name}, which freed {size}")
+    job = RemovalJob(list(map(model_name, names)))
+    for removal in job.removals:
+        if yes or _agrees(f"Remove {removal.name} ({decimal(removal.size())})?"):
+            job.start()
+            console.say(f"Removed {removal.name}, which freed {decimal(removal.execute())}")
         else:
-            console.say(f"Kept {name}")
+            console.say(f"Kept {removal.name}")
+    job.finish()
 
 
 def _agrees(question: str) -> bool:
