@@ -42,6 +42,9 @@ class ChatTemplate:
             raise SpecraceError(f"the given chat template has {fault}; correct it") from None
         return ChatTemplate(self._model_name, {"default": source}, self._tokens_by_role, self._clock)
 
+    def with_clock(self, clock: Clock) -> "ChatTemplate":
+        return ChatTemplate(self._model_name, self._sources, self._tokens_by_role, clock)
+
     @functools.cached_property
     def variables(self) -> set[str]:
         """A template reads these variables, which is more than mentioning their names."""

@@ -59,6 +59,10 @@ class Tokenizer:
             raise SpecraceError("the given chat template never reads messages; give a Jinja template for transformers")
         self.chat_template, self.has_chat_template = template, True
 
+    def use_clock(self, clock: Clock) -> None:
+        """Replace the clock from which chat templates take the date."""
+        self.chat_template = self.chat_template.with_clock(clock)
+
     def end_of_turn_ids(self) -> frozenset[int]:
         """Return the ids that the tokenizer's files name as an end, and those that close a turn in its template."""
         ids = [self.eos_token_id, *map(self.vocabulary.token_id, self._end_tokens)]
