@@ -61,11 +61,11 @@ def test_a_model_that_attends_both_ways_is_refused(tmp_path, backend):
         reply(write_model(tmp_path, is_causal=False), backend)
 
 
-@pytest.mark.parametrize(("name", "value"), [("suppress_tokens", [3]), ("num_beams", 4), ("min_new_tokens", 5)])
+@pytest.mark.parametrize(("name", "value"), [("penalty_alpha", 0.6), ("num_beams", 4), ("guidance_scale", 2)])
 def test_generation_settings_that_are_not_applied_are_named(tmp_path, caplog, monkeypatch, name, value):
     monkeypatch.setattr(logging.getLogger("specrace"), "handlers", [caplog.handler])
     reply(write_model(tmp_path, generation={"num_beams": 1, "typical_p": 1.0, name: value}), "native")
-    assert f"sets {name}, which is not applied" in caplog.text
+    assert f"set {name}, which is not applied" in caplog.text
 
 
 def add_byte_order_marks(folder):

@@ -9,6 +9,7 @@ from specrace.backends.base import Backend, Logits
 from specrace.backends.token_cache import TokenCache
 from specrace.engine.prefix_cache import PrefixCache
 from specrace.errors import SpecraceError
+from specrace.sampling.logit_rules import NO_RULES, LogitRules
 from specrace.sampling.params import SamplingParams
 from specrace.sampling.state import SamplingSettings, SamplingState
 from specrace.speculation.rules.rule import Weights, normalized
@@ -54,12 +55,14 @@ def replay(
     params: SamplingParams,
     vocab_size: int,
     prefix_cache: PrefixCache | None = None,
+    rules: LogitRules = NO_RULES,
 ) -> Iterator[Step]:
     """Yield the step before each token of `output`, and one after the last. `output` may grow between steps.
 
-    `params` are the request's, with their defaults filled in. `prefix_cache` may hold the prompt already.
+    `params` are the request's, with their defaults filled in, and `rules` are its target's. `prefix_cache` may hold the
+    prompt already.
     """
-    settings, kv_cache = SamplingSettings(params, prompt), prefill(backend, prompt, prefix_cache)
+    settings, kv_cache = SamplingSettings(params, prompt, rules=rules), prefill(backend, prompt, prefix_cache)
     num_steps = 0
     while num_steps <= len(output):
         chunk = kv_cache.prefill_input([*prompt, *output], _ROWS_PER_CALL)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from specrace.backends.base import Backend
+from specrace.errors import errors_about
+from specrace.sampling.logit_rules import LogitRules
 from specrace.tokenizer import Tokenizer
 from specrace.utils.checks import check_int
 from specrace.utils.machine import usable_memory_bytes
@@ -41,6 +43,12 @@ class Model:
         The files of fine-tunes often disagree, and a chat that misses the right token goes on to invent turns.
         """
         return self.eos_token_ids | self.other_eos_token_ids | self.tokenizer.end_of_turn_ids()
+
+    @functools.cached_property
+    def logit_rules(self) -> LogitRules:
+        """Return what the generation config bans, forces or biases in raw text."""
+        with errors_about(f"the generation settings of {self.name}"):
+            return LogitRules.read(self.generation_config, self.eos_token_ids)
 
 
 def eos_token_ids(name: str, tokenizer: Tokenizer, *configs: Mapping[str, Any]) -> frozenset[int]:

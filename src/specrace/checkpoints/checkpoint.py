@@ -18,6 +18,17 @@ from specrace.errors import SpecraceError
 
 # Trainers save a config.json beside an adapter. These keys describe the weights as they were held in training.
 _KEYS_OF_THE_WEIGHTS = ("quantization_config", "dtype", "torch_dtype", "vocab_size")
+# A model without a generation config may have its settings in config.json. Old configs list every one of them, so those
+# that are empty or have the value given here, which was transformers' default, say nothing.
+_GENERATION_KEYS = dict.fromkeys(["temperature", "top_p", "typical_p", "repetition_penalty", "num_beams"], 1)
+_GENERATION_KEYS |= {"top_k": 50, "encoder_repetition_penalty": 1}
+_GENERATION_KEYS |= dict.fromkeys(
+    [
+        *("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "min_length", "no_repeat_ngram_size"),
+        *("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"),
+    ],
+    0,
+)
 
 
 class Checkpoint:
@@ -40,7 +51,9 @@ class Checkpoint:
         self.all_configs = configs + generation_configs  # Each of them may name end-of-turn tokens.
         overrides = {key: value for key, value in configs[-1].items() if key not in _KEYS_OF_THE_WEIGHTS}
         self.config = _with_rope_theta(configs[0] | overrides)
-        self.generation_config = generation_configs[0] | generation_configs[-1]
+        self.generation_config = generation_configs[0] | generation_configs[-1] or {
+            key: self.config[key] for key, off in _GENERATION_KEYS.items() if (self.config.get(key) or off) != off
+        }
         self.shard_map = layout.read_shard_map(self.base.path, self.base.files)
         self.weight_files = layout.weight_files(self.shard_map)
         if self.base.snapshot is not None:

@@ -16,31 +16,13 @@ from specrace.backends.native.native_loader import NativeLoader
 from specrace.config import EngineConfig
 from specrace.engine.draft_loading import DraftLoader, checked_parts
 from specrace.errors import SpecraceError
+from specrace.sampling.logit_rules import unapplied_settings
 from specrace.speculation.speculative_config import LoadedModels
 from specrace.tokenizer.own_template import read_template
 from specrace.utils.machine import usable_cores
 
 _log = logging.getLogger("specrace")
 _CACHE_DIR_GB = 10
-# Settings in generation_config.json that change what transformers generates, each with the value that turns it off.
-_UNAPPLIED_SETTINGS = dict.fromkeys(["guidance_scale", "num_beams", "typical_p"], 1) | dict.fromkeys(
-    [
-        "bad_words_ids",
-        "begin_suppress_tokens",
-        "epsilon_cutoff",
-        "eta_cutoff",
-        "exponential_decay_length_penalty",
-        "forced_bos_token_id",
-        "forced_eos_token_id",
-        "min_length",
-        "min_new_tokens",
-        "no_repeat_ngram_size",
-        "penalty_alpha",
-        "sequence_bias",
-        "suppress_tokens",
-    ],
-    0,
-)
 
 
 def load_models(config: EngineConfig, drafts: Sequence[object], progress: Progress | None = None) -> list[LoadedModels]:
@@ -75,8 +57,7 @@ def load_models(config: EngineConfig, drafts: Sequence[object], progress: Progre
     if template is not None and target.tokenizer is not loader.tokenizer:  # Another back end has taken over.
         target.tokenizer.use_template(template)
     _limit_context(target, config.max_model_len)
-    if not is_loaded(config.model):  # Inside model.generate, those settings do apply.
-        _warn_of_unapplied_settings(target)
+    _check_generation_config(target, warns=not is_loaded(config.model))  # model.generate refuses or applies the rest.
     if target.backend.drafts == "none" and any(parts != ["none"] for parts in all_parts):
         _log.warning("Decoding %s plainly: %s", target.name, target.limitation)
         return [LoadedModels(target) for _ in drafts]
@@ -128,7 +109,7 @@ def _limit_context(model: Model, max_model_len: int | None) -> None:
     model.backend.max_positions = min(model.backend.max_positions, max_model_len or model.backend.max_positions)
 
 
-def _warn_of_unapplied_settings(model: Model) -> None:
-    config = model.generation_config
-    if names := [name for name, off in _UNAPPLIED_SETTINGS.items() if config.get(name) and config[name] != off]:
-        _log.warning("The generation_config.json of %s sets %s, which is not applied", model.name, ", ".join(names))
+def _check_generation_config(model: Model, *, warns: bool) -> None:
+    _ = model.logit_rules  # Reading the rules refuses a bad value now, and not in every request.
+    if warns and (names := unapplied_settings(model.generation_config)):
+        _log.warning("The files of %s set %s, which is not applied", model.name, ", ".join(names))

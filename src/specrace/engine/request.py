@@ -71,7 +71,8 @@ class Request:
         self._tokenizer = model.tokenizer
         named_tokens = model.tokenizer.vocabulary.special_tokens_in(params.stop)
         named_stops = {token for token, text in named_tokens.items() if text in params.stop}
-        self._sampling = SamplingSettings(params, prompt.tokens, choice, self.stop_tokens | named_stops)
+        rules = model.logit_rules.ending_at(eos_token_ids)
+        self._sampling = SamplingSettings(params, prompt.tokens, choice, self.stop_tokens | named_stops, rules)
         spec = output_spec(params, prompt.chat, model.tokenizer)
         self._grammar = _grammar(spec, model, eos_token_ids) if spec.needs_grammar else None
         text = TextStream(
@@ -206,7 +207,9 @@ class Request:
     def _finish_reason(self, *, ends_itself: bool) -> FinishReason:
         if self.stop_string:
             return "stop"
-        if not ends_itself:
+        # A model's forced_eos_token_id ends a reply that reaches max_tokens, but that reply was still cut short.
+        is_forced = self.num_tokens_left == 0 and self.tokens[-1] in self._sampling.rules.forced_last
+        if not ends_itself or is_forced:
             return "length"
         return "tool_calls" if self._processor.tool_calls else "stop"
 

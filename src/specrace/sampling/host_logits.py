@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from specrace import _native
 from specrace.errors import NonFiniteLogitsError
-from specrace.sampling.state import SamplingState
+from specrace.sampling.state import SamplingSettings, SamplingState
 
 Row = NDArray[np.float32]
 _NO_NOISE = np.empty(0, np.float32)
@@ -59,7 +59,7 @@ class HostLogits:
     ) -> tuple[list[int], list[float]]:
         settings = state.settings
         # The race can apply min-p by itself, and that is all that most guesses need.
-        only_min_p = settings.truncates and not settings.top_k and settings.top_p == 1
+        only_min_p = settings.truncates and not (settings.top_k or settings.top_p < 1 or any(settings.rules.cutoffs))
         logits = self._processed(row, state, truncate=not only_min_p)
         noise = _NO_NOISE if settings.greedy else state.noise.gumbel(state.position, len(logits), self._kernels)
         return self._kernels.race(
@@ -88,34 +88,41 @@ class HostLogits:
 
     def _processed(self, row: int, state: SamplingState, *, truncate: bool = True) -> Row:
         settings, logits = state.settings, self.row(row)
-        truncate = truncate and settings.truncates
-        is_adjusted = settings.penalizes or len(settings.biases)
-        if is_adjusted:
+        if settings.adjusts_logits:
             logits = _adjusted(logits, state)
         if (allowed := state.allowed(len(logits))) is not None:
-            logits = np.where(allowed, logits, np.float32(-np.inf))
-        elif truncate and not is_adjusted:
+            logits = _masked(logits, allowed)
+        if not (truncate and settings.truncates):
+            return logits
+        if allowed is None and not settings.adjusts_logits:
             logits = logits.copy()
-        if truncate:
-            top_k = min(settings.top_k, len(logits))
-            self._kernels.truncate(logits, settings.scale, top_k, settings.top_p, settings.min_p)
-        return logits
+        return truncated(logits, settings, self._kernels)
+
+
+@_needs_finite_logits
+@np.errstate(all="ignore")
+def truncated(logits: Row, settings: SamplingSettings, kernels: _native.Sampler) -> Row:
+    """Return the logits with -inf for the tokens that any truncation removes. The argument may be overwritten."""
+
+    def scaled() -> Row:
+        result: Row = (logits - logits.max()) * np.float32(settings.scale)
+        return result
+
+    cutoffs = settings.rules.cutoffs
+    if cutoffs.top_h:
+        logits = _masked(logits, cutoffs.before_top_k(scaled()))
+    kernels.truncate(logits, settings.scale, min(settings.top_k, len(logits)), settings.top_p, settings.min_p)
+    return _masked(logits, cutoffs.after_min_p(scaled())) if any(cutoffs) else logits
+
+
+def _masked(logits: Row, kept: NDArray[np.bool_]) -> Row:
+    return np.where(kept, logits, np.float32(-np.inf))
 
 
 @np.errstate(all="ignore")  # The kernels report any value that is not finite.
 def _adjusted(logits: Row, state: SamplingState) -> Row:
-    """Return a copy with the bias and the penalties applied. Tokens that a narrower draft model lacks are skipped."""
-    settings, logits = state.settings, logits.copy()
-    known = settings.biased_tokens < len(logits)
-    logits[settings.biased_tokens[known]] += settings.biases[known]
-    if not settings.penalizes:
-        return logits
-
-    output = np.array([*state.output, *state.path], np.intp)
-    written, counts = np.unique(output[output < len(logits)], return_counts=True)
-    if settings.repetition_penalty != 1:
-        seen = np.concatenate([settings.prompt_tokens[settings.prompt_tokens < len(logits)], written])
-        values, penalty = logits[seen], np.float32(settings.repetition_penalty)
-        logits[seen] = np.where(values > 0, values / penalty, values * penalty)
-    logits[written] -= (settings.presence_penalty + settings.frequency_penalty * counts).astype(np.float32)
+    tokens, (bias, divisor, deduction, growth) = state.adjustments(len(logits))
+    values, logits = logits[tokens] + bias, logits.copy()
+    values = np.where(values > 0, values / divisor, values * divisor) - deduction
+    logits[tokens] = np.where(np.isfinite(values), values + np.abs(values) * growth, values)
     return logits

@@ -68,7 +68,7 @@ class SamplingParams:
     """The settings of one request. Making one checks every field and copies its value, and None means the default.
 
     Logits pass through bias, penalties, grammar, temperature, top-k, top-p and min-p, in that order. If left at None,
-    `temperature`, `top_k`, `top_p`, `min_p` and `repetition_penalty` follow the model's generation_config.json, and
+    `temperature`, `top_k`, `top_p`, `min_p` and the three penalties follow the model's generation_config.json, and
     are off if that does not set them.
 
     Attributes:
@@ -94,8 +94,8 @@ class SamplingParams:
     top_p: Annotated[float | None, _Float(0, 1, above=True)] = None
     min_p: Annotated[float | None, _Float(0, 1)] = None
     repetition_penalty: Annotated[float | None, _Float(0.001, 1000)] = None
-    presence_penalty: Annotated[float, _Float(-1000, 1000)] = 0.0
-    frequency_penalty: Annotated[float, _Float(-1000, 1000)] = 0.0
+    presence_penalty: Annotated[float | None, _Float(-1000, 1000)] = None
+    frequency_penalty: Annotated[float | None, _Float(-1000, 1000)] = None
     logit_bias: Annotated[Mapping[int, float] | None, _bias] = field(default=None, hash=False)
     seed: Annotated[int | None, _Int(-(2**63), 2**64 - 1)] = None
     max_tokens: Annotated[int | None, _Int(1)] = None
@@ -129,6 +129,7 @@ class FieldSpec(NamedTuple):
 
 SAMPLING_FIELDS = {each.name: FieldSpec._make([*get_args(each.type), each.default]) for each in fields(SamplingParams)}
 _OFF: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+_OFF |= {"presence_penalty": 0.0, "frequency_penalty": 0.0}
 MODEL_SET_FIELDS = tuple(_OFF)  # A model's generation config may set these.
 _CONVERSATIONAL: dict[str, Any] = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}  # As in llama.cpp.
 
@@ -141,7 +142,7 @@ def conversational_sampling(generation_config: Mapping[str, Any]) -> dict[str, A
 
 
 def with_defaults(params: SamplingParams, generation_config: Mapping[str, Any]) -> SamplingParams:
-    """Return a copy with a seed, with the five fields that a model may set, and with the model's own stop strings."""
+    """Return a copy with a seed, with the fields that a model may set, and with the model's own stop strings."""
     suggested = {name: generation_config[name] for name in _OFF if generation_config.get(name) is not None}
     asks_to_sample = any(getattr(params, name) is not None for name in ("top_k", "top_p", "min_p"))
     if generation_config.get("do_sample") is False and not asks_to_sample:

@@ -99,8 +99,11 @@ class Analyzer:
         output = [chunk.token_id for chunk in self._core.stream([request])]
         if not self._drafts:
             return {}
-        replays = [replay(target, prompt, output[:-1], params, target.vocab_size, self._core.scheduler.prefix_cache)]
-        replays += [replay(draft, prompt, output[:-1], params, target.vocab_size) for draft in self._drafts.values()]
+        rules, prefix_cache = request.sampling_state().settings.rules, self._core.scheduler.prefix_cache
+        replays = [
+            replay(model, prompt, output[:-1], params, target.vocab_size, cache, rules)
+            for model, cache in [(target, prefix_cache), *((draft, None) for draft in self._drafts.values())]
+        ]
         recordings = {name: Recording() for name in self._drafts}
         random = np.random.default_rng([(params.seed or 0) % 2**64, *prompt])
         for index, (token, target_step, *draft_steps) in enumerate(zip(output, *replays, strict=True)):

@@ -151,6 +151,7 @@ class _Checker:
 
     def __init__(self, core: EngineCore, params: SamplingParams) -> None:
         self._target, models = core.target.backend, core.models.draft_models
+        self._replay = partial(replay, vocab_size=self._target.vocab_size, rules=core.target.logit_rules)
         self._drafts: dict[str, Callable[[_Text], Iterator[Weights | None]]] = {}
         for number, model in enumerate(models, 1):
             name = "the draft's distribution" if len(models) == 1 else f"the distribution of draft model {number}"
@@ -167,7 +168,7 @@ class _Checker:
 
     def check(self, text: _Text) -> None:
         vocab_size, rounding = self._target.vocab_size, self._target.rounding
-        steps = replay(self._target, text.prompt, text.output[:-1], text.params, vocab_size)
+        steps = self._replay(self._target, text.prompt, text.output[:-1], text.params)
         distributions = [along(text) for along in self._drafts.values()] if self.tests else []
         for position, (token, step) in enumerate(zip(text.output, steps, strict=True)):
             target, drafts = step.probabilities(vocab_size), [next(each, None) for each in distributions]
@@ -187,7 +188,7 @@ class _Checker:
     def _model_distributions(self, model: Backend, text: _Text) -> Iterator[Weights]:
         """Yield a draft model's distribution at each position, as far as its context reaches."""
         if (room := model.max_positions - len(text.prompt)) >= 0:
-            for step in replay(model, text.prompt, text.output[:-1][:room], text.params, self._target.vocab_size):
+            for step in self._replay(model, text.prompt, text.output[:-1][:room], text.params):
                 yield step.probabilities(self._target.vocab_size)
 
     def _first_guesses(self, text: _Text) -> Iterator[Weights | None]:
@@ -212,7 +213,8 @@ def _forks(core: EngineCore, texts: Sequence[_Text], losers: Mapping[int, Fault]
     for text, again in zip(texts, engine.generate_many([text.prompt for text in texts], each_params), strict=True):
         for position, (token, plain) in enumerate(zip(text.output, again.token_ids, strict=False)):
             if token != plain:
-                *_, step = replay(target, text.prompt, text.output[:position], text.params, target.vocab_size)
+                before, rules = text.output[:position], core.target.logit_rules
+                *_, step = replay(target, text.prompt, before, text.params, target.vocab_size, rules=rules)
                 is_close = all(_could_win(step, *order, target.rounding) for order in [(token, plain), (plain, token)])
                 (rounding_forks if is_close else forks).append(text.fork(position, step, plain))
                 break

@@ -15,7 +15,7 @@ from specrace.models.spec import ModelSpec
 from specrace.sampling.host_logits import HostLogits
 from specrace.utils.isa import sampler_kernels
 
-_USUAL_RECORDS = 20  # Beside its state, a recurrent cache has a record for each of its last few slots.
+_USUAL_RECORDS = 52  # Beside its state, a recurrent cache has a record for each of its last few slots.
 
 
 class NativeBackend:

@@ -18,7 +18,9 @@ from specrace.backends.base import Logits
 from specrace.backends.transformers.device_noise import DeviceNoise
 from specrace.backends.transformers.memory import reporting_out_of_memory, upload
 from specrace.errors import NonFiniteLogitsError
+from specrace.sampling.host_logits import truncated
 from specrace.sampling.state import SamplingSettings, SamplingState
+from specrace.utils.isa import chosen_isa, sampler_kernels
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _POSITIONS_AT_ONCE = 8  # Uncompiled, noise takes some 160 kernel launches for any number of positions.
@@ -176,37 +178,28 @@ class DeviceLogits:
 
     def _processed(self, row: int, state: SamplingState) -> Tensor:
         settings, sampler, logits = state.settings, self._sampler, self.tensor[row]
-        if settings.penalizes or len(settings.biases):
+        if settings.adjusts_logits:
             logits = self._adjusted(logits, state)
         if (allowed := state.allowed(self._num_tokens)) is not None:
             logits = torch.where(sampler.upload(allowed), logits, -math.inf)
         if settings.greedy:
             return logits
         constants = sampler.constants(*_constants(settings, self._num_tokens))
-        if settings.top_k or settings.top_p < 1:
+        if settings.truncates and any(settings.rules.cutoffs):  # These rare truncations exist only on the host.
+            on_host = _download(logits).copy()
+            logits = sampler.upload(truncated(on_host, settings, sampler_kernels(chosen_isa())))
+        elif settings.top_k or settings.top_p < 1:
             logits = sampler.truncated(logits, constants)
         return sampler.scaled(logits, constants)
 
     def _adjusted(self, logits: Tensor, state: SamplingState) -> Tensor:
-        tokens, amounts = _adjustments(state, self._num_tokens)
-        where, (bias, divisor, deduction) = self._sampler.upload(tokens), self._sampler.upload(amounts)
+        tokens, amounts = state.adjustments(self._num_tokens)
+        where, (bias, divisor, deduction, growth) = self._sampler.upload(tokens), self._sampler.upload(amounts)
         values = logits[where] + bias
-        return logits.index_copy(0, where, torch.where(values > 0, values / divisor, values * divisor) - deduction)
-
-
-def _adjustments(state: SamplingState, num_tokens: int) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
-    """Return the tokens whose logits change, and three rows: their biases, repetition penalties and other penalties."""
-    settings = state.settings
-    written, counts = np.unique(np.array([*state.output, *state.path], np.intp), return_counts=True)
-    seen = np.concatenate([settings.prompt_tokens, written])
-    tokens = np.union1d(settings.biased_tokens, seen)
-    bias, divisor, deduction = amounts = np.zeros((3, len(tokens)), np.float32)
-    bias[tokens.searchsorted(settings.biased_tokens)] = settings.biases
-    divisor[:] = 1
-    divisor[tokens.searchsorted(seen)] = settings.repetition_penalty
-    deduction[tokens.searchsorted(written)] = settings.presence_penalty + settings.frequency_penalty * counts
-    known = tokens < num_tokens  # A draft's vocabulary may be smaller than its target's.
-    return tokens[known], amounts[:, known]
+        values = torch.where(values > 0, values / divisor, values * divisor) - deduction
+        if state.settings.rules.decay:
+            values = torch.where(values.isfinite(), values + values.abs() * growth, values)
+        return logits.index_copy(0, where, values)
 
 
 def _constants(settings: SamplingSettings, num_tokens: int) -> tuple[float, float, float, float]:

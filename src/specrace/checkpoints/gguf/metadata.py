@@ -57,6 +57,11 @@ _SAMPLING = {
     "general.sampling.top_p": "top_p",
     "general.sampling.min_p": "min_p",
     "general.sampling.penalty_repeat": "repetition_penalty",
+    "general.sampling.penalty_last_n": "penalty_last_n",
+    "general.sampling.mirostat": "mirostat",
+    "general.sampling.xtc_probability": "xtc_probability",
+    "general.sampling.sequence": "sampler_sequence",
+    "tokenizer.ggml.suppress_tokens": "suppress_tokens",
 }
 _END_KEYS = ("tokenizer.ggml.eos_token_id", "tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
 
@@ -148,7 +153,12 @@ def _rope_scaling(name: str, stated: dict[str, Any], tensors: Mapping[str, Store
 
 
 def generation_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    return _renamed(metadata, _SAMPLING)
+    config = _renamed(metadata, _SAMPLING)
+    if config.get("penalty_last_n") == 0:  # In llama.cpp, an empty window turns the penalty off.
+        config.pop("repetition_penalty", None)
+    if isinstance(top_k := config.get("top_k"), int) and top_k < 0:
+        config["top_k"] = 0
+    return config
 
 
 def _unsupported(name: str, setting: str) -> SpecraceError:

@@ -25,6 +25,7 @@ from specrace.sampling.state import SamplingSettings, SamplingState
 from specrace.speculation.rules.race import Race
 
 _OFF: dict[str, Any] = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+_NO_PENALTIES: dict[str, Any] = {"presence_penalty": 0.0, "frequency_penalty": 0.0}  # `generate` has neither.
 
 
 class ProcessedRace(Race):
@@ -83,7 +84,7 @@ class GenerateCall:
         return GenerateDecoderOnlyOutput(sequences, _by_step(scores), _by_step(logits))
 
     def _params(self) -> SamplingParams:
-        config, params = self.config, SamplingParams(temperature=0, seed=0, ignore_eos=True, **_OFF)
+        config, params = self.config, SamplingParams(temperature=0, seed=0, ignore_eos=True, **_OFF, **_NO_PENALTIES)
         if config.do_sample:
             settings = {name: value for name in ("temperature", *_OFF) if (value := getattr(config, name))}
             seed = int(torch.randint(2**62, ()))  # It comes from torch, so that torch.manual_seed repeats a text.

@@ -1,0 +1,193 @@
+"""The logit processors that a model's generation config asks for, such as `suppress_tokens` and `bad_words_ids`.
+
+Each rule depends only on the text before a token, so it holds alike at every node of a draft tree. The rules say which
+tokens are biased, banned or forced, and the samplers of both back ends apply that. The meanings are transformers'.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from decimal import Context, Decimal
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specrace.sampling.cutoffs import Cutoffs
+from specrace.utils.checks import check_float, check_int, invalid_value
+
+Tokens = NDArray[np.intp]
+_NO_TOKENS: Tokens = np.empty(0, np.intp)
+_EXACT = Context(prec=30, traps=[])  # The C library's pow differs in the last bit between systems.
+_MAX_ID = 2**31
+_MAX_GROWTH = 1e20  # A logit times this is still a finite float32.
+# These settings ask for another way of decoding than one token at a time. Each is off if it is empty or has this value.
+_OTHER_DECODING = dict.fromkeys(["num_beams", "guidance_scale"], 1) | dict.fromkeys(
+    [
+        *("penalty_alpha", "dola_layers", "force_words_ids", "token_healing", "watermarking_config"),
+        *("mirostat", "xtc_probability", "sampler_sequence"),  # These three are llama.cpp's.
+    ],
+    0,
+)
+
+
+def unapplied_settings(generation_config: Mapping[str, Any]) -> list[str]:
+    return [name for name, off in _OTHER_DECODING.items() if (generation_config.get(name) or off) != off]
+
+
+class _AfterPrefix:
+    """Values for the last tokens of sequences. Each applies where the text ends with the rest of its sequence."""
+
+    def __init__(self, values: Mapping[tuple[int, ...], float]) -> None:
+        self._by_prefix: dict[tuple[int, ...], dict[int, float]] = {}
+        for sequence, value in values.items():
+            self._by_prefix.setdefault(sequence[:-1], {})[sequence[-1]] = value
+        self._lengths = sorted({len(prefix) for prefix in self._by_prefix})
+
+    def __bool__(self) -> bool:
+        return bool(self._by_prefix)
+
+    def after(self, text: Callable[[], Tokens]) -> Iterator[dict[int, float]]:
+        for length in self._lengths:
+            ending = tuple(text()[-length:].tolist()) if length else ()
+            if len(ending) == length and ending in self._by_prefix:
+                yield self._by_prefix[ending]
+
+
+class LogitRules(NamedTuple):
+    """The checked settings. The defaults change nothing."""
+
+    end_tokens: Tokens = _NO_TOKENS
+    biases: _AfterPrefix = _AfterPrefix({})
+    bans: _AfterPrefix = _AfterPrefix({})
+    first_bans: Tokens = _NO_TOKENS
+    ngram_size: int = 0  # No n-gram of the text may occur again.
+    prompt_ngram_size: int = 0  # No n-gram of the prompt may occur again.
+    prompt_reward: float = 1  # It is the opposite of a repetition penalty, for the prompt's tokens.
+    penalty_window: int = 0  # If positive, the repetition penalty covers only this many of the last tokens.
+    min_length: int = 0
+    min_new_tokens: int = 0
+    decay: tuple[int, float] | None = None  # After so many new tokens, the end grows likelier by this factor a token.
+    forced_second: Tokens = _NO_TOKENS
+    forced_last: Tokens = _NO_TOKENS
+    cutoffs: Cutoffs = Cutoffs()
+
+    @classmethod
+    def read(cls, config: Mapping[str, Any], end_tokens: Collection[int]) -> "LogitRules":
+        """Check a generation config. `end_tokens` are those that end the text. A bad value raises SpecraceError."""
+
+        def count(name: str, least: int = 0) -> int:
+            return check_int(name, config.get(name) or 0, least, _MAX_ID)
+
+        def tokens(name: str) -> Tokens:
+            value = config.get(name)
+            return np.array(_token_ids(name, [] if value is None else value), np.intp)
+
+        biases = _sequence_biases(config.get("sequence_bias") or [])
+        bad_words = [_sequence("bad_words_ids", word) for word in _list("bad_words_ids", config.get("bad_words_ids"))]
+        bans = [word for word in bad_words if len(word) > 1 or word[0] not in end_tokens]
+        bans += [(token,) for token in tokens("suppress_tokens").tolist()]
+        bans += [sequence for sequence, bias in biases.items() if bias == -math.inf]
+        reward = "encoder_repetition_penalty"
+        return cls(
+            biases=_AfterPrefix({sequence: bias for sequence, bias in biases.items() if bias > -math.inf}),
+            bans=_AfterPrefix(dict.fromkeys(bans, -math.inf)),
+            first_bans=tokens("begin_suppress_tokens"),
+            ngram_size=count("no_repeat_ngram_size"),
+            prompt_ngram_size=count("encoder_no_repeat_ngram_size"),
+            prompt_reward=check_float(reward, config.get(reward) or 1, 0.001, 1000),
+            penalty_window=max(0, count("penalty_last_n", -1)),
+            min_length=count("min_length") if config.get("min_new_tokens") is None else 0,
+            min_new_tokens=count("min_new_tokens"),
+            decay=_decay(config.get("exponential_decay_length_penalty")),
+            forced_second=tokens("forced_bos_token_id"),
+            forced_last=tokens("forced_eos_token_id"),
+            cutoffs=Cutoffs.read(config),
+        ).ending_at(end_tokens)
+
+    @property
+    def changes_logits(self) -> bool:
+        return bool(self.biases or self.decay or self.prompt_reward != 1)
+
+    def ending_at(self, end_tokens: Collection[int]) -> "LogitRules":
+        return self._replace(end_tokens=np.array(sorted(end_tokens), np.intp))
+
+    def without_min_length(self) -> "LogitRules":
+        return self._replace(min_length=0, min_new_tokens=0)
+
+    def without_ending(self) -> "LogitRules":
+        return self.without_min_length()._replace(decay=None, forced_last=_NO_TOKENS)
+
+    def forced(self, position: int, *, is_last: bool) -> Tokens:
+        """Return the tokens of which one must come at this position, or none if any may."""
+        if is_last and len(self.forced_last):
+            return self.forced_last
+        return self.forced_second if position == 1 else _NO_TOKENS
+
+    def banned(self, text: Callable[[], Tokens], num_prompt_tokens: int, position: int) -> Iterator[Tokens]:
+        """Yield groups of tokens that may not come at this position. Only some rules call `text`, which takes time."""
+        for tokens in self.bans.after(text):
+            yield np.fromiter(tokens, np.intp)
+        first_free_position = num_prompt_tokens + len(self.forced(num_prompt_tokens, is_last=False)[:1])
+        if len(self.first_bans) and position == first_free_position:
+            yield self.first_bans
+        if position < max(self.min_length, num_prompt_tokens + self.min_new_tokens):
+            yield self.end_tokens
+        if self.ngram_size:
+            yield _ngram_endings(text(), text(), self.ngram_size)
+        if self.prompt_ngram_size:
+            yield _ngram_endings(text()[:num_prompt_tokens], text(), self.prompt_ngram_size)
+
+    def end_growth(self, num_new_tokens: int) -> float:
+        """Return the multiple of its own size that is added to the logit of an end token."""
+        if self.decay is None or num_new_tokens <= self.decay[0]:
+            return 0
+        return min(float(_EXACT.power(Decimal(self.decay[1]), num_new_tokens - self.decay[0])), _MAX_GROWTH) - 1
+
+
+NO_RULES = LogitRules()
+
+
+def _ngram_endings(source: Tokens, text: Tokens, size: int) -> Tokens:
+    """Return the tokens that would make the end of `text` an n-gram of `source`."""
+    starts = np.arange(max(0, len(source) - size + 1))
+    for offset, token in enumerate(text[len(text) - size + 1 :] if len(starts) else ()):
+        starts = starts[source[starts + offset] == token]
+    return source[starts + size - 1]
+
+
+def _list(name: str, value: object) -> Sequence[Any]:
+    if not isinstance(value, list | tuple | None):
+        raise invalid_value(name, value, "a list")
+    return value or ()
+
+
+def _token_ids(name: str, value: object) -> list[int]:
+    """A negative id names no token, so it is left out."""
+    listed = [value] if isinstance(value, int) else _list(name, value)
+    return [token for token in listed if check_int(f"an id in {name}", token, -_MAX_ID, _MAX_ID) >= 0]
+
+
+def _sequence(name: str, value: object) -> tuple[int, ...]:
+    if not isinstance(value, list | tuple) or not value:
+        raise invalid_value(f"a sequence in {name}", value, "a list of one or more token ids")
+    return tuple(check_int(f"an id in {name}", token, 0, _MAX_ID) for token in value)
+
+
+def _sequence_biases(value: object) -> dict[tuple[int, ...], float]:
+    """A file has a list of pairs, and a loaded model may have a mapping."""
+    name, biases = "sequence_bias", {}
+    for pair in list(value.items()) if isinstance(value, Mapping) else _list(name, value):
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise invalid_value(f"an item of {name}", pair, "a list of token ids, and their bias")
+        bias = -math.inf if pair[1] == -math.inf else check_float(f"a bias in {name}", pair[1], -math.inf)
+        biases[_sequence(name, pair[0])] = bias if bias == -math.inf else min(max(bias, -1e9), 1e9)
+    return biases
+
+
+def _decay(value: object) -> tuple[int, float] | None:
+    name = "exponential_decay_length_penalty"
+    if not (pair := _list(name, value)):
+        return None
+    if len(pair) != 2:
+        raise invalid_value(name, value, "a number of tokens and a factor")
+    return check_int(f"the start of {name}", pair[0], 0), check_float(f"the factor of {name}", pair[1], 0)
