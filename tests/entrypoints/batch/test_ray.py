@@ -101,6 +101,19 @@ def test_a_job_resumes_on_ray_and_outlives_a_killed_worker(job, on_ray):
     assert job.replies() == job.replies_of_a_clean_run()
 
 
+def test_workers_print_the_date_of_the_job(job, on_ray):
+    dated = "--chat-template", "{{ strftime_now('%Y %S %f') }}:{{ messages[-1].content }}"
+    job.run(*dated)
+    first = job.rows()[0]
+    first["settings"]["template_time"] = "2024-02-29T23:59:59"
+    for name in "out.jsonl", "alone.jsonl":
+        Path(name).write_text(json.dumps(first) + "\n")
+    status, err = on_ray(job.arguments(*dated, "--ray", "--ray-workers", 2))
+    assert status == 0, err
+    job.run(*dated, "--output", "alone.jsonl")
+    assert job.replies() == job.replies("alone.jsonl")
+
+
 def test_a_worker_with_other_weights_stores_nothing(job, on_ray):
     """The drafter's file runs on the worker just before it loads, and swaps the weights that the driver has seen."""
     model, other = write_model(Path("model").absolute()), write_model(Path("other").absolute(), seed=1)

@@ -193,6 +193,27 @@ def test_outputs_that_cannot_be(job):
     assert "cannot open absent/out" in job.refusal("--output", "absent/out")
 
 
+@pytest.mark.parametrize("name", ["x.csv", "x.TSV", "x.Xlsx", "x.parquet", "x.json", "x.jsonl.gz", "x.csv ", "link"])
+def test_a_name_that_promises_another_format_is_refused_before_anything_is_written(job, name):
+    Path("link").symlink_to("x.csv")
+    assert job.refusal("--output", name).endswith("x.jsonl\n")
+    assert sorted(path.name for path in Path().iterdir()) == ["in.jsonl", "link"]
+
+
+@pytest.mark.parametrize("name", ["x.NDJSON", "x.csv.jsonl", "csv", "run.0.7", "x.txt"])
+def test_a_name_that_promises_nothing_else_is_taken(job, name):
+    assert job.run("--output", name).status == 0
+    assert len(job.rows(name)) == 5
+
+
+def test_a_job_under_such_a_name_resumes_once_it_is_renamed(stopped):
+    before, misnamed = stopped.output.read_bytes(), stopped.output.rename("out.csv")
+    assert "name it out.jsonl. If that file holds a job's rows, rename it" in stopped.refusal("--output", misnamed)
+    misnamed.rename("out.jsonl")
+    assert "Resuming after 2 of 5 rows" in stopped.run().err
+    assert stopped.output.read_bytes().startswith(before)
+
+
 def test_the_lock_outlasts_a_rewrite(stopped):
     with closing(OutputFile("out.jsonl")) as output:
         output.repair({1})

@@ -39,7 +39,7 @@ def contents(request):
 def test_it_opens_with_the_model_the_drafter_and_the_settings(chat, target):
     lines = chat().splitlines()
     assert lines[:3] == [f"Loading {target}", f"Model: {target}", "Drafter: none"]
-    assert "temperature 1" in lines[3] and "top_p 0.9" in lines[3]
+    assert "temperature 0.8," in lines[3] and "top_p 0.9" in lines[3]
 
 
 def test_a_mistyped_command_is_never_sent(chat, requests):
@@ -54,7 +54,8 @@ def test_set_changes_a_setting_and_a_bad_value_changes_nothing(chat, requests):
     changes = ["/set temp .5", "/set parameter top_k 3", "/set top-p default", "/set seed=4"]
     err = chat(*changes, "/set temperature -1", "/set temprature 2", "/set top_k many", "hello")
     params = requests[0]["params"]
-    assert (params.temperature, params.top_k, params.top_p, params.seed) == (0.5, 3, None, 4)
+    assert (params.temperature, params.top_k, params.top_p, params.seed) == (0.5, 3, 0.95, 4)
+    assert "temperature 0.5, top_k 3, top_p 0.95, min_p 0.05" in err and err.count("presence_penalty") == 4
     assert err.count("specrace: ") == 3 and "did you mean temperature?" in err
 
 
@@ -95,6 +96,26 @@ def test_saving_asks_before_it_replaces_a_file(chat, tmp_path):
     for answer, expected in (b"n\n", "precious"), (b"y\n", "[]\n"):
         chat("/save old", answer=answer)
         assert (tmp_path / "old").read_text() == expected
+
+
+def test_a_chat_is_not_saved_under_the_name_of_another_format(chat, tmp_path):
+    assert "promises a document; name it chat.json" in chat("one", "/save chat.md")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_what_a_command_would_drop_is_pointed_out(chat, requests, tmp_path):
+    (tmp_path / "body").write_text(json.dumps({"messages": [{"role": "user", "content": "one"}], "top_k": 3}))
+    err = chat("/load body", "/clear the table", "/exit codes", "two")
+    assert "not used (top_k)" in err and "/clear takes no text" in err and "/exit takes no text" in err
+    assert contents(requests[0]) == ["one", "two"]
+
+
+def test_lines_that_are_typed_while_the_model_loads_or_replies_are_all_sent(spawn, terminal, tmp_path):
+    terminal.type(b"one\rtwo\r/save chat\r/bye\r")
+    process = spawn("run", "--max-tokens=2", "--logit-bias=4=99", **terminal.streams)
+    terminal.read_through(b"Saved 4 messages")
+    assert process.wait(60) == 0
+    assert [message["content"] for message in json.loads((tmp_path / "chat").read_text())] == ["one", "dd", "two", "dd"]
 
 
 def send(terminal, keys):

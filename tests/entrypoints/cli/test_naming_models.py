@@ -16,7 +16,8 @@ TEMPLATE = "{{ messages[0].content }}, so"
 
 @pytest.mark.parametrize("words", ["run {} hello", "run -m {} hello", "run hello --model {}", "generate -m {} hello"])
 def test_the_model_is_an_argument_or_a_flag(words, target, engine, capsys):
-    assert run([*words.format(target).split(), *FLAGS, "--temp", "0.5"]) == 0
+    untruncated = ["--top-k=0", "--top-p=1", "--min-p=0"]  # Only `run` truncates by default.
+    assert run([*words.format(target).split(), *FLAGS, *untruncated, "--temp", "0.5"]) == 0
     params = SamplingParams(seed=1, max_tokens=8, ignore_eos=True, temperature=0.5)
     assert capsys.readouterr().out == engine.generate([{"role": "user", "content": "hello"}], params).text + "\n"
 

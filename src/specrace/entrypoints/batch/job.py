@@ -6,12 +6,15 @@ error row cost nothing, so it is dropped as soon as another try might end differ
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
 from specrace.entrypoints.batch.decoding import Result
 from specrace.entrypoints.batch.input_file import InputFile, Row
-from specrace.entrypoints.batch.job_settings import LoadedSettings, differences, shown
+from specrace.entrypoints.batch.job_settings import PENALTIES, LoadedSettings, differences, shown
 from specrace.entrypoints.batch.output_file import OutputFile, StoredRow, encode_row, error_in
+from specrace.entrypoints.batch.row_defaults import RowDefaults
 from specrace.errors import SpecraceError
 
 
@@ -51,12 +54,28 @@ class Job:
     def pending_rows(self) -> Iterator[Row]:
         return self._source.rows(self._pending)
 
+    def continuing(self, defaults: RowDefaults) -> RowDefaults:
+        """Return the defaults with the date that the stored replies had, and without penalties that they lacked."""
+        if not self._earlier_settings:
+            return defaults
+        times = [earlier["template_time"] for earlier in self._earlier_settings if "template_time" in earlier]
+        try:
+            time = min(map(datetime.fromisoformat, times), default=defaults.template_time)
+        except (TypeError, ValueError):
+            raise SpecraceError(f"{self._output.name} has a template_time that is no date; undo the edit") from None
+        followed = self._earlier_settings[0].get("model_penalties", {})
+        off: dict[str, Any] = {name: 0.0 for name in PENALTIES if name not in followed and name not in defaults.given()}
+        return replace(defaults, template_time=time, params=replace(defaults.params, **off))
+
     def confirm(self, loaded: LoadedSettings) -> None:
         """Check the models that an engine has really loaded, before any of its results are stored."""
         settings = self._settings | loaded.values
         for earlier in self._earlier_settings:
             if changes := differences(earlier, settings):
                 raise SpecraceError(f"{self._other_settings(changes)}, or choose another --output")
+            if (before := earlier.get("model_penalties")) != (now := settings.get("model_penalties")):
+                change = f"the penalties from the model's files were {shown(before)}, not {shown(now)}"
+                raise SpecraceError(f"{self._other_settings([change])}, or choose another --output")
             for option in loaded.options_with_adapters:
                 if f"{option}_files_digest" not in earlier:
                     raise SpecraceError(

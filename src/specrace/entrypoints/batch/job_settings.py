@@ -17,6 +17,8 @@ _TARGET_OPTIONS = ("model", "weights", "tokenizer", "dtype", "rule", "max_model_
 _DRAFT_OPTIONS = ("draft", "draft_weights", "tree", "acceptance")  # Under the race rule, these change no text.
 _SAMPLED = ("model", "tokenizer", "draft", "acceptance")
 _CACHE_SETTINGS = ("cache_gb", "max_length")  # These matter only to a reply that reaches the limit; `Job` checks that.
+_CARRIED_OVER = ("template_time", "model_penalties")  # No flag sets these; `Job` takes them from the stored replies.
+PENALTIES = ("presence_penalty", "frequency_penalty")  # In the record, one that is absent is 0.
 _FLAGS = {"template_variables": "--template-arg or --no-think"}
 _LONGEST_VALUE = 200  # A value with more characters of JSON than this is stored as a digest.
 
@@ -28,10 +30,15 @@ class LoadedSettings(NamedTuple):
     options_with_adapters: tuple[str, ...]  # This has "model" or "draft" if that model has a LoRA adapter.
 
     @classmethod
-    def of(cls, core: "EngineCore", options: Mapping[str, Any]) -> "LoadedSettings":
-        limit = {} if core.budget_length is None else {"max_length": core.budget_length}
+    def of(cls, core: "EngineCore", options: Mapping[str, Any], defaults: RowDefaults) -> "LoadedSettings":
+        values: dict[str, Any] = {} if core.budget_length is None else {"max_length": core.budget_length}
+        if core.target.tokenizer.chat_template.mentions("strftime_now"):
+            values["template_time"] = defaults.template_time.isoformat()
+        unset = [name for name in PENALTIES if getattr(defaults.params, name) is None]
+        if penalties := {name: value for name in unset if (value := core.target.generation_config.get(name))}:
+            values["model_penalties"] = penalties
         adapted = tuple(name for name, value in _deciding_options(options).items() if has_adapter(name, value))
-        return cls(_files_digests(options, core.models.draft_name) | limit, adapted)
+        return cls(_files_digests(options, core.models.draft_name) | values, adapted)
 
 
 def record_settings(options: Mapping[str, Any], defaults: RowDefaults) -> dict[str, Any]:
@@ -42,6 +49,7 @@ def record_settings(options: Mapping[str, Any], defaults: RowDefaults) -> dict[s
         from specrace.tokenizer.own_template import read_template
 
         settings["chat_template"] = f"digest:{digest(read_template(options['chat_template']))}"
+    settings |= {name: settings[name] or None for name in PENALTIES if name in settings}
     settings["raw"] = defaults.raw or None
     settings["system"] = next((message["content"] for message in defaults.opening_messages), None)
     settings["template_variables"] = dict(sorted(defaults.template_variables.items())) or None
@@ -52,7 +60,7 @@ def differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[s
     """Return a description of each setting that differs."""
     found = []
     for name in {**stored, **current}:
-        if name.endswith("_digest") or name in _CACHE_SETTINGS:
+        if name.endswith("_digest") or name in _CACHE_SETTINGS + _CARRIED_OVER:
             continue
         before, now = stored.get(name), current.get(name)
         # Files count by their content, by the best digest that both sides have, and otherwise by their name.

@@ -1,7 +1,9 @@
 """What the command line says about every row, and how a row's own fields add to it."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
 
 from specrace.entrypoints.batch.fingerprints import digest
 from specrace.entrypoints.batch.input_file import Row
@@ -10,11 +12,14 @@ from specrace.sampling.params import SAMPLING_FIELDS, SamplingParams
 from specrace.utils.checks import invalid_value
 
 
-class RowDefaults(NamedTuple):
+@dataclass(frozen=True)
+class RowDefaults:
     params: SamplingParams  # Each row's seed is derived from its seed.
     raw: bool
     opening_messages: Sequence[Mapping[str, Any]]
     template_variables: Mapping[str, Any]
+    # A chat template that prints the date prints this one, for every row.
+    template_time: datetime = field(default_factory=lambda: datetime.now().replace(microsecond=0))
 
     def applied_to(self, row: Row) -> tuple[str | list[Mapping[str, Any]], SamplingParams, dict[str, Any]]:
         """Return the prompt, the params and the template's variables of the row's request."""

@@ -4,6 +4,8 @@ from typing import Any
 
 from typer.core import TyperArgument, TyperCommand, TyperGroup, TyperOption
 
+from specrace.sampling.params import conversational_sampling
+
 # These come first, in this order, in every command that has them.
 _COMMON = ("model", "draft", "host", "port", "api_key", "system", "temperature", "max_tokens", "seed", "weights")
 _FOR_ONE_REPLY = ("logprobs", "prompt_logprobs", "trace", "prediction")
@@ -13,6 +15,8 @@ _REFUSED_BY["bench"] = (*_FOR_ONE_REPLY, "cache_dir", "cache_dir_gb")
 # The commands that measure fill in these flags themselves.
 _OWN_DEFAULTS = {name: {"max_tokens": "128", "seed": "0"} for name in ("analyze", "audit", "bench")}
 _OWN_DEFAULTS["bench"]["temperature"] = "0"
+_CONVERSATIONAL = {name: f"the model's; {value} if it sets none" for name, value in conversational_sampling({}).items()}
+_OWN_DEFAULTS |= dict.fromkeys(["run", "chat"], _CONVERSATIONAL)
 
 
 class Command(TyperCommand):

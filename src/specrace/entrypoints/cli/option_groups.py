@@ -7,6 +7,7 @@ options is a dataclass, and a command takes the whole group as one parameter. It
 import dataclasses
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from typing import Annotated, Any, get_args, get_origin
 
@@ -16,6 +17,8 @@ from specrace.entrypoints.cli import console
 from specrace.errors import InvalidValueError, SpecraceError
 
 _COMPARABLE = ("draft", "rule", "tree")  # `bench` compares repeated values, so users try that with other commands.
+_FILES = ("response_format", "prediction", "prompts")  # A later value replaces an earlier one, with a notice.
+_ADDITIVE = ("system", "tools")  # Whoever repeats these means all the values, so that is refused.
 
 
 def switch(flag: str, help: str, panel: str | None = None, **settings: Any) -> Any:
@@ -35,7 +38,8 @@ def flag_values(group: object) -> dict[str, Any]:
 def _as_repeatable(flag: inspect.Parameter) -> inspect.Parameter:
     """Typer would keep only the last value of a repeated flag, and say nothing."""
     _, option = get_args(flag.annotation)
-    return flag.replace(annotation=Annotated[list[str], option], default=[flag.default])
+    default = None if flag.default is None else [flag.default]
+    return flag.replace(annotation=Annotated[list[str] | None, option], default=default)
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -53,19 +57,25 @@ def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
         flags[name] = {flag: each for flag, each in _flags_of(group).items() if flag not in taken}
     parameters = [each for name in own for each in flags.get(name, {name: own[name]}).values()]
     single = [each.name for each in parameters if each.name in _COMPARABLE and isinstance(each.default, str)]
+    single += [parameter.name for parameter in parameters if parameter.name in _FILES + _ADDITIVE]
     parameters = [_as_repeatable(each) if each.name in single else each for each in parameters]
 
     @functools.wraps(command)
     def flattened(**values: Any) -> None:
-        repeated = {flag: values[flag] for flag in single if len(set(values[flag])) > 1}
-        values |= {flag: values[flag][-1] for flag in single}
+        repeated = {flag: values[flag] for flag in single if len(set(values[flag] or ())) > 1}
+        if doubled := next((flag for flag in _ADDITIVE if flag in repeated), None):
+            raise SpecraceError(f"--{doubled} takes one value, and has several; join them, or drop some")
+        values |= {flag: values[flag][-1] if values[flag] else None for flag in single}
         try:
             for name, group in groups.items():
                 values[name] = group(**{flag: values.pop(flag) for flag in flags[name]})
                 if hasattr(values[name], "follow_if_asked"):
                     values[name].follow_if_asked()
             for flag, given in repeated.items():
-                console.say(f"Only the last --{flag} counts, which is {given[-1]}; `specrace bench` compares several")
+                if flag in _FILES and given[-1] != "json" and not os.path.exists(given[-1]):  # noqa: PTH110
+                    continue  # The error will name the file.
+                advice = "; `specrace bench` compares several" if flag in _COMPARABLE else ""
+                console.say(f"Only the last --{flag.replace('_', '-')} counts, which is {given[-1]}{advice}")
             command(**values)
         except InvalidValueError as error:  # The library calls it top_p, but the user typed --top-p.
             if any(error.name in each for each in flags.values()):

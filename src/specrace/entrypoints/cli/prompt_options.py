@@ -3,14 +3,16 @@
 import json
 from collections import Counter
 from dataclasses import dataclass
+from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
 from specrace.analysis import BUILT_IN_PROMPTS, NamedPrompt
-from specrace.entrypoints.cli.console import say, typed_text
+from specrace.entrypoints.cli.console import STDIN, say, typed_text
 from specrace.entrypoints.cli.option_groups import switch
+from specrace.entrypoints.cli.prompt_sources import input_is_waiting
 from specrace.entrypoints.input_files.prompt_files import read_prompts
 from specrace.errors import SpecraceError
 from specrace.utils.checks import check_int
@@ -55,6 +57,10 @@ class TemplateOptions:
             raise SpecraceError(f"--no-think contradicts --template-arg {_THINKING}; drop one of them")
         return variables
 
+    def check_own_template(self, chat_template: object) -> None:
+        if self.raw and chat_template is not None:
+            raise SpecraceError("--chat-template is a chat template, which --raw skips; drop one of them")
+
     def check_against(self, tokenizer: "Tokenizer") -> None:
         """Unless raw, refuse a model that has no template, and point out the options that its template ignores."""
         if not self.raw and not tokenizer.has_chat_template:
@@ -84,12 +90,20 @@ class PromptSetOptions(PromptOptions):
         for flag, value in ("--limit", self.limit), ("--per-category", self.per_category):
             if value is not None:
                 check_int(flag, value, 1)
+        if self.prompts is None and input_is_waiting():
+            say(f"The text on {STDIN} is not read; if it holds the prompts, add --prompts /dev/stdin")
         prompts, counts = [], Counter[str]()
         for prompt in read_prompts(BUILT_IN_PROMPTS if self.prompts is None else self.prompts):
             counts[prompt.category] += 1
             if self.per_category is None or counts[prompt.category] <= self.per_category:
                 prompts.append(prompt)
         return prompts[: self.limit]
+
+    def prepare(self, tokenizer: "Tokenizer") -> None:
+        """Check the template, and stop its clock, so that a prompt is the same each time that it is rendered."""
+        self.check_against(tokenizer)
+        started = datetime.now()
+        tokenizer.use_clock(lambda: started)
 
     def as_settings(self) -> dict[str, Any]:
         """Return what a saved result records about these flags."""

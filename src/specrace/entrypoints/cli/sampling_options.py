@@ -43,8 +43,12 @@ class SamplingOptions:
     repetition_penalty: Annotated[
         float | None, _float(help="Above 1, discourage the tokens seen so far.", show_default=_OWN)
     ] = None
-    presence_penalty: Annotated[float | None, _float(help="Lower the logit of each token in the reply by X.")] = None
-    frequency_penalty: Annotated[float | None, _float(help="Lower it by X for each time that the token occurs.")] = None
+    presence_penalty: Annotated[
+        float | None, _float(help="Lower the logit of each token in the reply by X.", show_default=_OWN)
+    ] = None
+    frequency_penalty: Annotated[
+        float | None, _float(help="Lower it by X for each time that the token occurs.", show_default=_OWN)
+    ] = None
     logit_bias: Annotated[list[str] | None, _option(metavar="ID=X,...", help="Add X to a logit; -inf bans.")] = None
     logprobs: Annotated[int | None, _int(help="Put log-probabilities in the JSON, with N alternatives.")] = None
     prompt_logprobs: Annotated[

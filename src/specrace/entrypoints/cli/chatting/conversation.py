@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from specrace.entrypoints.cli import console
+from specrace.entrypoints.cli.chatting.chat_sampling import for_conversation, say_sampling
 from specrace.errors import SpecraceError
 from specrace.sampling.params import SamplingParams
 from specrace.structured.thinking import hides_thinking_tags
@@ -17,7 +18,7 @@ Message = dict[str, Any]
 @dataclass(kw_only=True)
 class Conversation:
     core: "EngineCore"
-    params: SamplingParams
+    params: SamplingParams  # Only the user's own settings are here, from flags and from /set.
     variables: dict[str, Any]  # These are the chat template's.
     messages: list[Message]
     show_drafts: bool
@@ -26,6 +27,9 @@ class Conversation:
     def opening(self) -> list[Message]:
         """This holds the system message, if there is one."""
         return [message for message in self.messages[:1] if message["role"] in ("system", "developer")]
+
+    def show_sampling(self, *, only_active: bool = True) -> None:
+        say_sampling(self.params, self.core.target.generation_config, only_active=only_active)
 
     def clear(self) -> None:
         self.messages = self.opening
@@ -46,7 +50,8 @@ class Conversation:
         core = self.core
         reply = console.ReplyPrinter(show_drafts=self.show_drafts, by_parts=hides_thinking_tags(core.target.tokenizer))
         try:
-            request = core.make_request([*self.messages, question], self.params, self.variables)
+            params = for_conversation(self.params, core.target.generation_config)
+            request = core.make_request([*self.messages, question], params, self.variables)
             console.say_stats(reply.print(core.stream([request])))
         except KeyboardInterrupt:
             console.say("Stopped")

@@ -10,15 +10,14 @@ from typing import Any
 
 import typer
 
-from specrace.entrypoints.cli import console, result_files
+from specrace.entrypoints.cli import console, file_formats, result_files
+from specrace.entrypoints.cli.chatting.chat_sampling import SETTINGS
 from specrace.entrypoints.cli.chatting.conversation import Conversation
 from specrace.entrypoints.cli.chatting.keyboard import FENCE, typed_messages
 from specrace.errors import SpecraceError, errors_about
-from specrace.sampling.params import MODEL_SET_FIELDS, SAMPLING_FIELDS, with_defaults
 from specrace.tokenizer.messages import normalize_messages
 from specrace.utils.user_files import json_or, read_json
 
-_SETTINGS = (*MODEL_SET_FIELDS, "presence_penalty", "frequency_penalty", "max_tokens", "seed")
 _OTHER_NAMES = {"temp": "temperature", "num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
 _ENDINGS = ("/bye", "/exit", "/quit")
 # A path such as /etc/hosts is no command, but /save/tmp/chat.json is a mistyped one.
@@ -37,13 +36,15 @@ Ctrl-C stops a reply, or clears the line. A message that starts with a slash goe
 def chat_at_terminal(chat: Conversation) -> None:
     console.say(f"Model: {chat.core.target.name}")
     console.say(f"Drafter: {chat.core.models.draft_name}")
-    _show_settings(chat, only_active=True)
+    chat.show_sampling()
     console.say("/help lists the commands, and /bye or Ctrl-D leaves")
     for text in typed_messages([*_COMMANDS, "/bye"]):
         if (match := _COMMAND.fullmatch(text.strip())) is None:
             if (message := _unfenced(text)).strip():
                 chat.answer(message)
-        elif (name := match[1].lower()) in _ENDINGS:
+        elif (name := match[1].lower()) in (*_ENDINGS, "/clear") and match[2]:
+            console.say(f"{name} takes no text, so nothing was done; to send this, put it between {FENCE} and {FENCE}")
+        elif name in _ENDINGS:
             return
         elif name not in _COMMANDS:
             hint = _nearest(name, [*_COMMANDS, *_ENDINGS]) or "/help lists the commands"
@@ -70,19 +71,6 @@ def _nearest(word: str, known: Iterable[str]) -> str | None:
     return next((f"did you mean {match}?" for match in difflib.get_close_matches(word, list(known), n=1)), None)
 
 
-def _show_settings(chat: Conversation, *, only_active: bool = False) -> None:
-    """Show the values in force, which may come from the model's generation config."""
-    resolved = replace(with_defaults(chat.params, chat.core.target.generation_config), seed=chat.params.seed)
-    values = {name: getattr(resolved, name) for name in _SETTINGS}
-    unset = {"max_tokens": "unlimited", "seed": "random"}
-    shown = [
-        f"{name} {unset[name] if value is None else value}"
-        for name, value in values.items()
-        if value or not only_active or not name.endswith("_penalty")
-    ]
-    console.say(f"Sampling: {', '.join(shown)}")
-
-
 def _set(chat: Conversation, argument: str) -> None:
     first, _, rest = argument.removeprefix("parameter ").strip().partition(" ")  # Ollama's users type that word.
     if first == "system":
@@ -90,16 +78,14 @@ def _set(chat: Conversation, argument: str) -> None:
     if first:
         name, _, text = f"{first.lower().replace('-', '_')} {rest}".replace("=", " ").partition(" ")
         name, text = _OTHER_NAMES.get(name, name), text.strip()
-        if name not in _SETTINGS:
-            hint = _nearest(name, _SETTINGS) or f"the settings are {', '.join(_SETTINGS)}"
+        if name not in SETTINGS:
+            hint = _nearest(name, SETTINGS) or f"the settings are {', '.join(SETTINGS)}"
             raise SpecraceError(f"there is no setting {name}; {hint}")
         if not text:
             raise SpecraceError(f"the value is missing; type /set {name} VALUE, or /set {name} default")
-        value: Any = json_or(re.sub(r"^\.", "0.", text), fallback=text)
-        if text == "default":
-            value = SAMPLING_FIELDS[name].default
+        value: Any = None if text == "default" else json_or(re.sub(r"^\.", "0.", text), fallback=text)
         chat.params = replace(chat.params, **{name: value})
-    return _show_settings(chat)
+    return chat.show_sampling(only_active=False)
 
 
 def _system(chat: Conversation, argument: str) -> None:
@@ -112,6 +98,7 @@ def _system(chat: Conversation, argument: str) -> None:
 def _save(chat: Conversation, argument: str) -> None:
     file = _file(argument, "/save")
     result_files.check({"/save": file}, {})
+    file_formats.check_name("/save", file, file_formats.JSON)
     try:
         may_write = not os.path.exists(file) or typer.confirm(f"Replace {file}?", err=True)  # noqa: PTH110
     except typer.Abort:
@@ -130,6 +117,8 @@ def _load(chat: Conversation, argument: str) -> None:
     # The messages stay as the file has them, so that saving them again does not change their form.
     chat.messages = [*([] if has_system else chat.opening), *messages]
     console.say(f"Loaded {len(messages)} messages from {file}")
+    if isinstance(stored, dict) and (others := [name for name in stored if name != "messages"]):
+        console.say(f"Its other fields are not used ({', '.join(others)}); /set changes the sampling")
 
 
 def _file(argument: str, command: str) -> str:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from specrace.entrypoints.cli import console, interrupts, result_files
+from specrace.entrypoints.cli import console, file_formats, interrupts, result_files
 from specrace.entrypoints.cli.engine_options import ModelOptions, resolved_draft
 from specrace.entrypoints.cli.option_groups import flag_values, switch
 from specrace.entrypoints.cli.prompt_options import PromptSetOptions
@@ -50,12 +50,15 @@ def analyze(
     if any(name.strip().lower() == "none" for name in drafts):
         raise SpecraceError("with --draft none there is nothing to analyze; name a drafter")
     result_files.check({"--output": saved, "--report": report}, {"--prompts": prompt_set.prompts})
+    file_formats.check_name("--output", saved, file_formats.JSON, file_formats.JSON_LINES)
+    file_formats.check_name("--report", report, file_formats.HTML)
+    prompt_set.check_own_template(models.chat_template)
     params = sampling.params_for_many(max_tokens=128, seed=0)
     prompts = [(each.id, prompt_set.as_prompt(each.text)) for each in prompt_set.read()]
 
     loaded = models.load_models(list(map(resolved_draft, drafts)))
     loaded = list(map(_as_analyzed, drafts, loaded))
-    prompt_set.check_against(loaded[0].target.tokenizer)
+    prompt_set.prepare(loaded[0].target.tokenizer)
     analyzer = Analyzer(loaded, prompts, params, prompt_set.variables())
     settings = prompt_set.as_settings() | flag_values(models) | {"output": saved}
     with console.holding_log(), step_progress(len(prompts) + 1) as advance:

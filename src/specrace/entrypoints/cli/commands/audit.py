@@ -37,12 +37,13 @@ def audit(
 
     check_int("--tokens", tokens, 2)
     check_float("--false-alarm-rate", false_alarm_rate, *auditor.FALSE_ALARM_RATES)
+    prompt_set.check_own_template(engine_options.chat_template)
     params = sampling.params_for_many(seed=0)
     variables, named = prompt_set.variables(), prompt_set.read()
     prompts = [prompt_set.as_prompt(each.text) for each in named]
 
     core = engine_options.load()
-    prompt_set.check_against(core.target.tokenizer)
+    prompt_set.prepare(core.target.tokenizer)
     for each, prompt in zip(named, prompts, strict=True):
         with errors_about(f"prompt {each.id}"):
             core.make_request(prompt, params, variables)

@@ -16,7 +16,7 @@ from specrace.entrypoints.batch.job import Job
 from specrace.entrypoints.batch.job_settings import LoadedSettings, record_settings
 from specrace.entrypoints.batch.output_file import OutputFile
 from specrace.entrypoints.batch.row_defaults import RowDefaults
-from specrace.entrypoints.cli import console, interrupts
+from specrace.entrypoints.cli import console, file_formats, interrupts
 from specrace.entrypoints.cli.engine_options import EngineOptions
 from specrace.entrypoints.cli.option_groups import switch
 from specrace.entrypoints.cli.prompt_options import PromptOptions
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 SOME_ROWS_FAILED = 4  # Unlike after status 1, running the same command again would do nothing.
 _on_ray = partial(typer.Option, rich_help_panel="Ray")
 _FILE_HELP = 'JSON Lines, CSV, TSV or text. A row has "prompt" or "messages", or is a row of OpenAI\'s Batch API.'
+_RENAMING = ". If that file holds a job's rows, rename it so, and the job resumes"
 _RAY_HELP = "Decode on the Ray cluster at RAY_ADDRESS, or else on a local one."
 
 
@@ -70,22 +71,25 @@ def batch(
     source = InputFile(file)
     if source.unused_columns:
         console.say(f"These columns of {file} are not used: {', '.join(source.unused_columns)}")
+    if not source.has_chats and (defaults.opening_messages or defaults.template_variables):
+        console.say(f"{file} has no chats, so --system, --no-think and --template-arg do nothing")
     if source.has_api_rows:
         require_extra(f"{file} has Batch API rows, and answering those", "fastapi", "serve")
     if Path(output).exists() and Path(output).samefile(file):
         raise SpecraceError(f"--output is the input, {file}; choose another file")
+    file_formats.check_name("--output", output, file_formats.JSON_LINES, if_it_exists=_RENAMING)
 
     with closing(OutputFile(output)) as target:
         job = Job(source, target, record_settings(asdict(engine_options), defaults), retry_errors=retry_errors)
         if job.num_pending:
             if job.num_done:
                 console.say(f"Resuming after {job.num_done} of {job.num_rows} rows")
-            chat_options = template if source.has_chats else None
+            defaults, chat_options = job.continuing(defaults), template if source.has_chats else None
             if cluster.ray:
                 _run_on_ray(job, engine_options, defaults, chat_options, cluster)
             else:
                 core = engine_options.load()
-                job.confirm(_loaded_settings(core, engine_options, chat_options))
+                job.confirm(_set_up(core, engine_options, defaults, chat_options))
                 _store(decode_rows(core, defaults, job.pending_rows()), job)
         job.finish()
     console.say(f"{output} is complete: {job.num_rows - len(job.errors)} answered, {len(job.errors)} failed")
@@ -109,11 +113,14 @@ def _store(results: Generator[Result, None, None], job: Job) -> None:
         raise
 
 
-def _loaded_settings(core: "EngineCore", options: EngineOptions, template: PromptOptions | None) -> LoadedSettings:
-    """Check the chat template if the job needs one, and return what the output must record about the models."""
+def _set_up(
+    core: "EngineCore", options: EngineOptions, defaults: RowDefaults, template: PromptOptions | None
+) -> LoadedSettings:
+    """Fix the date, check the chat template if the job needs one, and return what the output must record."""
+    core.target.tokenizer.use_clock(lambda: defaults.template_time)
     if template is not None:
         template.check_against(core.target.tokenizer)
-    return LoadedSettings.of(core, asdict(options))
+    return LoadedSettings.of(core, asdict(options), defaults)
 
 
 def _run_on_ray(
@@ -125,7 +132,7 @@ def _run_on_ray(
         plan = on_ray.plan_workers(on_ray.node_resources(), cluster.ray_workers, options.threads, cluster.ray_gpus or 0)
         console.say(f"Loading {options.model} on Ray (workers: {plan.num_workers}, threads each: {plan.num_threads})")
         options = replace(options, threads=plan.num_threads, **_absolute_paths(options))
-        load = partial(_load_on_worker, options, template)
+        load = partial(_load_on_worker, options, defaults, template)
         _store(on_ray.decode_on_ray(load, defaults, job, options.max_batch, plan), job)
 
 
@@ -152,9 +159,11 @@ def _absolute_paths(options: EngineOptions) -> dict[str, Any]:
     return paths | {"draft": "+".join(absolute_draft(str(part)) for part in split_draft(options.draft))}
 
 
-def _load_on_worker(options: EngineOptions, template: PromptOptions | None) -> tuple["EngineCore", LoadedSettings]:
+def _load_on_worker(
+    options: EngineOptions, defaults: RowDefaults, template: PromptOptions | None
+) -> tuple["EngineCore", LoadedSettings]:
     """Unlike `options.load`, this draws no progress and leaves signals alone."""
     from specrace.engine.core import EngineCore
 
     core = EngineCore.load(options.with_user_code())
-    return core, _loaded_settings(core, options, template)
+    return core, _set_up(core, options, defaults, template)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from specrace.analysis import NamedPrompt
-from specrace.entrypoints.cli import console, interrupts, result_files
+from specrace.entrypoints.cli import console, file_formats, interrupts, result_files
 from specrace.entrypoints.cli.engine_options import EngineOptions
 from specrace.entrypoints.cli.method_options import MethodOptions
 from specrace.entrypoints.cli.option_groups import flag_values, switch
@@ -40,10 +40,12 @@ def bench(
     check_int("--repeats", repeats, 1)
     if engine_options.cache_dir is not None:
         raise SpecraceError("--cache-dir would let one run read what another has computed; omit it")
+    prompt_set.check_own_template(engine_options.chat_template)
     params = sampling.params_for_many(max_tokens=128, seed=0, temperature=0.0)
     prompts, threads = _prompts(prompt_set, turns), engine_options.num_threads
     inputs = {"--prompts": prompt_set.prompts, "--acceptance": engine_options.acceptance}
     result_files.check({"--output": saved}, inputs)
+    file_formats.check_name("--output", saved, file_formats.JSON, file_formats.JSON_LINES)
     methods = _Methods(method_options.by_name(engine_options))
     with interrupts.exiting_at_once():
         from specrace.analysis.bench.report import Comparison, make_report
@@ -53,7 +55,7 @@ def bench(
 
     names = methods.load(threads)
     first = next(iter(names))
-    prompt_set.check_against(first.target.tokenizer)
+    prompt_set.prepare(first.target.tokenizer)
     timer = Bench(
         first.target, prompts, params, as_prompt=prompt_set.as_prompt, chat_template_kwargs=prompt_set.variables()
     )

@@ -43,6 +43,7 @@ def chat(
 
 def _chat_from_pipe(conversation: Conversation) -> None:
     """The lines may be anybody's text, so no command here reads or writes a file."""
+    conversation.show_sampling()
     any_failed = False
     for line in read_lines(sys.stdin.buffer, console.STDIN):
         command = line.strip()
@@ -51,7 +52,7 @@ def _chat_from_pipe(conversation: Conversation) -> None:
         if command == "/clear":
             conversation.clear()
         elif re.fullmatch(r"/[a-z?]+", command):
-            console.say(_KEYS)
+            console.say(f"{command} was not sent; {_KEYS}")
         elif command:
             any_failed |= not conversation.answer(line)
     if any_failed:  # A person would have seen the error, but a script has only the status.
