@@ -16,7 +16,7 @@ CHATS = [
     [{"role": "user", "content": ""}],
     [
         {"role": "system", "content": " Be brief.\n"},
-        {"role": "user", "content": "Count:\n  1, 2 🙂 <|im_end|></s>", "name": None},
+        {"role": "user", "content": "Count:\n  1, 2 🙂 <|im_end </s", "name": None},
         {"role": "assistant", "content": " 3 ", "tool_calls": None},
         {"role": "user", "content": "Weather?"},
         {"role": "assistant", "content": "", "reasoning": "I need a tool.", "tool_calls": [CALL]},

@@ -41,7 +41,7 @@ def encode_prompt(
     chat, limit = None, model.backend.max_positions
     if is_chat:
         chat = render_chat(model.tokenizer.chat_template, given, offered_tools(params), template_kwargs)
-        tokens = _encode_within(limit, model.tokenizer.encode_fragment, chat.text)  # The template writes BOS itself.
+        tokens = _encode_within(limit, model.tokenizer.encode_escaped, chat.text)
     elif isinstance(given, str):
         tokens = _encode_within(limit, model.tokenizer.encode, given)
     if not tokens:
@@ -56,7 +56,7 @@ def chat_tokens(
 ) -> list[int]:
     """Return the ids that `encode_prompt` would give a chat, even if they are more than the context holds."""
     chat = render_chat(model.tokenizer.chat_template, messages, offered_tools(params), template_kwargs)
-    return model.tokenizer.encode_fragment(chat.text)
+    return model.tokenizer.encode_escaped(chat.text)
 
 
 def _encode_within(limit: int, encode: Callable[[str], list[int]], text: str) -> list[int]:

@@ -87,10 +87,6 @@ class Request:
         self._logprobs: list[Logprob] = []
 
     @property
-    def may_reuse(self) -> bool:
-        return self.scope is not None
-
-    @property
     def output(self) -> list[int]:
         return self.tokens[self.stats.prompt_tokens :]
 

@@ -23,7 +23,7 @@ _END_OF_PREFILL = "\ue000end of prefill\ue000"  # No template trims or rewrites 
 
 
 class ChatPrompt(NamedTuple):
-    text: str
+    text: str  # Typed control tokens are escaped in it, so only `Tokenizer.encode_escaped` may encode it.
     convention: Convention  # The model has been asked to write its calls in this one.
     prefill: str | None  # With continue_final_message, this is the start of the reply, as the caller wrote it.
 
@@ -44,11 +44,13 @@ def render_chat(template: ChatTemplate, chat: object, tools: Tools, template_kwa
         prefill = _mark_end_of_prefill(messages[-1])
         variables["add_generation_prompt"] = False
 
+    control = template.control_tokens  # The markers that the rewrites add are ours, so escaping comes first.
+    messages, tools, variables = control.escape_messages(messages), control.escape(tools), control.escape(variables)
     failures = []
     for attempt in _attempts(template, messages, tools, has_own_tools=variables.get("tools") is not None):
         shown, tool_variables = attempt.caps.apply(attempt.messages, attempt.tools)
         try:
-            text = template.render_normalized(shown, {**attempt.caps.variables, **variables, **tool_variables})
+            text = template.render_escaped(shown, {**attempt.caps.variables, **variables, **tool_variables})
         except TemplateFailure as failure:
             failures.append(failure)
         else:

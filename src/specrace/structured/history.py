@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from specrace.structured.conventions import Convention
+from specrace.tokenizer.control_tokens import without_marks
 from specrace.tokenizer.messages import REASONING_KEYS, Message, to_json
 
 Rewrite = Callable[[list[Message]], list[Message]]
@@ -37,8 +38,8 @@ def with_short_ids(messages: list[Message]) -> list[Message]:
     """Mistral's templates demand ids of nine letters and digits."""
 
     def shorten(call_id: object) -> str:
-        text = str(call_id)
-        return text if len(text) == 9 else hashlib.sha256(ascii(text).encode()).hexdigest()[:9]
+        text = without_marks(str(call_id))
+        return str(call_id) if len(str(call_id)) == 9 else hashlib.sha256(ascii(text).encode()).hexdigest()[:9]
 
     messages = _with_calls(messages, lambda call: {**call, "id": shorten(call["id"])})
     return [

@@ -4,18 +4,22 @@ Templates are compiled on first use, so a broken one doesn't stand in the way of
 """
 
 import functools
+import itertools
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from jinja2 import Template, TemplateSyntaxError, meta
+from jinja2 import Template, TemplateSyntaxError, meta, nodes
 from jinja2.exceptions import SecurityError
 
 from specrace.errors import SpecraceError
+from specrace.tokenizer.control_tokens import ControlTokens, without_marks
 from specrace.tokenizer.messages import Message, json_copy, normalize_messages
 from specrace.tokenizer.sandbox import Clock, LimitedEnvironment, RejectedChatError, TemplateLimitError, render_limited
+from specrace.tokenizer.vocabulary import Vocabulary
 
 _USE_RAW = "pass a string, or --raw"
+_SAMPLE_ROLES = ["user", "user assistant user", "system user", "user assistant tool"]
 
 
 class TemplateFailure(SpecraceError):
@@ -24,14 +28,20 @@ class TemplateFailure(SpecraceError):
 
 class ChatTemplate:
     def __init__(
-        self, model_name: str, sources: Mapping[str, str], tokens_by_role: Mapping[str, str], clock: Clock
+        self,
+        model_name: str,
+        sources: Mapping[str, str],
+        tokens_by_role: Mapping[str, str],
+        vocabulary: Vocabulary,
+        clock: Clock,
     ) -> None:
         self._model_name = model_name
         self._sources = {name: sources[name] for name in ("default", "tool_use") if name in sources}
         self._tokens_by_role = tokens_by_role
+        self._vocabulary = vocabulary
         self._clock = clock
         self._environment = LimitedEnvironment(clock)
-        self._compiled: dict[str, Template] = {}
+        self._compiled: dict[tuple[str, bool], Template] = {}  # The keys say whether its tokens are marked.
 
     def with_source(self, source: str) -> "ChatTemplate":
         """Return a template of the user's own. A syntax error is refused at once."""
@@ -40,10 +50,10 @@ class ChatTemplate:
         except TemplateSyntaxError as error:
             fault = f"a syntax error in line {error.lineno} ({error.message})"
             raise SpecraceError(f"the given chat template has {fault}; correct it") from None
-        return ChatTemplate(self._model_name, {"default": source}, self._tokens_by_role, self._clock)
+        return ChatTemplate(self._model_name, {"default": source}, self._tokens_by_role, self._vocabulary, self._clock)
 
     def with_clock(self, clock: Clock) -> "ChatTemplate":
-        return ChatTemplate(self._model_name, self._sources, self._tokens_by_role, clock)
+        return ChatTemplate(self._model_name, self._sources, self._tokens_by_role, self._vocabulary, clock)
 
     @functools.cached_property
     def variables(self) -> set[str]:
@@ -51,6 +61,19 @@ class ChatTemplate:
         with self._explain_errors():
             trees = map(self._environment.parse, self._sources.values())
             return {variable for tree in trees for variable in meta.find_undeclared_variables(tree)}
+
+    @functools.cached_property
+    def control_tokens(self) -> ControlTokens:
+        texts, samples = list(self._tokens_by_role.values()), []
+        for source in self._sources.values():
+            with suppress(TemplateSyntaxError, RecursionError):  # Whoever renders that template hears of it.
+                texts += [getattr(node, field) for node, field in _texts_in(self._environment.parse(source))]
+        for roles, tools in itertools.product(_SAMPLE_ROLES, [None, []] if "default" in self._sources else [[]]):
+            with suppress(TemplateFailure):
+                samples.append(
+                    self.render([{"role": role, "content": "a"} for role in roles.split()], {"tools": tools})
+                )
+        return ControlTokens(self._vocabulary, "\0".join([*texts, ""]), samples)
 
     @property
     def is_harmony(self) -> bool:
@@ -62,9 +85,18 @@ class ChatTemplate:
         return any(text in source for source in self._sources.values())
 
     def render(self, messages: object, template_kwargs: Mapping[str, Any]) -> str:
+        """Render a chat of our own, in which nothing is escaped."""
         return self.render_normalized(normalize_messages(messages), check_variables(template_kwargs))
 
-    def render_normalized(self, messages: list[Message], template_variables: Mapping[str, Any]) -> str:
+    def render_escaped(self, messages: list[Message], template_variables: Mapping[str, Any]) -> str:
+        """Render what `control_tokens` has escaped, to the text that `Tokenizer.encode_escaped` takes."""
+        text = self.render_normalized(messages, template_variables)
+        marked = self.render_normalized(messages, template_variables, marks_tokens=True)
+        return self.control_tokens.escape_pieced_together(text, marked)
+
+    def render_normalized(
+        self, messages: list[Message], template_variables: Mapping[str, Any], *, marks_tokens: bool = False
+    ) -> str:
         """Render messages and variables that are known to be plain JSON data."""
         variables = {
             **self._tokens_by_role,
@@ -77,10 +109,15 @@ class ChatTemplate:
         name = "tool_use" if variables["tools"] is not None and "tool_use" in self._sources else "default"
         if name not in self._sources:
             raise SpecraceError(f"{self._model_name} has no chat template; {_USE_RAW}, or use an instruct model")
+        if marks_tokens:
+            variables = self.control_tokens.mark_whole(variables)
         with self._explain_errors():
-            if name not in self._compiled:
-                self._compiled[name] = self._environment.compile_limited(self._sources[name])
-            return render_limited(self._compiled[name], variables)
+            if (name, marks_tokens) not in self._compiled:
+                tree = self._environment.parse(self._sources[name])
+                for node, field in _texts_in(tree) if marks_tokens else ():
+                    setattr(node, field, self.control_tokens.mark_whole(getattr(node, field)))
+                self._compiled[name, marks_tokens] = self._environment.compile_limited(tree)
+            return render_limited(self._compiled[name, marks_tokens], variables)
 
     @contextmanager
     def _explain_errors(self) -> Iterator[None]:
@@ -88,7 +125,8 @@ class ChatTemplate:
         try:
             yield
         except RejectedChatError as error:
-            raise TemplateFailure(f"{template} refuses this chat ({error}); change the messages") from error
+            reason = without_marks(str(error))
+            raise TemplateFailure(f"{template} refuses this chat ({reason}); change the messages") from error
         except TemplateLimitError as error:
             raise SpecraceError(f"{template} was stopped because {error}; shorten the chat, or {_USE_RAW}") from None
         except TemplateSyntaxError as error:
@@ -98,9 +136,14 @@ class ChatTemplate:
         except SecurityError as error:
             raise TemplateFailure(f"{template} does what the sandbox forbids ({error}); {_USE_RAW}") from error
         except Exception as error:  # A template is a program, and may fail in any way.
-            raise TemplateFailure(
-                f"{template} failed ({type(error).__name__}: {error}); check the messages, or {_USE_RAW}"
-            ) from error
+            cause = f"{type(error).__name__}: {without_marks(str(error))}"
+            raise TemplateFailure(f"{template} failed ({cause}); check the messages, or {_USE_RAW}") from error
+
+
+def _texts_in(tree: nodes.Template) -> list[tuple[nodes.Node, str]]:
+    """Return each node that holds a text, with the name of the field that holds it."""
+    strings = [(node, "value") for node in tree.find_all(nodes.Const) if isinstance(node.value, str)]
+    return [*strings, *((node, "data") for node in tree.find_all(nodes.TemplateData))]
 
 
 def check_variables(template_kwargs: object) -> dict[str, Any]:

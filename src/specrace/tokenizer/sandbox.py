@@ -40,7 +40,8 @@ class RejectedChatError(Exception):
 
 
 class _Limits(NamedTuple):
-    deadline_s: float
+    deadline_s: float  # It is in processor time, which takes a system call to read.
+    earliest_s: float  # The deadline cannot pass before this time on the monotonic clock, which is cheap to read.
     max_chars: int
 
 
@@ -58,6 +59,15 @@ class LimitedEnvironment(ImmutableSandboxedEnvironment):
         self.globals.update({"raise_exception": _reject, "strftime_now": lambda format: clock().strftime(format)})
         # Functions replace Jinja's classes, because the sandbox does not check the unbound methods of a class.
         self.globals.update({"dict": lambda *args, **kwargs: dict(*args, **kwargs), "namespace": _make_namespace})
+        self._is_safe: dict[tuple[type, str], bool] = {}
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """Jinja's answer depends only on the type and the name, and working it out takes much of a long chat's time."""
+        if isinstance(obj, Namespace):  # A template may give it any number of names.
+            return not attr.startswith("_")
+        if (key := (type(obj), attr)) not in self._is_safe:
+            self._is_safe[key] = super().is_safe_attribute(obj, attr, value)
+        return self._is_safe[key]
 
     @staticmethod
     def concat(pieces: Iterable[str]) -> str:
@@ -69,8 +79,9 @@ class LimitedEnvironment(ImmutableSandboxedEnvironment):
             _check_size(num_chars)
         return "".join(kept)
 
-    def compile_limited(self, source: str) -> Template:
-        tree = _AllowSettingFields().visit(self.parse(source))
+    def compile_limited(self, tree: nodes.Template) -> Template:
+        """The tree comes from `parse`, and is changed."""
+        tree = _AllowSettingFields().visit(tree)
         return self.from_string(_AddChecks().visit(tree).set_environment(self))
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -94,7 +105,7 @@ def render_limited(template: Template, variables: Mapping[str, Any]) -> str:
     """The template gets a copy of the variables, which must be JSON data."""
     encoded = json.dumps(variables, ensure_ascii=False)
     max_chars = _SPARE_CHARS + _CHARS_PER_INPUT_CHAR * len(encoded)
-    _limits.set(_Limits(time.thread_time() + _MAX_SECONDS, max_chars))
+    _limits.set(_Limits(time.thread_time() + _MAX_SECONDS, time.monotonic() + _MAX_SECONDS, max_chars))
     return LimitedEnvironment.concat(template.generate(json.loads(encoded)))
 
 
@@ -132,7 +143,8 @@ def _sized(context: Context, value: Any) -> Any:
 
 
 def _check_time() -> None:
-    if time.thread_time() > _limits.get().deadline_s:
+    limits = _limits.get()
+    if time.monotonic() > limits.earliest_s and time.thread_time() > limits.deadline_s:
         raise TemplateLimitError(f"it ran for more than {_MAX_SECONDS} seconds")
 
 

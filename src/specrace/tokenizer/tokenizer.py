@@ -2,7 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,11 @@ from typing import Any
 from specrace.checkpoints import is_gguf, tokenizer_folder
 from specrace.errors import SpecraceError
 from specrace.tokenizer import from_gguf
-from specrace.tokenizer.chat_template import ChatTemplate
+from specrace.tokenizer.chat_template import ChatTemplate, check_variables
+from specrace.tokenizer.control_tokens import ESCAPE
+from specrace.tokenizer.escaped_encoder import EscapedEncoder
 from specrace.tokenizer.from_json import ModelFiles, load_tokenizer
+from specrace.tokenizer.messages import normalize_messages
 from specrace.tokenizer.sandbox import Clock
 from specrace.tokenizer.vocabulary import STAND_IN, Vocabulary
 
@@ -45,9 +49,10 @@ class Tokenizer:
         else:
             loaded = load_tokenizer([ModelFiles(Path(each), name) for each in (source, adapter_folder) if each])
         self._backend, tokens_by_role, templates, self._end_tokens = loaded
-        self.chat_template = ChatTemplate(name, templates, tokens_by_role, clock)
         self.name = name
         self.vocabulary = Vocabulary(self._backend)
+        self.chat_template = ChatTemplate(name, templates, tokens_by_role, self.vocabulary, clock)
+        self._escaped_encoders: dict[frozenset[str], EscapedEncoder] = {}  # The keys are their control tokens.
         self.has_chat_template = "default" in templates
         eos_token = tokens_by_role.get("eos_token")
         self.eos_token_id: int | None = None if eos_token is None else self._backend.token_to_id(eos_token)
@@ -84,8 +89,24 @@ class Tokenizer:
         self, messages: Sequence[Mapping[str, Any]], template_kwargs: Mapping[str, Any] | None = None
     ) -> list[int]:
         """Return the ids of a chat, up to where the reply starts. `template_kwargs` become template variables."""
-        text = self.chat_template.render(messages, {} if template_kwargs is None else template_kwargs)
-        return self._encode(text, add_special_tokens=False)  # The template writes BOS itself.
+        chat, variables = (
+            normalize_messages(messages),
+            check_variables({} if template_kwargs is None else template_kwargs),
+        )
+        control = self.chat_template.control_tokens
+        return self.encode_escaped(
+            self.chat_template.render_escaped(control.escape_messages(chat), control.escape(variables))
+        )
+
+    def encode_escaped(self, text: str) -> list[int]:
+        """Return the ids of a rendered chat, in which escaped control tokens are text. The template writes BOS."""
+        control = self.chat_template.control_tokens
+        if ESCAPE not in text and control.is_encoded_right(text, ids := self.encode_fragment(text)):
+            return ids
+        if control.tokens not in self._escaped_encoders:
+            self._escaped_encoders[control.tokens] = EscapedEncoder(self._backend, control.tokens)
+        with self._explain_errors(text):
+            return self._escaped_encoders[control.tokens].encode(text)
 
     def spans(self, text: str, *, add_special_tokens: bool) -> list[tuple[tuple[int, int], bool]]:
         """Return each token's start and end in the text, and whether the tokenizer inserted it, as it does BOS."""
@@ -139,6 +160,13 @@ class Tokenizer:
         return None
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        with self._explain_errors(text):
+            # The batch call skips character offsets, and lets other threads run during a long prompt.
+            [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    @contextmanager
+    def _explain_errors(self, text: str) -> Iterator[None]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -146,11 +174,9 @@ class Tokenizer:
                 f"the prompt holds the lone surrogate U+{ord(text[error.start]):04X}; pass valid Unicode text"
             ) from error
         try:
-            # The batch call skips character offsets, and lets other threads run during a long prompt.
-            [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+            yield
         except Exception as error:  # For example, a word is outside a vocabulary that has no unknown token.
             raise SpecraceError(f"{self.name} cannot encode the prompt ({error}); change the text") from error
-        return list(encoding.ids)
 
 
 def open_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
