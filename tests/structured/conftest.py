@@ -71,11 +71,11 @@ def model_of(tmp_path_factory):
         return Tokenizer(folder, "tiny"), backend.get_vocab_size() + 3  # with ids that have no token
 
     def make(family="smol", *, says=None, blur=0.0):
-        """Its logits are random. With `says`, it writes that and then EOS, as far as a grammar lets it."""
+        """Its logits are random. It writes the text or ids in `says` and then EOS, as far as a grammar lets it."""
         tokenizer, vocab_size = tokenizer_of(family)
         rng = np.random.default_rng(0)
         table = rng.normal(size=(vocab_size, vocab_size)) + blur * rng.normal(size=(vocab_size, vocab_size))
-        script, starts = [*tokenizer.encode_fragment(says or ""), 0], []
+        script, starts = [*(says if isinstance(says, list) else tokenizer.encode_fragment(says or "")), 0], []
 
         def logits_after(text):
             row = table[text[-1]].copy()

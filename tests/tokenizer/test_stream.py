@@ -6,6 +6,9 @@ import tracemalloc
 import pytest
 
 from specrace.errors import SpecraceError
+from specrace.structured.output_processor import OutputProcessor
+from specrace.structured.output_spec import OutputSpec
+from specrace.structured.thinking import Thinking
 from specrace.tokenizer import TextStream
 from specrace.tokenizer.stream import StopScanner
 
@@ -152,3 +155,16 @@ def test_late_tokens_cost_no_more_than_early_ones(name, text, load):
     finally:
         tracemalloc.stop()
     assert min(peaks[-40:]) < 2 * max(peaks[:10])  # the least, since a list that grows is moved now and then
+
+
+@pytest.mark.parametrize("stop", ["\n", None])
+def test_a_line_break_that_is_a_byte_token_stops_an_answer_at_once(load, stop):
+    tokenizer = load("llama2")
+    ids, line_break = tokenizer.encode_fragment("<think>🙂\n a</think>\n b🙂\n\n\n c"), tokenizer.encode("\n")[-1]
+    stops, spec = [stop] if stop else [], OutputSpec(thinking=Thinking("<think>", "</think>"))
+    stream = TextStream(tokenizer, [], stops, continues_prompt=False)
+    processor = OutputProcessor(stream, spec, tokenizer.vocabulary, stops)
+    while not processor.is_complete:
+        token = ids.pop(0)
+        processor.push(token, is_stop_token=not stop and token == line_break)
+    assert (processor.reasoning, processor.content, ids.count(line_break)) == ("🙂\n a", "b🙂", 2)

@@ -64,25 +64,28 @@ class Request:
 
         self._seed = params.seed
         self._max_length = min(max_length, len(prompt.tokens) + (params.max_tokens or 2**63))
+        self._spec = spec = output_spec(params, prompt.chat, model.tokenizer)
         self.stop_tokens = set(checked_token_ids(params.stop_token_ids, "stop_token_ids", model))
-        eos_token_ids = model.eos_token_ids if prompt.chat is None else model.chat_eos_token_ids
+        stops: Sequence[str] = params.stop
+        if spec.has_fixed_form:  # Its grammar ends it, and a stop could only break it.
+            stops, self.stop_tokens = (), set()
+        self._eos_token_ids = eos_token_ids = model.eos_token_ids if prompt.chat is None else model.chat_eos_token_ids
         if not params.ignore_eos:
             self.stop_tokens |= eos_token_ids
         self._tokenizer = model.tokenizer
-        named_tokens = model.tokenizer.vocabulary.special_tokens_in(params.stop)
-        named_stops = {token for token, text in named_tokens.items() if text in params.stop}
+        named_tokens = model.tokenizer.vocabulary.special_tokens_in(stops)
+        named_stops = {token for token, text in named_tokens.items() if text in stops}
         rules = model.logit_rules.ending_at(eos_token_ids)
         self._sampling = SamplingSettings(params, prompt.tokens, choice, self.stop_tokens | named_stops, rules)
-        spec = output_spec(params, prompt.chat, model.tokenizer)
         self._grammar = _grammar(spec, model, eos_token_ids) if spec.needs_grammar else None
         text = TextStream(
             model.tokenizer,
             prompt.tokens,
-            params.stop,
+            stops,
             continues_prompt=prompt.chat is None or spec.has_prefill,
             min_tokens=params.min_tokens,
         )
-        self._processor = OutputProcessor(text, spec)
+        self._processor = OutputProcessor(text, spec, model.tokenizer.vocabulary, stops)
         self._num_top = params.logprobs
         self._logprobs: list[Logprob] = []
 
@@ -102,6 +105,11 @@ class Request:
     def stop_string(self) -> str | None:
         """This is the stop string that ended the reply, if one did."""
         return self._processor.stop_string
+
+    @property
+    def is_cut_short(self) -> bool:
+        """This is True if the reply had to be JSON or calls, and ran out of tokens."""
+        return self._spec.has_fixed_form and self.completion is not None and self.completion.finish_reason == "length"
 
     @property
     def running_sequence(self) -> SequenceState:
@@ -131,11 +139,12 @@ class Request:
         self.stats.new_tokens += 1
         self.stats.accepted_tokens += source is not None
 
-        processor = self._processor
-        processor.push(None if token in self.stop_tokens else token)
-        ends_itself = token in self.stop_tokens or processor.is_complete or completes_grammar
-        if ends_itself or processor.stop_string or self.num_tokens_left == 0:
+        processor, is_stop_token = self._processor, token in self.stop_tokens
+        is_end = is_stop_token and (token in self._eos_token_ids or processor.ends_at_once(token))
+        processor.push(None if is_end else token, is_stop_token=is_stop_token)
+        if is_end or completes_grammar or processor.is_complete or self.num_tokens_left == 0:
             processor.finish()
+            ends_itself = is_end or completes_grammar or processor.is_complete
             self.completion = Completion(
                 text=processor.text,
                 content=processor.content,

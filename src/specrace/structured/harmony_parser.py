@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from specrace.outputs import ToolCall
+from specrace.structured.answer_stops import AnswerStops
 from specrace.structured.conventions import HARMONY
 from specrace.structured.conventions.harmony import CHANNEL, END, MESSAGE, START, parse_header
 from specrace.structured.cursor import Cursor, Incomplete, Mismatch, find_first
@@ -19,11 +20,11 @@ class HarmonyParser:
     The channel "analysis" is reasoning, a message to a known function is a call, and all else is content.
     """
 
-    def __init__(self, spec: OutputSpec) -> None:
+    def __init__(self, spec: OutputSpec, stops: AnswerStops | None = None) -> None:
         self.has_thought = False
         self._spec = spec
         # If the template could not show the tools, the model writes its calls in the content, as we taught it.
-        self._content = OutputParser(replace(spec, functions={}) if spec.convention is HARMONY else spec)
+        self._content = OutputParser(replace(spec, functions={}) if spec.convention is HARMONY else spec, stops)
         self._buffer = ""
         self._is_last = False
         self._may_decide: Callable[[str], bool] | None = None
@@ -40,6 +41,15 @@ class HarmonyParser:
     @property
     def is_complete(self) -> bool:
         return self._content.is_complete or (self._has_called and self._spec.one_call)
+
+    @property
+    def is_in_thought(self) -> bool:
+        """A header counts as a thought, since it is no part of the answer either."""
+        return self._state == self._header or self._channel == "analysis"
+
+    @property
+    def num_chars_held(self) -> int:
+        return len(self._buffer) + self._content.num_chars_held
 
     def push(self, text: str, *, is_last: bool = False) -> Parts:
         self._buffer += text

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from specrace.outputs import ToolCall
+from specrace.structured.answer_stops import AnswerStops
 from specrace.structured.cursor import Cursor, Incomplete, Mismatch, find_first
 from specrace.structured.output_spec import OutputSpec
 
@@ -24,9 +25,11 @@ class OutputParser:
     pieces were cut. White space next to a thought or a call is layout, and belongs to no part.
     """
 
-    def __init__(self, spec: OutputSpec) -> None:
+    def __init__(self, spec: OutputSpec, stops: AnswerStops | None = None) -> None:
+        """Once `stops` has stopped, the parser must get no more text."""
         self.has_thought = spec.thinking is not None and spec.thinking.has_begun
         self._spec = spec
+        self._stops = stops or AnswerStops()
         self._is_lenient = not spec.needs_grammar
         self._possible_call = re.compile(f"[{re.escape(spec.convention.first_chars)}]")
         self._tags_in_answer: tuple[str, ...] = ()
@@ -50,9 +53,19 @@ class OutputParser:
         """This is True once the reply has made the only call that it may."""
         return self._has_called and self._spec.one_call
 
+    @property
+    def is_in_thought(self) -> bool:
+        return self._state == self._thought
+
+    @property
+    def num_chars_held(self) -> int:
+        """This many of the last characters are in no part yet or, after a stop, were cut off."""
+        return len(self._buffer)
+
     def push(self, text: str, *, is_last: bool = False) -> Parts:
         """Return the parts that this piece makes certain. After the last piece, nothing is held back."""
         self._buffer += text
+        self._stops.receive(text)
         if self._may_decide is not None and not is_last and not self._may_decide(text):
             return Parts()
         self._is_last, self._new, self._may_decide = is_last, Parts(), None
@@ -88,9 +101,13 @@ class OutputParser:
     def _answer(self) -> bool:
         end, tag = find_first(self._buffer, self._tags_in_answer, is_last=self._is_last)
         start, calls, calls_end = self._find_calls(self._read_calls, end)
+        may_go_on = calls is None and (tag is None or start < end) and not self._is_last
+        limit = self._stops.end_of_answer(self._buffer, start, may_go_on=may_go_on)
         is_final = not self._spec.functions or (self._is_last and calls is None and tag is None)
-        content = self._take_text(start, is_final=is_final)
+        content = self._take_text(limit, is_final=is_final or self._stops.has_stopped)
         self._new = self._new._replace(content=self._new.content + content)
+        if self._stops.has_stopped:
+            return False
         if calls is not None:
             return self._add_calls(calls, calls_end - len(content))
         if tag is None or start < end:

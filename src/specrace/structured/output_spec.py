@@ -26,11 +26,17 @@ class OutputSpec:
     convention: Convention = FALLBACK
     must_call: bool = False
     one_call: bool = False  # If so, the reply may have at most one call.
+    markers: Sequence[str] = ()  # These set the reply's parts apart.
     marker_ids: Mapping[str, int] = field(default_factory=dict)  # These markers are special tokens.
 
     @property
+    def has_fixed_form(self) -> bool:
+        """The reply must be JSON or calls, and is of no use unless it is whole."""
+        return self.schema is not None or self.must_call
+
+    @property
     def needs_grammar(self) -> bool:
-        return self.schema is not None or self.must_call or any(each.get("strict") for each in self.functions.values())
+        return self.has_fixed_form or any(each.get("strict") for each in self.functions.values())
 
 
 def output_spec(params: SamplingParams, chat: ChatPrompt | None, tokenizer: Tokenizer) -> OutputSpec:
@@ -56,6 +62,7 @@ def output_spec(params: SamplingParams, chat: ChatPrompt | None, tokenizer: Toke
         convention=chat.convention,
         must_call=is_named or mode == "required",
         one_call=is_named or not params.parallel_tool_calls,
+        markers=[*markers, *(thinking.stray_tags if thinking else ())],
         marker_ids={text: token for token, text in tokenizer.vocabulary.special_tokens.items() if text in markers},
     )
 

@@ -63,7 +63,9 @@ class PieceDetokenizer:
 
     def flush(self) -> str:
         tokens, self._run = self._run.tokens, _ByteRun()
-        return self._decode(tokens)
+        text = self._decode(tokens)
+        self._context = [STAND_IN] if tokens else self._context
+        return text
 
     def _decode(self, tokens: list[str]) -> str:
         shown = self._vocabulary.decode(self._context)

@@ -5,7 +5,7 @@ reply ends doesn't depend on how many tokens a step accepted.
 """
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from specrace.errors import SpecraceError
 from specrace.tokenizer.detokenizer import make_detokenizer
@@ -56,6 +56,21 @@ class TextStream:
     def num_chars_held(self) -> int:
         """This many whole characters have been pushed and not yet shown."""
         return self._scanner.num_chars_held + len(self._detokenizer.pending_tail(sys.maxsize))
+
+    @property
+    def looks_for_stops(self) -> bool:
+        """This is False while the next token is among the first `min_tokens`."""
+        return not self._num_tokens_to_skip
+
+    def narrow_stops(self, *, as_text: Collection[str], as_tokens: Collection[str]) -> None:
+        """Match only these of the stop strings from here on, as plain text and by the special tokens they name."""
+        self._scanner.narrow(as_text, as_tokens)
+
+    def release(self) -> str:
+        """Stop holding back the whole characters that byte tokens have spelt, and return what is safe to show."""
+        if not self._detokenizer.pending_tail(1):
+            return ""
+        return self._scanner.push(self._detokenizer.flush()) if self.looks_for_stops else self._detokenizer.flush()
 
     def push(self, token_id: int) -> str:
         """Return the text that this token makes safe to show. Special tokens and unknown ids have none."""
@@ -112,6 +127,10 @@ class StopScanner:
     @property
     def num_chars_held(self) -> int:
         return len(self._visible(self.held))
+
+    def narrow(self, as_text: Collection[str], as_tokens: Collection[str]) -> None:
+        forms = self._as_written.items()
+        self._stops = tuple(form for form, stop in forms if stop in (as_text if form == stop else as_tokens))
 
     def push(self, piece: str) -> str:
         """Return the new text that is sure to lie before any stop string."""
