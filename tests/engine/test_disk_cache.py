@@ -60,7 +60,9 @@ def bytes_in(folder):
 
 def test_a_prompt_is_computed_once(model, folder, caplog):
     assert num_reused(model, folder) == 0
-    assert num_reused(model, folder, lookup=True, tree="fanout:2x2") >= len(PROMPT) - 32
+    # A recurrent state is stored at the last page's end that lies 16 tokens or more before the prompt's end.
+    expected = 256 if model.backend.cache_size.fixed else STORED
+    assert num_reused(model, folder, lookup=True, tree="fanout:2x2") == expected
     assert not caplog.messages
     assert {stat.S_IMODE(each.stat().st_mode) for each in folder.iterdir()} == {0o600}
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
@@ -71,7 +73,7 @@ def test_a_restored_cache_gives_the_same_logits(model, folder):
     text = [*PROMPT, *some_tokens(40, seed=1)]
     restored, _ = core_of(engine_of(model, cache_dir=folder)).scheduler.prefix_cache.fork_for(text)
     length = len(restored.committed)
-    assert length > 256
+    assert length == (256 if model.backend.cache_size.fixed else STORED)
     assert_same_bits(score(model.backend, restored.cache, text[length:]), score_text(model.backend, text)[length:])
 
 
@@ -80,6 +82,18 @@ def test_another_question_reuses_the_system_prompt(model, folder):
     num_reused(model, folder, [*system, *[70] * 60])
     assert 928 <= num_reused(model, folder, [*system, *[71] * 60]) <= 1000
     assert num_reused(model, folder, [72, *system]) == 0
+
+
+def test_each_scope_has_files_of_its_own(model, folder):
+    def num_cached(scope):
+        core = core_of(engine_of(model, cache_dir=folder))
+        request = core.make_request(PROMPT, PARAMS)
+        request.scope = scope
+        list(core.stream([request]))
+        wait_for_writes()
+        return request.stats.cached_tokens
+
+    assert [num_cached(scope) > 0 for scope in ("one", "", "two\ud800", "one", "two\ud800")] == [0, 0, 0, 1, 1]
 
 
 def test_a_chat_writes_only_what_is_new(model, folder, monkeypatch):
@@ -238,7 +252,7 @@ def test_processes_share_a_folder_and_finish_writing_before_they_exit(tmp_path, 
     command += ["--threads", "1", "--max-tokens", "2", "--cache-dir", folder]
     processes = [subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL) for _ in range(3)]
     assert [process.wait(60) for process in processes] == [0, 0, 0]
-    assert num_reused(load(model), folder, text) == len(text) - 16
+    assert num_reused(load(model), folder, text) == 736
     assert set(folder.iterdir()) == set(files_in(folder))
 
 

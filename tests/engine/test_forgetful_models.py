@@ -7,7 +7,7 @@ from support.native import some_tokens
 from support.tiny import LETTERS, write_model, write_tokenizer
 
 from specrace import Engine, SamplingParams
-from specrace.backends.token_cache import TokenCache, cache_bytes
+from specrace.backends.token_cache import TokenCache, cache_bytes, whole_pages
 from specrace.engine.api import core_of
 from specrace.engine.scheduler import Scheduler
 
@@ -36,13 +36,13 @@ def test_drafts_change_no_text(models, tree):
 
 @pytest.mark.parametrize("num_rewritten", [None, 0, 5, 15])
 def test_a_second_turn_reuses_the_first_even_if_its_template_rewrites_the_reply(models, num_rewritten):
-    engine, first = engine_of(*models, tree="chain:3"), some_tokens(600)
+    engine, first = engine_of(*models, tree="chain:3"), [token or 1 for token in some_tokens(600)]
     reply = engine.generate(first, PARAMS).token_ids
     # Such a template drops the reply's reasoning, and with it the last tokens of the first prompt.
     shared = [*first, *reply[:-1]] if num_rewritten is None else first[: len(first) - num_rewritten]
     second = [*shared, *range(64, 77)]
     done = engine.generate(second, PARAMS)
-    assert done.stats.cached_tokens >= len(shared)
+    assert done.stats.cached_tokens == (576 if num_rewritten else len(shared))
     assert visible(done) == visible(cold(models, second))
 
 
@@ -55,11 +55,11 @@ def test_the_end_of_a_prompt_stays_reusable(models, length, num_replies):
         engine.generate(first, PARAMS)
     second = [*first[:-5], *range(64, 77)]
     done = engine.generate(second, PARAMS)
-    assert done.stats.cached_tokens == length - 5
+    assert done.stats.cached_tokens == whole_pages(length - 5)
     assert visible(done) == visible(cold(models, second))
 
 
-@pytest.mark.parametrize(("num_shared", "least_reused"), [(1990, 1990), (1800, 1440), (1000, 480), (100, 0)])
+@pytest.mark.parametrize(("num_shared", "least_reused"), [(1990, 1984), (1800, 1440), (1000, 480), (100, 0)])
 def test_an_earlier_prefix_is_reused_from_the_nearest_snapshot(models, num_shared, least_reused):
     engine, first = engine_of(models[0]), some_tokens(2000)
     engine.generate(first, PARAMS)
@@ -67,6 +67,29 @@ def test_an_earlier_prefix_is_reused_from_the_nearest_snapshot(models, num_share
     done = engine.generate(second, PARAMS)
     assert least_reused <= done.stats.cached_tokens <= num_shared
     assert visible(done) == visible(cold(models, second))
+
+
+@pytest.mark.parametrize("num_shared", [100, 1000, 1320])
+def test_a_snapshot_is_kept_where_requests_part(models, num_shared):
+    engine, system = engine_of(*models, tree="chain:3"), some_tokens(num_shared)
+    prompts = [[*system, 70 + index, *some_tokens(1200, seed=index + 1)] for index in range(4)]
+    dones = [engine.generate(prompt, PARAMS) for prompt in prompts]
+    assert [done.stats.cached_tokens for done in dones[2:]] == [whole_pages(num_shared)] * 2
+    assert visible(dones[3]) == visible(cold(models, prompts[3]))
+
+
+def test_prompts_that_arrive_together_share_all_the_pages_of_their_opening(models):
+    prompts = [[*some_tokens(700), 70 + index, *some_tokens(500, seed=index + 1)] for index in range(3)]
+    dones = engine_of(models[0]).generate_many(prompts, PARAMS)
+    assert [done.stats.cached_tokens for done in dones] == [0, 672, 672]
+    assert visible(dones[2]) == visible(cold(models, prompts[2]))
+
+
+def test_the_second_chat_already_reuses_the_system_prompt(models):
+    (end_of_turn,) = models[0].chat_eos_token_ids
+    engine, system = engine_of(models[0]), [token + 1 for token in some_tokens(1000)]
+    chats = [[*system, end_of_turn, 70 + index, *system, *system] for index in range(2)]
+    assert [engine.generate(chat, PARAMS).stats.cached_tokens for chat in chats] == [0, 992]
 
 
 def test_preemption_changes_no_text(models, monkeypatch):

@@ -1,9 +1,10 @@
 """Budgets, preemption and large batches change no text."""
 
+import dataclasses
 import logging
 
 import pytest
-from support.engines import visible
+from support.engines import engine_of, visible
 from support.tiny import write_model
 
 from specrace import Drafter, Engine, SamplingParams, SpecraceError, TokenTree
@@ -26,6 +27,16 @@ def test_the_drafter_does_not_change_where_the_budget_ends_a_text(folders, num_t
         assert visible(Engine(folders["target"], draft, tree=tree, **options).generate(prompt, FOREVER)) == visible(
             plain
         )
+
+
+def test_the_default_budget_bounds_a_single_request(target):
+    engine = engine_of(dataclasses.replace(target, free_bytes=lambda: 2 * 300 * TARGET_BYTES_PER_TOKEN))
+    done = engine.generate([1] * 10, FOREVER)
+    assert (10 + len(done.token_ids), done.finish_reason) == (204, "length")
+    with pytest.raises(SpecraceError, match="maximum context length is 204 tokens within cache_gb"):
+        engine.generate([1] * 204)
+    with pytest.raises(SpecraceError, match="leaves no memory for its KV cache"):
+        engine_of(dataclasses.replace(target, free_bytes=lambda: 0))
 
 
 def test_the_draft_model_gives_way_when_both_caches_no_longer_fit(folders):

@@ -126,7 +126,7 @@ def test_a_follow_up_reads_only_what_is_new_and_says_the_same(target, good):
     engine = engine_of(target, good, tree="chain:3")
     prompt = list(range(1, 60))
     history = prompt + engine.generate(prompt, LONG).token_ids
-    for follow_up, num_cached in [([*history, 7, 8], len(history) - 1), ([*history[:70], 9], 70), ([63, 1], 0)]:
+    for follow_up, num_cached in [([*history, 7, 8], len(history) - 1), ([*history[:70], 9], 64), ([63, 1], 0)]:
         warm = engine.generate(follow_up, LONG)
         assert warm.stats.cached_tokens == num_cached
         assert warm.token_ids == engine_of(target).generate(follow_up, LONG).token_ids

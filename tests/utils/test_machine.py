@@ -3,7 +3,9 @@ import subprocess
 import sys
 
 import pytest
+from support.engines import models_of
 
+from specrace.engine.budget import CacheBudget
 from specrace.utils.machine import usable_cores, usable_memory_bytes
 
 GIB = 2**30
@@ -128,6 +130,12 @@ def test_a_system_that_tells_nothing(tmp_path, monkeypatch):
 def test_macos(macos, values, expected):
     macos(values)
     assert (usable_cores(), usable_memory_bytes()) == expected
+
+
+def test_the_default_cache_budget_leaves_out_the_weights_on_macos(macos, target, good):
+    weights = target.backend.weight_bytes + good.backend.weight_bytes
+    macos({"hw.memsize": weights + 2_000_000})
+    assert CacheBudget(models_of(target, good), None).num_bytes == 1_000_000
 
 
 def test_this_machine():

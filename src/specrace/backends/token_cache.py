@@ -1,32 +1,40 @@
 """One model's KV cache for one sequence, together with the tokens that it holds.
 
 The cache of a model that forgets cannot be cut back to an earlier prefix. So forks of it are kept as snapshots, after
-the chunks of a prompt. They share memory with it until it moves on.
+the chunks of a prompt. They share memory with it until it moves on. A prompt becomes final only in whole pages, so that
+each snapshot can be cut back to the end of a page.
 """
 
 import bisect
 import itertools
 from collections.abc import Sequence
 
-from specrace.backends.base import Backend, Cache, CacheSize, ForwardInput
+from specrace.backends.base import Backend, Cache, CacheSize, ForwardInput, expect_length
 
 # A prefill chunk is long enough to use the weights well, and short enough to keep buffers small and Ctrl-C prompt.
 PREFILL_CHUNK_TOKENS = 240
+PAGE_TOKENS = 32
 # A prompt's last tokens are not final. The next turn of a chat often writes the opening of the reply in another way.
-_OPEN_TOKENS = 16
+OPEN_TOKENS = 16
 _MAX_SNAPSHOTS = 4
-_WINDOW_MARGIN = 96  # A window's pages also hold the open tokens or a round's guesses, and parts of two pages.
+_WINDOW_MARGIN = 128  # A window's pages also hold the open tokens or a round's guesses, and parts of two pages.
+
+
+def whole_pages(num_tokens: int) -> int:
+    """Round a number of tokens down to whole pages."""
+    return num_tokens - num_tokens % PAGE_TOKENS
 
 
 def cache_bytes(size: CacheSize, num_tokens: int) -> int:
     """Return about the most memory that a `TokenCache` of this length takes, with its snapshots."""
     num_copies = 1 + _max_snapshots(num_tokens)
     window_tokens = min(num_tokens, num_copies * (size.window + _WINDOW_MARGIN))
-    return size.per_token * num_tokens + size.per_window_token * window_tokens + size.fixed * num_copies
+    full_tokens = size.most_tokens_held(num_tokens)
+    return size.per_token * full_tokens + size.per_window_token * window_tokens + size.fixed * num_copies
 
 
 def _max_snapshots(num_tokens: int) -> int:
-    return min(_MAX_SNAPSHOTS, 1 + num_tokens // PREFILL_CHUNK_TOKENS)
+    return min(_MAX_SNAPSHOTS, 2 + num_tokens // PREFILL_CHUNK_TOKENS)
 
 
 def common_prefix_length(first: list[int], second: list[int]) -> int:
@@ -44,6 +52,7 @@ class TokenCache:
         self._backend = backend
         self._branches: dict[tuple[int, int], int] = {}  # This maps a parent's slot and a token to the child's slot.
         self._snapshots: list[Cache] = []  # Each holds a prefix of the committed tokens, and the shortest comes first.
+        self._fork_points: set[int] = set()  # Other texts are likely to part from this one after so many tokens.
         self._is_prefilling = False
 
     @classmethod
@@ -74,7 +83,15 @@ class TokenCache:
         cache.trim(count)
         fork = TokenCache(self._backend, cache, text[:count])
         fork._snapshots = [each for each in self._snapshots if len(each) <= count]
+        fork._fork_points = {length for length in self._fork_points if length <= count}
         return fork
+
+    def keep_snapshot_at(self, length: int) -> None:
+        """Take a snapshot when the prefill gets to this length, and keep it in preference to others."""
+        if self._backend.cache_size.forgets and length >= max(len(self.committed), 1):
+            self._fork_points.add(length)
+            if length == len(self.committed) and length not in map(len, self._snapshots):
+                self._take_snapshot()
 
     def forks(self) -> list[Cache]:
         """Return forks of the snapshots and of the cache. Each holds a prefix of the committed tokens, and no more."""
@@ -93,12 +110,13 @@ class TokenCache:
 
     def prefill_input(self, text: Sequence[int], max_tokens: int = PREFILL_CHUNK_TOKENS) -> ForwardInput:
         """Return the next uncomputed tokens of `text`. The last chunk asks for the logits of the text's last token."""
-        start = len(self.committed)
-        tokens = text[start : start + max_tokens]
-        end = start + len(tokens)
-        chunk = self.input_for(tokens, range(start - 1, end - 1), [len(tokens) - 1] if end == len(text) else [])
+        start, last_final = len(self.committed), whole_pages(len(text) - OPEN_TOKENS)
+        end = min(start + max_tokens, len(text), *(point for point in self._fork_points if start < point < last_final))
+        logits_indices = [end - start - 1] if end == len(text) else []
+        chunk = self.input_for(text[start:end], range(start - 1, end - 1), logits_indices)
         self._is_prefilling = True
-        return chunk._replace(num_final=max(0, min(end, len(text) - _OPEN_TOKENS) - start))
+        expect_length(self.cache, len(text))
+        return chunk._replace(num_final=max(0, min(whole_pages(end), last_final) - start))
 
     def commit(self, text: Sequence[int]) -> None:
         """Keep the branch that `text` took, and drop the others. Its last token stays out, as it is the next root."""
@@ -121,15 +139,22 @@ class TokenCache:
         self._is_prefilling = False
 
     def _take_snapshot(self) -> None:
-        """If that makes too many, drop the one that saves the least for its age, so that they crowd near the end."""
+        """If that makes too many, drop the one that saves the least for its age, so that they crowd near the end.
+
+        Those at which other texts part from this one go last.
+        """
         snapshots, length = [*self._snapshots, self.cache.fork()], len(self.cache)
         while len(snapshots) > _max_snapshots(length):
             lengths = [0, *map(len, snapshots[:-1])]
             worth = [
-                (end - start) / (length - end + PREFILL_CHUNK_TOKENS) for start, end in itertools.pairwise(lengths)
+                (self._holds_fork_point(snapshot), (end - start) / (length - end + PREFILL_CHUNK_TOKENS))
+                for snapshot, (start, end) in zip(snapshots, itertools.pairwise(lengths), strict=False)
             ]
             del snapshots[worth.index(min(worth))]
         self._snapshots = snapshots
+
+    def _holds_fork_point(self, snapshot: Cache) -> bool:
+        return any(_reach(snapshot, point) == point for point in self._fork_points)
 
 
 def _reach(cache: Cache, count: int) -> int:

@@ -6,7 +6,6 @@ outputs are kept until their owners collect them. So threads and open streams sh
 
 import itertools
 import logging
-import math
 import threading
 from collections import deque
 from collections.abc import Callable, Container, Generator, Iterable, Mapping, Sequence
@@ -18,6 +17,7 @@ from specrace.backends.model import Progress
 from specrace.config import EngineConfig
 from specrace.engine.budget import CacheBudget
 from specrace.engine.calibration import Calibration
+from specrace.engine.callers import Caller
 from specrace.engine.loading import load_models, open_disk_cache
 from specrace.engine.prompts import Prompt, encode_prompt
 from specrace.engine.request import Request
@@ -58,13 +58,13 @@ class EngineCore:
         self.verifier = speculative.verifier
         self.takes_predictions = speculative.takes_predictions(models)
         budget = CacheBudget(models, config.cache_gb)
-        self.budget_length = budget.max_length
-        max_draft_length = math.inf if budget.max_draft_length is None else budget.max_draft_length
-        self._drafter = speculative.make_drafter(models, max_draft_length)
+        self.budget_length = None if config.cache_gb is None else budget.max_length
+        self._longest_in_budget = budget.max_length
+        self._drafter = speculative.make_drafter(models, budget.max_draft_length)
         models.target.prepare_taps(self._drafter.taps)
         self._runner = StepRunner(backend, self._drafter, self.verifier, speculative.make_planner(models))
         disk = open_disk_cache(config, models.target)
-        self.scheduler = Scheduler(backend, self._drafter, config.max_batch, budget, reuse=config.reuse, disk=disk)
+        self.scheduler = Scheduler(self.target, self._drafter, config.max_batch, budget, reuse=config.reuse, disk=disk)
         size = speculative.size_to_calibrate(models)
         self._calibration = Calibration(size, self.target, self._generate_with_tree) if size else None
 
@@ -73,7 +73,7 @@ class EngineCore:
         self._holder: _Claim | None = None  # Only its thread may use the scheduler, the drafter and the models.
         self._urgent: list[_Claim] = []  # These get the turn before the next step does.
         self._outputs: dict[Request, RequestOutput] = {}
-        self._added: deque[Request] = deque()
+        self._added: deque[tuple[Request, Caller]] = deque()
         self._aborted: deque[Request] = deque()
         self._logged_errors: set[type[Exception]] = set()
 
@@ -81,12 +81,16 @@ class EngineCore:
     def load(cls, config: EngineConfig, progress: Progress | None = None) -> "EngineCore":
         SpeculativeConfig(config)  # A bad rule or tree is refused before any weights are read.
         (models,) = load_models(config, [config.draft], progress)
-        return cls(models, config)
+        core = cls(models, config)
+        if config.cache_gb is None and core.max_length < (context := models.target.backend.max_positions):
+            notice = "Half of the free memory holds only %d of the context's %d tokens; set --cache-gb for more"
+            _log.info(notice, core.max_length, context)
+        return core
 
     @property
     def max_length(self) -> int:
         """A prompt and its reply may have this many tokens together."""
-        return min(self.target.backend.max_positions, self.budget_length or 2**63)
+        return min(self.target.backend.max_positions, self._longest_in_budget)
 
     def make_request(self, prompt: Prompt, params: object, template_kwargs: Mapping[str, Any] | None = None) -> Request:
         """Check and encode a prompt. The request does not run until it is added."""
@@ -114,11 +118,14 @@ class EngineCore:
             self._in_turn(set_shapes)
         return requests
 
-    def add(self, group: Sequence[Request]) -> None:
-        """Queue requests for the next step. If one of the group fails, the others are aborted."""
+    def add(self, group: Sequence[Request], caller: Caller | None = None) -> None:
+        """Queue requests for the next step. If one of the group fails, the others are aborted.
+
+        All the groups of one `caller` share its turns. Without one, the group is a caller of its own.
+        """
         for request in group:
             request.group = group
-        self._added.extend(group)
+        self._added.extend(zip(group, itertools.repeat(caller or Caller())))
 
     def abort(self, requests: Iterable[Request]) -> None:
         """Drop requests and their outputs. This never waits, as the garbage collector may call it within a step."""
@@ -140,7 +147,7 @@ class EngineCore:
 
         A group is taken from the iterable only when its turn is near.
         """
-        unread, own = iter(groups), set[Request]()
+        unread, own, caller = iter(groups), set[Request](), Caller()
         has_more = True
         try:
             while own or has_more:
@@ -150,7 +157,7 @@ class EngineCore:
                         has_more = False
                         break
                     own.update(group)
-                    self.add(group)
+                    self.add(group, caller)
                 outputs = self.advance(own) if own else []
                 for request, _, is_finished in outputs:
                     if is_finished:
@@ -268,7 +275,8 @@ class EngineCore:
     def _take_in_changes(self) -> None:
         while self._added or self._aborted:
             if self._added:
-                self.scheduler.waiting.append(self._added.popleft())
+                self.scheduler.add(*self._added[0])
+                self._added.popleft()  # This comes second, so that Ctrl-C cannot lose a request.
             else:
                 self._retire(request := self._aborted.popleft())
                 with self._lock:

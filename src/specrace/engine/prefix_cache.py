@@ -1,16 +1,28 @@
-"""What the engine has computed for a text, and its reuse by other requests that start with the same tokens."""
+"""What the engine has computed for a text, and its reuse by other requests that start with the same tokens.
 
-from collections.abc import Callable, Sequence
+A client can see how much of its prompt was reused, from the count or from the time. If each matching token counted, it
+could find another client's text by trying one token after another. So a request is credited only with the whole pages
+that it shares with a text, or with all of that text's prompt or reply. Requests of different scopes share nothing.
+
+Eviction follows GreedyDual (Young 1994). A text's priority is the number of tokens that only it holds, plus the value
+of a clock at its last use. The lowest goes first, and the clock advances to that priority. So a long text outlasts many
+short ones, and yet goes in the end if nobody uses it.
+"""
+
+import bisect
+import itertools
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from specrace.backends.base import Backend
+from specrace.backends.base import Backend, num_ready
 from specrace.backends.native.disk_cache import DiskCache
-from specrace.backends.token_cache import TokenCache, common_prefix_length
+from specrace.backends.token_cache import OPEN_TOKENS, PAGE_TOKENS, TokenCache, common_prefix_length, whole_pages
 from specrace.speculation.drafters.source import SourceStates
 
-PAGE_TOKENS = 32
-_MAX_FINISHED = 32
 _READ_PER_COMPUTED = 16  # At least this many tokens are read from the disk in the time that computing one takes.
+_CANDIDATES_PER_PREFIX = 4  # The texts that hold a prefix differ only in their snapshots and in their sources' states.
 
 
 @dataclass(eq=False)
@@ -19,77 +31,170 @@ class SequenceState:
 
     target: TokenCache
     sources: SourceStates = field(default_factory=dict)
+    scope: str | None = None
+    ends: set[int] = field(default_factory=set)  # A prompt or a reply ended after each of these numbers of tokens.
+    pages: list[object] = field(default_factory=list)  # Sequences that share a page have the same object for it.
+
+    def num_shown(self, num_shared: int) -> int:
+        """Return how many tokens a request is credited with, if it starts with this many of the sequence's."""
+        return max([whole_pages(num_shared), *(end for end in self.ends if end <= num_shared)])
+
+    def first_pages(self, num_tokens: int) -> list[object]:
+        self.pages += [object() for _ in range(len(self.pages), num_tokens // PAGE_TOKENS)]
+        return self.pages[: num_tokens // PAGE_TOKENS]
+
+
+class Match(NamedTuple):
+    num_reusable: int = 0  # The target need not compute this many tokens. Some models cannot go back to `num_shown`.
+    num_shown: int = 0
+    sequence: SequenceState | None = None
 
 
 class PrefixCache:
-    """A new sequence starts as a fork of the one that shares the longest prefix with it.
+    """A new sequence starts as a fork of the one that saves it the most work.
 
-    That may be a running sequence, as when one prompt gets several replies, or one of the last that have finished.
-    `max_reuse` says how many of the shared tokens the draft sources can do without. If there is a `disk`, finished
-    texts are stored there too, and it is asked when memory holds too little of a text.
+    That may be a running sequence, as when one prompt gets several replies, or one that has finished. `max_reuse` says
+    how many of the shared tokens the draft sources can do without, and `bytes_for` how much memory a sequence of some
+    length takes. If there is a `disk`, finished texts are stored there too, and it is asked when memory holds too
+    little of a text.
     """
 
     def __init__(
         self,
         target: Backend,
         max_reuse: Callable[[SourceStates, int], int],
-        *,
-        is_enabled: bool,
-        disk: DiskCache | None = None,
+        bytes_for: Callable[[int], int],
+        end_of_turn_ids: Collection[int],
+        disk: DiskCache | None,
     ) -> None:
         self.disk = disk
-        self._max_reuse = max_reuse
-        self.is_enabled = is_enabled
-        self.finished: list[SequenceState] = []  # The least recently used comes first.
         self._target = target
+        self._max_reuse = max_reuse
+        self._bytes_for = bytes_for
+        self._end_of_turn_ids = end_of_turn_ids
+        self._page_bytes = PAGE_TOKENS * target.cache_size.per_token
+        self.clear()
+
+    def clear(self) -> None:
+        self.finished: dict[SequenceState, int] = {}  # Each has the value of the clock at its last use.
         self._running: list[SequenceState] = []
+        self._by_prefix: dict[int, dict[SequenceState, None]] = {}
+        self._clock = 0
+        self._num_bytes = 0  # This is an upper bound for the finished sequences.
 
-    def longest_match(self, text: Sequence[int]) -> tuple[int, SequenceState | None]:
-        """Return how many tokens of the text need no prefill, and the sequence that holds them."""
-        prefix = list(text[:-1])
-        matches = [(self._num_reusable(each, prefix), each) for each in [*self._running, *self.finished]]
-        return max(matches, key=lambda match: match[0], default=(0, None))
-
-    def fork_for(self, text: Sequence[int]) -> tuple[TokenCache, SourceStates]:
-        """Return a target cache to start `text` from, and the source states of the sequence that it was forked from."""
-        num_shared, match = self.longest_match(text)
+    def fork_for(self, text: Sequence[int], scope: str | None = "") -> tuple[TokenCache, Match]:
+        """Return a target cache to start `text` from, and the match that it was forked from."""
+        if scope is None:
+            return TokenCache(self._target), Match()
+        text = list(text)
+        candidates = [*(each for each in self._running if each.scope == scope), *self._finished_like(text, scope)]
+        matches = [self._match(sequence, text) for sequence in candidates]
+        match = max(matches, key=lambda each: (each.num_reusable, each.num_shown), default=Match())
         if self.disk is not None:
-            worth_reading = num_shared + max(PAGE_TOKENS, num_shared // _READ_PER_COMPUTED)
-            if stored := self.disk.load(text, worth_reading, self._max_reuse({}, len(text) - 1)):
-                return stored, {}
-        if match is None:
-            return self.empty()
-        if 2 * num_shared > len(match.target.committed):
-            self.finished.sort(key=lambda each: each is match)
-        return match.target.fork_for(text[: num_shared + 1]), match.sources
+            worth_reading = match.num_reusable + max(PAGE_TOKENS, match.num_reusable // _READ_PER_COMPUTED)
+            if stored := self.disk.load(text, scope, worth_reading, self._max_reuse({}, len(text) - 1)):
+                return stored, Match()
+        if match.sequence is None or not match.num_shown:
+            return TokenCache(self._target), Match()
+        if match.sequence in self.finished and 2 * match.num_reusable > len(match.sequence.target.committed):
+            self.finished[match.sequence] = self._clock
+        fork = match.sequence.target.fork_for(text[: match.num_reusable + 1])
+        _, num_shown, deepest = max(matches, key=lambda each: each.num_shown)
+        if deepest is not None and (num_shown not in deepest.ends or match.num_reusable + PAGE_TOKENS < num_shown):
+            self.expect_fork(fork, deepest.sources, num_shown)
+        return fork, match
 
-    def empty(self) -> tuple[TokenCache, SourceStates]:
-        return TokenCache(self._target), {}
+    def expect_fork(self, cache: TokenCache, sources: SourceStates, num_shown: int) -> None:
+        """Texts part ways after this many of the cache's tokens, so more are likely to."""
+        cache.keep_snapshot_at(whole_pages(self._max_reuse(sources, num_shown)))
 
-    def add(self, sequence: SequenceState) -> None:
-        if self.is_enabled:
-            self._running.append(sequence)
+    def add(self, sequence: SequenceState, prompt: Sequence[int], match: Match) -> None:
+        """Let other requests reuse a sequence that was started from this match."""
+        if sequence.scope is None:
+            return
+        if match.sequence is not None:
+            sequence.ends = {end for end in match.sequence.ends if end <= match.num_shown}
+            sequence.pages = match.sequence.first_pages(match.num_reusable)
+        sequence.ends.add(len(prompt))
+        if turn_ends := [end for end, token in enumerate(prompt, 1) if token in self._end_of_turn_ids]:
+            sequence.target.keep_snapshot_at(whole_pages(turn_ends[0]))  # Many chats share their system prompt.
+            if turn_ends[-1] >= len(prompt) - OPEN_TOKENS:  # The next turn may open this reply in another way.
+                sequence.ends.add(turn_ends[-1])
+        self._running.append(sequence)
 
     def finish(self, sequence: SequenceState) -> None:
         """Keep a sequence for reuse. Even if its request failed, its committed tokens are sound."""
-        if sequence in self._running:
-            self._running.remove(sequence)
-            text = sequence.target.committed
-            others = [each for each in self.finished if each.target.committed != text[: len(each.target.committed)]]
-            self.finished = [*others, sequence][-_MAX_FINISHED:]
-            if self.disk is not None:
-                self.disk.save(sequence.target)
+        if sequence not in self._running:
+            return
+        self._running.remove(sequence)
+        cache, text, scope = sequence.target, sequence.target.committed, sequence.scope
+        assert scope is not None
+        sequence.ends = {min(end, len(text)) for end in sequence.ends} | {len(text)}
+        if (held_twice := self._target.cache_size.held_twice) and len(text) >= held_twice.start:
+            sequence.pages = []  # Under LongRoPE it may have computed the pages that it inherited anew.
+        sequence.first_pages(len(text))
+        for earlier in self._finished_like(text, scope, sequence.ends):
+            length = len(earlier.target.committed)
+            if cache.num_reusable(earlier.target.committed) == length <= num_ready(cache.cache, length):
+                sequence.ends |= earlier.ends
+                self._drop(earlier)
+        self._num_bytes += self._own_bytes(sequence) + self._page_bytes * len(sequence.pages)
+        self.finished[sequence] = self._clock
+        for key in _keys(text, scope, sequence.ends):
+            self._by_prefix.setdefault(key, {})[sequence] = None
+        if self.disk is not None:
+            self.disk.save(cache, scope)
 
-    def evict_to(self, num_bytes: float, bytes_for: Callable[[int], int]) -> None:
-        """Drop finished sequences until they hold no more than this. Shared pages count once for each holder."""
-        while (
-            self.finished and sum(bytes_for(len(each.target.cache) + PAGE_TOKENS) for each in self.finished) > num_bytes
-        ):
-            del self.finished[0]
+    def evict_to(self, num_bytes: float, *, bytes_if_alone: float) -> None:
+        """Drop finished sequences until they fit in `num_bytes`, or one is left that fits in `bytes_if_alone`."""
 
-    def clear(self) -> None:
-        self.finished, self._running = [], []
+        def is_too_large() -> bool:
+            return bool(self.finished) and self._num_bytes > (num_bytes if len(self.finished) > 1 else bytes_if_alone)
 
-    def _num_reusable(self, sequence: SequenceState, prefix: list[int]) -> int:
-        num_shared = common_prefix_length(sequence.target.committed, prefix)
-        return sequence.target.num_reusable(prefix[: self._max_reuse(sequence.sources, num_shared)])
+        def priority(sequence: SequenceState) -> int:
+            num_shared_pages = bisect.bisect_left(sequence.pages, True, key=lambda page: num_holders[page] == 1)
+            return self.finished[sequence] + len(sequence.target.committed) - PAGE_TOKENS * num_shared_pages
+
+        if not is_too_large():
+            return
+        num_holders = Counter(itertools.chain.from_iterable(sequence.pages for sequence in self.finished))
+        self._num_bytes = sum(map(self._own_bytes, self.finished)) + self._page_bytes * len(num_holders)
+        while is_too_large():
+            victim = min(self.finished, key=priority)
+            self._clock = max(self._clock, priority(victim))
+            self._drop(victim)
+            num_holders.subtract(victim.pages)
+            num_freed_pages = sum(not num_holders[page] for page in victim.pages)
+            self._num_bytes -= self._own_bytes(victim) + self._page_bytes * num_freed_pages
+
+    def _match(self, sequence: SequenceState, text: list[int]) -> Match:
+        num_shown = sequence.num_shown(common_prefix_length(sequence.target.committed, text))
+        num_usable = min(num_shown, len(text) - 1, num_ready(sequence.target.cache, len(text)))
+        num_wanted = self._max_reuse(sequence.sources, num_usable)
+        return Match(sequence.target.num_reusable(text[:num_wanted]), num_shown, sequence)
+
+    def _finished_like(self, text: list[int], scope: str, ends: Iterable[int] = ()) -> list[SequenceState]:
+        """Return the latest finished sequences that may hold a prefix of the text, up to its pages or to these ends."""
+        num_known = PAGE_TOKENS * sum(key in self._by_prefix for key in _keys(text, scope, ()))
+        keys = _keys(text, scope, [*ends, *range(num_known + 1, min(num_known + PAGE_TOKENS, len(text) + 1))])
+        latest = (itertools.islice(reversed(self._by_prefix.get(key, {})), _CANDIDATES_PER_PREFIX) for key in keys)
+        return [each for each in dict.fromkeys(itertools.chain.from_iterable(latest)) if each.scope == scope]
+
+    def _drop(self, sequence: SequenceState) -> None:
+        for key in _keys(sequence.target.committed, sequence.scope, sequence.ends):
+            self._by_prefix.setdefault(key, {}).pop(sequence, None)
+            if not self._by_prefix[key]:
+                del self._by_prefix[key]
+        del self.finished[sequence]
+
+    def _own_bytes(self, sequence: SequenceState) -> int:
+        """Count all that a sequence holds, but for the target's full pages. A cache may have a page to spare."""
+        return self._bytes_for(len(sequence.target.cache) + 2 * PAGE_TOKENS) - self._page_bytes * len(sequence.pages)
+
+
+def _keys(text: list[int], scope: str | None, ends: Iterable[int]) -> list[int]:
+    """Return a hash for each prefix of the text that ends with a page, or at one of the `ends`."""
+    keys = [hash(scope)]
+    for end in range(PAGE_TOKENS, len(text) + 1, PAGE_TOKENS):
+        keys.append(hash((keys[-1], *text[end - PAGE_TOKENS : end])))
+    return keys[1:] + [hash((keys[end // PAGE_TOKENS], *text[whole_pages(end) : end])) for end in ends]

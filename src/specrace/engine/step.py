@@ -35,6 +35,7 @@ class _Work:
     input: ForwardInput
     tree: TokenTree | None = None  # It is None during prefill.
     was_drafted: bool = False
+    traced_tree: TokenTree | None = None  # It is set if the trace may show only this part of `tree`.
 
 
 class StepRunner:
@@ -78,7 +79,7 @@ class StepRunner:
         sequence = request.running_sequence
         chunk = sequence.target.prefill_input(request.tokens, num_tokens)
         if request.prompt_logprobs is not None and not request.stats.new_tokens:
-            chunk = chunk._replace(logits_indices=range(num_tokens))
+            chunk = chunk._replace(logits_indices=range(len(chunk.tokens)))
         return _Work(request, sequence, len(sequence.target.committed), chunk)
 
     def _plan_and_draft(self, requests: list[Request], num_prompt_rows: int) -> dict[Request, TokenTree]:
@@ -132,6 +133,8 @@ class StepRunner:
                 request.emit(token, logits, node, source=source)
                 if request.completion is not None:
                     break
+            if request.trace is not None and not request.traces_private_guesses:
+                work.traced_tree = self._drafter.without_private_guesses(request.id, tree, request.tokens[num_tokens:])
         except Exception as error:
             request.error = error
         except BaseException:
@@ -166,7 +169,8 @@ class StepRunner:
             request.stats.prefill_s += elapsed_s
         for each in rounds:
             assert each.tree is not None
-            each.request.count_round(each.tree, each.tree, each.start + 1, elapsed_s, laps_s["draft"], laps_s["forward"])
+            traced = each.traced_tree or each.tree
+            each.request.count_round(each.tree, traced, each.start + 1, elapsed_s, laps_s["draft"], laps_s["forward"])
 
 
 class _Stopwatch:

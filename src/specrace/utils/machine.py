@@ -32,6 +32,11 @@ def usable_memory_bytes(root: Path = Path("/")) -> int | None:
     return min(bounds, default=None)
 
 
+def sees_own_memory() -> bool:
+    """Return whether `usable_memory_bytes` falls by what this process has loaded."""
+    return sys.platform != "darwin"
+
+
 def _num_physical_cores(root: Path) -> int:
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     # Hyperthreads of one core give the same list of siblings. A CPU that gives none counts as a core.

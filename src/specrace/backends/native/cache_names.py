@@ -42,11 +42,12 @@ def _as_json(value: object) -> object:
 
 
 class TextFiles:
-    """The names of the files for any prefix of one text. Texts that start alike share their first pages' files."""
+    """The files' names for any prefix of one text. Texts of one scope that start alike share their first files."""
 
-    def __init__(self, model: str, size: CacheSize, text: Sequence[int]) -> None:
+    def __init__(self, model: str, size: CacheSize, text: Sequence[int], scope: str) -> None:
         self._model, self._size, self._text = model, size, np.array(text, "<i4")
-        self._digests = [b""]  # Entry i stands for the tokens of the first i pages.
+        # Entry i stands for the scope, and for the tokens of the first i pages.
+        self._digests = [hashlib.sha256(scope.encode(errors="surrogatepass")).digest()]
         for end in range(PAGE_SLOTS, len(text) + 1, PAGE_SLOTS):
             self._digests.append(hashlib.sha256(self._digests[-1] + self._text[end - PAGE_SLOTS : end].data).digest())
 

@@ -16,7 +16,7 @@ from specrace import _native
 from specrace.backends.native.cache_files import BadFileError, CacheFolder, end_of, file_bytes
 from specrace.backends.native.cache_names import PAGE_SLOTS, TextFiles
 from specrace.backends.native.native_backend import NativeBackend
-from specrace.backends.token_cache import TokenCache
+from specrace.backends.token_cache import TokenCache, whole_pages
 from specrace.utils.temporary_files import remove_abandoned_files
 
 _log = logging.getLogger("specrace")
@@ -37,11 +37,11 @@ class DiskCache:
         if (names := self._folder.names()) and not any(identity in name for name in names):
             self._notify("Skipping the files in %s, which are for other weights, settings or builds of specrace")
 
-    def load(self, text: Sequence[int], min_length: int, max_length: int) -> TokenCache | None:
-        """Return a cache with the longest stored prefix of the text, if its length is in this range."""
+    def load(self, text: Sequence[int], scope: str, min_length: int, max_length: int) -> TokenCache | None:
+        """Return a cache with the longest prefix of the text that this scope has stored, if its length is in range."""
         if max_length < min_length:
             return None
-        text_files, present = self._files_of(text), self._folder.names()
+        text_files, present = self._files_of(text, scope), self._folder.names()
         with suppress(MemoryError):
             while (length := text_files.longest_in(present, max_length)) >= max(min_length, 1):
                 cache = self._backend.blank_cache(length)
@@ -53,12 +53,12 @@ class DiskCache:
                 present -= {name for name, was_read in zip(files, were_read, strict=True) if not was_read}
         return None
 
-    def save(self, tokens: TokenCache) -> None:
+    def save(self, tokens: TokenCache, scope: str) -> None:
         """Store a text in the background, after those that wait. The interpreter waits for that before it exits."""
         earlier = _writers()
         if len(tokens.committed) < PAGE_SLOTS or len(earlier) >= _MAX_WAITING_TEXTS or sys.is_finalizing():
             return
-        arguments = list(tokens.committed), tokens.forks(), earlier
+        arguments = list(tokens.committed), scope, tokens.forks(), earlier
         with suppress(RuntimeError):  # No thread can be started.
             threading.Thread(target=self._save_after, args=arguments, name=_WRITER, daemon=False).start()
 
@@ -75,17 +75,19 @@ class DiskCache:
             self._notify("Skipping a file in %s that cannot be read (%s)", error.strerror)
         return False
 
-    def _save_after(self, text: list[int], caches: list[_native.Cache], earlier: list[threading.Thread]) -> None:
+    def _save_after(
+        self, text: list[int], scope: str, caches: list[_native.Cache], earlier: list[threading.Thread]
+    ) -> None:
         for thread in earlier:
             thread.join()
         try:
-            self._save(text, caches)
+            self._save(text, scope, caches)
         except (OSError, MemoryError) as error:
             cause = error.strerror if isinstance(error, OSError) else "out of memory"
             self._notify("Cannot write to %s (%s), so texts may have to be computed again after a restart", cause)
 
-    def _save(self, text: list[int], caches: list[_native.Cache]) -> None:
-        text_files, present = self._files_of(text), self._folder.names()
+    def _save(self, text: list[int], scope: str, caches: list[_native.Cache]) -> None:
+        text_files, present = self._files_of(text, scope), self._folder.names()
         num_stored = text_files.longest_in(present, len(text))
         used = set(text_files.names(num_stored)) if num_stored else set()
         self._folder.mark_used(used)
@@ -109,9 +111,13 @@ class DiskCache:
             self._folder.evict_to(self._max_bytes)  # Another process may have written meanwhile.
 
     def _cut(self, cache: _native.Cache) -> int:
-        """Return the length at which to store a cache. It is whole pages, unless the cache cannot go back there."""
-        whole_pages = 0 if self._backend.cache_size.fixed else len(cache) - len(cache) % PAGE_SLOTS
-        return max(cache.min_slots, whole_pages)
+        """Return the length at which to store a cache. It is whole pages if it can be, and else the text's end.
+
+        A length amid a prompt would tell a client that guesses the prompt when it has that much right.
+        """
+        if self._backend.cache_size.fixed:
+            return cache.min_slots  # A recurrent state lies at a page's end, or at the start of the last round.
+        return whole_pages(len(cache)) if whole_pages(len(cache)) >= cache.min_slots else len(cache)
 
     def _within_limit(self, files: _Files) -> _Files:
         kept, room = {}, self._max_bytes
@@ -122,8 +128,8 @@ class DiskCache:
             kept[name] = files[name]
         return kept
 
-    def _files_of(self, text: Sequence[int]) -> TextFiles:
-        return TextFiles(self._identity, self._backend.cache_size, text)
+    def _files_of(self, text: Sequence[int], scope: str) -> TextFiles:
+        return TextFiles(self._identity, self._backend.cache_size, text, scope)
 
     def _notify(self, message: str, *details: object) -> None:
         if (notice := message % (self._folder.path, *details)) not in self._notices:

@@ -45,7 +45,8 @@ class DraftModel(ModelSource):
     def open(self, request: RequestView, prefix: _State | None) -> _State:
         text, state = request.tokens, _State(TokenCache(self._backend))
         if prefix is not None:
-            fork = prefix.cache.fork_for(prefix.seen(text))
+            reusable = text if request.max_reused is None else text[: request.max_reused + 1]
+            fork = prefix.cache.fork_for(prefix.seen(reusable))
             if not prefix.num_skipped or len(fork.committed) > _OPENING + _ENDING // 2:
                 state = _State(fork, prefix.num_skipped)
         if self._may_skip and self.num_uncomputed(state, text) > _MAX_PREFILL:

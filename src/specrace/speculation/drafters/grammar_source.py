@@ -1,5 +1,7 @@
 """A request's grammar as a draft source. It removes illegal guesses, and the text that it dictates is a free guess."""
 
+from collections.abc import Mapping
+
 from specrace.sampling.grammar import Grammar, GrammarError
 from specrace.speculation.drafters.source import DraftNode, LookupSource, RequestView
 from specrace.speculation.planner.acceptance_model import Evidence, Feature
@@ -15,6 +17,9 @@ class GrammarSource(LookupSource):
     def open(self, request: RequestView, prefix: None) -> Grammar | None:
         grammar = request.sampling_state.grammar
         return None if grammar is None else grammar.for_drafting
+
+    def is_private(self, state: Grammar, node: DraftNode, features: Mapping[Feature, float]) -> bool:
+        return False
 
     def restrict(self, state: Grammar, node: DraftNode, evidence: Evidence) -> Evidence:
         try:

@@ -24,6 +24,7 @@ from specrace.speculation.tree import Sample
 from specrace.speculation.trees.builder import Shape
 
 NO_MODEL_PROPOSES = Feature(-1.1, -2.6, 0.7)
+_FAVOURITES = 2  # A draft model's first candidates are its favourites.
 
 
 class TreeRequest(NamedTuple):
@@ -101,7 +102,7 @@ class GrowingTree:
             self._acceptance.lookup_only.learn(self._lookup_evidence.get(node, {}), token)
             if node in self._all_evidence:
                 self._acceptance.beside_model.learn(self._all_evidence[node], token)
-                yield any(token in each.tokens[:2] for each in self._drawn[node].values())
+                yield any(token in each.tokens[:_FAVOURITES] for each in self._drawn[node].values())
 
     def source_of(self, path: Sequence[int]) -> str:
         """Attribute the last guess of a path: to a citation, or else to the source whose evidence weighed most."""
@@ -117,6 +118,16 @@ class GrowingTree:
             if (origin := source.origin(self.states[source], self._draft_node(node), token)) != source.name:
                 return origin
         return sources[0].name if sources else LookupSource.name
+
+    def is_private(self, path: Sequence[int]) -> bool:
+        """Say whether the last guess of a path may come from another client or from a file, and not from a model."""
+        node, token = self.builder.tree._find(path[:-1]), path[-1]
+        assert node is not None
+        if any(token in candidates.tokens[:_FAVOURITES] for candidates in self._drawn.get(node, {}).values()):
+            return False
+        features = dict(self._lookup_evidence.get(node, {}).get(token, ()))
+        suggesting = [(source, state) for source, state in self._lookups if features.keys() & source.features]
+        return any(source.is_private(state, self._draft_node(node), features) for source, state in suggesting)
 
     def draft_logits(self, path: Sequence[int]) -> NDArray[np.float32] | None:
         """Return the draft model's logits after a path, if it has expanded that node and the rule had them kept."""

@@ -1,7 +1,7 @@
 """An index of the n-grams in some texts, with what followed each.
 
 N-grams of a few fixed lengths are hashed, so adding a token and looking up a suffix both take constant time. A hash
-collision costs a wrong guess at worst.
+collision costs a wrong guess at worst. A text is added to a scope, and is found only there.
 """
 
 import math
@@ -31,15 +31,15 @@ class NgramIndex:
     def __len__(self) -> int:
         return len(self._recent) + len(self._older)
 
-    def add(self, text: tuple[int, ...], start: int) -> None:
+    def add(self, text: tuple[int, ...], start: int, scope: str = "") -> None:
         """Note the n-grams before each token from `start` on."""
-        self.num_tokens, ends = len(text), self._ends
+        self.num_tokens, ends, salt = len(text), self._ends, hash(scope)
         for position in range(start, len(text)):
             token, recent, older = text[position], self._recent, self._older
             for length in self._lengths:
                 if length > position:
                     break
-                key = hash(text[position - length : position])
+                key = hash(text[position - length : position]) ^ salt
                 last, repeats, occurrences = recent.get(key) or older.get(key) or (token, 0, 0)
                 recent[key] = token, repeats + 1 if last == token else 1, occurrences + 1
                 if ends is not None:
@@ -47,11 +47,11 @@ class NgramIndex:
             if len(recent) >= self._capacity:
                 self._recent, self._older = {}, recent
 
-    def matches(self, suffix: tuple[int, ...]) -> list[Match]:
+    def matches(self, suffix: tuple[int, ...], scope: str = "") -> list[Match]:
         """Return a match for each length at which the suffix has occurred, the longest first."""
         found = []
         for length in self._lengths:
-            key = hash(suffix[-length:])
+            key = hash(suffix[-length:]) ^ hash(scope)
             entry = self._recent.get(key) or self._older.get(key)
             if entry is None or length > len(suffix):
                 break
@@ -61,4 +61,4 @@ class NgramIndex:
     def positions_after(self, ngram: tuple[int, ...]) -> Sequence[int]:
         """Return the ascending positions that follow the n-gram. Only an index without a capacity keeps them."""
         assert self._ends is not None
-        return self._ends.get(hash(ngram), ())
+        return self._ends.get(hash(ngram) ^ hash(""), ())

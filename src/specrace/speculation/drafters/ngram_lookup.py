@@ -1,6 +1,7 @@
 """N-gram lookup: guess what followed the text's suffix before, in the prompt, the output or an earlier reply."""
 
 import math
+from collections.abc import Mapping
 
 from specrace.speculation.drafters.ngram_index import NgramIndex
 from specrace.speculation.drafters.source import SUFFIX_TOKENS, DraftNode, LookupSource, RequestView, SourceSetup
@@ -36,8 +37,11 @@ class NgramLookup(LookupSource):
         return own
 
     def close(self, state: NgramIndex, request: RequestView) -> None:
-        if self.setup.may_remember and request.may_reuse:
-            self._replies.add(request.tokens, request.num_prompt_tokens)
+        if self.setup.may_remember and request.scope is not None:
+            self._replies.add(request.tokens, request.num_prompt_tokens, request.scope)
+
+    def is_private(self, state: NgramIndex, node: DraftNode, features: Mapping[Feature, float]) -> bool:
+        return bool(features[_IN_EARLIER_REPLY])
 
     def has_long_match(self, state: NgramIndex, request: RequestView) -> bool:
         state.add(request.tokens, state.num_tokens)
@@ -47,8 +51,8 @@ class NgramLookup(LookupSource):
         if node.id == 0:
             state.add(node.request.tokens, state.num_tokens)
         matches = [(match, False) for match in state.matches(node.suffix)]
-        if self._replies and node.request.may_reuse:
-            matches += [(match, True) for match in self._replies.matches(node.suffix)]
+        if self._replies and (scope := node.request.scope) is not None:
+            matches += [(match, True) for match in self._replies.matches(node.suffix, scope)]
             matches.sort(key=lambda pair: -pair[0].length)
         suggested = set[int]()
         for (length, token, repeats, occurrences), is_earlier in matches:

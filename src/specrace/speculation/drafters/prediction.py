@@ -3,6 +3,7 @@
 import bisect
 import math
 import weakref
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -68,6 +69,9 @@ class PredictionSource(LookupSource):
         return (
             _State(indexed(request.prediction), request.num_prompt_tokens, {0: Place()}) if request.prediction else None
         )
+
+    def is_private(self, state: _State, node: DraftNode, features: Mapping[Feature, float]) -> bool:
+        return False
 
     def suggest(self, state: _State, node: DraftNode, evidence: Evidence) -> None:
         prediction, places, text = state.prediction, state.places, node.request.tokens

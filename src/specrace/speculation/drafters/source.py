@@ -9,7 +9,7 @@ when the call is expected to pay. docs/extending.md shows how to add one.
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,10 +41,8 @@ class RequestView(NamedTuple):
     prediction: tuple[int, ...]  # The user expects this output. It is often empty.
     sampling_state: SamplingState  # It has the settings, the noise and the grammar for the next token.
     scope: str | None = ""  # A source's memory of one request may help only those of the same scope. None has none.
-
-    @property
-    def may_reuse(self) -> bool:
-        return self.scope is not None
+    # `open` may use only this many tokens of its `prefix`, or a client could find the others by timing its requests.
+    max_reused: int | None = None
 
 
 def centred_noise(request: RequestView, depth: int, tokens: Sequence[int]) -> dict[int, float]:
@@ -138,6 +136,10 @@ class LookupSource(DraftSource):
         Anything but `name` is a citation, which goes before all other sources that suggested the token.
         """
         return self.name
+
+    def is_private(self, state: Any, node: DraftNode, features: Mapping[Feature, float]) -> bool:
+        """Say whether its guess after the node, with these features, may come from another client or from a file."""
+        return True
 
     def has_long_match(self, state: Any, request: RequestView) -> bool:
         """Say whether drafting is very likely to pay now. It is asked in plain rounds, so it must be quick."""

@@ -120,6 +120,16 @@ class TreeDrafter:
             return self._user.source_of(states[self._user], path)
         return self._awaiting_outcome[request_id].source_of(path)
 
+    def without_private_guesses(self, request_id: int, tree: TokenTree, output: Sequence[int]) -> TokenTree:
+        """Return the tree that is being verified, without what may reveal other texts than the round's `output`."""
+        grown = self._awaiting_outcome.get(request_id)  # A user's drafter that works alone has none.
+
+        def may_show(node: int) -> bool:
+            path = tree.path(node)
+            return path == output[: len(path)] or (grown is not None and not grown.is_private(path))
+
+        return tree._subtree(filter(may_show, range(1, len(tree))))
+
     def draft_logits(
         self, request: RequestView, states: SourceStates, path: Sequence[int]
     ) -> NDArray[np.float32] | None:
