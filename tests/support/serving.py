@@ -101,9 +101,10 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(*flags, key="unused", env=None, max_descriptors=None):
+def serving(*flags, name="m", key="unused", env=None, max_descriptors=None):
     with tempfile.TemporaryDirectory() as folder, (Path(folder) / "log").open("w") as log:
-        command = [sys.executable, "-m", "specrace", "serve", "--port=0", "--served-model-name=m", *map(str, flags)]
+        command = [sys.executable, "-m", "specrace", "serve", "--port=0", *map(str, flags)]
+        command += [f"--served-model-name={name}"] if name else []
         if max_descriptors is not None:
             command = ["sh", "-c", f'ulimit -n {max_descriptors} && exec "$@"', "sh", *command]
         process = subprocess.Popen(command, stdout=log, stderr=log, env=env)

@@ -16,7 +16,7 @@ COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
 MESSAGES = [{"role": "user", "content": "hi"}]
 ENDLESS = {"prompt": "abc", "max_tokens": 400_000, "ignore_eos": True}
 MEGABYTES = ENDLESS | {"n": 16, "max_tokens": 200, "logprobs": 20}  # its reply has about two
-HALF_HEADERS = b"POST /v1/completions HTTP/1.1\r\nHost: a\r\n"
+HALF_HEADERS = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
 HALF_BODY = HALF_HEADERS + b"Content-Type: application/json\r\nContent-Length: 100\r\n\r\n{"
 
 
@@ -74,15 +74,15 @@ def test_the_bodies_of_open_requests_are_bounded_together(server):
 
 def test_a_trailing_slash_is_served_without_a_redirect(server):
     assert server.call(COMPLETE + "/", {"prompt": "a"})[0] == server.call("/health/")[0] == 200
-    status, text, headers = server.call("/openapi.json/?mine", None, {"Host": "mine"})
-    assert status == 404 and "mine" not in text + str(headers)
+    status, text, headers = server.call("/openapi.json/?mine", None, {"Host": "localhost:7777"})
+    assert status == 404 and "mine" not in text + str(headers) and "7777" not in text + str(headers)
 
 
 def test_clients_that_fall_silent_are_dropped_and_a_busy_reply_is_not(quick_flags):
     with serving(*quick_flags, "--client-timeout=1", "--max-batch=17") as server:
         waiting = server.send(COMPLETE, ENDLESS)
         clients = [server.connect(data) for data in (b"", HALF_HEADERS, HALF_BODY)]
-        answered = server.connect(b"GET /nothing HTTP/1.1\r\nHost: a\r\n\r\n")
+        answered = server.connect(b"GET /nothing HTTP/1.1\r\nHost: localhost\r\n\r\n")
         assert response_on(answered)[0] == 404
         answered.sendall(HALF_HEADERS)
         non_reader = server.send(COMPLETE, ENDLESS | {"n": 16, "logprobs": 20, "stream": True})
@@ -125,8 +125,12 @@ def test_the_server_notices_what_a_slow_reader_takes(server, stream):
 
 
 def test_unread_replies_are_bounded_and_the_largest_gives_way(quick_flags):
+    def echoed(megabytes):
+        """The tokenizer drops "~", so this reply is large and takes no work."""
+        return {"prompt": "a" + "~" * int(megabytes * 10**6 / 16), "echo": True, "n": 16, "max_tokens": 1}
+
     with serving(*quick_flags, "--buffer-mb=2") as server:
-        modest = server.send(COMPLETE, MEGABYTES | {"max_tokens": 90})
+        modest = server.send(COMPLETE, echoed(0.8))
         eventually(lambda: server.metric("unread_bytes"))
         greedy = server.send(COMPLETE, MEGABYTES | {"max_tokens": 400_000, "stream": True})
         eventually(lambda: server.metric("replies_total", outcome="cancelled") == 16)
@@ -134,15 +138,31 @@ def test_unread_replies_are_bounded_and_the_largest_gives_way(quick_flags):
         assert len(json.load(modest.getresponse())["choices"]) == 16
 
         # Half of a JSON body cannot be followed by an error.
-        begun = server.send(COMPLETE, MEGABYTES)
+        begun = server.send(COMPLETE, echoed(1.9))
         eventually(lambda: server.metric("unread_bytes"))
-        smaller = server.send(COMPLETE, MEGABYTES | {"max_tokens": 120})
+        smaller = server.send(COMPLETE, echoed(1.1))
         assert len(json.load(smaller.getresponse())["choices"]) == 16
         with pytest.raises((http.client.IncompleteRead, ConnectionResetError)):
             begun.getresponse().read()
 
-        assert server.error(COMPLETE, MEGABYTES | {"max_tokens": 300}, 503)["code"] == "buffer_full"
+        assert server.error(COMPLETE, echoed(3), 503)["code"] == "buffer_full"
         assert server.metric("unread_bytes") == 0 and server.notices == []
+
+
+def test_a_response_that_would_outgrow_the_memory_for_replies_gets_no_work_beyond_it(quick_flags):
+    scored = {"prompt": "abcdefghij" * 100, "echo": True, "logprobs": 20, "max_tokens": 0}
+    with serving(*quick_flags, "--buffer-mb=8") as server:
+        for body in scored | {"n": 2}, scored | {"prompt": [scored["prompt"]] * 2, "stream": True}, ENDLESS, MEGABYTES:
+            error = server.error(COMPLETE, body)
+            assert error["code"] == "reply_too_large" and "--buffer-mb is 8" in error["message"]
+        assert server.metric("replies_total") == 0
+        assert len(server.post(COMPLETE, scored)["choices"][0]["logprobs"]["tokens"]) == 1000
+
+        # This one might have stopped early, so it runs until it reaches the limit.
+        unbounded = MEGABYTES | {"max_tokens": 400_000, "stop": "never ever"}
+        assert server.error(COMPLETE, unbounded, 503)["code"] == "buffer_full"
+        eventually(lambda: server.metric("replies_total", outcome="cancelled") == 16)
+        assert server.metric("tokens_total", kind="new") < 100_000
 
 
 @pytest.mark.parametrize(("drain_s", "signals"), [(0, [signal.SIGTERM]), (1000, [signal.SIGTERM, signal.SIGINT])])

@@ -31,7 +31,7 @@ class AccessLogMiddleware:
         try:
             await self._app(scope, receive, send_watched)
         finally:
-            # Whoever knows the id of a stored response can read it, so that is left out.
+            # Whoever knows the id of a stored response may be able to read it, so that is left out.
             path = re.sub(r"resp_\w+", "ID", quote(scope["path"][:100], errors="replace"))
             client = (scope.get("client") or ["-"])[0]
             line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {client} {scope['method'][:20]} {path} {status}"

@@ -2,8 +2,9 @@
 
 import json
 import logging
+import re
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from starlette.datastructures import Headers
@@ -16,7 +17,7 @@ from specrace.sampling.params import SAMPLING_FIELDS
 # Responses are ASCII, as a client's lone surrogate may come back in an error, and some clients break lines at U+2028.
 JSON_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
 _log = logging.getLogger("specrace")
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
 
 
@@ -53,8 +54,13 @@ class ApiError(SpecraceError):
     @property
     def anthropic_body(self) -> dict[str, Any]:
         kind = _ANTHROPIC_TYPES.get(self.status, "api_error" if self.status >= 500 else "invalid_request_error")
-        # Anthropic's clients recognise an overflow by these words, and some then shorten the chat.
-        opening = "prompt is too long: " if self.code == "context_length_exceeded" else ""
+        opening = ""
+        # Anthropic's clients recognise an overflow by these words, and Claude Code shortens the chat by these numbers.
+        if self.code == "context_length_exceeded":
+            opening = "prompt is too long: "
+            if sizes := re.search(r"has (\d+) tokens, .* is (\d+) tokens", str(self)):
+                num_tokens, limit = map(int, sizes.groups())
+                opening += f"{max(num_tokens, limit + 1)} tokens > {limit} maximum; "  # The reply needs a token too.
         return {"type": "error", "error": {"type": kind, "message": f"{opening}{self}"}}
 
     def renamed(self, names: Mapping[str, str]) -> "ApiError":
@@ -63,6 +69,13 @@ class ApiError(SpecraceError):
         for own, other in names.items():
             path, param = path.replace(own, other), param and param.replace(own, other)
         return ApiError(self.status, path + space + rest, param=param, code=self.code, headers=self._headers)
+
+    def without(self, paths: Iterable[str], name: str) -> "ApiError":
+        """Return the error with a name in place of each of these paths on the server."""
+        message = str(self)
+        for path in sorted(paths, key=len, reverse=True):
+            message = message.replace(path, name)
+        return ApiError(self.status, message, param=self.param, code=self.code, headers=self._headers)
 
     def response(self, scope: Scope) -> Response:
         """Return the error in the dialect of this request."""

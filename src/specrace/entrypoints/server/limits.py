@@ -1,6 +1,7 @@
 """How much clients may ask for. Each limit is checked before any work that it bounds."""
 
 BODY_BYTES = 4 * 2**20
+BODY_WITH_MEDIA_BYTES = 32 * 2**20  # Agents resend their pictures as base64, which only a chat may have this much of.
 LARGE_BODY_BYTES = 64 * 2**10  # Larger bodies are parsed and tokenised one at a time.
 ALL_BODIES_BYTES = 256 * 2**20  # This bounds the bodies of all open requests together.
 NESTING = 64
@@ -20,7 +21,6 @@ TOOLS_BYTES = 2**20  # Agents describe their tools at length.
 SCHEMA_BYTES = 64 * 2**10
 CHARS_PER_POSITION = 32  # More text for each token of the context could not fit, and takes seconds to tokenise.
 DETOKENIZED = 2**18  # This bounds the tokens of one request to /detokenize.
-STORED_RESPONSES = 1024
-STORED_BYTES = 64 * 2**20  # This bounds all stored responses together.
+STORED_BYTES = 64 * 2**20  # This bounds the stored responses of each API key.
 CONNECTIONS = 4096
 HEADERS_S = 10  # A client has this long to send a request's headers.

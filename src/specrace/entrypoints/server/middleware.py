@@ -1,8 +1,6 @@
-"""What a request must pass before its body is parsed: the API key, the body's limits and the shutdown deadline."""
+"""What a request must pass before its body is parsed: the rules of access, its limits and the shutdown deadline."""
 
 import asyncio
-import hashlib
-import hmac
 from collections.abc import AsyncIterator, Container
 from contextlib import asynccontextmanager
 
@@ -10,7 +8,10 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from specrace.entrypoints.server import limits
+from specrace.entrypoints.server.access import ACCOUNT_KEY, Access
 from specrace.entrypoints.server.api_errors import ApiError
+
+_CHAT_PATHS = ("/v1/chat/completions", "/v1/responses", "/v1/messages", "/tokenize")
 
 
 class DrainDeadline:
@@ -44,15 +45,15 @@ class DrainDeadline:
 
 
 class AdmissionMiddleware:
-    """Checks the API key, and reads the whole body within the limits on its size and time."""
+    """Checks who is asking, and reads the whole body within the limits on its size and time."""
 
     def __init__(
-        self, app: ASGIApp, api_key: str | None, open_paths: Container[str], timeout_s: float, deadline: DrainDeadline
+        self, app: ASGIApp, access: Access, open_paths: Container[str], timeout_s: float, deadline: DrainDeadline
     ) -> None:
         """The `open_paths` need no key."""
         self._app = app
         self._open_paths = open_paths
-        self._key_digest = None if api_key is None else _digest(api_key.encode())
+        self._access = access
         self._timeout_s = timeout_s
         self._deadline = deadline
         self._num_body_bytes = 0  # This counts the bodies of all open requests.
@@ -77,10 +78,12 @@ class AdmissionMiddleware:
             return message
 
         try:
+            self._access.check_site(headers)
             if scope["path"] not in self._open_paths:
-                self._check_key(headers)
+                scope[ACCOUNT_KEY] = self._access.account(headers)
+            max_bytes = limits.BODY_WITH_MEDIA_BYTES if scope["path"].startswith(_CHAT_PATHS) else limits.BODY_BYTES
             async with self._deadline.enforced():
-                unread.append(await self._read_body(headers, receive_counted))
+                unread.append(await self._read_body(headers, receive_counted, max_bytes))
         except ApiError as error:
             await error.response(scope)(scope, receive, send)
         else:
@@ -90,18 +93,10 @@ class AdmissionMiddleware:
             self._num_body_bytes -= num_bytes
         return None
 
-    def _check_key(self, headers: Headers) -> None:
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        keys = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
-        given = [_digest(key.strip().encode("latin-1")) for key in keys]
-        if self._key_digest is not None and not any(hmac.compare_digest(each, self._key_digest) for each in given):
-            message = "the API key is missing or wrong; send it as Authorization: Bearer KEY, or as x-api-key: KEY"
-            raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
-
-    async def _read_body(self, headers: Headers, receive: Receive) -> Message:
+    async def _read_body(self, headers: Headers, receive: Receive, max_bytes: int) -> Message:
         """Return one message with the whole body, or the message that the client has left."""
-        too_large = f"the body is larger than {limits.BODY_BYTES} bytes; send less"
-        if int(headers.get("content-length", 0)) > limits.BODY_BYTES:
+        too_large = f"the body is larger than {max_bytes} bytes; send less"
+        if int(headers.get("content-length", 0)) > max_bytes:
             raise ApiError(413, too_large)
         body, has_more = bytearray(), True
         try:
@@ -112,7 +107,7 @@ class AdmissionMiddleware:
                         return message
                     body += message.get("body", b"")
                     has_more = message.get("more_body", False)
-                    if len(body) > limits.BODY_BYTES:
+                    if len(body) > max_bytes:
                         raise ApiError(413, too_large)
         except TimeoutError:
             raise ApiError(408, f"the body took over {self._timeout_s:g} seconds to arrive; send it again") from None
@@ -120,7 +115,3 @@ class AdmissionMiddleware:
         if body and headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise ApiError(415, "the body is not marked as JSON; send Content-Type: application/json")
         return {"type": "http.request", "body": bytes(body)}
-
-
-def _digest(key: bytes) -> bytes:
-    return hashlib.sha256(key).digest()  # Comparing digests keeps even the key's length from showing in the time.

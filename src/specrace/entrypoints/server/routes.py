@@ -69,10 +69,10 @@ def make_app(core: EngineCore, config: ServerConfig, deadline: DrainDeadline) ->
     listed = [("GET", "/"), *((route.method, route.path) for route in routes), ("GET", "/openapi.json")]
     for failure in (ApiError, HTTPException):
         app.add_exception_handler(failure, partial(_respond_to, routes=listed))
-    admission: dict[str, Any] = {"api_key": config.api_key, "timeout_s": config.timeout_s, "deadline": deadline}
+    admission: dict[str, Any] = {"access": config.access, "timeout_s": config.timeout_s, "deadline": deadline}
     app.add_middleware(AdmissionMiddleware, open_paths={"/health", *page}, **admission)  # The page asks for the key.
-    if config.origins:
-        cors: dict[str, Any] = {"allow_origins": config.origins, "allow_methods": ["GET", "POST", "DELETE"]}
+    if config.access.origins:
+        cors: dict[str, Any] = {"allow_origins": config.access.origins, "allow_methods": ["GET", "POST", "DELETE"]}
         app.add_middleware(CORSMiddleware, **cors, allow_headers=["*"], expose_headers=["Retry-After"])
     app.add_middleware(AccessLogMiddleware, write=config.log)
     return app

@@ -2,6 +2,7 @@
 
 One task encodes the replies into a send buffer as the engine writes them, and another sends from it at the client's
 pace. So once the engine is done, a slow client holds only bytes, and one limit bounds those of all clients together.
+The same limit covers what a response holds while it is being made.
 """
 
 import asyncio
@@ -15,6 +16,7 @@ from starlette.types import Receive, Scope, Send
 from specrace.entrypoints.server.api_errors import ApiError, api_error_for
 from specrace.entrypoints.server.middleware import DrainDeadline
 from specrace.entrypoints.server.replies import Replies, encode_large
+from specrace.entrypoints.server.reply_sizes import ReplySize
 from specrace.entrypoints.server.worker import Job, Worker
 from specrace.outputs import Chunk
 
@@ -24,12 +26,24 @@ _EVENT_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cach
 
 
 class SendBuffers:
-    """Counts the unsent bytes of all responses. When they exceed the limit, the largest response is given up."""
+    """Counts the memory of all responses. When it exceeds the limit, the largest response is given up."""
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
         self.num_bytes = 0
         self.non_empty: set[_SendBuffer] = set()
+
+    @property
+    def num_unread(self) -> int:
+        return sum(buffer.num_unread for buffer in self.non_empty)
+
+    def check_fits(self, size: ReplySize) -> None:
+        """Refuse a response that is known to be too large, before any work is done for it."""
+        if size.least > self.max_bytes:
+            cause = f"the response would take {size.least / 1e6:.0f} MB, and --buffer-mb is {self.max_bytes / 1e6:.0f}"
+            raise ApiError(400, f"{cause}; ask for fewer prompts, tokens or logprobs at once", code="reply_too_large")
+        if size.before_work and self.num_bytes + size.before_work > self.max_bytes:
+            raise ApiError.busy("other responses have taken the memory that this one needs")
 
 
 class _SendBuffer:
@@ -37,7 +51,8 @@ class _SendBuffer:
 
     def __init__(self, all_buffers: SendBuffers, on_overflow: Callable[[], None]) -> None:
         """`on_overflow` is called if this response must be given up, and must clear the buffer."""
-        self.num_bytes = 0
+        self.num_unread = 0
+        self.num_held = 0  # The response holds this much beside the buffer, until it has been made.
         self.is_closed = False
         self.last_put_s = time.monotonic()
         self._on_overflow = on_overflow
@@ -45,23 +60,35 @@ class _SendBuffer:
         self._pieces: deque[bytes] = deque()
         self._has_changed = asyncio.Event()
 
+    @property
+    def num_bytes(self) -> int:
+        return self.num_unread + self.num_held
+
     def put(self, data: bytes) -> None:
         """Add data, unless the response has ended."""
         if data and not self.is_closed:
             self.last_put_s = time.monotonic()
             self._append(data)
-            # The largest buffer holds at least what was just added, so giving up one is enough.
-            if self._all.num_bytes > self._all.max_bytes:
-                max(self._all.non_empty, key=lambda buffer: buffer.num_bytes)._on_overflow()
+            self._keep_within_limit()
+
+    def hold(self, num_bytes: int) -> None:
+        """Count more memory for the making of the response, unless it has ended."""
+        if not self.is_closed:
+            self._count(held=num_bytes)
+            self._keep_within_limit()
+
+    def release(self) -> None:
+        self._count(held=-self.num_held)
 
     def close(self, last_data: bytes = b"") -> None:
         """End the response. `last_data` is a short ending, which may exceed the limit."""
+        self.release()
         self._append(last_data)
         self.is_closed = True
 
     def clear(self) -> None:
         self._pieces.clear()
-        self._count(-self.num_bytes)
+        self._count(unread=-self.num_unread, held=-self.num_held)
 
     async def wait_until_closed(self) -> None:
         while not self.is_closed:
@@ -72,7 +99,7 @@ class _SendBuffer:
         while not self._pieces and not self.is_closed:
             await self._next_change()
         piece = self._pieces.popleft() if self._pieces else b""
-        self._count(-len(piece))
+        self._count(unread=-len(piece))
         return piece
 
     async def _next_change(self) -> None:
@@ -81,12 +108,18 @@ class _SendBuffer:
 
     def _append(self, data: bytes) -> None:
         self._pieces.extend(data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES))
-        self._count(len(data))
+        self._count(unread=len(data))
         self._has_changed.set()
 
-    def _count(self, change: int) -> None:
-        self.num_bytes += change
-        self._all.num_bytes += change
+    def _keep_within_limit(self) -> None:
+        # The largest buffer holds at least what was just added, so giving up one is enough.
+        if self._all.num_bytes > self._all.max_bytes:
+            max(self._all.non_empty, key=lambda buffer: buffer.num_bytes)._on_overflow()
+
+    def _count(self, *, unread: int = 0, held: int = 0) -> None:
+        self.num_unread += unread
+        self.num_held += held
+        self._all.num_bytes += unread + held
         (self._all.non_empty.add if self.num_bytes else self._all.non_empty.discard)(self)
 
 
@@ -94,11 +127,12 @@ class StreamingResponse(Response):
     """Runs a job and sends its replies. If the client leaves, the rest of the job is cancelled."""
 
     def __init__(
-        self, worker: Worker, job: Job, replies: Replies, buffers: SendBuffers, deadline: DrainDeadline
+        self, worker: Worker, job: Job, replies: Replies, size: ReplySize, buffers: SendBuffers, deadline: DrainDeadline
     ) -> None:
         super().__init__()
         self._worker = worker
         self._unstarted = [(job, replies)]  # The encoding task takes these, so that they are freed when it ends.
+        self._size = size
         self._deadline = deadline
         self._buffer = _SendBuffer(buffers, self._overflow)
         self._framing = replies.framing
@@ -109,6 +143,7 @@ class StreamingResponse(Response):
         """Raise ConnectionAbortedError if the response cannot be ended in a way that the client would understand."""
         self._encoding = self._start(*self._unstarted.pop())
         self._sending = asyncio.create_task(self._send(send))
+        self._buffer.hold(self._size.before_work)
         # With the body read, the next message is the disconnect. It comes even while nothing is being sent.
         listening = asyncio.ensure_future(receive())
         try:
@@ -150,12 +185,16 @@ class StreamingResponse(Response):
         by_choice: list[list[Chunk]] = [[] for _ in job.requests]
         async for index, chunks in job.steps():
             by_choice[index] += chunks
-        self._buffer.put(await asyncio.to_thread(lambda: encode_large(replies.whole(by_choice))))
+            self._buffer.hold(self._size.per_token * len(chunks))
+        data = await asyncio.to_thread(lambda: encode_large(replies.whole(by_choice)))
+        self._buffer.release()
+        self._buffer.put(data)
 
     async def _encode_stream(self, job: Job, replies: Replies) -> None:
         begun = set[int]()
         self._buffer.put(await asyncio.to_thread(replies.opening_events))
         async for index, chunks in job.steps(wake_after_s=1):
+            self._buffer.hold(self._size.per_token * len(chunks))
             if not chunks:
                 events = b""
             elif index in begun:
@@ -181,9 +220,7 @@ class StreamingResponse(Response):
             self._buffer.close(encode_large(self._framing.error_body(error)))
 
     def _overflow(self) -> None:
-        message = (
-            "the server's buffer for unread replies is full, and this was the largest; read faster, or ask for less"
-        )
+        message = "the server's memory for replies is full, and this was the largest; read faster, or ask for less"
         self._cut_short(ApiError(503, message, code="buffer_full"))
 
     def _cut_short(self, error: ApiError) -> None:
@@ -200,7 +237,7 @@ class StreamingResponse(Response):
         buffer, headers = self._buffer, _EVENT_HEADERS
         if not self._is_stream:
             await buffer.wait_until_closed()
-            headers = {"content-type": "application/json", "content-length": str(buffer.num_bytes)}
+            headers = {"content-type": "application/json", "content-length": str(buffer.num_unread)}
             self._is_mid_message = True
         pairs = [(name.encode(), value.encode()) for name, value in headers.items()]
         await send({"type": "http.response.start", "status": self.status_code, "headers": pairs})
@@ -208,5 +245,5 @@ class StreamingResponse(Response):
         while has_more:
             piece = await buffer.take()
             self._is_mid_message = not piece.endswith(b"\n\n")
-            has_more = buffer.num_bytes > 0 or not buffer.is_closed
+            has_more = buffer.num_unread > 0 or not buffer.is_closed
             await send({"type": "http.response.body", "body": piece, "more_body": has_more})

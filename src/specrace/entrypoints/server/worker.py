@@ -8,9 +8,11 @@ import asyncio
 import queue
 import threading
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 
+from specrace.engine.callers import Caller
 from specrace.engine.core import EngineCore
 from specrace.engine.request import Request
 from specrace.entrypoints.server.metrics import Metrics
@@ -22,8 +24,9 @@ Event = tuple[int, list[Chunk]] | Exception  # This is a choice's index with its
 class Job:
     """Carries the replies to one HTTP request from the worker to the event loop. Make it in the event loop."""
 
-    def __init__(self, requests: Sequence[Request], arrived_s: float) -> None:
+    def __init__(self, requests: Sequence[Request], account: str, arrived_s: float) -> None:
         self.requests = requests
+        self.account = account
         self.arrived_s = arrived_s
         self._events: asyncio.Queue[Event] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
@@ -58,21 +61,21 @@ class Worker(threading.Thread):
         self._metrics = metrics
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._owners: dict[Request, tuple[Job, int]] = {}
-        self._num_submitted = self._num_retired = 0  # Only one thread writes each, so they need no lock.
+        # These count replies by account. Only one thread writes each, so they need no lock.
+        self._num_submitted, self._num_retired = Counter[str](), Counter[str]()
         metrics.running.set_function(lambda: len(core.scheduler.running))
         metrics.waiting.set_function(lambda: len(core.scheduler.waiting))
 
-    @property
-    def load(self) -> int:
-        """This many replies are running or waiting."""
-        return self._num_submitted - self._num_retired
+    def load(self, account: str) -> int:
+        """Return how many of the account's replies are running or waiting."""
+        return self._num_submitted[account] - self._num_retired[account]
 
     def stop(self) -> None:
         self._inbox.put(None)
         self.join()
 
     def submit(self, job: Job) -> None:
-        self._num_submitted += len(job.requests)
+        self._num_submitted[job.account] += len(job.requests)
         self._inbox.put(lambda: self._add(job))
 
     def cancel(self, job: Job) -> None:
@@ -92,7 +95,7 @@ class Worker(threading.Thread):
 
     def _add(self, job: Job) -> None:
         self._owners |= {request: (job, index) for index, request in enumerate(job.requests)}
-        self._core.add(job.requests)
+        self._core.add(job.requests, Caller(job.account))
 
     def _step(self) -> None:
         for request, chunks, is_finished in self._core.advance(self._owners):
@@ -115,5 +118,5 @@ class Worker(threading.Thread):
 
     def _retire(self, request: Request, outcome: str) -> None:
         job, _ = self._owners.pop(request)
-        self._num_retired += 1
+        self._num_retired[job.account] += 1
         self._metrics.count(request, outcome, time.monotonic() - job.arrived_s)

@@ -1,74 +1,98 @@
 """The last responses, which later requests may continue or refer to. They are kept in memory, and only there."""
 
+import itertools
 import json
 import threading
-from collections import OrderedDict
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 from specrace.entrypoints.server import limits
 from specrace.entrypoints.server.api_errors import JSON_ENCODER
 from specrace.entrypoints.server.replies import Json
 
+_OVERHEAD_BYTES = 1000  # Python's objects for one response take about this much.
 
-class _Stored(NamedTuple):
+
+@dataclass
+class _Stored:
     """All is JSON text, so that its size is known."""
 
+    salt: str | None
     response: str
     history: str  # These are the input items of this response and of all before it, and then its output.
     items: dict[str, str]  # These are its output items, by id.
+    num_bytes: int
+    last_use: int
 
-    @property
-    def num_bytes(self) -> int:
-        return len(self.response) + len(self.history) + sum(map(len, self.items.values()))
+
+@dataclass
+class ResponseMemory:
+    """The responses of one API key. Beyond its limit it drops the one whose size times its idle time is the greatest.
+
+    So a client that stores large responses mostly pushes out its own.
+    """
+
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    clock: "itertools.count[int]" = field(default_factory=itertools.count)
+    by_id: dict[str, _Stored] = field(default_factory=dict)
+    id_by_item: dict[str, str] = field(default_factory=dict)
+    num_bytes: int = 0
+
+    def add(self, response_id: str, stored: _Stored) -> None:
+        self.by_id[response_id] = stored
+        self.id_by_item |= dict.fromkeys(stored.items, response_id)
+        self.num_bytes += stored.num_bytes
+        while self.num_bytes > limits.STORED_BYTES:
+            costs = {name: each.num_bytes * (stored.last_use - each.last_use) for name, each in self.by_id.items()}
+            self.drop(max(costs, key=costs.__getitem__))
+
+    def drop(self, response_id: str) -> None:
+        stored = self.by_id.pop(response_id)
+        self.num_bytes -= stored.num_bytes
+        for item_id in stored.items:
+            del self.id_by_item[item_id]
 
 
 class ResponseStore:
-    """Any thread may use it. Beyond its limits, it drops the responses that have gone unused for longest."""
+    """The part of a memory that requests with one `cache_salt` can see. Any thread may use it."""
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._by_id: OrderedDict[str, _Stored] = OrderedDict()
-        self._id_by_item: dict[str, str] = {}
-        self._num_bytes = 0
+    def __init__(self, memory: ResponseMemory, salt: str | None) -> None:
+        self._memory = memory
+        self._salt = salt
 
     def add(self, response: Json, input_items: list[Json]) -> None:
         encode, output = JSON_ENCODER.encode, response["output"]
         history = json.dumps([*input_items, *output])  # Notes that a client added to its items may hold NaN.
-        stored = _Stored(encode(response), history, {item["id"]: encode(item) for item in output})
-        with self._lock:
-            self._by_id[response["id"]] = stored
-            self._id_by_item |= dict.fromkeys(stored.items, str(response["id"]))
-            self._num_bytes += stored.num_bytes
-            while self._num_bytes > limits.STORED_BYTES or len(self._by_id) > limits.STORED_RESPONSES:
-                self._drop(next(iter(self._by_id)))
+        text, items = encode(response), {item["id"]: encode(item) for item in output}
+        size = _OVERHEAD_BYTES + sum(map(len, [text, history, self._salt or "", *items.values()]))
+        with self._memory.lock:
+            self._memory.add(response["id"], _Stored(self._salt, text, history, items, size, next(self._memory.clock)))
 
     def response(self, response_id: str) -> str | None:
         stored = self._use(response_id)
-        return stored and stored.response
+        return None if stored is None else stored.response
 
     def history(self, response_id: str) -> Any:
         stored = self._use(response_id)
-        return stored and json.loads(stored.history)
+        return None if stored is None else json.loads(stored.history)
 
     def item(self, item_id: str) -> str | None:
-        stored = self._use(self._id_by_item.get(item_id, ""))
-        return stored and stored.items[item_id]
+        stored = self._use(self._memory.id_by_item.get(item_id, ""))
+        return None if stored is None else stored.items[item_id]
 
     def delete(self, response_id: str) -> bool:
         """Return whether there was such a response."""
-        with self._lock:
-            if is_stored := response_id in self._by_id:
-                self._drop(response_id)
+        with self._memory.lock:
+            if is_stored := self._find(response_id) is not None:
+                self._memory.drop(response_id)
             return is_stored
 
     def _use(self, response_id: str) -> _Stored | None:
-        with self._lock:
-            if response_id in self._by_id:
-                self._by_id.move_to_end(response_id)
-            return self._by_id.get(response_id)
+        with self._memory.lock:
+            if (stored := self._find(response_id)) is not None:
+                stored.last_use = next(self._memory.clock)
+            return stored
 
-    def _drop(self, response_id: str) -> None:
-        stored = self._by_id.pop(response_id)
-        self._num_bytes -= stored.num_bytes
-        for item_id in stored.items:
-            del self._id_by_item[item_id]
+    def _find(self, response_id: str) -> _Stored | None:
+        stored = self._memory.by_id.get(response_id)
+        return stored if stored is not None and stored.salt == self._salt else None
