@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 from support.adapters import write_adapter
 from support.gguf_models import write_gguf
-from support.tiny import LETTERS, TEMPLATE, write_model
+from support.tiny import CONFIG, LETTERS, TEMPLATE, random_tensors, write_model, write_safetensors
 
 from specrace import Engine, SamplingParams, SpecraceError
 
@@ -134,3 +134,45 @@ def test_yarn_added_to_a_newer_config_keeps_its_rope_theta(tmp_path, backend):
     newer = write_model(tmp_path / "newer", rope_scaling=YARN, rope_parameters={"rope_theta": 5.0})
     older, other = (write_model(tmp_path / str(theta), rope_scaling=YARN, rope_theta=theta) for theta in (5.0, 1e4))
     assert reply(newer, backend) == reply(older, backend) != reply(other, backend)
+
+
+def edit_header(path, edit):
+    data = path.read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = edit(json.loads(data[8:end])).encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header + data[end:])
+
+
+UP = "model.layers.0.mlp.up_proj.weight"
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda header: json.dumps(header | {UP: header[UP.replace("up", "gate")]}),
+        lambda header: json.dumps(header | {UP: header[UP] | {"data_offsets": [10**9, 10**9 + 80 * 48 * 2]}}),
+        lambda header: json.dumps(header)[:-1] + ", " + json.dumps({UP: header[UP] | {"dtype": "F16"}})[1:],
+    ],
+    ids=["overlap", "outside", "twice"],
+)
+def test_a_safetensors_file_with_a_misplaced_or_repeated_tensor_is_refused(tmp_path, backend, edit):
+    edit_header(write_model(tmp_path) / "model.safetensors", edit)
+    with pytest.raises(SpecraceError, match="truncated or corrupt"):
+        reply(tmp_path, backend)
+
+
+@pytest.mark.parametrize("stale", [0, 1])
+def test_a_stale_copy_of_a_tensor_in_another_shard_is_never_used(tmp_path, backend, stale):
+    expected, tensors = reply(write_model(tmp_path / "whole"), backend), random_tensors(CONFIG)
+    folder, shards = write_model(tmp_path / "shards", num_shards=2), ["model-0.safetensors", "model-1.safetensors"]
+    norm = {"model.norm.weight": tensors.pop("model.norm.weight")}
+    write_safetensors(folder / shards[1 - stale], tensors, "BF16")
+    write_safetensors(folder / shards[stale], norm | {UP: -tensors[UP]}, "BF16")
+    index = dict.fromkeys(tensors, shards[1 - stale]) | dict.fromkeys(norm, shards[stale])
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+    if backend == "native" or stale == 0:
+        assert reply(folder, backend) == expected
+        del index[UP]
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+    with pytest.raises(SpecraceError, match=f"has {UP} in both model-0.safetensors and model-1.safetensors"):
+        reply(folder, backend)

@@ -94,17 +94,28 @@ class Checkpoint:
     def download(self) -> None:
         self.base.download(self.weight_files)
 
-    def tensors(self) -> dict[str, StoredTensor]:
-        """Return the base model's tensors by name, downloading them if need be. Only the files' headers are read."""
+    def tensors(self, *, allows_stale_copies: bool = True) -> dict[str, StoredTensor]:
+        """Return the base model's tensors by name, downloading them if need be. Only the files' headers are read.
+
+        If two shards hold one name, the index decides. A reader that takes the last shard's copy instead passes False
+        for `allows_stale_copies`, so that it is refused where that would be the wrong one.
+        """
         self.download()
         self._refuse_missing(self.base.absent(self.weight_files))
 
         shards = {file: list_tensors(self.folder / file) for file in self.weight_files}
-        tensors = {name: tensor for shard in shards.values() for name, tensor in shard.items()}
         for name, file in self.shard_map.items():
             if name not in shards[file]:
                 raise SpecraceError(f"{self.folder / file} lacks {name}, which the index puts there; download it again")
-            tensors[name] = shards[file][name]  # The index decides if two shards hold one name.
+        tensors: dict[str, StoredTensor] = {}
+        for file, shard in shards.items():
+            for name, tensor in shard.items():
+                if name not in tensors or self.shard_map.get(name) == file:
+                    tensors[name] = tensor
+                elif name not in self.shard_map or not allows_stale_copies:
+                    raise SpecraceError(
+                        f"{self.name} has {name} in both {tensors[name].path.name} and {file}; save the model again"
+                    )
         return tensors
 
     def mtp_tensors(self) -> dict[str, StoredTensor]:

@@ -7,10 +7,10 @@ pages of a mapped file would count towards the process's memory, on top of the p
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,7 @@ from specrace.errors import SpecraceError
 NUMPY_DTYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
 _LENGTH_BYTES = 8
 _LFS_POINTER_START = b"version https://git-lfs"
+_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True)
@@ -116,8 +117,8 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
             with safe_open(path, framework="numpy"):
                 file.seek(0)
                 header_bytes = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-                header = json.loads(file.read(header_bytes))
-    except SafetensorError as error:
+                header = json.loads(file.read(header_bytes), object_pairs_hook=unique_keys)
+    except (SafetensorError, ValueError) as error:
         raise damaged(path, str(error)) from None
     except OSError as error:
         raise unreadable(path, error) from None
@@ -127,6 +128,16 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
         for name, entry in header.items()
         if name != "__metadata__"
     }
+
+
+def unique_keys(pairs: Iterable[tuple[str, _Value]]) -> dict[str, _Value]:
+    """Return a dict of the pairs. Raise ValueError if a name repeats, as readers disagree on which entry counts."""
+    found: dict[str, _Value] = {}
+    for name, value in pairs:
+        if name in found:
+            raise ValueError(f"two keys or two tensors have the same name, {name}")
+        found[name] = value
+    return found
 
 
 def refuse_lfs_pointer(path: Path, start: bytes) -> None:

@@ -37,7 +37,8 @@ _OPTIONAL = {
     "rope.freq_base_swa": "rope_local_base_freq",
     "final_logit_softcapping": "final_logit_softcapping",
 }
-GGUF = GgufLayout("gemma3", ("<end_of_turn>", "<eos>"), optional=_OPTIONAL)
+_REQUIRED = "rope.freq_base", "attention.key_length"
+GGUF = GgufLayout("gemma3", ("<end_of_turn>", "<eos>"), optional=_OPTIONAL, required=_REQUIRED)
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 _LAYERS_OF_27B = 62
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from specrace.checkpoints.gguf.metadata import GgufLayout
+from specrace.errors import SpecraceError
 from specrace.models import gemma3
 from specrace.models.dense import FULL, SLIDING, flag, layer_types, per_layer, read_attention, size
 from specrace.models.experts import expert_names, read_moe
@@ -45,11 +46,22 @@ _OPTIONAL = {
     "expert_used_count": "top_k_experts",
     "expert_feed_forward_length": "moe_intermediate_size",
 }
+_REQUIRED = (
+    *gemma3.GGUF.required,
+    *("attention.key_length_swa", "attention.sliding_window", "attention.sliding_window_pattern"),
+    *("embedding_length_per_layer_input", "feed_forward_length"),
+)
 
 
 def _from_gguf(config: dict[str, Any], tensors: Tensors) -> dict[str, Any]:
     """A GGUF file lists some sizes by layer, and has no value matrix where the keys are the values."""
     kinds = layer_types(config, SLIDING, "sliding_window_pattern", 6)
+    if kinds[-1] != FULL:
+        raise invalid_value("sliding_window_pattern", config["sliding_window_pattern"], "false for the last layer")
+    if config["rotary_dim"] not in (None, config["global_head_dim"]):
+        raise invalid_value("rope.dimension_count", config["rotary_dim"], "the size of a head in a full layer")
+    if "rope_freqs.weight" not in tensors:  # It says which dimensions of those heads turn.
+        raise SpecraceError("the tensor rope_freqs.weight is missing; convert the model to GGUF again")
     listed = {key: per_layer(config, key) for key in _PER_LAYER_KEYS if isinstance(config.get(key), list)}
     overrides = {
         index: {key: values[index] for key, values in listed.items()}
@@ -61,7 +73,9 @@ def _from_gguf(config: dict[str, Any], tensors: Tensors) -> dict[str, Any]:
     return config | {key: values[0] for key, values in listed.items()} | changes | {"rope_parameters": {}}
 
 
-GGUF = GgufLayout("gemma4", ("<turn|>", "<eos>", "<|tool_response>"), optional=_OPTIONAL, translate=_from_gguf)
+GGUF = GgufLayout(
+    "gemma4", ("<turn|>", "<eos>", "<|tool_response>"), optional=_OPTIONAL, required=_REQUIRED, translate=_from_gguf
+)
 
 
 def read_spec(config: dict[str, Any]) -> ModelSpec:

@@ -15,7 +15,14 @@ _OPTIONAL = {
     "logit_scale": "logits_scaling",
     "rope.scaling.finetuned": "uses_rope",  # llama.cpp borrows this key.
 }
-GGUF = GgufLayout("granite", ("<|end_of_text|>",), interleaved=True, optional=_OPTIONAL)
+GGUF = GgufLayout(
+    "granite",
+    ("<|end_of_text|>",),
+    interleaved=True,
+    optional=_OPTIONAL,
+    required=("attention.scale", "logit_scale"),
+    harmless=("ssm.", "expert_shared_feed_forward_length"),  # Granite 4 states the sizes of blocks that it lacks.
+)
 
 
 def read_spec(config: dict[str, Any]) -> ModelSpec:

@@ -28,6 +28,7 @@ GGUF = granite.GGUF._replace(
         **GGUF_SETTINGS,
         "expert_shared_feed_forward_length": "shared_intermediate_size",
     },
+    required=(*granite.GGUF.required, *GGUF_SETTINGS),
 )
 
 

@@ -16,7 +16,8 @@ _OPTIONAL = {
     "attention.temperature_scale": "llama_4_scaling_beta",
     "rope.scaling.yarn_log_multiplier": "mscale_all_dim",
 }
-GGUF = GgufLayout("mistral3", ("</s>",), interleaved=True, optional=_OPTIONAL)  # Mistral Small 3 has it too.
+# Mistral Small 3 has this architecture too.
+GGUF = GgufLayout("mistral3", ("</s>",), interleaved=True, optional=_OPTIONAL, required=("rope.freq_base",))
 
 
 def read_spec(config: dict[str, Any]) -> ModelSpec:

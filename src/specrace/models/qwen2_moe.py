@@ -6,7 +6,7 @@ from typing import Any
 from specrace.models import llama, qwen2
 from specrace.models.dense import dense_spec, flag, size
 from specrace.models.experts import GGUF_SETTINGS, expert_names, read_moe
-from specrace.models.spec import ModelSpec
+from specrace.models.spec import ModelSpec, Tensors
 from specrace.utils.checks import invalid_value
 
 _SHARED = "model.layers.{}.mlp.shared_expert"
@@ -24,7 +24,21 @@ EXPERT_SETTINGS = GGUF_SETTINGS | {
 _DEFAULTS = {"max_position_embeddings": 32768, "num_key_value_heads": 16, "qkv_bias": True}
 _DEFAULTS |= {"num_experts": 60, "num_experts_per_tok": 4}
 _DEFAULTS |= {"moe_intermediate_size": 1408, "shared_expert_intermediate_size": 5632}
-GGUF = qwen2.GGUF._replace(architecture="qwen2moe", optional=EXPERT_SETTINGS)
+
+
+def with_expert_sizes(config: dict[str, Any], tensors: Tensors) -> dict[str, Any]:
+    """Early GGUF files leave out the experts' sizes. As in llama.cpp, they then follow from the dense network's."""
+    dense_size = size(config, "intermediate_size")
+    expert_size = dense_size // size(config, "num_experts_per_tok")
+    return {"moe_intermediate_size": expert_size, "shared_expert_intermediate_size": dense_size} | config
+
+
+GGUF = qwen2.GGUF._replace(
+    architecture="qwen2moe",
+    optional=EXPERT_SETTINGS | dict.fromkeys(["expert_weights_norm", "norm_top_k_prob"], "norm_topk_prob"),
+    required=tuple(GGUF_SETTINGS),
+    translate=with_expert_sizes,
+)
 
 
 def read_spec(config: dict[str, Any]) -> ModelSpec:

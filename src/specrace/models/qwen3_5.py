@@ -40,7 +40,8 @@ _OPTIONAL = {
     "attention.recurrent_layers": "full_attention_interval",
     "rope.dimension_sections": "mrope_section",  # The sections differ only for images.
 }
-GGUF = GgufLayout("qwen35", qwen2.GGUF.end_tokens, optional=_OPTIONAL)
+_REQUIRED = (*(key for key in _OPTIONAL if key.startswith("ssm.")), "rope.freq_base", "rope.dimension_count")
+GGUF = GgufLayout("qwen35", qwen2.GGUF.end_tokens, optional=_OPTIONAL, required=_REQUIRED)
 
 
 def read_spec(config: dict[str, Any]) -> ModelSpec:

@@ -9,7 +9,12 @@ from specrace.models.spec import ModelSpec
 
 _DEFAULTS = {"num_key_value_heads": 2, "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512}
 TENSOR_NAMES = {**qwen3_5.TENSOR_NAMES, **qwen2_moe.EXPERT_NAMES}
-GGUF = qwen3_5.GGUF._replace(architecture="qwen35moe", optional={**qwen3_5.GGUF.optional, **qwen2_moe.EXPERT_SETTINGS})
+GGUF = qwen3_5.GGUF._replace(
+    architecture="qwen35moe",
+    optional={**qwen3_5.GGUF.optional, **qwen2_moe.EXPERT_SETTINGS},
+    required=(*qwen3_5.GGUF.required, *qwen2_moe.GGUF.required),
+    translate=qwen2_moe.with_expert_sizes,
+)
 
 
 def read_spec(config: dict[str, Any]) -> ModelSpec:

@@ -13,7 +13,7 @@ GGUF = qwen2_moe.GGUF._replace(architecture="qwen3moe")
 
 
 def read_spec(config: dict[str, Any]) -> ModelSpec:
-    # GGUF files do not say whether the weights are renormalised. In every published model they are.
+    # Most GGUF files do not say whether the weights are renormalised. In every published model they are.
     config = _DEFAULTS | {"norm_topk_prob": flag(config, "from_gguf")} | config
     spec = dense_spec(config, TENSOR_NAMES, biased=attention_biases(config), qk_norm=True)
     return qwen2_moe.with_sparse_layers(spec, config, shared_size=0)

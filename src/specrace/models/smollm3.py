@@ -11,7 +11,11 @@ from specrace.utils.checks import invalid_value
 
 _DEFAULTS = {"max_position_embeddings": 32768, "num_key_value_heads": 4, "rope_theta": 2e6, "tie_word_embeddings": True}
 GGUF = GgufLayout(
-    "smollm3", llama.GGUF.end_tokens, interleaved=True, optional={"attention.rope_pattern": "no_rope_layers"}
+    "smollm3",
+    llama.GGUF.end_tokens,
+    interleaved=True,
+    optional={"attention.rope_pattern": "no_rope_layers"},
+    required=("rope.freq_base",),
 )
 
 

@@ -121,7 +121,7 @@ class NamedModelLoader(_TorchLoader):
         load_config, checkpoint = self._load_config, self._checkpoint
         if checkpoint.needs_download:
             _log.info("Downloading %s", self.name)
-        checkpoint.tensors()
+        checkpoint.tensors(allows_stale_copies=False)
         options: dict[str, Any] = {"device_map": load_config.device_map}
         if load_config.tensor_parallel:
             options = {"distributed_config": parallel.distributed_config(self._device)}

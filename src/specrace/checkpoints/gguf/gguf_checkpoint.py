@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
 from specrace.checkpoints.gguf.file_names import locate, other_quantisations
-from specrace.checkpoints.gguf.gguf_file import GgufTensor, read_header
+from specrace.checkpoints.gguf.gguf_file import GgufTensor, Header, read_header
 from specrace.checkpoints.gguf.metadata import ROPE_TENSORS, GgufLayout, generation_config, model_config
+from specrace.checkpoints.tensors import unique_keys
 from specrace.errors import SpecraceError
 
 _BLOCK = re.compile(r"blk\.(\d{1,9})\.")
@@ -34,7 +35,10 @@ class GgufCheckpoint:
                 f"{self.name} is one of {self.metadata['split.count']} parts; "
                 "keep them together, under names that end like -00001-of-00002.gguf"
             )
-        self._tensors = {tensor.name: tensor for header in headers for tensor in header.tensors}
+        try:
+            self._tensors = _joined(headers)
+        except ValueError as error:
+            raise SpecraceError(f"the parts of {self.name} do not match ({error}); download them all again") from None
         self.config = model_config(self.name, self.metadata, self._tensors, layouts)
         self.has_interleaved_heads = layouts[self.config["model_type"]].interleaved
         self.generation_config = generation_config(self.metadata)
@@ -76,3 +80,19 @@ class GgufCheckpoint:
             self.metadata[f"{self.metadata['general.architecture']}.block_count"],
         )
         return block is not None and self.config["num_hidden_layers"] <= int(block[1]) < num_blocks
+
+
+def _joined(parts: Sequence[Header]) -> dict[str, GgufTensor]:
+    """Return the tensors of all parts by name, or raise ValueError if they are not the parts of one file."""
+    first = parts[0].metadata
+    for index, part in enumerate(parts):
+        expected = first | {"split.no": index}
+        for key, value in part.metadata.items():
+            # Only the first part's settings are read, so no other may say anything else about the model.
+            is_read = key.startswith(("split.", "tokenizer.", f"{first.get('general.architecture')}."))
+            if is_read and value is not expected.get(key) and value != expected.get(key):
+                raise ValueError(f"part {index + 1} has the wrong {key}")
+    tensors = unique_keys((tensor.name, tensor) for part in parts for tensor in part.tensors)
+    if len(parts) > 1 and first.get("split.tensors.count", len(tensors)) != len(tensors):
+        raise ValueError(f"they hold {len(tensors)} tensors of {first['split.tensors.count']}")
+    return tensors

@@ -6,6 +6,7 @@ The header is parsed here because the gguf package's reader makes two NumPy arra
 seconds for a vocabulary.
 """
 
+import itertools
 import math
 import struct
 from collections.abc import Callable
@@ -23,7 +24,7 @@ from specrace.checkpoints.gguf.blocks import BLOCK_DECODERS, Bytes, QuantizedRow
 from specrace.checkpoints.gguf.file_names import MAGIC
 from specrace.checkpoints.layout import unreadable
 from specrace.checkpoints.snapshot import Snapshot
-from specrace.checkpoints.tensors import NUMPY_DTYPES, StoredTensor, damaged, refuse_lfs_pointer
+from specrace.checkpoints.tensors import NUMPY_DTYPES, StoredTensor, damaged, refuse_lfs_pointer, unique_keys
 from specrace.errors import SpecraceError
 
 _VERSIONS = (2, 3)
@@ -92,7 +93,7 @@ class Header(NamedTuple):
 
 
 def read_header(path: Path, snapshot: Snapshot | None = None) -> Header:
-    """Return a file's metadata as plain Python values, and its tensors, all of which lie within the file.
+    """Return a file's metadata as plain Python values, and its tensors, all of which lie apart within the file.
 
     If the file belongs to a `snapshot` and has not been downloaded, only its start is read from the hub.
     """
@@ -140,21 +141,26 @@ class _Parser:
     def header(self, path: Path, snapshot: Snapshot | None = None) -> Header:
         self._check_start()
         num_tensors, num_keys = self._numbers("QQ")
-        metadata = {self._strings(1)[0]: self._value() for _ in range(num_keys)}
-        entries = {self._strings(1)[0]: self._tensor_entry() for _ in range(num_tensors)}
-        if len(metadata) < num_keys or len(entries) < num_tensors:
-            raise ValueError("two keys or two tensors have the same name")
+        metadata = unique_keys((self._strings(1)[0], self._value()) for _ in range(num_keys))
+        entries = unique_keys((self._strings(1)[0], self._tensor_entry()) for _ in range(num_tensors))
         alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
         if type(alignment) is not int or alignment < 1 or alignment.bit_count() > 1:
             raise ValueError("general.alignment is not a power of two")
-        start, tensors = self._offset + -self._offset % alignment, []
+        start, tensors, extents = self._offset + -self._offset % alignment, [], []
         for name, (shape, kind, offset) in entries.items():
-            dtype = f"the unknown type {kind}"  # GgufCheckpoint refuses it, after faults that matter more.
+            dtype, size = f"the unknown type {kind}", 0  # GgufCheckpoint refuses it, after faults that matter more.
             if kind in gguf.GGML_QUANT_SIZES:
                 dtype = (known := GGMLQuantizationType(kind)).name
-                if start + offset + math.prod(gguf.quant_shape_to_byte_shape(shape or (1,), known)) > self._size:
-                    raise EOFError
+                size = math.prod(gguf.quant_shape_to_byte_shape(shape or (1,), known))
+            if start + offset + size > self._size:
+                raise EOFError
+            if offset % alignment:
+                raise ValueError(f"{name} does not start at a multiple of {alignment} bytes")
             tensors.append(GgufTensor(name, dtype, shape, path, start + offset, snapshot=snapshot))
+            extents.append((offset, offset + size, name))
+        for (_, end, first), (offset, _, second) in itertools.pairwise(sorted(extents)):
+            if offset < end:
+                raise ValueError(f"the tensors {first} and {second} overlap")
         return Header(metadata, tensors)
 
     def _check_start(self) -> None:

@@ -1,13 +1,18 @@
 """Translates a GGUF file's metadata into what config.json and generation_config.json would say.
 
 Values are only renamed here. They are checked later, in the same place as those of the JSON files.
+
+Every key of the file's architecture is read, known to be harmless, or refused by name. A key may be missing only if
+llama.cpp defines what its absence means, and transformers' default for the family does not contradict that.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from specrace.checkpoints.tensors import StoredTensor
 from specrace.errors import SpecraceError, errors_about
+from specrace.utils.checks import check_int
 
 _REQUIRED = {
     "block_count": "num_hidden_layers",
@@ -26,31 +31,57 @@ _ROPE_SCALING = {
     "rope.scaling.yarn_beta_slow": "beta_slow",
     "rope.scaling.yarn_truncate": "truncate",
 }
+_OTHER_COMMON_KEYS = (
+    *("attention.head_count_kv", "attention.key_length", "attention.sliding_window", "nextn_predict_layers"),
+    *("rope.freq_base", "rope.dimension_count", "rope.scaling.type"),
+)
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
-# These settings change the logits, so they are refused in a family that does not read them, unless they have one of
-# the values that turn them off.
-_UNSUPPORTED: dict[str, list[object]] = {
+# These keys, and those that start with one that ends in a dot, play no part in the logits of a text.
+_HARMLESS = (
+    *("vocab_size", "rope.scaling.finetuned", "attention.layer_norm_epsilon", "pooling_type", "classifier."),
+    *("vision.", "audio.", "mm.", "deepstack_mapping", "n_deepstack_layers"),
+)
+# A family that does not read one of these keys accepts it only with a value that changes nothing.
+_NEUTRAL: dict[str, list[object]] = {
     "attention.causal": [True],
     "attention.clamp_kqv": [0],
     "attention.max_alibi_bias": [0],
     "attention.scale": [0],
-    "attention.sliding_window_pattern": [],
+    "attention.shared_kv_layers": [0],
     "attention.temperature_scale": [0],
     "attn_logit_softcapping": [0],
     "embedding_scale": [0, 1],
     "expert_count": [0],
+    "expert_feed_forward_length": [0],
     "expert_gating_func": [0, 1],
     "expert_group_count": [0, 1],
+    "expert_group_used_count": [0, 1],
+    "expert_shared_count": [0],
+    "expert_shared_feed_forward_length": [0],
+    "expert_used_count": [0],
+    "expert_weights_norm": [True],
     "expert_weights_scale": [0, 1],
     "final_logit_softcapping": [0],
+    "leading_dense_block_count": [0],
     "logit_scale": [0, 1],
     "residual_scale": [0, 1],
-    "rope.dimension_sections": [],
     "rope.scaling.attn_factor": [1],
     "rope.scaling.yarn_ext_factor": [-1, 1],
     "rope.scaling.yarn_log_multiplier": [0],
+    "tensor_data_layout": ["Meta AI original pth", "reference"],
     "use_parallel_residual": [False],
 }
+# Likewise, it accepts one of these only if it repeats the other key's value.
+_SAME_AS = {
+    "attention.head_dim": "attention.key_length",
+    "attention.value_length": "attention.key_length",
+    "attention.value_length_swa": "attention.key_length_swa",
+    "rope.dimension_count_swa": "attention.key_length_swa",
+    "rope.freq_base_swa": "rope.freq_base",
+}
+# No other program reads a setting that lacks the architecture's prefix. The last stands for weights that expect
+# activations which a fork of llama.cpp rotates.
+_FOREIGN_PREFIXES = ("attention.", "rope.", "prism.hadamard.")
 _SAMPLING = {
     "general.sampling.temp": "temperature",
     "general.sampling.top_k": "top_k",
@@ -75,7 +106,9 @@ class GgufLayout(NamedTuple):
         interleaved: Whether the converter interleaves the two halves of each query and key head.
         settings: The family's own metadata keys, without the architecture's prefix, and the config key for each. A file
             belongs to the family only if it sets them all, which tells apart families that share an architecture.
-        optional: More such keys, which a file need not set.
+        optional: More such keys, which do not decide the family.
+        required: The keys that a file must have, beside those that every family needs.
+        harmless: The keys that play no part in this family's logits. One that ends in a dot is a prefix.
         translate: Finishes the config where renaming is not enough. It also gets the file's tensors.
     """
 
@@ -84,6 +117,8 @@ class GgufLayout(NamedTuple):
     interleaved: bool = False
     settings: Mapping[str, str] = {}
     optional: Mapping[str, str] = {}
+    required: tuple[str, ...] = ()
+    harmless: tuple[str, ...] = ()
     translate: Callable[[dict[str, Any], Mapping[str, StoredTensor]], dict[str, Any]] = lambda config, _: config
 
 
@@ -91,25 +126,27 @@ def model_config(
     name: str, metadata: Mapping[str, Any], tensors: Mapping[str, StoredTensor], layouts: Mapping[str, GgufLayout]
 ) -> dict[str, Any]:
     """Return a config whose `model_type` is a key of `layouts`, and which says `from_gguf`."""
-    architecture = metadata.get("general.architecture")
-    stated = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
-    model_type = _model_type(name, stated, layouts)
+    prefix = f"{metadata.get('general.architecture')}."
+    stated = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+    model_type = _model_type(name, metadata, stated, layouts)
     layout = layouts[model_type]
-    if "expert_feed_forward_length" in stated:  # A model without dense networks need not state their size.
+    if foreign := next((key for key in metadata if key.startswith(_FOREIGN_PREFIXES)), None):
+        raise _unsupported(name, foreign)
+    if "expert_feed_forward_length" in stated and "feed_forward_length" not in layout.required:
+        # A model without dense networks need not state their size.
         stated.setdefault("feed_forward_length", stated["expert_feed_forward_length"])
-    if missing := [f"{architecture}.{key}" for key in _REQUIRED if key not in stated]:
-        raise SpecraceError(f"{name} lacks the setting {missing[0]}; convert the model to GGUF again")
+    has_long_rope = any(tensor in tensors for tensor in ROPE_TENSORS[1:])
+    if unread := next(_unread_keys(stated, layout, has_long_rope=has_long_rope), None):
+        raise _unsupported(name, prefix + unread)
+    required = [*_REQUIRED, *layout.required, *(["rope.scaling.original_context_length"] if has_long_rope else [])]
+    if missing := next((key for key in required if key not in stated), None):
+        raise SpecraceError(f"{name} lacks the setting {prefix}{missing}; convert the model to GGUF again")
     own_keys = {**layout.settings, **layout.optional}
     own_config = {config_key: stated.pop(key) for key, config_key in own_keys.items() if key in stated}
-    scaling = _rope_scaling(name, stated, tensors)
-    for key, neutral_values in _UNSUPPORTED.items():
-        if key in stated and stated[key] not in neutral_values:
-            raise _unsupported(name, f"{architecture}.{key}")
-    if rotation := next((key for key in stated if key.startswith("prism.hadamard.")), None):
-        raise _unsupported(name, rotation)  # The weights expect activations that a fork of llama.cpp rotates.
+    scaling = _rope_scaling(name, prefix, stated, tensors)
     window, context = stated.get("attention.sliding_window"), stated["context_length"]
     if window and not (isinstance(window, int) and isinstance(context, int) and window >= context):
-        raise _unsupported(name, f"{architecture}.attention.sliding_window")  # The file does not say in which layers.
+        raise _unsupported(name, f"{prefix}attention.sliding_window")  # The file does not say in which layers.
     embedding = tensors.get("token_embd.weight")
     if embedding is None or len(embedding.shape) != 2:
         raise SpecraceError(f"{name} lacks the matrix token_embd.weight; use a file that holds a whole model")
@@ -126,30 +163,47 @@ def model_config(
         "rotary_dim": stated.get("rope.dimension_count"),
         "eos_token_id": _end_token_ids(metadata, layout.end_tokens) or None,
     }
-    num_layers, num_draft_layers = stated["block_count"], stated.get("nextn_predict_layers", 0)
-    if isinstance(num_layers, int) and isinstance(num_draft_layers, int) and num_draft_layers:
-        # The last blocks are a head for multi-token prediction. Lists by layer count them too.
-        count = config["num_hidden_layers"] = num_layers - num_draft_layers
-        own_config = {key: each[:count] if isinstance(each, list) else each for key, each in own_config.items()}
     with errors_about(f"the header of {name}"):
+        if num_draft_layers := check_int("nextn_predict_layers", stated.get("nextn_predict_layers", 0), 0):
+            # The last blocks are a head for multi-token prediction. Lists by layer count them too.
+            count = config["num_hidden_layers"] = check_int("block_count", stated["block_count"], 1) - num_draft_layers
+            own_config = {key: each[:count] if isinstance(each, list) else each for key, each in own_config.items()}
         return layout.translate(config | own_config, tensors)
 
 
-def _rope_scaling(name: str, stated: dict[str, Any], tensors: Mapping[str, StoredTensor]) -> dict[str, Any] | None:
-    """Some scalings are stored as tensors, with a factor for each frequency. This removes the settings of LongRoPE."""
+def _unread_keys(stated: Mapping[str, Any], layout: GgufLayout, *, has_long_rope: bool) -> Iterator[str]:
+    """Yield the keys that may change the logits, and that nothing reads."""
+    harmless = (*_HARMLESS, *layout.harmless)
+    known = {*_REQUIRED, *_ROPE_SCALING, *_OTHER_COMMON_KEYS, *layout.settings, *layout.optional, *harmless}
+    known |= {"rope.scaling.attn_factor"} if has_long_rope else set()
+    prefixes = tuple(key for key in harmless if key.endswith("."))
+    implied = dict(stated)
+    with suppress(KeyError, TypeError, ZeroDivisionError):  # The checks of these two keys come later.
+        implied.setdefault("attention.key_length", stated["embedding_length"] // stated["attention.head_count"])
+    for key, value in stated.items():
+        is_neutral = value in _NEUTRAL.get(key, ()) or (key in _SAME_AS and value == implied.get(_SAME_AS[key]))
+        if not (key in known or key.startswith(prefixes) or is_neutral):
+            yield key
+
+
+def _rope_scaling(
+    name: str, prefix: str, stated: Mapping[str, Any], tensors: Mapping[str, StoredTensor]
+) -> dict[str, Any] | None:
+    """Some scalings are stored as tensors, with a factor for each frequency."""
     listed, long, short = (tensors[each].read_floats().tolist() if each in tensors else None for each in ROPE_TENSORS)
     scaling, kind = _renamed(stated, _ROPE_SCALING), stated.get("rope.scaling.type", "linear")
-    if long is not None:
-        factors = {"long_factor": long, "short_factor": short}
-        return (
-            scaling | factors | {"rope_type": "longrope", "attention_factor": stated.pop("rope.scaling.attn_factor", 1)}
-        )
     is_scaled = kind != "none" and (scaling.get("factor") or kind != "linear")
-    if listed is None:
+    if listed is long is short is None:
         return scaling | {"rope_type": kind} if is_scaled else None
-    if is_scaled and (kind, scaling.get("factor")) != ("linear", 1):
-        raise _unsupported(name, f"{stated['general.architecture']}.rope.scaling beside the tensor rope_freqs")
-    return {"rope_type": "listed", "factors": listed}
+    tensor = next(each for each in ROPE_TENSORS if each in tensors).removesuffix(".weight")
+    if is_scaled and (kind, scaling.get("factor")) != ("linear", 1) and not (kind == "longrope" and listed is None):
+        raise _unsupported(name, f"{prefix}rope.scaling beside the tensor {tensor}")
+    if long is short is None:
+        return {"rope_type": "listed", "factors": listed}
+    if listed is not None:
+        raise _unsupported(name, f"{tensor} beside the factors of LongRoPE")
+    factors = {"long_factor": long, "short_factor": short}
+    return scaling | factors | {"rope_type": "longrope", "attention_factor": stated.get("rope.scaling.attn_factor", 1)}
 
 
 def generation_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
@@ -162,12 +216,15 @@ def generation_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _unsupported(name: str, setting: str) -> SpecraceError:
-    return SpecraceError(f"{name} has the unsupported setting {setting}; use the model's safetensors files")
+    remedy = "use the model's safetensors files, or a GGUF file that llama.cpp's converter made"
+    return SpecraceError(f"{name} has the unsupported setting {setting}; {remedy}")
 
 
-def _model_type(name: str, stated: Mapping[str, Any], layouts: Mapping[str, GgufLayout]) -> str:
-    architecture, kind = stated.get("general.architecture"), stated.get("general.type", "model")
-    if kind == "adapter" or "adapter.type" in stated:
+def _model_type(
+    name: str, metadata: Mapping[str, Any], stated: Mapping[str, Any], layouts: Mapping[str, GgufLayout]
+) -> str:
+    architecture, kind = metadata.get("general.architecture"), metadata.get("general.type", "model")
+    if kind == "adapter" or "adapter.type" in metadata:
         raise SpecraceError(
             f"{name} is a LoRA adapter, not a model; merge it into its base with llama.cpp's llama-export-lora, "
             "or give the PEFT folder that it was made from"
@@ -185,7 +242,9 @@ def _model_type(name: str, stated: Mapping[str, Any], layouts: Mapping[str, Gguf
 def _end_token_ids(metadata: Mapping[str, Any], texts: Collection[str]) -> list[Any]:
     tokens = metadata.get("tokenizer.ggml.tokens")
     by_text = [tokens.index(text) for text in texts if text in tokens] if isinstance(tokens, list) else []
-    return [metadata[key] for key in _END_KEYS if key in metadata] + by_text
+    listed = metadata.get("tokenizer.ggml.eos_token_ids")  # Ollama's converter writes it.
+    named = [metadata[key] for key in _END_KEYS if key in metadata] + (listed if isinstance(listed, list) else [])
+    return named + by_text
 
 
 def _common_value(value: object) -> object:
