@@ -90,7 +90,7 @@ def test_reasoning_effort_is_a_hint_for_a_model_without_one(smol):
         ({"mesages": MESSAGES, "messages": None}, "did you mean messages?"),
         ({"cache_promt": True}, "did you mean cache_prompt?"),
         ({"stream_options": {"include_usag": True}}, "did you mean include_usage?"),
-        ({"cache_salt": "mine"}, "cache_salt is not supported; drop it"),
+        ({"colour": "mine"}, "colour is not supported; drop it"),
         ({"structured_outputs": {"regex": "a+"}}, "structured_outputs.regex is not supported; drop it"),
         ({"typical_p": 0.9}, "typical_p is not supported with this value; drop it, or set it to 1"),
         ({"skip_special_tokens": False}, "skip_special_tokens is not supported"),

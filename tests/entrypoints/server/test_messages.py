@@ -12,6 +12,8 @@ ASK = {"model": "m", "max_tokens": 12, "messages": [{"role": "user", "content": 
 QUESTION = {"role": "user", "content": "What is the weather in Paris?"}
 WEATHER = {"model": "m", "max_tokens": 100, "messages": [QUESTION], "extra_body": {"seed": 1}}
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+PDF = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "AAAA"}}
+SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 
 
 class Weather(pydantic.BaseModel):
@@ -91,27 +93,12 @@ def test_thinking_can_be_switched_off(server):
     assert count(server, ASK["messages"], thinking={"type": "adaptive"}) == len("U:hello\nA:")
 
 
-def test_what_claude_code_sends_is_accepted(smol):
-    body = {
-        "model": "m",
-        "messages": [{"role": "user", "content": [{"type": "text", "text": "Hi", "cache_control": {"type": "x"}}]}],
-        "tools": [{"name": "Read", "description": "Read a file.", "input_schema": {"type": "object"}}],
-        "metadata": {"user_id": "someone"},
-        "max_tokens": 32000,  # This is more than the model's context.
-        "thinking": {"type": "adaptive"},
-        "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
-        "output_config": {"effort": "high"},
-        "stop_sequences": ["e", " "],
-        "seed": 1,
-    }
-    assert smol.post("/v1/messages?beta=true", body)["stop_reason"] == "stop_sequence"
-
-
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
         ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0] is of type 'image'"),
-        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0] is of type 'web_search_2025"),
+        ({"messages": [{"role": "user", "content": [PDF]}]}, "Could not process PDF: messages[0].content[0] is of"),
+        ({"tools": [SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}}, "among the tools"),
         ({"tools": [{"name": "f"}]}, "tools[0].input_schema"),
         ({"mcp_servers": [{"name": "x"}]}, "mcp_servers"),
         ({"messages": [{"role": "robot", "content": "a"}]}, "messages[0].role"),

@@ -5,12 +5,17 @@ import pytest
 ODD_VALUES = [None, True, -1, 1e300, "", "\ud800", [], [None], {}, {"type": "text"}]
 SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}}}
 TEXT = {"type": "text", "text": "a"}
+GRAMMAR = {"type": "grammar", "syntax": "regex", "definition": "a"}
 RESPONSE = {
     "input": [
         {"type": "message", "role": "user", "content": [TEXT]},
         {"type": "reasoning", "summary": [TEXT]},
         {"type": "function_call", "name": "f", "namespace": "n", "call_id": "1", "arguments": "{}"},
         {"type": "function_call_output", "call_id": "1", "output": "b"},
+        {"type": "custom_tool_call", "name": "c", "input": "a"},
+        {"type": "tool_search_output", "tools": [{"type": "custom", "name": "c", "format": GRAMMAR}]},
+        {"type": "configuration_update", "tools": {"remove": [{"type": "namespace", "name": "x"}]}},
+        {"type": "agent_message", "content": [{"type": "encrypted_content", "encrypted_content": "a"}]},
     ],
     "tools": [{"type": "namespace", "name": "n", "tools": [{"type": "function", "name": "f", "parameters": SCHEMA}]}],
     "tool_choice": {"type": "allowed_tools", "tools": [{"type": "function", "name": "n__f"}]},
@@ -26,6 +31,8 @@ MESSAGE = {
         {"role": "user", "content": "a"},
         {"role": "assistant", "content": [{"type": "thinking", "thinking": "a"}, CALL]},
         {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": [TEXT], "is_error": True}]},
+        {"role": "system", "content": [{"type": "tool_removal", "tool": {"type": "tool_reference", "name": "g"}}]},
+        {"role": "user", "content": [{"type": "document", "title": "a", "source": {"type": "text", "data": "b"}}]},
     ],
     "tools": [{"name": "f", "description": "a", "input_schema": SCHEMA}],
     "tool_choice": {"type": "auto"},
@@ -33,7 +40,19 @@ MESSAGE = {
     "stop_sequences": ["a"],
     "max_tokens": 1,
 }
+CHAT = {
+    "messages": [
+        {"role": "system", "content": [TEXT]},
+        {"role": "user", "content": [{"type": "image_url"}]},
+        {"role": "assistant", "tool_calls": [{"type": "custom", "custom": {"name": "c", "input": "a"}}]},
+        {"role": "tool", "content": [{"type": "file", "file": "a"}]},
+    ],
+    "tools": [{"type": "custom", "custom": {"name": "c"}}],
+    "tool_choice": {"type": "allowed_tools", "allowed_tools": {"tools": [{"type": "custom", "custom": {"name": "c"}}]}},
+    "max_tokens": 1,
+}
 BODIES = {
+    "/v1/chat/completions": CHAT,
     "/v1/responses": RESPONSE,
     "/v1/messages": MESSAGE,
     "/tokenize": {"messages": [{"role": "user", "content": [TEXT]}], "chat_template_kwargs": {"a": "b"}},

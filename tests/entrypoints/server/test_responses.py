@@ -7,9 +7,6 @@ import pydantic
 import pytest
 from support.serving import eventually
 
-from specrace.entrypoints.server import limits
-from specrace.entrypoints.server.dialects.responses_store import ResponseStore
-
 PATH = "/v1/responses"
 ASK = {"model": "m", "input": "hello", "max_output_tokens": 12, "extra_body": {"seed": 1, "ignore_eos": True}}
 WEATHER = {"model": "m", "input": "What is the weather in Paris?", "extra_body": {"seed": 1}}
@@ -70,17 +67,6 @@ def test_a_response_can_be_fetched_until_it_is_deleted(server):
     assert stored.id not in server.log
 
 
-@pytest.mark.parametrize(("limit", "value"), [("STORED_RESPONSES", 2), ("STORED_BYTES", 2500)])
-def test_the_store_drops_what_has_gone_unused_for_longest(monkeypatch, limit, value):
-    monkeypatch.setattr(limits, limit, value)
-    store = ResponseStore()
-    for name in "abc":
-        store.add({"id": name, "output": [{"id": f"item {name}"}]}, [{"content": "x" * 1000}])
-        store.history("a")
-    assert [name for name in "abc" if store.response(name)] == ["a", "c"]
-    assert [name for name in "abc" if store.item(f"item {name}")] == ["a", "c"]
-
-
 def test_structured_output_is_parsed_whole_and_streamed(smol):
     whole = smol.client.responses.parse(**WEATHER, text_format=Weather).output_parsed
     with smol.client.responses.stream(**WEATHER, text_format=Weather) as stream:
@@ -122,25 +108,10 @@ def test_reasoning_is_an_item_of_its_own_and_goes_back_to_the_template(thinker):
     assert later.usage.input_tokens == len("xaby:")
 
 
-def test_what_codex_sends_is_accepted(smol):
-    body = {
-        "model": "m",
-        "instructions": "You are a coding agent.",
-        "input": [
-            {"type": "message", "role": "developer", "content": [{"type": "input_text", "text": "Be brief."}]},
-            {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Hello"}]},
-        ],
-        "tools": [TOOL | {"strict": False}],
-        "tool_choice": "auto",
-        "parallel_tool_calls": False,
-        "reasoning": {"summary": "auto"},
-        "store": False,
-        "include": ["reasoning.encrypted_content"],
-        "prompt_cache_key": "a thread",
-        "client_metadata": {"originator": "codex"},
-        "max_output_tokens": 2,
-    }
-    assert smol.post(PATH, body)["usage"]["output_tokens"] == 2
+def test_metadata_up_to_openais_limits_is_kept(server):
+    metadata = {f"{index:064}": "v" * 512 for index in range(16)}
+    response = server.client.responses.create(**ASK, metadata=metadata)
+    assert server.client.responses.retrieve(response.id).metadata == metadata
 
 
 @pytest.mark.parametrize(
@@ -148,7 +119,12 @@ def test_what_codex_sends_is_accepted(smol):
     [
         ({"input": [{"role": "user", "content": [IMAGE]}]}, "input[0].content[0]", "'input_image'"),
         ({"input": [{"type": "computer_call"}]}, "input[0]", "'computer_call'"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0]", "'web_search'"),
+        ({"input": [{"role": "user", "content": "a"}, {"type": "compaction_trigger"}]}, "input[1]", "summary"),
+        ({"tools": [TOOL, TOOL]}, "tools", "two that are named weather"),
+        ({"metadata": dict.fromkeys("abcdefghijklmnopq", "a")}, "metadata", "at most 16"),
+        ({"metadata": {"k" * 65: "a"}}, "metadata", "at most 64"),
+        ({"metadata": {"k": "a" * 513}}, "metadata", "at most 512"),
+        ({"metadata": {"k": ["a"]}}, "metadata", "string"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice", "'file_search'"),
         ({"background": True}, "background", "background"),
         ({"include": ["message.output_text.logprobs"]}, "include", "/v1/chat/completions"),

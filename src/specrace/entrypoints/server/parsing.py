@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, TypeVar, get_args
 
@@ -15,6 +16,10 @@ from specrace.entrypoints.server.api_errors import ApiError
 _Kind = TypeVar("_Kind", bound="Strict")
 _DEPTH_STEPS = np.zeros(256, np.int8)
 _DEPTH_STEPS[list(b"[{")], _DEPTH_STEPS[list(b"]}")] = 1, -1
+# A quote within a string is escaped, so the pattern matches only whole fields.
+_ATTACHMENT = re.compile(
+    r'("(?:data|url|image_url|audio_url|file_data|result)": ?")(?:data:[^",\\]{0,100},)?[A-Za-z0-9+/=]{1024,}+"'
+)
 
 
 def _document_ignored_fields(schema: dict[str, Any], kind: Any) -> None:
@@ -31,14 +36,18 @@ class Strict(BaseModel):
     )
     hints: ClassVar[Sequence[str]] = ()  # These may have any value.
     neutral_values: ClassVar[Mapping[str, list[Any]]] = {}  # These may have only the listed values.
+    remedies: ClassVar[Mapping[str, str]] = {}  # For these unsupported fields there is better advice than "drop it".
 
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, data: object) -> object:
+    def _without_nulls_or_hints(cls, data: object) -> object:
         """Clients write null for a field that is not set."""
-        if isinstance(data, dict) and len(data) > limits.FIELDS:
+        if not isinstance(data, dict):
+            return data
+        if len(data) > limits.FIELDS:
             raise PydanticCustomError("too_long", "it has more than {most} fields", {"most": limits.FIELDS})
-        return {name: value for name, value in data.items() if value is not None} if isinstance(data, dict) else data
+        ignored = {*cls.hints, *cls.neutral_values}
+        return {name: value for name, value in data.items() if value is not None and name not in ignored}
 
 
 def parse_json(body: bytes) -> object:
@@ -48,6 +57,8 @@ def parse_json(body: bytes) -> object:
     """
     try:
         text = body.decode(json.detect_encoding(body))
+        if len(body) > limits.BODY_BYTES:
+            text = _without_attachments(text)
         _check_brackets(text.encode())
         return json.loads(text)
     except UnicodeDecodeError as error:
@@ -56,6 +67,14 @@ def parse_json(body: bytes) -> object:
         raise ApiError(400, f"the body is not JSON ({error.msg} at character {error.pos})") from None
     except ValueError:  # Python refuses to convert an integer of thousands of digits.
         raise ApiError(400, "the body has a number with too many digits") from None
+
+
+def _without_attachments(text: str) -> str:
+    """Agents resend every picture of a session. The model sees none, so they do not count against the body's limit."""
+    rest = _ATTACHMENT.sub(r'\1(base64 data, left out)"', text)
+    if len(rest) > limits.BODY_BYTES or len(rest.encode()) > limits.BODY_BYTES:
+        raise ApiError(413, f"the body is larger than {limits.BODY_BYTES} bytes without its attachments; send less")
+    return rest
 
 
 def _check_brackets(utf8: bytes) -> None:
@@ -76,9 +95,8 @@ def parse_body(kind: type[_Kind], data: object) -> _Kind:
         if data.get(ignored) is not None and data[ignored] not in neutral:
             message = f"{ignored} is not supported with this value; drop it, or set it to {json.dumps(neutral[0])}"
             raise ApiError.unsupported(message, ignored)
-    all_ignored = {*kind.hints, *kind.neutral_values}
     try:
-        return kind.model_validate({name: value for name, value in data.items() if name not in all_ignored})
+        return kind.model_validate(data)
     except ValidationError as error:
         faults = error.errors(include_input=False, include_url=False)
     # A misspelt field also leaves the right one missing, so it is reported first.
@@ -95,8 +113,8 @@ def _unknown_field(kind: type[Strict], path: list[str]) -> ApiError:
     known = [*kind.model_fields, *kind.hints, *kind.neutral_values]
     if len(path) > 1:
         outer = kind.model_fields[path[0]].annotation
-        known = [name for each in (outer, *get_args(outer)) for name in getattr(each, "model_fields", ())]
+        known = [name for option in (outer, *get_args(outer)) for name in getattr(option, "model_fields", ())]
     matches = difflib.get_close_matches(path[-1].lower(), known, n=1, cutoff=0.75)
-    remedy = f"did you mean {matches[0]}?" if matches else "drop it"
     field = path[0] if len(path) == 1 else f"{path[0]}.{path[-1]}"
+    remedy = kind.remedies.get(field, f"did you mean {matches[0]}?" if matches else "drop it")
     return ApiError.unsupported(f"{field} is not supported; {remedy}", path[0])

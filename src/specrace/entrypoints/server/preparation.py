@@ -10,19 +10,18 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from specrace.engine.core import EngineCore
-from specrace.engine.prompts import Prompt
+from specrace.engine.prompts import Prompt, chat_tokens
 from specrace.engine.request import Request
 from specrace.entrypoints.server import limits
 from specrace.entrypoints.server.api_errors import ApiError
+from specrace.entrypoints.server.dialects.chat_request import plain_chat
+from specrace.entrypoints.server.efforts import effort_variables
 from specrace.entrypoints.server.protocol import Body, ChatBody, CompletionBody
 from specrace.errors import ContextLengthError, errors_about
 from specrace.sampling.params import SamplingParams
 from specrace.speculation.drafters.prediction import Prediction, indexed
-from specrace.structured.chat_prompt import render_chat
 from specrace.structured.output_spec import offered_tools
 from specrace.tokenizer import Tokenizer
-
-_HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high"}  # gpt-oss knows only low, medium and high.
 
 
 class PreparedRequest(NamedTuple):
@@ -44,11 +43,16 @@ def prompts_of(body: Body) -> list[Prompt]:
     return prompts
 
 
-def prepare(body: Body, core: EngineCore) -> PreparedRequest:
-    """Check and encode all that the body asks for. The requests have not been added to the core."""
+def prepare(given: Body, core: EngineCore, *, strict_by_default: bool = False) -> PreparedRequest:
+    """Check and encode all that the body asks for. The requests have not been added to the core.
+
+    As in OpenAI's API, its `response_format` without `strict` gets a best effort, unless `strict_by_default` is set.
+    """
+    body = plain_chat(given) if isinstance(given, ChatBody) else given
     target, prompts = core.target, prompts_of(body)
     tokenizer, max_length = target.tokenizer, target.backend.max_positions
-    params, variables = _sampling_params(body, tokenizer, max_length), _template_variables(body, tokenizer)
+    params = _sampling_params(body, tokenizer, max_length, strict_by_default=strict_by_default)
+    variables = _template_variables(body, tokenizer)
     predicted = _predicted_tokens(body, tokenizer, max_length)
     if body.prediction and predicted and core.takes_predictions:  # An unused one costs only speed.
         params = replace(params, prediction=body.prediction.text)
@@ -60,16 +64,18 @@ def prepare(body: Body, core: EngineCore) -> PreparedRequest:
             if isinstance(body, CompletionBody) and isinstance(prompt, str) and not body.add_special_tokens:
                 prompt = tokenizer.encode_fragment(prompt)
             requests += core.make_choices(prompt, params, variables, body.n)
-    return PreparedRequest(body, prompts, requests, len(predicted), indexed(tuple(predicted)))
+    for request in requests:
+        request.is_speculative, request.scope = body.speculative, (body.cache_salt or "") if body.reuse else None
+    return PreparedRequest(given, prompts, requests, len(predicted), indexed(tuple(predicted)))
 
 
 def prompt_tokens(body: ChatBody, core: EngineCore) -> list[int]:
     """Return the tokens that the model would be given for a chat, even if they are more than its context holds."""
+    body = plain_chat(body)
     tokenizer, max_length = core.target.tokenizer, core.target.backend.max_positions
     params, variables = _sampling_params(body, tokenizer, max_length), _template_variables(body, tokenizer)
     check_num_chars(body.messages, variables, max_length)
-    chat = render_chat(tokenizer.chat_template, body.messages, offered_tools(params), variables)
-    return tokenizer.encode_fragment(chat.text)
+    return chat_tokens(body.messages, params, core.target, variables)
 
 
 def check_num_chars(prompt: Prompt, variables: dict[str, Any], max_length: int) -> None:
@@ -91,7 +97,9 @@ def _predicted_tokens(body: Body, tokenizer: Tokenizer, max_length: int) -> list
     raise ApiError(400, f"{message}; shorten it", param="prediction", code="context_length_exceeded")
 
 
-def _sampling_params(body: Body, tokenizer: Tokenizer, max_length: int) -> SamplingParams:
+def _sampling_params(
+    body: Body, tokenizer: Tokenizer, max_length: int, *, strict_by_default: bool = False
+) -> SamplingParams:
     """The result always has a seed, which all the body's prompts share and the response reports."""
     fields = body.sampling_fields()
     fields |= _penalties(body, fields, max_length) | {"max_tokens": body.token_limit, "trace": body.trace}
@@ -103,7 +111,7 @@ def _sampling_params(body: Body, tokenizer: Tokenizer, max_length: int) -> Sampl
         fields["top_p"] = None
     fields["stop"] = [stop for stop in ([body.stop] if isinstance(body.stop, str) else body.stop) if stop]
     fields["logit_bias"] = _logit_bias(body, tokenizer)
-    fields["response_format"] = _response_format(body)
+    fields["response_format"] = _response_format(body, strict_by_default)
     if isinstance(body, ChatBody):
         _check_size("tools", body.tools, limits.TOOLS_BYTES)
         _check_size("tool_choice", body.tool_choice)
@@ -119,18 +127,16 @@ def _sampling_params(body: Body, tokenizer: Tokenizer, max_length: int) -> Sampl
             fields["max_tokens"] = 1  # The engine always writes a token, which the response then leaves out.
         fields |= {"logprobs": body.logprobs, "prompt_logprobs": body.echo and body.logprobs is not None}
     params = SamplingParams(**fields, stop_token_ids=body.stop_token_ids)
-    _check_enforced_tools(params)
+    _check_strict_tools(params)
     return replace(params, temperature=0) if is_greedy else params
 
 
-def _check_enforced_tools(params: SamplingParams) -> None:
-    """A grammar takes time to compile. Tools need one if a call may be required, or if one of them is strict."""
-    functions = [tool["function"] for tool in offered_tools(params)]
-    if params.tool_choice not in (None, "auto") or any(each.get("strict") for each in functions):
-        size = sum(_json_size(each.get("parameters")) for each in functions)
-        if size > limits.SCHEMA_BYTES:
-            cause = f"tools has over {limits.SCHEMA_BYTES} bytes of parameters to enforce"
-            raise ApiError(400, f"{cause}; send less, or make no tool strict and no call required", param="tools")
+def _check_strict_tools(params: SamplingParams) -> None:
+    """A grammar takes time to compile. The engine gives up on other tools' schemas if they are too large for one."""
+    functions = [tool["function"] for tool in offered_tools(params) if tool["function"].get("strict")]
+    if sum(_json_size(function.get("parameters")) for function in functions) > limits.SCHEMA_BYTES:
+        cause = f"tools has over {limits.SCHEMA_BYTES} bytes of parameters to enforce"
+        raise ApiError(400, f"{cause}; send less, or make fewer tools strict", param="tools")
 
 
 def _template_variables(body: Body, tokenizer: Tokenizer) -> dict[str, Any]:
@@ -144,11 +150,8 @@ def _template_variables(body: Body, tokenizer: Tokenizer) -> dict[str, Any]:
         "add_generation_prompt": body.add_generation_prompt,
         "documents": body.documents or None,
     }
-    if body.reasoning_effort is not None and tokenizer.template_uses("reasoning_effort"):
-        nearest = _HARMONY_EFFORTS if tokenizer.chat_template.is_harmony else {}
-        fields["reasoning_effort"] = nearest.get(body.reasoning_effort, body.reasoning_effort)
-    elif body.reasoning_effort is not None and tokenizer.template_uses("enable_thinking"):
-        fields["enable_thinking"] = body.reasoning_effort != "none"
+    if body.reasoning_effort is not None:
+        fields |= effort_variables(body.reasoning_effort, tokenizer.chat_template)
     variables = {name: value for name, value in fields.items() if value is not None} | body.chat_template_kwargs
     for name in ("chat_template", "tools", "documents"):  # To transformers these are more than variables.
         if name in variables and not tokenizer.template_uses(name):
@@ -184,7 +187,7 @@ def _logit_bias(body: Body, tokenizer: Tokenizer) -> dict[int, float]:
     return biases
 
 
-def _response_format(body: Body) -> dict[str, Any] | None:
+def _response_format(body: Body, strict_by_default: bool) -> dict[str, Any] | None:
     """Return the schema in OpenAI's form, from whichever field OpenAI, vLLM or llama.cpp would take it."""
     given = body.response_format or {}
     schemas = {
@@ -197,6 +200,8 @@ def _response_format(body: Body) -> dict[str, Any] | None:
     names = [name for name, schema in schemas.items() if schema is not None]
     if not names:
         _check_size("response_format", body.response_format)
+        if isinstance(inner := given.get("json_schema"), dict) and inner.get("strict") is None:
+            return given if strict_by_default else given | {"json_schema": inner | {"strict": False}}
         return body.response_format
     if given not in ({}, {"type": "text"}, {"type": "json_object"}):
         names.append("response_format")

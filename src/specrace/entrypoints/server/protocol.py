@@ -10,10 +10,11 @@ Clients of OpenAI, vLLM, llama.cpp and Ollama often send every setting that they
 fields are accepted and ignored. A field may be ignored only if that cannot make a reply wrong.
 """
 
+import re
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import pydantic
-from pydantic import BaseModel, BeforeValidator, Field, create_model
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, create_model
 from pydantic_core import PydanticCustomError
 
 from specrace.entrypoints.server import limits
@@ -34,6 +35,8 @@ _HINTS = (
     *("timings_per_token", "return_progress", "speculative.n_max", "speculative.n_min", "speculative.p_min"),
     # This is only a hint, which no model has to follow.
     "verbosity",
+    # This configures spoken replies, which `modalities` keeps switched off.
+    "audio",
     # These configure features that _NEUTRAL_VALUES keeps switched off.
     *("mirostat_tau", "mirostat_eta", "dynatemp_exponent", "xtc_threshold", "adaptive_decay"),
     *("dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers", "spaces_between_special_tokens"),
@@ -70,8 +73,9 @@ _NEUTRAL_VALUES: dict[str, list[Any]] = {
     "return_tokens_as_token_ids": [False],
     "include_reasoning": [True],
     "thinking_token_budget": [-1],
-    # This is OpenAI's.
+    # These are OpenAI's.
     "functions": [[]],
+    "function_call": ["none", "auto"],
 }
 
 
@@ -80,11 +84,23 @@ def _whole_float_as_int(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _check_num_biases(value: object) -> object:
-    """pydantic would count the entries of an object only after it has checked them all."""
-    if isinstance(value, dict | list) and len(value) > limits.BIASES:
-        raise PydanticCustomError("too_long", "it should have at most {most} items", {"most": limits.BIASES})
-    return value
+def at_most(limit: int) -> BeforeValidator:
+    """Return a check of an object's size. pydantic would count the entries only after it has checked them all."""
+
+    def check(value: object) -> object:
+        if isinstance(value, dict | list) and len(value) > limit:
+            raise PydanticCustomError("too_long", "it should have at most {most} items", {"most": limit})
+        return value
+
+    return BeforeValidator(check)
+
+
+def served_for(pattern: str) -> AfterValidator:
+    """Return a check that takes the model names which start with a pattern to mean the served model.
+
+    A coding agent asks for its maker's models by default, and in side requests whichever model its user chose.
+    """
+    return AfterValidator(lambda name: None if name and re.match(pattern, name) else name)
 
 
 _WHOLE = BeforeValidator(_whole_float_as_int)
@@ -108,7 +124,26 @@ class StreamOptions(Strict):
     include_obfuscation: bool = False  # This asks for padding of chunks, which is no part of the output.
 
 
+class _ModerationRule(Strict):
+    mode: Literal["score"]
+
+
+class _ModerationPolicy(Strict):
+    input: _ModerationRule | None = None
+    output: _ModerationRule | None = None
+
+
+class Moderation(Strict):
+    """No scores are reported. A policy that blocks is refused, since its client would trust the reply to be checked."""
+
+    hints = ("model",)
+
+    policy: _ModerationPolicy | None = None
+
+
 class TextPart(Strict):
+    hints = ("prompt_cache_breakpoint",)
+
     type: Literal["text"]
     text: str
 
@@ -159,7 +194,7 @@ class Body(GenerationBody):
     stream_options: StreamOptions = StreamOptions()
     max_tokens: _Limit | None = None
     max_completion_tokens: _Limit | None = None
-    logit_bias: Annotated[_BiasById | _BiasPairs, BeforeValidator(_check_num_biases)] = {}
+    logit_bias: Annotated[_BiasById | _BiasPairs, at_most(limits.BIASES)] = {}
     stop: ShortText | Annotated[list[ShortText], Field(max_length=limits.STOPS)] = []
     response_format: _Object | None = None
     prediction: Prediction | None = None
@@ -202,7 +237,10 @@ class CompletionBody(Body):
 
 
 class ChatBody(Body):
+    remedies = {"web_search_options": "this server cannot search, so put what the model needs in the messages"}
+
     messages: Messages
+    moderation: Moderation | None = None
     logprobs: bool = False
     top_logprobs: _Top | None = None
     tools: Tools = []

@@ -95,15 +95,15 @@ class BlockReplies(Replies):
             blocks.append(Block(kind, len(blocks), function))
             yield from self._open(blocks[-1])
         blocks[-1].buffer.write(text)
-        yield self._delta(blocks[-1], text)
+        yield from self._delta(blocks[-1], text)
 
     @abstractmethod
     def _open(self, block: Block) -> Iterator[Json]:
         """Yield the events that announce a block, which has no text yet."""
 
     @abstractmethod
-    def _delta(self, block: Block, text: str) -> Json:
-        """Return the event for a piece of the block's text."""
+    def _delta(self, block: Block, text: str) -> Iterator[Json]:
+        """Yield any event for a piece of the block's text."""
 
     @abstractmethod
     def _close(self, block: Block, *, is_cut_off: bool) -> Iterator[Json]:

@@ -5,12 +5,14 @@ import time
 from abc import abstractmethod
 from collections.abc import Sequence
 
+from specrace.entrypoints.server.dialects.chat_request import custom_names
+from specrace.entrypoints.server.dialects.custom_tools import input_in
 from specrace.entrypoints.server.dialects.logprobs import DecodedOffsets, LogprobTable, encoded_offsets, finite
 from specrace.entrypoints.server.preparation import PreparedRequest
 from specrace.entrypoints.server.protocol import ChatBody, CompletionBody
 from specrace.entrypoints.server.replies import Framing, Json, Replies, server_sent_event
 from specrace.entrypoints.server.traces import trace_of
-from specrace.outputs import Chunk, Logprob
+from specrace.outputs import Chunk, Logprob, ToolCall
 from specrace.speculation.drafters.prediction import Place, Prediction
 from specrace.tokenizer import TextStream, Tokenizer
 
@@ -79,6 +81,7 @@ class _ChoiceReplies(Replies):
 
 class _ChatReplies(_ChoiceReplies):
     _id_prefix, _objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+    body: ChatBody
 
     def _fields(self, index: int, chunks: Sequence[Chunk], is_first: bool) -> Json:
         message: Json = {"role": "assistant"} if is_first else {}
@@ -86,8 +89,7 @@ class _ChatReplies(_ChoiceReplies):
         if reasoning := "".join(chunk.reasoning for chunk in chunks):
             message["reasoning_content"] = reasoning
         for call in (call for chunk in chunks for call in chunk.tool_calls):
-            function = {"name": call.name, "arguments": call.arguments}
-            entry: Json = {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+            entry = {"id": f"call_{secrets.token_hex(12)}"} | self._call(call)
             message.setdefault("tool_calls", []).append(
                 entry | ({"index": self._num_calls[index]} if self.body.stream else {})
             )
@@ -104,6 +106,11 @@ class _ChatReplies(_ChoiceReplies):
             "delta" if self.body.stream else "message": message,
             "logprobs": {"content": logprobs, "refusal": None} if logprobs else None,
         }
+
+    def _call(self, call: ToolCall) -> Json:
+        if call.name in custom_names(self.body):
+            return {"type": "custom", "custom": {"name": call.name, "input": input_in(call.arguments)}}
+        return {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
     def _entry(self, logprob: Logprob) -> Json:
         data = self._tokenizer.vocabulary.token_bytes(logprob.token_id) or logprob.text.encode()

@@ -34,6 +34,10 @@ class Entry(NamedTuple):
         """Return the parts of a field that may also be absent, or a plain string."""
         return entries(self.fields.get(name), f"{self.path}.{name}")
 
+    def child(self, name: str) -> "Entry":
+        """Return an object within this one. An absent one is empty."""
+        return Entry(self.get(name, dict, {}), f"{self.path}.{name}")
+
     def subset(self, *names: str) -> dict[str, Any]:
         """Return those of the fields that are set, for later code to check."""
         return {name: self.fields[name] for name in names if self.fields.get(name) is not None}
@@ -48,9 +52,9 @@ def entries(value: object, path: str) -> list[Entry]:
     """Return the objects of a list. A string stands for one part of type text."""
     if isinstance(value, str):
         return [Entry({"type": "text", "text": value}, path)]
-    if value is not None and not (isinstance(value, list) and all(isinstance(each, dict) for each in value)):
+    if value is not None and not (isinstance(value, list) and all(isinstance(item, dict) for item in value)):
         raise _invalid(path, "a string or a list of objects")
-    return [Entry(each, f"{path}[{index}]") for index, each in enumerate(value or [])]
+    return [Entry(item, f"{path}[{index}]") for index, item in enumerate(value or [])]
 
 
 def _invalid(path: str, expected: str) -> ApiError:

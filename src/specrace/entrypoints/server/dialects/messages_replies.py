@@ -39,9 +39,9 @@ class MessageReplies(BlockReplies):
     def _open(self, block: Block) -> Iterator[Json]:
         yield {"type": "content_block_start", "index": block.index, "content_block": self._content(block)}
 
-    def _delta(self, block: Block, text: str) -> Json:
+    def _delta(self, block: Block, text: str) -> Iterator[Json]:
         kind, name = _DELTAS[block.kind]
-        return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, name: text}}
+        yield {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, name: text}}
 
     def _close(self, block: Block, *, is_cut_off: bool) -> Iterator[Json]:
         if block.kind == "reasoning":

@@ -7,20 +7,24 @@ from pydantic import Field
 
 from specrace.entrypoints.server import limits
 from specrace.entrypoints.server.api_errors import ApiError
+from specrace.entrypoints.server.dialects import parts
 from specrace.entrypoints.server.dialects.entries import Entry, entries
 from specrace.entrypoints.server.dialects.messages_replies import MessageReplies
 from specrace.entrypoints.server.parsing import Strict, parse_body
-from specrace.entrypoints.server.protocol import ChatBody, Count, GenerationBody, Messages, ShortText, Tools
+from specrace.entrypoints.server.protocol import ChatBody, Count, GenerationBody, Messages, ShortText, Tools, served_for
 from specrace.entrypoints.server.replies import Json, Translation
 
 _FIELD_NAMES = {"response_format.json_schema": "output_config.format", "response_format": "output_config.format"}
 _FIELD_NAMES |= {".function.parameters": ".input_schema", ".function": ""}
-_ONLY_TEXT = "this server reads only text, thinking, tool calls and their results"
-# Claude Code opens its system prompt with this note for Anthropic. It varies, which would defeat the prefix cache.
-_BILLING_NOTE = "x-anthropic-billing-header:"
+# When an error opens with these words, Claude Code takes the attachment out of its history. Otherwise it would send it
+# again as part of the user's next message.
+_ATTACHMENT_ERRORS = {"image": "Could not process image", "document": "Could not process PDF"}
+_TOOL_CHANGES = ("tool_addition", "tool_removal")
 
 
 class Thinking(Strict):
+    hints = ("block_binding",)
+
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: Count | None = None  # This and the next are hints, with no effect.
     display: str | None = None
@@ -32,6 +36,8 @@ class OutputFormat(Strict):
 
 
 class OutputConfig(Strict):
+    hints = ("task_budget",)
+
     effort: ShortText | None = None
     format: OutputFormat | None = None
 
@@ -42,10 +48,39 @@ class ToolChoice(Strict):
     disable_parallel_tool_use: bool = False
 
 
-class MessagesBody(GenerationBody):
-    hints = ("metadata", "service_tier", "speed", "inference_geo", "cache_control", "context_management")
-    neutral_values = {"mcp_servers": [[]]}
+class Container(Strict):
+    """A container serves only hosted tools. Its skills would be instructions for the model, and are refused."""
 
+    hints = ("id",)
+
+    skills: Annotated[list[Any], Field(max_length=0)] = []
+
+
+class Resumption(Strict):
+    type: Literal["enabled", "disabled"]  # No reply has a token to resume from.
+
+
+class Thread(Strict):
+    type: Literal["create"]
+
+
+class MessagesBody(GenerationBody):
+    hints = (
+        *("metadata", "service_tier", "speed", "inference_geo", "billing_policy", "server_timeout_minutes"),
+        *("cache_control", "diagnostics", "context_management"),
+        *("fallbacks", "fallback_credit_token"),  # These concern replies that Anthropic's policy stops.
+        "safeguards",  # Claude Code notices that no verdict comes back, and then checks the calls by itself.
+    )
+    neutral_values = {"mcp_servers": [[]]}
+    remedies = {
+        "compaction": "ask the model for a summary in a message instead",
+        "thread.previous_message_id": "this server keeps no threads, so send the whole conversation in messages",
+    }
+
+    model: Annotated[str | None, served_for("claude-")] = None
+    container: Container | str | None = None
+    resumption: Resumption | None = None
+    thread: Thread | None = None
     messages: Messages
     system: str | Messages | Annotated[list[Any], Field(max_length=0)] = ""
     max_tokens: Count | None = None
@@ -58,9 +93,19 @@ class MessagesBody(GenerationBody):
 
 
 def translate(body: MessagesBody) -> Translation:
-    opening = [text for block in entries(body.system, "system") if not (text := _text(block)).startswith(_BILLING_NOTE)]
-    messages = [{"role": "system", "content": "\n\n".join(opening)}] if any(opening) else []
-    messages += [message for entry in entries(body.messages, "messages") for message in _chat_messages(entry)]
+    given = entries(body.messages, "messages")
+    _check_latest(given)
+    messages = _system_message(entries(body.system, "system"))
+    last_from_user = max((index for index, entry in enumerate(given) if entry.fields.get("role") == "user"), default=0)
+    for index, entry in enumerate(given):
+        if entry.role("user", "assistant", "system") != "system":
+            messages += _chat_messages(entry)
+        elif index > last_from_user or entry.fields.get("clear_at") != "next_user_message":
+            messages += _system_message(entry.parts("content"))
+    if not messages:
+        raise ApiError(400, "messages has no text; send a message from the user", param="messages")
+    if not (tools := _tools(body, given)) and body.tools:
+        messages = parts.with_note_on_tools(messages)
     choice, reply_format = body.tool_choice, body.output_config.format or body.output_format
     named = {"type": "function", "function": {"name": choice.name}}
     fields = body.common_fields() | {
@@ -69,26 +114,50 @@ def translate(body: MessagesBody) -> Translation:
         "continue_final_message": (messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]) or None,
         "max_tokens": body.max_tokens,
         "stop": body.stop_sequences,
-        "tools": list(map(_tool, entries(body.tools, "tools"))),
+        "tools": tools,
         "tool_choice": {"any": "required", "tool": named}.get(choice.type, choice.type),
         "parallel_tool_calls": not choice.disable_parallel_tool_use,
-        "reasoning_effort": _effort(body),
+        "reasoning_effort": _effort(body, given),
     }
     if reply_format is not None:
-        fields["response_format"] = {"type": "json_schema", "json_schema": {"schema": reply_format.json_schema}}
+        fields["response_format"] = {"type": "json_schema", "schema": reply_format.json_schema}  # This form is strict.
     return Translation(parse_body(ChatBody, fields), MessageReplies, _FIELD_NAMES)
 
 
-def _effort(body: MessagesBody) -> str | None:
-    effort = {"max": "xhigh"}.get(body.output_config.effort or "", body.output_config.effort)
+def _effort(body: MessagesBody, given: list[Entry]) -> str | None:
+    """A system message within the chat may change the effort."""
+    effort = body.output_config.effort
+    for entry in given:
+        effort = entry.child("output_config").get("effort", str, "") or effort
     if body.thinking is None:
         return effort
     return "none" if body.thinking.type == "disabled" else effort or "medium"
 
 
+def _check_latest(given: list[Entry]) -> None:
+    """A message with a tool's result is the agent's, and so are the attachments beside that result."""
+    roles = [
+        "tool" if any(block.kind() == "tool_result" for block in entry.parts("content")) else entry.get("role", str)
+        for entry in given
+    ]
+    if (latest := parts.latest_from_user(roles)) is None:
+        return
+    for block in (inner for outer in given[latest].parts("content") for inner in _unpacked(outer)):
+        try:
+            parts.refuse_unreadable([block])
+        except ApiError as error:
+            opening = _ATTACHMENT_ERRORS.get(block.kind())
+            raise ApiError.unsupported(f"{opening}: {error}" if opening else str(error), block.path) from None
+
+
+def _system_message(blocks: list[Entry]) -> list[Json]:
+    texts = (parts.without_billing_line(_text(block)) for block in blocks if block.kind() not in _TOOL_CHANGES)
+    return [{"role": "system", "content": text}] if (text := "\n\n".join(filter(None, texts))) else []
+
+
 def _chat_messages(entry: Entry) -> Iterator[Json]:
     """Tool results lie within a user's message here, and are messages of their own in a chat."""
-    role = entry.role("user", "assistant", "system")
+    role = entry.fields["role"]
     if entry.fields.get("content") is None:
         raise ApiError(400, f"{entry.path} has no content; send a string, or a list of blocks", param=entry.path)
     texts, thoughts, calls, results = [], [], [], []
@@ -96,13 +165,15 @@ def _chat_messages(entry: Entry) -> Iterator[Json]:
         match block.kind(), role:
             case "thinking", "assistant":
                 thoughts.append(block.get("thinking", str))
-            case "redacted_thinking", "assistant":
-                pass  # Only Anthropic can read it.
+            case "redacted_thinking" | "tool_addition" | "tool_removal", _:
+                pass  # Only Anthropic can read the first, and the others change the list of tools.
             case "tool_use", "assistant":
                 function = {"name": block.get("name", str), "arguments": block.get("input", dict)}
                 calls.append({"id": block.get("id", str), "function": function})
             case "tool_result", "user":
                 results.append(_result(block))
+            case "thinking" | "tool_use" | "tool_result", _:
+                raise block.refusal(f"a message from the {role} cannot have it")
             case _:
                 texts.append(_text(block))
     yield from results
@@ -112,23 +183,55 @@ def _chat_messages(entry: Entry) -> Iterator[Json]:
 
 
 def _result(block: Entry) -> Json:
-    # A search for tools answers with references. The model has been shown all the tools from the start.
-    texts = [
-        f"The tool {part.get('tool_name', str)} is available." if part.kind() == "tool_reference" else _text(part)
-        for part in block.parts("content")
-    ]
-    opening = "Error: " if block.get("is_error", bool, False) else ""  # No chat template has a place for this flag.
-    return {"role": "tool", "tool_call_id": block.get("tool_use_id", str), "content": opening + "\n".join(texts)}
+    has_failed = block.get("is_error", bool, False) or block.fields.get("status") == "failed"
+    opening = "Error: " if has_failed else ""  # No chat template has a place for this flag.
+    text = opening + "\n".join(map(_text, block.parts("content")))
+    return {"role": "tool", "tool_call_id": block.get("tool_use_id", str), "content": text}
 
 
 def _text(block: Entry) -> str:
-    if block.kind() != "text":
-        raise block.refusal(_ONLY_TEXT)
-    return block.get("text", str)
+    inner = _unpacked(block)
+    text = "\n".join(map(parts.text_of, inner))
+    return f"{text}\n\n" if block.kind() in ("document", "search_result") and inner != [block] else text
 
 
-def _tool(tool: Entry) -> Json:
-    if tool.kind("custom") != "custom":
-        raise tool.refusal("this server hosts no tools, so send only your own, each with an input_schema")
-    function = tool.subset("name", "description", "strict") | {"parameters": tool.get("input_schema", dict)}
-    return {"type": "function", "function": function}
+def _unpacked(block: Entry) -> list[Entry]:
+    """Return the parts within a block that only wraps text. Any other block is its own one part."""
+
+    def texts(entry: Entry, *names: str) -> list[Entry]:
+        return [part for name in names for part in entry.parts(name)]
+
+    match block.kind():
+        case "document" if (source := block.child("source")).kind("") in ("text", "content"):
+            return texts(block, "title", "context") + texts(source, "data", "content")
+        case "search_result":
+            return texts(block, "title", "source", "content")
+        case "compaction":
+            return texts(block, "content")
+        case "tool_reference":  # A search for tools answers with these. The model is shown all tools from the start.
+            return entries(f"The tool {block.get('tool_name', str)} is available.", block.path)
+    return [block]
+
+
+def _tools(body: MessagesBody, given: list[Entry]) -> list[Json]:
+    """Return the tools that have a schema, and are on offer at the end of the chat, whose blocks may change them.
+
+    The other tools are hosted by Anthropic, or known to its models. They are left out, so the model never calls them.
+    """
+    declared, added, is_removed = entries(body.tools, "tools"), {}, {}
+    blocks = [block for entry in given for block in entry.parts("content")]
+    for block in blocks:
+        for change in block.parts("tool_changes") if block.kind() == "compaction" else [block]:
+            if change.kind() in _TOOL_CHANGES:
+                tool = change.child("tool")
+                if tool.kind() == "tool_definition":
+                    tool = tool.child("definition")
+                    added[tool.get("name", str, "")] = tool
+                is_removed[tool.get("name", str, "")] = change.kind() == "tool_removal"
+    tools = [*(tool for tool in declared if tool.get("name", str, "") not in added), *added.values()]
+    functions = [
+        tool.subset("name", "description", "strict") | {"parameters": tool.get("input_schema", dict)}
+        for tool in tools
+        if tool.kind("custom") == "custom" and not is_removed.get(tool.get("name", str))
+    ]
+    return [{"type": "function", "function": function} for function in functions]

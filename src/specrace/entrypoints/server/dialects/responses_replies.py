@@ -1,18 +1,26 @@
 """The engine's chunks as a response of OpenAI's Responses API, or as its stream of events."""
 
 import itertools
+import json
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from specrace.entrypoints.server.api_errors import ApiError
 from specrace.entrypoints.server.dialects.blocks import Block, BlockReplies, NamedEvents
+from specrace.entrypoints.server.dialects.custom_tools import input_in
 from specrace.entrypoints.server.preparation import PreparedRequest
 from specrace.entrypoints.server.replies import Json
 from specrace.tokenizer import Tokenizer
+from specrace.utils.user_files import to_strict_json
 
-_EVENTS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
-_ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
+_PARTS = {"text": "output_text", "reasoning": "reasoning_text"}
+# These name the events of an item's text, and the field that has it at the end. A search for tools has no such events.
+_EVENTS = {"message": ("output_text", "text"), "reasoning": ("reasoning_text", "text")}
+_EVENTS |= {"function_call": ("function_call_arguments", "arguments")}
+_EVENTS |= {"custom_tool_call": ("custom_tool_call_input", "input")}
+_ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
+_ID_PREFIXES |= {"custom_tool_call": "ctc", "tool_search_call": "tsc"}
 
 
 class _ResponseFraming(NamedEvents):
@@ -41,10 +49,10 @@ class ResponseReplies(BlockReplies):
         tokenizer: Tokenizer,
         *,
         echoed: Json,
-        names: Mapping[str, Json],
+        calls: Mapping[str, Json],
         keep: Callable[[Json], None] | None,
     ) -> None:
-        """`names` has the fields that name each function in a call. `keep` stores the finished response."""
+        """`calls` has the fields that each function's calls share. `keep` stores the finished response."""
         params, self._unique = prepared.requests[0].params, secrets.token_hex(16)
         self._unfinished: Json = echoed | {
             "id": f"resp_{self._unique}",
@@ -60,7 +68,7 @@ class ResponseReplies(BlockReplies):
         }
         self._unfinished |= dict.fromkeys(["error", "incomplete_details", "usage"])
         super().__init__(prepared, tokenizer, _ResponseFraming(self._unfinished))
-        self._names, self._keep = names, keep
+        self._calls, self._keep = calls, keep
         self._output: list[Json] = []
 
     def opening_events(self) -> bytes:
@@ -73,14 +81,15 @@ class ResponseReplies(BlockReplies):
         if block.kind != "call":
             yield self._event("content_part.added", block) | {"part": _part(block)}
 
-    def _delta(self, block: Block, text: str) -> Json:
-        return self._text_event("delta", block) | {"delta": text}
+    def _delta(self, block: Block, text: str) -> Iterator[Json]:
+        if self._type_of(block) in _EVENTS:  # A call is passed on only once it is whole.
+            yield self._text_event("delta", block) | {"delta": self._text_of(block) if block.kind == "call" else text}
 
     def _close(self, block: Block, *, is_cut_off: bool) -> Iterator[Json]:
-        if block.kind == "call":  # A call is passed on only once it is whole.
-            yield self._text_event("done", block) | {"arguments": block.text, "name": self._name_of(block)["name"]}
-        else:
-            yield self._text_event("done", block) | {"text": block.text}
+        if (kind := self._type_of(block)) in _EVENTS:
+            name = {"name": self._calls[block.function]["name"]} if kind == "function_call" else {}
+            yield self._text_event("done", block) | {_EVENTS[kind][1]: self._text_of(block)} | name
+        if block.kind != "call":
             yield self._event("content_part.done", block) | {"part": _part(block)}
         self._output.append(self._item(block, "incomplete" if is_cut_off and block.kind != "call" else "completed"))
         yield {"type": "response.output_item.done", "output_index": block.index, "item": self._output[-1]}
@@ -105,28 +114,37 @@ class ResponseReplies(BlockReplies):
         return [{"type": f"response.{response['status']}", "response": response}]
 
     def _item(self, block: Block, status: str) -> Json:
-        item = {"id": self._item_id(block), "status": status}
+        kind = self._type_of(block)
+        item = {"id": self._item_id(block), "type": kind, "status": status}
         if block.kind == "text":
-            return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
+            return item | {"role": "assistant", "content": [_part(block)]}
         if block.kind == "reasoning":
-            return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
-        call = {"type": "function_call", "call_id": f"call_{self._unique[:24]}_{block.index}", "arguments": block.text}
-        return item | call | self._name_of(block)
+            return item | {"summary": [], "content": [_part(block)]}
+        item |= self._calls[block.function] | {"call_id": f"call_{self._unique[:24]}_{block.index}"}
+        if kind == "tool_search_call":
+            return item | {"arguments": json.loads(to_strict_json(json.loads(block.text or "{}")))}
+        return item | {_EVENTS[kind][1]: self._text_of(block)}
 
-    def _name_of(self, block: Block) -> Json:
-        return self._names.get(block.function, {"name": block.function})
+    def _type_of(self, block: Block) -> str:
+        if block.kind == "call":
+            return str(self._calls[block.function]["type"])
+        return "message" if block.kind == "text" else "reasoning"
+
+    def _text_of(self, block: Block) -> str:
+        return input_in(block.text) if self._type_of(block) == "custom_tool_call" else block.text
 
     def _item_id(self, block: Block) -> str:
-        return f"{_ID_PREFIXES[block.kind]}_{self._unique}_{block.index}"
+        return f"{_ID_PREFIXES[self._type_of(block)]}_{self._unique}_{block.index}"
 
     def _event(self, name: str, block: Block) -> Json:
         place = {"item_id": self._item_id(block), "output_index": block.index}
         return {"type": f"response.{name}"} | place | ({} if block.kind == "call" else {"content_index": 0})
 
     def _text_event(self, stage: str, block: Block) -> Json:
-        return self._event(f"{_EVENTS[block.kind]}.{stage}", block) | ({"logprobs": []} if block.kind == "text" else {})
+        name, _ = _EVENTS[self._type_of(block)]
+        return self._event(f"{name}.{stage}", block) | ({"logprobs": []} if block.kind == "text" else {})
 
 
 def _part(block: Block) -> Json:
-    part: Json = {"type": _EVENTS[block.kind], "text": block.text}
+    part: Json = {"type": _PARTS[block.kind], "text": block.text}
     return part | ({"annotations": [], "logprobs": []} if block.kind == "text" else {})

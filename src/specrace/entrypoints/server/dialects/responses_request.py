@@ -9,23 +9,39 @@ from pydantic import Field
 
 from specrace.entrypoints.server import limits
 from specrace.entrypoints.server.api_errors import ApiError
+from specrace.entrypoints.server.dialects import custom_tools, parts
 from specrace.entrypoints.server.dialects.entries import Entry, entries
 from specrace.entrypoints.server.dialects.responses_replies import ResponseReplies
 from specrace.entrypoints.server.dialects.responses_store import ResponseStore
+from specrace.entrypoints.server.dialects.responses_tools import SEARCH, Toolbox, function_name, search_result
 from specrace.entrypoints.server.parsing import Strict, parse_body
-from specrace.entrypoints.server.protocol import ChatBody, Count, GenerationBody, Messages, ShortText, Tools
+from specrace.entrypoints.server.protocol import (
+    ChatBody,
+    Count,
+    GenerationBody,
+    Messages,
+    Moderation,
+    ShortText,
+    Tools,
+    at_most,
+    served_for,
+)
 from specrace.entrypoints.server.replies import Json, Translation
 
 _FIELD_NAMES = {"response_format.json_schema": "text.format", "response_format": "text.format"}
 _FIELD_NAMES |= {".function": "", "messages": "input"}
-_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 _LOGPROBS = "message.output_text.logprobs"
 # A response repeats these fields of its request.
 _ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id", "reasoning"}
 _ECHOED |= {"store", "text", "tool_choice", "tools"}
+_NO_MESSAGES = ("additional_tools", "configuration_update")  # These items change the request's settings.
+# These are OpenAI's limits.
+_Metadata = Annotated[dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]], at_most(16)]
 
 
 class Reasoning(Strict):
+    hints = ("mode", "experimental")  # These allow OpenAI's models more time.
+
     effort: ShortText | None = None
     # The reasoning is always returned whole, so these have no effect.
     summary: ShortText | None = None
@@ -41,12 +57,18 @@ class Text(Strict):
 class ResponsesBody(GenerationBody):
     hints = (
         *("user", "safety_identifier", "client_metadata", "service_tier", "stream_options"),
+        *("access_programs", "storage_routing", "background_options", "image"),
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
         *("truncation", "context_management"),  # An input that is too long is refused, and never cut.
         "max_tool_calls",  # This counts only calls of hosted tools.
     )
     neutral_values = {"background": [False], "top_logprobs": [0]}
+    remedies = {
+        "conversation": "this server keeps none, so use previous_response_id, or send the conversation in input",
+        "prompt": "this server stores no prompts, so send the text in instructions and input",
+    }
 
+    model: Annotated[str | None, served_for(r"gpt-[5-9]|codex-")] = None
     input: str | Messages | Annotated[list[Any], Field(max_length=0)] = []
     instructions: str | None = None
     previous_response_id: str | None = None
@@ -58,30 +80,35 @@ class ResponsesBody(GenerationBody):
     text: Text = Text()
     reasoning: Reasoning = Reasoning()
     include: Annotated[list[str], Field(max_length=limits.FIELDS)] = []
-    metadata: Annotated[dict[str, Any], Field(max_length=limits.FIELDS)] = {}
+    metadata: _Metadata = {}
+    moderation: Moderation | None = None
 
 
 def translate(body: ResponsesBody, store: ResponseStore) -> Translation:
     if _LOGPROBS in body.include:
         raise ApiError.unsupported(f"include has {_LOGPROBS}, which only /v1/chat/completions gives", "include")
     items = [*_earlier_items(body.previous_response_id, store), *_new_items(body.input, store)]
-    opening = [{"role": "system", "content": body.instructions}] if body.instructions else []
-    if not (messages := opening + _chat_messages(items)):
+    instructions = parts.without_billing_line(body.instructions or "")
+    messages = ([{"role": "system", "content": instructions}] if instructions else []) + _chat_messages(items)
+    if not messages:
         raise ApiError(400, "input is empty; send a string, or a list of messages", param="input")
-    functions = list(_functions(entries(body.tools, "tools")))
+    _check_latest(items)
+    toolbox, effort, reply_format = _settings(body, items)
+    if body.tools and not toolbox.offered:
+        messages = parts.with_note_on_tools(messages)
     fields = body.common_fields() | {
         "messages": messages,
         "max_tokens": body.max_output_tokens,
-        "tools": [{"type": "function", "function": function} for function, _ in functions],
-        "tool_choice": _tool_choice(body.tool_choice),
+        "tools": [{"type": "function", "function": tool.function} for tool in toolbox.offered.values()],
+        "tool_choice": toolbox.choice(body.tool_choice),
         "parallel_tool_calls": body.parallel_tool_calls,
-        "response_format": _response_format(body.text.format),
-        "reasoning_effort": body.reasoning.effort,
+        "response_format": _response_format(reply_format),
+        "reasoning_effort": effort,
     }
     replies = partial(
         ResponseReplies,
         echoed=_echoed(body),
-        names={function["name"]: names for function, names in functions},
+        calls={name: tool.call for name, tool in toolbox.offered.items()},
         keep=partial(store.add, input_items=[item.fields for item in items]) if body.store else None,
     )
     return Translation(parse_body(ChatBody, fields), replies, _FIELD_NAMES)
@@ -124,6 +151,33 @@ def _new_items(given: str | list[Any], store: ResponseStore) -> Iterator[Entry]:
         yield item
 
 
+def _check_latest(items: list[Entry]) -> None:
+    """Refuse what the model cannot read in the user's latest message, and a request for compaction."""
+    said = [item for item in items if item.kind("message") not in _NO_MESSAGES]
+    roles = [
+        item.get("role", str, "tool" if item.kind("message").endswith("_output") else "assistant") for item in said
+    ]
+    if (latest := parts.latest_from_user(roles)) is not None:
+        message = said[latest]
+        parts.refuse_unreadable(message.parts("content") if message.kind("message") == "message" else [message])
+    if said and said[-1].kind("message") == "compaction_trigger":
+        raise said[-1].refusal("ask the model for a summary in a message instead")
+
+
+def _settings(body: ResponsesBody, items: list[Entry]) -> tuple[Toolbox, str | None, Json]:
+    """Return the tools, the effort and the format that hold at the end of the conversation."""
+    toolbox, effort, reply_format = Toolbox(entries(body.tools, "tools")), body.reasoning.effort, body.text.format
+    for item in items:
+        match item.kind("message"):
+            case "additional_tools" | "tool_search_output":
+                toolbox.add(item.parts("tools"))
+            case "configuration_update":
+                toolbox.update(item.child("tools"))
+                effort = item.child("reasoning").get("effort", str, "") or effort
+                reply_format = item.child("text").get("format", dict, reply_format)
+    return toolbox, effort, reply_format
+
+
 def _chat_messages(items: list[Entry]) -> list[Json]:
     """One turn of the assistant is several items here: its reasoning, its text and each of its calls."""
     messages: list[Json] = []
@@ -134,69 +188,50 @@ def _chat_messages(items: list[Entry]) -> list[Json]:
             messages.append({"role": "assistant"})
         return messages[-1]
 
+    def add_call(item: Entry, name: str, arguments: object) -> None:
+        call = {"id": item.get("call_id", str, ""), "function": {"name": name, "arguments": arguments}}
+        turn_without().setdefault("tool_calls", []).append(call)
+
+    def add_result(item: Entry, text: str) -> None:
+        messages.append({"role": "tool", "tool_call_id": item.get("call_id", str, ""), "content": text})
+
     for item in items:
-        match item.kind("message"):
-            case "message" if item.role("user", "assistant", "system", "developer") != "assistant":
-                messages.append({"role": item.fields["role"], "content": _text(item, "content")})
+        match kind := item.kind("message"):
+            case "message" if item.role("user", "assistant", *parts.SYSTEM_ROLES) != "assistant":
+                # The parts stay apart, so that a billing line ends with its part.
+                texts = [{"type": "text", "text": parts.text_of(part)} for part in item.parts("content")]
+                messages.append({"role": item.fields["role"], "content": texts})
             case "message":
                 turn_without("content")["content"] = _text(item, "content")
+            case "agent_message":
+                messages.append({"role": "user", "content": "".join(map(_agents_text, item.parts("content")))})
             case "reasoning":
                 if text := _text(item, "content") or _text(item, "summary"):
                     turn_without("reasoning_content", "content", "tool_calls")["reasoning_content"] = text
             case "function_call":
-                function = {"name": _function_name(item), "arguments": item.get("arguments", str)}
-                turn_without().setdefault("tool_calls", []).append(
-                    {"id": item.get("call_id", str), "function": function}
-                )
-            case "function_call_output":
-                call_id = item.get("call_id", str)
-                messages.append({"role": "tool", "tool_call_id": call_id, "content": _text(item, "output")})
-            case _:
-                raise item.refusal("this server reads only messages, reasoning, function calls and their outputs")
+                add_call(item, function_name(item), item.get("arguments", str))
+            case "custom_tool_call":
+                add_call(item, function_name(item), custom_tools.as_arguments(item))
+            case "tool_search_call":
+                add_call(item, SEARCH, item.fields.get("arguments"))
+            case "function_call_output" | "custom_tool_call_output":
+                add_result(item, _text(item, "output"))
+            case "tool_search_output":
+                add_result(item, search_result(item.parts("tools")))
+            case _ if len(items) == 1 and kind not in _NO_MESSAGES:
+                raise item.refusal("the input has nothing else, so add a message")
+            case _ if kind not in _NO_MESSAGES:
+                messages.append({"role": "user", "content": parts.placeholder(kind)})
     return messages
 
 
 def _text(item: Entry, field: str) -> str:
-    texts = []
-    for part in item.parts(field):
-        if part.kind() not in (*_TEXT_PARTS, "refusal"):
-            raise part.refusal("this server reads only text")
-        texts.append(part.get("refusal" if part.kind() == "refusal" else "text", str))
-    return "".join(texts)
+    return "".join(map(parts.text_of, item.parts(field)))
 
 
-def _function_name(entry: Entry, namespace: str = "") -> str:
-    """Chat templates know no namespaces, so the model sees a function's namespace as the start of its name."""
-    namespace = namespace or entry.get("namespace", str, "")
-    return f"{namespace}__{entry.get('name', str)}" if namespace else entry.get("name", str)
-
-
-def _functions(tools: list[Entry], namespace: str = "") -> Iterator[tuple[Json, Json]]:
-    """Yield each function as a chat has it, with the fields that name it in a call."""
-    for tool in tools:
-        if tool.kind() == "namespace" and not namespace:
-            yield from _functions(tool.parts("tools"), tool.get("name", str))
-        elif tool.kind() == "function":
-            names = {"name": tool.get("name", str)} | ({"namespace": namespace} if namespace else {})
-            yield {"name": _function_name(tool, namespace)} | tool.subset("description", "parameters", "strict"), names
-        else:
-            raise tool.refusal("this server hosts no tools, and takes only functions; turn that tool off in the client")
-
-
-def _tool_choice(given: str | Json) -> str | Json:
-    if isinstance(given, str):
-        return given
-    choice = Entry(given, "tool_choice")
-    if choice.kind() != "allowed_tools":
-        return _named_function(choice)
-    allowed = {"mode": choice.get("mode", str, "auto"), "tools": list(map(_named_function, choice.parts("tools")))}
-    return {"type": "allowed_tools", "allowed_tools": allowed}
-
-
-def _named_function(entry: Entry) -> Json:
-    if entry.kind() != "function":
-        raise entry.refusal("only a function can be chosen")
-    return {"type": "function", "function": {"name": _function_name(entry)}}
+def _agents_text(part: Entry) -> str:
+    """Codex passes on what one agent wrote to another as encrypted content, though this server encrypts nothing."""
+    return part.get("encrypted_content", str) if part.kind() == "encrypted_content" else parts.text_of(part)
 
 
 def _response_format(given: Json) -> Json:

@@ -1,0 +1,108 @@
+"""Translates what OpenAI's chats may hold beyond text and functions."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from specrace.entrypoints.server.dialects import custom_tools, parts
+from specrace.entrypoints.server.dialects.entries import Entry, entries
+from specrace.entrypoints.server.protocol import ChatBody
+from specrace.tokenizer.messages import to_json
+
+_Json = dict[str, Any]
+_PAYLOADS = {"source", "data", "image_url", "file_id", "file_data", "file_url"}
+
+
+def plain_chat(body: ChatBody) -> ChatBody:
+    """Return a copy that the engine can take. What is malformed is left as it is, for the engine to refuse."""
+    latest = parts.latest_from_user([str(message.get("role")) for message in body.messages])
+    messages = [
+        message
+        for index, entry in enumerate(entries(body.messages, "messages"))
+        for message in _plain_message(entry, is_latest=index == latest)
+    ]
+    tools = [
+        {"type": "function", "function": custom_tools.as_function(tool.child("custom"))}
+        if _is_custom(tool.fields)
+        else tool.fields
+        for tool in entries(body.tools, "tools")
+    ]
+    return body.model_copy(update={"messages": messages, "tools": tools, "tool_choice": _choice(body.tool_choice)})
+
+
+def custom_names(body: ChatBody) -> set[str]:
+    return {tool["custom"]["name"] for tool in body.tools if _is_custom(tool)}
+
+
+def _plain_message(entry: Entry, *, is_latest: bool) -> Iterator[_Json]:
+    message = dict(entry.fields)
+    role, content = message.get("role"), message.get("content")
+    if isinstance(content, list | dict):
+        given = content if isinstance(content, list) else [content]
+        if is_latest:
+            typed = ((index, part) for index, part in enumerate(given) if _kind(part))
+            parts.refuse_unreadable(Entry(part, f"{entry.path}.content[{index}]") for index, part in typed)
+        if role != "tool":
+            message["content"] = [part if _is_readable(part) else _placeholder(part) for part in given]
+        elif any(_kind(part) in parts.MEDIA for part in given):
+            message["content"] = _result(given)
+    if role == "assistant" and message.pop("audio", None):
+        message["content"] = message.get("content") or parts.placeholder("audio")
+    if isinstance(calls := message.get("tool_calls"), list):
+        message["tool_calls"] = [_call(Entry(call, f"{entry.path}.tool_calls[{i}]")) for i, call in enumerate(calls)]
+    if role in parts.SYSTEM_ROLES and (rest := _without_billing_line(message.get("content"))) != message.get("content"):
+        if not rest:
+            return
+        message["content"] = rest
+    yield message
+
+
+def _kind(part: object) -> str | None:
+    return kind if isinstance(part, dict) and isinstance(kind := part.get("type"), str) else None
+
+
+def _is_readable(part: object) -> bool:
+    return _kind(part) in (None, "thinking", *parts.TEXT_KINDS)
+
+
+def _is_custom(value: object) -> bool:
+    return _kind(value) == "custom"
+
+
+def _placeholder(part: _Json) -> _Json:
+    return {"type": "text", "text": parts.placeholder(part["type"])}
+
+
+def _result(given: list[Any]) -> list[Any] | str:
+    """A result may be any JSON, such as a listing with entries of type "file". So only a part with a payload goes."""
+    result = [
+        _placeholder(part) if _kind(part) in parts.MEDIA and part.keys() & {part["type"], *_PAYLOADS} else part
+        for part in given
+    ]
+    return result if all(_kind(part) in parts.TEXT_KINDS for part in result) else to_json(result)
+
+
+def _without_billing_line(content: object) -> object:
+    match content:
+        case str():
+            return parts.without_billing_line(content)
+        case [dict({"text": str(text)}) as first, *others]:
+            rest = parts.without_billing_line(text)
+            return [first | {"text": rest}, *others] if rest or not text else others
+    return content
+
+
+def _call(call: Entry) -> object:
+    if not _is_custom(call.fields):
+        return call.fields
+    custom = call.child("custom")
+    function = {"name": custom.get("name", str), "arguments": custom_tools.as_arguments(custom)}
+    return call.subset("id") | {"function": function}
+
+
+def _choice(given: object) -> object:
+    match given:
+        case {"type": "custom", "custom": named}:
+            return {"type": "function", "function": named}
+        case {"allowed_tools": {"tools": list(tools)} as allowed, **others}:
+            return others | {"allowed_tools": {**allowed, "tools": list(map(_choice, tools))}}
+    return given
