@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pytest
+from support.family_models import write_family
 from support.tables import TableBackend, table_hidden_states
 from support.tiny import LETTERS, random_values, write_model, write_tokenizer
 
@@ -60,6 +61,11 @@ def from_folder(folder, tolerance=1e-4, **options):
     return Subject(backend_of(write_model(folder, dtype="F32"), **options), reference_of_folder(folder), tolerance)
 
 
+def native_long_rope(folder):
+    write_family(folder, "phi3_longrope")
+    return Subject(backend_of(folder, backend="native"), reference_of_folder(folder), 1e-4)
+
+
 def with_a_layer_on_disk(folder):
     pytest.importorskip("transformers")
     places = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
@@ -98,6 +104,7 @@ def translated(folder):
 BACKENDS = {
     "native f32": lambda folder: from_folder(folder, backend="native"),
     "native q8": lambda folder: from_folder(folder, 0.05, backend="native", weights="q8"),
+    "native with LongRoPE": native_long_rope,
     "transformers trees": lambda _: of_family("gemma3", "trees"),
     "transformers trees with LongRoPE": lambda _: of_family("phi3-longrope", "trees"),
     "transformers trees with a device map": with_a_layer_on_disk,

@@ -72,11 +72,12 @@ def test_the_last_layers_of_gemma_4_e2b_share_the_keys_of_the_last_earlier_layer
     ]
 
 
-def test_phi_4_mini_has_one_rope_table_for_short_contexts_and_one_for_long():
+def test_phi_4_mini_has_one_rope_table_for_short_texts_and_one_for_long():
     short, long, whole = (
         spec_of("microsoft--Phi-4-mini-instruct", limit).layers[0].mixer.rope for limit in (4096, 4097, None)
     )
     assert long == whole != short
+    assert (whole.short_frequencies, whole.short_length, short.short_length) == (short.frequencies, 4096, 0)
     assert len(short.frequencies) == 48
     assert short.scale == long.scale == pytest.approx((1 + 5 / 12) ** 0.5)
 

@@ -39,6 +39,29 @@ class Cache(Protocol):
         """Return a copy that changes independently. The two may share memory until one of them is written to."""
 
 
+@runtime_checkable
+class LengthDependentCache(Cache, Protocol):
+    """The cache of a model that computes a long text in another way than a short one, from its first token on.
+
+    The results are right without these methods, which save computing a prefix both ways.
+    """
+
+    def expect_length(self, text_length: int, /) -> None:
+        """Say that the next input is part of a text with this many tokens. Its hidden states may depend on that."""
+
+    def num_ready(self, text_length: int, /) -> int:
+        """Return how many of the first slots are computed in the way that a text of this length needs."""
+
+
+def expect_length(cache: Cache, text_length: int) -> None:
+    if isinstance(cache, LengthDependentCache):
+        cache.expect_length(text_length)
+
+
+def num_ready(cache: Cache, text_length: int) -> int:
+    return cache.num_ready(text_length) if isinstance(cache, LengthDependentCache) else len(cache)
+
+
 class ForwardInput(NamedTuple):
     """New tokens for one sequence. A forward pass appends them to `cache`."""
 
@@ -105,6 +128,12 @@ class CacheSize(NamedTuple):
     per_window_token: int = 0  # This is taken only by the last `window` tokens.
     window: int = 0
     fixed: int = 0
+    held_twice: range = range(0)  # A text passes through these lengths with two copies of its tokens, under LongRoPE.
+
+    def most_tokens_held(self, num_tokens: int) -> int:
+        """Return how many times `per_token` a text takes at the most, until it has this length."""
+        twice = self.held_twice
+        return max(num_tokens, 2 * min(num_tokens, twice.stop)) if num_tokens >= twice.start else num_tokens
 
     @property
     def forgets(self) -> bool:

@@ -14,7 +14,7 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from specrace.backends.base import Backend, Cache, ForwardInput, ForwardOutput
+from specrace.backends.base import Backend, Cache, ForwardInput, ForwardOutput, expect_length
 from specrace.errors import SpecraceError
 from specrace.sampling.host_logits import HostLogits
 from specrace.tokenizer import Tokenizer
@@ -157,6 +157,13 @@ class TranslatedCache:
     def trim(self, num_slots: int, /) -> None:
         self.inner.trim(self._slot(num_slots - 1).end)
         del self._slots[num_slots:]
+
+    def expect_length(self, text_length: int, /) -> None:
+        """The rest of the text takes at least one inner token for each outer one."""
+        expect_length(self.inner, len(self.inner) + text_length - len(self))
+
+    def num_ready(self, text_length: int, /) -> int:
+        return len(self)  # Only a target's cache is asked.
 
     def fork(self) -> "TranslatedCache":
         return TranslatedCache(self.inner.fork(), self._slots)

@@ -5,7 +5,7 @@ from typing import Any
 from specrace.checkpoints.gguf.metadata import GgufLayout
 from specrace.models import llama
 from specrace.models.dense import dense_spec
-from specrace.models.rope import read_partial_rope, rope_settings
+from specrace.models.rope import read_long_rope, read_partial_rope, rope_settings
 from specrace.models.spec import ModelSpec
 
 _FUSED = {
@@ -20,6 +20,7 @@ GGUF = GgufLayout("phi3", _END_TOKENS, optional={"attention.sliding_window": "sl
 
 def read_spec(config: dict[str, Any]) -> ModelSpec:
     config = _DEFAULTS | config | {"max_window_layers": 0}
+    rope = read_partial_rope
     if "long_factor" in (scaling := rope_settings(config)):  # Early configs call it "su" or "yarn".
-        config["rope_scaling"] = {**scaling, "rope_type": "longrope"}
-    return dense_spec(config, TENSOR_NAMES, slides=bool(config.get("sliding_window")), rope=read_partial_rope)
+        config["rope_scaling"], rope = {**scaling, "rope_type": "longrope"}, read_long_rope
+    return dense_spec(config, TENSOR_NAMES, slides=bool(config.get("sliding_window")), rope=rope)

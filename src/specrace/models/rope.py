@@ -4,7 +4,7 @@ Powers and logarithms go through `decimal`, because the C library's differ in th
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from decimal import Context, Decimal
 from typing import Any, NamedTuple
 
@@ -15,10 +15,15 @@ _ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 
 class Rope(NamedTuple):
-    """A frequency for each turning pair of dimensions, in radians per position, and a factor for cosines and sines."""
+    """A frequency for each turning pair of dimensions, in radians per position, and a factor for cosines and sines.
+
+    Under LongRoPE, a text of up to `short_length` tokens takes the `short_frequencies` instead.
+    """
 
     frequencies: list[float]
     scale: float
+    short_frequencies: Sequence[float] = ()
+    short_length: int = 0
 
 
 NO_ROPE = Rope([], 1.0)
@@ -36,27 +41,32 @@ def rope_settings(config: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def read_partial_rope(config: Mapping[str, Any], head_dim: int) -> Rope:
-    """This is `read_rope` for the families that may turn only the first dimensions of a head, or use LongRoPE."""
+    """This is `read_rope` for the families that may turn only the first dimensions of a head."""
     scaling = rope_settings(config)
     settings = {**config, **scaling}
     share = check_float("partial_rotary_factor", settings.get("partial_rotary_factor", 1), 0, 1)
     rotary_dim = check_int("rotary_dim", settings.get("rotary_dim") or int(head_dim * share), 2, head_dim)
     if rotary_dim % 2:
         raise invalid_value("rotary_dim", rotary_dim, "even")
-    whole = {**scaling, "partial_rotary_factor": 1}
-    if scaling.get("rope_type") != "longrope":
-        return read_rope({**config, "rope_scaling": whole}, rotary_dim)
+    return read_rope({**config, "rope_scaling": {**scaling, "partial_rotary_factor": 1}}, rotary_dim)
 
-    # transformers changes tables when a text passes the original length, and must then compute all its keys again. A
-    # row's logits would depend on the rows beside it, so one table serves the whole context, as in vLLM and llama.cpp.
-    original = check_int(_ORIGINAL_LENGTH, settings.get(_ORIGINAL_LENGTH), 2)
+
+def read_long_rope(config: Mapping[str, Any], head_dim: int) -> Rope:
+    """Return both tables of LongRoPE, or only the short one if no text can be longer than the original context."""
+    scaling = rope_settings(config)
+
+    def frequencies(key: str) -> list[float]:
+        listed = {**scaling, "rope_type": "listed", "factors": scaling.get(key)}
+        return read_partial_rope({**config, "rope_scaling": listed}, head_dim).frequencies
+
+    short, long = frequencies("short_factor"), frequencies("long_factor")
+    original = check_int(_ORIGINAL_LENGTH, scaling.get(_ORIGINAL_LENGTH), 2)
     context = check_int("max_position_embeddings", config["max_position_embeddings"], 1, 2**40)
-    is_long = min(context, config.get("max_model_len") or context) > original
-    listed = {"rope_type": "listed", "factors": scaling.get("long_factor" if is_long else "short_factor")}
     stretch = check_float("factor", scaling.get("factor") or context / original, 0, 1e12)
     scale = scaling.get("attention_factor") or math.sqrt(1 + _log(max(stretch, 1)) / _log(original))
-    rope = read_rope({**config, "rope_scaling": whole | listed}, rotary_dim)
-    return rope._replace(scale=check_float("attention_factor", scale, 1e-12, 1e12))
+    scale = check_float("attention_factor", scale, 1e-12, 1e12)
+    is_ever_long = min(context, config.get("max_model_len") or context) > original
+    return Rope(long, scale, short, original) if is_ever_long else Rope(short, scale)
 
 
 def read_rope(config: Mapping[str, Any], head_dim: int) -> Rope:

@@ -114,6 +114,12 @@ class ModelSpec(NamedTuple):
     # float model, differ in format, they are widened to fp32. Sliding layers keep their pages, which `cache_gb` counts.
     is_legacy: bool = False
 
+    @property
+    def long_rope_start(self) -> int:
+        """Return the first position that takes LongRoPE's long frequencies, or 0 if the model has one set."""
+        mixer = self.layers[0].mixer
+        return mixer.rope.short_length if isinstance(mixer, AttentionSpec) else 0
+
     def name(self, role: str, layer: int | None = None) -> str:
         """Return a role's usual name in safetensors."""
         return self.tensor_names[role][0].format(layer)

@@ -8,9 +8,6 @@ from support.family_gguf import GGUF_FAMILIES, write_family_gguf
 from support.family_models import FAMILY_CONFIGS, write_family
 from support.native import load, make_input, score_text, some_tokens
 
-from specrace import _native
-from specrace.backends.native.native_loader import NativeLoader
-
 torch = pytest.importorskip("torch", reason="there is no torch for Intel Macs")
 reference = pytest.importorskip("support.family_reference")
 
@@ -25,7 +22,10 @@ def checkpoint(tmp_path_factory):
     @functools.cache
     def written(name):
         folder = write_family(tmp_path_factory.mktemp(name), name)
-        return folder, reference.reference_logits(folder, TOKENS)
+        logits = reference.reference_logits(folder, TOKENS)
+        if name == "phi3_longrope":  # A text of up to 16 tokens takes the short factors.
+            logits[:16] = reference.reference_logits(folder, TOKENS[:16])
+        return folder, logits
 
     return written
 
@@ -79,11 +79,3 @@ def test_hidden_states_match(checkpoint, name):
             torch.tensor([TOKENS]), output_hidden_states=True
         ).hidden_states
     np.testing.assert_allclose(output.hidden, torch.stack(states, dim=2)[0].numpy(), atol=2e-4, strict=True)
-
-
-def test_long_rope_takes_its_short_factors_for_a_context_within_the_original_length(checkpoint):
-    folder, with_long_factors = checkpoint("phi3_longrope")
-    expected = reference.reference_logits(folder, TOKENS[:16])
-    assert row_errors(with_long_factors[:16], expected).max() > 0.01
-    backend = NativeLoader(folder, "stored", max_model_len=16).load(_native.ThreadPool(1)).backend
-    assert_close("phi3_longrope", score_text(backend, TOKENS[:16]), expected)

@@ -16,12 +16,21 @@ from specrace.models.spec import AttentionSpec, DeltaSpec, LayerSpec, ModelSpec,
 _EXACT = Context(prec=30, traps=[])  # The C library's exp differs in the last bit between systems.
 
 
-def assemble(spec: ModelSpec, tensors: TensorMap, formats: Formats, loader: WeightLoader) -> _native.Model:
-    """Return the model, which must not be used until the loader has filled its matrices."""
-    layers = assemble_layers(spec, tensors, formats, loader)
-    blocks = _Blocks(spec, tensors, formats, loader, None)
+def assemble(spec: ModelSpec, tensors: TensorMap, formats: Formats, loader: WeightLoader) -> list[_native.Model]:
+    """Return the model, which must not be used until the loader has filled its matrices.
+
+    Under LongRoPE, a second one follows. It has the same matrices, and the frequencies for short texts.
+    """
+    layers = [_Blocks(spec, tensors, formats, loader, index) for index in range(len(spec.layers))]
+    sides = [False, True] if spec.long_rope_start else [False]
+    stacks = [[blocks.layer(is_short=is_short) for blocks in layers] for is_short in sides]
+    blocks, is_tied = _Blocks(spec, tensors, formats, loader, None), _is_tied(spec, tensors)
+    return [_model(spec, blocks, stack, is_tied=is_tied) for stack in stacks]
+
+
+def _model(spec: ModelSpec, blocks: "_Blocks", layers: list[_native.Layer], *, is_tied: bool) -> _native.Model:
     embedding = blocks.matrix("embedding")
-    lm_head = embedding if _is_tied(spec, tensors) else blocks.matrix("lm_head")
+    lm_head = embedding if is_tied else blocks.matrix("lm_head")
     model = _native.Model(embedding, layers, blocks.norm("final_norm"), lm_head)
     model.embedding_scale, model.logit_scale, model.logit_cap = spec.embedding_scale, spec.logit_scale, spec.logit_cap
     if spec.per_layer_size:
@@ -31,7 +40,7 @@ def assemble(spec: ModelSpec, tensors: TensorMap, formats: Formats, loader: Weig
 
 
 def assemble_layers(spec: ModelSpec, tensors: TensorMap, formats: Formats, loader: WeightLoader) -> list[_native.Layer]:
-    return [_Blocks(spec, tensors, formats, loader, index).layer(layer) for index, layer in enumerate(spec.layers)]
+    return [_Blocks(spec, tensors, formats, loader, index).layer() for index in range(len(spec.layers))]
 
 
 def _is_tied(spec: ModelSpec, tensors: TensorMap) -> bool:
@@ -53,9 +62,16 @@ class _Blocks:
     ) -> None:
         self._spec, self._tensors, self._formats, self._loader, self._layer = spec, tensors, formats, loader, layer
         self._activation = _native.Activation(*spec.activation)
+        self._matrices: dict[tuple[str, int], _native.Matrix] = {}
 
-    def layer(self, spec: LayerSpec) -> _native.Layer:
-        mixer = self._attention(spec.mixer) if isinstance(spec.mixer, AttentionSpec) else self._delta(spec.mixer)
+    def layer(self, *, is_short: bool = False) -> _native.Layer:
+        assert self._layer is not None
+        spec = self._spec.layers[self._layer]
+        mixer = (
+            self._attention(spec.mixer, is_short=is_short)
+            if isinstance(spec.mixer, AttentionSpec)
+            else self._delta(spec.mixer)
+        )
         layer = _native.Layer(self.norm("attention_norm"), mixer, self.norm("mlp_norm"), self._feed_forward(spec))
         layer.mixer_output_norm = self.norm("attention_output_norm")
         layer.feed_forward_output_norm = self.norm("mlp_output_norm")
@@ -70,22 +86,24 @@ class _Blocks:
         return layer
 
     def matrix(self, role: str, expert: int = 0) -> _native.Matrix:
-        place = Place(role, self._layer)
-        return self._loader.matrix(
-            self._tensors[place][expert], self._formats[place], self._vector(f"{role}.bias", expert)
-        )
+        if (role, expert) not in self._matrices:
+            place, bias = Place(role, self._layer), self._vector(f"{role}.bias", expert)
+            self._matrices[role, expert] = self._loader.matrix(self._tensors[place][expert], self._formats[place], bias)
+        return self._matrices[role, expert]
 
     def norm(self, role: str) -> _native.RmsNorm:
         """A norm that the model lacks has no weights, and does nothing."""
         weights = self._floats(role)
         return self._norm_of(weights + np.float32(self._spec.norm_offset) if self._spec.norm_offset else weights)
 
-    def _attention(self, spec: AttentionSpec) -> _native.Attention:
+    def _attention(self, spec: AttentionSpec, *, is_short: bool) -> _native.Attention:
         query = self.matrix("query")
         key, value = (self.matrix(role) if self._has(role) else None for role in ("key", "value"))
         parts = query, key, value, self.matrix("output"), self.norm("query_norm"), self.norm("key_norm")
-        attention = _native.Attention(*parts, _native.Rope(*spec.rope), spec.head_dim, spec.window, spec.scale)
-        attention.frees_old_pages = spec.window < self._spec.max_positions and not self._spec.is_legacy
+        rope = _native.Rope(spec.rope.short_frequencies if is_short else spec.rope.frequencies, spec.rope.scale)
+        attention = _native.Attention(*parts, rope, spec.head_dim, spec.window, spec.scale)
+        keeps_pages = self._spec.is_legacy or self._spec.long_rope_start  # LongRoPE's caches go back to any length.
+        attention.frees_old_pages = spec.window < self._spec.max_positions and not keeps_pages
         attention.value_norm = self._norm_of(np.ones(spec.head_dim * spec.value_norm, np.float32))
         attention.kv_source = -1 if spec.kv_source is None else spec.kv_source
         attention.is_gated, attention.sinks = spec.is_gated, self._vector("sinks")

@@ -41,15 +41,17 @@ class DiskCache:
         """Return a cache with the longest prefix of the text that this scope has stored, if its length is in range."""
         if max_length < min_length:
             return None
-        text_files, present = self._files_of(text, scope), self._folder.names()
+        side = self._backend.side_for(len(text))
+        text_files, present = self._files_of(text, scope, side), self._folder.names()
         with suppress(MemoryError):
             while (length := text_files.longest_in(present, max_length)) >= max(min_length, 1):
-                cache = self._backend.blank_cache(length)
+                cache = self._backend.blank_cache(length, side)
                 files = _files_with_buffers(text_files, cache)
                 with ThreadPoolExecutor(self._backend.num_threads) as threads:
                     were_read = list(threads.map(self._read, files, files.values()))
                 if all(were_read):
-                    return TokenCache.restored(self._backend, cache, text[:length])
+                    whole = self._backend.cache_around(side, cache, text[:length])
+                    return TokenCache.restored(self._backend, whole, text[:length])
                 present -= {name for name, was_read in zip(files, were_read, strict=True) if not was_read}
         return None
 
@@ -58,7 +60,9 @@ class DiskCache:
         earlier = _writers()
         if len(tokens.committed) < PAGE_SLOTS or len(earlier) >= _MAX_WAITING_TEXTS or sys.is_finalizing():
             return
-        arguments = list(tokens.committed), scope, tokens.forks(), earlier
+        side = self._backend.fullest_side(tokens.cache)
+        parts = [self._backend.part_of(fork, side) for fork in tokens.forks()]
+        arguments = list(tokens.committed), scope, side, parts, earlier
         with suppress(RuntimeError):  # No thread can be started.
             threading.Thread(target=self._save_after, args=arguments, name=_WRITER, daemon=False).start()
 
@@ -76,18 +80,18 @@ class DiskCache:
         return False
 
     def _save_after(
-        self, text: list[int], scope: str, caches: list[_native.Cache], earlier: list[threading.Thread]
+        self, text: list[int], scope: str, side: int, caches: list[_native.Cache], earlier: list[threading.Thread]
     ) -> None:
         for thread in earlier:
             thread.join()
         try:
-            self._save(text, scope, caches)
+            self._save(text, scope, side, caches)
         except (OSError, MemoryError) as error:
             cause = error.strerror if isinstance(error, OSError) else "out of memory"
             self._notify("Cannot write to %s (%s), so texts may have to be computed again after a restart", cause)
 
-    def _save(self, text: list[int], scope: str, caches: list[_native.Cache]) -> None:
-        text_files, present = self._files_of(text, scope), self._folder.names()
+    def _save(self, text: list[int], scope: str, side: int, caches: list[_native.Cache]) -> None:
+        text_files, present = self._files_of(text, scope, side), self._folder.names()
         num_stored = text_files.longest_in(present, len(text))
         used = set(text_files.names(num_stored)) if num_stored else set()
         self._folder.mark_used(used)
@@ -128,8 +132,9 @@ class DiskCache:
             kept[name] = files[name]
         return kept
 
-    def _files_of(self, text: Sequence[int], scope: str) -> TextFiles:
-        return TextFiles(self._identity, self._backend.cache_size, text, scope)
+    def _files_of(self, text: Sequence[int], scope: str, side: int) -> TextFiles:
+        """LongRoPE's two sides compute other values for the same tokens, so each has files of its own."""
+        return TextFiles(self._identity, self._backend.cache_size, text, f"{side}:{scope}")
 
     def _notify(self, message: str, *details: object) -> None:
         if (notice := message % (self._folder.path, *details)) not in self._notices:

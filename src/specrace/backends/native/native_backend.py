@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 from specrace import _native
 from specrace.backends.base import Cache, CacheSize, Drafts, ForwardInput, ForwardOutput
 from specrace.backends.head_kit import PANEL_SIZE, HeadKit
+from specrace.backends.long_rope import LongRope, LongRopeCache, Side, with_both_sides
 from specrace.backends.native.calls import reporting_out_of_memory, split_into_calls
-from specrace.backends.native.native_kit import NativeKit, Runtime
+from specrace.backends.native.native_kit import NativeKit, Rows, Runtime
 from specrace.models.shapes import Place, share_read
 from specrace.models.spec import ModelSpec
 from specrace.sampling.host_logits import HostLogits
@@ -39,7 +40,13 @@ class NativeBackend:
         fixed = layout.state_bytes + _USUAL_RECORDS * layout.record_bytes
         self.cache_size = CacheSize(layout.full_bytes, layout.sliding_bytes, layout.window, fixed)
         self._kernels = sampler_kernels(runtime.isa)
-        self._logits = np.empty((0, self._decoder.logits_stride), np.float32)
+        self._runner: Side = _DecoderRunner(self._decoder, spec.hidden_size)
+        self._decoders = [self._decoder]
+        if runtime.short_model is not None:
+            short = _native.Decoder(runtime.short_model, runtime.isa, runtime.pool, self.num_layers)
+            self._runner = LongRope(_DecoderRunner(short, spec.hidden_size), self._runner, spec.long_rope_start)
+            self._decoders = [short, self._decoder]
+            self.cache_size = with_both_sides(self.cache_size, spec.long_rope_start)
 
     def relative_traffic(self, num_rows: int) -> float:
         def bytes_read(rows: int) -> float:
@@ -48,10 +55,31 @@ class NativeBackend:
         return bytes_read(num_rows) / bytes_read(1) if any(layer.moe for layer in self.spec.layers) else 1
 
     def new_cache(self) -> Cache:
-        return self._decoder.new_cache()
+        return self._runner.new_cache()
 
-    def blank_cache(self, num_slots: int) -> _native.Cache:
-        return self._decoder.blank_cache(num_slots)
+    def side_for(self, text_length: int) -> int:
+        """Return the number of the decoder that computes a text of this length. Only LongRoPE has a second one."""
+        return int(0 < self.spec.long_rope_start < text_length)
+
+    def blank_cache(self, num_slots: int, side: int) -> _native.Cache:
+        return self._decoders[side].blank_cache(num_slots)
+
+    def cache_around(self, side: int, part: _native.Cache, tokens: Sequence[int]) -> Cache:
+        """Return a cache of these tokens, given the part of it that one side has computed."""
+        if not isinstance(cache := self.new_cache(), LongRopeCache):
+            return part
+        cache.extend(tokens, range(-1, len(tokens) - 1))
+        cache.sides = [part if index == side else empty for index, empty in enumerate(cache.sides)]
+        return cache
+
+    def fullest_side(self, cache: Cache) -> int:
+        lengths = [len(part) for part in cache.sides] if isinstance(cache, LongRopeCache) else [0]
+        return lengths.index(max(lengths))
+
+    def part_of(self, cache: Cache, side: int) -> _native.Cache:
+        part = cache.sides[side] if isinstance(cache, LongRopeCache) else cache
+        assert isinstance(part, _native.Cache)
+        return part
 
     def head_kit(self, weights: str) -> HeadKit:
         return NativeKit(self._runtime, self._decoder, weights)
@@ -78,22 +106,41 @@ class NativeBackend:
         taps: Sequence[int],
         panels: NDArray[np.int32] | None,
     ) -> Sequence[ForwardOutput]:
+        num_columns = min(vocab_size or self.vocab_size, self.vocab_size)
+        return [
+            ForwardOutput(HostLogits(logits[:, :num_columns], self._kernels), hidden)
+            for logits, hidden in self._runner.forward(inputs, taps, panels)
+        ]
+
+
+class _DecoderRunner:
+    """Calls a compiled decoder. The logits that it returns lie in a buffer that its next call overwrites."""
+
+    def __init__(self, decoder: _native.Decoder, hidden_size: int) -> None:
+        self._decoder, self._hidden_size = decoder, hidden_size
+        self._logits = np.empty((0, decoder.logits_stride), np.float32)
+
+    def new_cache(self) -> Cache:
+        return self._decoder.new_cache()
+
+    def forward(
+        self, inputs: Sequence[ForwardInput], taps: Sequence[int], panels: NDArray[np.int32] | None = None
+    ) -> list[tuple[Rows, Rows | None]]:
         num_rows = sum(len(each.logits_indices) for each in inputs)
         num_tokens = sum(len(each.tokens) for each in inputs) if taps else 0
         with reporting_out_of_memory():
             if num_rows > len(self._logits):
                 self._logits = np.empty((num_rows, self._decoder.logits_stride), np.float32)
-            hidden = np.empty((num_tokens, len(taps), self.hidden_size), np.float32) if taps else None
+            hidden = np.empty((num_tokens, len(taps), self._hidden_size), np.float32) if taps else None
             row = token = 0
             for call in split_into_calls(inputs):
                 call_hidden = None if hidden is None else hidden[token:].reshape(-1)
                 self._decoder.forward(call, self._logits[row:].reshape(-1), taps, call_hidden, panels)
                 for each in call:
                     row, token = row + len(each.logits_indices), token + len(each.tokens)
-        num_columns = min(vocab_size or self.vocab_size, self.vocab_size)
         outputs, row, token = [], 0, 0
         for each in inputs:
-            logits = HostLogits(self._logits[row : row + len(each.logits_indices), :num_columns], self._kernels)
-            outputs.append(ForwardOutput(logits, None if hidden is None else hidden[token : token + len(each.tokens)]))
+            logits = self._logits[row : row + len(each.logits_indices)]
+            outputs.append((logits, None if hidden is None else hidden[token : token + len(each.tokens)]))
             row, token = row + len(each.logits_indices), token + len(each.tokens)
         return outputs

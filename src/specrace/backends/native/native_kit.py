@@ -32,6 +32,7 @@ class Runtime:
     model: _native.Model
     isa: str
     pool: _native.ThreadPool
+    short_model: _native.Model | None = None  # Under LongRoPE, `model` is for long texts and this one for short ones.
 
 
 class NativeKit:

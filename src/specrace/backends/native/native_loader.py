@@ -115,12 +115,12 @@ class NativeLoader:
         formats = choose_formats(self.spec, self._stored, self._weights)
         loader = WeightLoader(compresses_bf16=compresses_bf16(isa))
         try:
-            model = assemble(self.spec, tensors, formats, loader)
+            model, *short_model = assemble(self.spec, tensors, formats, loader)
             loader.fill(isa, pool.size, lambda share: progress(self.name, share) if progress else None)
         except MemoryError:
             raise SpecraceError(f"out of memory while loading {self.name}; try {self._weights_flag} q4") from None
         sizes = matrix_bytes(self.spec, formats, loader.bf16_share)
-        backend = NativeBackend(self.spec, Runtime(model, isa, pool), sizes)
+        backend = NativeBackend(self.spec, Runtime(model, isa, pool, *short_model), sizes)
         if file_versions(checkpoint.files()) == versions:  # Otherwise a file was replaced while it was being read.
             backend.identity = model_identity(versions, self.spec, formats)
         return Model(

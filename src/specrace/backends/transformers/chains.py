@@ -12,8 +12,9 @@ import torch
 from transformers import DynamicCache
 
 from specrace.backends.base import ForwardInput
+from specrace.backends.slot_table import SlotTable
 from specrace.backends.token_cache import common_prefix_length
-from specrace.backends.transformers.model_runner import RunnerOutput, SlotTable
+from specrace.backends.transformers.model_runner import RunnerOutput
 from specrace.backends.transformers.wrapped_model import WrappedModel
 
 # A model's cache can roll back; or takes a prompt and then single tokens, as in `generate`; or cannot be used at all.

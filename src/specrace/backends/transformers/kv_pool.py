@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch.nn.functional import pad
 from transformers import Cache
 
-from specrace.backends.transformers.model_runner import SlotTable
+from specrace.backends.slot_table import SlotTable
 
 PADDING_COLUMN = 0  # Rows that only pad a call write their keys and values here.
 

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from transformers.distributed import DistributedConfig
 
-from specrace.backends.base import Cache, ForwardInput
+from specrace.backends.base import Cache, ForwardInput, expect_length, num_ready
 from specrace.backends.transformers.model_runner import ModelRunner, RunnerOutput
 from specrace.errors import SpecraceError, first_line
 
@@ -74,6 +74,13 @@ class _MirroredCache:
         self.inner.trim(num_slots)
         self._changes.append(("trim", self.id, num_slots))
 
+    def expect_length(self, text_length: int, /) -> None:
+        expect_length(self.inner, text_length)
+        self._changes.append(("expect_length", self.id, text_length))
+
+    def num_ready(self, text_length: int, /) -> int:
+        return num_ready(self.inner, text_length)
+
     def fork(self) -> Cache:
         return _MirroredCache(self.inner.fork(), self._changes, self)
 
@@ -117,6 +124,8 @@ class ParallelRunner:
                         del caches[cache_id]
                     elif operation in ("new", "fork"):
                         caches[cache_id] = self._inner.new_cache() if operation == "new" else caches[argument].fork()
+                    elif operation == "expect_length":
+                        expect_length(caches[cache_id], argument)
                     else:
                         getattr(caches[cache_id], operation)(argument)
                 self._inner.forward([ForwardInput(caches[cache_id], *rest) for cache_id, *rest in inputs], taps)

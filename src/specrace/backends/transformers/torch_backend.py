@@ -7,6 +7,7 @@ import torch
 
 from specrace.backends.base import Cache, CacheSize, ForwardInput, ForwardOutput, Logits
 from specrace.backends.head_kit import HeadKit
+from specrace.backends.long_rope import with_both_sides
 from specrace.backends.transformers.compiled import CompiledTreeRunner
 from specrace.backends.transformers.device_logits import DeviceLogits, DeviceSampler
 from specrace.backends.transformers.memory import reporting_out_of_memory
@@ -48,11 +49,13 @@ class TransformersBackend:
         self.num_layers: int = model.config.num_hidden_layers
         self.hidden_size: int = model.config.hidden_size
         self.max_positions = model.max_positions
-        if self.drafts != "trees":  # Only the tree runner can cross LongRoPE's threshold.
-            self.max_positions = model.long_rope_start or model.max_positions
+        self.cache_size = CacheSize(model.cache_bytes_per_token)
+        if (threshold := model.long_rope_start) and self.drafts == "trees":
+            self.cache_size = with_both_sides(self.cache_size, threshold)
+        elif threshold:  # Only the tree runner can cross LongRoPE's threshold.
+            self.max_positions = threshold
         self.rounding = model.rounding
         self.weight_bytes = sum(weights.nbytes for weights in model.module.parameters())
-        self.cache_size = CacheSize(model.cache_bytes_per_token)
         try:
             self.logits_of = sampler_for(model.device, compile=compile)
         except Exception as error:
