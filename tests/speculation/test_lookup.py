@@ -130,7 +130,7 @@ def test_token_recycling_is_bounded_and_keeps_what_is_recent(table_model, monkey
     engine.generate([0], SamplingParams(temperature=0, max_tokens=150))
     (source,) = (each for each in core_of(engine)._drafter._sources if isinstance(each, token_recycling.TokenRecycling))
     assert len(source._table) == 50
-    assert source._table[(147,)][0][0] == 148 and (1,) not in source._table
+    assert source._table["", 147].tokens[0] == 148 and ("", 1) not in source._table
 
 
 def test_a_model_can_draft_for_itself_at_four_bits(folders, target):

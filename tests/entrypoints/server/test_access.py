@@ -49,6 +49,10 @@ def test_a_key_or_a_star_lets_any_host_through(flags, flag):
         assert outcome(server, Host="proxy.example", Origin="https://proxy.example") == 200
 
 
+def test_a_websocket_is_declined_in_the_way_that_makes_codex_use_http(server):
+    assert outcome(server, "/v1/responses", None, Connection="Upgrade", Upgrade="websocket") == 426
+
+
 def test_a_malformed_host_is_reported_before_any_model_loads(capsys):
     assert run(["serve", "--model", "./missing", "--allow-host=["]) == 1
     assert "--allow-host is '['" in capsys.readouterr().err

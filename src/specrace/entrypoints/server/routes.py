@@ -84,7 +84,9 @@ def _request_body(body: type[BaseModel]) -> dict[str, Any]:
 
 
 async def _respond_to(request: Request, error: Exception, routes: list[tuple[str, str]]) -> Response:
-    if isinstance(error, HTTPException):  # The router raises it for a path or a method that it does not know.
+    if isinstance(error, HTTPException) and request.headers.get("upgrade", "").lower() == "websocket":
+        error = ApiError(426, "this server has no WebSockets; use HTTP")  # With this status, Codex falls back at once.
+    elif isinstance(error, HTTPException):  # The router raises it for a path or a method that it does not know.
         path = request.scope["path"]
         allowed = [method for method, pattern in routes if compile_path(pattern)[0].match(path.rstrip("/") or "/")]
         listing = ", ".join(f"{method} {compile_path(pattern)[1]}" for method, pattern in routes)
