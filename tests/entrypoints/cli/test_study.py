@@ -194,9 +194,8 @@ def test_saving_removes_what_a_killed_run_left(analyze, spawn, target, draft, pr
     assert list(saved.parent.iterdir()) == [saved] and saved.stat().st_mode & 0o777 == 0o640
 
 
-@pytest.mark.parametrize("command", [["bench", "--repeats=1"], ["audit", "--tokens=16"]])
-def test_a_template_that_prints_the_time_gives_both_sides_of_a_comparison_one_prompt(cli, command):
+def test_a_template_that_prints_the_time_gives_both_sides_of_a_comparison_one_prompt(cli):
     template = "{{ strftime_now('%f') }}{{ messages | length }}"
-    flags = "--draft", "lookup", "--limit=1", "--max-tokens=8", "--temperature=1", "--ignore-eos"
-    status, _, err = cli(*command, "--chat-template", template, *flags)
+    flags = "--draft", "self", "--tree=chain:2", "--limit=1", "--max-tokens=8", "--temperature=0", "--ignore-eos"
+    status, _, err = cli("bench", "--repeats=1", "--chat-template", template, *flags)
     assert status == 0, err

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from specrace.engine.core import EngineCore
     from specrace.engine.request import Request
 
+_CUT_SHORT = 'the reply ran out of tokens before its JSON or tool call was whole; give the row a larger "max_tokens"'
+
 
 class Result(NamedTuple):
     id: int | str
@@ -56,7 +58,11 @@ def decode_rows(core: "EngineCore", defaults: RowDefaults, rows: Iterable[Row]) 
                 if request.error:
                     yield _failure(row, request.error)
                 elif unfinished.keys().isdisjoint(chunks):
-                    yield Result(row.id, output_fields(list(chunks.values())), sum(map(len, chunks.values())))
+                    fields = output_fields(list(chunks.values()))
+                    if any(choice.is_cut_short for choice in chunks):
+                        partial = fields["response"]["body"] if row.is_for_api else fields
+                        fields = _failure(row, SpecraceError(_CUT_SHORT)).fields | {"partial": partial}
+                    yield Result(row.id, fields, sum(map(len, chunks.values())))
 
 
 def _task_for(row: Row, core: "EngineCore", defaults: RowDefaults) -> _Task:

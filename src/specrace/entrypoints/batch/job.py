@@ -1,7 +1,7 @@
 """A job knows which rows of the input the output still lacks.
 
 A reply is never removed or replaced: if it does not belong to this input and these settings, the job is refused. An
-error row cost nothing, so it is dropped as soon as another try might end differently.
+error row holds no usable reply, so it is dropped as soon as another try might end differently.
 """
 
 import math

@@ -13,7 +13,7 @@ from specrace.entrypoints.server.api_errors import ApiError, api_error_for
 from specrace.entrypoints.server.dialects.completions import replies_for
 from specrace.entrypoints.server.parsing import parse_body
 from specrace.entrypoints.server.preparation import prepare
-from specrace.entrypoints.server.protocol import ChatBody, CompletionBody
+from specrace.entrypoints.server.protocol import Body, ChatBody, CompletionBody
 from specrace.entrypoints.server.replies import Json
 from specrace.errors import SpecraceError
 from specrace.outputs import Chunk
@@ -39,9 +39,10 @@ def api_requests(row: Row, core: EngineCore, defaults: RowDefaults) -> tuple[lis
     flags = {name: value for name, value in flags.items() if own.keys().isdisjoint(_OTHER_NAMES.get(name, ()))}
 
     if endpoint_of(row.fields) == "chat":
-        prepared = prepare(parse_body(ChatBody, _chat_fields(own, flags, defaults)), core)
+        body: Body = parse_body(ChatBody, _chat_fields(own, flags, defaults))
     else:
-        prepared = prepare(parse_body(CompletionBody, flags | own), core)
+        body = parse_body(CompletionBody, flags | own)
+    prepared = prepare(body, core, strict_by_default=True)
     replies = replies_for(prepared, target.name, target.tokenizer)
     return prepared.requests, lambda chunks: _response_fields(row, 200, replies.whole(chunks))
 

@@ -151,6 +151,10 @@ def say_stats(completion: Completion) -> None:
     say(", ".join([*parts, f"seed {completion.seed}"]))
 
 
+def say_cut_short() -> None:
+    error("the reply ran out of tokens before its JSON or tool call was whole; raise --max-tokens, or ask for less")
+
+
 class _Handler(logging.Handler):
     held: list[str] | None = None
 

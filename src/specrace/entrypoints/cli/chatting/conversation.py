@@ -36,17 +36,16 @@ class Conversation:
         console.say("The chat is cleared")
 
     def answer(self, line: str) -> bool:
-        """Print the reply to a message, and keep both. If that fails, say why and return False."""
+        """Print the reply to a message, and keep both. If that fails or falls short, say why and return False."""
         try:
-            self.messages += self._take_turn({"role": "user", "content": console.typed_text(line, "the message")})
+            return self._take_turn({"role": "user", "content": console.typed_text(line, "the message")})
         except console.OutputError:
             raise
         except SpecraceError as error:
             console.error(f"{error}. The chat is as it was before this message; /clear starts again")
             return False
-        return True
 
-    def _take_turn(self, question: Message) -> list[Message]:
+    def _take_turn(self, question: Message) -> bool:
         core = self.core
         reply = console.ReplyPrinter(show_drafts=self.show_drafts, by_parts=hides_thinking_tags(core.target.tokenizer))
         try:
@@ -55,6 +54,9 @@ class Conversation:
             console.say_stats(reply.print(core.stream([request])))
         except KeyboardInterrupt:
             console.say("Stopped")
-            if not reply.text:
-                return []
-        return [question, reply.message]
+            self.messages += [question, reply.message] if reply.text else []
+            return True
+        self.messages += [question, reply.message]
+        if request.is_cut_short:
+            console.say_cut_short()
+        return not request.is_cut_short

@@ -17,6 +17,7 @@ from specrace.entrypoints.cli.sampling_options import SamplingOptions
 from specrace.errors import SpecraceError
 from specrace.structured.thinking import hides_thinking_tags
 
+CUT_SHORT = 4  # As with `batch`, there is output, but it cannot be used as it is.
 ShowDrafts = Annotated[bool, switch("--show-drafts", "Colour the tokens that the drafter guessed.")]
 PromptFiles = Annotated[list[str] | None, typer.Option(metavar="FILE", help="Read the prompt from a text file.")]
 AsJson = Annotated[bool, switch("--json", "Print one JSON object instead of the text.")]
@@ -74,6 +75,9 @@ def answer(
     if not was_waiting:
         _point_out_unread_input()
     console.say_stats(completion)
+    if request.is_cut_short:
+        console.say_cut_short()
+        raise typer.Exit(CUT_SHORT)
 
 
 def _point_out_unread_input() -> bool:
