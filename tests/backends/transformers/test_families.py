@@ -98,7 +98,7 @@ def test_the_last_text_is_reused_as_far_as_the_state_allows(family):
     model = tiny_model(family)
     engine = Engine(model, "lookup", tree="dynamic:6")
     longer = PROMPTS[2] + engine.generate(PROMPTS[2], GREEDY).token_ids + [9, 9]
-    for prompt, num_cached in ((longer, {"mistral": 47, "qwen3.5": 47}), (longer[:30], {"mistral": 29})):
+    for prompt, num_cached in ((longer, {"mistral": 47, "qwen3.5": 47}), (longer[:30], {"mistral": len(PROMPTS[2])})):
         done = engine.generate(prompt, GREEDY)
         assert (done.token_ids, done.stats.cached_tokens) == (
             greedy_tokens(model, prompt, 28),
@@ -174,3 +174,18 @@ def test_a_borrowed_model_is_handed_back_as_it_was():
     model.train()
     assert Engine(model, "lookup", tree="dynamic:6").generate(PROMPTS[0], GREEDY).token_ids == expected
     assert all(each.training for each in model.modules()) and model.config._attn_implementation == "sdpa"
+
+
+def test_few_calls_walk_the_caches_for_free_columns(monkeypatch):
+    from specrace.backends.transformers.kv_pool import KVPool, PoolCache
+
+    pool, walks, find = KVPool(), [], KVPool._find_free_columns
+    monkeypatch.setattr(KVPool, "_find_free_columns", lambda *arguments: walks.append(1) or find(*arguments))
+    caches = []
+    for _ in range(1000):
+        caches.append(cache := PoolCache(pool))
+        cache.extend([1, 2, 3], [-1, 0, 0])
+        cache.allocate_columns()
+        cache.keep(2)
+    assert len({column for cache in caches for column in cache.columns}) == 2000
+    assert len(walks) < 30 and pool.capacity < 3300

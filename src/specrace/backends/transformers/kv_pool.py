@@ -30,24 +30,32 @@ class KVPool:
         self.capacity = capacity
         self.caches: weakref.WeakSet[PoolCache] = weakref.WeakSet()
         self.tensors: dict[int, tuple[torch.Tensor, ...]] = {}
+        self._free = np.empty(0, np.int64)  # Other columns may have become free since these were found.
 
     def add_layer(self, layer: int, like: Sequence[torch.Tensor]) -> None:
         """Allocate a layer's keys and values, with the heads, the dtype and the device of the tensors in `like`."""
         self.tensors[layer] = tuple(each.new_zeros((self.capacity, *each.shape[1:])) for each in like)
 
     def free_columns(self, count: int) -> NDArray[np.int64]:
-        """Return that many columns that no cache lists. The pool grows if it has too few."""
+        """Return that many columns that no cache lists, for one cache to take."""
+        if len(self._free) < count:
+            self._free = self._find_free_columns(count)
+        taken, self._free = self._free[:count], self._free[count:]
+        return taken
+
+    def _find_free_columns(self, count: int) -> NDArray[np.int64]:
+        """Walk every cache. The pool grows unless it has columns to spare, so that few calls need the walk."""
         is_free = np.ones(self.capacity, bool)
         is_free[PADDING_COLUMN] = False
         for cache in list(self.caches):
             is_free[cache.columns] = False
         free = np.flatnonzero(is_free)
-        if len(free) < count:
+        if len(free) < count + self.capacity // 16:
             capacity = max(self.capacity * 3 // 2, self.capacity + count)
             for layer, tensors in self.tensors.items():
                 self.tensors[layer] = tuple(pad(each, (0, 0, 0, 0, 0, capacity - len(each))) for each in tensors)
             free, self.capacity = np.concatenate([free, np.arange(self.capacity, capacity)]), capacity
-        return free[:count]
+        return free
 
 
 class PoolCache(SlotTable):
