@@ -3,6 +3,7 @@
 import json
 import re
 
+import anthropic
 import pytest
 from support.agents import ANSWER, write_agent_model
 from support.serving import serving
@@ -241,6 +242,14 @@ UNIQUE = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, 
 def test_only_openais_form_without_strict_gets_a_best_effort(smol, path, fields, is_best_effort):
     limit = {"max_output_tokens" if path == RESPONSES else "max_tokens": 20}
     status, reply, _ = smol.call(path, body_for(path, [user("a")]) | limit | fields)
-    assert (status, "[1, 1]" in reply, "uniqueItems" in reply and status == 400) == (
-        (200, True, False) if is_best_effort else (400, False, True)
-    )
+    assert status == (200 if is_best_effort else 400)
+    assert "[1, 1]" in reply if is_best_effort else "uniqueItems" in json.loads(reply)["error"]["message"]
+
+
+def test_a_streamed_message_that_breaks_its_schema_ends_in_an_error(smol):
+    fields = {"max_tokens": 20, "output_config": {"format": {"type": "json_schema", "schema": UNIQUE}}}
+    with (
+        pytest.raises(anthropic.APIStatusError, match="uniqueItems"),
+        smol.anthropic.messages.stream(model="m", messages=[user("a")], **fields) as stream,
+    ):
+        stream.get_final_message()
