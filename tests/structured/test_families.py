@@ -189,7 +189,7 @@ def test_gemmas_loose_functions_take_any_arguments_beside_a_strict_one(model_of)
         ToolCall("time", '{"zone": "UTC", "x": [1.5, {"y": null}]}'),
         ToolCall("weather", ARGUMENTS),
     ]
-    impossible = tool("f", parameters={"properties": {"a": False}, "required": ["a"]})
+    impossible = tool("f", parameters={"properties": {"a": False}, "required": ["a"]}, strict=True)
     with pytest.raises(SpecraceError, match="tools is not supported"):
         reply(model_of("gemma"), tools=[impossible], tool_choice="required")
 

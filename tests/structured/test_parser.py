@@ -195,9 +195,10 @@ def test_a_long_call_is_not_read_again_at_every_token(model_of, monkeypatch):
     assert len(reads) < 10 < len(done.token_ids) / 20
 
 
-def required_xml_call(model_of, schema, says):
+def required_xml_call(model_of, schema, says, **fields):
     parameters = {"type": "object", "properties": {"a": schema}, "required": ["a"]}
-    params = SamplingParams(seed=0, max_tokens=120, tools=[tool("h", parameters=parameters)], tool_choice=tool("h"))
+    tools = [tool("h", parameters=parameters, **fields)]
+    params = SamplingParams(seed=0, max_tokens=120, tools=tools, tool_choice=tool("h"))
     return engine_of(model_of("xml", says=says)).generate(CHAT, params)
 
 
@@ -227,7 +228,7 @@ def test_the_xml_grammar_ends_an_empty_value_where_the_parser_does(model_of):
         schema = {"type": "string", "minLength": least, "maxLength": 2000}
         assert h(a="12") not in required_xml_call(model_of, schema, tagged(xml("h", a=12))).tool_calls
     with pytest.raises(SpecraceError, match="no value fits the required parameter 'a'"):
-        required_xml_call(model_of, {"enum": []}, text)
+        required_xml_call(model_of, {"enum": []}, text, strict=True)
 
 
 def test_a_call_that_is_quoted_in_a_response_format_is_content(model_of):

@@ -91,10 +91,10 @@ UNENFORCEABLE = [
 
 
 @pytest.mark.parametrize(("keyword", "part", "value"), UNENFORCEABLE, ids=[each[0] for each in UNENFORCEABLE])
-def test_the_rest_is_unenforced_with_one_notice_or_named_if_strict(model_of, caplog, keyword, part, value):
+def test_the_rest_gets_a_notice_if_strict_is_false_and_is_named_if_it_is_true(model_of, caplog, keyword, part, value):
     schema = closed(x=part, y=part, z=DIGIT)
     engine = engine_of(model_of(says=f'{{"x": {value}, "y": {value}, "z": "no"}}'))
-    params = SamplingParams(seed=0, response_format=json_format(schema))
+    params = SamplingParams(seed=0, response_format=json_format(schema, strict=False))
     engine.stream(CHAT, params)
     reply = json.loads(engine.generate(CHAT, params).content)
     assert reply["x"] == json.loads(value) and reply["z"] in range(10)

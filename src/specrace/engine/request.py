@@ -8,6 +8,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from specrace.backends.base import Logits
 from specrace.backends.model import Model
@@ -25,6 +26,9 @@ from specrace.structured.output_processor import OutputProcessor
 from specrace.structured.output_spec import OutputSpec, output_spec
 from specrace.tokenizer import TextStream
 from specrace.utils.extras import require_extra
+
+if TYPE_CHECKING:
+    from specrace.structured.validation import ReplyChecker
 
 _ids = itertools.count()  # They are unique across engines, which may share a drafter.
 
@@ -60,6 +64,7 @@ class Request:
         # Requests share the prefix cache and the draft sources' memory only within a scope. None shares with nobody.
         self.scope: str | None = ""
         self.traces_private_guesses = True  # If not, its trace omits rejected guesses that came from others' texts.
+        self.checks_required_calls = False  # If so, their functions are checked without having to say `strict`.
         self.trace: list[TracedRound] | None = [] if params.trace else None
 
         self._seed = params.seed
@@ -77,7 +82,10 @@ class Request:
         named_stops = {token for token, text in named_tokens.items() if text in stops}
         rules = model.logit_rules.ending_at(eos_token_ids)
         self._sampling = SamplingSettings(params, prompt.tokens, choice, self.stop_tokens | named_stops, rules)
-        self._grammar = _grammar(spec, model, eos_token_ids) if spec.needs_grammar else None
+        self._grammar: Grammar | None = None
+        self._checker: ReplyChecker | None = None
+        if spec.needs_grammar:
+            self._grammar, self._checker = _constraints(spec, model, eos_token_ids)
         text = TextStream(
             model.tokenizer,
             prompt.tokens,
@@ -142,16 +150,23 @@ class Request:
         processor, is_stop_token = self._processor, token in self.stop_tokens
         is_end = is_stop_token and (token in self._eos_token_ids or processor.ends_at_once(token))
         processor.push(None if is_end else token, is_stop_token=is_stop_token)
+        finish_reason = None
         if is_end or completes_grammar or processor.is_complete or self.num_tokens_left == 0:
             processor.finish()
-            ends_itself = is_end or completes_grammar or processor.is_complete
+            finish_reason = self._finish_reason(ends_itself=is_end or completes_grammar or processor.is_complete)
+        text, parts = processor.latest()
+        if self._checker is not None:
+            self._checker.check_calls(parts.tool_calls, strict_by_default=self.checks_required_calls)
+            if finish_reason == "stop":
+                self._checker.check_content(processor.content)
+        if finish_reason is not None:
             self.completion = Completion(
                 text=processor.text,
                 content=processor.content,
                 reasoning=processor.reasoning,
                 tool_calls=processor.tool_calls,
                 token_ids=self.output,
-                finish_reason=self._finish_reason(ends_itself=ends_itself),
+                finish_reason=finish_reason,
                 seed=self._seed,
                 stats=self.stats,
                 logprobs=None if logprob is None else self._logprobs,
@@ -159,7 +174,6 @@ class Request:
                 trace=self.trace,
             )
         self._sampling.noise.forget_before(math.inf if self.completion else len(self.tokens))
-        text, parts = processor.latest()
         self.new_chunks.append(
             Chunk(
                 text=text,
@@ -225,8 +239,10 @@ class Request:
         return Logprob(token_id=token, text=text_of(token), logprob=own, top=top)
 
 
-def _grammar(spec: OutputSpec, model: Model, eos_token_ids: frozenset[int]) -> Grammar:
-    require_extra("a response_format, or a tool call that is required or strict,", "llguidance", "serve")
+def _constraints(spec: OutputSpec, model: Model, eos_token_ids: frozenset[int]) -> tuple[Grammar, "ReplyChecker"]:
+    for package in "llguidance", "jsonschema":
+        require_extra("a response_format, or a tool call that is required or strict,", package, "serve")
     from specrace.structured.compiler import compile_spec
+    from specrace.structured.validation import ReplyChecker
 
-    return compile_spec(spec, model, eos_token_ids)
+    return compile_spec(spec, model, eos_token_ids), ReplyChecker(spec)

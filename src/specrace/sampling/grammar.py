@@ -13,7 +13,7 @@ from specrace.errors import SpecraceError
 
 
 class GrammarError(SpecraceError):
-    """No token can follow. That fails a request, but only ends a branch of its draft."""
+    """No token can follow, or a finished value breaks its schema. That fails a request, or ends a draft's branch."""
 
 
 class ForcedToken(NamedTuple):

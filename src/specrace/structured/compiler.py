@@ -8,7 +8,7 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from weakref import WeakKeyDictionary
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -46,16 +46,31 @@ class _Compiler:
         self.tokenizer = LLTokenizer(TokenizerWrapper(table), eos_token=table.eos_token_ids)
         # Clients send the same schema again and again. A cached matcher is never changed, only copied.
         self.compile = functools.lru_cache(_CACHE_SIZE)(functools.partial(_compile, self.tokenizer))
-        self.warn_once = functools.lru_cache(_CACHE_SIZE)(_log.warning)
 
 
 # The keys are a model's back end, and then the tokens that end a reply, which may differ between chats and raw text.
 _compilers: WeakKeyDictionary[Backend, dict[frozenset[int], _Compiler]] = WeakKeyDictionary()
+_warners: WeakKeyDictionary[Backend, Callable[[str], None]] = WeakKeyDictionary()
 _lock = threading.Lock()
 
 
 def compile_spec(spec: OutputSpec, model: Model, eos_token_ids: frozenset[int]) -> Matcher:
     """Return a new matcher for one request. The model's vocabulary and recent grammars are cached."""
+    try:
+        return _new_matcher(spec, model, eos_token_ids)
+    except SpecraceError as error:
+        # A function that is not strict gets a best effort, so its schema must not fail the request.
+        loose = {
+            name: {"name": name, "parameters": {}} for name, tool in spec.functions.items() if not tool.get("strict")
+        }
+        if not spec.must_call or not loose:
+            raise
+        matcher = _new_matcher(dataclasses.replace(spec, functions={**spec.functions, **loose}), model, eos_token_ids)
+        _warn_once(model, f"The functions that are not strict may get any arguments, because {error}")
+        return matcher
+
+
+def _new_matcher(spec: OutputSpec, model: Model, eos_token_ids: frozenset[int]) -> Matcher:
     is_given = {"response_format": spec.schema is not None, "tools": bool(spec.functions)}
     subject = " or ".join(name for name in is_given if is_given[name])
     grammar, unenforced = _write_grammar(spec)
@@ -76,18 +91,26 @@ def compile_spec(spec: OutputSpec, model: Model, eos_token_ids: frozenset[int]) 
         raise SpecraceError(f"{subject} is not supported ({cause_of(fault)}); correct or simplify the schema")
     if unenforced:
         keywords = ", ".join(map(repr, sorted(unenforced)[:10]))
-        compiler.warn_once(f"In {subject}, the grammar does not enforce {keywords}; set strict to refuse such a schema")
+        _warn_once(model, f"In {subject}, the grammar does not enforce {keywords}; set strict to refuse such a schema")
     return Matcher(compiled, compiler.tokenizer)
 
 
+def _warn_once(model: Model, message: str) -> None:
+    with _lock:
+        warn = _warners.setdefault(model.backend, functools.lru_cache(_CACHE_SIZE)(_log.warning))
+    warn(message)
+
+
 def _write_grammar(spec: OutputSpec) -> tuple[str, set[str]]:
-    """Return the grammar, and the schemas' keywords that it leaves out. `OutputParser` must read whatever it allows."""
+    """Return the grammar, and the keywords that nothing will check. `OutputParser` must read whatever it allows."""
     checker = SchemaChecker()
     lark, answers = LarkWriter(checker, spec.marker_ids, must_call=spec.must_call), []
     # In Harmony, the answer follows a header. Its own calls bring theirs, and the fallback's are a part of the answer.
     header = harmony.final_header(lark) if spec.is_harmony and not spec.is_past_header else ""
     if spec.schema is not None:
         content = lark.content(spec.schema, is_strict=spec.is_strict)
+        if spec.is_checked:
+            checker.unenforced.clear()
         if not spec.must_call:
             answers.append(f"{header} {lark.rule('content', content)}")
     if spec.functions:

@@ -71,7 +71,7 @@ class OutputProcessor:
         """Return whether one of the caller's stop tokens, coming next, ends the reply whatever text surrounds it."""
         if self._parser is None:
             return True
-        if (text := self._vocabulary.added_tokens.get(stop_token)) in self._spec.markers:
+        if (text := self._vocabulary.added_tokens.get(stop_token, "")) in self._spec.markers:
             return not self._parser.is_in_thought or self._is_end_of_thought(text)
         return not self._vocabulary.token_bytes(stop_token)
 

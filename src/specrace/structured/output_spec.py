@@ -21,7 +21,8 @@ class OutputSpec:
     is_past_header: bool = False  # The prompt has written the header of Harmony's final message.
     has_prefill: bool = False  # The reply continues an assistant's message that the caller began.
     schema: Mapping[str, Any] | None = None  # The content must fit this JSON schema.
-    is_strict: bool = False  # `schema` must be enforced in full, or refused.
+    is_strict: bool = False  # The grammar must enforce all of `schema`, or the request is refused.
+    is_checked: bool = False  # The finished content must fit `schema`, or the request fails.
     functions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # These may be called.
     convention: Convention = FALLBACK
     must_call: bool = False
@@ -41,9 +42,10 @@ class OutputSpec:
 
 def output_spec(params: SamplingParams, chat: ChatPrompt | None, tokenizer: Tokenizer) -> OutputSpec:
     """`chat` is None for a raw prompt, whose reply is not split into parts."""
-    schema, is_strict = _schema(params.response_format)
+    schema, strict = _schema(params.response_format)
+    is_strict, is_checked = strict is True, strict is not False
     if chat is None:
-        return OutputSpec(schema=schema, is_strict=is_strict)
+        return OutputSpec(schema=schema, is_strict=is_strict, is_checked=is_checked)
     choice, is_harmony = params.tool_choice, tokenizer.chat_template.is_harmony
     thinking = None if is_harmony else thinking_after(chat, tokenizer)
     functions = _chosen(offered_tools(params), choice)
@@ -58,6 +60,7 @@ def output_spec(params: SamplingParams, chat: ChatPrompt | None, tokenizer: Toke
         has_prefill=bool(chat.prefill),
         schema=schema,
         is_strict=is_strict,
+        is_checked=is_checked,
         functions={tool["function"]["name"]: tool["function"] for tool in functions},
         convention=chat.convention,
         must_call=is_named or mode == "required",
@@ -80,9 +83,10 @@ def _chosen(tools: Sequence[Mapping[str, Any]], choice: str | Mapping[str, Any] 
     return tools if names is None else [tool for tool in tools if tool["function"]["name"] in names]
 
 
-def _schema(response_format: Mapping[str, Any] | None) -> tuple[Mapping[str, Any] | None, bool]:
+def _schema(response_format: Mapping[str, Any] | None) -> tuple[Mapping[str, Any] | None, bool | None]:
+    """Return the schema, and its `strict`."""
     if response_format is None or response_format["type"] == "text":
         return None, False
     if response_format["type"] == "json_object":
         return {"type": "object"}, False
-    return response_format["json_schema"]["schema"], bool(response_format["json_schema"].get("strict"))
+    return response_format["json_schema"]["schema"], response_format["json_schema"].get("strict")

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
@@ -11,6 +12,44 @@ Schema = Mapping[str, Any]
 ALL_TYPES = frozenset(["null", "boolean", "integer", "number", "string", "array", "object"])
 _METADATA = ("title", "description", "default")
 _TYPE_NAMES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
+_ANNOTATIONS = {
+    *("title", "description", "$comment", "default", "example", "examples", "deprecated", "readOnly", "writeOnly"),
+    *("contentEncoding", "contentMediaType", "discriminator", "$id", "id", "$anchor", "markdownDescription"),
+    *("enumNames", "enumDescriptions", "errorMessage", "externalDocs", "propertyOrdering", "xml"),
+    *("$defs", "definitions"),  # Those that are used are copied when a reference leads to them.
+    "$schema",  # If it named an old draft, llguidance would ignore the newer keywords.
+}
+_RULE_NOTHING_OUT = [
+    *(("uniqueItems", False), ("nullable", False), ("type", "any")),
+    *(("propertyNames", True), ("propertyNames", {}), ("propertyNames", {"type": "string"})),
+    *(("format", name) for name in ("binary", "password", "path", "file-path", "directory-path")),
+]
+# zod names these formats beside a pattern that says the same.
+_NAMES_OF_PATTERNS = [
+    *("base64", "base64url", "cidrv4", "cidrv6", "cuid", "cuid2", "e164", "emoji", "ksuid", "nanoid", "ulid", "xid"),
+    *("starts_with", "ends_with", "includes", "lowercase", "uppercase"),
+]
+
+
+def assertions(schema: Schema) -> dict[str, Any]:
+    """Return the keywords at the top of a schema that may rule a value out."""
+    kept = {
+        keyword: value
+        for keyword, value in schema.items()
+        # Extensions go too, among them x-guidance, with which a schema could set llguidance's options.
+        if keyword not in _ANNOTATIONS
+        and not keyword.startswith("x-")
+        and (keyword, value) not in _RULE_NOTHING_OUT
+        and (value is not None or keyword == "const")
+    }
+    name = kept.get("format")
+    is_for_strings = "string" in types_of({"type": kept.get("type")}, {})  # Formats such as int32 are only annotations.
+    if not is_for_strings or (name in _NAMES_OF_PATTERNS and "pattern" in kept):
+        kept.pop("format", None)
+    elif (version := re.fullmatch("uuid([1-8])", str(name))) and "pattern" not in kept:  # These are pydantic's.
+        del kept["format"]
+        kept["pattern"] = f"^h{{8}}-h{{4}}-{version[1]}h{{3}}-[89ab]h{{3}}-h{{12}}$".replace("h", "[0-9a-f]")
+    return kept
 
 
 def resolve(reference: object, root: Schema) -> Any:

@@ -1,7 +1,7 @@
 """From a user's JSON schema to the part of it that llguidance can enforce.
 
-What cannot be enforced is refused by name if the schema is strict, and is otherwise left out and noted. llguidance
-would itself silently ignore a misspelt "requird". Its limits on work also have gaps, which those here fill: it
+What cannot be enforced is refused by name if the schema is marked strict, and is otherwise left out and noted.
+llguidance would itself ignore a misspelt "requird". Its limits on work also have gaps, which those here fill: it
 follows references until the stack overflows, and one mask over many nested options takes it minutes.
 """
 
@@ -14,7 +14,7 @@ from typing import Any
 from llguidance import LLMatcher
 
 from specrace.errors import SpecraceError
-from specrace.structured.schema_facts import Schema, alternatives, cannot_overlap, listed_values, resolve, types_of
+from specrace.structured.schema_facts import Schema, alternatives, assertions, cannot_overlap, listed_values, resolve
 
 _HOLD_ONE_SCHEMA = {"items", "additionalItems", "additionalProperties"}
 _HOLD_LISTS_OF_SCHEMAS = {"items", "prefixItems", "allOf", "anyOf", "oneOf"}
@@ -27,16 +27,6 @@ _TYPE_CONSTRAINED_BY = {
     **dict.fromkeys(["minProperties", "maxProperties"], "object"),
     "type": None,
 }
-_ANNOTATIONS = {
-    *("title", "description", "$comment", "default", "example", "examples", "deprecated", "readOnly", "writeOnly"),
-    *("contentEncoding", "contentMediaType", "discriminator", "$id", "id", "$anchor", "markdownDescription"),
-    *("$defs", "definitions"),  # Those that are used are copied when a reference leads to them.
-    "$schema",  # If it named an old draft, llguidance would ignore the newer keywords.
-}
-_RULE_NOTHING_OUT = [
-    *(("uniqueItems", False), ("nullable", False), ("type", "any")),
-    *(("propertyNames", True), ("propertyNames", {}), ("propertyNames", {"type": "string"})),
-]
 _MAX_DEPTH = 32
 _TRIALS = "different types, bounds, patterns and formats"
 _MAX_COUNTS = {
@@ -102,17 +92,7 @@ class SchemaChecker:
 
     def _in_plain_keywords(self, schema: Schema, path: str) -> dict[str, Any]:
         """Drop what rules nothing out, and restate in other keywords what llguidance cannot take as it is."""
-        plain = {
-            keyword: value
-            for keyword, value in schema.items()
-            # Extensions go too, among them x-guidance, with which a schema could set llguidance's options.
-            if keyword not in _ANNOTATIONS
-            and not keyword.startswith("x-")
-            and (keyword, value) not in _RULE_NOTHING_OUT
-            and (value is not None or keyword == "const")
-        }
-        if "format" in plain and "string" not in types_of({"type": plain.get("type")}, {}):
-            del plain["format"]  # Formats such as int32 are only annotations.
+        plain = assertions(schema)
         if "oneOf" in plain and "anyOf" not in plain and isinstance(plain["oneOf"], list):
             self._restate_one_of(plain, schema.get("discriminator"), path)
         if "propertyNames" in plain and not plain.keys() & _HOLD_NAMED_SCHEMAS:
@@ -144,7 +124,7 @@ class SchemaChecker:
         if len(options) != 1:
             return
         (names,), values = options, plain.get("additionalProperties", True)
-        keywords = names.keys() - _ANNOTATIONS - {"type"}
+        keywords = assertions(names).keys() - {"type"}
         if keywords in ({"enum"}, {"const"}):
             plain["properties"] = {name: values for name in listed_values(names) or () if isinstance(name, str)}
         elif keywords == {"pattern"} and isinstance(names["pattern"], str) and self._compiles(pattern=names["pattern"]):
@@ -178,13 +158,12 @@ class SchemaChecker:
         return keyword == "const" or (keyword == "enum" and isinstance(value, list))
 
     def _compiles(self, **one_keyword: object) -> bool:
-        (keyword,) = one_keyword
-        schema = json.dumps({"type": _TYPE_CONSTRAINED_BY[keyword]} | one_keyword)
-        if schema not in self._tried:
-            self._tried.add(schema)
+        ((keyword, value),) = one_keyword.items()
+        if (trial := json.dumps(one_keyword)) not in self._tried:
+            self._tried.add(trial)
             self._count(_TRIALS, 1)
             self._count("characters of patterns", len(str(one_keyword.get("pattern", ""))))
-        return _is_valid(schema)
+        return compiles_alone(keyword, value)
 
     def _reference(self, target: str, depth: int) -> str:
         if target not in self._depths:
@@ -202,6 +181,11 @@ class SchemaChecker:
 
     def _error(self, cause: str, remedy: str) -> SpecraceError:
         return SpecraceError(f"{self._subject}: {cause}; {remedy}")
+
+
+def compiles_alone(keyword: str, value: object) -> bool:
+    """Return whether llguidance takes this type, bound, pattern or format."""
+    return _is_valid(json.dumps({"type": _TYPE_CONSTRAINED_BY[keyword], keyword: value}))
 
 
 def _with_required(schema: Schema, key: object) -> dict[str, Any]:

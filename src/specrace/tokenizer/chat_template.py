@@ -68,7 +68,7 @@ class ChatTemplate:
         for source in self._sources.values():
             with suppress(TemplateSyntaxError, RecursionError):  # Whoever renders that template hears of it.
                 texts += [getattr(node, field) for node, field in _texts_in(self._environment.parse(source))]
-        for roles, tools in itertools.product(_SAMPLE_ROLES, [None, []] if "default" in self._sources else [[]]):
+        for roles, tools in itertools.product(_SAMPLE_ROLES, [None, ()] if "default" in self._sources else [()]):
             with suppress(TemplateFailure):
                 samples.append(
                     self.render([{"role": role, "content": "a"} for role in roles.split()], {"tools": tools})

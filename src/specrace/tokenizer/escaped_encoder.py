@@ -68,7 +68,7 @@ def _with_model(backend: tokenizers.Tokenizer, model: tokenizers.models.Model) -
     return other
 
 
-def _add_tokens(backend: tokenizers.Tokenizer, tokens: dict[int, AddedToken]) -> dict[int, int]:
+def _add_tokens(backend: tokenizers.Tokenizer, tokens: dict[int, AddedToken]) -> dict[int | None, int]:
     """Return the given id of each token, by the id that it has got here."""
     backend.add_tokens(list(tokens.values()))
     return {backend.token_to_id(token.content): token_id for token_id, token in tokens.items()}
