@@ -52,14 +52,15 @@ def test_a_thought_may_quote_a_stop(model_of, family, opening, variables, tools)
     thought = "They ask, Question:\nwhich city?"
     model = model_of(family, says=opening.replace("THOUGHT", thought) + "Oslo. Quest.\nQuestion: And Sweden?")
     whole = reply(model, variables, tools=tools)
+    assert visible(reply(model, variables, tools=tools, stop="Sweden? No")) == visible(whole)
     for fields, content, last in [
-        ({"stop": ["Question:", "never"]}, "Oslo. Quest.\n", ":"),
+        ({"stop": ["Question:", "never"]}, "Oslo. Quest.", ":"),
         ({"stop": ["\n"]}, "Oslo. Quest.", "\n"),
         ({"stop_token_ids": ids_of(model, "\n", "\n\n", "?")}, "Oslo. Quest.", "\n"),
     ]:
         done = reply(model, variables, tools=tools, **fields)
         assert (done.reasoning, done.content, done.finish_reason) == (thought, content, "stop")
-        assert done.text == whole.text[: whole.text.index("Oslo")] + content
+        assert done.text == whole.text[: whole.text.index("Oslo")] + content + ("\n" if last == ":" else "")
         assert model.tokenizer.token_text(done.token_ids[-1]) == last
 
 
@@ -103,6 +104,11 @@ def test_a_stop_counts_in_what_only_looked_like_a_call(model_of):
         for done in reply(model, tools=tools, stop="Q:"), reply(model, tools=tools, stop_token_ids=ids_of(model, "Q")):
             assert (done.text, done.content) == ('So\n{"name": "',) * 2
             assert (done.tool_calls, done.finish_reason) == ([], "stop")
+
+
+def test_a_stop_that_is_never_met_changes_nothing(model_of):
+    model = model_of("gemma", says="<|channel>thought\nA<channel|>One <|channel>thought B<channel|>two Q \n")
+    assert visible(reply(model, stop="Q:")) == visible(reply(model))
 
 
 def test_min_tokens_counts_the_thought(model_of):

@@ -81,6 +81,7 @@ class HarmonyParser:
         if not recipient:
             self._channel = channel
             self.has_thought |= channel == "analysis"
+            self._content.has_thought = self.has_thought
             return self._move(len(header + MESSAGE), self._body)
         try:
             calls = HARMONY.read_calls(cursor, self._spec.functions)

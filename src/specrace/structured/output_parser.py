@@ -22,7 +22,8 @@ class OutputParser:
     """A state machine that splits a reply into its parts.
 
     Each state takes from the buffer only what no later text could change, so the parts do not depend on where the
-    pieces were cut. White space next to a thought or a call is layout, and belongs to no part.
+    pieces were cut. White space next to a thought or a call is layout, and belongs to no part. So is that before a stop
+    string, in a reply with a thought.
     """
 
     def __init__(self, spec: OutputSpec, stops: AnswerStops | None = None) -> None:
@@ -103,10 +104,17 @@ class OutputParser:
         start, calls, calls_end = self._find_calls(self._read_calls, end)
         may_go_on = calls is None and (tag is None or start < end) and not self._is_last
         limit = self._stops.end_of_answer(self._buffer, start, may_go_on=may_go_on)
-        is_final = not self._spec.functions or (self._is_last and calls is None and tag is None)
-        content = self._take_text(limit, is_final=is_final or self._stops.has_stopped)
+        has_stopped, trims_at_stop = self._stops.has_stopped, self.has_thought and bool(self._stops.strings)
+        if has_stopped:
+            is_final = not trims_at_stop
+        elif self._spec.functions:
+            is_final = self._is_last and calls is None and tag is None
+        else:
+            is_final = not (trims_at_stop and may_go_on)
+        content = self._take_text(limit, is_final=is_final)
         self._new = self._new._replace(content=self._new.content + content)
-        if self._stops.has_stopped:
+        if has_stopped:
+            self._buffer = self._buffer[limit - len(content) :]
             return False
         if calls is not None:
             return self._add_calls(calls, calls_end - len(content))
