@@ -9,10 +9,11 @@ from support.drafters import Oracle
 from support.engines import engine_of, load
 from support.family_gguf import write_family_gguf
 from support.family_models import write_family
+from support.head_checkpoints import write_head
 from support.native import assert_same_bits, make_input, score, score_text, score_together, some_tokens
 from support.tables import TableBackend
 
-from specrace import Drafter, Engine, SamplingParams
+from specrace import Engine, SamplingParams
 from specrace.backends.base import CacheSize
 from specrace.backends.long_rope import LongRope, with_both_sides
 from specrace.backends.native.disk_cache import wait_for_writes
@@ -110,8 +111,18 @@ def test_no_drafter_changes_the_text(folder, model, length):
         done = engine_of(model, drafter, tree="chain:5").generate(TEXT[:length], PARAMS)
         assert outcome(done) == outcome(plain)
         assert done.stats.accepted_tokens
-    assert isinstance(reader, Drafter) and reader.num_read
+    assert reader.num_read
     assert engine_of(model, load(folder), tree="chain:5").generate(TEXT[:length], PARAMS).stats.tokens_per_call > 4.5
+
+
+@pytest.mark.parametrize("head", ["eagle3_specforge", "dflash_sliding"])
+def test_a_head_changes_no_text_of_a_batch(tmp_path, head):
+    changes = {"original_max_position_embeddings": THRESHOLD, "num_hidden_layers": 10}
+    target = write_family(tmp_path / "target", "phi3_longrope", **changes)
+    prompts, plain = [TEXT[:length] for length in (20, 90, 100, 300)], engine_of(load(target))
+    engine = Engine(target, write_head(tmp_path / "head", head), backend="native", tree="chain:3", threads=1)
+    for prompt, done in zip(prompts, engine.generate_many(prompts, PARAMS), strict=True):
+        assert outcome(done) == outcome(plain.generate(prompt, PARAMS)) and done.stats.drafted_tokens
 
 
 def test_a_long_prompts_log_probabilities_are_those_of_each_prefix(model, alone):
@@ -146,7 +157,7 @@ class CountingSide(TableBackend):
         self.rows_per_call.append(sum(len(given.tokens) for given in inputs))
         for given in inputs:
             given.cache.length += len(given.tokens)
-        return [(np.zeros((len(g.logits_indices), 1)), np.zeros((len(g.tokens), 1))) for g in inputs]
+        return [(np.zeros((len(given.logits_indices), 1)), np.zeros((len(given.tokens), 1))) for given in inputs]
 
 
 @dataclasses.dataclass
