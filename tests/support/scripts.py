@@ -1,5 +1,6 @@
 """Tiny checkpoints that always give the same reply."""
 
+import tokenizers
 from support.tiny import CONFIG, EOS, LETTERS, write_model, write_tokenizer
 
 
@@ -17,4 +18,16 @@ def write_script(folder, pieces, *, others=LETTERS, is_endless=False):
 
     write_model(folder, edit=edit, max_position_embeddings=500_000)
     write_tokenizer(folder, [*pieces, *others][: CONFIG["vocab_size"] - 1])
+    return folder
+
+
+def write_byte_script(folder, pieces):
+    """Write a model that says these pieces of UTF-8, one token each. A piece may be part of a character."""
+    printable = [byte for byte in range(256) if chr(byte).isprintable() and chr(byte) != " "]
+    stand_ins = {byte: 256 + index for index, byte in enumerate(sorted(set(range(256)) - set(printable)))}
+    spellings = [piece.decode("latin-1").translate(stand_ins) for piece in pieces]
+    write_script(folder, spellings, others=[letter for letter in LETTERS if letter not in spellings])
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
     return folder
