@@ -3,25 +3,31 @@
 import { apiKey } from "./settings.js";
 
 export class ServerError extends Error {
-  constructor(message, status) {
+  constructor(message, status, code) {
     super(message);
-    this.status = status;
+    Object.assign(this, { status, code });
   }
 }
 
 async function call(path, options = {}) {
-  const headers = { "content-type": "application/json", authorization: `Bearer ${apiKey()}` };
+  const key = String.fromCharCode(...new TextEncoder().encode(apiKey())); // A header holds bytes, not characters.
+  const headers = { "content-type": "application/json", ...(key && { authorization: `Bearer ${key}` }) };
   const response = await fetch(path, { ...options, headers }).catch(() => {
     throw new ServerError("The server cannot be reached.");
   });
   if (response.ok) return response;
-  const body = await response.json().catch(() => null);
-  const cause = response.status === 401 ? "it needs its API key, which goes into Settings" : body?.error?.message;
-  throw new ServerError(`The server refused: ${cause ?? `status ${response.status}`}.`, response.status);
+  if (response.status === 401)
+    throw new ServerError(key ? "The API key is wrong." : "This server needs an API key.", 401);
+  const error = (await response.json().catch(() => null))?.error;
+  throw new ServerError(
+    `The server refused: ${error?.message ?? `status ${response.status}`}.`,
+    response.status,
+    error?.code,
+  );
 }
 
-export async function fetchModel() {
-  return (await (await call("v1/models")).json()).data[0];
+export async function fetchModel(signal) {
+  return (await (await call("v1/models", { signal })).json()).data[0];
 }
 
 /** Yield the pieces of a streamed chat completion, each with its trace. */
@@ -32,10 +38,11 @@ export async function* streamChat(fields, signal) {
   let unread = "";
   for (;;) {
     const { value, done } = await reader.read().catch(() => ({ done: true }));
-    if (done) throw new ServerError("The server went away before the reply was complete.");
+    if (done) throw new ServerError("The connection to the server broke before the reply was complete.");
     const events = (unread + value).split("\n\n");
     unread = events.pop();
-    for (const data of events.map((event) => event.slice("data: ".length))) {
+    for (const event of events.filter((event) => event.startsWith("data: "))) {
+      const data = event.slice("data: ".length);
       if (data === "[DONE]") return;
       const piece = JSON.parse(data);
       if (piece.error) throw new ServerError(`The reply failed: ${piece.error.message}.`);

@@ -13,9 +13,9 @@ export const button = (label, onclick, properties = {}) =>
 
 export function copyButton(label, getText) {
   const node = button(label, () => {
-    // navigator.clipboard is missing where the page comes over plain HTTP from another machine. This works there too.
+    // navigator.clipboard is missing where the page comes over plain HTTP from another machine. A copy event works there too.
     const fill = (event) => {
-      event.clipboardData.setData("text/plain", getText());
+      event.clipboardData.setData("text/plain", getText(node));
       event.preventDefault();
     };
     document.addEventListener("copy", fill);
@@ -27,3 +27,15 @@ export function copyButton(label, getText) {
 }
 
 export const counted = (count, noun, plural = `${noun}s`) => `${count} ${count === 1 ? noun : plural}`;
+
+export function showNotice(text) {
+  Object.assign(byId("notice"), { textContent: text, hidden: !text });
+}
+
+/** Enter sends a message. With Shift, on a touch screen or in an input method, it keeps its usual meaning. */
+export function takeEnter(event) {
+  const sends =
+    event.key === "Enter" && !event.shiftKey && !event.isComposing && !matchMedia("(pointer: coarse)").matches;
+  if (sends) event.preventDefault();
+  return sends;
+}

@@ -1,171 +1,199 @@
-// Connects the parts of the page: the list of chats, the open chat and the composer. One reply runs at a time.
+// Connects the parts of the page: the list of chats, the open chat and the composer.
+//
+// What the user does, and what other tabs report, changes the chats and the runs. `draw` then shows their state.
 
-import { fetchModel } from "./api.js";
+import { Chat, clearReplies, NO_PARENT } from "./chat.js";
+import { ChatList } from "./chat_list.js";
 import * as store from "./chat_store.js";
-import { button, byId, element } from "./dom.js";
-import { runRace } from "./race.js";
-import { fillReply, messagesOf, newReply } from "./reply.js";
-import { openSettings, samplingFields, showModelDefaults, systemPrompt } from "./settings.js";
-import { takeEnter, TurnView } from "./turn_view.js";
+import { button, byId, element, showNotice, takeEnter } from "./dom.js";
+import { followingEnd, perFrame, placeChildren } from "./drawing.js";
+import { refreshModel } from "./model.js";
+import { changes, Run, runs, turnsInOtherTabs } from "./runs.js";
+import { apiKey, askForKey, checkSettings, openSettings } from "./settings.js";
+import { onOtherTab } from "./tabs.js";
+import { TurnView } from "./turn_view.js";
+import { editKey, forgetUnsent, keepUnsent, messageKey, unsentText } from "./unsent.js";
 
-const SAVE_EVERY_MS = 2000;
 const [message, scroller] = [byId("message"), byId("scroller")];
+const list = new ChatList({ open: ({ id }) => chooseChat(id), remove: removeChat });
+const requestDraw = perFrame(draw);
+const links = new WeakMap(); // For each run that is out of sight, the line that leads to it.
 
-let chat = store.newChat();
-let views = new Map(); // This has a view for each turn of the open chat.
-let running = null; // While a reply runs, this is {chat, turn, controller}, with any turn that it has `replaced`.
+let chat = new Chat();
+let views = new Map(); // A view for each turn that is shown.
+let wantedId; // The id of the chat that the user asked for last, which may still be loading.
 
-function showNotice(text) {
-  Object.assign(byId("notice"), { textContent: text, hidden: !text });
+function draw() {
+  const [shown, run] = [chat.shownTurns(), runs.get(chat.id)];
+  views = new Map(shown.map((turn) => [turn, views.get(turn) ?? new TurnView(turn, { askAgain, showVersion })]));
+  followingEnd(scroller, () => {
+    placeChildren(
+      byId("turns"),
+      [...views.values()].map((view) => view.node),
+    );
+    for (const [turn, view] of views) {
+      const place = run?.turn === turn ? "here" : turnsInOtherTabs.get(turn.id) === chat.id ? "elsewhere" : null;
+      view.update(chat.childrenOf(turn.parentId), place);
+    }
+    placeChildren(byId("running-elsewhere"), [...runs.values()].filter(({ turn }) => !views.has(turn)).map(linkTo));
+  });
+  byId("welcome").hidden = shown.length > 0;
+  byId("send").disabled = byId("race").disabled = document.body.classList.toggle("running", Boolean(run));
+  byId("stop").hidden = !run;
+  list.draw(chat.id, new Set([...runs.keys(), ...turnsInOtherTabs.values()]));
+}
+
+function linkTo(run) {
+  const show = button("Show", () => {
+    run.chat.choose(run.turn);
+    chooseChat(run.chat.id);
+  });
+  if (!links.has(run))
+    links.set(run, element("p", {}, element("span", {}, `A reply is running in “${run.chat.title}”`), show));
+  return links.get(run);
+}
+
+function drawAtEnd() {
+  history.replaceState(null, "", chat.title ? `#${chat.id}` : location.pathname);
+  draw();
+  scroller.scrollTop = scroller.scrollHeight;
+}
+
+async function loadList() {
+  await list.load();
+  requestDraw();
+}
+
+async function openChat(id) {
+  wantedId = id;
+  message.readOnly = true; // Text that is typed meanwhile would go to the wrong chat.
+  const found = id ? (runs.get(id)?.chat ?? (await store.loadChat(id))) : null;
+  if (wantedId !== id) return;
+  chat = found ?? new Chat();
+  Object.assign(message, { value: unsentText(messageKey(chat)), readOnly: false });
+  drawAtEnd();
+}
+
+function chooseChat(id) {
+  byId("show-chats").ariaExpanded = "false";
+  message.focus();
+  showNotice("");
+  openChat(id);
+}
+
+async function removeChat({ id, title }) {
+  if (!confirm(`Delete the chat "${title}"?`)) return;
+  await store.deleteChat(id);
+  byId("new-chat").focus();
+  onDeleted(id);
+}
+
+function onDeleted(id) {
+  runs.get(id)?.stop();
+  forgetUnsent(id);
+  if (id === chat.id) openChat("");
+  loadList();
+}
+
+function showVersion(turn, side) {
+  chat.choose(turn);
+  if (runs.get(chat.id)?.isKept !== false) store.saveChoices(chat);
+  draw();
+  views.get(turn).focusArrow(side);
+}
+
+const mayAsk = () => !runs.has(chat.id) && checkSettings();
+
+function ask(prompt, isRace) {
+  const isNew = !chat.title;
+  const turn = chat.addTurn(chat.shownTurns().at(-1)?.id ?? NO_PARENT, prompt, isRace);
+  if (isNew) store.createChat(chat);
+  start(new Run(chat, turn));
+}
+
+/** Retry or edit a turn, as a new version. A turn that has no reply and no follow-up needs none, and just runs again. */
+async function askAgain(turn, editedPrompt) {
+  if (!mayAsk()) return;
+  const [asked, isRace, isEdit] = [chat, Boolean(turn.plain), editedPrompt !== undefined];
+  const isEmpty = !turn.reply.tokens.length && !chat.childrenOf(turn.id).length && !turnsInOtherTabs.has(turn.id);
+  if (isEmpty && !isEdit) return start(new Run(chat, clearReplies(turn, isRace)));
+
+  const version = chat.addTurn(turn.parentId, editedPrompt ?? turn.prompt, isRace);
+  const run = new Run(chat, version, { isTentative: true, onKept: () => isEdit && keepUnsent(editKey(turn), "") });
+  const error = await start(run, () => asked.choose(turn));
+  if (run.isKept) return;
+  if (asked === chat) views.get(turn)?.focusEditor();
+  const subject = asked === chat ? "" : `In “${asked.title}”: `;
+  if (!run.isStopped) showNotice(`${subject}${error.message} The earlier reply stays.`);
+}
+
+/** Show a run from its start to its end, and return its error. `onDropped` is called if its turn is not kept. */
+async function start(run, onDropped) {
+  showNotice("");
+  byId("announcement").textContent = "";
+  if (!matchMedia("(pointer: coarse)").matches) message.focus(); // The button that had the focus cannot keep it.
+  const completion = run.complete();
+  drawAtEnd();
+  loadList();
+  const error = await completion;
+  if (!run.isKept) onDropped();
+  if (document.activeElement === byId("stop")) message.focus({ preventScroll: true });
+  draw();
+  if (!matchMedia("(prefers-reduced-motion)").matches) views.get(run.turn)?.replayIfRaced();
+  byId("announcement").textContent = run.isStopped ? "Stopped." : (error?.message ?? "The reply is complete.");
+  if (error?.status === 401) askForKey(error.message);
+  return error;
 }
 
 async function showModel({ mayAskForKey }) {
   try {
-    const model = await fetchModel();
-    const caveat = model.keeps_text ? "" : ", under a rule that may change a seed's text";
-    byId("model").textContent = `${model.id}, ${model.drafter ? `drafted by ${model.drafter}` : "with no drafter"}${caveat}`;
-    byId("model").title = byId("model").textContent;
-    showModelDefaults(model);
-    showNotice("");
+    await refreshModel();
   } catch (error) {
     showNotice(error.message);
-    if (error.status === 401 && mayAskForKey) openSettings({ atKey: true });
+    if (error.status === 401 && mayAskForKey) askForKey(error.message);
   }
-}
-
-function showChat(next) {
-  chat = next;
-  history.replaceState(null, "", chat.turns.length ? `#${chat.id}` : location.pathname);
-  views = new Map(chat.turns.map((turn, index) => [turn, views.get(turn) ?? newView(turn, index)]));
-  byId("turns").replaceChildren(...[...views.values()].map((view) => view.node));
-  byId("welcome").hidden = chat.turns.length > 0;
-  scroller.scrollTop = scroller.scrollHeight;
-}
-
-function newView(turn, index) {
-  const view = new TurnView(turn, (prompt) => askAgain(index, prompt));
-  view.update(running?.turn === turn);
-  return view;
-}
-
-async function openChat(id) {
-  showChat(running?.chat.id === id ? running.chat : ((await store.loadChat(id)) ?? store.newChat()));
-  await showList();
-}
-
-async function showList() {
-  const items = (await store.listChats()).map(({ id, title }) => {
-    const open = button(title, () => chooseChat(id), { ariaCurrent: id === chat.id ? "page" : null, title });
-    return element("li", {}, open, button("×", () => removeChat(id, title), { ariaLabel: `Delete the chat ${title}` }));
-  });
-  byId("chat-list").replaceChildren(...items);
-}
-
-async function chooseChat(id) {
-  byId("show-chats").ariaExpanded = "false";
-  message.focus();
-  await openChat(id);
-}
-
-async function removeChat(id, title) {
-  if (!confirm(`Delete the chat "${title}"?`)) return;
-  if (running?.chat.id === id) {
-    running.chat.isDeleted = true;
-    running.controller.abort();
-  }
-  await store.deleteChat(id);
-  byId("new-chat").focus();
-  await openChat(id === chat.id ? "" : chat.id);
-}
-
-/** A replaced turn is given up only once its successor has some text. */
-const isStillReplacing = () => running.replaced && !running.turn.reply.tokens.length;
-
-async function save(changed) {
-  if (changed.isDeleted || (running?.chat === changed && isStillReplacing())) return;
-  await store.saveChat(changed).catch((error) => showNotice(`The browser could not save this chat: ${error.message}`));
-}
-
-/** The last turn is replaced. An earlier one starts a new chat, so that the turns after it are not lost. */
-function askAgain(index, prompt) {
-  if (running) return;
-  const [turn, earlier, isLast] = [chat.turns[index], chat.turns.slice(0, index), index === chat.turns.length - 1];
-  if (isLast) chat.turns = earlier;
-  else chat = store.newChat(earlier);
-  message.focus();
-  ask(prompt, Boolean(turn.plain), isLast ? turn : null);
-}
-
-async function ask(prompt, isRace, replaced = null) {
-  const [asked, turn] = [chat, { prompt, reply: newReply(), ...(isRace && { plain: newReply() }) }];
-  asked.turns.push(turn);
-  setRunning({ chat: asked, turn, controller: new AbortController(), replaced });
-  showNotice("");
-  showChat(asked);
-  save(asked).then(showList);
-
-  const fields = { ...samplingFields(), messages: messagesOf(asked.turns, systemPrompt()) };
-  const saving = setInterval(() => save(asked), SAVE_EVERY_MS);
-  let frame = null;
-  const onChange = () => {
-    frame ??= requestAnimationFrame(() => {
-      frame = null;
-      redraw(turn, true);
-    });
-  };
-  const { signal } = running.controller;
-  const error = await (isRace ? runRace(turn, fields, signal, onChange) : fillReply(turn.reply, fields, signal, onChange));
-  cancelAnimationFrame(frame);
-  clearInterval(saving);
-  await save(asked);
-  if (isStillReplacing()) {
-    asked.turns.splice(-1, 1, replaced);
-    if (asked === chat) showChat(asked);
-    if (prompt !== replaced.prompt) message.value ||= prompt;
-    if (!signal.aborted) showNotice(`${error.message} The earlier reply stays.`);
-  }
-
-  setRunning(null);
-  redraw(turn, false);
-  if (!matchMedia("(prefers-reduced-motion)").matches) views.get(turn)?.replayIfRaced();
-  byId("announcement").textContent = signal.aborted ? "Stopped." : (error?.message ?? "The reply is complete.");
-  if (error?.status === 401) openSettings({ atKey: true });
-}
-
-function redraw(turn, isRunning) {
-  const wasAtEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40;
-  views.get(turn)?.update(isRunning);
-  if (wasAtEnd) scroller.scrollTop = scroller.scrollHeight;
-}
-
-function setRunning(value) {
-  running = value;
-  if (byId("composer").contains(document.activeElement)) message.focus(); // The button that had the focus is hidden.
-  byId("send").hidden = byId("race").hidden = document.body.classList.toggle("running", Boolean(value));
-  byId("stop").hidden = !value;
-  byId("announcement").textContent = "";
 }
 
 byId("composer").onsubmit = (event) => {
   event.preventDefault();
-  if (running || !message.value.trim()) return;
-  ask(message.value, event.submitter === byId("race"));
-  message.value = "";
+  if (message.readOnly || !message.value.trim() || !mayAsk()) return;
+  const prompt = message.value;
+  keepUnsent(messageKey(chat), (message.value = ""));
+  ask(prompt, event.submitter === byId("race"));
 };
+message.oninput = () => keepUnsent(messageKey(chat), message.value);
 message.onkeydown = (event) => {
   if (takeEnter(event)) byId("composer").requestSubmit(byId(event.ctrlKey || event.metaKey ? "race" : "send"));
 };
-document.onkeydown = ({ key, target }) => {
-  if (key === "Escape" && !target.closest("dialog, .editor")) running?.controller.abort();
+document.onkeydown = ({ key, target, isComposing }) => {
+  if (key === "Escape" && !isComposing && !target.closest("dialog, .editor")) runs.get(chat.id)?.stop();
 };
-byId("stop").onclick = () => running?.controller.abort();
+byId("stop").onclick = () => runs.get(chat.id)?.stop();
 byId("new-chat").onclick = () => chooseChat("");
 byId("show-chats").onclick = ({ target }) => (target.ariaExpanded = String(target.ariaExpanded !== "true"));
 byId("show-settings").onclick = () => openSettings();
-byId("settings").onclose = () => showModel({ mayAskForKey: false });
+byId("settings").onclose = ({ target }) => {
+  showNotice("");
+  showModel({ mayAskForKey: target.returnValue === "done" && apiKey() !== "" });
+};
 addEventListener("hashchange", () => openChat(location.hash.slice(1)));
-addEventListener("pagehide", () => running && save(running.chat));
-store.onChangeInOtherTab((id) => (id === chat.id ? openChat(id) : showList()));
+changes.addEventListener("change", requestDraw);
+
+onOtherTab("saved", async (chatId, turnId) => {
+  const changed = chatId === chat.id ? chat : runs.get(chatId)?.chat;
+  const turn = changed && (await store.loadTurn(chatId, turnId));
+  if (turn) changed.turns.set(turnId, Object.assign(changed.turns.get(turnId) ?? {}, turn));
+  loadList();
+});
+onOtherTab("deleted", (id) => {
+  const [wasOpen, unsent] = [id === chat.id, message.value];
+  onDeleted(id);
+  if (!wasOpen) return;
+  showNotice("The chat was deleted in another tab.");
+  keepUnsent(messageKey(chat), (message.value = [message.value, unsent].filter(Boolean).join("\n\n")));
+});
 
 showModel({ mayAskForKey: true });
-await (location.hash ? openChat(location.hash.slice(1)) : showList());
+await store.saveWhatWasLeftBehind();
+loadList();
+openChat(location.hash.slice(1));

@@ -1,24 +1,15 @@
 // Shows the model's text as Markdown. HTML in it is shown as text, and an image as a link, so nothing runs or loads.
 
 import { copyButton, element } from "./dom.js";
-import { tint } from "./tinting.js";
+import { patch } from "./drawing.js";
+import { marked } from "./markdown_syntax.js";
+import { Cursor, shownText, tint } from "./tinting.js";
 import DOMPurify from "./vendor/dompurify.js";
-import { Marked } from "./vendor/marked.js";
-
-const marked = new Marked({
-  breaks: true,
-  tokenizer: { html() {}, tag() {} },
-  renderer: {
-    image({ href, text }) {
-      return this.link({ href, text, tokens: [{ type: "text", text: text || href }] });
-    },
-    checkbox: ({ checked }) => (checked ? "☑ " : "☐ "),
-  },
-});
 
 const SANITISING = {
-  ALLOWED_TAGS: "a blockquote br code del em h1 h2 h3 h4 h5 h6 hr li ol p pre strong table tbody td th thead tr ul".split(" "),
-  ALLOWED_ATTR: ["align", "class", "href", "start"],
+  ALLOWED_TAGS:
+    "a blockquote br code del em h1 h2 h3 h4 h5 h6 hr li ol p pre strong table tbody td th thead tr ul".split(" "),
+  ALLOWED_ATTR: ["align", "class", "href", "start", "value"],
   RETURN_DOM_FRAGMENT: true,
 };
 
@@ -26,39 +17,36 @@ const SANITISING = {
 export class MarkdownView {
   node = element("div", { className: "markdown" });
   #part;
-  #drawn = [];
+  #drawn = []; // The source of each child of `node`.
 
   constructor(part) {
     this.#part = part;
   }
 
   update(tokens) {
-    const texts = tokens.map((token) => token[this.#part].replaceAll("\r", "")); // marked would shift the offsets.
-    const owners = texts.flatMap((text, index) => Array(text.length).fill(index));
-    const blocks = blocksOf(texts.join(""));
-    for (const [index, { html, markdown, start }] of blocks.entries()) {
-      if (this.#drawn[index]?.html === html) continue;
-      const node = element("div", {}, html === null ? markdown : DOMPurify.sanitize(html, SANITISING));
-      tint(node, markdown, owners.slice(start, start + markdown.length), tokens);
-      addControls(node);
-      this.#drawn[index]?.node.replaceWith(node);
-      if (!node.parentNode) this.node.append(node);
-      this.#drawn[index] = { html: html ?? undefined, node };
+    const texts = tokens.map((token) => token[this.#part].replaceAll("\r", "")); // marked drops these too.
+    const source = { text: texts.join(""), owners: texts.flatMap((text, index) => Array(text.length).fill(index)) };
+    try {
+      this.#draw(marked.lexer(source.text), source, tokens);
+    } catch {
+      // A model that repeats "> " nests deeper than the stack allows.
+      this.#draw([{ type: "code", raw: source.text, text: source.text, codeBlockStyle: "indented" }], source, tokens);
     }
-    for (const { node } of this.#drawn.splice(blocks.length)) node.remove();
   }
-}
 
-function blocksOf(text) {
-  try {
-    let end = 0;
-    return marked.lexer(text).map((block) => {
-      const start = Math.min(end, text.length - block.raw.length);
-      end = start + block.raw.length;
-      return { html: marked.parser([block]), markdown: block.raw, start: Math.max(start, 0) };
-    });
-  } catch {
-    return [{ html: null, markdown: text, start: 0 }]; // A model that repeats "> " nests deeper than marked can follow.
+  #draw(blocks, source, tokens) {
+    const cursor = new Cursor(source);
+    for (const [index, block] of blocks.entries()) {
+      const blockSource = cursor.take(block.raw);
+      if (this.#drawn[index] === block.raw) continue;
+      const wanted = element("div", {}, DOMPurify.sanitize(marked.parser([block]), SANITISING));
+      tint(wanted, shownText(block, blockSource), tokens);
+      addControls(wanted);
+      patch(this.node.children[index] ?? this.node.appendChild(element("div")), wanted);
+      this.#drawn[index] = block.raw;
+    }
+    this.#drawn.length = blocks.length;
+    for (const node of [...this.node.children].slice(blocks.length)) node.remove();
   }
 }
 
@@ -66,9 +54,16 @@ function addControls(root) {
   for (const link of root.querySelectorAll("a")) {
     Object.assign(link, { target: "_blank", rel: "noopener noreferrer", title: link.href });
   }
-  for (const code of root.querySelectorAll("pre > code")) {
-    const language = element("span", {}, code.className.replace("language-", ""));
-    const copy = copyButton("Copy code", () => code.textContent.replace(/\n$/, ""));
-    code.parentNode.before(element("div", { className: "code-bar" }, language, copy));
+  for (const pre of root.querySelectorAll("pre")) {
+    const language = element("span", {}, pre.firstChild.className.replace("language-", ""));
+    // The button outlasts the code that it was made with, so it looks for the code when it is clicked.
+    const copy = copyButton("Copy code", (node) => node.parentNode.nextSibling.textContent.replace(/\n$/, ""));
+    const block = element(
+      "div",
+      { className: "code-block" },
+      element("div", { className: "code-bar" }, language, copy),
+    );
+    pre.replaceWith(block);
+    block.append(pre);
   }
 }

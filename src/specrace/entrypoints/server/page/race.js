@@ -1,24 +1,31 @@
 // A race: one prompt and seed, answered with drafts and then without, and replayed side by side.
 
 import { button, element } from "./dom.js";
+import { perFrame } from "./drawing.js";
 import { fillReply, replyAt, secondsOf } from "./reply.js";
 import { ReplyView } from "./reply_view.js";
+import { verdictOn } from "./verdict.js";
 
 const DEFAULT_MAX_TOKENS = 256;
 
 /** With `reuse: false`, a run gains nothing from the prefix cache, or from what lookup remembers of other replies. */
-export async function runRace(turn, fields, signal, onChange) {
+export async function runRace(turn, fields, options) {
   const common = { max_tokens: DEFAULT_MAX_TOKENS, ...fields, reuse: false };
-  const error = await fillReply(turn.reply, common, signal, onChange);
-  return error ?? fillReply(turn.plain, { ...common, seed: turn.reply.seed, speculative: false }, signal, onChange);
+  turn.expectsSameText = options.model.keeps_text || fields.temperature === 0;
+  await fillReply(turn.reply, common, options);
+  await fillReply(turn.plain, { ...common, seed: turn.reply.seed, speculative: false }, options);
 }
 
 export class RaceView {
   #turn;
-  #frame;
+  #replayStartedAt = null;
+  #requestFrame = perFrame(() => this.#drawReplay());
   #lanes = [newLane("With drafts"), newLane("Without drafts")];
   #verdict = element("p", { className: "verdict" });
-  #replay = button("Replay", () => this.replay());
+  #replay = button("Replay", () => {
+    this.node.scrollIntoView({ block: "nearest" });
+    this.replay();
+  });
   node = element(
     "div",
     { className: "race" },
@@ -26,38 +33,39 @@ export class RaceView {
     element("div", { className: "result" }, this.#verdict, this.#replay),
   );
 
-  update(turn, isRunning) {
+  update(turn, place) {
     this.#turn = turn;
-    cancelAnimationFrame(this.#frame);
     const isComplete = Boolean(turn.plain.stats);
-    this.#show(0, turn.reply, isRunning);
-    this.#show(1, turn.plain, isRunning);
-    this.#lanes[1].view.node.hidden = !turn.reply.stats; // Its turn has not come.
     this.#replay.hidden = !isComplete;
-    const progress = isRunning ? "The two runs take turns, so each has the whole machine." : "The race was not finished.";
+    const progress = place ? "The two runs take turns, and are then replayed together." : "The race was not finished.";
     this.#verdict.replaceChildren(...(isComplete ? verdictOn(turn) : [progress]));
+    this.#lanes[1].view.node.hidden = !turn.reply.stats; // The second run has not begun.
+    if (this.#replayStartedAt === null)
+      [turn.reply, turn.plain].forEach((reply, index) => this.#show(index, reply, place));
   }
 
   replay() {
-    cancelAnimationFrame(this.#frame);
-    const runs = [this.#turn.reply, this.#turn.plain];
-    const startedAt = performance.now();
-    const draw = () => {
-      const seconds = (performance.now() - startedAt) / 1000;
-      runs.forEach((run, index) => this.#show(index, replyAt(run, seconds), true));
-      if (seconds <= Math.max(...runs.map(secondsOf))) this.#frame = requestAnimationFrame(draw);
-    };
-    draw();
+    this.#replayStartedAt = performance.now();
+    this.#requestFrame();
   }
 
-  #show(index, reply, isRunning) {
+  #drawReplay() {
+    const runs = [this.#turn.reply, this.#turn.plain];
+    const seconds = (performance.now() - this.#replayStartedAt) / 1000;
+    runs.forEach((run, index) => this.#show(index, replyAt(run, seconds), "here"));
+    if (seconds <= Math.max(...runs.map(secondsOf)) && this.node.isConnected) this.#requestFrame();
+    else this.#replayStartedAt = null;
+  }
+
+  #show(index, reply, place) {
     const lane = this.#lanes[index];
-    const state = `${reply.tokens.length} ${reply.ending} ${isRunning}`;
+    const state = `${reply.tokens.length} ${reply.ending} ${reply.error} ${place}`;
     if (lane.state === state) return;
     lane.state = state;
-    lane.view.update(reply, isRunning);
+    lane.view.update(reply, place);
     lane.clock.textContent = `${secondsOf(reply).toFixed(2)} s`;
-    lane.progress.value = reply.stats ? 1 : reply.tokens.length / (this.#turn.reply.stats?.new_tokens ?? Infinity);
+    const whole = [this.#turn.reply, this.#turn.plain][index].stats ?? this.#turn.reply.stats;
+    lane.progress.value = reply.tokens.length / (whole?.new_tokens ?? Infinity);
   }
 }
 
@@ -65,21 +73,4 @@ function newLane(title) {
   const [view, clock, progress] = [new ReplyView(), element("span"), element("progress", { ariaLabel: title })];
   const node = element("section", { ariaLabel: title }, element("h3", {}, title, clock), progress, view.node);
   return { view, clock, progress, node };
-}
-
-function verdictOn({ reply, plain }) {
-  const longer = reply.tokens.length > plain.tokens.length ? reply : plain;
-  const difference = longer.tokens.findIndex((_, index) => reply.tokens[index]?.id !== plain.tokens[index]?.id);
-  const check =
-    difference < 0
-      ? element("span", { className: "same" }, `✓ The texts are identical: all ${reply.tokens.length} tokens.`)
-      : element("span", { className: "failure" }, `✗ The texts differ from token ${difference + 1} on.`);
-  if (!reply.rounds.length || !plain.rounds.length) return [check];
-
-  const speedUp = (seconds) => {
-    const [drafted, undrafted] = [reply, plain].map((run) => run.tokens.length / seconds(run));
-    return (drafted / undrafted).toFixed(2);
-  };
-  const withPrompt = speedUp((run) => secondsOf(run) + run.stats.prefill_s);
-  return [element("strong", {}, `${speedUp(secondsOf)}× the speed`), ` (${withPrompt}× with the prompt). `, check];
 }

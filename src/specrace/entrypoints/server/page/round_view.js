@@ -2,40 +2,67 @@
 
 import { byId, counted } from "./dom.js";
 
-const [ROW, BOX, GAP, PADDING, CHARACTER] = [34, 26, 22, 8, 7.9]; // These are pixels.
+const [ROW, BOX, GAP, PADDING] = [34, 26, 22, 8]; // In pixels.
+const ruler = document.createElement("canvas").getContext("2d");
 let shown;
 
 export function showRound(reply, index) {
   const round = reply.rounds[index];
   if (!round) return;
   shown = { reply, index };
-  const nodes = nodesOf(round);
-  const numAccepted = nodes.filter((node) => node.role === "accepted").length;
+  const written = reply.tokens
+    .slice(round.start, round.start + round.output.length)
+    .map((token) => token.reasoning + token.content);
+  const nodes = nodesOf(round, written);
+  const [numAccepted, numRejected] = ["accepted", "rejected"].map(
+    (role) => nodes.filter((node) => node.role === role).length,
+  );
   const [drafting, checking] = [round.draft_s, round.target_s].map((seconds) => (1000 * seconds).toFixed(1));
-  const guesses = counted(round.tokens.length - 1, "guess", "guesses");
-  const written = `The round wrote ${JSON.stringify(round.output_texts.join(""))}.`;
-  const times = `Drafting took ${drafting} ms, and the target's call ${checking} ms.`;
   byId("round-title").textContent = `Round ${index + 1} of ${reply.rounds.length}`;
-  byId("round-summary").textContent = `The target checked ${guesses} and accepted ${numAccepted}. ${written} ${times}`;
-  byId("tree").replaceChildren(drawing(nodes));
+  byId("round-summary").textContent = [
+    `The target accepted ${counted(numAccepted, "guess", "guesses")}, and the tree shows ${numRejected} that it rejected.`,
+    written.join("") && `The round added ${JSON.stringify(written.join(""))}.`,
+    `Drafting took ${drafting} ms, and the target's call ${checking} ms.`,
+  ].join(" ");
+  byId("round-omissions").textContent = omissionsOf(reply);
   if (!byId("round").open) byId("round").showModal();
+  ruler.font = getComputedStyle(byId("tree")).font;
+  byId("tree").replaceChildren(drawing(nodes));
+}
+
+/** Only a complete reply's statistics say how many guesses the target checked. */
+function omissionsOf({ rounds, stats }) {
+  const numShown = rounds.reduce((total, round) => total + round.tokens.length - 1, 0);
+  if (numShown === stats?.drafted_tokens) return "";
+  const rule = "The server leaves out rejected guesses that may come from other requests or from its files.";
+  return stats
+    ? `This reply's trees show ${numShown} of the ${stats.drafted_tokens} guesses that were checked. ${rule}`
+    : rule;
 }
 
 /** Return the tree's nodes, with the target's own token added at the end of the accepted path. The root is first. */
-function nodesOf(round) {
-  const newNode = (text, role) => ({ label: visible(text), role, children: [] });
-  const nodes = round.tokens.map((id, index) => ({ id, ...newNode(round.texts[index], index ? "rejected" : "root") }));
+function nodesOf(round, written) {
+  // Rounds that were stored in version 1 have no labels. Their texts have U+FFFD for a part of a character.
+  const labels = round.labels ?? round.texts.map((text) => text.replaceAll("\ufffd", "…"));
+  const outputLabels =
+    round.output_labels ??
+    round.output_texts.map((text, index) => (text.includes("\ufffd") ? written[index] || "…" : text));
+  const nodes = round.tokens.map((id, index) => ({
+    id,
+    label: visible(labels[index]),
+    role: index ? "rejected" : "root",
+    children: [],
+  }));
   round.parents.forEach((parent, index) => index && nodes[parent].children.push(nodes[index]));
   let last = nodes[0];
   for (const [index, id] of round.output.entries()) {
     const source = round.sources[index];
     let next = source && last.children.find((child) => child.id === id);
-    if (next) {
-      Object.assign(next, { role: "accepted", source });
-    } else {
-      nodes.push((next = newNode(round.output_texts[index], "own")));
+    if (!next) {
+      nodes.push((next = { children: [] }));
       last.children.push(next);
     }
+    Object.assign(next, { label: visible(outputLabels[index]), role: source ? "accepted" : "own", source });
     last = next;
   }
   return nodes;
@@ -45,9 +72,11 @@ const visible = (text) => text.replaceAll(" ", "·").replaceAll("\n", "↵").rep
 
 /** Place a node and its subtree, with a row for each leaf. Return the first free row. */
 function place(node, x, row) {
-  const numCells = node.label.length + (node.label.match(/[\u2e80-\ud7ff]/g)?.length ?? 0); // CJK is twice as wide.
-  Object.assign(node, { x, y: row * ROW + ROW / 2, width: numCells * CHARACTER + 2 * PADDING });
-  return Math.max(row + 1, node.children.reduce((free, child) => place(child, x + node.width + GAP, free), row));
+  Object.assign(node, { x, y: row * ROW + ROW / 2, width: ruler.measureText(node.label).width + 2 * PADDING });
+  return Math.max(
+    row + 1,
+    node.children.reduce((free, child) => place(child, x + node.width + GAP, free), row),
+  );
 }
 
 function drawing(nodes) {
