@@ -1,5 +1,6 @@
 """A reply that breaks its schema fails its request. The jsonschema package says which replies those are."""
 
+import contextlib
 import datetime
 import decimal
 import enum
@@ -15,8 +16,10 @@ from support.engines import engine_of
 from support.forms import CHAT, json_format, tool
 
 from specrace import SamplingParams, SpecraceError, ToolCall
+from specrace.engine.api import core_of
 
 UNIQUE = {"type": "array", "uniqueItems": True}
+REPEATING_CALL = '<tool_call>\n{"name": "f", "arguments": {"x": [1, 1]}}\n</tool_call>'
 DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
 EMAIL = {"type": "string", "format": "email", "pattern": r"^(?!\.)(?!.*\.\.)[\w.]+@[a-z]+\.[a-z]{2,}$"}
 # In each row, a grammar would let the second value through.
@@ -168,6 +171,19 @@ def test_a_reply_that_runs_out_of_tokens_says_so_and_is_not_checked(model_of):
 @pytest.mark.parametrize("part", [UNIQUE, {"minimum": 2, "maximum": 1, "type": "integer"}, False, 3])
 def test_a_function_that_is_not_strict_never_fails_its_request(model_of, part, choice):
     tools = [tool("f", parameters={"properties": {"x": part}, "required": ["x"]}), tool("g", strict=True)]
-    model = model_of("qwen", says='<tool_call>\n{"name": "f", "arguments": {"x": [1, 1]}}\n</tool_call>')
-    done = engine_of(model).generate(CHAT, SamplingParams(seed=0, tools=tools, tool_choice=choice))
-    assert done.tool_calls == [ToolCall("f", '{"x": [1, 1]}')]
+    core = core_of(engine_of(model_of("qwen", says=REPEATING_CALL)))
+    request = core.make_request(CHAT, SamplingParams(seed=0, tools=tools, tool_choice=choice))
+    request.checks_required_calls = False  # as on the server
+    assert list(core.stream([request]))[-1].completion.tool_calls == [ToolCall("f", '{"x": [1, 1]}')]
+
+
+@pytest.mark.parametrize(
+    ("choice", "fields", "fails"), [("required", {}, True), ("required", {"strict": False}, False), ("auto", {}, False)]
+)
+def test_a_request_may_check_its_required_calls_by_default(model_of, choice, fields, fails):
+    tools = [tool("f", parameters={"properties": {"x": UNIQUE}}, **fields)]
+    core = core_of(engine_of(model_of("qwen", says=REPEATING_CALL)))
+    request = core.make_request(CHAT, SamplingParams(seed=0, tools=tools, tool_choice=choice))
+    request.checks_required_calls = True
+    with pytest.raises(SpecraceError, match="parameters of f: uniqueItems") if fails else contextlib.nullcontext():
+        assert list(core.stream([request]))[-1].completion.tool_calls == [ToolCall("f", '{"x": [1, 1]}')]
