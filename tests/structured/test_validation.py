@@ -180,10 +180,9 @@ def test_a_function_that_is_not_strict_never_fails_its_request(model_of, part, c
 @pytest.mark.parametrize(
     ("choice", "fields", "fails"), [("required", {}, True), ("required", {"strict": False}, False), ("auto", {}, False)]
 )
-def test_a_request_may_check_its_required_calls_by_default(model_of, choice, fields, fails):
+def test_required_calls_are_checked_by_default(model_of, choice, fields, fails):
     tools = [tool("f", parameters={"properties": {"x": UNIQUE}}, **fields)]
     core = core_of(engine_of(model_of("qwen", says=REPEATING_CALL)))
     request = core.make_request(CHAT, SamplingParams(seed=0, tools=tools, tool_choice=choice))
-    request.checks_required_calls = True
     with pytest.raises(SpecraceError, match="parameters of f: uniqueItems") if fails else contextlib.nullcontext():
         assert list(core.stream([request]))[-1].completion.tool_calls == [ToolCall("f", '{"x": [1, 1]}')]

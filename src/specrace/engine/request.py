@@ -64,7 +64,7 @@ class Request:
         # Requests share the prefix cache and the draft sources' memory only within a scope. None shares with nobody.
         self.scope: str | None = ""
         self.traces_private_guesses = True  # If not, its trace omits rejected guesses that came from others' texts.
-        self.checks_required_calls = False  # If so, their functions are checked without having to say `strict`.
+        self.checks_required_calls = True  # If so, their functions are checked without having to say `strict`.
         self.trace: list[TracedRound] | None = [] if params.trace else None
 
         self._seed = params.seed

@@ -133,7 +133,7 @@ def test_sliding_layers_free_their_old_pages(tmp_path):
 def test_a_recurrent_cache_holds_one_state_and_a_few_records(tmp_path):
     backend = load(write_family(tmp_path, "qwen3_5"))
     size, cache = backend.cache_size, backend.new_cache()
-    score_together(backend, [make_input(cache, some_tokens(320), logits_indices=[], num_final=310)])
+    score_together(backend, [make_input(cache, some_tokens(320), logits_indices=[], num_final=320 - 47)])
     assert size.fixed / 2 < cache.num_bytes - 320 * size.per_token <= size.fixed
 
 

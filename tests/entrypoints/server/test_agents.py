@@ -246,6 +246,16 @@ def test_only_openais_form_without_strict_gets_a_best_effort(smol, path, fields,
     assert "[1, 1]" in reply if is_best_effort else "uniqueItems" in json.loads(reply)["error"]["message"]
 
 
+def test_a_required_call_without_strict_is_checked_in_messages_and_not_in_a_chat(smol):
+    schema = {"type": "object", "properties": {"x": UNIQUE}, "required": ["x"], "additionalProperties": False}
+    body, choice = {"messages": [user("a")], "max_tokens": 60}, {"type": "function", "function": {"name": "f"}}
+    forced = {"tools": [{"name": "f", "input_schema": schema}], "tool_choice": {"type": "tool", "name": "f"}}
+    assert "uniqueItems" in smol.error(MESSAGES, body | forced)["message"]
+    forced = {"tools": [{"type": "function", "function": {"name": "f", "parameters": schema}}], "tool_choice": choice}
+    call, *_ = smol.post(CHAT, body | forced)["choices"][0]["message"]["tool_calls"]
+    assert json.loads(call["function"]["arguments"]) == {"x": [1, 1]}
+
+
 def test_a_streamed_message_that_breaks_its_schema_ends_in_an_error(smol):
     fields = {"max_tokens": 20, "output_config": {"format": {"type": "json_schema", "schema": UNIQUE}}}
     with (

@@ -5,6 +5,7 @@ gets a trial on a few tokens, in which it must agree with the model's own forwar
 """
 
 import logging
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -88,7 +89,8 @@ def cause_of_fallback(error: Exception) -> str:
         raise error
     _log.debug("A trial of the model failed", exc_info=error)
     error = getattr(error, "inner_exception", error)  # torch.compile's own first line only names its back end.
-    return f"{type(error).__name__}: {first_line(error)}" if str(error).strip() else type(error).__name__
+    line = re.sub(r"(?<!\w)/(?:[^\s/]+/)+", "", first_line(error))  # A server's clients see this, so folders go.
+    return f"{type(error).__name__}: {line}" if str(error).strip() else type(error).__name__
 
 
 def _why_no_trees(model: WrappedModel, text: list[int]) -> str | None:

@@ -46,7 +46,7 @@ def prompts_of(body: Body) -> list[Prompt]:
 def prepare(given: Body, core: EngineCore, *, strict_by_default: bool = False) -> PreparedRequest:
     """Check and encode all that the body asks for. The requests have not been added to the core.
 
-    As in OpenAI's API, its `response_format` without `strict` gets a best effort, unless `strict_by_default` is set.
+    As in OpenAI's API, a format or a required call without `strict` gets a best effort, unless `strict_by_default`.
     """
     body = plain_chat(given) if isinstance(given, ChatBody) else given
     target, prompts = core.target, prompts_of(body)
@@ -66,6 +66,7 @@ def prepare(given: Body, core: EngineCore, *, strict_by_default: bool = False) -
             requests += core.make_choices(prompt, params, variables, body.n)
     for request in requests:
         request.is_speculative, request.scope = body.speculative, (body.cache_salt or "") if body.reuse else None
+        request.checks_required_calls = strict_by_default
     return PreparedRequest(given, prompts, requests, len(predicted), indexed(tuple(predicted)))
 
 

@@ -61,6 +61,7 @@ class Translation(NamedTuple):
     body: Body
     make_replies: Callable[[PreparedRequest, str, Tokenizer], Replies]  # The string is the model's name.
     field_names: Mapping[str, str] = {}  # This has the dialect's name for each field that it calls otherwise.
+    strict_by_default: bool = False  # OpenAI's APIs give a schema a best effort unless it says `strict`.
 
 
 def encode_large(value: Json) -> bytes:

@@ -28,7 +28,7 @@ from specrace.entrypoints.server.middleware import DrainDeadline
 from specrace.entrypoints.server.model_card import model_card, model_list
 from specrace.entrypoints.server.parsing import Strict, parse_body, parse_json
 from specrace.entrypoints.server.preparation import PreparedRequest, prepare, prompt_tokens, prompts_of
-from specrace.entrypoints.server.protocol import Body, ChatBody, CompletionBody
+from specrace.entrypoints.server.protocol import ChatBody, CompletionBody
 from specrace.entrypoints.server.replies import Json, Translation, encode_large
 from specrace.entrypoints.server.reply_sizes import reply_size
 from specrace.entrypoints.server.streaming import SendBuffers, StreamingResponse
@@ -141,7 +141,7 @@ class Service:
         async with self._parsed(request, kind) as body:
             translation = await run_in_threadpool(translate, body)
             with _errors_in_words_of(translation):
-                prepared = await self._prepare(translation.body, account)
+                prepared = await self._prepare(translation, account)
         for choice in prepared.requests:
             choice.traces_private_guesses = False
             if choice.scope is not None:
@@ -173,15 +173,16 @@ class Service:
         except Exception as error:
             raise api_error_for(error).without(self._paths, self._name) from None
 
-    async def _prepare(self, body: Body, account: str) -> PreparedRequest:
+    async def _prepare(self, translation: Translation, account: str) -> PreparedRequest:
         """Each account has a queue of its own, so that none can fill another's."""
+        body = translation.body
         size, load = len(prompts_of(body)) * body.n, self._worker.load(account) + self._num_preparing[account]
         if load and load + size > self._max_load:  # An idle server takes any request, or a large one would never run.
             self._metrics.turned_away.inc()
             raise ApiError.busy("the queue is full")
         self._num_preparing[account] += size
         try:
-            return await run_in_threadpool(prepare, body, self._core)
+            return await run_in_threadpool(prepare, body, self._core, strict_by_default=translation.strict_by_default)
         finally:
             self._num_preparing[account] -= size
 

@@ -121,7 +121,7 @@ def translate(body: MessagesBody) -> Translation:
     }
     if reply_format is not None:
         fields["response_format"] = {"type": "json_schema", "schema": reply_format.json_schema}  # This form is strict.
-    return Translation(parse_body(ChatBody, fields), MessageReplies, _FIELD_NAMES)
+    return Translation(parse_body(ChatBody, fields), MessageReplies, _FIELD_NAMES, strict_by_default=True)
 
 
 def _effort(body: MessagesBody, given: list[Entry]) -> str | None:
