@@ -57,7 +57,7 @@ def test_a_small_request_passes_large_ones(make, lengths, budget):
     for each in lengths:
         add(core, each, 200)
     run(core, 20)
-    assert steps_to_finish(core, add(core, [5], 1)) == 1
+    assert steps_to_finish(core, add(core, [5], 1)) <= 1 + len(lengths) // 16  # Each other caller may have a turn.
 
 
 def test_a_reply_flows_at_full_speed_beside_a_large_call(make):
@@ -85,7 +85,7 @@ def test_accounts_share_the_batch_however_many_callers_each_has(make):
     assert steps_to_finish(core, add(core, [5, 5], 30, Caller("one"))) == 30
 
 
-@pytest.mark.parametrize(("num_long", "length", "most_steps"), [(1, 300, 3), (20, 300, 4), (1, 1200, 7)])
+@pytest.mark.parametrize(("num_long", "length", "most_steps"), [(1, 300, 3), (20, 300, 4), (1, 1200, 10)])
 def test_a_shorter_prompt_passes_long_ones(make, num_long, length, most_steps):
     core = make(max_batch=32)
     for _ in range(num_long):
@@ -94,11 +94,65 @@ def test_a_shorter_prompt_passes_long_ones(make, num_long, length, most_steps):
     assert steps_to_finish(core, add(core, [length], 1)) <= most_steps
 
 
-def test_a_long_prompt_is_read_although_short_ones_keep_coming(make):
+def steps_beside_looping_clients(core, victim, num_clients, length, account=""):
+    """Each client sends a new request as soon as its last one has finished."""
+    clients = [None] * num_clients
+
+    def is_done():
+        for index, group in enumerate(clients):
+            if group is None or group[0].is_finished:
+                clients[index] = add(core, [length], 1, Caller(account))
+        return victim[0].is_finished
+
+    return steps_until(core, is_done)
+
+
+@pytest.mark.parametrize(
+    ("num_clients", "length", "account", "most_steps"), [(2, 200, "", 20), (12, 70, "", 20), (32, 200, "a", 40)]
+)
+def test_a_long_prompt_is_read_although_short_ones_keep_coming(make, num_clients, length, account, most_steps):
     core = make()
-    (long,) = add(core, [2400], 1)
-    add(core, [200] * 200, 1)
-    assert steps_to_finish(core, [long]) <= 41  # It gets half of every second step.
+    assert steps_beside_looping_clients(core, add(core, [2400], 1), num_clients, length, account) <= most_steps
+
+
+@pytest.mark.parametrize(("num_clients", "most_steps"), [(15, 50), (16, 55), (47, 150)])
+def test_a_reply_gets_its_share_although_new_callers_keep_coming(make, num_clients, most_steps):
+    core = make()
+    assert steps_beside_looping_clients(core, add(core, [2], 50), num_clients, 2) <= most_steps
+
+
+def test_accounts_take_turns_for_a_single_place(make):
+    core = make(max_batch=1)
+    for _ in range(40):
+        add(core, [5], 200, Caller("many"))
+    assert steps_to_finish(core, add(core, [5], 20, Caller("one"))) == 40
+
+
+def test_a_crowd_computes_its_shared_prefix_once(make):
+    core, opening = make(), some_tokens(2048, 16)
+    requests = [core.make_request([*opening, 1 + index % 15, 1 + index // 15], params(1)) for index in range(100)]
+    for request in requests:
+        core.add([request])
+    steps_to_finish(core, requests)
+    assert sum(core.target.backend.rows_per_call) == 2048 + 2 * 100
+
+
+def test_a_crowd_of_tiny_requests_leaves_the_prefix_cache_alone(make):
+    core = make(8000)
+    (first,) = group = add(core, [3000], 1)
+    steps_to_finish(core, group)
+    steps_to_finish(core, [request for _ in range(128) for request in add(core, [10], 4)])
+    (second,) = group = [core.make_request(first.tokens, params(1))]
+    list(core.stream(group))
+    assert second.stats.cached_tokens == 3000
+
+
+def test_an_account_gets_memory_although_another_has_filled_it(make):
+    core = make(4000)
+    for _ in range(100):
+        add(core, [50], 1000, Caller("many"))
+    run(core, 200)
+    assert steps_to_finish(core, add(core, [500], 1, Caller("one"))) <= 15
 
 
 def test_a_request_that_needs_most_of_the_memory_gets_it_although_small_ones_keep_coming(make):
@@ -113,7 +167,7 @@ def test_a_small_request_passes_one_that_waits_for_memory(make):
     core = make(2000)
     add(core, [1000], 500)
     run(core, 10)
-    (waiting,) = add(core, [1200], 1)
+    (waiting,) = add(core, [1900], 1)
     run(core, 1)
     assert steps_to_finish(core, add(core, [5], 1)) == 1 and not waiting.is_finished
 

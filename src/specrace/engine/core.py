@@ -275,7 +275,7 @@ class EngineCore:
     def _take_in_changes(self) -> None:
         while self._added or self._aborted:
             if self._added:
-                self.scheduler.add(*self._added[0])
+                self.scheduler.callers.add(*self._added[0])
                 self._added.popleft()  # This comes second, so that Ctrl-C cannot lose a request.
             else:
                 self._retire(request := self._aborted.popleft())

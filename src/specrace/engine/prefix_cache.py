@@ -10,6 +10,7 @@ short ones, and yet goes in the end if nobody uses it.
 """
 
 import bisect
+import heapq
 import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -22,6 +23,7 @@ from specrace.backends.token_cache import OPEN_TOKENS, PAGE_TOKENS, TokenCache, 
 from specrace.speculation.drafters.source import SourceStates
 
 _READ_PER_COMPUTED = 16  # At least this many tokens are read from the disk in the time that computing one takes.
+_TEXTS_PER_EXTRA_EVICTION = 32
 _CANDIDATES_PER_PREFIX = 4  # The texts that hold a prefix differ only in their snapshots and in their sources' states.
 
 
@@ -80,7 +82,9 @@ class PrefixCache:
         self._running: list[SequenceState] = []
         self._by_prefix: dict[int, dict[SequenceState, None]] = {}
         self._clock = 0
-        self._num_bytes = 0  # This is an upper bound for the finished sequences.
+        # These two cover the finished sequences, and any that were replaced since the last eviction.
+        self._num_bytes = 0
+        self._pages: set[object] = set()
 
     def fork_for(self, text: Sequence[int], scope: str | None = "") -> tuple[TokenCache, Match]:
         """Return a target cache to start `text` from, and the match that it was forked from."""
@@ -138,7 +142,8 @@ class PrefixCache:
             if cache.num_reusable(earlier.target.committed) == length <= num_ready(cache.cache, length):
                 sequence.ends |= earlier.ends
                 self._drop(earlier)
-        self._num_bytes += self._own_bytes(sequence) + self._page_bytes * len(sequence.pages)
+        self._num_bytes += self._own_bytes(sequence) + self._page_bytes * len(set(sequence.pages) - self._pages)
+        self._pages.update(sequence.pages)
         self.finished[sequence] = self._clock
         for key in _keys(text, scope, sequence.ends):
             self._by_prefix.setdefault(key, {})[sequence] = None
@@ -159,13 +164,21 @@ class PrefixCache:
             return
         num_holders = Counter(itertools.chain.from_iterable(sequence.pages for sequence in self.finished))
         self._num_bytes = sum(map(self._own_bytes, self.finished)) + self._page_bytes * len(num_holders)
-        while is_too_large():
-            victim = min(self.finished, key=priority)
-            self._clock = max(self._clock, priority(victim))
+        # Counting takes time, so a cache of many texts drops a few more than it must.
+        num_extra = len(self.finished) // _TEXTS_PER_EXTRA_EVICTION if is_too_large() else 0
+        queue = sorted((priority(sequence), order, sequence) for order, sequence in enumerate(self.finished))
+        while queue and (is_too_large() or num_extra):
+            queued_priority, order, victim = heapq.heappop(queue)
+            if priority(victim) > queued_priority:  # The others that held its pages have gone.
+                heapq.heappush(queue, (priority(victim), order, victim))
+                continue
+            num_extra -= not is_too_large()
+            self._clock = max(self._clock, queued_priority)
             self._drop(victim)
             num_holders.subtract(victim.pages)
             num_freed_pages = sum(not num_holders[page] for page in victim.pages)
             self._num_bytes -= self._own_bytes(victim) + self._page_bytes * num_freed_pages
+        self._pages = set(+num_holders)
 
     def _match(self, sequence: SequenceState, text: list[int]) -> Match:
         num_shown = sequence.num_shown(common_prefix_length(sequence.target.committed, text))

@@ -21,6 +21,7 @@ _TOKENS_AT_A_CUT = 1024  # Cutting a text changes far fewer of its last tokens.
 class EncodedPrompt(NamedTuple):
     tokens: list[int]
     chat: ChatPrompt | None = None  # It is None for raw text and token ids.
+    prediction: tuple[int, ...] = ()
 
 
 def encode_prompt(
@@ -48,7 +49,9 @@ def encode_prompt(
         raise SpecraceError("the prompt is empty once tokenised; give some text")
     if len(tokens) >= limit:
         raise ContextLengthError.of(f"{len(tokens)} tokens", limit)
-    return EncodedPrompt(checked_token_ids(tokens, "the prompt", model), chat)
+    predicted = model.tokenizer.encode_fragment(params.prediction) if params.prediction else []
+    prediction = tuple(token for token in predicted if token < model.backend.vocab_size)
+    return EncodedPrompt(checked_token_ids(tokens, "the prompt", model), chat, prediction)
 
 
 def chat_tokens(

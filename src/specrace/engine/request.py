@@ -48,8 +48,7 @@ class Request:
         self.id = next(_ids)
         self.tokens = list(prompt.tokens)  # This is the prompt, and then the output.
         self.stats = Stats(prompt_tokens=len(prompt.tokens))
-        predicted = model.tokenizer.encode_fragment(params.prediction) if params.prediction else []
-        self.prediction = tuple(token for token in predicted if token < model.backend.vocab_size)
+        self.prediction = prompt.prediction
         self.new_chunks: list[Chunk] = []  # The core hands these to the request's owner after each step.
         self.sequence: SequenceState | None = None  # It has one from its first prefill chunk until it is preempted.
         self.group: Sequence[Request] = ()  # It was added together with these, and fails together with them.

@@ -2,39 +2,34 @@
 
 The places in the batch are dealt anew for each step, in turns among the callers. A request that loses its place is
 paused, and keeps its cache. To get a place it must first be admitted, which means that the KV-cache budget has room for
-it. A reply's length is unknown, so the admitted ones may outgrow the budget. One is then preempted: it gives up its
-cache, and is recomputed later, which changes none of its text. Prompts are prefilled in chunks, in the same steps as
-decoding.
+it. When memory is short, a request of lower rank is preempted: it gives up its cache, and is recomputed later, which
+changes none of its text. Prompts are prefilled in chunks, in the same steps as decoding.
 """
 
 import itertools
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from specrace.backends.model import Model
 from specrace.backends.native.disk_cache import DiskCache
 from specrace.backends.token_cache import PREFILL_CHUNK_TOKENS, common_prefix_length, whole_pages
 from specrace.engine.budget import SPARE_TOKENS, CacheBudget
-from specrace.engine.callers import Caller, in_turns
+from specrace.engine.callers import Callers
 from specrace.engine.prefix_cache import PrefixCache, SequenceState
 from specrace.engine.request import Request
 from specrace.speculation.drafters.tree_drafter import TreeDrafter
 
 _SHARED_CHUNK_TOKENS = 72  # This bounds the prefill in a step that others are waiting on for their next token.
 _WORTH_WAITING_TOKENS = 16
+_BRIEF_TOKENS = 32
+_LOWEST_RANK = math.inf, math.inf  # A caller's second and later requests have this rank.
 
 
 class Batch(NamedTuple):
     decoding: list[Request]
     prefilling: dict[Request, int]  # This has each one's number of tokens, which is 0 if it must wait a step.
-
-
-class _Reservation(NamedTuple):
-    """A request is waiting for memory. Later ones may overtake it only with the memory that it will not need."""
-
-    request: Request
-    earlier: frozenset[Request]  # These had been admitted when it began to wait.
 
 
 class Scheduler:
@@ -51,6 +46,7 @@ class Scheduler:
         disk: DiskCache | None,
     ) -> None:
         self.running: list[Request] = []  # These have a place in the batch.
+        self.callers = Callers()
         backend = target.backend
         self.prefix_cache = PrefixCache(backend, drafter.max_reuse, budget.bytes_for, target.chat_eos_token_ids, disk)
         self._reuse = reuse
@@ -58,42 +54,36 @@ class Scheduler:
         self._drafter = drafter
         self._max_batch = max_batch
         self._budget = budget
-        self._caller_of: dict[Request, Caller] = {}
-        self._callers: dict[Caller, None] = {}
         self._admitted: dict[Request, int] = {}  # Each has its size in bytes, and the newest comes last.
-        self._reservation: _Reservation | None = None
-        self._num_steps = 0
+        self._ranks: dict[Request, tuple[int, int]] = {}
+        self._prefill_turns = itertools.count(1)
+        self._last_prefill: dict[str, int] = {}  # This has each account's latest turn as the first to prefill.
 
     @property
     def waiting(self) -> list[Request]:
         """These requests have no place in the batch. Any thread may ask for them."""
         running = set(self.running)
-        return [request for request in list(self._caller_of) if request not in running]
-
-    def add(self, request: Request, caller: Caller) -> None:
-        self._caller_of[request] = caller
-        self._callers[caller] = caller.requests[request] = None
+        return [request for request in list(self.callers.caller_of) if request not in running]
 
     def remove(self, request: Request) -> None:
         """Forget a request and free what it holds, whether it finished, failed or was aborted."""
         self._preempt(request)
-        if self._reservation is not None and self._reservation.request is request:
-            self._reservation = None
-        if (caller := self._caller_of.pop(request, None)) is not None:
-            del caller.requests[request]
-            if not caller.requests:
-                del self._callers[caller]
+        self.callers.remove(request)
 
     def schedule(self) -> list[Request]:
         """Preempt requests that have outgrown the budget, deal the places, and return the requests of the next step."""
-        self._num_steps += 1
+        self._ranks = self.callers.memory_ranks()
         self._admitted = {request: self._size(request) for request in self._admitted}
         while sum(self._admitted.values()) > self._budget.num_bytes and len(self._admitted) > 1:
-            self._preempt((self._extra_requests() or list(self._admitted))[-1])
-        placed = set(itertools.islice(in_turns(self._callers, self._admit), self._max_batch))
+            self._preempt(max(reversed(self._admitted), key=self._rank))
+        is_crowded = len(self._ranks.keys() - self._admitted) > self._max_batch
+        in_turns = self.callers.in_turns(lambda request: self._admit(request, is_crowded=is_crowded))
+        dealt, placed = list(itertools.islice(in_turns, self._max_batch)), set()
+        for request in dealt:
+            self.callers.mark_served(request)
+            leader = self._leader_of(request, self._admitted)  # A request that waits for a paused one lends its place.
+            placed.add(request if leader is None or leader in dealt else leader)
         self.running = [request for request in self._admitted if request in placed]
-        for request in self.running:
-            self._caller_of[request].last_step = self._num_steps
         suspect = next((each for each in self.running if each.stats.target_calls < each.suspect_until_call), None)
         return [request for request in self.running if suspect is None or request.group is suspect.group]
 
@@ -106,17 +96,18 @@ class Scheduler:
         room_bytes = self._budget.num_bytes - sum(self._admitted.values())
         self.prefix_cache.evict_to(min(room_bytes, self._budget.num_bytes / 2), bytes_if_alone=room_bytes)
 
-        # Half of the tokens go to the prompts that are nearest their end. The callers take turns with the rest.
+        # Half of the tokens go to the prompts nearest their end, and the rest to each account's oldest prompt in turn.
         room = _SHARED_CHUNK_TOKENS if decoding else PREFILL_CHUNK_TOKENS
         shortest_first = sorted(num_needed, key=num_needed.__getitem__)
-        in_line = sorted(num_needed, key=lambda request: self._caller_of[request].last_prefill_step)
+        accounts = {request: self.callers.caller_of[request].account for request in chunks if request in num_needed}
+        in_line = sorted(accounts, key=lambda request: self._last_prefill.get(accounts[request], 0))
         for order, reserved in (shortest_first, room // 2), (in_line, 0):
             for request in order:
                 share = min(room - reserved, _num_uncomputed(request) - chunks[request])
                 chunks[request] += share
                 room -= share
         if in_line:
-            self._caller_of[in_line[0]].last_prefill_step = self._num_steps
+            self._last_prefill[accounts[in_line[0]]] = next(self._prefill_turns)
         return Batch(decoding, chunks)
 
     def recover(self, requests: Sequence[Request], error: BaseException) -> None:
@@ -129,38 +120,32 @@ class Scheduler:
             elif isinstance(error, Exception):
                 request.suspect_until_call = request.stats.target_calls + 1
 
-    def _admit(self, request: Request) -> bool:
-        """Find memory for a request if it has none. A caller's first request may take that of others' extra ones."""
+    def _admit(self, request: Request, *, is_crowded: bool) -> bool:
+        """Find memory for a request that has none, if need be by preempting those of lower rank."""
         if request in self._admitted:
             return True
-        size, reservation = self._size(request), self._reservation
-        if reservation is not None and reservation.request is not request:
-            overtaking = [each for other, each in self._admitted.items() if other not in reservation.earlier]
-            if not self._fits(self._size(reservation.request), beside=[*overtaking, size]):
+        size, rank, limit = self._size(request), self._rank(request), self._budget.num_bytes
+        if is_crowded and request in self._ranks and self._ranks[request][0] >= self._max_batch:
+            limit /= 2  # A crowd could only be paused, so it does not get the prefix cache's half.
+
+        def fits_beside(others: Collection[Request]) -> bool:
+            """A newcomer must leave the others room to grow, or it would soon be preempted."""
+            room = limit - sum(map(self._admitted.__getitem__, others)) - self._budget.page_bytes * len(others)
+            return not others or size <= room
+
+        if not fits_beside(self._admitted):
+            if not fits_beside([other for other in self._admitted if self._rank(other) <= rank]):
                 return False
-        if self._is_first(request) and not self._fits(size, beside=list(self._admitted.values())):
-            if not self._fits(size, beside=[each for other, each in self._admitted.items() if self._is_first(other)]):
-                self._reservation = reservation or _Reservation(request, frozenset(self._admitted))
-                return False
-            while not self._fits(size, beside=list(self._admitted.values())):
-                self._preempt(self._extra_requests()[-1])
-        if not self._fits(size, beside=list(self._admitted.values())):
-            return False
+            while not fits_beside(self._admitted):
+                self._preempt(max(reversed(self._admitted), key=self._rank))
         self._admitted[request] = size
-        if reservation is not None and reservation.request is request:
-            self._reservation = None
         return True
 
-    def _fits(self, size: int, beside: list[int]) -> bool:
-        """A newcomer must leave the others room to grow, or it would soon be preempted."""
-        return not beside or size + sum(beside) + self._budget.page_bytes * len(beside) <= self._budget.num_bytes
-
-    def _is_first(self, request: Request) -> bool:
-        return request is next(iter(self._caller_of[request].requests))
-
-    def _extra_requests(self) -> list[Request]:
-        """Return the admitted requests beyond the first of each caller."""
-        return [request for request in self._admitted if not self._is_first(request)]
+    def _rank(self, request: Request) -> tuple[float, float]:
+        """A request that will soon give its memory back goes before the callers that are too many for a batch."""
+        num_senior, seniority = self._ranks.get(request, _LOWEST_RANK)
+        is_brief = request in self._ranks and request.num_tokens_left <= _BRIEF_TOKENS
+        return min(num_senior, self._max_batch - 1) if is_brief else num_senior, seniority
 
     def _size(self, request: Request) -> int:
         return self._budget.bytes_for(len(request.tokens) + SPARE_TOKENS)
@@ -184,18 +169,29 @@ class Scheduler:
         """
         num_needed = {request: _num_uncomputed(request) for request in requests if request.sequence is not None}
         for request in (request for request in requests if request.sequence is None):
-            scope = self._scope_to_read(request) if self._shares_running_prefixes else None
-            for other in (other for other in num_needed if scope is not None and other.scope == scope):
-                sequence, num_computed = other.running_sequence, len(other.running_sequence.target.committed)
+            if (leader := self._leader_of(request, num_needed)) is None:
+                self._start(request)
+                num_needed[request] = _num_uncomputed(request)
+            else:
+                num_left = len(request.tokens) - len(leader.running_sequence.target.committed)
+                num_needed[leader] = min(num_needed[leader], num_left)
+        return num_needed
+
+    def _leader_of(self, request: Request, others: Iterable[Request]) -> Request | None:
+        """Return a request whose prefill an unstarted one should wait for. It keeps a snapshot where they part."""
+        scope = self._scope_to_read(request)
+        if request.sequence is not None or scope is None or not self._shares_running_prefixes:
+            return None
+        for other in others:
+            if (sequence := other.sequence) is None or sequence.scope != scope or other.is_decoding:
+                continue
+            num_computed = len(sequence.target.committed)
+            if request.tokens[num_computed : num_computed + 1] == [other.tokens[num_computed]]:
                 num_shown = sequence.num_shown(common_prefix_length(other.tokens, request.tokens))
                 if num_shown > num_computed and num_shown - whole_pages(num_computed) >= _WORTH_WAITING_TOKENS:
                     self.prefix_cache.expect_fork(sequence.target, sequence.sources, num_shown)
-                    num_needed[other] = min(num_needed[other], len(request.tokens) - num_computed)
-                    break
-            else:
-                self._start(request)
-                num_needed[request] = _num_uncomputed(request)
-        return num_needed
+                    return other
+        return None
 
     def _start(self, request: Request) -> None:
         started_s = time.perf_counter()

@@ -135,6 +135,8 @@ def test_large_responses_push_out_each_other_and_not_the_small_ones(monkeypatch)
     for index in range(100):
         stored(store, f"large {index}", 200_000)
     assert list(memory.by_id) == ["small", "large 96", "large 97", "large 98", "large 99"]
+    stored(store, "huge", 2 * 10**6)
+    assert store.response("small") and store.response("large 99") and not store.response("huge")
 
 
 def test_among_equals_the_store_drops_what_has_gone_unused_for_longest(monkeypatch):

@@ -43,7 +43,8 @@ class ResponseMemory:
         self.id_by_item |= dict.fromkeys(stored.items, response_id)
         self.num_bytes += stored.num_bytes
         while self.num_bytes > limits.STORED_BYTES:
-            costs = {name: each.num_bytes * (stored.last_use - each.last_use) for name, each in self.by_id.items()}
+            now = stored.last_use + 1  # The newest has a cost too, or a huge one would push out all the others.
+            costs = {name: each.num_bytes * (now - each.last_use) for name, each in self.by_id.items()}
             self.drop(max(costs, key=costs.__getitem__))
 
     def drop(self, response_id: str) -> None:
