@@ -4,8 +4,11 @@ import contextlib
 import datetime
 import decimal
 import enum
+import fractions
+import ipaddress
 import json
 import pathlib
+import re
 import uuid
 from typing import Annotated, Literal
 
@@ -17,6 +20,7 @@ from support.forms import CHAT, json_format, tool
 
 from specrace import SamplingParams, SpecraceError, ToolCall
 from specrace.engine.api import core_of
+from specrace.structured import patterns
 
 UNIQUE = {"type": "array", "uniqueItems": True}
 REPEATING_CALL = '<tool_call>\n{"name": "f", "arguments": {"x": [1, 1]}}\n</tool_call>'
@@ -37,6 +41,9 @@ CHECKED = [
     ("not allowed", {"patternProperties": {"(?=a)": True}, "additionalProperties": False}, '{"a": 1}', '{"b": 1}'),
     ("unevaluated", {"allOf": [{"properties": {"a": {}}}], "unevaluatedProperties": False}, '{"a": 1}', '{"b": 1}'),
     ("oneOf", {"oneOf": [{"type": "integer"}, {"type": "number", "minimum": 5}]}, "3", "7"),
+    ("anyOf", {"anyOf": [{"pattern": "^(?=a)"}, {"pattern": "^b"}]}, '"b"', '"c"'),
+    ("not", {"type": "string", "not": {"format": "ipv4"}}, '"1.2.3"', '"1.2.3.4"'),
+    ("not", {"type": "string", "not": {"pattern": "(?i)" + r"[\s\S]?" * 1000 + "a"}}, '""', '"A"'),
     ("pattern", EMAIL, '"a.b@c.no"', '"a.b@c.n"'),
     ("uniqueItems", {"items": {"$ref": "#"}, "uniqueItems": True}, "[[1], [2]]", "[[1, 1]]"),
     ("minProperties", {"type": "object", "minProperties": 2}, '{"a": 1, "b": 1}', '{"a": 1, "a": 1}'),
@@ -96,6 +103,42 @@ def test_a_good_value_passes(model_of, schema, good):
     assert written(model_of, good, schema) == written(model_of, good, schema, strict=True) == good
 
 
+@pytest.mark.parametrize(
+    ("schema", "good"),
+    [
+        ({"type": "string", "pattern": "^[[:alpha:]]{3,5}$"}, '"abc"'),
+        ({"type": "string", "pattern": "^[[:alpha:]]{1,5000}$"}, '"' + "a" * 300 + '"'),
+        ({"type": "string", "pattern": r"^[\s\S]+$"}, r'"\u007f\n\"\\é"'),
+        ({"anyOf": [{"type": "string", "pattern": "^[a-z&&[^b]]$"}, {"type": "null"}]}, '"a"'),
+        ({"type": "object", "patternProperties": {"^[[:alpha:]]+$": {}}, "additionalProperties": False}, '{"ab": 1}'),
+    ],
+)
+def test_a_pattern_of_the_grammar_keeps_its_meaning_and_starts_no_process(model_of, monkeypatch, schema, good):
+    monkeypatch.delattr(patterns, "subprocess")
+    assert written(model_of, good, schema) == written(model_of, good, schema, strict=True) == good
+
+
+def test_annotations_are_accepted_unless_the_schema_is_strict(model_of):
+    fields = {
+        "address": (pydantic.IPvAnyAddress, "::1"),
+        "network": (ipaddress.IPv4Network, "10.0.0.0/8"),
+        "any_network": (pydantic.IPvAnyNetwork, "10.0.0.0/8"),
+        "regex": (re.Pattern, "a+"),
+        "data": (pydantic.Base64Str, "YQ=="),
+        "url_data": (pydantic.Base64UrlStr, "YQ=="),
+        "nested": (pydantic.Json, "1"),
+        "share": (fractions.Fraction, "1/2"),
+        "database": (pydantic.PostgresDsn, "postgres://a/b"),
+        "mass": (Annotated[int, pydantic.Field(json_schema_extra={"unit": "kg", "note": "net", "cost": 1})], 1),
+    }
+    model = pydantic.create_model("Model", **{name: (kind, ...) for name, (kind, _) in fields.items()})
+    good = json.dumps({name: value for name, (_, value) in fields.items()})
+    model.model_validate_json(good)
+    assert written(model_of, good, model.model_json_schema()) == good
+    with pytest.raises(SpecraceError, match="no grammar can enforce #/unit"):
+        written(model_of, "1", {"type": "integer", "unit": "kg"}, strict=True)
+
+
 class Cat(pydantic.BaseModel):
     kind: Literal["cat"] = "cat"
     page: pydantic.AnyUrl
@@ -135,8 +178,10 @@ def test_a_pydantic_model_works_as_it_is(model_of):
     [
         ({"type": "object", "requird": ["a"]}, "#/requird"),
         ({"not": {"properties": {"a": {"maxLenght": 1}}}}, "#/not/properties/a/maxLenght"),
-        ({"type": "string", "format": "colour"}, "#/format"),
-        ({"not": {"format": "uri"}}, "#/not/format"),
+        ({"tpye": "string"}, "#/tpye, which looks like type"),
+        ({"type": "array", "item": {}}, "#/item, which looks like items"),
+        ({"type": "string", "min_length": 1}, "#/min_length, which looks like minLength"),
+        ({"type": "text"}, "#/type"),
         ({"type": "string", "pattern": "("}, "#/pattern"),
         ({"type": "array", "minItems": "2"}, "#/minItems"),
         ({"not": {"$ref": "other.json"}}, r"#/not/\$ref"),
@@ -145,7 +190,7 @@ def test_a_pydantic_model_works_as_it_is(model_of):
     ],
 )
 def test_what_cannot_be_checked_either_is_refused_at_once(model_of, schema, keyword):
-    with pytest.raises(SpecraceError, match=f"^response_format is not supported: .*{keyword}"):
+    with pytest.raises(SpecraceError, match=f"^response_format is not supported: .*{keyword}.*; correct or remove it$"):
         engine_of(model_of()).stream(CHAT, SamplingParams(response_format=json_format(schema)))
 
 
@@ -186,3 +231,27 @@ def test_required_calls_are_checked_by_default(model_of, choice, fields, fails):
     request = core.make_request(CHAT, SamplingParams(seed=0, tools=tools, tool_choice=choice))
     with pytest.raises(SpecraceError, match="parameters of f: uniqueItems") if fails else contextlib.nullcontext():
         assert list(core.stream([request]))[-1].completion.tool_calls == [ToolCall("f", '{"x": [1, 1]}')]
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"type": "string", "format": "base64"},
+        {"maxLenght": 1},
+        {"$ref": "other.json"},
+        {"not": {"pattern": "("}},
+        {"oneOf": [{"format": "one"}, {"format": "other"}]},
+        {"if": {"$ref": "other.json"}, "then": False},
+        {"patternProperties": {"a": {}}, "unevaluatedProperties": False},
+    ],
+)
+def test_a_keyword_that_cannot_be_checked_leaves_the_rest_of_a_call_checked(model_of, odd):
+    tools = [tool("f", parameters={"properties": {"x": UNIQUE, "y": odd}})]
+
+    def calls(arguments):
+        engine = engine_of(model_of("qwen", says=REPEATING_CALL.replace('{"x": [1, 1]}', arguments)))
+        return engine.generate(CHAT, SamplingParams(seed=0, tools=tools, tool_choice="required")).tool_calls
+
+    assert calls(good := '{"x": [1, 2], "y": "a"}') == [ToolCall("f", good)]
+    with pytest.raises(SpecraceError, match="parameters of f: uniqueItems"):
+        calls('{"x": [1, 1], "y": "a"}')

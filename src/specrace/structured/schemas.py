@@ -163,7 +163,7 @@ class SchemaChecker:
             self._tried.add(trial)
             self._count(_TRIALS, 1)
             self._count("characters of patterns", len(str(one_keyword.get("pattern", ""))))
-        return compiles_alone(keyword, value)
+        return _is_valid(json.dumps({"type": _TYPE_CONSTRAINED_BY[keyword], keyword: value}))
 
     def _reference(self, target: str, depth: int) -> str:
         if target not in self._depths:
@@ -181,11 +181,6 @@ class SchemaChecker:
 
     def _error(self, cause: str, remedy: str) -> SpecraceError:
         return SpecraceError(f"{self._subject}: {cause}; {remedy}")
-
-
-def compiles_alone(keyword: str, value: object) -> bool:
-    """Return whether llguidance takes this type, bound, pattern or format."""
-    return _is_valid(json.dumps({"type": _TYPE_CONSTRAINED_BY[keyword], keyword: value}))
 
 
 def _with_required(schema: Schema, key: object) -> dict[str, Any]:

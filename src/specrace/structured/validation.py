@@ -5,11 +5,11 @@ repeated key twice. The check runs between the engine's steps on a schema that a
 """
 
 import datetime
+import difflib
 import functools
 import json
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from fractions import Fraction
 from typing import Any
 
@@ -21,8 +21,7 @@ from specrace.outputs import ToolCall
 from specrace.sampling.grammar import GrammarError
 from specrace.structured.output_spec import OutputSpec
 from specrace.structured.patterns import PatternMatcher
-from specrace.structured.schema_facts import Schema, assertions, cannot_overlap, resolve
-from specrace.structured.schemas import compiles_alone
+from specrace.structured.schema_facts import Schema, assertions, resolve
 
 _HOLD_ONE_SCHEMA = {
     *("items", "additionalProperties", "not", "if", "then", "else", "contains", "propertyNames"),
@@ -35,7 +34,12 @@ _HOLD_DATA = {
     *("minLength", "maxLength", "minItems", "maxItems", "uniqueItems", "minContains", "maxContains"),
     *("minProperties", "maxProperties", "dependentRequired"),
 }
-_FOLLOWED_BY_GRAMMARS = {"items", "additionalProperties", "properties", "prefixItems", "allOf", "anyOf"}
+_KEYWORDS = {
+    *(*_HOLD_ONE_SCHEMA, *_HOLD_LISTS_OF_SCHEMAS, *_HOLD_NAMED_SCHEMAS, *_HOLD_DATA),
+    *("required", "pattern", "format", "nullable", "dependencies", "$ref", "$dynamicRef", "$recursiveRef"),
+}
+_UNCHECKED = "unchecked"  # In a copy, this keyword takes the place of those that cannot be checked. Any value fits it.
+_FAIL_IF_TOO_MUCH_FITS = {"not", "if", "oneOf", "contains"}
 _META_SCHEMA = Draft202012Validator(Draft202012Validator.META_SCHEMA)
 _FORMATS = FormatChecker(["date", "email", "ipv4", "ipv6", "uuid"])
 _SECONDS, _SECONDS_PER_CHAR = 0.5, 1e-5  # This is processor time, so a busy machine refuses no more than an idle one.
@@ -57,11 +61,9 @@ class ReplyChecker:
         self._spec = spec
         self._content = None
         if spec.schema is not None and spec.is_checked:
-            self._content = _Validator(spec.schema, "response_format", is_enforced=spec.is_strict)
+            self._content = _Validator(spec.schema, "response_format", may_skip=spec.is_strict)
         self._arguments = {
-            name: _arguments_validator(function, is_enforced=True)
-            for name, function in spec.functions.items()
-            if function.get("strict")
+            name: _arguments_validator(function) for name, function in spec.functions.items() if function.get("strict")
         }
 
     def check_content(self, content: str) -> None:
@@ -73,27 +75,23 @@ class ReplyChecker:
         for call in calls:
             function, validator = self._spec.functions[call.name], self._arguments.get(call.name)
             if strict_by_default and self._spec.must_call and "strict" not in function:
-                with suppress(SpecraceError):  # Only a value may fail such a request, and never a schema.
-                    validator = _arguments_validator(function, is_enforced=False)
+                validator = _arguments_validator(function)
             if validator is not None:
                 validator.check(call.arguments)
 
 
 class _Validator:
-    def __init__(self, schema: Schema, subject: str, *, is_enforced: bool) -> None:
-        """Refuse a keyword that can be neither checked nor enforced, unless the whole schema `is_enforced`."""
+    def __init__(self, schema: Schema, subject: str, *, may_skip: bool) -> None:
+        """A keyword that cannot be checked is refused, unless the check `may_skip` it."""
         self._subject = subject
-        self._schema = _checkable(json.dumps(schema), subject, is_enforced)
+        self._schema = _checkable(json.dumps(schema), subject, may_skip)
 
     def check(self, text: str) -> None:
         """Raise a GrammarError unless the text is JSON that fits the schema."""
         max_seconds = _SECONDS + _SECONDS_PER_CHAR * len(text)
         try:
             with closing(PatternMatcher(max_seconds)) as patterns:
-                validator = _limited_class(patterns, time.thread_time() + max_seconds)
-                faults = validator(self._schema, format_checker=_FORMATS).iter_errors(
-                    json.loads(text, parse_float=_number)
-                )
+                faults = _limited_class(patterns)(self._schema).iter_errors(json.loads(text, parse_float=_number))
                 fault = best_match([first]) if (first := next(faults, None)) else None
         except (TimeoutError, RecursionError):
             raise GrammarError(f"the reply took too much work to check against {self._subject}; simplify it") from None
@@ -106,16 +104,16 @@ class _Validator:
             )
 
 
-def _arguments_validator(function: Mapping[str, Any], *, is_enforced: bool) -> _Validator:
-    subject = f"the parameters of {function['name']}"
-    return _Validator(function.get("parameters", {}), subject, is_enforced=is_enforced)
+def _arguments_validator(function: Mapping[str, Any]) -> _Validator:
+    """The schemas of tools are mostly someone else's, such as an MCP server's, so an odd keyword fails no request."""
+    return _Validator(function.get("parameters", {}), f"the parameters of {function['name']}", may_skip=True)
 
 
 @functools.lru_cache(64)
-def _checkable(schema: str, subject: str, is_enforced: bool) -> Any:
+def _checkable(schema: str, subject: str, may_skip: bool) -> Any:
     try:
         with closing(PatternMatcher(2 * _SECONDS)) as patterns:
-            return _Copier(json.loads(schema), subject, patterns, is_enforced).copy_all()
+            return _Copier(json.loads(schema), subject, patterns, may_skip).copy_all()
     except (TimeoutError, RecursionError):
         raise SpecraceError(f"{subject} is too complex to check a reply against; simplify the schema") from None
 
@@ -123,78 +121,82 @@ def _checkable(schema: str, subject: str, is_enforced: bool) -> Any:
 class _Copier:
     """Restates a schema in draft 2020-12, with only well-formed keywords, and with references only to its own $defs."""
 
-    def __init__(self, root: Schema, subject: str, patterns: PatternMatcher, is_enforced: bool) -> None:
-        self._root, self._subject, self._patterns, self._is_enforced = root, subject, patterns, is_enforced
-        self._targets: dict[tuple[str, bool], int] = {}
-        self._pending: list[tuple[str, bool]] = []
-        self._keywords: set[str] = set()
+    def __init__(self, root: Schema, subject: str, patterns: PatternMatcher, may_skip: bool) -> None:
+        self._root, self._subject, self._patterns, self._may_skip = root, subject, patterns, may_skip
+        self._numbers: dict[str, int] = {}
+        self._targets: list[str] = []
+        self._copies: list[dict[str, Any]] = []
 
     def copy_all(self) -> dict[str, Any]:
-        copy, definitions = self._copy(self._root, "#", in_grammar=True), {}
-        for number, (target, in_grammar) in enumerate(self._pending):  # The list grows as references are found.
-            definitions[str(number)] = self._copy(resolve(target, self._root), target, in_grammar=in_grammar)
-        if {"unevaluatedProperties", "patternProperties"} <= self._keywords:  # jsonschema would match without a limit.
-            raise self._refusal("unevaluatedProperties together with patternProperties")
-        return {"allOf": [copy], "$defs": definitions}
+        whole, definitions = self._copy(self._root, "#"), {}
+        for number, target in enumerate(self._targets):  # The list grows as references are found.
+            definitions[str(number)] = self._copy(resolve(target, self._root), target)
+        if any("patternProperties" in copy for copy in self._copies):  # jsonschema would match without a limit.
+            for copy in self._copies:
+                if copy.pop("unevaluatedProperties", True) is not True:
+                    copy |= self._skipped("unevaluatedProperties together with patternProperties")
+        return {"allOf": [whole], "$defs": definitions}
 
-    def _copy(self, schema: object, path: str, *, in_grammar: bool) -> Any:
-        """A grammar follows a part that is `in_grammar`, and enforces its common formats and its patterns."""
+    def _copy(self, schema: object, path: str) -> Any:
         if isinstance(schema, bool):
             return schema
         if not isinstance(schema, Mapping):
-            raise self._refusal(f"{path[-200:]}, which is not a schema")
+            return self._skipped(f"{path[-200:]}, which is not a schema")
         if schema.get("nullable") is True:
-            return {"anyOf": [self._copy({**schema, "nullable": False}, path, in_grammar=in_grammar), {"type": "null"}]}
-        copy = {}
-        for keyword, value in _in_newest_draft(assertions(schema)).items():
-            self._keywords.add(keyword)
-            copy_part = functools.partial(self._copy, in_grammar=in_grammar and self._is_followed(keyword, schema))
+            return {"anyOf": [self._copy({**schema, "nullable": False}, path), {"type": "null"}]}
+        self._copies.append(copy := dict[str, Any]())
+        given = _in_newest_draft(assertions(schema))
+        for keyword, value in given.items():
+            self._patterns.check_time()
             place = f"{path}/{keyword}"
             if keyword in _HOLD_ONE_SCHEMA:
-                copy[keyword] = copy_part(value, place)
+                copy[keyword] = self._copy(value, place)
             elif keyword in _HOLD_LISTS_OF_SCHEMAS and isinstance(value, list):
-                copy[keyword] = [copy_part(part, f"{place}/{index}") for index, part in enumerate(value)]
+                copy[keyword] = [self._copy(part, f"{place}/{index}") for index, part in enumerate(value)]
             elif keyword in _HOLD_NAMED_SCHEMAS and isinstance(value, Mapping) and self._can_match(keyword, value):
-                copy[keyword] = {key: copy_part(part, f"{place}/{key}") for key, part in value.items()}
+                copy[keyword] = {key: self._copy(part, f"{place}/{key}") for key, part in value.items()}
             elif keyword == "$ref" and resolve(value, self._root) is not None:
-                copy[keyword] = self._reference(str(value), in_grammar)
-            elif self._can_check(keyword, value, in_grammar):
+                copy[keyword] = self._reference(str(value))
+            elif self._can_check(keyword, value):
                 copy[keyword] = value
-            elif not self._is_left_to_grammar(keyword, value, in_grammar):
-                raise self._refusal(f"{place[-200:]}, which is {json.dumps(value)[:100]}")
-        if "patternProperties" in schema and "patternProperties" not in copy and self._is_enforced:
+            elif keyword in _KEYWORDS:
+                copy |= self._skipped(f"{place[-200:]}, which is {json.dumps(value)[:100]}")
+            elif meant := _meant_by(keyword):  # To JSON Schema, any other unknown keyword is an annotation.
+                copy |= self._skipped(f"{place[-200:]}, which looks like {meant}")
+        if "patternProperties" in given and "patternProperties" not in copy:
             copy.pop("additionalProperties", None)
         return copy
 
-    def _is_followed(self, keyword: str, schema: Schema) -> bool:
-        if keyword == "oneOf" and isinstance(options := schema[keyword], list):
-            return "discriminator" in schema or cannot_overlap(options, self._root)
-        return keyword in _FOLLOWED_BY_GRAMMARS and "patternProperties" not in schema
-
-    def _is_left_to_grammar(self, keyword: str, value: object, in_grammar: bool) -> bool:
-        return self._is_enforced or (in_grammar and keyword in ("pattern", "format") and compiles_alone(keyword, value))
-
     def _can_match(self, keyword: str, parts: Mapping[str, Any]) -> bool:
-        return keyword != "patternProperties" or all(self._can_check("pattern", key, False) for key in parts)
+        return keyword != "patternProperties" or all(self._can_check("pattern", key) for key in parts)
 
-    def _can_check(self, keyword: str, value: object, in_grammar: bool) -> bool:
+    def _can_check(self, keyword: str, value: object) -> bool:
         if keyword == "pattern":
             return isinstance(value, str) and self._patterns.search(value, "") is not None
-        if keyword == "format":
-            return str(value) in _FORMATS.checkers and (in_grammar or value != "date-time")
         if keyword == "required":
             return isinstance(value, list) and all(isinstance(key, str) for key in value)
-        return keyword in _HOLD_DATA and _META_SCHEMA.is_valid({keyword: value})
+        return keyword in (*_HOLD_DATA, "format") and _META_SCHEMA.is_valid({keyword: value})
 
-    def _reference(self, target: str, in_grammar: bool) -> str:
-        if (target, in_grammar) not in self._targets:
-            self._targets[target, in_grammar] = len(self._pending)
-            self._pending.append((target, in_grammar))
-        return f"#/$defs/{self._targets[target, in_grammar]}"
+    def _reference(self, target: str) -> str:
+        if target not in self._numbers:
+            self._numbers[target] = len(self._targets)
+            self._targets.append(target)
+        return f"#/$defs/{self._numbers[target]}"
 
-    def _refusal(self, what: str) -> SpecraceError:
-        remedy = "correct or remove it, or set strict to false"
-        return SpecraceError(f"{self._subject} is not supported: nothing can enforce or check {what}; {remedy}")
+    def _skipped(self, what: str) -> dict[str, Any]:
+        if self._may_skip:
+            return {_UNCHECKED: True}
+        cause = f"nothing can enforce or check {what}"
+        raise SpecraceError(f"{self._subject} is not supported: {cause}; correct or remove it")
+
+
+@functools.lru_cache(256)
+def _meant_by(unknown: str) -> str | None:
+    """Return the keyword that was misspelt, if any. Words such as "note" and "cost" are too short to be near one."""
+    known, word = {keyword.lower(): keyword for keyword in sorted(_KEYWORDS)}, unknown[:40].lower()
+    near = [name for name in known if sorted(name.lstrip("$")) == sorted(word)]
+    near += difflib.get_close_matches(word, known, 1, cutoff=0.8) if len(word) > 4 or f"{word}s" in known else []
+    return known[near[0]] if near else None
 
 
 def _in_newest_draft(schema: dict[str, Any]) -> dict[str, Any]:
@@ -217,8 +219,29 @@ def _number(text: str) -> float:
     return int(value) if (value := float(text)).is_integer() else value
 
 
-def _limited_class(patterns: PatternMatcher, deadline_s: float) -> Any:
+def _limited_class(patterns: PatternMatcher) -> Any:
     """Return a validator's class that raises TimeoutError at the deadline, and whose keywords are each quick."""
+    num_unchecked = 0
+
+    def unchecked(*arguments: object) -> None:
+        nonlocal num_unchecked
+        num_unchecked += 1
+
+    def unless_unchecked(check: Callable[..., _Faults]) -> Callable[..., _Faults]:
+        """A value may fit a part only because some of that part went unchecked, and then it proves no fault."""
+
+        def certain_check(*arguments: object) -> _Faults:
+            before, fault = num_unchecked, next(check(*arguments), None)
+            if fault is not None and num_unchecked == before:
+                yield fault
+
+        return certain_check
+
+    def string_format(validator: Any, name: str, value: object, schema: Schema) -> _Faults:
+        if isinstance(value, str) and (fits := patterns.fits_grammar("format", name, value)) is None:
+            unchecked()  # To JSON Schema, an unknown format is an annotation.
+        elif isinstance(value, str) and not (fits and _FORMATS.conforms(value, name)):
+            yield ValidationError(f"{value!r} is not a {name!r}")
 
     def pattern(validator: Any, regex: str, value: object, schema: Schema) -> _Faults:
         if isinstance(value, str) and not patterns.search(regex, value):
@@ -238,8 +261,7 @@ def _limited_class(patterns: PatternMatcher, deadline_s: float) -> Any:
 
     def timed(check: Callable[..., Any]) -> Callable[..., Any]:
         def timed_check(*arguments: object) -> Any:
-            if time.thread_time() > deadline_s:
-                raise TimeoutError
+            patterns.check_time()
             return check(*arguments)
 
         return timed_check
@@ -249,7 +271,10 @@ def _limited_class(patterns: PatternMatcher, deadline_s: float) -> Any:
         "pattern": pattern,
         "patternProperties": pattern_properties,
         "additionalProperties": additional_properties,
+        "format": string_format,
+        _UNCHECKED: unchecked,
     }
+    checks |= {keyword: unless_unchecked(checks[keyword]) for keyword in _FAIL_IF_TOO_MUCH_FITS}
     return validators.extend(Draft202012Validator, {keyword: timed(check) for keyword, check in checks.items()})
 
 
