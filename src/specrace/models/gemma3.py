@@ -37,8 +37,14 @@ _OPTIONAL = {
     "rope.freq_base_swa": "rope_local_base_freq",
     "final_logit_softcapping": "final_logit_softcapping",
 }
-_REQUIRED = "rope.freq_base", "attention.key_length"
-GGUF = GgufLayout("gemma3", ("<end_of_turn>", "<eos>"), optional=_OPTIONAL, required=_REQUIRED)
+GGUF = GgufLayout(
+    "gemma3",
+    ("<end_of_turn>", "<eos>"),
+    optional=_OPTIONAL,
+    required=("rope.freq_base", "attention.key_length"),
+    required_past={"rope.scaling.type": 32768},  # Every model with a longer context scales its RoPE.
+    required_without_yarn=("attention.sliding_window",),  # Rnj-1 has this architecture with YaRN and no window.
+)
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 _LAYERS_OF_27B = 62
 

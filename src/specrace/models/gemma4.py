@@ -49,7 +49,7 @@ _OPTIONAL = {
 _REQUIRED = (
     *gemma3.GGUF.required,
     *("attention.key_length_swa", "attention.sliding_window", "attention.sliding_window_pattern"),
-    *("embedding_length_per_layer_input", "feed_forward_length"),
+    *("attention.shared_kv_layers", "embedding_length_per_layer_input", "feed_forward_length"),
 )
 
 

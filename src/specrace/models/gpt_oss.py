@@ -29,7 +29,8 @@ _OPTIONAL = GGUF_SETTINGS | {
     "attention.sliding_window": "sliding_window",
     "attention.sliding_window_pattern": "sliding_window_pattern",
 }
-_REQUIRED = (*GGUF_SETTINGS, "expert_feed_forward_length", "attention.sliding_window", "rope.freq_base")
+_REQUIRED = (*GGUF_SETTINGS, "expert_feed_forward_length", "attention.sliding_window")
+_REQUIRED += ("rope.freq_base", "rope.scaling.type")
 GGUF = GgufLayout("gpt-oss", ("<|return|>", "<|call|>", "<|endoftext|>"), optional=_OPTIONAL, required=_REQUIRED)
 _STORED_EXPERTS = re.compile(r"(.+\.experts\.)(gate_up|down)_proj(|_blocks|_bias)")
 

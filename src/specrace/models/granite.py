@@ -20,7 +20,7 @@ GGUF = GgufLayout(
     ("<|end_of_text|>",),
     interleaved=True,
     optional=_OPTIONAL,
-    required=("attention.scale", "logit_scale"),
+    required=("attention.scale", "embedding_scale", "residual_scale", "logit_scale", "rope.freq_base"),
     harmless=("ssm.", "expert_shared_feed_forward_length"),  # Granite 4 states the sizes of blocks that it lacks.
 )
 

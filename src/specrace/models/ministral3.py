@@ -16,8 +16,15 @@ _OPTIONAL = {
     "attention.temperature_scale": "llama_4_scaling_beta",
     "rope.scaling.yarn_log_multiplier": "mscale_all_dim",
 }
-# Mistral Small 3 has this architecture too.
-GGUF = GgufLayout("mistral3", ("</s>",), interleaved=True, optional=_OPTIONAL, required=("rope.freq_base",))
+GGUF = GgufLayout(
+    "mistral3",
+    ("</s>",),
+    interleaved=True,
+    optional=_OPTIONAL,
+    required=("rope.freq_base",),
+    required_past={"rope.scaling.type": 131072},  # Mistral Small 3 has this architecture too, with no scaling.
+    required_with_yarn=tuple(_OPTIONAL),
+)
 
 
 def read_spec(config: dict[str, Any]) -> ModelSpec:

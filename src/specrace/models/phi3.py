@@ -15,7 +15,12 @@ _FUSED = {
 TENSOR_NAMES = {**_FUSED, **llama.TENSOR_NAMES, **_FUSED}  # The fused tensors are looked for first.
 _DEFAULTS = {"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5}
 _END_TOKENS = "<|end|>", "<|im_end|>", "<|endoftext|>"
-GGUF = GgufLayout("phi3", _END_TOKENS, optional={"attention.sliding_window": "sliding_window"})
+GGUF = GgufLayout(
+    "phi3",
+    _END_TOKENS,
+    optional={"attention.sliding_window": "sliding_window"},
+    required_past={"rope.freq_base": 4096},  # The first files of Phi-3 leave out its 10,000, but Phi-4 has another.
+)
 
 
 def read_spec(config: dict[str, Any]) -> ModelSpec:

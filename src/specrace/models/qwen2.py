@@ -13,7 +13,7 @@ DEFAULTS = {
     "sliding_window": 4096,
     "max_window_layers": 28,
 }
-GGUF = GgufLayout("qwen2", end_tokens=("<|im_end|>", "<|endoftext|>"))
+GGUF = GgufLayout("qwen2", end_tokens=("<|im_end|>", "<|endoftext|>"), required_past={"rope.freq_base": 4096})
 
 
 def read_spec(config: dict[str, Any]) -> ModelSpec:

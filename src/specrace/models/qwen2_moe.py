@@ -36,7 +36,7 @@ def with_expert_sizes(config: dict[str, Any], tensors: Tensors) -> dict[str, Any
 GGUF = qwen2.GGUF._replace(
     architecture="qwen2moe",
     optional=EXPERT_SETTINGS | dict.fromkeys(["expert_weights_norm", "norm_top_k_prob"], "norm_topk_prob"),
-    required=tuple(GGUF_SETTINGS),
+    required=("rope.freq_base", *GGUF_SETTINGS),
     translate=with_expert_sizes,
 )
 

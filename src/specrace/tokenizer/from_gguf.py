@@ -94,7 +94,9 @@ def build_tokenizer(metadata: Mapping[str, Any], name: str) -> LoadedTokenizer:
         raise SpecraceError(f"{name} holds no tokenizer; {_REMEDY}")
     if kind not in ("llama", "gpt2", "gemma4"):
         raise SpecraceError(f"{name} has the unsupported tokenizer {kind!r}; {_REMEDY}")
-    if kind == "gemma4" or (kind, splitting) == ("gpt2", "gemma4"):
+    if "gemma4" in (kind, splitting) or (kind, stored.get("general.architecture")) == ("llama", "gemma4"):
+        if not stored.get("merges"):
+            raise SpecraceError(f"{name} lacks tokenizer.ggml.merges; {_REMEDY}")
         # Gemma needs its BOS, though early files say otherwise.
         stored |= {"model": "gemma4", "add_space_prefix": False, "add_bos_token": True}
     elif kind == "gpt2" and splitting not in _SPLITTINGS:

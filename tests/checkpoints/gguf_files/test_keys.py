@@ -16,12 +16,10 @@ from specrace.models.families import gguf_layouts, read_spec
 
 # Without one of these, llama.cpp runs another model, which a header may describe on purpose.
 DEFINED_WHEN_ABSENT = {
-    *("attention.head_count_kv", "attention.key_length", "rope.dimension_count", "attention.sliding_window"),
-    *("attention.sliding_window_pattern", "attention.rope_pattern", "attention.shared_kv_layers"),
-    *("attention.temperature_scale", "embedding_scale", "residual_scale", "final_logit_softcapping"),
+    *("attention.head_count_kv", "attention.key_length", "rope.dimension_count", "rope.scaling.yarn_beta_fast"),
+    *("attention.sliding_window_pattern", "attention.rope_pattern", "final_logit_softcapping"),
     *("expert_feed_forward_length", "expert_shared_feed_forward_length", "rope.freq_base_swa", "nextn_predict_layers"),
 }
-BASE_IS_10000_WHEN_ABSENT = ("granite", "granitemoe", "phi3", "qwen2moe", "qwen3", "qwen3moe")
 NO_PART_IN_A_TEXT = ("vocab_size", "rope.dimension_sections")
 
 
@@ -77,8 +75,8 @@ def test_a_missing_key_is_refused_unless_the_format_defines_its_absence(file, na
     for key in settings:
         short = key.removeprefix(f"{architecture}.")
         spec = spec_or_none({other: value for other, value in metadata.items() if other != key}, tensors)
-        is_defined = short in DEFINED_WHEN_ABSENT or short.startswith("rope.scaling.")
-        is_defined |= short == "rope.freq_base" and architecture in BASE_IS_10000_WHEN_ABSENT
+        is_defined = short in DEFINED_WHEN_ABSENT
+        is_defined |= key in ("phi3.rope.freq_base", "phi3.attention.sliding_window")  # Its first files lack both.
         is_defined |= key == "gemma4.expert_count"  # The model is then dense, and the experts' tensors are refused.
         assert spec in (None, usual) or is_defined, key
 
@@ -87,12 +85,22 @@ def test_a_missing_key_is_refused_unless_the_format_defines_its_absence(file, na
     ("name", "key"),
     [
         ("gemma3", "gemma3.rope.freq_base"),
+        ("gemma3", "gemma3.attention.sliding_window"),
+        ("gemma3", "gemma3.rope.scaling.factor"),
+        ("gemma4_e", "gemma4.attention.shared_kv_layers"),
         ("gemma4_e", "gemma4.attention.sliding_window"),
         ("gemma4_e", "gemma4.attention.sliding_window_pattern"),
         ("gemma4_e", "gemma4.embedding_length_per_layer_input"),
         ("gpt_oss", "gpt-oss.attention.sliding_window"),
         ("gpt_oss", "gpt-oss.expert_used_count"),
+        ("gpt_oss", "gpt-oss.rope.scaling.type"),
+        ("gpt_oss", "gpt-oss.rope.scaling.factor"),
+        ("gpt_oss", "gpt-oss.rope.scaling.original_context_length"),
         ("granite", "granite.attention.scale"),
+        ("granite", "granite.residual_scale"),
+        ("ministral3", "mistral3.rope.scaling.type"),
+        ("ministral3", "mistral3.attention.temperature_scale"),
+        ("qwen3_moe", "qwen3moe.rope.freq_base"),
         ("granitemoe", "granitemoe.expert_used_count"),
         ("mixtral", "llama.rope.freq_base"),
         ("phi3_longrope", "phi3.rope.scaling.original_context_length"),
@@ -105,6 +113,37 @@ def test_a_missing_key_is_named(file, name, key):
     write_family_gguf(file, name, metadata={key: None})
     with pytest.raises(SpecraceError, match=f"lacks the setting {key}; convert"):
         NativeLoader(file, "stored")
+
+
+@pytest.mark.parametrize(
+    ("name", "dropped", "longest", "key"),
+    [
+        ("gemma3", "scaling", 32768, "gemma3.rope.scaling.type"),
+        ("mistral3", "scaling", 131072, "mistral3.rope.scaling.type"),
+        ("phi3", "freq_base", 4096, "phi3.rope.freq_base"),
+    ],
+)
+def test_a_long_context_needs_the_keys_that_a_short_one_may_lack(file, name, dropped, longest, key):
+    metadata, tensors = header_of(file, name)
+    metadata, context = {other: metadata[other] for other in metadata if dropped not in other}, f"{name}.context_length"
+    assert spec_or_none(metadata | {context: longest}, tensors) is not None
+    with pytest.raises(SpecraceError, match=f"lacks the setting {key}; convert"):
+        model_config("model", metadata | {context: 4 * longest}, tensors, gguf_layouts())
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen3"])
+def test_a_qwen_with_a_long_context_must_state_its_rope_base(file, name):
+    write_gguf(file, model_type=name, max_position_embeddings=32768)
+    with pytest.raises(SpecraceError, match=f"lacks the setting {name}.rope.freq_base; convert"):
+        NativeLoader(file, "stored")
+
+
+def test_gemma_3s_architecture_needs_no_window_with_yarn(file):
+    metadata, tensors = header_of(file, "gemma3")
+    del metadata["gemma3.attention.sliding_window"]
+    metadata |= {"gemma3.rope.scaling.type": "yarn", "gemma3.rope.scaling.original_context_length": 128}
+    first, *others = (layer.mixer for layer in spec_or_none(metadata, tensors).layers)
+    assert first.window > metadata["gemma3.context_length"] and all(other == first for other in others)
 
 
 @pytest.mark.parametrize("name", GGUF_FAMILIES)

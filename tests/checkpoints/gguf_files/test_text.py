@@ -110,7 +110,9 @@ def test_marks_contractions_and_digits_may_join_a_word(pre, text, expected):
     assert pieces(tokenizer, text) == expected.split()
 
 
-@pytest.mark.parametrize("kind", [{"model": "gemma4"}, {"model": "gpt2", "pre": "gemma4"}])
+@pytest.mark.parametrize(
+    "kind", [{"model": "gemma4"}, *({"model": name, "pre": "gemma4"} for name in ("gpt2", "llama"))]
+)
 def test_gemma_4_follows_its_merges_and_hides_its_markers(kind):
     tokens = ["<bos>", "<|channel>", "<b>", "<0xC3>", "<0xA9>", *"▁ab\n", "ab", "▁a", "\n\n"]
     types, merges = [3, 4, 4, 6, 6] + [1] * 7, ["▁ a", "a b", "\n \n"]
@@ -119,6 +121,8 @@ def test_gemma_4_follows_its_merges_and_hides_its_markers(kind):
     expected = ["<bos>", "ab", "▁a", "b", "\n\n", "<|channel>", "a", "<0xC3>", "<0xA9>"]
     assert pieces(tokenizer, "ab ab\n\n<|channel>aé") == expected
     assert list(map(tokenizer.vocabulary.token_bytes, [1, 2, 10])) == [None, b"<b>", b" a"]
+    with pytest.raises(SpecraceError, match=r"lacks tokenizer\.ggml\.merges"):
+        Tokenizer(metadata | prefixed(merges=[]), "tiny")
 
 
 def test_gemma_3s_runs_of_spaces_get_their_own_spelling_back():

@@ -3,7 +3,7 @@
 Values are only renamed here. They are checked later, in the same place as those of the JSON files.
 
 Every key of the file's architecture is read, known to be harmless, or refused by name. A key may be missing only if
-llama.cpp defines what its absence means, and transformers' default for the family does not contradict that.
+llama.cpp defines what its absence means, and no model of the family that fits the other keys contradicts that.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -22,10 +22,11 @@ _REQUIRED = {
     "attention.head_count": "num_attention_heads",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
 }
+_ORIGINAL_LENGTH = "rope.scaling.original_context_length"
 _ROPE_SCALING = {
     "rope.scale_linear": "factor",  # Early files use this key.
     "rope.scaling.factor": "factor",
-    "rope.scaling.original_context_length": "original_max_position_embeddings",
+    _ORIGINAL_LENGTH: "original_max_position_embeddings",
     "rope.scaling.yarn_attn_factor": "attention_factor",
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
@@ -108,6 +109,9 @@ class GgufLayout(NamedTuple):
             belongs to the family only if it sets them all, which tells apart families that share an architecture.
         optional: More such keys, which do not decide the family.
         required: The keys that a file must have, beside those that every family needs.
+        required_past: Keys that a file must have if its context is longer than the length beside each.
+        required_with_yarn: Keys that a file must have if it uses YaRN.
+        required_without_yarn: Keys that a file must have if it does not.
         harmless: The keys that play no part in this family's logits. One that ends in a dot is a prefix.
         translate: Finishes the config where renaming is not enough. It also gets the file's tensors.
     """
@@ -118,6 +122,9 @@ class GgufLayout(NamedTuple):
     settings: Mapping[str, str] = {}
     optional: Mapping[str, str] = {}
     required: tuple[str, ...] = ()
+    required_past: Mapping[str, int] = {}
+    required_with_yarn: tuple[str, ...] = ()
+    required_without_yarn: tuple[str, ...] = ()
     harmless: tuple[str, ...] = ()
     translate: Callable[[dict[str, Any], Mapping[str, StoredTensor]], dict[str, Any]] = lambda config, _: config
 
@@ -138,7 +145,7 @@ def model_config(
     has_long_rope = any(tensor in tensors for tensor in ROPE_TENSORS[1:])
     if unread := next(_unread_keys(stated, layout, has_long_rope=has_long_rope), None):
         raise _unsupported(name, prefix + unread)
-    required = [*_REQUIRED, *layout.required, *(["rope.scaling.original_context_length"] if has_long_rope else [])]
+    required = _required_keys(stated, layout, has_long_rope=has_long_rope)
     if missing := next((key for key in required if key not in stated), None):
         raise SpecraceError(f"{name} lacks the setting {prefix}{missing}; convert the model to GGUF again")
     own_keys = {**layout.settings, **layout.optional}
@@ -169,6 +176,20 @@ def model_config(
             count = config["num_hidden_layers"] = check_int("block_count", stated["block_count"], 1) - num_draft_layers
             own_config = {key: each[:count] if isinstance(each, list) else each for key, each in own_config.items()}
         return layout.translate(config | own_config, tensors)
+
+
+def _required_keys(stated: Mapping[str, Any], layout: GgufLayout, *, has_long_rope: bool) -> Iterator[str]:
+    """Yield the keys that the family always needs, and those that the file's other keys call for."""
+    yield from (*_REQUIRED, *layout.required)
+    context, kind = stated.get("context_length"), stated.get("rope.scaling.type")
+    yield from (key for key, length in layout.required_past.items() if isinstance(context, int) and context > length)
+    if has_long_rope:
+        yield from (_ORIGINAL_LENGTH, "rope.scaling.attn_factor")
+    elif "rope.scaling.factor" in stated and _ORIGINAL_LENGTH in stated:
+        yield "rope.scaling.type"  # It would default to linear, which has no use for an original length.
+    if kind in ("linear", "yarn") and "rope.scale_linear" not in stated:
+        yield "rope.scaling.factor"
+    yield from (_ORIGINAL_LENGTH, *layout.required_with_yarn) if kind == "yarn" else layout.required_without_yarn
 
 
 def _unread_keys(stated: Mapping[str, Any], layout: GgufLayout, *, has_long_rope: bool) -> Iterator[str]:
