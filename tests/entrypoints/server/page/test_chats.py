@@ -69,6 +69,22 @@ def test_a_retry_that_is_stopped_keeps_the_whole_reply_as_a_version(held):
     expect_turns(held, "one", "A whole reply", "two", "B")
 
 
+def test_a_retry_that_is_stopped_before_its_first_token_keeps_the_version_that_is_shown(held):
+    exchange(held, "one", "A")
+    button(held, "Retry").click()
+    answer_with(held, "B")
+    for num_moves, shown in (0, "B"), (2, "A"):
+        button(held, "Retry").click()
+        HeldReply(held)
+        for _ in range(num_moves):
+            button(held, "Previous version").click()
+        button(held, "Stop").click()
+        expect(button(held, "Stop")).to_be_hidden()
+        expect_turns(held, "one", shown)
+    held.reload()
+    expect_turns(held, "one", "A")
+
+
 def test_an_earlier_edit_stays_in_its_chat_and_each_version_keeps_its_follow_ups(held):
     exchange(held, "one", "A")
     exchange(held, "two", "B")

@@ -52,6 +52,9 @@ LITERAL_TEXTS = [
     *("2*3*4", "x**2 + y**2", "(a+b)*c*(d+e)", "2*π*r and a[i]*b", "__init__ and a_b_c", "5~10 or 20~30"),
     *(r"\(a_1 * b_1\) and \[x^*, y^*\]", r"$\{a\}[i](j)$ and $a*(b)*c$", r"\( x \in \{1\}", r"\\host\share"),
     *("\\[\na\n- b\n=\nc \\\\\n\\]", "$$\n\\left[ x \\right]_1 * y_2 *z*\n$$", "f[x](y)", "[1]: a-source"),
+    *("(1+2)*(3+4)*(5+6)", "SELECT COUNT(*), SUM(*)", "长*宽*高", "src/*.c, lib/*.h", "x^{*}, y^{*}", "*.c, *.h or a*"),
+    *(r"\frac{a}{b}*\frac{c}{d}*\frac{e}{f}", "(*a)*(*b)", "(a)**(b)**(c)", "src/**/*.c, lib/**/*.h", "a*, b*, 长*宽*"),
+    *(r"C:\Users\me\.ssh\_keys", r"\d+\.\d+", r"grep \.txt", r"a\<b\&amp;", r"a\*b\*c"),
 ]
 
 
@@ -127,6 +130,13 @@ def test_arithmetic_and_formulas_keep_every_character(held):
 def test_markdown_that_is_meant_as_such_still_counts(held):
     expected = {
         "*so 2*3 is* **2*3*4** 是**重点**啊": ("so 2*3 is 2*3*4 是重点啊", "em strong strong"),
+        '*a*, *"b"* (*c*) *(d)* *e!* *f*\'s—*g*': ('a, "b" (c) (d) e! f\'s—g', "em em em em em em em"),
+        "*重点*是，*这个*。他说“*好*”": ("重点是，这个。他说“好”", "em em em"),
+        "*see lib/*.h* *`a`* ***b*** **c *d*** *e **f***": (
+            "see lib/*.h a b c d e f",
+            "em em code em strong strong em em strong",
+        ),
+        "**a**(b) **c:** _d_ \\*e": ("a(b) c: d *e", "strong strong em"),
         "$5 or **$6**, `$a` and `$b`": ("$5 or $6, $a and $b", "strong code code"),
         "3. a\n2. b": ("a\nb", "ol li3 li2"),
         "1. a\n1. b": ("a\nb", "ol li li"),

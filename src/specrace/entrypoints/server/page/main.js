@@ -120,7 +120,10 @@ async function askAgain(turn, editedPrompt) {
 
   const version = chat.addTurn(turn.parentId, editedPrompt ?? turn.prompt, isRace);
   const run = new Run(chat, version, { isTentative: true, onKept: () => isEdit && keepUnsent(editKey(turn), "") });
-  const error = await start(run, () => asked.choose(turn));
+  const error = await start(run, () => {
+    if (asked.choices[turn.parentId] === version.id) asked.choices[turn.parentId] = turn.id;
+    store.saveChoices(asked); // The user may have moved to another version meanwhile.
+  });
   if (run.isKept) return;
   if (asked === chat) views.get(turn)?.focusEditor();
   const subject = asked === chat ? "" : `In “${asked.title}”: `;

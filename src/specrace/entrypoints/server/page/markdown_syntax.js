@@ -2,8 +2,22 @@
 
 import { Marked, Tokenizer } from "./vendor/marked.js";
 
-// Asterisks between two operands, as in 2*3*4 or x**2, and the underscores of a name such as __init__, mark no emphasis.
-const LITERAL_MARKS = /(?<=[\p{sc=Latin}\p{sc=Greek}\p{N})\]])\*+(?=[\p{sc=Latin}\p{sc=Greek}\p{N}])|\b__\w+__\b/gu;
+const OPERAND = String.raw`\p{sc=Latin}\p{sc=Greek}\p{N}`;
+// A single asterisk opens emphasis only at the start of a word, or of a quotation, an aside, a link or code.
+const BEFORE_WORD = String.raw`^|[\s"'\p{Pi}\p{Ps}_~—，。、：；！？]`;
+const OPENING = String.raw`(?<=${BEFORE_WORD})\*(?=[^\s\p{P}]|["'\p{Pi}\p{Ps}_¿¡])`;
+// It closes emphasis only at the end of one, and so not in a/*.c, x^{*} or (a)*(b).
+const CLOSING = String.raw`(?<![\s/^\p{Ps}])\*(?![${OPERAND}\\([{])`;
+// Other single asterisks mark no emphasis. Nor do those of x**2, (a)**(b) and a/**/b, or the underscores of __init__.
+const LITERAL_MARKS = new RegExp(
+  [
+    String.raw`(?<!\*)(?!${OPENING}|${CLOSING})\*(?!\*)`,
+    String.raw`(?<=[${OPERAND})\]])\*+(?=[${OPERAND}])|(?<=\))\*+(?=\()|(?<=/)\*+(?=[/.])`,
+    String.raw`\b__\w+__\b`,
+  ].join("|"),
+  "gu",
+);
+const OPENS_HERE = new RegExp(String.raw`${OPENING}|(?<!\*)\*\*|_`, "uy");
 const DISPLAYED = String.raw`\\\[[^]+?\\\]|\$\$[^]+?\$\$|\\begin\{([\w*]+)\}[^]+?\\end\{\1\}`;
 const BLOCK_FORMULA = new RegExp(String.raw`^ {0,3}(?:${DISPLAYED})`);
 // As in Pandoc, a single $ opens before a non-space, and closes after a non-space if no digit follows. So prices stay text.
@@ -42,15 +56,28 @@ const formulas = [
   },
 ];
 
+/** A backslash is dropped only where it starts a word and hides one of Markdown's marks, as in \*. */
+const backslash = {
+  name: "backslash",
+  level: "inline",
+  tokenizer(source, earlier) {
+    if (source[0] !== "\\" || (/^\\[-+*_~#>|$`]/.test(source) && !earlier.at(-1)?.raw.at(-1).trim())) return;
+    const raw = source.match(/^\\[!-/:-@[-`{-~]?/)[0];
+    return { type: "escape", raw, text: raw };
+  },
+};
+
 // To marked, undefined means that the text is not this construct, and false that its own tokenizer shall decide.
 const tokenizer = {
   html() {},
   tag() {},
   def() {}, // A line such as "[1]: https://example.org" would vanish.
-  escape: (source) =>
-    /^\\[()[\]{}\\,;!]/.test(source) ? { type: "escape", raw: source.slice(0, 2), text: source.slice(0, 2) } : false,
   del: (source) => (source.startsWith("~~") ? false : undefined), // A single tilde is a range, as in 5~10.
-  emStrong: (source, masked) => (masked.at(-source.length) === source[0] ? false : undefined),
+
+  emStrong(source, masked) {
+    OPENS_HERE.lastIndex = masked.length - source.length;
+    return OPENS_HERE.test(masked) ? false : undefined;
+  },
 
   /** An image becomes a link, so that it is never fetched. Without a web address, f[x](y) is not a link. */
   link(source) {
@@ -79,7 +106,7 @@ const renderer = {
 
 export const marked = new Marked({
   breaks: true,
-  extensions: formulas,
+  extensions: [backslash, ...formulas], // The last one is tried first.
   tokenizer,
   renderer,
   hooks: { emStrongMask: (text) => text.replace(LITERAL_MARKS, (match) => "a".repeat(match.length)) },
