@@ -122,12 +122,12 @@ def _calls(given: object, index: int) -> list[Message]:
                 f'a tool call in messages[{index}] names no function; write {{"function": {{"name": ...}}}}'
             )
         call_id = f"call_{index}_{number}" if entry.get("id") in (None, "") else str(entry["id"])
-        function = {"name": function["name"], "arguments": _arguments(function.get("arguments"))}
+        function = {"name": function["name"], "arguments": parsed_arguments(function.get("arguments"))}
         calls.append({"id": call_id, "type": "function", "function": function})
     return calls
 
 
-def _arguments(given: object) -> object:
+def parsed_arguments(given: object) -> object:
     """A model may have written invalid JSON. That stays text, since the history should show what it wrote."""
     for _ in range(2):  # Some clients encode the arguments twice.
         if isinstance(given, str):

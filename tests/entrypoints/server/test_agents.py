@@ -6,6 +6,7 @@ import re
 import anthropic
 import pytest
 from support.agents import ANSWER, write_agent_model
+from support.scripts import write_script
 from support.serving import serving
 
 from specrace.entrypoints.server import limits
@@ -147,10 +148,15 @@ def test_a_chat_can_call_a_custom_tool(agent):
 @in_each_dialect
 @pytest.mark.parametrize("place", ["result", "after a result", "answered", "refused", "before a call"])
 def test_a_picture_in_a_history_becomes_a_placeholder(server, path, place):
+    call, result = tool_round(path, text("b"))
+
+    def with_attachment(part):
+        return [user(*result["content"], part)] if path == MESSAGES else [result, user(part)]
+
     def history(part):
         return {
             "result": [user("a"), *tool_round(path, part)],
-            "after a result": [user("a"), *tool_round(path, text("b")), user(part)],
+            "after a result": [user("a"), call, *with_attachment(part)],
             "answered": [user(part), {"role": "assistant", "content": "a"}, user("b")],
             "refused": [user(part), user("b")],
             "before a call": [user(part), *tool_round(path, text("b"))],
@@ -168,6 +174,74 @@ def test_a_picture_in_the_users_latest_message_is_refused(server, path, after):
     message = server.error(path, body_for(path, history))["message"]
     assert re.search(r"(input|messages)\[2\]\.content\[1\] is of type '\w*image\w*'", message)
     assert message.startswith("Could not process image: ") == (path == MESSAGES)  # Claude Code then drops the picture.
+
+
+@in_each_dialect
+def test_a_picture_beside_text_after_a_result_is_the_users_where_results_can_hold_pictures(server, path):
+    history = [user("a"), *tool_round(path, text("b")), user("c", PICTURES[path]("AAAA"))]
+    status, reply, _ = server.call(path, body_for(path, history))
+    assert (status, "not text" in str(reply)) == ((200, False) if path == CHAT else (400, True))
+
+
+@pytest.fixture(scope="module")
+def speller(tmp_path_factory):
+    """Of the characters that are no letters, this model's prompts count only U+FFFD."""
+    folder = write_script(tmp_path_factory.mktemp("speller"), ["a"], others="\ufffd")
+    (folder / "chat_template.jinja").write_text("a{{ tools | tojson }}{{ messages | tojson }}")
+    with serving("--model", folder, "--threads=1", "--draft=none") as server:
+        yield server
+
+
+@in_each_dialect
+@pytest.mark.parametrize("place", ["system", "user", "result", "arguments", "description"])
+def test_a_lone_surrogate_becomes_a_replacement_character(speller, path, place):
+    def size(mark):
+        texts = dict.fromkeys(["system", "user", "result", "arguments", "description"], "a") | {
+            place: f"a{mark}a{mark}"
+        }
+        call, result = tool_round(path, text(texts["result"]))
+        arguments, function = {"x": texts["arguments"]}, {"name": "f", "description": texts["description"]}
+        history = [{"role": "user", "content": texts["user"]}, call, result]
+        if path == MESSAGES:
+            call["content"][0]["input"] = arguments
+            return prompt_size(speller, path, history, system=texts["system"], tools=[function | {"input_schema": {}}])
+        if path == RESPONSES:
+            call["arguments"] = json.dumps(arguments)
+            tools = [{"type": "function"} | function]
+            return prompt_size(speller, path, history, instructions=texts["system"], tools=tools)
+        call["tool_calls"][0]["function"]["arguments"] = json.dumps(arguments)
+        history.insert(0, {"role": "system", "content": texts["system"]})
+        return prompt_size(speller, path, history, tools=[{"type": "function", "function": function}])
+
+    assert size("\ud83d") == size("\ude00") == size("\ufffd") > size("")
+
+
+def test_a_raw_prompt_with_a_lone_surrogate_is_refused(server):
+    assert "surrogate" in server.error("/v1/completions", {"prompt": "a\ud83d"})["message"]
+
+
+def test_a_response_with_a_lone_surrogate_can_be_streamed_and_continued(speller):
+    body = {"input": "a\ud83d", "instructions": "a\ud83d", "max_output_tokens": 1}
+    assert speller.call(RESPONSES, body | {"stream": True})[0] == 200
+    earlier = speller.post(RESPONSES, body)
+    later = speller.post(RESPONSES, body | {"previous_response_id": earlier["id"]})
+    assert later["usage"]["input_tokens"] > earlier["usage"]["input_tokens"]
+
+
+def test_a_chat_leaves_out_a_hosted_tool(agent):
+    hosted, function = {"type": "web_search"}, {"type": "function", "function": {"name": "f"}}
+    sizes = [prompt_size(agent, CHAT, [user("e")], tools=tools) for tools in ([hosted, function], [function], [hosted])]
+    assert sizes[0] == sizes[1] and sizes[2] == prompt_size(agent, RESPONSES, [user("e")], tools=[hosted])
+    for fields in {"tools": [hosted], "tool_choice": "required"}, {"tools": [function | {"type": "functoin"}]}:
+        assert "tool" in agent.error(CHAT, body_for(CHAT, [user("e")]) | fields)["message"]
+
+
+def test_an_effort_among_the_templates_arguments_is_mapped_if_the_template_refuses_it(agent):
+    def tokens(effort):
+        body = {"messages": [user("e")], "chat_template_kwargs": {"reasoning_effort": effort}}
+        return agent.post("/tokenize", body)["tokens"]
+
+    assert tokens("high") == tokens("xhigh") != tokens("medium")
 
 
 @in_each_dialect

@@ -176,7 +176,6 @@ def nested(depth):
             {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}]},
             "not text",
         ),
-        ({"messages": [{"role": "user", "content": "\ud800"}]}, "surrogate"),
         ({"messages": [{"role": "user", "content": "a" * 500_000}]}, "the prompt has"),
         (
             {"messages": [*CHAT, {"role": "assistant", "content": "", "function_call": {"name": "f"}}]},

@@ -23,6 +23,12 @@ def effort_variables(effort: str, template: ChatTemplate) -> dict[str, Any]:
     return variables
 
 
+def is_refused(effort: object, template: ChatTemplate) -> bool:
+    """Return whether the template takes some efforts, and fails with this word."""
+    levels = template_levels(template) if isinstance(effort, str) else []
+    return bool(levels) and effort not in levels and _render(template, str(effort)) is None
+
+
 def template_levels(template: ChatTemplate) -> list[str]:
     """Return the efforts that the template takes, lowest first."""
     if template not in _known_levels:

@@ -15,7 +15,7 @@ from specrace.engine.request import Request
 from specrace.entrypoints.server import limits
 from specrace.entrypoints.server.api_errors import ApiError
 from specrace.entrypoints.server.dialects.chat_request import plain_chat
-from specrace.entrypoints.server.efforts import effort_variables
+from specrace.entrypoints.server.efforts import effort_variables, is_refused
 from specrace.entrypoints.server.protocol import Body, ChatBody, CompletionBody
 from specrace.errors import ContextLengthError, errors_about
 from specrace.sampling.params import SamplingParams
@@ -141,7 +141,7 @@ def _check_strict_tools(params: SamplingParams) -> None:
 
 
 def _template_variables(body: Body, tokenizer: Tokenizer) -> dict[str, Any]:
-    """A variable in chat_template_kwargs overrides the field that stands for it."""
+    """A variable in chat_template_kwargs overrides the field that stands for it, but a refused effort is mapped."""
     if not isinstance(body, ChatBody):
         return {}
     # Documents are part of the prompt's text, so the context length bounds them instead.
@@ -151,9 +151,12 @@ def _template_variables(body: Body, tokenizer: Tokenizer) -> dict[str, Any]:
         "add_generation_prompt": body.add_generation_prompt,
         "documents": body.documents or None,
     }
-    if body.reasoning_effort is not None:
-        fields |= effort_variables(body.reasoning_effort, tokenizer.chat_template)
-    variables = {name: value for name, value in fields.items() if value is not None} | body.chat_template_kwargs
+    effort, given = body.reasoning_effort, dict(body.chat_template_kwargs)
+    if is_refused(given.get("reasoning_effort"), tokenizer.chat_template):
+        effort = given.pop("reasoning_effort")
+    if effort is not None:
+        fields |= effort_variables(effort, tokenizer.chat_template)
+    variables = {name: value for name, value in fields.items() if value is not None} | given
     for name in ("chat_template", "tools", "documents"):  # To transformers these are more than variables.
         if name in variables and not tokenizer.template_uses(name):
             param = "chat_template_kwargs" if name in body.chat_template_kwargs else name

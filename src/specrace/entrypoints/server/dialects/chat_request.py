@@ -1,12 +1,13 @@
 """Translates what OpenAI's chats may hold beyond text and functions."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
 from specrace.entrypoints.server.dialects import custom_tools, parts
 from specrace.entrypoints.server.dialects.entries import Entry, entries
 from specrace.entrypoints.server.protocol import ChatBody
-from specrace.tokenizer.messages import to_json
+from specrace.tokenizer.messages import parsed_arguments, to_json
 
 _Json = dict[str, Any]
 _PAYLOADS = {"source", "data", "image_url", "file_id", "file_data", "file_url"}
@@ -14,7 +15,10 @@ _PAYLOADS = {"source", "data", "image_url", "file_id", "file_data", "file_url"}
 
 def plain_chat(body: ChatBody) -> ChatBody:
     """Return a copy that the engine can take. What is malformed is left as it is, for the engine to refuse."""
-    latest = parts.latest_from_user([str(message.get("role")) for message in body.messages])
+    roles = [str(message.get("role")) for message in body.messages]
+    latest = parts.latest_from_user(roles)
+    if latest is not None and parts.follows_result(roles, latest):
+        latest = None  # A result can hold only text here, so agents put its pictures in the next message.
     messages = [
         message
         for index, entry in enumerate(entries(body.messages, "messages"))
@@ -25,12 +29,26 @@ def plain_chat(body: ChatBody) -> ChatBody:
         if _is_custom(tool.fields)
         else tool.fields
         for tool in entries(body.tools, "tools")
+        if not _is_hosted(tool.fields)
     ]
-    return body.model_copy(update={"messages": messages, "tools": tools, "tool_choice": _choice(body.tool_choice)})
+    shown = {
+        "messages": parts.with_note_on_tools(messages) if body.tools and not tools else messages,
+        "tools": tools,
+        "documents": body.documents,
+        "chat_template_kwargs": body.chat_template_kwargs,
+    }
+    return body.model_copy(update=_well_formed(shown) | {"tool_choice": _choice(body.tool_choice)})
 
 
 def custom_names(body: ChatBody) -> set[str]:
     return {tool["custom"]["name"] for tool in body.tools if _is_custom(tool)}
+
+
+def _well_formed(value: Any) -> Any:
+    """Replace each lone surrogate with U+FFFD. JavaScript leaves one where it cuts a tool's output amid an emoji."""
+    text = json.dumps(value, ensure_ascii=False)
+    mended = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return value if mended == text else json.loads(mended)
 
 
 def _plain_message(entry: Entry, *, is_latest: bool) -> Iterator[_Json]:
@@ -68,6 +86,10 @@ def _is_custom(value: object) -> bool:
     return _kind(value) == "custom"
 
 
+def _is_hosted(tool: Any) -> bool:
+    return _kind(tool) not in (None, "function", "custom") and "function" not in tool
+
+
 def _placeholder(part: _Json) -> _Json:
     return {"type": "text", "text": parts.placeholder(part["type"])}
 
@@ -92,11 +114,15 @@ def _without_billing_line(content: object) -> object:
 
 
 def _call(call: Entry) -> object:
-    if not _is_custom(call.fields):
-        return call.fields
-    custom = call.child("custom")
-    function = {"name": custom.get("name", str), "arguments": custom_tools.as_arguments(custom)}
-    return call.subset("id") | {"function": function}
+    fields = call.fields
+    if _is_custom(fields):
+        custom = call.child("custom")
+        function = {"name": custom.get("name", str), "arguments": custom_tools.as_arguments(custom)}
+        fields = call.subset("id") | {"function": function}
+    match fields:
+        case {"function": {"arguments": str(text)} as given}:  # JSON within a string hides its surrogates in escapes.
+            return fields | {"function": {**given, "arguments": parsed_arguments(text)}}
+    return fields
 
 
 def _choice(given: object) -> object:
@@ -104,5 +130,7 @@ def _choice(given: object) -> object:
         case {"type": "custom", "custom": named}:
             return {"type": "function", "function": named}
         case {"allowed_tools": {"tools": list(tools)} as allowed, **others}:
-            return others | {"allowed_tools": {**allowed, "tools": list(map(_choice, tools))}}
+            return others | {
+                "allowed_tools": {**allowed, "tools": [_choice(tool) for tool in tools if not _is_hosted(tool)]}
+            }
     return given

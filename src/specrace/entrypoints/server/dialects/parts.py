@@ -38,14 +38,16 @@ def without_billing_line(text: str) -> str:
 def latest_from_user(roles: Sequence[str]) -> int | None:
     """Return the index of the message that the user has just sent, or None if the agent is going on by itself.
 
-    System messages and the start of the reply may follow that message. One that comes straight after a tool's result is
-    not the user's: where a result can hold only text, agents put its pictures there.
+    System messages and the start of the reply may follow that message.
     """
     spoken = [index for index, role in enumerate(roles) if role not in SYSTEM_ROLES]
     if spoken and roles[spoken[-1]] == "assistant":
         spoken.pop()
-    last = [roles[index] for index in spoken[-2:]]
-    return spoken[-1] if last[-1:] == ["user"] and "tool" not in last else None
+    return spoken[-1] if spoken and roles[spoken[-1]] == "user" else None
+
+
+def follows_result(roles: Sequence[str], index: int) -> bool:
+    return [role for role in roles[:index] if role not in SYSTEM_ROLES][-1:] == ["tool"]
 
 
 def refuse_unreadable(parts: Iterable[Entry]) -> None:
@@ -57,5 +59,5 @@ def refuse_unreadable(parts: Iterable[Entry]) -> None:
 def with_note_on_tools(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Tell the model that all of a request's tools were left out, or it would make up what they might have found."""
     note = {"role": "system", "content": "No tools are available, not even web search. Say so if the task needs one."}
-    start = next((index for index, message in enumerate(messages) if message["role"] not in SYSTEM_ROLES), 0)
+    start = next((index for index, message in enumerate(messages) if message.get("role") not in SYSTEM_ROLES), 0)
     return [*messages[:start], note, *messages[start:]]

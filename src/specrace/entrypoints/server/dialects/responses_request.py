@@ -159,7 +159,10 @@ def _check_latest(items: list[Entry]) -> None:
     ]
     if (latest := parts.latest_from_user(roles)) is not None:
         message = said[latest]
-        parts.refuse_unreadable(message.parts("content") if message.kind("message") == "message" else [message])
+        content = message.parts("content") if message.kind("message") == "message" else [message]
+        # Older versions of Codex send a picture that the model asked to view as a message with nothing else.
+        if not (parts.follows_result(roles, latest) and [part.kind() for part in content] == ["input_image"]):
+            parts.refuse_unreadable(content)
     if said and said[-1].kind("message") == "compaction_trigger":
         raise said[-1].refusal("ask the model for a summary in a message instead")
 
