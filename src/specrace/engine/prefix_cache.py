@@ -21,6 +21,7 @@ from specrace.backends.base import Backend, num_ready
 from specrace.backends.native.disk_cache import DiskCache
 from specrace.backends.token_cache import OPEN_TOKENS, PAGE_TOKENS, TokenCache, common_prefix_length, whole_pages
 from specrace.speculation.drafters.source import SourceStates
+from specrace.speculation.drafters.tree_drafter import TreeDrafter
 
 _READ_PER_COMPUTED = 16  # At least this many tokens are read from the disk in the time that computing one takes.
 _TEXTS_PER_EXTRA_EVICTION = 32
@@ -55,8 +56,8 @@ class Match(NamedTuple):
 class PrefixCache:
     """A new sequence starts as a fork of the one that saves it the most work.
 
-    That may be a running sequence, as when one prompt gets several replies, or one that has finished. `max_reuse` says
-    how many of the shared tokens the draft sources can do without, and `bytes_for` how much memory a sequence of some
+    That may be a running sequence, as when one prompt gets several replies, or one that has finished. The drafter says
+    how many of the shared tokens its sources can do without, and `bytes_for` how much memory a sequence of some
     length takes. If there is a `disk`, finished texts are stored there too, and it is asked when memory holds too
     little of a text.
     """
@@ -64,14 +65,14 @@ class PrefixCache:
     def __init__(
         self,
         target: Backend,
-        max_reuse: Callable[[SourceStates, int], int],
+        drafter: TreeDrafter,
         bytes_for: Callable[[int], int],
         end_of_turn_ids: Collection[int],
         disk: DiskCache | None,
     ) -> None:
         self.disk = disk
         self._target = target
-        self._max_reuse = max_reuse
+        self._drafter = drafter
         self._bytes_for = bytes_for
         self._end_of_turn_ids = end_of_turn_ids
         self._page_bytes = PAGE_TOKENS * target.cache_size.per_token
@@ -96,7 +97,7 @@ class PrefixCache:
         match = max(matches, key=lambda each: (each.num_reusable, each.num_shown), default=Match())
         if self.disk is not None:
             worth_reading = match.num_reusable + max(PAGE_TOKENS, match.num_reusable // _READ_PER_COMPUTED)
-            if stored := self.disk.load(text, scope, worth_reading, self._max_reuse({}, len(text) - 1)):
+            if stored := self.disk.load(text, scope, worth_reading, self._drafter.max_reuse({}, len(text) - 1)):
                 return stored, Match()
         if match.sequence is None or not match.num_shown:
             return TokenCache(self._target), Match()
@@ -105,12 +106,13 @@ class PrefixCache:
         fork = match.sequence.target.fork_for(text[: match.num_reusable + 1])
         _, num_shown, deepest = max(matches, key=lambda each: each.num_shown)
         if deepest is not None and (num_shown not in deepest.ends or match.num_reusable + PAGE_TOKENS < num_shown):
-            self.expect_fork(fork, deepest.sources, num_shown)
+            self.expect_fork(fork, num_shown)
         return fork, match
 
-    def expect_fork(self, cache: TokenCache, sources: SourceStates, num_shown: int) -> None:
+    def expect_fork(self, cache: TokenCache, num_shown: int) -> None:
         """Texts part ways after this many of the cache's tokens, so more are likely to."""
-        cache.keep_snapshot_at(whole_pages(self._max_reuse(sources, num_shown)))
+        num_recomputed = 1 if self._drafter.taps else 0  # A head needs the hidden states of the last shared token.
+        cache.keep_snapshot_at(whole_pages(num_shown - num_recomputed))
 
     def add(self, sequence: SequenceState, prompt: Sequence[int], match: Match) -> None:
         """Let other requests reuse a sequence that was started from this match."""
@@ -121,7 +123,7 @@ class PrefixCache:
             sequence.pages = match.sequence.first_pages(match.num_reusable)
         sequence.ends.add(len(prompt))
         if turn_ends := [end for end, token in enumerate(prompt, 1) if token in self._end_of_turn_ids]:
-            sequence.target.keep_snapshot_at(whole_pages(turn_ends[0]))  # Many chats share their system prompt.
+            self.expect_fork(sequence.target, whole_pages(turn_ends[0]))  # Many chats share their system prompt.
             if turn_ends[-1] >= len(prompt) - OPEN_TOKENS:  # The next turn may open this reply in another way.
                 sequence.ends.add(turn_ends[-1])
         self._running.append(sequence)
@@ -183,7 +185,7 @@ class PrefixCache:
     def _match(self, sequence: SequenceState, text: list[int]) -> Match:
         num_shown = sequence.num_shown(common_prefix_length(sequence.target.committed, text))
         num_usable = min(num_shown, len(text) - 1, num_ready(sequence.target.cache, len(text)))
-        num_wanted = self._max_reuse(sequence.sources, num_usable)
+        num_wanted = self._drafter.max_reuse(sequence.sources, num_usable)
         return Match(sequence.target.num_reusable(text[:num_wanted]), num_shown, sequence)
 
     def _finished_like(self, text: list[int], scope: str, ends: Iterable[int] = ()) -> list[SequenceState]:

@@ -48,7 +48,7 @@ class Scheduler:
         self.running: list[Request] = []  # These have a place in the batch.
         self.callers = Callers()
         backend = target.backend
-        self.prefix_cache = PrefixCache(backend, drafter.max_reuse, budget.bytes_for, target.chat_eos_token_ids, disk)
+        self.prefix_cache = PrefixCache(backend, drafter, budget.bytes_for, target.chat_eos_token_ids, disk)
         self._reuse = reuse
         self._shares_running_prefixes = backend.drafts == "trees"
         self._drafter = drafter
@@ -189,7 +189,7 @@ class Scheduler:
             if request.tokens[num_computed : num_computed + 1] == [other.tokens[num_computed]]:
                 num_shown = sequence.num_shown(common_prefix_length(other.tokens, request.tokens))
                 if num_shown > num_computed and num_shown - whole_pages(num_computed) >= _WORTH_WAITING_TOKENS:
-                    self.prefix_cache.expect_fork(sequence.target, sequence.sources, num_shown)
+                    self.prefix_cache.expect_fork(sequence.target, num_shown)
                     return other
         return None
 

@@ -106,15 +106,23 @@ def test_plain_rounds_change_no_guess(models, monkeypatch):
 
 
 def test_a_reused_prefix_changes_no_guess(models):
-    prompt = some_tokens(60)
+    prompt = some_tokens(60)  # Its last turn ends after 45 tokens.
     history = prompt + plain(models, prompt).token_ids
-    for follow_up in [*history, 7, 8], [*history[:-1], 9, 9], [*prompt[:55], 9], prompt:
+    for follow_up in [*history, 7, 8], [*history[:-1], 9, 9], [*prompt[:46], 9], prompt:
         engine = engine_with(models, tree="chain:3")
         engine.generate(prompt, PARAMS)
         recorded = record_roots(engine)
         done = engine.generate(follow_up, dataclasses.replace(PARAMS, max_tokens=24))
         assert done.stats.cached_tokens >= len(follow_up) - 4
         assert_as_if_fresh(models, recorded)
+
+
+@pytest.mark.parametrize("is_together", [False, True])
+def test_a_system_prompt_is_reused_with_a_head(models, is_together):
+    system, other = ([token or 1 for token in some_tokens(length, seed=length)] for length in (200, 250))
+    chats, engine = [[*system, 0, first, *other] for first in (1, 2)], engine_with(models, tree="chain:3")
+    dones = engine.generate_many(chats, PARAMS) if is_together else [engine.generate(chat, PARAMS) for chat in chats]
+    assert 160 <= dones[1].stats.cached_tokens <= 192
 
 
 @pytest.mark.parametrize("rule", ["race", "rejection"])
@@ -128,7 +136,7 @@ def test_a_prefix_from_the_disk_changes_no_text(models, tmp_path, rule):
         assert visible(done) == visible(engine_with(models, **options).generate(text, PARAMS))
         assert done.stats.drafted_tokens > 0
         reused.append(done.stats.cached_tokens)
-    assert reused[1] >= 396 and (rule != "race" or reused[0] >= 240)
+    assert reused[1] >= 396 and (rule != "race" or reused[0] >= 224)
 
 
 @pytest.mark.parametrize("rule", ["race", "rejection"])
