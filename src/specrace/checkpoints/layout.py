@@ -4,10 +4,12 @@ Only settings, the tokenizer, safetensors weights and a LoRA adapter count. What
 pickles, second copies of the weights in other formats) is never fetched or opened.
 """
 
+import hashlib
 import json
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -59,6 +61,19 @@ def has_safetensors(files: Collection[str]) -> bool:
 
 def list_folder(folder: Path) -> set[str]:
     return {path.name for path in folder.iterdir()}
+
+
+def file_identity(paths: Iterable[Path]) -> str:
+    """Return a hash that changes whenever one of the files appears, moves or is written to. No file is read.
+
+    A program can set back a file's time of modification, but not its time of status change.
+    """
+    versions = set()
+    for path in paths:
+        with suppress(OSError):
+            status = path.stat()
+            versions.add((str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return hashlib.sha256(json.dumps(sorted(versions)).encode()).hexdigest()[:32]
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from specrace.checkpoints.gguf.blocks import Bytes, QuantizedRows
+from specrace.checkpoints.gguf.blocks import BLOCK_DECODERS, Bytes, QuantizedRows
 from specrace.checkpoints.layout import unreadable
 from specrace.errors import SpecraceError
 
@@ -35,6 +35,10 @@ class StoredTensor:
     shape: tuple[int, ...]
     path: Path
     offset_bytes: int
+
+    @property
+    def has_supported_type(self) -> bool:
+        return self.dtype in NUMPY_DTYPES or self.dtype in BLOCK_DECODERS
 
     def read_rows(self, start: int, stop: int) -> NDArray[Any]:
         """Return a new C-contiguous copy of `tensor[start:stop]`, as float32, float16, or bfloat16's bits in uint16."""

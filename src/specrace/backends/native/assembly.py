@@ -23,7 +23,8 @@ def assemble(spec: ModelSpec, tensors: TensorMap, formats: Formats, loader: Weig
     """
     layers = [_Blocks(spec, tensors, formats, loader, index) for index in range(len(spec.layers))]
     sides = [False, True] if spec.long_rope_start else [False]
-    stacks = [[blocks.layer(is_short=is_short) for blocks in layers] for is_short in sides]
+    keeps_pages = bool(spec.is_legacy or spec.long_rope_start)  # LongRoPE's caches go back to any length.
+    stacks = [[blocks.layer(keeps_pages=keeps_pages, is_short=is_short) for blocks in layers] for is_short in sides]
     blocks, is_tied = _Blocks(spec, tensors, formats, loader, None), _is_tied(spec, tensors)
     return [_model(spec, blocks, stack, is_tied=is_tied) for stack in stacks]
 
@@ -39,8 +40,12 @@ def _model(spec: ModelSpec, blocks: "_Blocks", layers: list[_native.Layer], *, i
     return model
 
 
-def assemble_layers(spec: ModelSpec, tensors: TensorMap, formats: Formats, loader: WeightLoader) -> list[_native.Layer]:
-    return [_Blocks(spec, tensors, formats, loader, index).layer() for index in range(len(spec.layers))]
+def assemble_layers(
+    spec: ModelSpec, tensors: TensorMap, formats: Formats, loader: WeightLoader, *, keeps_pages: bool = True
+) -> list[_native.Layer]:
+    """Return a draft head's layers. With `keeps_pages`, even a sliding layer can be cut back to any prefix."""
+    layers = [_Blocks(spec, tensors, formats, loader, index) for index in range(len(spec.layers))]
+    return [blocks.layer(keeps_pages=keeps_pages) for blocks in layers]
 
 
 def _is_tied(spec: ModelSpec, tensors: TensorMap) -> bool:
@@ -64,11 +69,11 @@ class _Blocks:
         self._activation = _native.Activation(*spec.activation)
         self._matrices: dict[tuple[str, int], _native.Matrix] = {}
 
-    def layer(self, *, is_short: bool = False) -> _native.Layer:
+    def layer(self, *, keeps_pages: bool, is_short: bool = False) -> _native.Layer:
         assert self._layer is not None
         spec = self._spec.layers[self._layer]
         mixer = (
-            self._attention(spec.mixer, is_short=is_short)
+            self._attention(spec.mixer, keeps_pages=keeps_pages, is_short=is_short)
             if isinstance(spec.mixer, AttentionSpec)
             else self._delta(spec.mixer)
         )
@@ -96,13 +101,12 @@ class _Blocks:
         weights = self._floats(role)
         return self._norm_of(weights + np.float32(self._spec.norm_offset) if self._spec.norm_offset else weights)
 
-    def _attention(self, spec: AttentionSpec, *, is_short: bool) -> _native.Attention:
+    def _attention(self, spec: AttentionSpec, *, keeps_pages: bool, is_short: bool) -> _native.Attention:
         query = self.matrix("query")
         key, value = (self.matrix(role) if self._has(role) else None for role in ("key", "value"))
         parts = query, key, value, self.matrix("output"), self.norm("query_norm"), self.norm("key_norm")
         rope = _native.Rope(spec.rope.short_frequencies if is_short else spec.rope.frequencies, spec.rope.scale)
         attention = _native.Attention(*parts, rope, spec.head_dim, spec.window, spec.scale)
-        keeps_pages = self._spec.is_legacy or self._spec.long_rope_start  # LongRoPE's caches go back to any length.
         attention.frees_old_pages = spec.window < self._spec.max_positions and not keeps_pages
         attention.value_norm = self._norm_of(np.ones(spec.head_dim * spec.value_norm, np.float32))
         attention.kv_source = -1 if spec.kv_source is None else spec.kv_source

@@ -10,7 +10,6 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from specrace.backends.native.tensor_map import text_model_names
 from specrace.checkpoints import StoredTensor
 from specrace.checkpoints.adapter import Adapter
 from specrace.checkpoints.lora import Lora
@@ -18,6 +17,7 @@ from specrace.checkpoints.tensors import NUMPY_DTYPES, from_floats, to_floats
 from specrace.checkpoints.unused import is_harmless
 from specrace.checkpoints.views import View, like
 from specrace.models.spec import ModelSpec
+from specrace.models.tensor_map import text_model_names
 
 
 @dataclass(frozen=True)

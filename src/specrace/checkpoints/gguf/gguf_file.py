@@ -43,10 +43,6 @@ class GgufTensor(StoredTensor):
 
     snapshot: Snapshot | None = None
 
-    @property
-    def has_supported_type(self) -> bool:
-        return self.dtype in NUMPY_DTYPES or self.dtype in BLOCK_DECODERS
-
     def read_rows(self, start: int, stop: int) -> NDArray[Any]:
         """Return float rows as they are stored, and quantised rows as float32."""
         data = self._row_bytes(start, stop)

@@ -1,0 +1,148 @@
+"""Finds the stored tensor for each role of a `ModelSpec`, and checks that the two agree. It reads no weights."""
+
+import itertools
+import re
+from collections.abc import Collection, Iterator, Mapping
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
+
+import numpy as np
+
+from specrace.checkpoints import Checkpoint, StoredTensor
+from specrace.checkpoints.unused import refuse_unused
+from specrace.checkpoints.views import rows_of, unstacked
+from specrace.errors import SpecraceError
+from specrace.models.shapes import EMBEDDING, LM_HEAD, Place, TensorMap, tensor_shapes
+from specrace.models.spec import AttentionSpec, ModelSpec, Tensors
+
+if TYPE_CHECKING:
+    from specrace.checkpoints.gguf.gguf_checkpoint import GgufCheckpoint
+    from specrace.checkpoints.head_checkpoint import HeadCheckpoint
+
+_Checkpoint: TypeAlias = "Checkpoint | GgufCheckpoint | HeadCheckpoint"
+_T = TypeVar("_T")
+_TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(model\.|(?=(lm_head)))?")
+_SQUEEZED_ROLES = ("delta_convolution", "shared_weight")  # GGUF drops a dimension of size 1 from these.
+
+
+def text_model_names(by_name: Mapping[str, _T]) -> dict[str, _T]:
+    """Give the text model of a multimodal checkpoint the names that it would have on its own."""
+    return {_TEXT_MODEL.sub(lambda match: "" if match[3] else "model.", name): each for name, each in by_name.items()}
+
+
+def map_tensors(
+    checkpoint: _Checkpoint,
+    spec: ModelSpec,
+    tensors: Tensors,
+    shapes: Mapping[Place, tuple[int, ...]] | None = None,
+    optional: Collection[str] = (),
+) -> TensorMap:
+    """Raise SpecraceError if a tensor is missing, misshapen or left over. A tied output layer may be missing.
+
+    A draft head has other `shapes` than a whole model, and may lack the tensors of its `optional` roles.
+    """
+    optional = [*optional, *([LM_HEAD.role] if spec.ties_embeddings else [])]
+    return _Mapper(checkpoint, spec, spec.rearrange(tensors), shapes or tensor_shapes(spec)).run(optional)
+
+
+class _Mapper:
+    def __init__(
+        self, checkpoint: _Checkpoint, spec: ModelSpec, tensors: Tensors, shapes: Mapping[Place, tuple[int, ...]]
+    ) -> None:
+        self._checkpoint, self._spec, self._tensors, self._shapes = checkpoint, spec, tensors, shapes
+        self._is_gguf = checkpoint.is_gguf
+        self._usual_places = tensor_shapes(spec).keys()
+        self._unused = set(tensors)
+        self._keys_by_role: dict[str, list[str]] = {}
+        for key in spec.tensor_names:
+            for role in key.split("+"):
+                self._keys_by_role.setdefault(role, []).append(key)
+
+    def run(self, optional: Collection[str]) -> TensorMap:
+        spec, found = self._spec, TensorMap()
+        for place, shape in self._shapes.items():
+            if tensors := self._find(place, "weight", is_needed=place.role not in optional):
+                found[place] = tensors
+            is_biased = place.layer is not None and place.role in spec.layers[place.layer].biased
+            # A GGUF file declares no biases, so any of its matrices may have one. Nor do heads for their own parts.
+            is_undeclared = self._is_gguf or (place.layer is None and place not in self._usual_places)
+            may_be_biased = len(shape) > 1 and place != EMBEDDING and place.role != "delta_convolution"
+            if (is_biased or (is_undeclared and may_be_biased)) and (biases := self._find(place, "bias", is_biased)):
+                found[place._replace(role=f"{place.role}.bias")] = biases
+        if spec.layers and self._unused.intersection(self._names("attention_norm", len(spec.layers), "weight")):
+            raise self._mismatch(
+                f"it has more than the {len(spec.layers)} layers of its {self._checkpoint.config_name}"
+            )
+        for index, layer in enumerate(spec.layers):
+            if isinstance(layer.mixer, AttentionSpec) and layer.mixer.kv_source is not None:
+                for role in "key", "value", "key_norm":  # Gemma 4 is published with these, and never reads them.
+                    self._unused.difference_update(self._names(role, index, "weight"))
+        if self._is_gguf and self._unused:
+            unsupported = f"{self._checkpoint.name} has the unsupported tensor {min(self._unused)}"
+            raise SpecraceError(f"{unsupported}; use the model's safetensors files")
+        refuse_unused(self._unused, self._checkpoint.name, self._checkpoint.config_name)
+        if self._checkpoint.is_gguf:
+            self._checkpoint.check_types()
+        for tensor in itertools.chain.from_iterable(found.values()):
+            if not tensor.has_supported_type:
+                stored = f"{self._checkpoint.name} stores {tensor.name} as {tensor.dtype}"
+                raise SpecraceError(f"{stored}; use a bf16, fp16 or fp32 copy")
+        return found
+
+    def _find(self, place: Place, kind: str, is_needed: bool) -> list[StoredTensor]:
+        """Return a place's weights or biases, from tensors of their own or as rows of a fused one."""
+        shape = self._shapes[place]
+        count, shape = (shape[0], shape[1:]) if len(shape) == 3 else (0, shape)
+        row_shape = shape[1:] if kind == "weight" else ()
+        for key in self._keys_by_role[place.role]:
+            roles = key.split("+")
+            sizes = [self._shapes.get(Place(role, place.layer), (0, 0))[bool(count)] for role in roles]
+            first, whole = sum(sizes[: roles.index(place.role)]), (sum(sizes), *row_shape)
+            for name in self._names(key, place.layer, kind):
+                if "{}" in name and name.format(0) in self._tensors:
+                    return [self._take(name.format(expert), whole) for expert in range(count)]
+                if name in self._tensors and count:
+                    stack, starts = (
+                        unstacked(self._take(name, (count, *whole))),
+                        range(first, count * whole[0], whole[0]),
+                    )
+                    return [rows_of(stack, range(start, start + shape[0])) for start in starts]
+                if name in self._tensors:
+                    tensor = self._take(name, whole, may_squeeze=place.role in _SQUEEZED_ROLES)
+                    part = tensor if len(roles) == 1 else rows_of(tensor, range(first, first + shape[0]))
+                    return [self._in_order(place, part)]
+        if not is_needed:
+            return []
+        names = self._spec.tensor_names[self._keys_by_role[place.role][0]]
+        raise self._mismatch(f"it lacks the tensor {names[-self._is_gguf].format(place.layer, 0)}.{kind}")
+
+    def _names(self, key: str, layer: int | None, kind: str) -> Iterator[str]:
+        """Yield the names to look for. Those of an expert's own tensors still have {} for its index."""
+        for pattern in self._spec.tensor_names[key]:
+            name = pattern.format(layer, "{}")
+            yield from [f"{name}.{kind}", name] if kind == "weight" else [f"{name}.{kind}"]
+
+    def _take(self, name: str, shape: tuple[int, ...], *, may_squeeze: bool = False) -> StoredTensor:
+        if (tensor := self._tensors.get(name)) is None:
+            raise self._mismatch(f"it lacks the tensor {name}")
+        if may_squeeze and [size for size in tensor.shape if size != 1] == [size for size in shape if size != 1]:
+            tensor = tensor.reshaped(shape)
+        if tensor.shape != shape:
+            implied = f"{self._checkpoint.config_name} implies {list(shape)}"
+            raise self._mismatch(f"{name} has the shape {list(tensor.shape)}, where {implied}")
+        self._unused.discard(name)
+        return tensor
+
+    def _in_order(self, place: Place, tensor: StoredTensor) -> StoredTensor:
+        """Some GGUF files interleave the halves of each query and key head, as llama.cpp rotates adjacent pairs."""
+        if place.role not in ("query", "key") or not self._checkpoint.has_interleaved_heads:
+            return tensor
+        assert place.layer is not None
+        attention = self._spec.layers[place.layer].mixer
+        assert isinstance(attention, AttentionSpec)
+        return rows_of(
+            tensor, np.arange(tensor.shape[0]).reshape(-1, attention.head_dim // 2, 2).swapaxes(1, 2).ravel()
+        )
+
+    def _mismatch(self, cause: str) -> SpecraceError:
+        name, config_name = self._checkpoint.name, self._checkpoint.config_name
+        return SpecraceError(f"cannot load {name}: {cause}; use weights and a {config_name} of the same model")
