@@ -87,16 +87,11 @@ def test_auto_says_which_sibling_it_picked(folders, monkeypatch, caplog):
     assert f"Drafting with {folders['good']}" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("model_type", "rule", "has_sibling"),
-    [("mistral", "race", True), ("mistral", "rejection", False), ("llama", "rejection", True)],
-)
-def test_a_rule_whose_text_depends_on_the_draft_keeps_its_released_default(
-    folders, tmp_path, monkeypatch, model_type, rule, has_sibling
-):
+@pytest.mark.parametrize("model_type", ["mistral", "llama"])
+@pytest.mark.parametrize("rule", ["race", "rejection"])
+def test_every_rule_gets_the_sibling(folders, tmp_path, monkeypatch, model_type, rule):
     monkeypatch.setattr(pairing, "small_sibling", lambda *args, **kwargs: str(folders["good"]))
-    engine = Engine(write_model(tmp_path, model_type=model_type), rule=rule)
-    assert engine.draft == (str(folders["good"]) if has_sibling else "lookup")
+    assert Engine(write_model(tmp_path, model_type=model_type), rule=rule).draft == str(folders["good"])
 
 
 def test_auto_survives_a_sibling_that_cannot_be_had(folders, tmp_path, monkeypatch, caplog):

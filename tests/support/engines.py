@@ -29,6 +29,18 @@ def engine_of(target, draft=None, rule="race", tree="auto", *, lookup=False, **o
     )
 
 
+def pretend_free_memory(monkeypatch, num_bytes):
+    monkeypatch.setattr("specrace.backends.native.native_loader.usable_memory_bytes", lambda: num_bytes)
+
+
+def pretend_gpu(monkeypatch, is_there):
+    monkeypatch.setattr("specrace.backends.loader._has_cuda", lambda: is_there)
+
+
+def native_loader(name, weights="stored"):
+    return NativeLoader(name, weights)
+
+
 def visible(completion):
     """All of a result but its speed."""
     stats = completion.stats

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from specrace.backends.foreign_formats import refuse_foreign_format
 from specrace.backends.load_config import LoadConfig
+from specrace.backends.model import is_loaded
 from specrace.backends.native.native_loader import NativeLoader
 from specrace.checkpoints import Checkpoint, is_gguf, with_default_gguf
 from specrace.errors import SpecraceError
@@ -28,11 +29,6 @@ ModelLoader: TypeAlias = "NativeLoader | NamedModelLoader | LoadedModelLoader"
 _Name: TypeAlias = str | os.PathLike[str]
 _log = logging.getLogger("specrace")
 _GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # These are NVIDIA's, AMD's and WSL's.
-
-
-def is_loaded(model: object) -> bool:
-    """Return whether this is a PyTorch model, without importing torch."""
-    return hasattr(model, "named_parameters")
 
 
 def open_loader(model: object, load_config: LoadConfig, tokenizer: object = None) -> ModelLoader:

@@ -51,6 +51,11 @@ class Model:
             return LogitRules.read(self.generation_config, self.eos_token_ids)
 
 
+def is_loaded(model: object) -> bool:
+    """Return whether this is a PyTorch model, without importing torch."""
+    return hasattr(model, "named_parameters")
+
+
 def eos_token_ids(name: str, tokenizer: Tokenizer, *configs: Mapping[str, Any]) -> frozenset[int]:
     """Return the ids of the first config that names any, as transformers does, or else the tokenizer's."""
     listed = [config.get("eos_token_id") for config in configs] + [tokenizer.eos_token_id, []]

@@ -1,13 +1,12 @@
 """From the user's `draft` to its loaded parts: sources that need no weights, draft models, and heads."""
 
 import logging
-import os
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from specrace.backends.base import Backend
 from specrace.backends.load_config import LoadConfig
-from specrace.backends.loader import ModelLoader, is_loaded, open_loader
+from specrace.backends.loader import ModelLoader, open_loader
 from specrace.backends.model import Model
 from specrace.backends.native.native_backend import NativeBackend
 from specrace.backends.native.native_loader import NativeLoader
@@ -17,22 +16,21 @@ from specrace.engine.head_loading import MtpHead, SeparateHead, open_head
 from specrace.errors import SpecraceError
 from specrace.speculation.drafters.corpus_index import CorpusIndex
 from specrace.speculation.drafters.registry import (
-    NAMED_SOURCES,
-    RELEASED_SIBLING_TYPES,
-    draft_keywords,
-    keyword_of,
+    Corpus,
+    DraftPart,
+    FirstLayers,
+    Keyword,
+    NamedSource,
+    Pretrained,
     published_head,
     small_sibling,
-    split_argument,
-    split_draft,
 )
 from specrace.speculation.drafters.user_drafter import Drafter
 from specrace.speculation.heads.head import Head
 from specrace.speculation.heads.pard import load_pard
 from specrace.speculation.rules.rule_names import verifier_for
 from specrace.speculation.speculative_config import LoadedModels
-from specrace.utils.checks import check_int, invalid_value
-from specrace.utils.hub_urls import model_name
+from specrace.utils.checks import check_int
 
 _log = logging.getLogger("specrace")
 _HOW_TO_NAME_ONE = "name a small model in --draft (draft= in Python) to go faster"
@@ -47,39 +45,22 @@ class _Part(NamedTuple):
     place: Literal["own", "shared"] | None = None  # A network runs on a back end of its own, or on the target's.
 
 
-def checked_parts(draft: object) -> list[Any]:
-    """Return the distinct parts of a draft. Keywords come in lower case, or "None" would be looked for on the hub."""
-    given = split_draft("none" if draft is None else draft)
-    if not given or not all(isinstance(part, str | os.PathLike | Drafter) or is_loaded(part) for part in given):
-        raise invalid_value("draft", draft, f"{', '.join(draft_keywords())}, a model or a Drafter, or a list of them")
-    parts = [keyword_of(part) or model_name(part) for part in given]
-    if len(parts) == 1:
-        return parts
-    if any(word in parts for word in ("", "auto", "none")):
-        raise invalid_value(
-            "draft", draft, 'sources and models joined by "+", as in lookup+MODEL, without auto or none'
-        )
-    if sum(isinstance(part, Drafter) for part in parts) > 1:
-        raise SpecraceError("draft can hold only one Drafter; write one that calls the others")
-    return [part for index, part in enumerate(parts) if part not in parts[:index]]  # A Drafter need not be hashable.
-
-
 class DraftLoader:
     """Making one refuses whatever can be refused before any weights are read. `run` loads a model."""
 
     def __init__(
         self,
-        parts: list[Any],
+        parts: list[DraftPart],
         target: ModelLoader,
         config: EngineConfig,
         load_config: LoadConfig,
         run: Callable[[ModelLoader], Model],
     ) -> None:
         self._target, self._config, self._load_config, self._run = target, config, load_config, run
-        self._is_auto = parts == ["auto"]
+        self._is_auto = parts == [Keyword.AUTO]
         self._placement = " and ".join(name for name in ("draft_backend", "draft_device") if getattr(config, name))
         self._parts: list[_Part] = []
-        for part in [] if parts in (["auto"], ["none"]) else parts:
+        for part in [] if parts in ([Keyword.AUTO], [Keyword.NONE]) else parts:
             self._parts.append(self._open(part))
         places = {part.place: part.name for part in self._parts}
         if self._placement and "shared" in places and "own" not in places:
@@ -93,21 +74,26 @@ class DraftLoader:
             models = part.add(models)
         return models
 
-    def _open(self, part: Any) -> _Part:
-        if isinstance(part, Drafter):
-            return _Part(type(part).__name__, lambda models: models._replace(user_drafter=part))
-        if isinstance(part, str) and part in NAMED_SOURCES:
-            return _Part(part, lambda models: models._replace(source_names=(*models.source_names, part)))
-        match split_argument(part):
-            case "layers", count:
-                return self._first_layers(count)
-            case "corpus", path:
+    def _open(self, part: DraftPart) -> _Part:
+        match part:
+            case Drafter():
+                return _Part(type(part).__name__, lambda models: models._replace(user_drafter=part))
+            case NamedSource(name):
+                return _Part(name, lambda models: models._replace(source_names=(*models.source_names, name)))
+            case Corpus(path):
                 index = CorpusIndex(path)
-                return _Part(f"corpus:{path}", lambda models: models._replace(corpora=(*models.corpora, index)))
-        if part == "self":
-            return self._quantised_copy()
-        if keyword_of(part) == "mtp":
-            return self._head(MtpHead(self._target))
+                return _Part(str(part), lambda models: models._replace(corpora=(*models.corpora, index)))
+            case FirstLayers(count):
+                return self._first_layers(count)
+            case Keyword.SELF:
+                return self._quantised_copy()
+            case Keyword.MTP:
+                return self._head(MtpHead(self._target))
+            case Pretrained(model):
+                return self._pretrained(model)
+        raise SpecraceError(f"only the command line runs {part}; in Python, pass the Drafter itself as draft")
+
+    def _pretrained(self, part: Any) -> _Part:
         if (found := open_head(part)) is None:
             return self._model(open_loader(part, self._load_config))
         checkpoint, method = found
@@ -151,15 +137,14 @@ class DraftLoader:
             raise SpecraceError("draft self is a q4 copy of the target, which is q4 already; use draft lookup")
         return self._model(loader)._replace(name="self")
 
-    def _first_layers(self, text: str) -> _Part:
+    def _first_layers(self, count: int) -> _Part:
         """This is LayerSkip's early exit (Elhoushi et al. 2024)."""
         needs_native = SpecraceError(
             "draft layers:N shares the target's weights, which only the native back end can do"
         )
         if not isinstance(self._target, NativeLoader):
             raise needs_native
-        given = int(text) if text.isdecimal() and len(text) < 10 else text
-        count = check_int("N in draft layers:N", given, 1, len(self._target.spec.layers) - 1)
+        check_int("N in draft layers:N", count, 1, len(self._target.spec.layers) - 1)
 
         def add(models: LoadedModels) -> LoadedModels:
             if not isinstance(backend := models.target.backend, NativeBackend):
@@ -182,11 +167,8 @@ class DraftLoader:
         chats = target.tokenizer.has_chat_template
         sibling = small_sibling(family, target.backend.vocab_size, loader.num_weights, chats=chats)
         heads = ["mtp"] if MtpHead.may_exist(loader) else [published_head(target.name, family, target.backend)]
-        # The other rules make the text depend on the draft, so they keep the default that it was released with.
+        # The other rules make the text depend on the draft, and a head's guesses depend on what was cached.
         keeps_text = verifier_for(self._config.rule).keeps_text
-        if sibling and not keeps_text and family not in RELEASED_SIBLING_TYPES:
-            _log.warning("Under this rule only lookup drafts for %s; try --draft %s", target.name, sibling)
-            return lookup
         names = [name for name in [*(heads if keeps_text and not self._placement else []), sibling] if name]
         if not names:
             _log.warning("No smaller sibling of %s is known, so only lookup drafts; %s", target.name, _HOW_TO_NAME_ONE)
@@ -205,7 +187,7 @@ class DraftLoader:
         return lookup
 
     def _default_head(self, name: str) -> _Part:
-        return self._head(MtpHead(self._target)) if name == "mtp" else self._open(name)
+        return self._head(MtpHead(self._target)) if name == "mtp" else self._pretrained(name)
 
     def _sibling(self, name: str, target: Model) -> _Part:
         loader = open_loader(name, self._load_config)

@@ -8,15 +8,16 @@ from pathlib import Path
 
 from specrace import _native
 from specrace.backends.load_config import load_configs
-from specrace.backends.loader import ModelLoader, downloaded, is_loaded, open_loader
-from specrace.backends.model import Model, Progress
+from specrace.backends.loader import ModelLoader, downloaded, open_loader
+from specrace.backends.model import Model, Progress, is_loaded
 from specrace.backends.native.disk_cache import DiskCache
 from specrace.backends.native.native_backend import NativeBackend
 from specrace.backends.native.native_loader import NativeLoader
 from specrace.config import EngineConfig
-from specrace.engine.draft_loading import DraftLoader, checked_parts
+from specrace.engine.draft_loading import DraftLoader
 from specrace.errors import SpecraceError
 from specrace.sampling.logit_rules import unapplied_settings
+from specrace.speculation.drafters.registry import Keyword, Pretrained, parse_draft
 from specrace.speculation.speculative_config import LoadedModels
 from specrace.tokenizer.own_template import read_template
 from specrace.utils.machine import usable_cores
@@ -34,8 +35,9 @@ def load_models(config: EngineConfig, drafts: Sequence[object], progress: Progre
         raise SpecraceError(
             "a loaded model stays where and as it is; drop device, dtype, device_map and tensor_parallel"
         )
-    runner, all_parts = _Runner(config.threads, progress), [checked_parts(draft) for draft in drafts]
-    if config.draft_device is not None and any(is_loaded(part) for parts in all_parts for part in parts):
+    runner, all_parts = _Runner(config.threads, progress), [parse_draft(draft) for draft in drafts]
+    draft_models = [part.model for parts in all_parts for part in parts if isinstance(part, Pretrained)]
+    if config.draft_device is not None and any(map(is_loaded, draft_models)):
         raise SpecraceError("a loaded draft stays where it is; drop draft_device, and move it yourself")
     template = None if config.chat_template is None else read_template(config.chat_template)
     loader = open_loader(config.model, target_config, config.tokenizer)
@@ -58,7 +60,7 @@ def load_models(config: EngineConfig, drafts: Sequence[object], progress: Progre
         target.tokenizer.use_template(template)
     _limit_context(target, config.max_model_len)
     _check_generation_config(target, warns=not is_loaded(config.model))  # model.generate refuses or applies the rest.
-    if target.backend.drafts == "none" and any(parts != ["none"] for parts in all_parts):
+    if target.backend.drafts == "none" and any(parts != [Keyword.NONE] for parts in all_parts):
         _log.warning("Decoding %s plainly: %s", target.name, target.limitation)
         return [LoadedModels(target) for _ in drafts]
     return [each.load(target) for each in draft_loaders]

@@ -10,7 +10,7 @@ from specrace.errors import SpecraceError
 from specrace.speculation.drafters.corpus import CorpusSource
 from specrace.speculation.drafters.corpus_index import CorpusIndex
 from specrace.speculation.drafters.draft_model import DraftModel
-from specrace.speculation.drafters.registry import NAMED_SOURCES, split_draft
+from specrace.speculation.drafters.registry import NAMED_SOURCES, parse_draft
 from specrace.speculation.drafters.source import DraftSource, SourceSetup
 from specrace.speculation.drafters.tree_drafter import TreeDrafter
 from specrace.speculation.drafters.user_drafter import Drafter, UserDrafterSource
@@ -60,7 +60,7 @@ class SpeculativeConfig:
         self._shape = None if isinstance(tree, str) and tree == "auto" else shape_for(tree)
         if conflict := self._conflict():
             raise SpecraceError(f"{self._tree_name} does not fit rule {self.verifier.name}: {conflict}")
-        if len(split_draft(config.draft)) > 1 and not self.verifier.keeps_text:
+        if len(parse_draft(config.draft)) > 1 and not self.verifier.keeps_text:
             raise SpecraceError(f"rule {self.verifier.name} takes guesses from only one source; use rule race")
         if config.acceptance is not None and not isinstance(self._shape, Optimal):
             raise SpecraceError(f"an acceptance distribution does nothing for {self._tree_name}; use tree optimal:K")

@@ -1,69 +1,156 @@
-"""What `draft=` can name: a list of draft sources, or "auto" for a target's usual drafter.
+"""What `draft=` can name, how that text is parsed, and what "auto" stands for.
 
-Any other name is a draft model or a trained head, and "+" joins several names in one tree. A family is
-recognised by its config rather than its name, so that fine-tunes and local copies find their small sibling too.
+"+" joins several parts in one tree. A family is recognised by its config rather than its name, so that fine-tunes and
+local copies find their small sibling too.
 """
 
+import enum
 import os
 import re
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from specrace.backends.base import Backend
+from specrace.backends.model import is_loaded
 from specrace.checkpoints.layout import ADAPTER_CONFIG, CONFIG
+from specrace.errors import SpecraceError
 from specrace.speculation.drafters.grammar_source import GrammarSource
 from specrace.speculation.drafters.ngram_lookup import NgramLookup
 from specrace.speculation.drafters.prediction import PredictionSource
 from specrace.speculation.drafters.source import DraftSource, SourceSetup
 from specrace.speculation.drafters.token_recycling import TokenRecycling
+from specrace.speculation.drafters.user_drafter import Drafter
+from specrace.utils.checks import invalid_value
+from specrace.utils.hub_urls import model_name
+from specrace.utils.user_code import UserCode
 
 NAMED_SOURCES: dict[str, Sequence[Callable[[SourceSetup], DraftSource]]] = {
     "lookup": [NgramLookup, PredictionSource, TokenRecycling, GrammarSource],
 }
-_TAKE_ARGUMENTS = ("layers", "corpus")
 
 
-def draft_keywords() -> tuple[str, ...]:
-    """Return the words that `draft` does not take for the name of a model, in whatever case they are written."""
-    return "auto", "none", *NAMED_SOURCES, "self", "mtp"
+class Keyword(enum.StrEnum):
+    AUTO = "auto"
+    NONE = "none"
+    SELF = "self"  # A q4 copy of the target.
+    MTP = "mtp"  # The head in the target's own files.
 
 
-def keyword_of(part: object) -> str | None:
-    """Return the keyword that a part is, if any. A model's folder that is named "mtp" stays a model."""
-    word = part.strip().lower() if isinstance(part, str) else None
-    return word if word in draft_keywords() and not (word == "mtp" and _is_model_folder(str(part))) else None
+@dataclass(frozen=True)
+class NamedSource:
+    name: str  # A key of `NAMED_SOURCES`.
+
+    def __str__(self) -> str:
+        return self.name
 
 
-def split_argument(part: object) -> tuple[str, str] | None:
-    """Return the keyword and the argument of a part such as "layers:8", unless a model's folder has that name."""
-    if not isinstance(part, str) or _is_model_folder(part):
-        return None
-    keyword, colon, argument = part.partition(":")
-    return (word, argument.strip()) if colon and (word := keyword.strip().lower()) in _TAKE_ARGUMENTS else None
+@dataclass(frozen=True)
+class FirstLayers:
+    count: int
+
+    def __str__(self) -> str:
+        return f"layers:{self.count}"
 
 
-def split_draft(draft: object) -> list[object]:
-    """Return the parts of a draft such as "lookup+MODEL". A plus sign within a path that exists does not split it."""
+@dataclass(frozen=True)
+class Corpus:
+    path: str
+
+    def __str__(self) -> str:
+        return f"corpus:{self.path}"
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """A draft model or a trained head. Only its files tell which."""
+
+    model: Any  # A hub id, a path, or a loaded PyTorch model.
+
+    def __str__(self) -> str:
+        return str(self.model)
+
+
+DraftPart = Keyword | NamedSource | FirstLayers | Corpus | Pretrained | UserCode | Drafter
+
+
+def parse_draft(draft: object) -> list[DraftPart]:
+    """Return the distinct parts of a text such as "lookup+MODEL", of an object, or of a list of texts and objects.
+
+    Parts that are parsed already stay as they are, and `str` of a part is a text that names it.
+    """
+    given = _split("none" if draft is None else draft)
+    if not given or not all(isinstance(piece, str | os.PathLike | DraftPart) or is_loaded(piece) for piece in given):
+        words = ", ".join([*Keyword, *NAMED_SOURCES])
+        raise invalid_value("draft", draft, f"{words}, a model or a Drafter, or a list of them")
+    parts = [_parse_part(piece) for piece in given]
+    if len(parts) > 1 and any(part in parts for part in (Pretrained(""), Keyword.AUTO, Keyword.NONE)):
+        raise invalid_value(
+            "draft", draft, 'sources and models joined by "+", as in lookup+MODEL, without auto or none'
+        )
+    if sum(isinstance(part, Drafter | UserCode) for part in parts) > 1:
+        raise SpecraceError("draft can hold only one Drafter; write one that calls the others")
+    return [part for index, part in enumerate(parts) if part not in parts[:index]]  # A Drafter need not be hashable.
+
+
+def _parse_part(piece: object) -> DraftPart:
+    """Keywords count in any case, or "None" would be looked for on the hub."""
+    if isinstance(piece, DraftPart):
+        return piece
+    if not isinstance(piece, str):
+        return Pretrained(piece)
+    word, colon, argument = (text.strip() for text in piece.partition(":"))
+    word = word.lower()
+    # A model's folder that is named "mtp" or "layers:2" stays a model.
+    is_model = any(os.path.isfile(os.path.join(piece, file)) for file in (CONFIG, ADAPTER_CONFIG))  # noqa: PTH113, PTH118
+    if not colon and word in NAMED_SOURCES:
+        return NamedSource(word)
+    if not colon and word in list(Keyword) and not (word == Keyword.MTP and is_model):
+        return Keyword(word)
+    if colon and word == "corpus" and not is_model:
+        return Corpus(argument)
+    if colon and word == "layers" and not is_model:
+        if not argument.isdecimal() or len(argument) >= 10:
+            raise invalid_value("N in draft layers:N", argument, "a whole number below the target's number of layers")
+        return FirstLayers(int(argument))
+    return UserCode.parse(piece) or Pretrained(model_name(piece))
+
+
+def _split(draft: object) -> list[object]:
     if isinstance(draft, list | tuple):
-        return [part for each in draft for part in split_draft(each)]
-    if not isinstance(draft, str):
+        return [piece for item in draft for piece in _split(item)]
+    if not isinstance(draft, str) or "+" not in draft:
         return [draft]
-    pieces, parts = draft.split("+"), list[object]()
-    while pieces:
-        count = next((n for n in range(len(pieces), 1, -1) if _exists("+".join(pieces[:n]).strip())), 1)
-        parts.append("+".join(pieces[:count]).strip() if "+" in draft else draft)
-        del pieces[:count]
-    return parts
+    words, pieces = draft.split("+"), list[object]()
+    while words:
+        count = next((n for n in range(len(words), 1, -1) if _is_one_part("+".join(words[:n]).strip())), 1)
+        pieces.append("+".join(words[:count]).strip())
+        del words[:count]
+    return pieces
 
 
-def _is_model_folder(name: str) -> bool:
-    return any(os.path.isfile(os.path.join(name, file)) for file in (CONFIG, ADAPTER_CONFIG))  # noqa: PTH113, PTH118
-
-
-def _exists(name: str) -> bool:
-    """A name may end in a GGUF file's quantisation, as in "folder:Q4_K_M"."""
-    paths = [argument[1]] if (argument := split_argument(name)) else [name, name.rpartition(":")[0]]
+def _is_one_part(text: str) -> bool:
+    """A plus sign does not split a path that exists, or the arguments of the user's code."""
+    if (code := UserCode.parse(text)) and code.arguments:
+        return code.call() is not None and ("+" not in code.file or Path(code.file).exists())
+    word, _, argument = text.partition(":")
+    # A model's name may end in a GGUF file's quantisation, as in "folder:Q4_K_M".
+    folder, _, ending = text.rpartition(":")
+    paths = [argument.strip()] if word.strip().lower() == "corpus" else [text, "" if "+" in ending else folder]
     return any(os.path.exists(os.path.expanduser(path)) for path in paths)  # noqa: PTH110, PTH111
+
+
+def keyword_of(part: object) -> str | None:  # MOVED
+    return str(parsed) if isinstance(parsed := _parse_part(part), Keyword | NamedSource) else None
+
+
+def split_argument(part: object) -> tuple[str, str] | None:  # MOVED
+    word, _, argument = str(parsed := _parse_part(part)).partition(":")
+    return (word, argument) if isinstance(parsed, FirstLayers | Corpus) else None
+
+
+split_draft = _split  # MOVED
 
 
 class _Sibling(NamedTuple):
@@ -110,8 +197,6 @@ _SIBLINGS = [
     ),
     _Sibling("gpt2", (50257,), 82e6, "distilbert/distilgpt2", "distilbert/distilgpt2"),
 ]
-# Version 0.1.0 had siblings only for these.
-RELEASED_SIBLING_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe", "gemma3_text", "gpt2")
 _MIN_SIZE_RATIO = 2.5  # A draft any closer to its target in size costs more than it saves.
 
 
