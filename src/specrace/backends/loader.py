@@ -18,7 +18,7 @@ from specrace.backends.model import is_loaded
 from specrace.backends.native.native_loader import NativeLoader
 from specrace.checkpoints import Checkpoint, is_gguf, with_default_gguf
 from specrace.errors import SpecraceError
-from specrace.models.families import LEGACY_FAMILIES, UnsupportedModelError, read_spec
+from specrace.models.families import UnsupportedModelError, read_spec
 from specrace.utils.checks import invalid_value
 from specrace.utils.extras import require_extra
 
@@ -72,7 +72,7 @@ def _native_loader(
 
     def fall_back(error: SpecraceError) -> ModelLoader:
         is_optional = load_config.backend == "auto" and not load_config.insists_on_weights
-        if checkpoint is not None and is_optional and checkpoint.config["model_type"] not in LEGACY_FAMILIES:
+        if checkpoint is not None and is_optional:
             with contextlib.suppress(SpecraceError):
                 loader = open_loader(model, replace(load_config, backend="transformers"), tokenizer)
                 _log.warning("Using the slower transformers back end: %s", error)
