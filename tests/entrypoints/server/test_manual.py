@@ -1,9 +1,13 @@
-"""The examples of docs/server.md, against a real model."""
+"""The examples of docs/server.md and docs/clients.md, against a real model."""
 
 import json
 import re
 import shlex
+from functools import partial
 from pathlib import Path
+
+from anthropic import Anthropic
+from openai import OpenAI
 
 DOCS = Path(__file__).parents[3] / "docs"
 PAGE = (DOCS / "server.md").read_text().replace('"smol"', '"m"')
@@ -14,6 +18,21 @@ def test_curl_and_the_client_get_one_text(smol, capsys):
     _, url, _, header, *_, body = shlex.split(re.search(r"```sh\n(curl .*?)```", PAGE, re.DOTALL)[1])
     text = smol.call(url.partition(":8000")[2], body, dict([header.split(": ")]))[1]
     assert json.loads(text)["choices"][0]["message"]["content"] == capsys.readouterr().out != ""
+
+
+def test_the_one_line_examples_of_the_sdks_get_replies(smol):
+    page = (DOCS / "clients.md").read_text().replace('"smol"', '"m"').replace(":8000", f":{smol.port}")
+    exported = dict(re.findall(r"\b([A-Z_]+)=(\S+)", page))
+    clients = {
+        "OpenAI": partial(OpenAI, base_url=exported["OPENAI_BASE_URL"], api_key=exported["OPENAI_API_KEY"]),
+        "Anthropic": partial(Anthropic, base_url=exported["ANTHROPIC_BASE_URL"], api_key=exported["ANTHROPIC_API_KEY"]),
+    }
+    # With one seed, both APIs give one text.
+    response, message = (
+        eval(f"{call}, extra_body={{'seed': 1}})", clients)
+        for call in re.findall(r"`(\w+\(\)\.\w+\.create.*)\)`", page)
+    )
+    assert response.output_text == message.content[0].text != ""
 
 
 def test_the_page_lists_every_field_and_metric(server):
