@@ -57,7 +57,7 @@ FAMILY_LOGITS = {  # in bf16, and in q4
     "gpt_oss": ("4f43cc7b12851937", "628cd07fb5f9abb9"),
     "gpt_oss_mxfp4": ("3a13470063e14386", "7431b1c79fd95395"),
     "phi3": ("9f9a6e8c9de01c20", "97efd089d51d5b7c"),
-    "phi3_longrope": ("cbb4b12990a81c01", "686099eedb3a75f8"),
+    "phi3_longrope": ("cbb4b12990a81c01", "e3145ad19ff1511a"),
     "smollm3": ("3b489ba625c5d044", "1eb2c32dcb7f3e1a"),
     "ministral": ("f94058b8b161aa45", "366b98a9c3b2fed4"),
     "ministral3": ("8374f6c10c1f6567", "69b71720ac9d8e5d"),

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from support.engines import pretend_gpu
 from support.family_models import write_family
 from support.hub import MODEL
 from support.tiny import LETTERS, write_model, write_tokenizer
@@ -17,7 +18,7 @@ PROMPT, GREEDY = [5, 6, 7], SamplingParams(temperature=0, max_tokens=4, ignore_e
 
 @pytest.fixture(autouse=True)
 def no_gpu(monkeypatch):
-    monkeypatch.setattr("specrace.backends.loader._has_cuda", lambda: False)
+    pretend_gpu(monkeypatch, False)
 
 
 @pytest.fixture(scope="module")
@@ -34,12 +35,13 @@ def assert_runs_on_transformers(engine, family):
     assert engine.generate(PROMPT, GREEDY).token_ids == families.greedy_tokens(families.tiny_model(family), PROMPT, 4)
 
 
-def test_a_folder_without_tokenizer_json(tmp_path, caplog):
-    families.tiny_model("qwen3-moe").save_pretrained(tmp_path)
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "qwen3-moe"])
+def test_a_folder_without_tokenizer_json(tmp_path, caplog, family):
+    families.tiny_model(family).save_pretrained(tmp_path)
     (tmp_path / "vocab.json").write_text(json.dumps({token: n for n, token in enumerate(["<|endoftext|>", *LETTERS])}))
     (tmp_path / "merges.txt").write_text("#version: 0.2\n")
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "GPT2Tokenizer"}))
-    assert_runs_on_transformers(Engine(tmp_path, "none"), "qwen3-moe")
+    assert_runs_on_transformers(Engine(tmp_path, "none"), family)
     assert "has no tokenizer.json" in caplog.text
 
 
@@ -47,6 +49,17 @@ def test_tensors_with_other_names_in_a_target_or_a_draft(mixtral, tmp_path):
     assert_runs_on_transformers(Engine(mixtral, "none"), "mixtral")
     engine = Engine(write_model(tmp_path), mixtral, tree="chain:2")
     assert engine.generate(PROMPT, GREEDY).stats.drafted_tokens > 0
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+def test_a_popular_family_whose_tensors_lack_their_prefix(tmp_path, family):
+    from safetensors.torch import save_file
+
+    (model := families.tiny_model(family)).save_pretrained(tmp_path)
+    write_tokenizer(tmp_path)
+    tensors = {name.removeprefix("model."): values for name, values in model.state_dict().items()}
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    assert_runs_on_transformers(Engine(tmp_path, "none"), family)
 
 
 def test_tensors_that_are_seen_only_after_the_download(mixtral, hub):
@@ -74,7 +87,7 @@ def test_mistral_3_runs_where_a_gpu_means_transformers(tmp_path, monkeypatch, na
     reference_model(write_family(tmp_path / "text", name)).save_pretrained(tmp_path)  # This adds a vision tower.
     write_tokenizer(tmp_path)
     expected = Engine(tmp_path, "none").generate(PROMPT, GREEDY).token_ids
-    monkeypatch.setattr("specrace.backends.loader._has_cuda", lambda: True)
+    pretend_gpu(monkeypatch, True)
     engine = Engine(tmp_path, tmp_path, tree="fanout:2x2")
     assert type(core_of(engine).target.backend).__name__ == "TransformersBackend"
     done = engine.generate(PROMPT, GREEDY)

@@ -15,6 +15,7 @@ import pytest
 from huggingface_hub import constants, file_download, hf_hub_download, snapshot_download
 from safetensors.numpy import save
 from support.adapters import write_adapter
+from support.engines import pretend_free_memory
 from support.hub import MODEL, find_files
 from support.tiny import write_model
 
@@ -351,7 +352,7 @@ def test_a_default_draft_that_does_not_fit_is_not_downloaded(hub, tmp_path, monk
         {path.name: path.read_bytes() for path in sibling.iterdir()} | {"config.json": json.dumps(config).encode()}
     )
     monkeypatch.setattr("specrace.engine.draft_loading.small_sibling", lambda *args, **kwargs: MODEL)
-    monkeypatch.setattr("specrace.backends.native.native_loader.usable_memory_bytes", lambda: 10**9)
+    pretend_free_memory(monkeypatch, 10**9)
     assert Engine(write_model(tmp_path / "target"), device="cpu").draft == "lookup"
     assert "GB of memory" in caplog.text and "model.safetensors" not in hub.downloads
     assert (

@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from specrace.models.rope import Rope, read_rope, rope_settings, yarn_context_length
 from specrace.models.spec import MAX_SIZE, AttentionSpec, LayerSpec, ModelSpec, TensorNames
 from specrace.utils.checks import check_choice, check_float, check_int, invalid_value
@@ -60,7 +58,7 @@ def read_attention(
         raise invalid_value("num_key_value_heads", num_kv_heads, f"a divisor of the {num_heads} attention heads")
     if head_dim % 2:
         raise invalid_value("head_dim", head_dim, "even")
-    scale = 1 / float(np.float32(math.sqrt(head_dim)))  # The released bits depend on rounding the root to float32.
+    scale = 1 / math.sqrt(head_dim)
     return AttentionSpec(num_heads, num_kv_heads, head_dim, rope(config, head_dim), MAX_SIZE, scale, qk_norm=False)
 
 

@@ -37,7 +37,6 @@ FAMILIES = {
 # These multimodal models run as their text model, whose type is the one given here unless its config states another.
 _MULTIMODAL = {name: f"{name}_text" for name in ("qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_unified")}
 _MULTIMODAL["mistral3"] = "mistral"
-LEGACY_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
 
 class UnsupportedModelError(SpecraceError):
@@ -76,10 +75,9 @@ def read_spec(
         remedy = "use a GGUF file, or its 16-bit original with --weights q8 or q4 to save memory"
         raise UnsupportedModelError(f"{name} is stored quantised", remedy)
     try:
-        spec = cast(ModelSpec, import_module(FAMILIES[model_type]).read_spec({**text, "max_model_len": max_model_len}))
+        return cast(ModelSpec, import_module(FAMILIES[model_type]).read_spec({**text, "max_model_len": max_model_len}))
     except SpecraceError as error:
         raise UnsupportedModelError(f"{name} is unsupported (in its {config_name}, {error})") from None
-    return spec._replace(is_legacy=config["model_type"] in LEGACY_FAMILIES)
 
 
 def gguf_layouts() -> dict[str, GgufLayout]:

@@ -110,9 +110,6 @@ class ModelSpec(NamedTuple):
     per_layer_size: int = 0  # This is the size of the embedding that a token brings for each layer.
     # This presents any tensors that no name can describe, such as transposed ones, under those of `tensor_names`.
     rearrange: Callable[[Tensors], Tensors] = dict
-    # Released texts depend on how the first four families are run. Where matrices that share inputs, or those of a
-    # float model, differ in format, they are widened to fp32. Sliding layers keep their pages, which `cache_gb` counts.
-    is_legacy: bool = False
 
     @property
     def long_rope_start(self) -> int:

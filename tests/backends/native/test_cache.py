@@ -31,7 +31,7 @@ class Tracked:
         for _ in range(rng.choice([1, 2, 7, 20, 35])):
             size = len(self.texts)
             tokens.append(rng.randrange(64))
-            parents.append(rng.randrange(max(0, size - reach), size) if size else -1)
+            parents.append(rng.randrange(max(0, size - reach, self.cache.min_slots - 1), size) if size else -1)
             self.texts.append([*(self.texts[parents[-1]] if size else []), tokens[-1]])
         return make_input(self.cache, tokens, parents, sorted({rng.randrange(len(tokens)), len(tokens) - 1}))
 
@@ -45,9 +45,10 @@ class Tracked:
 
 
 @pytest.mark.parametrize("format", ["f32", "bf16"])  # the cache has 32 bits for the one and 16 for all others
+@pytest.mark.parametrize("family", [SLIDING, {}], ids=["sliding", "full"])  # only the full one goes back to any slot
 @pytest.mark.parametrize("seed", range(10))
-def test_random_extends_keeps_trims_and_forks_equal_a_fresh_cache(tmp_path, format, seed):
-    backend, rng = tiny_backend(tmp_path, format, head_dim=40, **SLIDING), random.Random(seed)
+def test_random_extends_keeps_trims_and_forks_equal_a_fresh_cache(tmp_path, format, family, seed):
+    backend, rng = tiny_backend(tmp_path, format, head_dim=40, **family), random.Random(seed)
     live = [Tracked(backend.new_cache())]
     for _ in range(40):
         growing = rng.sample(live, rng.randint(1, min(2, len(live))))
@@ -58,11 +59,11 @@ def test_random_extends_keeps_trims_and_forks_equal_a_fresh_cache(tmp_path, form
 
         for _ in range(rng.randrange(3)):
             each, action = rng.choice(live), rng.choice(["keep", "keep", "trim", "fork"])
-            size = len(each.texts)
+            size, least = len(each.texts), each.cache.min_slots
             if action == "keep" and size:
-                each.keep(rng.randrange(max(0, size - 20), size))
+                each.keep(rng.randrange(max(0, size - 20, least - 1), size))
             elif action == "trim":
-                each.trim(rng.choice([rng.randint(0, size), size // PAGE * PAGE, size]))
+                each.trim(rng.choice([rng.randint(least, size), max(least, size // PAGE * PAGE), size]))
             elif action == "fork":
                 live = [*live[-2:], Tracked(each.cache.fork(), each.texts)]
         assert [len(each.cache) for each in live] == [len(each.texts) for each in live]

@@ -89,9 +89,10 @@ def test_rows_that_are_not_wanted_change_nothing(backend, reference):
 # The trees cross a page's edge, start on one, outgrow a page, and push the wide window past the first token.
 @pytest.mark.parametrize("calls", [[40], [1, 4, 12, 23]], ids=["at once", "grown"])
 def test_rows_of_a_tree_equal_rows_alone(backend, reference, calls):
-    trunk = backend.new_cache()
-    score(backend, trunk, TEXT[:96], logits_indices=[])
+    prompt = backend.new_cache()
+    score(backend, prompt, TEXT[:96], logits_indices=[])
     for length in [96, 64, 27, 1]:
+        trunk = prompt.fork()  # Keeping a path frees the pages that have left the window.
         trunk.trim(length)
         tokens, parents, texts = random_tree(TEXT[:length], sum(calls), length)
         for size in calls:

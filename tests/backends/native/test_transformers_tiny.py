@@ -159,11 +159,11 @@ def test_a_tied_model_that_stores_an_output_layer_matches(tmp_path, is_copy):
     assert error(write_model(tmp_path, dtype="F32", tie_word_embeddings=True, edit=add_head)) < TOLERANCES["f32"]
 
 
-def test_shards_of_different_dtypes_run_in_float32(tmp_path):
+def test_shards_of_different_dtypes_match(tmp_path):
     tensors = {}
     write_model(tmp_path, dtype="BF16", num_shards=2, edit=tensors.update)
     write_safetensors(tmp_path / "model-1.safetensors", dict(list(tensors.items())[1::2]), "F16")
-    assert error(tmp_path) < TOLERANCES["f32"]
+    assert error(tmp_path) < TOLERANCES["bf16"]  # Each matrix runs in its own format.
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])

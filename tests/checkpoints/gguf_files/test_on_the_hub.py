@@ -4,6 +4,7 @@ import logging
 
 import pytest
 from huggingface_hub import constants
+from support.engines import pretend_free_memory
 from support.gguf_models import WHOLE_BLOCKS, write_gguf
 from support.hub import MODEL
 from support.tiny import write_model
@@ -85,7 +86,7 @@ def test_a_model_is_too_big_by_the_types_in_its_header(hub, gguf_files, monkeypa
     gguf_files("m-Q8_0.gguf", "Q8_0", **WHOLE_BLOCKS)
     hub.publish(files := gguf_files("m-Q4_0.gguf", "Q4_0", **WHOLE_BLOCKS))
     usable = 200 * 2**20 + (len(files["m-Q4_0.gguf"]) + len(files["m-Q8_0.gguf"])) // 2
-    monkeypatch.setattr("specrace.backends.native.native_loader.usable_memory_bytes", lambda: usable)
+    pretend_free_memory(monkeypatch, usable)
     message = refusal(hub, f"{MODEL}:Q8_0")
     assert "GB of memory" in message
     assert f"the largest file that fits is {MODEL}:m-Q4_0.gguf" in message

@@ -23,7 +23,7 @@ def assemble(spec: ModelSpec, tensors: TensorMap, formats: Formats, loader: Weig
     """
     layers = [_Blocks(spec, tensors, formats, loader, index) for index in range(len(spec.layers))]
     sides = [False, True] if spec.long_rope_start else [False]
-    keeps_pages = bool(spec.is_legacy or spec.long_rope_start)  # LongRoPE's caches go back to any length.
+    keeps_pages = bool(spec.long_rope_start)  # LongRoPE's caches go back to any length.
     stacks = [[blocks.layer(keeps_pages=keeps_pages, is_short=is_short) for blocks in layers] for is_short in sides]
     blocks, is_tied = _Blocks(spec, tensors, formats, loader, None), _is_tied(spec, tensors)
     return [_model(spec, blocks, stack, is_tied=is_tied) for stack in stacks]

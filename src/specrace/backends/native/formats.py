@@ -1,12 +1,11 @@
 """Chooses a weight format for each matrix, and counts the memory that they take."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from specrace import _native
 from specrace._native import Format
-from specrace.checkpoints import StoredTensor
-from specrace.models.shapes import EMBEDDING, LM_HEAD, PER_LAYER_EMBEDDING, Place, matrix_sizes
+from specrace.models.shapes import EMBEDDING, LM_HEAD, PER_LAYER_EMBEDDING, Place, TensorMap, matrix_sizes
 from specrace.models.spec import ModelSpec
 
 FLOAT_FORMATS = {"F32": Format.f32, "F16": Format.f16, "BF16": Format.bf16}
@@ -22,14 +21,8 @@ _SENSITIVE_ROLES = (EMBEDDING.role, LM_HEAD.role, PER_LAYER_EMBEDDING.role, "del
 Formats = dict[Place, Format]
 
 
-def stored_formats(
-    spec: ModelSpec, found: Mapping[Place, Sequence[StoredTensor]], all_tensors: Collection[StoredTensor]
-) -> Formats:
+def stored_formats(spec: ModelSpec, found: TensorMap) -> Formats:
     """Return formats that keep every stored value."""
-    if spec.is_legacy:
-        dtypes = {tensor.dtype for tensor in all_tensors if len(tensor.shape) == 2} & EXACT_FORMATS.keys()
-        if dtypes <= FLOAT_FORMATS.keys():
-            return dict.fromkeys(matrix_sizes(spec), _common_format(dtypes))
     return {
         place: _common_format({tensor.dtype for tensor in found.get(place, found[EMBEDDING])})
         for place in matrix_sizes(spec)
@@ -43,18 +36,14 @@ def estimated_formats(spec: ModelSpec, config: Mapping[str, Any]) -> Formats:
     return {place: experts if place.role.startswith("expert_") else usual for place in matrix_sizes(spec)}
 
 
-def choose_formats(spec: ModelSpec, stored: Formats, weights: str) -> Formats:
+def choose_formats(stored: Formats, weights: str) -> Formats:
     """Return the formats to run in, given the stored ones and the `weights` option."""
-    formats = dict(stored)
-    for place, format in stored.items():
-        is_sensitive = place.role in _SENSITIVE_ROLES
-        formats[place] = Format.f32 if place.role in _ROUTERS else shrunk(format, weights, is_sensitive=is_sensitive)
-    for layer in range(len(spec.layers)) if spec.is_legacy else ():
-        for sharing_inputs in ("query", "key", "value"), ("gate", "up"):
-            first, *others = places = [Place(role, layer) for role in sharing_inputs]
-            if not all(_native.take_same_activations(formats[first], formats[other]) for other in others):
-                formats |= dict.fromkeys(places, Format.f32)
-    return formats
+    return {
+        place: Format.f32
+        if place.role in _ROUTERS
+        else shrunk(format, weights, is_sensitive=place.role in _SENSITIVE_ROLES)
+        for place, format in stored.items()
+    }
 
 
 def shrunk(stored: Format, weights: str, *, is_sensitive: bool) -> Format:

@@ -67,9 +67,8 @@ class NativeKit:
             place: each for place, each in tensors.items() if place.layer is not None and len(each[0].shape) == 2
         }
         stored = {place: EXACT_FORMATS[each[0].dtype] for place, each in matrices.items()}
-        formats = choose_formats(spec, stored, self._weights)
-        # Legacy layers keep all their pages, so a cache can be cut back to any prefix.
-        layers = assemble_layers(spec._replace(is_legacy=True), tensors, formats, self._loader)
+        formats = choose_formats(stored, self._weights)
+        layers = assemble_layers(spec, tensors, formats, self._loader, keeps_pages=True)
         self._fill(sum(bytes_of(math.prod(t.shape), formats[place]) for place in matrices for t in matrices[place]))
         borrows = any(isinstance(mixer, AttentionSpec) and mixer.kv_source is not None for mixer, *_ in spec.layers)
         lender, runtime = self._decoder if borrows else None, self._runtime

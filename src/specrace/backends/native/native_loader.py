@@ -112,7 +112,7 @@ class NativeLoader:
         self.check_tensors()
         self.check_fits()
         checkpoint, isa, tensors = self.checkpoint, chosen_isa(), self._found[0]
-        formats = choose_formats(self.spec, self._stored, self._weights)
+        formats = choose_formats(self._stored, self._weights)
         loader = WeightLoader(compresses_bf16=compresses_bf16(isa))
         try:
             model, *short_model = assemble(self.spec, tensors, formats, loader)
@@ -139,10 +139,10 @@ class NativeLoader:
         stored = text_model_names(checkpoint.tensors())
         merged = stored if checkpoint.adapter is None else merged_tensors(checkpoint.adapter, stored, self.spec)
         tensors = map_tensors(checkpoint, self.spec, merged)
-        return tensors, stored_formats(self.spec, tensors, stored.values())
+        return tensors, stored_formats(self.spec, tensors)
 
     def _num_bytes_as(self, weights: str) -> int:
-        return sum(matrix_bytes(self.spec, choose_formats(self.spec, self._stored, weights)).values())
+        return sum(matrix_bytes(self.spec, choose_formats(self._stored, weights)).values())
 
 
 def _own_tokenizer(checkpoint: "Checkpoint | GgufCheckpoint") -> Tokenizer:
