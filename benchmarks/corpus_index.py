@@ -8,7 +8,7 @@ import random
 import time
 
 from specrace.analysis.hardware import peak_memory_bytes
-from specrace.speculation.drafters.corpus_index import CorpusIndex
+from specrace.speculation.drafters.corpus import CorpusIndex
 from specrace.utils.user_files import to_strict_json
 
 NUM_LOOKUPS = 20_000

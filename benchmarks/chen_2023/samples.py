@@ -20,7 +20,7 @@ from specrace.config import EngineConfig
 from specrace.engine.api import engine_over
 from specrace.engine.core import EngineCore
 from specrace.errors import errors_about
-from specrace.speculation.rules.rule_names import verifier_for
+from specrace.speculation.rules.verifier import verifier_for
 from specrace.speculation.speculative_config import LoadedModels
 
 FORMAT_VERSION = 1

@@ -17,9 +17,8 @@ from specrace import Engine, SamplingParams, SpecraceError
 from specrace.config import EngineConfig
 from specrace.engine.api import engine_over
 from specrace.engine.core import EngineCore
-from specrace.speculation.drafters import corpus_files, corpus_index
-from specrace.speculation.drafters.corpus_files import list_files
-from specrace.speculation.drafters.corpus_index import CorpusIndex
+from specrace.speculation.drafters import corpus
+from specrace.speculation.drafters.corpus import CorpusIndex, list_files
 from specrace.speculation.speculative_config import LoadedModels
 from specrace.tokenizer import Tokenizer
 
@@ -98,7 +97,7 @@ def test_the_text_is_plain_decodings(folders, draft, rule):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_matches_and_lines_agree_with_a_search(seed, monkeypatch):
-    monkeypatch.setattr(corpus_index, "_BLOCK_BYTES", 64)
+    monkeypatch.setattr(corpus, "_BLOCK_BYTES", 64)
     rng = random.Random(seed)
     texts = {f"d/{name}": "".join(rng.choices("ab\n", k=rng.randrange(1, 400))) for name in "xyz"}
     write(texts)
@@ -138,7 +137,7 @@ def test_a_repository_is_read_as_git_lists_it():
 
 
 def test_binary_files_are_skipped_and_do_not_count_towards_the_limit(monkeypatch):
-    monkeypatch.setattr(corpus_files, "MAX_BYTES", 1000)
+    monkeypatch.setattr(corpus, "MAX_BYTES", 1000)
     write({"d/a.bin": random.Random(0).randbytes(5000), "d/b.txt": PROSE, "d/empty": ""})
     assert len(CorpusIndex("d")) == len(PROSE.encode()) + 1
     write({"d/c.txt": (PROSE * 4).encode("utf-16")})
@@ -148,8 +147,8 @@ def test_binary_files_are_skipped_and_do_not_count_towards_the_limit(monkeypatch
 
 def test_too_large_a_corpus_is_refused_without_reading_it(monkeypatch):
     write({"big.txt": PROSE * 100})
-    os.truncate("big.txt", corpus_files.MAX_BYTES + 1)
-    monkeypatch.setattr(corpus_index, "read_blocks", pytest.fail)
+    os.truncate("big.txt", corpus.MAX_BYTES + 1)
+    monkeypatch.setattr(corpus, "read_blocks", pytest.fail)
     with pytest.raises(SpecraceError, match="more than 500 MB of text"):
         CorpusIndex("big.txt")
 

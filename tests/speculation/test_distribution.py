@@ -15,10 +15,8 @@ from specrace import SamplingParams, TokenTree
 from specrace.backends.base import ForwardInput
 from specrace.sampling.host_logits import HostLogits
 from specrace.sampling.state import SamplingSettings
-from specrace.speculation.rules.race import Race
 from specrace.speculation.rules.rejection import Rejection
-from specrace.speculation.rules.rule_names import verifier_for
-from specrace.speculation.rules.verifier import RuleVerifier
+from specrace.speculation.rules.verifier import Race, RuleVerifier, verifier_for
 from specrace.speculation.tree import Sample
 from specrace.utils.isa import chosen_isa, sampler_kernels
 
@@ -163,7 +161,7 @@ def one_step(rule, target, draft, num_candidates, num_seeds):
     for seed in range(num_seeds):
         draw, tree = sampling.state_after([])._replace(noise=sampling.noise.for_request(seed, PROMPT)), TokenTree(0)
         guesses, _, distribution = rule.candidates(draft_logits, 0, draw, 0, num_candidates, with_chances=False)
-        tree._samples[0] = Sample(guesses, distribution)
+        tree.samples[0] = Sample(guesses, distribution)
         for guess in guesses:
             tree.add(0, guess)
         _, token = next(rule.verify(tree, target_logits, draw))

@@ -11,8 +11,7 @@ from support.enumeration import exact_law
 from support.tables import TableBackend
 
 from specrace import SamplingParams
-from specrace.speculation.rules.rejection import Rejection
-from specrace.speculation.rules.spectr import least_rho
+from specrace.speculation.rules.rejection import Rejection, least_rho
 
 PROMPT, LENGTH = [1, 2], 3
 PARAMS = SamplingParams(temperature=1, seed=0, max_tokens=1 + LENGTH)

@@ -11,7 +11,7 @@ from support.tiny import LETTERS
 from specrace import Engine, SamplingParams, SpecraceError
 from specrace.engine.api import core_of
 from specrace.speculation.drafters import token_recycling
-from specrace.speculation.drafters.ngram_index import NgramIndex
+from specrace.speculation.drafters.ngram_lookup import NgramIndex
 from specrace.speculation.drafters.prediction import Place, Prediction
 
 LENGTHS = (1, 2, 3, 5, 8, 14, 24)

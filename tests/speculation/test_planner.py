@@ -13,8 +13,7 @@ from support.tables import TableBackend
 from specrace import Drafter, SamplingParams, TokenTree
 from specrace.engine.api import core_of
 from specrace.speculation.planner.acceptance_model import AcceptanceModel, Feature
-from specrace.speculation.planner.call_costs import CallCosts, never_falling
-from specrace.speculation.planner.draft_costs import DraftCosts
+from specrace.speculation.planner.costs import CallCosts, DraftCosts, never_falling
 
 VOCAB = 64
 MACHINES = {  # seconds for a target call, by rows

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from specrace import TokenTree
-from specrace.speculation.trees.builder import DraftCall
+from specrace.speculation.tree import DraftCall
 from specrace.speculation.trees.shape_names import shape_for
 
 
@@ -47,12 +47,12 @@ def test_a_tree_holds_each_path_once(seed):
 def test_a_subtree_keeps_the_nodes_whose_ancestors_are_all_kept(seed):
     rng = random.Random(seed)
     tree = random_tree(rng)
-    tree._samples = {node: tuple(tree.path(node)) for node in range(len(tree))}
+    tree.samples = {node: tuple(tree.path(node)) for node in range(len(tree))}
     nodes = [node for node in range(1, len(tree)) if rng.random() < 0.8]
     chosen = [tuple(tree.path(node)) for node in nodes]
-    subtree = tree._subtree(nodes)
+    subtree = tree.subtree(nodes)
     assert paths(subtree) == [path for path in chosen if all(path[:n] in chosen for n in range(1, len(path)))]
-    assert subtree._samples == dict(enumerate([(), *paths(subtree)]))
+    assert subtree.samples == dict(enumerate([(), *paths(subtree)]))
 
 
 @pytest.mark.parametrize(
@@ -107,4 +107,4 @@ def test_a_dynamic_tree_holds_the_heaviest_nodes(seed):
     assert len(tree) == size + 1
     assert max(tree.depths) <= max_depth
     assert sum(map(weight, paths(tree))) == pytest.approx(best)
-    assert tree._weights[1:] == pytest.approx(list(map(weight, paths(tree))))
+    assert tree.weights[1:] == pytest.approx(list(map(weight, paths(tree))))

@@ -102,7 +102,7 @@ def test_chances_decide_which_guesses_are_worth_a_row(table_model):
     output, weights = engine_of(model).generate([1, 2], params).token_ids, {True: [], False: []}
     for with_chances, seen in weights.items():
         engine = engine_of(model, Decoy(output, with_chances=with_chances), tree="batch:2")
-        engine._core._runner._planner.prune = lambda trees, seen=seen: seen.append(trees[0]._weights[1:]) or trees
+        engine._core._runner._planner.prune = lambda trees, seen=seen: seen.append(trees[0].weights[1:]) or trees
         assert {chunk.source for chunk in engine.stream([1, 2], params)} == {None, "sure"}
     assert sorted(weights[True][0]) == pytest.approx([0.05, 0.9])
     assert min(map(max, weights[True])) > 0.89 and np.mean(list(map(max, weights[False]))) < 0.7

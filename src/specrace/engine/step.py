@@ -17,12 +17,11 @@ from specrace.engine.prefix_cache import SequenceState
 from specrace.engine.request import Request
 from specrace.engine.scheduler import Batch
 from specrace.errors import SpecraceError
-from specrace.speculation.drafters.growing_tree import TreeRequest
 from specrace.speculation.drafters.source import TargetStep
-from specrace.speculation.drafters.tree_drafter import TreeDrafter
+from specrace.speculation.drafters.tree_drafter import TreeDrafter, TreeRequest
 from specrace.speculation.planner.planner import Planner, Round
 from specrace.speculation.rules.verifier import Verifier
-from specrace.speculation.tree import ModelViews, TokenTree
+from specrace.speculation.tree import DraftTree, ModelViews
 
 
 @dataclass
@@ -33,9 +32,9 @@ class _Work:
     sequence: SequenceState
     start: int  # This is the position of the input's first token.
     input: ForwardInput
-    tree: TokenTree | None = None  # It is None during prefill.
+    tree: DraftTree | None = None  # It is None during prefill.
     was_drafted: bool = False
-    traced_tree: TokenTree | None = None  # It is set if the trace may show only this part of `tree`.
+    traced_tree: DraftTree | None = None  # It is set if the trace may show only this part of `tree`.
 
 
 class StepRunner:
@@ -82,7 +81,7 @@ class StepRunner:
             chunk = chunk._replace(logits_indices=range(len(chunk.tokens)))
         return _Work(request, sequence, len(sequence.target.committed), chunk)
 
-    def _plan_and_draft(self, requests: list[Request], num_prompt_rows: int) -> dict[Request, TokenTree]:
+    def _plan_and_draft(self, requests: list[Request], num_prompt_rows: int) -> dict[Request, DraftTree]:
         def is_copying() -> bool:
             return any(self._drafter.is_copying(each.view(), each.running_sequence.sources) for each in requests)
 
@@ -99,13 +98,13 @@ class StepRunner:
 
     def _max_depth(self, request: Request) -> int:
         """A round always adds one token of the target's own, so the last token is never worth a guess."""
-        if self._verifier.keeps_text:
+        if self._verifier.is_drafter_invariant:
             return request.num_tokens_left - 1
         # Under the other rules the tree decides the text, so a tree cut to max_tokens would change how a text ends.
         return self._target.max_positions - len(request.tokens) - 1
 
-    def _round(self, request: Request, draft: TokenTree | None) -> _Work:
-        sequence, tree = request.running_sequence, draft or TokenTree(request.tokens[-1])
+    def _round(self, request: Request, draft: DraftTree | None) -> _Work:
+        sequence, tree = request.running_sequence, draft or DraftTree(request.tokens[-1])
         root = sequence.target.next_slot
         parents = [root - 1] + [root + parent for parent in tree.parents[1:]]
         tree_input = sequence.target.input_for(tree.tokens, parents, range(len(tree)))
@@ -122,11 +121,9 @@ class StepRunner:
                     request.add_prompt_logprobs(logits, work.start, num_rows)
                 if work.start + len(work.input.tokens) < len(request.tokens):
                     return
-                tree, logits = TokenTree(request.tokens[-1]), logits.from_row(num_rows - 1)
-            if not self._verifier.keeps_text:
-                tree._models = ModelViews(
-                    partial(self._drafter.draft_logits, request.view(), sources), self._embeddings
-                )
+                tree, logits = DraftTree(request.tokens[-1]), logits.from_row(num_rows - 1)
+            if not self._verifier.is_drafter_invariant:
+                tree.models = ModelViews(partial(self._drafter.draft_logits, request.view(), sources), self._embeddings)
             for node, token in self._verifier.verify(tree, logits, request.sampling_state()):
                 guess = tree.children[node].get(token)
                 source = None if guess is None else self._drafter.source_of(request.id, sources, tree.path(guess))
@@ -140,7 +137,7 @@ class StepRunner:
         except BaseException:
             # Ctrl-C may hit another caller's request. It cannot resume from half a token or, if the tree decides its
             # text, from half a round.
-            num_whole = len(request.new_chunks) - num_chunks if self._verifier.keeps_text else 0
+            num_whole = len(request.new_chunks) - num_chunks if self._verifier.is_drafter_invariant else 0
             if len(request.tokens) > num_tokens + num_whole:
                 request.error = SpecraceError("another caller was interrupted in this request's step; send it again")
             raise

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from specrace.speculation.drafters.ngram_index import NgramIndex
+from specrace.speculation.drafters.ngram_lookup import NgramIndex
 from specrace.speculation.drafters.source import DraftNode, LookupSource, RequestView
 from specrace.speculation.planner.acceptance_model import Evidence, Feature
 

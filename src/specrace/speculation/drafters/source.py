@@ -18,7 +18,7 @@ from specrace.backends.base import Cache, ForwardOutput, Logits
 from specrace.backends.model import Model
 from specrace.sampling.state import SamplingState
 from specrace.speculation.planner.acceptance_model import Evidence, Feature
-from specrace.speculation.tree import TokenTree
+from specrace.speculation.tree import DraftTree
 from specrace.utils.isa import chosen_isa, sampler_kernels
 
 SUFFIX_TOKENS = 24
@@ -64,7 +64,7 @@ class TargetStep(NamedTuple):
     request: RequestView  # It already has the tokens that this step emitted.
     start: int  # This is the position of the first input token.
     tokens: Sequence[int]  # These went in: a chunk of the prompt, or the nodes of `tree`.
-    tree: TokenTree | None  # It is None during prefill. Otherwise `output.logits` has a row for each node.
+    tree: DraftTree | None  # It is None during prefill. Otherwise `output.logits` has a row for each node.
     was_drafted: bool  # It is False during prefill and in plain rounds.
     output: ForwardOutput  # `hidden` is [input token, tap, hidden_size] for this source's `taps`, or None.
     cache: Cache  # This is the target's, which by now holds only the text. It must not be changed.
@@ -75,14 +75,14 @@ class TargetStep(NamedTuple):
         following = self.request.tokens[self.start + 1 :]
         if self.tree is None:
             return list(range(min(len(self.tokens), len(following))))
-        return [node for node, _ in self.tree._walk(following)]
+        return [node for node, _ in self.tree.walk(following)]
 
 
 class DraftNode(NamedTuple):
     """A node whose children are being guessed. Its parent has been asked about before it, in the same round."""
 
     request: RequestView
-    tree: TokenTree
+    tree: DraftTree
     id: int  # This is its index in the tree. The root is 0, and is the last token of the text.
     suffix: tuple[int, ...]  # These are the last SUFFIX_TOKENS tokens of the text up to and including this node.
 
@@ -155,7 +155,7 @@ class Frontier(NamedTuple):
 
     state: Any
     text: tuple[int, ...]
-    tree: TokenTree
+    tree: DraftTree
     nodes: Sequence[int]
 
 

@@ -7,21 +7,19 @@ guessed a few tokens ahead, one call checks and continues them all.
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from specrace.backends.base import Logits
 from specrace.backends.token_cache import PREFILL_CHUNK_TOKENS
 from specrace.errors import NonFiniteLogitsError
-from specrace.speculation.drafters.growing_tree import (
-    NO_MODEL_PROPOSES,
-    AcceptanceModels,
-    Expansion,
-    GrowingTree,
-    TreeRequest,
-)
+from specrace.sampling.grammar import GrammarError
 from specrace.speculation.drafters.source import (
+    SUFFIX_TOKENS,
+    DraftNode,
     DraftSource,
     Frontier,
     LookupSource,
@@ -29,17 +27,178 @@ from specrace.speculation.drafters.source import (
     RequestView,
     SourceStates,
     TargetStep,
+    centred_noise,
 )
 from specrace.speculation.drafters.user_drafter import Budget, UserDrafterSource
-from specrace.speculation.planner.acceptance_model import AcceptanceModel
-from specrace.speculation.planner.draft_costs import DraftCosts
-from specrace.speculation.rules.verifier import Verifier
-from specrace.speculation.tree import TokenTree
-from specrace.speculation.trees.builder import DraftCall
+from specrace.speculation.planner.acceptance_model import AcceptanceModel, Evidence, Feature, log_odds
+from specrace.speculation.planner.costs import DraftCosts
+from specrace.speculation.rules.verifier import Candidates, Verifier
+from specrace.speculation.tree import DraftCall, DraftTree, Sample, Shape
 
+NO_MODEL_PROPOSES = Feature(-1.1, -2.6, 0.7)
+_FAVOURITES = 2  # A draft model's first candidates are its favourites.
 _log = logging.getLogger("specrace")
 _NO_CALL = DraftCall(coverage=0, cost=0)  # A dynamic tree has seen all that lookup knows, and a fixed one ignores this.
 _MAX_UNCOMPUTED = 24  # A request's first draft call takes along up to this many tokens, in place of a prefill call.
+
+
+class TreeRequest(NamedTuple):
+    """What the engine asks the drafter for."""
+
+    request: RequestView
+    states: SourceStates
+    shape: Shape
+    max_depth: int
+
+
+class AcceptanceModels(NamedTuple):
+    """Nodes that a draft model has expanded have other evidence than the rest, so each kind has its own model."""
+
+    lookup_only: AcceptanceModel
+    beside_model: AcceptanceModel
+
+
+class Expansion(NamedTuple):
+    """One model's answer for a frontier."""
+
+    logits: Logits
+    rows: Sequence[int | None]  # This has each node's row, if it has one.
+
+
+class GrowingTree:
+    """One request's tree while it is drafted, with the evidence for each node's candidates."""
+
+    def __init__(self, wanted: TreeRequest, verifier: Verifier, acceptance: AcceptanceModels, vocab_size: int) -> None:
+        self.request, self.states = wanted.request, wanted.states
+        self._lookups = [(source, state) for source, state in self.states.items() if isinstance(source, LookupSource)]
+        self.builder = wanted.shape.builder(
+            self.request.tokens[-1], wanted.max_depth, self._peek if self._lookups else None
+        )
+        self._needs_chances = wanted.shape.adaptive or len(self.states) > 1
+        self._verifier = verifier
+        self._acceptance = acceptance
+        self._vocab_size = vocab_size
+        state = self.request.sampling_state
+        self._sampling_state = state if state.grammar is None else state._replace(grammar=state.grammar.for_drafting)
+        # Each of these maps a node to what is known about it.
+        self._suffixes: dict[int, tuple[int, ...]] = {}
+        self._lookup_evidence: dict[int, Evidence] = {}
+        self._all_evidence: dict[int, Evidence] = {}
+        self._drawn: dict[int, dict[ModelSource, Candidates]] = {}
+        self._draft_logits: dict[int | None, NDArray[np.float32]] = {}
+
+    def extend_by_lookup(self, frontier: Sequence[tuple[int, int]]) -> None:
+        for node, count in frontier:
+            tokens, chances = self._peek(node)
+            self.builder.extend(node, tokens[:count], chances[:count])
+
+    def extend_by_models(self, frontier: Sequence[tuple[int, int]], expanded: dict[ModelSource, Expansion]) -> None:
+        for index, (node, count) in enumerate(frontier):
+            drawn = {
+                model: found
+                for model, (logits, rows) in expanded.items()
+                if (row := rows[index]) is not None and (found := self._candidates(logits, row, node, count))
+            }
+            if not drawn:
+                continue
+            self._drawn[node] = drawn
+            tokens, chances, distribution = next(iter(drawn.values()))
+            if distribution is not None:
+                self.builder.tree.samples[node] = Sample(tokens, distribution)
+            if self._needs_chances:
+                self._all_evidence[node] = self._merged(node)
+                tokens, chances = self._acceptance.beside_model.rank(self._all_evidence[node])
+            self.builder.extend(node, tokens[:count], chances[:count])
+
+    def learn(self, new_tokens: Sequence[int]) -> Iterator[bool]:
+        """Train the acceptance models along the path that the text took, whether or not its nodes were verified.
+
+        For each node on it that the draft models expanded, yield whether their favourites included the right token.
+        """
+        for node, token in self.builder.tree.walk(new_tokens):
+            self._acceptance.lookup_only.learn(self._lookup_evidence.get(node, {}), token)
+            if node in self._all_evidence:
+                self._acceptance.beside_model.learn(self._all_evidence[node], token)
+                yield any(token in each.tokens[:_FAVOURITES] for each in self._drawn[node].values())
+
+    def source_of(self, path: Sequence[int]) -> str:
+        """Attribute the last guess of a path: to a citation, or else to the source whose evidence weighed most."""
+        node, token = self.builder.tree.find(path[:-1]), path[-1]
+        assert node is not None
+        if node in self._drawn and node not in self._all_evidence:
+            return next(iter(self._drawn[node])).name
+        acceptance = self._acceptance.beside_model if node in self._drawn else self._acceptance.lookup_only
+        evidence = self._all_evidence.get(node) or self._lookup_evidence[node]
+        shares = {source: [pair for pair in evidence[token] if pair[0] in source.features] for source in self.states}
+        sources = sorted(filter(shares.get, shares), key=lambda source: -acceptance.score(shares[source]))
+        for source in (each for each in sources if isinstance(each, LookupSource)):
+            if (origin := source.origin(self.states[source], self._draft_node(node), token)) != source.name:
+                return origin
+        return sources[0].name if sources else LookupSource.name
+
+    def is_private(self, path: Sequence[int]) -> bool:
+        """Say whether the last guess of a path may come from another client or from a file, and not from a model."""
+        node, token = self.builder.tree.find(path[:-1]), path[-1]
+        assert node is not None
+        if any(token in candidates.tokens[:_FAVOURITES] for candidates in self._drawn.get(node, {}).values()):
+            return False
+        features = dict(self._lookup_evidence.get(node, {}).get(token, ()))
+        suggesting = [(source, state) for source, state in self._lookups if features.keys() & source.features]
+        return any(source.is_private(state, self._draft_node(node), features) for source, state in suggesting)
+
+    def draft_logits(self, path: Sequence[int]) -> NDArray[np.float32] | None:
+        """Return the draft model's logits after a path, if it has expanded that node and the rule had them kept."""
+        return self._draft_logits.get(self.builder.tree.find(path))
+
+    def _peek(self, node: int) -> tuple[list[int], list[float]]:
+        return self._acceptance.lookup_only.rank(self._look_up(node))
+
+    def _candidates(self, logits: Logits, row: int, node: int, count: int) -> Candidates | None:
+        """Return None where a grammar leaves the draft model nothing to say."""
+        if self._verifier.reads_draft_logits:
+            self._draft_logits[node] = logits.row(row).copy()
+        state = self._sampling_state.after(self.builder.tree.path(node))
+        try:
+            if state.grammar is not None and not state.grammar.is_open(state.output, state.path):
+                return None
+            return self._verifier.candidates(logits, row, state, node, count, with_chances=self._needs_chances)
+        except GrammarError:
+            return None
+        except NonFiniteLogitsError:
+            if state.grammar is None:
+                raise
+            logits.top_k(row, 1)  # This raises if the model is damaged. Otherwise it only lacks the allowed tokens.
+            return None
+
+    def _look_up(self, node: int) -> Evidence:
+        if self._lookups and node not in self._lookup_evidence:
+            tree, evidence = self.builder.tree, Evidence()
+            text = (*self._suffixes[tree.parents[node]], tree.tokens[node]) if node else self.request.tokens
+            self._suffixes[node] = text[-SUFFIX_TOKENS:]
+            draft_node = self._draft_node(node)
+            for source, state in self._lookups:
+                source.suggest(state, draft_node, evidence)
+            for token, features in list(evidence.items()):
+                features.append((NO_MODEL_PROPOSES, 1))
+                if not 0 <= token < self._vocab_size:
+                    del evidence[token]
+            for source, state in self._lookups:
+                evidence = source.restrict(state, draft_node, evidence)
+            self._lookup_evidence[node] = evidence
+        return self._lookup_evidence.get(node, {})
+
+    def _draft_node(self, node: int) -> DraftNode:
+        return DraftNode(self.request, self.builder.tree, node, self._suffixes[node])
+
+    def _merged(self, node: int) -> Evidence:
+        evidence = dict(self._look_up(node))
+        for model, candidates in self._drawn[node].items():
+            for token, score in zip(candidates.tokens, log_odds(candidates.chances), strict=True):
+                others = [pair for pair in evidence.get(token, ()) if pair[0] is not NO_MODEL_PROPOSES]
+                evidence[token] = [*others, (model.proposes, 1), (model.log_odds, score)]
+            for token, luck in centred_noise(self.request, self.builder.tree.depths[node], candidates.tokens).items():
+                evidence[token].append((model.noise, luck))
+        return evidence
 
 
 class TreeDrafter:
@@ -91,7 +250,7 @@ class TreeDrafter:
         lookups = [source for source in states if isinstance(source, LookupSource)]
         return not self._models and any(source.has_long_match(states[source], request) for source in lookups)
 
-    def propose(self, wanted: Sequence[TreeRequest]) -> list[TokenTree]:
+    def propose(self, wanted: Sequence[TreeRequest]) -> list[DraftTree]:
         if (user := self._user) is not None:
             budgets = [Budget(each.shape.size, each.max_depth) for each in wanted]
             user.propose([each.states[user] for each in wanted], [each.request for each in wanted], budgets)
@@ -120,7 +279,7 @@ class TreeDrafter:
             return self._user.source_of(states[self._user], path)
         return self._awaiting_outcome[request_id].source_of(path)
 
-    def without_private_guesses(self, request_id: int, tree: TokenTree, output: Sequence[int]) -> TokenTree:
+    def without_private_guesses(self, request_id: int, tree: DraftTree, output: Sequence[int]) -> DraftTree:
         """Return the tree that is being verified, without what may reveal other texts than the round's `output`."""
         grown = self._awaiting_outcome.get(request_id)  # A user's drafter that works alone has none.
 
@@ -128,7 +287,7 @@ class TreeDrafter:
             path = tree.path(node)
             return path == output[: len(path)] or (grown is not None and not grown.is_private(path))
 
-        return tree._subtree(filter(may_show, range(1, len(tree))))
+        return tree.subtree(filter(may_show, range(1, len(tree))))
 
     def draft_logits(
         self, request: RequestView, states: SourceStates, path: Sequence[int]
@@ -147,14 +306,16 @@ class TreeDrafter:
         text = (*request.tokens, *path)
         fork = model.open(request._replace(tokens=text), states[model])
         self._catch_up({model: fork}, text, PREFILL_CHUNK_TOKENS)
-        frontier = Frontier(fork, text, TokenTree(text[-1]), [0])
+        frontier = Frontier(fork, text, DraftTree(text[-1]), [0])
         (expanded,), (row,) = model.expand([frontier]), model.rows(frontier)
         return None if row is None else expanded.row(row).copy()
 
     def observe(self, states: SourceStates, step: TargetStep, *, will_draft: bool) -> None:
         """Tell the sources about a forward pass of the target. Models follow its prefill if they will be used."""
         tree = self._awaiting_outcome.pop(step.request.id, None)
-        if tree is not None and self._verifier.keeps_text:  # Otherwise, learning would change later requests' texts.
+        if (
+            tree is not None and self._verifier.is_drafter_invariant
+        ):  # Otherwise, learning would change later requests' texts.
             for was_right in tree.learn(step.request.tokens[step.start + 1 :]):
                 self._costs.observe_outcome(was_right=was_right)
         if step.was_drafted and self._user is not None and len(self._sources) == 1:

@@ -16,10 +16,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
-from specrace.speculation.planner.call_costs import CallCosts, never_falling
+from specrace.speculation.planner.costs import CallCosts, never_falling
 from specrace.speculation.planner.gate import MEMORY_ROUNDS, SpeculationGate
-from specrace.speculation.tree import TokenTree
-from specrace.speculation.trees.builder import Shape
+from specrace.speculation.tree import DraftTree, Shape
 from specrace.speculation.trees.dynamic import DynamicShape
 
 _MAX_GUESSES = 63  # Beyond this many in a call, time grows in step with the rows on any CPU.
@@ -46,7 +45,7 @@ class Planner(Protocol):
         `is_copying` says whether lookup has a long match for some request.
         """
 
-    def prune(self, trees: Sequence[TokenTree]) -> Sequence[TokenTree]:
+    def prune(self, trees: Sequence[DraftTree]) -> Sequence[DraftTree]:
         """Return the parts of the drafted trees that are worth verifying."""
 
     def observe(self, done: Round) -> None:
@@ -67,7 +66,7 @@ class FixedPlanner:
     def plan(self, lengths: Sequence[int], num_prompt_rows: int, is_copying: Callable[[], bool]) -> Shape | None:
         return self._shape
 
-    def prune(self, trees: Sequence[TokenTree]) -> Sequence[TokenTree]:
+    def prune(self, trees: Sequence[DraftTree]) -> Sequence[DraftTree]:
         return trees
 
     def observe(self, done: Round) -> None:
@@ -117,8 +116,8 @@ class MeasuringPlanner:
         # Each request may grow twice its even share of the rows. `prune` then lets them compete.
         return DynamicShape(never_falling(self._row_costs)[:: (count + 1) // 2], tokens_per_s, self._branches)
 
-    def prune(self, trees: Sequence[TokenTree]) -> Sequence[TokenTree]:
-        guesses = [(-tree._weights[n], index, n) for index, tree in enumerate(trees) for n in range(1, len(tree))]
+    def prune(self, trees: Sequence[DraftTree]) -> Sequence[DraftTree]:
+        guesses = [(-tree.weights[n], index, n) for index, tree in enumerate(trees) for n in range(1, len(tree))]
         guesses.sort()
         # Where the first rows cost the most, as with experts, a guess may pay only together with later ones.
         gains = [-minus_weight - cost for (minus_weight, *_), cost in zip(guesses, self._row_costs, strict=False)]
@@ -130,7 +129,7 @@ class MeasuringPlanner:
         kept: list[list[int]] = [[] for _ in trees]
         for _, index, node in guesses[:count]:
             kept[index].append(node)
-        return [tree._subtree(sorted(nodes)) for tree, nodes in zip(trees, kept, strict=True)]
+        return [tree.subtree(sorted(nodes)) for tree, nodes in zip(trees, kept, strict=True)]
 
     def observe(self, done: Round) -> None:
         count, gate = self._num_requests, self._gate(self._num_requests)

@@ -14,10 +14,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from specrace.backends.base import Logits
 from specrace.errors import SpecraceError
+from specrace.sampling.host_logits import HostLogits
 from specrace.sampling.state import SamplingState
-from specrace.speculation.tree import TokenTree
-from specrace.speculation.user_logits import checked_logits
+from specrace.speculation.tree import DraftTree
 from specrace.utils.checks import invalid_value
+from specrace.utils.isa import chosen_isa, sampler_kernels
 
 Weights = NDArray[np.float64]
 
@@ -41,14 +42,14 @@ class Node:
     """
 
     def __init__(
-        self, tree: TokenTree, index: int, logits: Logits, state: SamplingState, *, with_replacement: bool
+        self, tree: DraftTree, index: int, logits: Logits, state: SamplingState, *, with_replacement: bool
     ) -> None:
         self._tree = tree
         self._index = index
         self._logits = logits
         self._state = state
         self._with_replacement = with_replacement
-        self._sample = tree._samples.get(index)
+        self._sample = tree.samples.get(index)
         self._children: dict[int, Node] = {}
         self._uses = itertools.count()
 
@@ -71,7 +72,7 @@ class Node:
 
         At a node without guesses they cost a call of the draft model, which a head on the target's states cannot make.
         """
-        models = self._tree._models
+        models = self._tree.models
         if models is None or (row := models.draft_logits(self._tree.path(self._index))) is None:
             return None
         return np.pad(row.astype(np.float64), (0, len(self.target_logits) - len(row)), constant_values=-np.inf)
@@ -88,8 +89,8 @@ class Node:
         ids, size = np.asarray(token_ids), len(self.target_logits)
         if ids.ndim != 1 or ids.dtype.kind not in "iu" or not len(ids) or ids.min() < 0 or ids.max() >= size:
             raise invalid_value("the argument of embeddings()", token_ids, f"a list of token ids from 0 to {size - 1}")
-        assert self._tree._models is not None
-        return self._tree._models.embeddings(ids.tolist())
+        assert self._tree.models is not None
+        return self._tree.models.embeddings(ids.tolist())
 
     def draft(self, index: int) -> Weights:
         """Return the distribution that `guesses[index]` was drawn from. A fixed guess comes from a point mass."""
@@ -139,3 +140,14 @@ def residual(target: Weights, covered: Weights) -> Weights:
     """Return the distribution of the part of the target that is not covered."""
     rest = np.maximum(target - covered, 0)
     return normalized(rest) if rest.any() else target  # Only rounding can leave nothing.
+
+
+def checked_logits(values: ArrayLike, where: str) -> HostLogits:
+    """Check a row of logits that a user's rule or drafter has made, and wrap it for the engine's own sampler."""
+    try:
+        row = np.ascontiguousarray(values, np.float32)
+    except (TypeError, ValueError):
+        row = np.empty(0, np.float32)
+    if row.ndim != 1 or not len(row) or not np.isfinite(row.max()):
+        raise invalid_value(f"the argument of {where}", values, "a row of logits, finite or -inf but not all -inf")
+    return HostLogits(row[None], sampler_kernels(chosen_isa()))

@@ -10,8 +10,7 @@ import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from specrace.speculation.tree import TokenTree
-from specrace.speculation.trees.builder import DraftCall, Peek
+from specrace.speculation.tree import DraftCall, DraftTree, Peek
 
 _NODES_PER_CALL = 6  # A draft model takes hardly longer for a few rows than for one.
 _CHILDREN_PER_NODE = 8
@@ -40,7 +39,7 @@ def dynamic(size: int) -> DynamicShape:
 
 class _DynamicBuilder:
     def __init__(self, shape: DynamicShape, root_token: int, max_depth: int, peek: Peek | None) -> None:
-        self.tree = TokenTree(root_token)
+        self.tree = DraftTree(root_token)
         self._row_costs = shape.row_costs
         self._branches = shape.branches
         self._max_depth = max_depth
@@ -80,9 +79,9 @@ class _DynamicBuilder:
         self._candidates[node] = tokens, chances
         self._weights = {}
 
-    def result(self) -> TokenTree:
+    def result(self) -> DraftTree:
         """Order the nodes depth first and heaviest first, so that the likeliest path need not move in the cache."""
-        weights, result = self._best(), TokenTree(self.tree.tokens[0])
+        weights, result = self._best(), DraftTree(self.tree.tokens[0])
         children: dict[int, list[int]] = {node: [] for node in weights}
         for node in reversed(weights):
             if node:
@@ -91,7 +90,7 @@ class _DynamicBuilder:
         while stack:
             node, parent = stack.pop()
             added = result.add(parent, self.tree.tokens[node])
-            result._weights.append(weights[node])
+            result.weights.append(weights[node])
             stack += [(child, added) for child in children[node]]
         return result
 

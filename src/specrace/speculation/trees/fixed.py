@@ -7,8 +7,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from specrace.speculation.tree import TokenTree
-from specrace.speculation.trees.builder import DraftCall, Peek
+from specrace.speculation.tree import DraftCall, DraftTree, Peek
 
 Ranks = tuple[int, ...]
 
@@ -49,7 +48,7 @@ class _FixedBuilder:
     children."""
 
     def __init__(self, num_children: Counter[Ranks], root_token: int, max_depth: int) -> None:
-        self.tree = TokenTree(root_token)
+        self.tree = DraftTree(root_token)
         self._num_children = num_children
         self._max_depth = max_depth
         self._newest: dict[int, list[Ranks]] = {0: [()]}
@@ -68,5 +67,5 @@ class _FixedBuilder:
         for token, name in zip(tokens, self._vacancies[node], strict=False):
             self._newest.setdefault(self.tree.add(node, token), []).append(name)
 
-    def result(self) -> TokenTree:
+    def result(self) -> DraftTree:
         return self.tree

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from specrace.errors import SpecraceError
-from specrace.speculation.trees.builder import Shape
+from specrace.speculation.tree import Shape
 from specrace.speculation.trees.dynamic import dynamic
 from specrace.speculation.trees.fixed import FixedShape, Ranks, batch, chain, fanout
 from specrace.utils.checks import check_int, invalid_value
