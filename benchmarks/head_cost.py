@@ -22,8 +22,8 @@ from specrace.backends.native.native_loader import NativeLoader
 from specrace.config import EngineConfig
 from specrace.engine.api import core_of, engine_over
 from specrace.engine.core import EngineCore
-from specrace.models.heads.methods import method_of, read_head_spec
-from specrace.models.heads.spec import TargetShape
+from specrace.speculation.heads.loading import method_of, read_head_spec
+from specrace.speculation.heads.spec import TargetShape
 from specrace.speculation.speculative_config import LoadedModels
 
 DEPTH, NUM_TOKENS = 3, 40

@@ -31,8 +31,8 @@ BIG, LITTLE = with_context(TARGET), with_context(DRAFT)
 
 
 def with_embeddings(model, table):
-    kit = SimpleNamespace(embedding=SimpleNamespace(look_up=lambda ids: table[ids]), to_host=np.float32)
-    model.backend.head_kit = lambda *_: kit
+    ops = SimpleNamespace(embedding=SimpleNamespace(look_up=lambda ids: table[ids]), to_host=np.float32)
+    model.backend.head_ops = lambda *_: ops
     return model
 
 

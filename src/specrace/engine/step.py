@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specrace.backends.base import Backend, ForwardInput, ForwardOutput, Logits
+from specrace.backends.head_ops import head_ops_of
 from specrace.engine.prefix_cache import SequenceState
 from specrace.engine.request import Request
 from specrace.engine.scheduler import Batch
@@ -143,8 +144,8 @@ class StepRunner:
             raise
 
     def _embeddings(self, token_ids: list[int]) -> NDArray[np.float32]:
-        kit = self._target.head_kit("stored")
-        return kit.to_host(kit.embedding.look_up(token_ids))
+        ops = head_ops_of(self._target, "stored")
+        return ops.to_host(ops.embedding.look_up(token_ids))
 
     def _inform_drafter(self, work: list[_Work], outputs: Sequence[ForwardOutput], batch_size: int) -> None:
         for each, output in zip(work, outputs, strict=True):

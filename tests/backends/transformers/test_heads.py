@@ -22,8 +22,7 @@ from specrace import SamplingParams, SpecraceError
 from specrace.backends.base import ForwardInput
 from specrace.backends.transformers import torch_backend
 from specrace.backends.transformers.device_logits import DeviceSampler
-from specrace.backends.transformers.head_blocks import Attention, LayerWeights
-from specrace.backends.transformers.torch_kit import TorchKit
+from specrace.backends.transformers.head_ops import Attention, LayerWeights, TorchHeadOps
 from specrace.config import EngineConfig
 from specrace.engine.api import core_of, engine_over
 from specrace.engine.core import EngineCore
@@ -177,16 +176,16 @@ def test_a_few_rows_among_many_experts_get_the_native_logits(tmp_path, device):
 @pytest.mark.parametrize("kind", ["mtp_moe", "dflash_sliding"])
 def test_the_layers_never_read_from_their_device(tmp_path, monkeypatch, kind):
     """Tensors on "meta" have no values to read, and refuse to mix with those of the host."""
-    layers, arguments = TorchKit.layers, []
-    monkeypatch.setattr(TorchKit, "layers", lambda *given: arguments.extend(given) or layers(*given))
+    layers, arguments = TorchHeadOps.layers, []
+    monkeypatch.setattr(TorchHeadOps, "layers", lambda *given: arguments.extend(given) or layers(*given))
     load(*write_pair(tmp_path, kind))
-    kit, spec, tensors = arguments
+    ops, spec, tensors = arguments
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # It does not know that device.
-    kit.like = kit.like.to("meta")
-    on_meta = layers(kit, spec, tensors)
-    on_meta.store([ForwardInput(cache := on_meta.new_cache(), [0], [-1], [])], kit.like.new_empty(1, spec.hidden_size))
+    ops.like = ops.like.to("meta")
+    on_meta = layers(ops, spec, tensors)
+    on_meta.store([ForwardInput(cache := on_meta.new_cache(), [0], [-1], [])], ops.like.new_empty(1, spec.hidden_size))
     block = ForwardInput(cache, [0] * 9, range(9), [1, 8])
-    assert on_meta.run([block], kit.like.new_empty(9, spec.hidden_size)).shape == (2, spec.hidden_size)
+    assert on_meta.run([block], ops.like.new_empty(9, spec.hidden_size)).shape == (2, spec.hidden_size)
 
 
 def test_running_out_of_memory_in_a_head_is_named_and_loses_nothing(models_of, monkeypatch):

@@ -213,7 +213,7 @@ def test_a_full_batch_of_wide_trees_has_more_rows_than_one_native_call(tmp_path,
 def test_splitting_a_batch_among_calls_changes_no_guess(models, monkeypatch):
     engine = engine_with(models, tree="fanout:3x2")
     recorded = record_roots(engine)
-    monkeypatch.setattr("specrace.backends.native.native_kit.MAX_ROWS", 17)
+    monkeypatch.setattr("specrace.backends.native.head_ops.MAX_ROWS", 17)
     engine.generate_many([some_tokens(4, seed=seed) for seed in range(9)], dataclasses.replace(PARAMS, max_tokens=8))
     monkeypatch.undo()
     assert_as_if_fresh(models, recorded)

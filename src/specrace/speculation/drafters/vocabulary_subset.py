@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from specrace.backends.head_kit import PANEL_SIZE
+from specrace.backends.head_ops import PANEL_SIZE
 from specrace.backends.model import Model
 from specrace.speculation.drafters.source import Frontier
 

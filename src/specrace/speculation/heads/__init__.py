@@ -1,1 +1,4 @@
-"""Trained drafters as draft sources. models/heads/ reads their checkpoints, and docs/drafters.md describes them."""
+"""Trained draft heads: small networks that guess from the target's hidden states. docs/drafters.md describes them.
+
+loading.py finds and loads a head. Each kind has a module that reads its config, builds its network and runs it.
+"""

@@ -1,79 +1,133 @@
-"""Gemma 4's assistant. Each step attends to the target's cache, so guesses see each other only through their states."""
+"""Gemma 4's assistant: a few narrow Gemma layers that attend to the target's keys and values, and store none.
+
+So guesses see each other only through their hidden states.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from specrace.backends.base import ForwardInput, Logits
-from specrace.backends.head_kit import PANEL_SIZE, Rows
+from specrace.backends.head_ops import PANEL_SIZE, HeadLayers, Rows
 from specrace.checkpoints.views import shuffled_rows
+from specrace.errors import SpecraceError
+from specrace.models import gemma4
+from specrace.models.dense import flag, size
+from specrace.models.shapes import Shapes
+from specrace.models.spec import MAX_SIZE, AttentionSpec, LayerSpec, ModelSpec
 from specrace.speculation.drafters.source import Frontier, SourceSetup
-from specrace.speculation.heads.context import LastFeatureHead
-from specrace.speculation.heads.head import Head, HeadWeights
-from specrace.speculation.heads.stepwise import Level, last_states, rows_within_depth
-from specrace.speculation.heads.vocabulary import DraftVocabulary
+from specrace.speculation.heads.context import LastStateHead, Level, last_states, rows_within_depth
+from specrace.speculation.heads.head import HeadNetwork, HeadWeights
+from specrace.speculation.heads.spec import HeadSpec, TargetShape, require_equal
+from specrace.utils.checks import invalid_value
+
+_NAMES = {
+    "fc": ("pre_projection",),
+    "post_projection": ("post_projection",),
+    "centroids": ("masked_embedding.centroids",),
+    "lm_head": ("lm_head", "model.embed_tokens"),
+}
 
 
-class _Network:
+def read_assistant(config: dict[str, Any], target: TargetShape) -> HeadSpec:
+    if not isinstance(text := config.get("text_config"), Mapping):
+        raise invalid_value("text_config", text, "an object")
+    if target.spec is None or "output_scale" not in target.spec.tensor_names:
+        raise SpecraceError("it needs a Gemma 4 on the native back end, whose cache it reads")
+    model = gemma4.read_spec({**text, "model_type": "", "num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0})
+    require_equal("vocabulary", model.vocab_size, target.vocab_size)
+    require_equal("hidden size", config.get("backbone_hidden_size"), target.hidden_size)
+    layers = tuple(_reading(layer, target.spec) for layer in model.layers)
+    width, clusters_per_step = model.hidden_size, 0
+    parts: Shapes = {"fc": (width, 2 * target.hidden_size), "post_projection": (target.hidden_size, width)}
+    parts |= {"final_norm": (width,), "lm_head": (model.vocab_size, width)}
+    if flag(config, "use_ordered_embeddings"):
+        num_clusters = size(config, "num_centroids", 2048)
+        if model.vocab_size % num_clusters:
+            raise invalid_value("num_centroids", num_clusters, "a divisor of the vocabulary's size")
+        parts["centroids"] = (num_clusters, width)
+        clusters_per_step = size(config, "centroid_intermediate_top_k", 32, num_clusters)
+    model = model._replace(
+        layers=layers,
+        tensor_names={**model.tensor_names, **_NAMES},
+        ties_embeddings=False,
+        embedding_scale=target.spec.embedding_scale,
+        logit_cap=0,
+    )
+    return HeadSpec("assistant", model, parts, (target.num_layers,), clusters_per_step=clusters_per_step)
+
+
+def _reading(layer: LayerSpec, target: ModelSpec) -> LayerSpec:
+    """A sliding layer reads the target's last sliding layer that stores keys, and a full layer its last full one."""
+    own = layer.mixer
+    assert isinstance(own, AttentionSpec)
+    for index, source in reversed(list(enumerate(mixer for mixer, *_ in target.layers))):
+        assert isinstance(source, AttentionSpec)
+        if source.kv_source is None and (source.window < MAX_SIZE) == (own.window < MAX_SIZE):
+            require_equal("head size", own.head_dim, source.head_dim)
+            require_equal("number of key-value heads", own.num_kv_heads, source.num_kv_heads)
+            return layer._replace(mixer=own._replace(kv_source=index, window=source.window))
+    raise SpecraceError("it has sliding layers, and the target has none")
+
+
+class AssistantNetwork(HeadNetwork):
+    layers: HeadLayers
+
     def __init__(self, weights: HeadWeights) -> None:
-        self.weights = weights
-        self.layers = weights.kit.layers(weights.spec.model, weights.tensors)
+        super().__init__(weights)
+        self.layers = weights.layers()
         self.pre_projection, self.post_projection = weights.linear("fc"), weights.linear("post_projection")
         self.final_norm = weights.norm("final_norm")
         self.output = weights.lm_head() if weights.token_ids is None else _Clusters(weights, weights.token_ids)
+
+    def make_source(self, setup: SourceSetup) -> "AssistantSource":
+        return AssistantSource(self, setup)
 
 
 class _Clusters:
     """An output layer that scores only the tokens of a state's best clusters. Each cluster gets panels of its own."""
 
     def __init__(self, weights: HeadWeights, token_order: NDArray[np.intp]) -> None:
-        self._kit, self._count = weights.kit, weights.spec.clusters_per_step
+        self._ops, self._count = weights.ops, weights.spec.clusters_per_step
         self._centroids = weights.linear("centroids", is_output=True)
         clusters = token_order.reshape(self._centroids.num_outputs, -1)
         num_panels = math.ceil(clusters.shape[1] / PANEL_SIZE)
         self._tokens = np.pad(clusters, [(0, 0), (0, num_panels * PANEL_SIZE - clusters.shape[1])], "edge")
         self._panels = np.arange(len(clusters) * num_panels, dtype=np.int32).reshape(-1, num_panels)
-        self._lm_head = self._kit.linear(shuffled_rows(weights.tensor("lm_head"), self._tokens.ravel()), is_output=True)
+        self._lm_head = self._ops.linear(shuffled_rows(weights.tensor("lm_head"), self._tokens.ravel()), is_output=True)
 
     def logits(self, states: Rows) -> Logits:
         """The rows are scored together, and each then loses the clusters that only the others chose."""
-        best = np.argsort(-self._kit.to_host(self._centroids(states)), kind="stable")[:, : self._count]
+        best = np.argsort(-self._ops.to_host(self._centroids(states)), kind="stable")[:, : self._count]
         chosen = np.unique(best)
         scores = self._lm_head(states, self._panels[chosen].ravel()).reshape(len(states), len(chosen), -1)
         for row, own in enumerate(best):
             scores[row, ~np.isin(chosen, own)] = -math.inf
-        return self._kit.logits(scores.reshape(len(states), -1), self._tokens[chosen].ravel())
+        return self._ops.logits(scores.reshape(len(states), -1), self._tokens[chosen].ravel())
 
 
-class AssistantSource(LastFeatureHead):
-    def __init__(self, network: _Network, setup: SourceSetup) -> None:
-        super().__init__(network.weights, setup)
-        self._network = network
-        self._vocabulary = DraftVocabulary(self._kit, setup, None)
+class AssistantSource(LastStateHead):
+    _network: AssistantNetwork
 
     def expand(self, frontiers: Sequence[Frontier]) -> Sequence[Logits]:
         output, states = self._network.output, last_states(frontiers, self._step)
         if not isinstance(output, _Clusters):
             return self._vocabulary.score(output, frontiers, states)
-        return [output.logits(self._kit.join(each)) if each else self._vocabulary.empty for each in states]
+        return [output.logits(self._ops.join(rows)) if rows else self._vocabulary.empty for rows in states]
 
     def rows(self, frontier: Frontier) -> Sequence[int | None]:
         return rows_within_depth(frontier)
 
     def _step(self, levels: list[Level]) -> tuple[Rows, Rows]:
-        network, kit, inputs, features = self._network, self._kit, [], []
+        network, ops, inputs, hidden = self._network, self._ops, [], []
         for level in levels:
             state, count = level.frontier.state, len(level.nodes)
             inputs.append(ForwardInput(state.target_cache, level.tokens, [0] * count, range(count)))
-            features += [state.feature] if level.nodes == [0] else [state.by_node[each] for each in level.parents]
-        embeddings = kit.embedding.look_up([token for level in levels for token in level.tokens])
-        joined = kit.join([embeddings * network.weights.spec.model.embedding_scale, kit.join(features)], 1)
+            hidden += [state.hidden] if level.nodes == [0] else [state.by_node[node] for node in level.parents]
+        embeddings = ops.embedding.look_up([token for level in levels for token in level.tokens])
+        joined = ops.join([embeddings * network.spec.model.embedding_scale, ops.join(hidden)], 1)
         states = network.final_norm(network.layers.run(inputs, network.pre_projection(joined)))
         return states, network.post_projection(states)
-
-
-def load_assistant(weights: HeadWeights) -> Head:
-    network = _Network(weights)
-    return Head(lambda setup: AssistantSource(network, setup), weights.kit.weight_bytes, network.layers.cache_size)

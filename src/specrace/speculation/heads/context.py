@@ -1,55 +1,59 @@
-"""Sources that follow the target's hidden states through a text. Only the target can compute those.
+"""The draft sources that heads build on, which follow the target's hidden states through a text.
 
-A *feature* is what a head reads of one token: its taps, side by side.
+Only the target can compute those. A token's hidden state is here all its taps, side by side.
 """
 
+import itertools
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from specrace.backends.base import Cache, ForwardInput
-from specrace.backends.head_kit import HeadLayers, Rows
-from specrace.speculation.drafters.source import ModelSource, RequestView, SourceSetup, TargetStep
-from specrace.speculation.heads.head import HeadWeights
+from specrace.backends.head_ops import Rows
+from specrace.speculation.drafters.source import Frontier, ModelSource, RequestView, SourceSetup, TargetStep
+from specrace.speculation.heads.head import DraftVocabulary, HeadNetwork
 
-_MAX_WAITING = 16  # A feature takes more memory than its keys and values.
+_MAX_WAITING = 16  # A hidden state takes more memory than its keys and values.
 _FRESH_TOKENS = 128  # A head that has no record of a cached text reads at least this many of its last tokens.
+MAX_DEPTH = 8  # Heads are trained for about this many steps, and a longer copy is better left to lookup.
 
 
 class HeadSource(ModelSource):
-    def __init__(self, weights: HeadWeights, setup: SourceSetup) -> None:
+    def __init__(self, network: HeadNetwork, setup: SourceSetup) -> None:
         super().__init__()
-        self.name, self.taps = weights.spec.method, weights.spec.taps
+        self.name, self.taps = network.spec.method, network.spec.taps
         self.max_positions = setup.target.backend.max_positions
-        self._kit = weights.kit
+        self._network, self._ops, self._setup = network, network.ops, setup
+        self._vocabulary = DraftVocabulary(network.weights, setup)
 
 
 @dataclass
-class LastFeature:
-    feature: Rows = None
+class LastState:
+    hidden: Rows = None
     target_cache: Cache | None = None
     by_node: dict[int, Rows] = field(default_factory=dict)  # The head notes here what it computed in this round.
 
 
-class LastFeatureHead(HeadSource):
-    """It reads only the feature of the last token that the target has computed."""
+class LastStateHead(HeadSource):
+    """A head that reads only the hidden state of the last token that the target has computed."""
 
     def max_reuse(self, prefix: None, num_shared: int) -> int:
         return max(num_shared - 1, 0)
 
-    def open(self, request: RequestView, prefix: None) -> LastFeature:
-        return LastFeature()
+    def open(self, request: RequestView, prefix: None) -> LastState:
+        return LastState()
 
-    def observe(self, state: LastFeature, step: TargetStep) -> None:
+    def observe(self, state: LastState, step: TargetStep) -> None:
         if rows := step.kept_rows:
-            state.feature, state.target_cache = step.output.hidden[rows[-1:]].reshape(1, -1), step.cache
+            state.hidden, state.target_cache = step.output.hidden[rows[-1:]].reshape(1, -1), step.cache
 
 
 @dataclass
 class Context:
-    """The cache has a row for each of the text's first `num_stored` tokens, and the later tokens' features wait.
+    """The cache has a row for each of the text's first `num_stored` tokens, and the later ones' hidden states wait.
 
-    The last feature always waits, since its row may depend on the next token, which differs if the text is reused.
+    The last hidden state always waits, as its row may depend on the next token, which differs if the text is reused.
     Tokens before `first` have no rows, because the target took them from a cache that the head has no record of.
     """
 
@@ -74,44 +78,83 @@ class Context:
         return ForwardInput(self.cache, tokens, range(start - 1, start - 1 + len(tokens)), logits_indices)
 
     def mark_stored(self) -> None:
-        """All features that waited, or all but the last, now have their rows."""
+        """All hidden states that waited, or all but the last, now have their rows."""
         self.num_stored, self.waiting = self.num_stored + len(self.waiting) - 1, self.waiting[-1:]
 
 
 class CachingHead(HeadSource):
-    """It attends to a row for each token of the text. Rows of guesses are never kept, as their features are guessed."""
-
-    _layers: HeadLayers
-
-    def __init__(self, weights: HeadWeights, setup: SourceSetup) -> None:
-        super().__init__(weights, setup)
-        self._may_start_late = setup.may_remember  # Its guesses then depend on what was cached.
+    """A head that attends to a row for each token. Rows of guesses are dropped, as their hidden states are guessed."""
 
     @abstractmethod
-    def _store(self, state: Context, features: Rows, text: Sequence[int]) -> None:
-        """Append the rows for these features to the cache."""
+    def _store(self, state: Context, hidden: Rows, text: Sequence[int]) -> None:
+        """Append the rows for these hidden states to the cache."""
 
     def max_reuse(self, prefix: Context | None, num_shared: int) -> int:
         if prefix is None or num_shared <= prefix.first:
-            return max(num_shared - _FRESH_TOKENS, 0) if self._may_start_late else 0
+            # A head that starts late makes guesses that depend on what was cached.
+            return max(num_shared - _FRESH_TOKENS, 0) if self._setup.may_remember else 0
         if num_shared > prefix.num_stored:
             return min(num_shared, prefix.num_stored + len(prefix.waiting))
         return max(num_shared - 1, 0)
 
     def open(self, request: RequestView, prefix: Context | None) -> Context:
         if prefix is None:
-            return Context(self._layers.new_cache())
+            assert self._network.layers is not None
+            return Context(self._network.layers.new_cache())
         return Context(prefix.cache.fork(), prefix.num_stored, prefix.waiting, prefix.first)
 
     def observe(self, state: Context, step: TargetStep) -> None:
         state.cut(step.start)
         if rows := step.kept_rows:
-            features = step.output.hidden[rows].reshape(len(rows), -1)
-            state.waiting = self._kit.join([state.waiting, features]) if len(state.waiting) else features
+            hidden = step.output.hidden[rows].reshape(len(rows), -1)
+            state.waiting = self._ops.join([state.waiting, hidden]) if len(state.waiting) else hidden
         if len(state.waiting) >= _MAX_WAITING:
             self._store(state, state.waiting[:-1], step.request.tokens)
             state.mark_stored()
-            state.waiting = self._kit.join([state.waiting])  # A copy lets the other features go.
+            state.waiting = self._ops.join([state.waiting])  # A copy lets the other rows go.
 
     def close(self, state: Context, request: RequestView) -> Context:
         return Context(state.cache, state.num_stored, state.waiting, state.first)
+
+
+class Level(NamedTuple):
+    """Nodes of one tree that can be computed together, because their parents have been."""
+
+    frontier: Frontier
+    nodes: list[int]
+
+    @property
+    def tokens(self) -> list[int]:
+        return [self.frontier.tree.tokens[node] for node in self.nodes]
+
+    @property
+    def parents(self) -> list[int]:
+        return [self.frontier.tree.parents[node] for node in self.nodes]
+
+
+def rows_within_depth(frontier: Frontier) -> list[int | None]:
+    rows = itertools.count()
+    return [next(rows) if frontier.tree.depths[node] < MAX_DEPTH else None for node in frontier.nodes]
+
+
+def last_states(frontiers: Sequence[Frontier], step: Callable[[list[Level]], tuple[Rows, Rows]]) -> list[list[Rows]]:
+    """Return, for the nodes of each frontier that are not too deep, the states from which their logits follow.
+
+    For each node, `step` returns that state, and the one that the node's children get through `by_node`. Where lookup
+    has guessed ahead, a frontier holds both a node and its child, and so takes several steps.
+    """
+    states: dict[tuple[int, int], Rows] = {}
+    for frontier in frontiers:
+        if frontier.nodes[0] == 0:
+            frontier.state.by_node.clear()
+    while levels := [Level(frontier, nodes) for frontier in frontiers if (nodes := _ready(frontier))]:
+        own, passed = step(levels)
+        for row, (state, node) in enumerate((level.frontier.state, node) for level in levels for node in level.nodes):
+            states[id(state), node], state.by_node[node] = own[row : row + 1], passed[row : row + 1]
+    return [[states[key] for node in nodes if (key := (id(state), node)) in states] for state, _, _, nodes in frontiers]
+
+
+def _ready(frontier: Frontier) -> list[int]:
+    done, tree = frontier.state.by_node, frontier.tree
+    wanted = [node for node in frontier.nodes if node not in done and tree.depths[node] < MAX_DEPTH]
+    return [node for node in wanted if node == 0 or tree.parents[node] in done]

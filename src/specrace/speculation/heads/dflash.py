@@ -1,40 +1,114 @@
 """DFlash and DSpark, which guess a block of positions in one pass over the text's last token and some masks.
 
-Every layer attends to keys and values that are made straight from the target's features. A row's distribution does not
-depend on the earlier guesses, so it serves all nodes of one depth, and the tree builder makes DDTree's tree from them.
-DSpark adds to it a bias of low rank that depends on the node's token.
+Every layer attends to keys and values that are made straight from the target's hidden states. A row's distribution does
+not depend on the earlier guesses, so it serves all nodes of one depth, and the tree builder makes DDTree's tree from
+them. DSpark adds to it a bias of low rank that depends on the node's token.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from specrace.backends.base import Logits
-from specrace.backends.head_kit import Rows
+from specrace.backends.head_ops import HeadLayers, Rows
+from specrace.models.dense import factor, flag, size, with_attention
+from specrace.models.spec import MAX_SIZE, AttentionSpec, ModelSpec
 from specrace.speculation.drafters.source import Frontier, SourceSetup
 from specrace.speculation.heads.context import CachingHead, Context
-from specrace.speculation.heads.head import Head, HeadWeights
-from specrace.speculation.heads.vocabulary import DraftVocabulary
+from specrace.speculation.heads.head import HeadNetwork, HeadWeights
+from specrace.speculation.heads.spec import (
+    HeadSpec,
+    TargetShape,
+    llama_layers,
+    read_raw_taps,
+    read_taps,
+    require_equal,
+    vocabulary_parts,
+)
+from specrace.utils.checks import check_choice, check_int
+
+_NAMES = {
+    "fc": ("fc",),
+    "hidden_norm": ("hidden_norm",),
+    "markov_embedding": ("markov_head.markov_w1",),
+    "markov_output": ("markov_head.markov_w2",),
+}
+_MAX_BLOCK_SIZE = 64
 
 
-class _Network:
+def read_dflash(config: dict[str, Any], target: TargetShape, *, is_dspark: bool) -> HeadSpec:
+    """Every row of DSpark's block guesses the token after its own. DFlash's masks guess their own, as a rule."""
+    model = _with_block_attention(llama_layers(config, target, _NAMES), config)
+    width, taps = model.hidden_size, _taps(config, target, len(model.layers))
+    require_equal("hidden size", width, target.hidden_size)
+    parts, num_draft_tokens = vocabulary_parts(config, model)
+    parts |= {"fc": (width, len(taps) * width), "hidden_norm": (width,), "final_norm": (width,)}
+    if config.get("markov_rank"):
+        check_choice("markov_head_type", config.get("markov_head_type", "vanilla"), ["vanilla"])
+        rank = size(config, "markov_rank")
+        parts |= {"markov_embedding": (model.vocab_size, rank), "markov_output": (parts["lm_head"][0], rank)}
+    model = model._replace(
+        embedding_scale=factor(config, "input_embedding_scale", 1),
+        logit_scale=factor(config, "output_multiplier", 1),
+        logit_cap=factor(config, "final_logit_softcapping", 0) if config.get("final_logit_softcapping") else 0,
+    )
+    first_guessing_row = 0 if flag({"sample_from_anchor": is_dspark} | config, "sample_from_anchor") else 1
+    block_size = config.get("block_size", 8 if "speculators_model_type" in config else 16)
+    return HeadSpec(
+        "dspark" if is_dspark else "dflash",
+        model,
+        parts,
+        taps,
+        optional=("embedding",) if num_draft_tokens else ("embedding", "lm_head"),
+        num_draft_tokens=num_draft_tokens,
+        block_size=check_int("block_size", block_size, 1 + first_guessing_row, _MAX_BLOCK_SIZE),
+        mask_token=check_int("mask_token_id", config.get("mask_token_id"), 0, model.vocab_size - 1),
+        first_guessing_row=first_guessing_row,
+    )
+
+
+def _with_block_attention(model: ModelSpec, config: dict[str, Any]) -> ModelSpec:
+    """Unless the config says otherwise, full layers see the whole block, and sliding ones are causal."""
+    is_speculators = "speculators_model_type" in config
+    for index, layer in enumerate(model.layers):
+        assert isinstance(layer.mixer, AttentionSpec)
+        is_causal = layer.mixer.window < MAX_SIZE and not flag(config, "sliding_window_non_causal")
+        if config.get("is_causal") is not None:
+            is_causal = flag(config, "is_causal")
+        model = with_attention(model, [index], sees_whole_block=not is_causal, has_block_window=is_speculators)
+    return model
+
+
+def _taps(config: dict[str, Any], target: TargetShape, num_layers: int) -> tuple[int, ...]:
+    if config.get("aux_hidden_state_layer_ids") is not None:
+        return read_raw_taps(config, "aux_hidden_state_layer_ids", target)
+    if config.get("target_layer_ids") is None:
+        spread = [round(1 + index * (target.num_layers - 4) / max(num_layers - 1, 1)) for index in range(num_layers)]
+        config = {"target_layer_ids": spread if num_layers > 1 else [target.num_layers // 2]}
+    return read_taps(config, "target_layer_ids", target, shift=1)
+
+
+class DFlashNetwork(HeadNetwork):
+    layers: HeadLayers
+
     def __init__(self, weights: HeadWeights) -> None:
-        self.weights = weights
-        self.layers = weights.kit.layers(weights.spec.model, weights.tensors)
-        self.fc, self.feature_norm = weights.linear("fc"), weights.norm("feature_norm")
-        self.embedding, self.final_norm, self.lm_head = (
-            weights.embedding(),
-            weights.norm("final_norm"),
-            weights.lm_head(),
-        )
+        super().__init__(weights)
+        self.layers = weights.layers()
+        self.fc, self.hidden_norm = weights.linear("fc"), weights.norm("hidden_norm")
+        self.embedding, self.final_norm = weights.embedding(), weights.norm("final_norm")
+        self.lm_head = weights.lm_head()
         roles = ["markov_embedding", "markov_output"] if weights.has("markov_output") else []
         self.markov = [weights.linear(role, is_output=True) for role in roles]
 
+    def make_source(self, setup: SourceSetup) -> "DFlashSource":
+        return DFlashSource(self, setup)
+
 
 class DFlashSource(CachingHead):
-    def __init__(self, network: _Network, setup: SourceSetup) -> None:
-        super().__init__(network.weights, setup)
-        self._network, self._layers, self._spec = network, network.layers, network.weights.spec
-        self._vocabulary = DraftVocabulary(self._kit, setup, network.weights.token_ids)
-        self.block_size = self._spec.block_size - self._spec.first_guessing_row
+    _network: DFlashNetwork
+
+    def __init__(self, network: DFlashNetwork, setup: SourceSetup) -> None:
+        super().__init__(network, setup)
+        self.block_size = network.spec.block_size - network.spec.first_guessing_row
 
     def expand(self, frontiers: Sequence[Frontier]) -> Sequence[Logits]:
         if frontiers[0].nodes[0] == 0:
@@ -45,25 +119,24 @@ class DFlashSource(CachingHead):
         depths = [frontier.tree.depths[node] for node in frontier.nodes]
         return [row if depth < self.block_size else None for row, depth in enumerate(depths)]
 
-    def _store(self, state: Context, features: Rows, text: Sequence[int]) -> None:
-        self._store_all([state], features, [len(features)])
+    def _store(self, state: Context, hidden: Rows, text: Sequence[int]) -> None:
+        self._store_all([state], hidden, [len(hidden)])
 
-    def _store_all(self, states: Sequence[Context], features: Rows, counts: Sequence[int]) -> None:
+    def _store_all(self, states: Sequence[Context], hidden: Rows, counts: Sequence[int]) -> None:
         inputs = [state.chain([0] * count) for state, count in zip(states, counts, strict=True)]
-        self._layers.store(inputs, self._network.feature_norm(self._network.fc(features)))
+        self._network.layers.store(inputs, self._network.hidden_norm(self._network.fc(hidden)))
 
     def _guess_blocks(self, frontiers: Sequence[Frontier]) -> None:
         """Note the scores for each depth in `by_node[0]`."""
-        network, spec, states = self._network, self._spec, [frontier.state for frontier in frontiers]
+        network, spec, states = self._network, self._network.spec, [frontier.state for frontier in frontiers]
         for frontier in frontiers:
             frontier.state.cut(len(frontier.text) - 1)
-        self._store_all(
-            states, self._kit.join([each.waiting for each in states]), [len(each.waiting) for each in states]
-        )
+        waiting = [state.waiting for state in states]
+        self._store_all(states, self._ops.join(waiting), list(map(len, waiting)))
         masks, rows = [spec.mask_token] * (spec.block_size - 1), range(spec.first_guessing_row, spec.block_size)
         inputs = [frontier.state.chain([frontier.text[-1], *masks], rows) for frontier in frontiers]
-        embeddings = network.embedding.look_up([token for each in inputs for token in each.tokens])
-        hidden = network.final_norm(self._layers.run(inputs, embeddings * spec.model.embedding_scale))
+        embeddings = network.embedding.look_up([token for entry in inputs for token in entry.tokens])
+        hidden = network.final_norm(network.layers.run(inputs, embeddings * spec.model.embedding_scale))
         for index, frontier in enumerate(frontiers):
             frontier.state.mark_stored()
             block, panels = hidden[index * len(rows) : (index + 1) * len(rows)], self._vocabulary.panels_for([frontier])
@@ -76,8 +149,3 @@ class DFlashSource(CachingHead):
             embedding, output = self._network.markov
             scores = scores + output(embedding.look_up([tree.tokens[node] for node in frontier.nodes]), panels)
         return self._vocabulary.logits(scores, panels)
-
-
-def load_dflash(weights: HeadWeights) -> Head:
-    network = _Network(weights)
-    return Head(lambda setup: DFlashSource(network, setup), weights.kit.weight_bytes, network.layers.cache_size)

@@ -1,51 +1,68 @@
-"""Medusa heads. Each guesses one depth of the tree from the target's last state, whatever the guesses before it."""
+"""Medusa heads (Cai et al. 2024), each of which is some residual blocks and an output layer.
 
-from collections.abc import Sequence
+Each head guesses one depth of the tree from the target's last hidden state, whatever the guesses before it.
+"""
 
-from specrace.backends.base import CacheSize, Logits
-from specrace.backends.head_kit import Linear, Rows
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from specrace.backends.base import Logits
+from specrace.backends.head_ops import Linear, Rows
+from specrace.models.dense import size
+from specrace.models.shapes import Shapes
+from specrace.models.spec import ModelSpec
 from specrace.speculation.drafters.source import Frontier, SourceSetup
-from specrace.speculation.heads.context import LastFeatureHead
-from specrace.speculation.heads.head import Head, HeadWeights
-from specrace.speculation.heads.vocabulary import DraftVocabulary
+from specrace.speculation.heads.context import LastStateHead
+from specrace.speculation.heads.head import HeadNetwork, HeadWeights
+from specrace.speculation.heads.spec import HeadSpec, TargetShape
 
 
-class MedusaSource(LastFeatureHead):
-    """Each of `heads` lists its residual blocks, and then its output layer. A head runs once its depth is asked for."""
+def read_medusa(config: dict[str, Any], target: TargetShape, tensor_names: Collection[str]) -> HeadSpec:
+    """The published configs understate the number of heads, so the tensors decide."""
+    depth, width = size(config, "medusa_num_layers", 1, 16), target.hidden_size
+    num_heads = max(1, sum(name.endswith(f".{depth}.weight") for name in tensor_names))
+    parts: Shapes = {}
+    for head in range(num_heads):
+        parts |= {f"{head}.{block}.linear": (width, width) for block in range(depth)}
+        parts[f"{head}.{depth}"] = (target.vocab_size, width)
+    model = ModelSpec(target.vocab_size, width, 0, (), False, 0, {role: (role,) for role in parts})
+    return HeadSpec("medusa", model, parts, (target.num_layers,), block_size=num_heads)
 
-    def __init__(self, weights: HeadWeights, heads: Sequence[Sequence[Linear]], setup: SourceSetup) -> None:
-        super().__init__(weights, setup)
-        self._heads = heads
-        self._vocabulary = DraftVocabulary(self._kit, setup, None)
+
+class MedusaNetwork(HeadNetwork):
+    """Each of `heads` lists its residual blocks, and then its output layer."""
+
+    def __init__(self, weights: HeadWeights) -> None:
+        super().__init__(weights)
+        self.heads: list[list[Linear]] = [[] for _ in range(self.spec.block_size)]
+        for role in self.spec.parts:
+            self.heads[int(role.partition(".")[0])].append(weights.linear(role, is_output="linear" not in role))
+
+    def make_source(self, setup: SourceSetup) -> "MedusaSource":
+        return MedusaSource(self, setup)
+
+
+class MedusaSource(LastStateHead):
+    """A head runs only once its depth is asked for."""
+
+    _network: MedusaNetwork
 
     def expand(self, frontiers: Sequence[Frontier]) -> Sequence[Logits]:
         return list(map(self._logits, frontiers))
 
     def rows(self, frontier: Frontier) -> Sequence[int | None]:
         depths = [frontier.tree.depths[node] for node in frontier.nodes]
-        return [row if depth < len(self._heads) else None for row, depth in enumerate(depths)]
+        return [row if depth < len(self._network.heads) else None for row, depth in enumerate(depths)]
 
     def _logits(self, frontier: Frontier) -> Logits:
         by_depth: dict[int, Rows] = frontier.state.by_node
         if frontier.nodes[0] == 0:
             by_depth.clear()
         panels = self._vocabulary.panels_for([frontier])
-        depths = [min(frontier.tree.depths[node], len(self._heads) - 1) for node in frontier.nodes]
+        depths = [min(frontier.tree.depths[node], len(self._network.heads) - 1) for node in frontier.nodes]
         for depth in set(depths) - by_depth.keys():
-            hidden, (*blocks, output) = frontier.state.feature, self._heads[depth]
+            hidden, (*blocks, output) = frontier.state.hidden, self._network.heads[depth]
             for block in blocks:
-                hidden = hidden + self._kit.silu(block(hidden))
+                hidden = hidden + self._ops.silu(block(hidden))
             by_depth[depth] = output(hidden, panels)
-        return self._vocabulary.logits(self._kit.join([by_depth[depth] for depth in depths]), panels)
-
-
-def load_medusa(weights: HeadWeights) -> Head:
-    heads = [
-        [
-            weights.linear(role, is_output="linear" not in role)
-            for role in weights.spec.parts
-            if role.startswith(f"{n}.")
-        ]
-        for n in range(weights.spec.block_size)
-    ]
-    return Head(lambda setup: MedusaSource(weights, heads, setup), weights.kit.weight_bytes, CacheSize(0))
+        return self._vocabulary.logits(self._ops.join([by_depth[depth] for depth in depths]), panels)

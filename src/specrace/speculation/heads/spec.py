@@ -15,7 +15,7 @@ class TargetShape(NamedTuple):
     vocab_size: int
     hidden_size: int
     num_layers: int
-    spec: ModelSpec | None = None  # It is known only if the target is of a family in models/.
+    spec: ModelSpec | None = None  # Only a head that reads the target's KV cache needs it.
 
 
 class HeadSpec(NamedTuple):
@@ -27,11 +27,11 @@ class HeadSpec(NamedTuple):
     method: str
     model: ModelSpec
     parts: Shapes
-    taps: tuple[int, ...]  # These are as in `Backend.forward`, and in the order in which they are joined.
+    taps: tuple[int, ...]  # The taps are as in `Backend.forward`, and in the order in which they are joined.
     optional: tuple[str, ...] = ()  # A checkpoint may lack these parts.
     num_draft_tokens: int = 0  # If it is positive, the output layer has only this many tokens, which `d2t` lists.
 
-    normed_residual: bool = False  # EAGLE-3 starts its residual stream from the feature after its norm.
+    normed_residual: bool = False  # EAGLE-3 starts its residual stream from the hidden state after its norm.
     passes_normed: bool = True  # A node's children get its state after the final norm.
 
     block_size: int = 0  # A block has this many rows: the text's last token, and then masks.
@@ -62,9 +62,8 @@ def llama_layers(config: dict[str, Any], target: TargetShape, names: TensorNames
         for role, stored in (qwen3 if is_qwen3 else llama).TENSOR_NAMES.items()
         if stored[0].startswith("model.")
     }
-    config = (
-        {"max_position_embeddings": 2048, "num_hidden_layers": 1, "sliding_window": None} | config | {"is_causal": None}
-    )
+    defaults = {"max_position_embeddings": 2048, "num_hidden_layers": 1, "sliding_window": None}
+    config = defaults | config | {"is_causal": None}
     biased = ["query", "key", "value"] if flag(config, "qkv_bias") else attention_biases(config)
     slides = config.get("layer_types") is not None
     spec = dense_spec(
@@ -88,7 +87,7 @@ def read_taps(config: Mapping[str, Any], key: str, target: TargetShape, *, shift
     if not isinstance(ids, Sequence) or not 0 < len(ids) <= 64:
         raise invalid_value(key, ids, "a list of layers")
     name = f"for a target of {target.num_layers} layers, each of {key}"
-    return tuple(check_int(name, each, -shift, target.num_layers - shift) + shift for each in ids)
+    return tuple(check_int(name, layer, -shift, target.num_layers - shift) + shift for layer in ids)
 
 
 def read_raw_taps(config: Mapping[str, Any], key: str, target: TargetShape, *, shift: int = 0) -> tuple[int, ...]:

@@ -1,0 +1,161 @@
+"""The `HeadOps` of the native back end. Its rows are fp32 NumPy arrays, and every result is batch-invariant."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specrace import _native
+from specrace.backends.base import Cache, CacheSize, ForwardInput, Logits
+from specrace.backends.head_ops import PANEL_SIZE, HeadLayers, Linear
+from specrace.backends.native.assembly import assemble_layers
+from specrace.backends.native.calls import MAX_ROWS, reporting_out_of_memory
+from specrace.backends.native.formats import EXACT_FORMATS, bytes_of, choose_formats, shrunk
+from specrace.backends.native.weights import WORKING_BYTES, WeightLoader
+from specrace.checkpoints import StoredTensor
+from specrace.models.shapes import TensorMap
+from specrace.models.spec import AttentionSpec, ModelSpec
+from specrace.sampling.host_logits import HostLogits
+from specrace.utils.isa import sampler_kernels
+from specrace.utils.machine import usable_memory_bytes
+
+Rows = NDArray[np.float32]
+_A_HEAD = "its weights; try --draft-weights q4, or another draft"
+
+
+class NativeHeadOps:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        model: _native.Model,
+        decoder: _native.Decoder,
+        isa: str,
+        pool: _native.ThreadPool,
+        weights: str,
+    ) -> None:
+        self.target_spec: ModelSpec | None = spec
+        self._decoder, self._isa, self._pool, self._weights = decoder, isa, pool, weights
+        self._operations = _native.RowOperations(isa, pool)
+        self._sampler = sampler_kernels(isa)
+        self._loader = WeightLoader()
+        self.embedding: Linear = _Linear(model.embedding, self._operations)
+        self.output_layer: Linear = _Linear(model.lm_head, self._operations)
+        self.weight_bytes = 0
+
+    @reporting_out_of_memory(_A_HEAD)
+    def linear(self, weight: StoredTensor, bias: StoredTensor | None = None, *, is_output: bool = False) -> Linear:
+        format = shrunk(EXACT_FORMATS[weight.dtype], self._weights, is_sensitive=is_output)
+        matrix = self._loader.matrix(weight, format, [] if bias is None else bias.read_floats().tolist())
+        self._fill(bytes_of(math.prod(weight.shape), format))
+        return _Linear(matrix, self._operations)
+
+    def norm(self, weights: NDArray[np.float32], epsilon: float) -> Callable[[Rows], Rows]:
+        norm = _native.RmsNorm(weights.tolist(), epsilon)
+
+        def normalize(rows: Rows) -> Rows:
+            self._operations.normalize(norm, rows, result := np.empty(rows.shape, np.float32))
+            return result
+
+        return normalize
+
+    @reporting_out_of_memory(_A_HEAD)
+    def layers(self, spec: ModelSpec, tensors: TensorMap) -> HeadLayers:
+        matrices = {
+            place: found for place, found in tensors.items() if place.layer is not None and len(found[0].shape) == 2
+        }
+        stored = {place: EXACT_FORMATS[found[0].dtype] for place, found in matrices.items()}
+        formats = choose_formats(stored, self._weights)
+        layers = assemble_layers(spec, tensors, formats, self._loader, keeps_pages=True)
+        self._fill(sum(bytes_of(math.prod(t.shape), formats[place]) for place in matrices for t in matrices[place]))
+        reads_target = any(
+            isinstance(mixer, AttentionSpec) and mixer.kv_source is not None for mixer, *_ in spec.layers
+        )
+        target = self._decoder if reads_target else None
+        stack = _native.HeadLayers(layers, spec.hidden_size, self._isa, self._pool, target)
+        return _Layers(stack, CacheSize(0 if reads_target else stack.cache_layout.full_bytes))
+
+    def join(self, parts: Sequence[Rows], axis: int = 0) -> Rows:
+        return np.concatenate(parts, axis)
+
+    def silu(self, rows: Rows) -> Rows:
+        padded = np.pad(rows, [(0, 0), (0, -rows.shape[1] % PANEL_SIZE)])
+        self._operations.apply_silu(padded)
+        return padded[:, : rows.shape[1]]
+
+    def to_host(self, rows: Rows) -> NDArray[np.float32]:
+        return rows
+
+    def logits(self, scores: Rows, token_ids: NDArray[np.intp] | None) -> Logits:
+        if token_ids is None:
+            return HostLogits(scores, self._sampler)
+        rows = np.full((len(scores), self.output_layer.num_outputs), -np.inf, np.float32)
+        for row, values in zip(rows, scores, strict=True):  # NumPy is far slower with two indices at once.
+            row[token_ids] = values
+        return HostLogits(rows, self._sampler)
+
+    def _fill(self, num_bytes: int) -> None:
+        """Memory is only taken when it is written to, and the system would then kill the process."""
+        if (usable := usable_memory_bytes()) is not None and num_bytes + WORKING_BYTES > usable:
+            raise MemoryError
+        self._loader.fill(self._isa, self._pool.size, lambda share: None)
+        self.weight_bytes += num_bytes
+
+
+class _Linear:
+    def __init__(self, matrix: _native.Matrix, operations: _native.RowOperations) -> None:
+        self.num_outputs = matrix.num_outputs
+        self._matrix, self._operations = matrix, operations
+        self._all_panels = np.arange(math.ceil(self.num_outputs / PANEL_SIZE), dtype=np.int32)
+
+    def __call__(self, rows: Rows, panels: NDArray[np.int32] | None = None, scale: float = 1, cap: float = 0) -> Rows:
+        panels = self._all_panels if panels is None else panels
+        result = np.empty((len(rows), len(panels) * PANEL_SIZE), np.float32)
+        for first in range(0, len(rows), MAX_ROWS):
+            part = slice(first, first + MAX_ROWS)
+            self._operations.multiply(self._matrix, rows[part], panels, scale, cap, result[part])
+        padding = max(0, (int(panels[-1]) + 1) * PANEL_SIZE - self.num_outputs)
+        return result[:, : result.shape[1] - padding]
+
+    def look_up(self, indices: Sequence[int]) -> Rows:
+        size = self._matrix.num_inputs
+        result = np.empty((len(indices), size + -size % PANEL_SIZE), np.float32)
+        self._operations.look_up(self._matrix, indices, result)
+        return result[:, :size]
+
+
+@dataclass
+class _Layers:
+    _stack: _native.HeadLayers
+    cache_size: CacheSize
+
+    def new_cache(self) -> Cache:
+        return self._stack.new_cache()
+
+    @reporting_out_of_memory()
+    def run(self, inputs: Sequence[ForwardInput], hidden: Rows, attention_inputs: Rows | None = None) -> Rows:
+        results = []
+        for call, part in _calls(inputs):
+            results.append(np.empty((sum(len(entry.logits_indices) for entry in call), hidden.shape[1]), np.float32))
+            self._stack.run(
+                call, hidden[part], None if attention_inputs is None else attention_inputs[part], results[-1]
+            )
+        return np.concatenate(results)
+
+    @reporting_out_of_memory()
+    def store(self, inputs: Sequence[ForwardInput], rows: Rows) -> None:
+        for call, part in _calls(inputs):
+            self._stack.store(call, rows[part])
+
+
+def _calls(inputs: Sequence[ForwardInput]) -> Iterator[tuple[list[ForwardInput], slice]]:
+    """Yield each call with its rows. No input is divided, since the tokens of a block may see the later ones."""
+    call, first, end = list[ForwardInput](), 0, 0
+    for entry in inputs:
+        if end + len(entry.tokens) - first > MAX_ROWS:
+            yield call, slice(first, end)
+            call, first = [], end
+        call.append(entry)
+        end += len(entry.tokens)
+    yield call, slice(first, end)

@@ -1,0 +1,167 @@
+"""Recognises a draft head by its config, checks that it fits its target, and loads it onto the target's back end."""
+
+import contextlib
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specrace.backends.base import CacheSize
+from specrace.backends.head_ops import head_ops_of
+from specrace.backends.model import Model
+from specrace.checkpoints import Checkpoint, StoredTensor
+from specrace.checkpoints.gguf.gguf_checkpoint import GgufCheckpoint
+from specrace.checkpoints.head_checkpoint import HeadCheckpoint
+from specrace.errors import SpecraceError, errors_about
+from specrace.models.families import read_spec, text_config
+from specrace.models.spec import ModelSpec
+from specrace.models.tensor_map import map_tensors
+from specrace.speculation.heads import assistant, dflash, eagle, medusa, pard
+from specrace.speculation.heads.head import Head, HeadNetwork, HeadWeights
+from specrace.speculation.heads.spec import HeadSpec, TargetShape, flattened
+
+_NETWORKS: dict[str, type[HeadNetwork]] = {
+    **dict.fromkeys(["mtp", "eagle"], eagle.EagleNetwork),
+    "eagle3": eagle.Eagle3Network,
+    **dict.fromkeys(["dflash", "dspark"], dflash.DFlashNetwork),
+    "assistant": assistant.AssistantNetwork,
+    "medusa": medusa.MedusaNetwork,
+}
+# Only training needs `t2d`. The acceptance model learns from the text what DSpark's confidence head estimates.
+_UNNEEDED = ("t2d", "d2t", "masked_embedding.token_ordering", "confidence_head.")
+
+
+def method_of(config: Mapping[str, Any], *, has_tokenizer: bool) -> str | None:
+    """Return the method that a config names, which may be an unsupported one, or None for an ordinary model."""
+    names, model_type = str(config.get("architectures")), config.get("model_type")
+    signs = {
+        str(config.get("speculators_model_type")): "speculators_model_type" in config,
+        "assistant": model_type in ("gemma4_assistant", "gemma4_unified_assistant"),
+        "dflash2": "DFlash2" in names,
+        "dspark": "DSpark" in names,
+        "dflash": "DFlash" in names or "dflash_config" in config,
+        "eagle3": "Eagle3" in names or "draft_vocab_size" in config,
+        "hydra": "hydra_num_heads" in config,
+        "medusa": "medusa_num_heads" in config and (model_type in (None, "medusa") or not has_tokenizer),
+        str(config.get("spd_type", "pard")): pard.is_pard(config),
+        # The first EAGLE has the config of a model with one layer.
+        "eagle": model_type in ("llama", "qwen2") and config.get("num_hidden_layers") == 1 and not has_tokenizer,
+    }
+    return next((method for method, is_shown in signs.items() if is_shown), None)
+
+
+def read_head_spec(
+    method: str, config: Mapping[str, Any], target: TargetShape, tensor_names: Collection[str] = ()
+) -> HeadSpec:
+    """Raise SpecraceError, with a clause about the head, if it is unsupported or does not fit the target."""
+    config = flattened(config)
+    match method:
+        case "eagle" if "speculators_model_type" not in config:
+            return eagle.read_eagle(config, target)
+        case "eagle3":
+            return eagle.read_eagle3(config, target)
+        case "dflash" | "dspark":
+            return dflash.read_dflash(config, target, is_dspark=method == "dspark")
+        case "assistant":
+            return assistant.read_assistant(config, target)
+        case "medusa":
+            return medusa.read_medusa(config, target, tensor_names)
+    raise SpecraceError(f"its method, {method}, is unsupported in this form")
+
+
+class SeparateHead:
+    """A head with files of its own."""
+
+    def __init__(self, checkpoint: HeadCheckpoint, method: str) -> None:
+        self.name, self._checkpoint, self._method = checkpoint.name, checkpoint, method
+
+    def files(self) -> list[Path]:
+        return self._checkpoint.files()
+
+    def download(self) -> None:
+        self._checkpoint.tensors()
+
+    def check(self, target_name: str, target: ModelSpec) -> None:
+        """Refuse a head that does not fit, before any weights are read."""
+        shape = TargetShape(target.vocab_size, target.hidden_size, len(target.layers), target)
+        with errors_about(f"{self.name} cannot draft for {target_name}"):
+            read_head_spec(self._method, self._checkpoint.config, shape)
+
+    def load(self, target: Model, weights: str) -> Head:
+        backend, subject = target.backend, f"{self.name} cannot draft for {target.name}"
+        with errors_about(subject):
+            ops = head_ops_of(backend, weights)
+            shape = TargetShape(backend.vocab_size, backend.hidden_size, backend.num_layers, ops.target_spec)
+            read_head_spec(self._method, self._checkpoint.config, shape)
+        stored = self._checkpoint.tensors()
+        spec = read_head_spec(self._method, self._checkpoint.config, shape, stored)
+        floats = {name: tensor for name, tensor in stored.items() if not name.startswith(_UNNEEDED)}
+        if spec.method == "assistant" and "lm_head.weight" in floats:
+            floats.pop("model.embed_tokens.weight", None)
+        with errors_about(subject):
+            tensors = map_tensors(self._checkpoint, spec.model, floats, spec.shapes, spec.optional)
+            return _load(HeadWeights(spec, tensors, _token_ids(spec, stored), ops))
+
+
+def open_head(name: object) -> SeparateHead | None:
+    """Return None for a whole model, which a PARD draft is too. The model's loader then reports any error."""
+    if isinstance(name, str | os.PathLike):
+        with contextlib.suppress(SpecraceError):
+            if checkpoint := HeadCheckpoint.open(name):
+                method = method_of(checkpoint.config, has_tokenizer=checkpoint.has_tokenizer)
+                return SeparateHead(checkpoint, method) if method and method != "pard" else None
+    return None
+
+
+class MtpHead:
+    """The head in the target's own files."""
+
+    name = "mtp"
+
+    def __init__(self, target_name: str, checkpoint: Checkpoint | GgufCheckpoint | None) -> None:
+        if checkpoint is None or not self.may_exist(checkpoint):
+            raise SpecraceError(
+                "draft mtp needs a Qwen3.5 or a successor, given by name, whose files include its MTP head; "
+                f"{target_name} has none that we can run, so use another draft"
+            )
+        self._checkpoint = checkpoint
+
+    @staticmethod
+    def may_exist(checkpoint: Checkpoint | GgufCheckpoint | None) -> bool:
+        """Only the tensors can tell for sure, and they may not be downloaded yet."""
+        if checkpoint is None or text_config(checkpoint.config).get("model_type") not in eagle.MTP_MODEL_TYPES:
+            return False
+        return checkpoint.needs_download or bool(checkpoint.mtp_tensors())
+
+    def load(self, target: Model, weights: str) -> Head:
+        checkpoint = self._checkpoint
+        if not (stored := checkpoint.mtp_tensors()):
+            raise SpecraceError(f"{target.name} was saved without its MTP head; use files that have it")
+        config = {**text_config(checkpoint.config), "quantization_config": None}  # Quantisers may skip the head.
+        target_spec = read_spec(config, checkpoint.name, checkpoint.config_name)
+        spec = eagle.read_mtp(target_spec._replace(vocab_size=target.backend.vocab_size))
+        with errors_about("the MTP head cannot draft"):
+            tensors = map_tensors(checkpoint, spec.model, stored, spec.shapes, spec.optional)
+            return _load(HeadWeights(spec, tensors, None, head_ops_of(target.backend, weights)))
+
+
+def _load(weights: HeadWeights) -> Head:
+    network = _NETWORKS[weights.spec.method](weights)
+    cache_size = CacheSize(0) if network.layers is None else network.layers.cache_size
+    return Head(network.make_source, weights.ops.weight_bytes, cache_size)
+
+
+def _token_ids(spec: HeadSpec, stored: dict[str, StoredTensor]) -> NDArray[np.intp] | None:
+    """Return the target's token for each of a head's outputs, or the order of the tokens in its clusters."""
+    if not spec.num_draft_tokens and not spec.clusters_per_step:
+        return None
+    name, size = ("d2t", spec.num_draft_tokens) if spec.num_draft_tokens else (_UNNEEDED[2], spec.model.vocab_size)
+    if name not in stored or stored[name].shape != (size,):
+        raise SpecraceError(f"it lacks the tensor {name} with {size} entries, which lists its tokens")
+    token_ids = stored[name].read_integers() + (np.arange(size) if name == "d2t" else 0)  # `d2t` holds offsets.
+    if token_ids.min() < 0 or token_ids.max() >= spec.model.vocab_size:
+        raise SpecraceError(f"its tensor {name} lists tokens that the target does not have")
+    return token_ids
