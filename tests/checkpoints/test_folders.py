@@ -15,7 +15,9 @@ INDEX = "model.safetensors.index.json"
 @pytest.fixture
 def write(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("specrace.checkpoints.folder._open_hub_id", lambda name: pytest.fail(f"{name} is no hub id"))
+    monkeypatch.setattr(
+        "specrace.checkpoints.resolve._current_revision", lambda name: pytest.fail(f"{name} is no hub id")
+    )
 
     def write(files):
         """Make the folder owner/model. A file whose content is None is left out."""

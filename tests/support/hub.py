@@ -11,15 +11,14 @@ from urllib.parse import urlsplit
 
 from huggingface_hub import constants
 
-from specrace.checkpoints.gguf.file_names import locate
+from specrace.checkpoints.resolve import gguf_files
 
 MODEL = "owner/model"
 
 
 def find_files(name):
-    files = locate(name)
-    if files.needs_download:
-        files.download()
+    files = gguf_files(name)
+    files.folder.download(files.parts)
     return files.paths
 
 

@@ -14,9 +14,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from specrace.checkpoints import layout
-from specrace.checkpoints.folder import ModelFolder
-from specrace.checkpoints.gguf.file_names import is_gguf
+from specrace.checkpoints.layout import Folder
 from specrace.checkpoints.lora import Lora
+from specrace.checkpoints.resolve import is_gguf, model_folder
 from specrace.checkpoints.tensors import StoredTensor, list_tensors
 from specrace.errors import SpecraceError, errors_about
 from specrace.utils.checks import check_choice, check_float, check_int, invalid_value
@@ -53,7 +53,7 @@ class Change:
 class Adapter:
     """An adapter whose config has been read. Its tensors are downloaded when the changes are first asked for."""
 
-    def __init__(self, folder: ModelFolder) -> None:
+    def __init__(self, folder: Folder) -> None:
         self.name = folder.name
         self.weights_file = folder.path / layout.ADAPTER_WEIGHTS
         self._folder = folder
@@ -62,7 +62,7 @@ class Adapter:
         with errors_about(self._config_name):
             self._config = _AdapterConfig(settings)
 
-    def open_base(self) -> ModelFolder:
+    def open_base(self) -> Folder:
         """Open the model that the config names. A relative path may start here or in the adapter's folder."""
         name, revision = self._config.base_name, self._config.base_revision
         if not isinstance(name, str) or not name or is_gguf(name):
@@ -74,7 +74,7 @@ class Adapter:
         if not is_folder(name) and is_folder(self._folder.path / name):
             name = os.path.normpath(self._folder.path / name)
         with errors_about(f"the base model of the adapter {self.name} (base_model_name_or_path)"):
-            base = ModelFolder.open(name)
+            base = model_folder(name)
         if base.has_adapter:
             raise self.merge_error(f"its base model {name} has an adapter of its own")
         if revision not in (None, "main", base.path.name) and not is_folder(layout.expanded(name)):

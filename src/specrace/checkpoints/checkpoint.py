@@ -7,12 +7,12 @@ downloaded. Asking for the tensors fetches the weights. A model that is already 
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from specrace.checkpoints import layout
 from specrace.checkpoints.adapter import Adapter
-from specrace.checkpoints.folder import ModelFolder
-from specrace.checkpoints.gguf.file_names import is_gguf, locate, with_default_gguf
+from specrace.checkpoints.layout import Folder
+from specrace.checkpoints.resolve import gguf_files, is_gguf, model_folder, with_default_gguf
 from specrace.checkpoints.tensors import StoredTensor, list_tensors
 from specrace.errors import SpecraceError
 
@@ -31,17 +31,26 @@ _GENERATION_KEYS |= dict.fromkeys(
 )
 
 
-class Checkpoint:
+class BaseCheckpoint:
+    """What a model in safetensors, a GGUF model and a draft head have in common."""
+
+    name: str
+    config_name = layout.CONFIG  # Messages use this word for the place of the settings.
+    has_interleaved_heads = False
+    is_gguf = False
+
+    def check_type(self, tensor: StoredTensor) -> None:
+        if not tensor.has_supported_type:
+            raise SpecraceError(f"{self.name} stores {tensor.name} as {tensor.dtype}; use a bf16, fp16 or fp32 copy")
+
+
+class Checkpoint(BaseCheckpoint):
     """A model's settings and weights, and the adapter to merge into them, if any. Make one with `Checkpoint.open`.
 
     An adapter lies beside its base model, or in a folder of its own, whose settings then override the base's.
     """
 
-    config_name = layout.CONFIG
-    has_interleaved_heads = False
-    is_gguf: Literal[False] = False
-
-    def __init__(self, folder: ModelFolder) -> None:
+    def __init__(self, folder: Folder) -> None:
         self.name = folder.name
         self.adapter = Adapter(folder) if folder.has_adapter else None
         self.base = folder if self.adapter is None or folder.has_model_weights else self.adapter.open_base()
@@ -54,15 +63,14 @@ class Checkpoint:
         self.generation_config = generation_configs[0] | generation_configs[-1] or {
             key: self.config[key] for key, off in _GENERATION_KEYS.items() if (self.config.get(key) or off) != off
         }
-        self.shard_map = layout.read_shard_map(self.base.path, self.base.files)
-        self.weight_files = layout.weight_files(self.shard_map)
-        if self.base.snapshot is not None:
-            self._refuse_missing([file for file in self.weight_files if file not in self.base.files])
+        self.shard_map = self.base.shard_map()
+        self.weight_files = self.base.shards() or [layout.WEIGHTS]
+        self._refuse_missing([file for file in self.base.on_hub(self.weight_files) if file not in self.base.files])
 
     @classmethod
     def open(cls, name: str | os.PathLike[str]) -> "Checkpoint":
         """Open a folder or, if there is none of that name, a hub id. A path object always means a folder."""
-        return cls(ModelFolder.open(name))
+        return cls(model_folder(name))
 
     @property
     def folder(self) -> Path:
@@ -81,7 +89,7 @@ class Checkpoint:
 
     @property
     def needs_download(self) -> bool:
-        return self.base.snapshot is not None and not self.has_weights
+        return bool(self.base.on_hub(self.weight_files))
 
     def files(self) -> list[Path]:
         """Return the path of every file that is read, whether or not it has been downloaded yet."""
@@ -139,7 +147,7 @@ def model_files(name: str | os.PathLike[str]) -> list[Path]:
     it has been loaded.
     """
     name = with_default_gguf(name)
-    return locate(name).paths if is_gguf(name) else Checkpoint.open(name).files()
+    return gguf_files(name).paths if is_gguf(name) else Checkpoint.open(name).files()
 
 
 def _with_rope_theta(config: dict[str, Any]) -> dict[str, Any]:

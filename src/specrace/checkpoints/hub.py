@@ -1,15 +1,15 @@
 """Downloads from the Hugging Face hub, with each way of failing put into one line.
 
 The branch is resolved to a commit once and every file is fetched at that commit, so an upload between two downloads
-can't pair one revision's config with another's weights. This module is slow to import, so import it only
-to download.
+can't pair one revision's config with another's weights. The module is slow to import, so it is imported only
+when the cache will not do.
 """
 
 import errno
 import logging
 import os
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from huggingface_hub import (
@@ -23,69 +23,74 @@ from huggingface_hub import (
 )
 from huggingface_hub.utils import build_hf_headers, disable_progress_bars, hf_raise_for_status, http_stream_backoff
 
-from specrace.checkpoints import layout
-from specrace.checkpoints.snapshot import USUAL_FILES, Snapshot, cache_folder, did_you_mean
+from specrace.checkpoints.hub_cache import cache_folder, did_you_mean, snapshot_path
+from specrace.checkpoints.layout import Folder, small_files
 from specrace.errors import SpecraceError, first_line
 
 _NO_ROOM_WARNING = "Not enough free disk space"
 
 
-def list_files(repo_id: str) -> tuple[Snapshot, set[str]]:
-    """Return the current revision, and the names of all its files."""
-    try:
-        with _plain_errors(repo_id):
-            info = HfApi().model_info(repo_id, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-    except SpecraceError as error:
-        raise SpecraceError(f"{error}{did_you_mean(repo_id)}") from None
-    if info.sha is None:
-        raise SpecraceError(f"the hub gave no revision for {repo_id}; check the name and HF_ENDPOINT")
-    return Snapshot(repo_id, info.sha), {sibling.rfilename for sibling in info.siblings or ()}
+class Snapshot(Folder):
+    """One revision of a hub model. `files` lists all its files, and `path` holds those that have been downloaded."""
 
+    @classmethod
+    def current(cls, repo_id: str) -> "Snapshot":
+        try:
+            with _plain_errors(repo_id):
+                info = HfApi().model_info(repo_id, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        except SpecraceError as error:
+            raise SpecraceError(f"{error}{did_you_mean(repo_id)}") from None
+        if info.sha is None:
+            raise SpecraceError(f"the hub gave no revision for {repo_id}; check the name and HF_ENDPOINT")
+        return cls(repo_id, snapshot_path(repo_id, info.sha), {sibling.rfilename for sibling in info.siblings or ()})
 
-def fetch_small_files(snapshot: Snapshot, files: Collection[str]) -> None:
-    """Fetch those of a revision's `files` that are not weights, and make it the revision that later runs open."""
-    fetch(snapshot, sorted(layout.small_files(files)))
-    # Asked for a file that does not exist, the library marks it as absent. Later runs then need not ask the hub.
-    for file in sorted({*USUAL_FILES, layout.WEIGHTS}.difference(files)):
-        with suppress(SpecraceError):
-            fetch(snapshot, [file])
-    with _plain_errors(snapshot.repo_id):  # This updates refs/main. It comes last, so that a broken run leaves that.
-        HfApi().resolve_revision(snapshot.repo_id, cache_dir=cache_folder())
+    @property
+    def commit(self) -> str:
+        return self.path.name
 
+    def on_hub(self, files: Iterable[str]) -> list[str]:
+        return self.absent(files)
 
-def fetch(snapshot: Snapshot, files: Iterable[str]) -> None:
-    """Download into `snapshot.folder` those of `files` that aren't there yet."""
-    with _plain_errors(snapshot.repo_id):
-        for file in files:
-            hf_hub_download(snapshot.repo_id, file, revision=snapshot.commit, cache_dir=cache_folder())
+    def download(self, files: Iterable[str]) -> None:
+        with _plain_errors(self.name):
+            for file in self.absent(files):
+                hf_hub_download(self.name, file, revision=self.commit, cache_dir=cache_folder())
 
+    def download_small_files(self) -> None:
+        """Fetch all but the weights, and make this the revision that later runs open."""
+        self.download(sorted(small_files(self.files)))
+        self.store_listing()
+        with _plain_errors(self.name):  # refs/main is updated last, so that a broken run leaves it as it was.
+            HfApi().resolve_revision(self.name, cache_dir=cache_folder())
 
-def cache_listing(snapshot: Snapshot) -> None:
-    """Have the library store the names of a revision's files, so that later runs need not ask for them."""
-    with suppress(SpecraceError), _plain_errors(snapshot.repo_id), disable_progress_bars():
-        snapshot_download(snapshot.repo_id, revision=snapshot.commit, cache_dir=cache_folder(), ignore_patterns="*")
+    def store_listing(self) -> None:
+        """Have the library store the names of the revision's files, so that later runs need not ask for them."""
+        with suppress(SpecraceError), _plain_errors(self.name), disable_progress_bars():
+            snapshot_download(self.name, revision=self.commit, cache_dir=cache_folder(), ignore_patterns="*")
 
+    def size(self, file: str) -> int:
+        if not self.absent([file]):
+            return super().size(file)
+        with _plain_errors(self.name):
+            return get_hf_file_metadata(hf_hub_url(self.name, file, revision=self.commit)).size or 0
 
-def file_size(snapshot: Snapshot, file: str) -> int:
-    with _plain_errors(snapshot.repo_id):
-        return get_hf_file_metadata(hf_hub_url(snapshot.repo_id, file, revision=snapshot.commit)).size or 0
-
-
-def read_range(snapshot: Snapshot, file: str, start: int, stop: int) -> bytes:
-    """Return the bytes of a file from `start` up to `stop`, without downloading the rest or storing anything."""
-    url, data = hf_hub_url(snapshot.repo_id, file, revision=snapshot.commit), bytearray()
-    headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-    with (
-        _plain_errors(snapshot.repo_id),
-        http_stream_backoff("GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as response,
-    ):
-        hf_raise_for_status(response)
-        position = start if response.status_code == 206 else 0  # A mirror may ignore the range, and send it all.
-        for chunk in response.iter_bytes():
-            data += chunk[max(0, start - position) : stop - position]
-            if (position := position + len(chunk)) >= stop:
-                break
-    return bytes(data)
+    def read(self, file: str, start: int, stop: int) -> bytes:
+        """A part of a file that is still on the hub is read from there, and nothing is stored."""
+        if not self.absent([file]):
+            return super().read(file, start, stop)
+        url, data = hf_hub_url(self.name, file, revision=self.commit), bytearray()
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        with (
+            _plain_errors(self.name),
+            http_stream_backoff("GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as response,
+        ):
+            hf_raise_for_status(response)
+            position = start if response.status_code == 206 else 0  # A mirror may ignore the range, and send it all.
+            for chunk in response.iter_bytes():
+                data += chunk[max(0, start - position) : stop - position]
+                if (position := position + len(chunk)) >= stop:
+                    break
+        return bytes(data)
 
 
 @contextmanager
@@ -117,7 +122,7 @@ def _explain(repo_id: str, error: BaseException) -> str:
         return _explain_http_error(repo_id, error)
     if isinstance(error, errors.OfflineModeIsEnabled):
         return f"{repo_id} is not a folder or fully cached, and offline mode is on; unset HF_HUB_OFFLINE to download it"
-    # This goes by the text, since the Xet client passes on the system's message without its number.
+    # The text decides, since the Xet client passes on the system's message without its number.
     if any(sign in str(error) for sign in (_NO_ROOM_WARNING, os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))):
         return f"the disk is too full for {repo_id}; free space in {cache_folder()} or set HF_HOME to a larger disk"
     if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR):

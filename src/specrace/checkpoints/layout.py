@@ -1,4 +1,4 @@
-"""Names the files that make up a model, and reads its JSON files.
+"""The files that make up a model, and the folder that holds them.
 
 Only settings, the tokenizer, safetensors weights and a LoRA adapter count. Whatever else a model ships with (code,
 pickles, second copies of the weights in other formats) is never fetched or opened.
@@ -7,11 +7,11 @@ pickles, second copies of the weights in other formats) is never fetched or open
 import hashlib
 import json
 import os
-import re
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, Self
 
 from specrace.errors import SpecraceError
 
@@ -24,10 +24,9 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_PICKLE = "adapter_model.bin"
 ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADAPTER_PICKLE)
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+USUAL_FILES = (CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES)  # Nearly every model has these.
 SMALL_FILES = (
-    CONFIG,
-    GENERATION_CONFIG,
-    *TOKENIZER_FILES,
+    *USUAL_FILES,
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
@@ -36,13 +35,73 @@ SMALL_FILES = (
     ADAPTER_CONFIG,
 )
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
-_FILE_SUFFIXES = (".safetensors", ".gguf", ".json", *PICKLE_SUFFIXES)
-_ID_PART = r"\w([\w.-]{0,94}\w)?"
-_HUB_ID = re.compile(rf"(?!.*(--|\.\.))({_ID_PART}/)?{_ID_PART}", re.ASCII)
 
 
-def is_hub_id(name: str) -> bool:
-    return _HUB_ID.fullmatch(name) is not None and not name.endswith(_FILE_SUFFIXES)
+@dataclass(frozen=True)
+class Folder:
+    """A folder on disk. `name` is the path or hub id that led to it, and `files` are relative to its `path`."""
+
+    name: str
+    path: Path
+    files: Collection[str]
+
+    @classmethod
+    def listed(cls, name: str, path: Path) -> Self:
+        """Publishers often give each split GGUF model a folder, so those files are looked for one level down too."""
+        paths = [*path.iterdir(), *(file for file in path.glob("*/*") if has_gguf_suffix(file.name))]
+        return cls(name, path.absolute(), {file.relative_to(path).as_posix() for file in paths})
+
+    @property
+    def has_model_weights(self) -> bool:
+        return WEIGHTS in self.files or INDEX in self.files
+
+    @property
+    def has_adapter(self) -> bool:
+        return any(file in self.files for file in ADAPTER_FILES)
+
+    def settings(self, file: str) -> dict[str, Any]:
+        """Return the file's JSON object, which is empty if there is no such file."""
+        return read_json_object(self.path / file) if file in self.files else {}
+
+    def shard_map(self) -> dict[str, str]:
+        """Return the shard that holds each tensor, or nothing if the model is not sharded.
+
+        A single file wins over an index, as in transformers, because merging shards often leaves a stale index behind.
+        """
+        if WEIGHTS in self.files or INDEX not in self.files:
+            return {}
+        path, shard_map = self.path / INDEX, self.settings(INDEX).get("weight_map")
+        if not isinstance(shard_map, dict) or not shard_map:
+            raise SpecraceError(f"{path} has no weight_map from tensors to files; repair it or download it again")
+        for shard in shard_map.values():
+            if not _is_shard_name(shard):
+                raise SpecraceError(
+                    f"{path} names {shard!r}, which is not a .safetensors file inside the model's folder; "
+                    "repair the index or use another copy of the model"
+                )
+        return shard_map
+
+    def shards(self) -> list[str]:
+        return sorted(set(self.shard_map().values()))
+
+    def absent(self, files: Iterable[str]) -> list[str]:
+        """Return those of `files` that are not on disk. Unlike `Path.is_file`, the test used here never raises."""
+        return [file for file in files if not os.path.isfile(self.path / file)]  # noqa: PTH113
+
+    def on_hub(self, files: Iterable[str]) -> list[str]:
+        """Return those of `files` that have yet to be downloaded, which only a `hub.Snapshot` can have."""
+        return []
+
+    def download(self, files: Iterable[str]) -> None:
+        """Fetch those of `files` that are still on the hub."""
+
+    def size(self, file: str) -> int:
+        return (self.path / file).stat().st_size
+
+    def read(self, file: str, start: int, stop: int) -> bytes:
+        with (self.path / file).open("rb") as stream:
+            stream.seek(start)
+            return stream.read(stop - start)
 
 
 def expanded(name: str) -> Path:
@@ -59,8 +118,8 @@ def has_safetensors(files: Collection[str]) -> bool:
     return any(file == INDEX or file.endswith(".safetensors") for file in files)
 
 
-def list_folder(folder: Path) -> set[str]:
-    return {path.name for path in folder.iterdir()}
+def has_gguf_suffix(file: str) -> bool:
+    return file.lower().endswith(".gguf")
 
 
 def file_identity(paths: Iterable[Path]) -> str:
@@ -86,30 +145,6 @@ def read_json_object(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise SpecraceError(f"{path} is not a JSON object; repair it or download it again")
     return value
-
-
-def read_shard_map(folder: Path, files: Collection[str]) -> dict[str, str]:
-    """Return the shard that holds each tensor, or nothing if the model with these `files` is not sharded.
-
-    A single file wins over an index, as in transformers, because merging shards often leaves a stale index behind.
-    """
-    if WEIGHTS in files or INDEX not in files:
-        return {}
-    path = folder / INDEX
-    shard_map = read_json_object(path).get("weight_map")
-    if not isinstance(shard_map, dict) or not shard_map:
-        raise SpecraceError(f"{path} has no weight_map from tensors to files; repair it or download it again")
-    for shard in shard_map.values():
-        if not _is_shard_name(shard):
-            raise SpecraceError(
-                f"{path} names {shard!r}, which is not a .safetensors file inside the model's folder; "
-                "repair the index or use another copy of the model"
-            )
-    return shard_map
-
-
-def weight_files(shard_map: dict[str, str]) -> list[str]:
-    return sorted(set(shard_map.values())) or [WEIGHTS]
 
 
 def no_weights(name: str) -> SpecraceError:

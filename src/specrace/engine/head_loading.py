@@ -3,9 +3,9 @@ import contextlib
 import os
 from typing import Any
 
-from specrace.checkpoints.head_checkpoint import HeadCheckpoint
 from specrace.errors import SpecraceError
 from specrace.speculation.heads import loading
+from specrace.speculation.heads.checkpoint import HeadCheckpoint
 
 
 def open_head(name: object) -> tuple[HeadCheckpoint, str] | None:

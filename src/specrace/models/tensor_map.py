@@ -3,22 +3,18 @@
 import itertools
 import re
 from collections.abc import Collection, Iterator, Mapping
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
-from specrace.checkpoints import Checkpoint, StoredTensor
+from specrace.checkpoints import StoredTensor
+from specrace.checkpoints.checkpoint import BaseCheckpoint
 from specrace.checkpoints.unused import refuse_unused
 from specrace.checkpoints.views import rows_of, unstacked
 from specrace.errors import SpecraceError
 from specrace.models.shapes import EMBEDDING, LM_HEAD, Place, TensorMap, tensor_shapes
 from specrace.models.spec import AttentionSpec, ModelSpec, Tensors
 
-if TYPE_CHECKING:
-    from specrace.checkpoints.gguf.gguf_checkpoint import GgufCheckpoint
-    from specrace.checkpoints.head_checkpoint import HeadCheckpoint
-
-_Checkpoint: TypeAlias = "Checkpoint | GgufCheckpoint | HeadCheckpoint"
 _T = TypeVar("_T")
 _TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(model\.|(?=(lm_head)))?")
 _SQUEEZED_ROLES = ("delta_convolution", "shared_weight")  # GGUF drops a dimension of size 1 from these.
@@ -30,7 +26,7 @@ def text_model_names(by_name: Mapping[str, _T]) -> dict[str, _T]:
 
 
 def map_tensors(
-    checkpoint: _Checkpoint,
+    checkpoint: BaseCheckpoint,
     spec: ModelSpec,
     tensors: Tensors,
     shapes: Mapping[Place, tuple[int, ...]] | None = None,
@@ -46,7 +42,7 @@ def map_tensors(
 
 class _Mapper:
     def __init__(
-        self, checkpoint: _Checkpoint, spec: ModelSpec, tensors: Tensors, shapes: Mapping[Place, tuple[int, ...]]
+        self, checkpoint: BaseCheckpoint, spec: ModelSpec, tensors: Tensors, shapes: Mapping[Place, tuple[int, ...]]
     ) -> None:
         self._checkpoint, self._spec, self._tensors, self._shapes = checkpoint, spec, tensors, shapes
         self._is_gguf = checkpoint.is_gguf
@@ -80,12 +76,8 @@ class _Mapper:
             unsupported = f"{self._checkpoint.name} has the unsupported tensor {min(self._unused)}"
             raise SpecraceError(f"{unsupported}; use the model's safetensors files")
         refuse_unused(self._unused, self._checkpoint.name, self._checkpoint.config_name)
-        if self._checkpoint.is_gguf:
-            self._checkpoint.check_types()
         for tensor in itertools.chain.from_iterable(found.values()):
-            if not tensor.has_supported_type:
-                stored = f"{self._checkpoint.name} stores {tensor.name} as {tensor.dtype}"
-                raise SpecraceError(f"{stored}; use a bf16, fp16 or fp32 copy")
+            self._checkpoint.check_type(tensor)  # Types come last, since another quantisation cures no other fault.
         return found
 
     def _find(self, place: Place, kind: str, is_needed: bool) -> list[StoredTensor]:

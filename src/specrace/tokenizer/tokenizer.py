@@ -8,7 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from specrace.checkpoints import is_gguf, tokenizer_folder
+from specrace.checkpoints.resolve import gguf_files, is_gguf, tokenizer_folder
 from specrace.errors import SpecraceError
 from specrace.tokenizer import from_gguf
 from specrace.tokenizer.chat_template import ChatTemplate, check_variables
@@ -184,8 +184,7 @@ def open_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
     if not is_gguf(name):
         return Tokenizer(tokenizer_folder(name), os.fspath(name))
 
-    from specrace.checkpoints.gguf.file_names import locate
     from specrace.checkpoints.gguf.gguf_file import read_header
 
-    files = locate(name)
-    return Tokenizer(read_header(files.paths[0], files.snapshot).metadata, os.fspath(name))
+    folder, parts = gguf_files(name)
+    return Tokenizer(read_header(folder, parts[0]).metadata, os.fspath(name))

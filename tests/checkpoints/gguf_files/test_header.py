@@ -6,6 +6,7 @@ import pytest
 from gguf import GGUFValueType as Type
 
 from specrace.checkpoints.gguf.gguf_file import read_header
+from specrace.checkpoints.layout import Folder
 
 VALUES = {Type[f"UINT{bits}"]: 2**bits - 2 for bits in (8, 16, 32, 64)}
 VALUES |= {Type[f"INT{bits}"]: 1 - 2 ** (bits - 1) for bits in (8, 16, 32, 64)}
@@ -27,7 +28,7 @@ def test_every_type_of_value_and_every_tensor_matches(tmp_path, alignment):
     writer.write_tensors_to_file()
     writer.close()
 
-    (metadata, tensors), reader = read_header(file), gguf.GGUFReader(file)
+    (metadata, tensors), reader = read_header(Folder.listed("", file.parent), file.name), gguf.GGUFReader(file)
     expected = {name: field.contents() for name, field in reader.fields.items() if not name.startswith("GGUF.")}
     assert repr(metadata) == repr(expected)  # This also tells True from 1.
     assert [(each.name, each.dtype, each.shape, each.offset_bytes) for each in tensors] == [

@@ -12,6 +12,7 @@ from specrace import SpecraceError
 from specrace.backends.native.native_loader import NativeLoader
 from specrace.checkpoints.gguf.gguf_file import read_header
 from specrace.checkpoints.gguf.metadata import model_config
+from specrace.checkpoints.layout import Folder
 from specrace.models.families import gguf_layouts, read_spec
 
 # Without one of these, llama.cpp runs another model, which a header may describe on purpose.
@@ -37,7 +38,7 @@ def spec_or_none(metadata, tensors):
 
 def header_of(file, name):
     write_family_gguf(file, name)
-    metadata, tensors = read_header(file)
+    metadata, tensors = read_header(Folder.listed("", file.parent), file.name)
     return metadata, {tensor.name: tensor for tensor in tensors}
 
 

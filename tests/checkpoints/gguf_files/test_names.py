@@ -6,7 +6,7 @@ from support.native import assert_same_bits, load, score_text
 
 from specrace import SpecraceError
 from specrace.checkpoints import is_gguf, model_files
-from specrace.checkpoints.gguf.file_names import locate
+from specrace.checkpoints.resolve import gguf_files
 
 PARTS = [f"Q8_0/m-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
 FILES = ["m-Q4_K_M.gguf", "m-Q4_K_M-imat.gguf", "m.q4_k.gguf", "m-bf16.gguf", "m-f16.gguf", "mmproj-f16.gguf", *PARTS]
@@ -37,7 +37,7 @@ def folder(tmp_path, monkeypatch):
 )
 def test_a_name_picks_its_files(folder, name, files):
     assert is_gguf(name)
-    assert locate(name).paths == [folder / file for file in files]
+    assert gguf_files(name).paths == [folder / file for file in files]
 
 
 @pytest.mark.parametrize(

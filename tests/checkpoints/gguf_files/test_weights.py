@@ -11,6 +11,7 @@ from specrace.backends.native.formats import EXACT_FORMATS
 from specrace.backends.native.native_loader import NativeLoader
 from specrace.checkpoints.gguf.gguf_checkpoint import GgufCheckpoint
 from specrace.checkpoints.gguf.gguf_file import GgufTensor
+from specrace.checkpoints.layout import Folder
 from specrace.models.families import gguf_layouts
 
 TEXT = some_tokens(40)
@@ -140,7 +141,7 @@ def test_mxfp4_scales_have_their_whole_range_but_for_denormals(tmp_path, isa):
     blocks = random_blocks("MXFP4", (240, 32), "range")
     blocks[:, 0] = [0, 1, *range(7, 245)]  # Beyond these, the product with the input leaves the range of floats.
     blocks.tofile(tmp_path / "blocks")
-    tensor = GgufTensor("weight", "MXFP4", (240, 32), tmp_path / "blocks", 0)
+    tensor = GgufTensor("weight", "MXFP4", (240, 32), tmp_path / "blocks", 0, Folder.listed("", tmp_path))
     found, values = multiply(tensor, np.eye(32), isa).T, tensor.read_floats()
     np.testing.assert_allclose(found[2:], values[2:], rtol=1e-6)
     assert 0 < np.abs(values[:2]).max() < 1e-37 and not found[:2].any()

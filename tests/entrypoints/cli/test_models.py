@@ -7,7 +7,7 @@ import sys
 import pytest
 from support.hub import MODEL, find_files, running_hub
 
-from specrace.checkpoints.snapshot import cache_folder
+from specrace.checkpoints.hub_cache import cache_folder
 from specrace.entrypoints.cli.app import run
 
 

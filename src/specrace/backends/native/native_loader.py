@@ -20,7 +20,7 @@ from specrace.backends.native.native_lora import merged_tensors, new_vocab_size
 from specrace.backends.native.tensor_map import map_tensors, text_model_names
 from specrace.backends.native.weights import WORKING_BYTES, WeightLoader
 from specrace.checkpoints import Checkpoint, is_gguf
-from specrace.checkpoints.gguf.file_names import largest_within
+from specrace.checkpoints.resolve import largest_within
 from specrace.errors import SpecraceError
 from specrace.models.families import gguf_layouts, read_spec, text_config
 from specrace.models.shapes import TensorMap, matrix_sizes, share_read

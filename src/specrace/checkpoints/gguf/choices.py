@@ -89,12 +89,8 @@ def parts_of(file: str) -> list[str]:
     return [_PART.sub(f"-{number:05}-of-{match[1]}", file) for number in range(1, int(match[1]) + 1)]
 
 
-def has_suffix(file: str) -> bool:
-    return file.lower().endswith(".gguf")
-
-
 def _models(files: Collection[str]) -> list[str]:
-    models = {parts_of(file)[0] for file in files if has_suffix(file)}
+    models = {parts_of(file)[0] for file in files if layout.has_gguf_suffix(file)}
     return sorted(model for model in models if not _NOT_A_MODEL.search(model))
 
 

@@ -4,18 +4,18 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal
 
-from specrace.checkpoints.gguf.file_names import locate, other_quantisations
+from specrace.checkpoints.checkpoint import BaseCheckpoint
 from specrace.checkpoints.gguf.gguf_file import GgufTensor, Header, read_header
 from specrace.checkpoints.gguf.metadata import ROPE_TENSORS, GgufLayout, generation_config, model_config
-from specrace.checkpoints.tensors import unique_keys
+from specrace.checkpoints.resolve import gguf_files, other_quantisations
+from specrace.checkpoints.tensors import StoredTensor, unique_keys
 from specrace.errors import SpecraceError
 
 _BLOCK = re.compile(r"blk\.(\d{1,9})\.")
 
 
-class GgufCheckpoint:
+class GgufCheckpoint(BaseCheckpoint):
     """Opening reads only the files' headers, also from the hub, so a model can be refused before `download`.
 
     `layouts` describe the families that the file may belong to, by model type.
@@ -23,12 +23,12 @@ class GgufCheckpoint:
 
     config_name = "header"
     adapter = None
-    is_gguf: Literal[True] = True
+    is_gguf = True
 
     def __init__(self, name: str | os.PathLike[str], layouts: Mapping[str, GgufLayout]) -> None:
         self.name = os.fspath(name)
-        self._files = locate(name)
-        headers = [read_header(path, self._files.snapshot) for path in self._files.paths]
+        self._files = gguf_files(name)
+        headers = [read_header(self._files.folder, part) for part in self._files.parts]
         self.metadata = headers[0].metadata
         if self.metadata.get("split.count", 0) not in (0, len(headers)):
             raise SpecraceError(
@@ -46,22 +46,18 @@ class GgufCheckpoint:
 
     @property
     def needs_download(self) -> bool:
-        return self._files.needs_download
+        return bool(self._files.folder.on_hub(self._files.parts))
 
     def files(self) -> list[Path]:
         return self._files.paths
 
     def download(self) -> None:
-        self._files.download()
+        self._files.folder.download(self._files.parts)
 
-    def check_types(self) -> None:
-        """Refuse a tensor of an unsupported type. Call this last, because another quantisation cures no other fault."""
-        for tensor in self.tensors().values():
-            if not tensor.has_supported_type:
-                raise SpecraceError(
-                    f"{self.name} stores {tensor.name} as {tensor.dtype}, which is unsupported; "
-                    + other_quantisations(self.name, self._files.paths[0])
-                )
+    def check_type(self, tensor: StoredTensor) -> None:
+        if not tensor.has_supported_type:
+            advice = other_quantisations(self.name, self._files.paths[0])
+            raise SpecraceError(f"{self.name} stores {tensor.name} as {tensor.dtype}, which is unsupported; {advice}")
 
     def tensors(self) -> dict[str, GgufTensor]:
         """Return the weights by name, without those that are settings or a head for multi-token prediction."""

@@ -9,9 +9,7 @@ seconds for a vocabulary.
 import itertools
 import math
 import struct
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,14 +19,12 @@ from gguf import GGMLQuantizationType, GGUFValueType
 from numpy.typing import NDArray
 
 from specrace.checkpoints.gguf.blocks import BLOCK_DECODERS, Bytes, QuantizedRows
-from specrace.checkpoints.gguf.file_names import MAGIC
-from specrace.checkpoints.layout import unreadable
-from specrace.checkpoints.snapshot import Snapshot
+from specrace.checkpoints.layout import Folder, unreadable
+from specrace.checkpoints.resolve import GGUF_MAGIC
 from specrace.checkpoints.tensors import NUMPY_DTYPES, StoredTensor, damaged, refuse_lfs_pointer, unique_keys
 from specrace.errors import SpecraceError
 
 _VERSIONS = (2, 3)
-_DAMAGE = (EOFError, struct.error, ValueError)
 _FIRST_READ_BYTES = 2**20
 _MAX_HEADER_BYTES = 2**28  # The largest vocabularies take a tenth of this or less.
 _STRUCT_CODES = dict(zip([*range(8), 10, 11, 12], "BbHhIif?Qqd", strict=True))  # The keys are GGUFValueType's numbers.
@@ -36,12 +32,9 @@ _STRUCT_CODES = dict(zip([*range(8), 10, 11, 12], "BbHhIif?Qqd", strict=True))  
 
 @dataclass(frozen=True)
 class GgufTensor(StoredTensor):
-    """A tensor in a GGUF file.
+    """A tensor in a GGUF file. Until its `folder` has downloaded the file, each read is a request to the hub."""
 
-    If there is a `snapshot`, each read is a request to the hub until the file has been downloaded.
-    """
-
-    snapshot: Snapshot | None = None
+    folder: Folder
 
     def read_rows(self, start: int, stop: int) -> NDArray[Any]:
         """Return float rows as they are stored, and quantised rows as float32."""
@@ -71,13 +64,11 @@ class GgufTensor(StoredTensor):
         return data
 
     def _read_into(self, array: NDArray[Any], first_byte: int) -> None:
-        if self.snapshot is None or self.path.is_file():
+        file, start = self.path.relative_to(self.folder.path).as_posix(), self.offset_bytes + first_byte
+        if not self.folder.on_hub([file]):
             super()._read_into(array, first_byte)
             return
-        from specrace.checkpoints import hub
-
-        start, file = self.offset_bytes + first_byte, self.snapshot.name_of(self.path)
-        data = hub.read_range(self.snapshot, file, start, start + array.nbytes)
+        data = self.folder.read(file, start, start + array.nbytes)
         if len(data) != array.nbytes:
             raise SpecraceError(f"the hub sent only a part of {self.name} in {file}; try again")
         array.reshape(-1)[:] = np.frombuffer(data, array.dtype)
@@ -88,53 +79,29 @@ class Header(NamedTuple):
     tensors: list[GgufTensor]
 
 
-def read_header(path: Path, snapshot: Snapshot | None = None) -> Header:
-    """Return a file's metadata as plain Python values, and its tensors, all of which lie apart within the file.
-
-    If the file belongs to a `snapshot` and has not been downloaded, only its start is read from the hub.
-    """
+def read_header(folder: Folder, file: str) -> Header:
+    """Return a file's metadata as plain Python values, and its tensors, all of which lie apart within the file."""
     try:
-        if snapshot is not None and not path.is_file():
-            return _read_remote_header(path, snapshot)
-        return _Parser(str(path), path.stat().st_size, partial(_read_range, path)).header(path)
+        return _Parser(folder, file).header()
     except OSError as error:
-        raise unreadable(path, error) from None
-    except _DAMAGE as error:
-        raise damaged(path, _describe(error)) from None
-
-
-def _read_remote_header(path: Path, snapshot: Snapshot) -> Header:
-    from specrace.checkpoints import hub
-
-    file = snapshot.name_of(path)
-    name = f"{snapshot.repo_id}:{file}"
-    try:
-        parser = _Parser(name, hub.file_size(snapshot, file), partial(hub.read_range, snapshot, file))
-        return parser.header(path, snapshot)
-    except _DAMAGE as error:
-        raise SpecraceError(
-            f"{name} is truncated or corrupt on the hub ({_describe(error)}); use another file"
-        ) from None
-
-
-def _read_range(path: Path, start: int, stop: int) -> bytes:
-    with path.open("rb") as file:
-        file.seek(start)
-        return file.read(stop - start)
-
-
-def _describe(damage: Exception) -> str:
-    return str(damage) if isinstance(damage, ValueError) else "it is shorter than its header says"
+        raise unreadable(folder.path / file, error) from None
+    except (EOFError, struct.error, ValueError) as error:
+        cause = str(error) if isinstance(error, ValueError) else "it is shorter than its header says"
+        if folder.on_hub([file]):
+            fault = f"{folder.name}:{file} is truncated or corrupt on the hub ({cause})"
+            raise SpecraceError(f"{fault}; use another file") from None
+        raise damaged(folder.path / file, cause) from None
 
 
 class _Parser:
-    """Parses the header of a file of `size` bytes, calling `read(start, stop)` a few times for as much as it needs."""
+    """Parses a file's header, and reads in a few steps only as much as it needs."""
 
-    def __init__(self, name: str, size: int, read: Callable[[int, int], bytes]) -> None:
-        self._name, self._size, self._read = name, size, read
-        self._data, self._offset = bytearray(), len(MAGIC) + 4
+    def __init__(self, folder: Folder, file: str) -> None:
+        self._folder, self._file, self._size = folder, file, folder.size(file)
+        self._name = f"{folder.name}:{file}" if folder.on_hub([file]) else str(folder.path / file)
+        self._data, self._offset = bytearray(), len(GGUF_MAGIC) + 4
 
-    def header(self, path: Path, snapshot: Snapshot | None = None) -> Header:
+    def header(self) -> Header:
         self._check_start()
         num_tensors, num_keys = self._numbers("QQ")
         metadata = unique_keys((self._strings(1)[0], self._value()) for _ in range(num_keys))
@@ -152,7 +119,7 @@ class _Parser:
                 raise EOFError
             if offset % alignment:
                 raise ValueError(f"{name} does not start at a multiple of {alignment} bytes")
-            tensors.append(GgufTensor(name, dtype, shape, path, start + offset, snapshot=snapshot))
+            tensors.append(GgufTensor(name, dtype, shape, self._folder.path / self._file, start + offset, self._folder))
             extents.append((offset, offset + size, name))
         for (_, end, first), (offset, _, second) in itertools.pairwise(sorted(extents)):
             if offset < end:
@@ -163,11 +130,11 @@ class _Parser:
         self._read_up_to(min(64, self._size))
         start = bytes(self._data[:64])
         refuse_lfs_pointer(Path(self._name), start)
-        if not MAGIC.startswith(start[:4]):
+        if not GGUF_MAGIC.startswith(start[:4]):
             raise SpecraceError(
                 f"{self._name} is not a GGUF file (it starts with {start[:12]!r}); download the model again"
             )
-        [version] = struct.unpack_from("<I", start, len(MAGIC))
+        [version] = struct.unpack_from("<I", start, len(GGUF_MAGIC))
         if version not in _VERSIONS:
             kind = "big-endian" if int.from_bytes(start[4:8], "big") in _VERSIONS else f"of GGUF version {version}"
             raise SpecraceError(f"{self._name} is {kind}; use a little-endian file of version 2 or 3")
@@ -177,7 +144,7 @@ class _Parser:
             if end > _MAX_HEADER_BYTES:
                 raise ValueError(f"its header claims more than {_MAX_HEADER_BYTES >> 20} MB")
             stop = max(end, 4 * len(self._data), _FIRST_READ_BYTES)
-            self._data += self._read(len(self._data), min(stop, self._size, _MAX_HEADER_BYTES))
+            self._data += self._folder.read(self._file, len(self._data), min(stop, self._size, _MAX_HEADER_BYTES))
         if end > len(self._data):
             raise EOFError
 

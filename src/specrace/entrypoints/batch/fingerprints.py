@@ -70,7 +70,7 @@ def _corpus_digest(path: str) -> str:
 
 
 def _files_of(option: str, name: str | None) -> list[Path]:
-    from specrace.checkpoints import model_files, tokenizer_folder
+    from specrace.checkpoints import is_on_disk, model_files, tokenizer_folder
     from specrace.engine.head_loading import open_head
     from specrace.speculation.drafters.registry import keyword_of, split_argument
 
@@ -80,13 +80,14 @@ def _files_of(option: str, name: str | None) -> list[Path]:
         return [Path(own_code[1])]
     if option == "acceptance":
         return [Path(name)]
-    if option in ("model", "draft") and _is_local_or_cached(name):
+    # Listing the files of a model that is not on disk would download it, which a finished job must not do.
+    if option in ("model", "draft") and is_on_disk(name):
         if option == "draft" and (head := open_head(name)) and head[1] != "pard":  # PARD is a whole model.
             return head[0].files()
         files = model_files(name)
         folders = {file.parent for file in files if file.name.endswith("config.json")}
         return files + [file for folder in folders for file in _tokenizer_files(folder, ())]
-    if option == "tokenizer" and _is_local_or_cached(name):
+    if option == "tokenizer" and is_on_disk(name):
         return _tokenizer_files(tokenizer_folder(name), _TOKENIZER_FILES)
     return []
 
@@ -95,15 +96,6 @@ def _tokenizer_files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
     """Return the files that match, and the vocabulary files if the folder has no tokenizer.json."""
     patterns += () if (folder / "tokenizer.json").exists() else _VOCABULARY_FILES
     return list({file for pattern in patterns for file in folder.glob(pattern) if file.is_file()})
-
-
-def _is_local_or_cached(name: str) -> bool:
-    """Listing any other model's files would download it, which a finished job must not do."""
-    from specrace.checkpoints.layout import expanded
-    from specrace.checkpoints.snapshot import Snapshot
-
-    places = {name, name.rpartition(":")[0] or name}  # The name may be FOLDER:Q4_K_M.
-    return any(expanded(place).exists() or Snapshot.all_fetched(place) for place in places)
 
 
 def _checksum(file: Path) -> tuple[int, int]:

@@ -14,12 +14,12 @@ from specrace.backends.head_ops import head_ops_of
 from specrace.backends.model import Model
 from specrace.checkpoints import Checkpoint, StoredTensor
 from specrace.checkpoints.gguf.gguf_checkpoint import GgufCheckpoint
-from specrace.checkpoints.head_checkpoint import HeadCheckpoint
 from specrace.errors import SpecraceError, errors_about
 from specrace.models.families import read_spec, text_config
 from specrace.models.spec import ModelSpec
 from specrace.models.tensor_map import map_tensors
 from specrace.speculation.heads import assistant, dflash, eagle, medusa, pard
+from specrace.speculation.heads.checkpoint import HeadCheckpoint
 from specrace.speculation.heads.head import Head, HeadNetwork, HeadWeights
 from specrace.speculation.heads.spec import HeadSpec, TargetShape, flattened
 

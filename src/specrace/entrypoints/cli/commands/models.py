@@ -28,8 +28,7 @@ def list_models() -> None:
     """List the downloaded models, with their sizes. This is the default."""
     from rich.filesize import decimal
 
-    from specrace.checkpoints.downloads import UNFINISHED, list_downloads
-    from specrace.checkpoints.snapshot import cache_folder
+    from specrace.checkpoints.hub_cache import UNFINISHED, cache_folder, list_downloads
 
     downloads = list_downloads()
     if not downloads:
@@ -66,7 +65,7 @@ def remove(names: _Names, yes: Annotated[bool, typer.Option("--yes", "-y", help=
     """Remove downloaded models, after asking. Other programs that use Hugging Face's cache lose them too."""
     from rich.filesize import decimal
 
-    from specrace.checkpoints.removal import RemovalJob
+    from specrace.checkpoints.hub_cache import RemovalJob
 
     job = RemovalJob(list(map(model_name, names)))
     for removal in job.removals:

@@ -1,0 +1,272 @@
+"""Turns a model's name into its files. The hub is asked only for what is not on disk.
+
+A *place* is a folder or, if there is none of that name, a hub id. A path object is never a hub id. A name is one of:
+
+    PLACE           a model or an adapter in safetensors, or else the place's default GGUF model
+    PLACE:CHOICE    the GGUF model there with this quantisation, such as Q4_K_M, or with this file name
+    FILE            a GGUF file, or any part of a split one
+
+`with_default_gguf` adds the choice where a place needs one. Then `is_gguf` says whether `gguf_files` or `model_folder`
+finds the files. Neither downloads any weights.
+"""
+
+import os
+import re
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from specrace.checkpoints import layout
+from specrace.checkpoints.gguf import choices
+from specrace.checkpoints.hub_cache import CachedRevision
+from specrace.checkpoints.layout import Folder
+from specrace.errors import SpecraceError
+
+if TYPE_CHECKING:
+    from specrace.checkpoints.hub import Snapshot
+
+Name = str | os.PathLike[str]
+GGUF_MAGIC = b"GGUF"
+_ID_PART = r"\w([\w.-]{0,94}\w)?"
+_HUB_ID = re.compile(rf"(?!.*(--|\.\.))({_ID_PART}/)?{_ID_PART}", re.ASCII)
+_FILE_SUFFIXES = (".safetensors", ".gguf", ".json", *layout.PICKLE_SUFFIXES)
+_PLACE_AND_CHOICE = re.compile(r"(.+):(\w[^:]*)")
+_GIVE_FOLDER = "give a folder with config.json and safetensors weights, or a hub id such as owner/model"
+_GIVE_GGUF = "give the path of a .gguf file, or a hub id or folder with a quantisation, such as owner/model:Q4_K_M"
+_PICKLES = "which can run code and are never loaded; convert them to safetensors"
+
+
+class GgufFiles(NamedTuple):
+    folder: Folder
+    parts: list[str]
+
+    @property
+    def paths(self) -> list[Path]:
+        return [self.folder.path / part for part in self.parts]
+
+
+def is_gguf(name: Name) -> bool:
+    """Return whether `name` stands for a GGUF file, which need not exist. The network is never used."""
+    text = os.fspath(name)
+    with suppress(OSError):  # Opening the model will report the cause.
+        if (path := layout.expanded(text)).is_dir():
+            return False
+        if path.is_file():
+            with path.open("rb") as file:  # Caches such as Ollama's name their files by a hash.
+                return file.read(len(GGUF_MAGIC)) == GGUF_MAGIC or layout.has_gguf_suffix(text)
+    return layout.has_gguf_suffix(text) or _PLACE_AND_CHOICE.fullmatch(text) is not None
+
+
+def is_on_disk(name: str) -> bool:
+    """Return whether the name is a path, or a hub id of which some files are cached."""
+    places = {name, name.rpartition(":")[0] or name}
+    is_cached = any(revision.files for place in places for revision in CachedRevision.all(place))
+    return is_cached or any(layout.expanded(place).exists() for place in places)
+
+
+def with_default_gguf(name: Name, other_weights: Collection[str] = ()) -> Name:
+    """Return PLACE:FILE for a place whose only weights are GGUF files, and any other name as it is."""
+    files: Collection[str] = ()
+    with suppress(OSError):  # Opening the model will report the cause.
+        if folder := _local_folder(name):
+            files = folder.files
+        elif _is_hub_id(name) and not is_gguf(name):
+            files = _listing_for_default(os.fspath(name), other_weights)
+    place = os.fspath(name)
+    return f"{place}:{choices.default_model(place, files)}" if choices.has_only_gguf(files) else name
+
+
+def gguf_files(name: Name) -> GgufFiles:
+    text = os.fspath(name)
+    with _reporting_unreadable(text):
+        if (path := layout.expanded(text).absolute()).is_file():
+            return GgufFiles(Folder(text, path.parent, ()), choices.parts_of(path.name))
+        if (split := _PLACE_AND_CHOICE.fullmatch(text)) is None:
+            raise SpecraceError(f"there is no file {text}; {_GIVE_GGUF}")
+        place, choice = split.groups()
+        if (folder := _local_folder(place)) is None:
+            if not (isinstance(name, str) and _is_hub_id(place)):
+                raise SpecraceError(f"there is no folder {place}; {_GIVE_GGUF}")
+            folder = _revision_with_gguf(place, choice) or _current_revision(place)
+        return GgufFiles(folder, choices.choose(place, choice, folder.files))
+
+
+def model_folder(name: Name, other_weights: Collection[str] = ()) -> Folder:
+    """Return the folder of a model, an adapter or both. Files in a format that cannot be loaded are refused.
+
+    A draft head may instead have one of the files in `other_weights`. If there are any, no format is refused.
+    """
+    check = (lambda folder: None) if other_weights else _check_formats
+    if folder := _open_place(name, lambda cached: _holds_model(cached, other_weights), check):
+        return folder
+    if not (text := os.fspath(name)).strip():
+        raise SpecraceError(f"the model's name is empty; {_GIVE_FOLDER}")
+    if layout.expanded(text).exists():
+        raise SpecraceError(f"{text} is a file, not a folder; {_GIVE_FOLDER}")
+    raise SpecraceError(f"there is no folder {text}; {_GIVE_FOLDER}")
+
+
+def tokenizer_folder(name: Name) -> Path:
+    """Unlike a model, a tokenizer needs neither a config nor weights beside it."""
+    if folder := _open_place(name, _holds_tokenizer):
+        return folder.path
+    text = os.fspath(name)
+    raise SpecraceError(f"the tokenizer {text!r} is not a folder; give a folder with tokenizer.json, or a hub id")
+
+
+def other_quantisations(name: str, refused: Path) -> str:
+    """Return advice for a GGUF model whose tensors are of an unsupported type. `refused` is its first part."""
+    with suppress(SpecraceError, OSError):
+        if folder := _place_of(name):
+            others = [model for model in choices.supported_models(folder.files) if Path(model).name != refused.name]
+            if others:
+                return choices.how_to_choose(folder.name, folder.files, others)
+    return "use a file with only supported types, such as a standard Q4_K_M, IQ4_XS, Q6_K or Q8_0"
+
+
+def largest_within(name: str, max_bytes: float) -> tuple[str, int] | None:
+    """Return the name and size of the largest supported GGUF model beside this one that is no larger than that."""
+    with suppress(SpecraceError, OSError):
+        if folder := _place_of(name):
+            models = choices.supported_models(folder.files)
+            sizes = [(sum(map(folder.size, choices.parts_of(model))), model) for model in models]
+            if fitting := [(size, model) for size, model in sizes if size <= max_bytes]:
+                size, model = max(fitting)
+                return f"{folder.name}:{model}", size
+    return None
+
+
+def _open_place(
+    name: Name, is_usable: Callable[[CachedRevision], bool], check: Callable[[Folder], None] = lambda folder: None
+) -> Folder | None:
+    """Return the place with its small files on disk, or None if the name is no place.
+
+    `is_usable` says whether a cached revision has enough to run. `check` may refuse the files before any download.
+    """
+    with _reporting_unreadable(name):
+        folder = _local_folder(name)
+        if folder is None and _is_hub_id(name):
+            repo_id = os.fspath(name)
+            cached = CachedRevision.main(repo_id)
+            folder = cached = cached if cached is not None and is_usable(cached) else None
+            if cached is None or _may_lack_small_files(cached):
+                try:
+                    check(snapshot := _current_revision(repo_id))
+                    snapshot.download_small_files()
+                    return snapshot
+                except SpecraceError:  # The model may never have had the missing files, and only the hub could say.
+                    if cached is None:
+                        raise
+    if folder is not None:
+        check(folder)
+    return folder
+
+
+def _local_folder(place: Name) -> Folder | None:
+    text = os.fspath(place)
+    return Folder.listed(text, path) if text.strip() and (path := layout.expanded(text)).is_dir() else None
+
+
+def _is_hub_id(place: Name) -> bool:
+    is_well_formed = isinstance(place, str) and _HUB_ID.fullmatch(place) and not place.endswith(_FILE_SUFFIXES)
+    return bool(is_well_formed) and not Path(place).exists()
+
+
+def _current_revision(repo_id: str) -> "Snapshot":
+    from specrace.checkpoints.hub import Snapshot
+
+    return Snapshot.current(repo_id)
+
+
+def _place_of(name: str) -> Folder | None:
+    """Return the place of PLACE:CHOICE with all its files listed, or None for the path of a file."""
+    split = _PLACE_AND_CHOICE.fullmatch(name)
+    return None if split is None else _local_folder(split[1]) or _current_revision(split[1])
+
+
+def _may_lack_small_files(cached: CachedRevision) -> bool:
+    return any(map(cached.may_have, cached.absent([*layout.USUAL_FILES, *layout.small_files(cached.listing)])))
+
+
+def _holds_tokenizer(cached: CachedRevision) -> bool:
+    """transformers caches only the files that it needs, and some tokenizers have neither of the usual ones."""
+    return cached.holds_any(layout.TOKENIZER_FILES) or not _may_lack_small_files(cached)
+
+
+def _holds_model(cached: CachedRevision, other_weights: Collection[str]) -> bool:
+    """Return whether the config and the weights are here, and no small file is known to be missing."""
+    files = {*cached.files, *cached.listing}
+    if cached.holds_any([layout.CONFIG]) and cached.holds_any(other_weights):
+        return True
+    needed = layout.small_files(files)
+    if has_adapter := any(file in files for file in layout.ADAPTER_FILES):
+        needed += [layout.ADAPTER_CONFIG, layout.ADAPTER_WEIGHTS]
+    # An adapter's repository has a model's weights only if it has a config too, but some have a config alone.
+    may_be_model = layout.INDEX in files or (layout.CONFIG in files and cached.may_have(layout.WEIGHTS))
+    try:
+        if not has_adapter or layout.WEIGHTS in files or may_be_model:
+            needed += [layout.CONFIG, *(cached.shards() or [layout.WEIGHTS])]
+    except SpecraceError:
+        return False
+    return not cached.absent(needed)
+
+
+def _revision_with_gguf(repo_id: str, choice: str) -> Folder | None:
+    """Each quantisation may have come from another revision. A file is the whole model, so any revision will do."""
+    for cached in CachedRevision.all(repo_id):
+        if len(found := choices.matches(choice, cached.files)) == 1 and not cached.absent(choices.parts_of(found[0])):
+            return cached
+    return None
+
+
+def _listing_for_default(repo_id: str, other_weights: Collection[str]) -> Collection[str]:
+    """Return the names of all the repository's files, or none if a model in safetensors is cached.
+
+    The cached files alone cannot tell which is the default, or whether the repository has safetensors too.
+    """
+    if (main := CachedRevision.main(repo_id)) is not None and _holds_model(main, other_weights):
+        return ()
+    for listing in (cached.listing for cached in CachedRevision.all(repo_id)):
+        with suppress(SpecraceError):
+            if choices.has_only_gguf(listing) and _revision_with_gguf(repo_id, choices.default_model(repo_id, listing)):
+                return listing
+    snapshot = _current_revision(repo_id)
+    if choices.has_only_gguf(snapshot.files):
+        snapshot.store_listing()
+    return snapshot.files
+
+
+def _check_formats(folder: Folder) -> None:
+    """Refuse an adapter that lacks a file, and a model that has no config or only weights of another format."""
+    name, files = folder.name, folder.files
+    if folder.has_adapter:
+        if layout.ADAPTER_WEIGHTS not in files and layout.ADAPTER_PICKLE in files:
+            raise SpecraceError(f"{name} has its adapter only as pickle weights (adapter_model.bin), {_PICKLES}")
+        needed = [layout.ADAPTER_CONFIG, layout.ADAPTER_WEIGHTS]
+        for present, missing in (needed, needed[::-1]):
+            if missing not in files:
+                raise SpecraceError(
+                    f"{name} has {present} but no {missing}; add that, or remove {present} if the model's "
+                    "weights include the adapter already"
+                )
+        if not folder.has_model_weights:
+            return
+    # training_args.bin holds no weights, and a Mistral-style consolidated.safetensors is no pickle.
+    if not layout.has_safetensors(files):
+        if any(map(layout.has_gguf_suffix, files)):
+            raise SpecraceError(f"{name} has only GGUF weights; {choices.how_to_choose(name, files)}")
+        if any(file.endswith(layout.PICKLE_SUFFIXES) and file != "training_args.bin" for file in files):
+            raise SpecraceError(f"{name} has only pickle weights (.bin, .pt), {_PICKLES}")
+    if layout.CONFIG not in files:
+        raise SpecraceError(f"{name} has no {layout.CONFIG}; give a model in the layout of transformers")
+    if folder.on_hub([layout.WEIGHTS]) and not folder.has_model_weights:
+        raise layout.no_weights(name)
+
+
+@contextmanager
+def _reporting_unreadable(name: Name) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise layout.unreadable(error.filename or os.fspath(name), error) from None
