@@ -55,8 +55,8 @@ using InputTuples = std::vector<std::tuple<KvCache*, Ints, Ints, Ints, int>>;
 
 std::vector<ForwardInput> inputs_of(InputTuples& tuples) {
   std::vector<ForwardInput> inputs;
-  for (auto& [cache, tokens, parents, logits_indices, num_final] : tuples) {
-    inputs.push_back({cache, std::move(tokens), std::move(parents), std::move(logits_indices), num_final});
+  for (auto& [cache, tokens, parents, logits_indices, num_committed] : tuples) {
+    inputs.push_back({cache, std::move(tokens), std::move(parents), std::move(logits_indices), num_committed});
   }
   return inputs;
 }
@@ -100,7 +100,7 @@ void bind_blocks(nb::module_& m) {
   using Optional = std::optional<Matrix>;
   nb::class_<RmsNorm>(m, "RmsNorm").def(nb::init<Floats, float>());
   nb::class_<Rope>(m, "Rope").def(nb::init<Floats, float>());
-  nb::class_<Activation>(m, "Activation").def(nb::init<float, float, float, float>());
+  nb::class_<ActivationFunction>(m, "Activation").def(nb::init<float, float, float, float>());
   nb::class_<Attention>(m, "Attention")
       .def(nb::init<Matrix, Optional, Optional, Matrix, RmsNorm, RmsNorm, Rope, int, int, float>(), "query"_a,
            "key"_a.none(), "value"_a.none(), "output"_a, "query_norm"_a, "key_norm"_a, "rope"_a, "head_dim"_a,
@@ -125,7 +125,7 @@ void bind_blocks(nb::module_& m) {
       .def_rw("expert_scales", &Moe::expert_scales);
   nb::class_<MlpBesideMoe>(m, "MlpBesideMoe").def(nb::init<Mlp, RmsNorm, RmsNorm, Moe, RmsNorm>());
   nb::class_<PerLayerEmbedding>(m, "PerLayerEmbedding").def(nb::init<Matrix, Matrix, RmsNorm>());
-  nb::class_<PerLayerInput>(m, "PerLayerInput").def(nb::init<Matrix, Matrix, Activation, RmsNorm>());
+  nb::class_<PerLayerInput>(m, "PerLayerInput").def(nb::init<Matrix, Matrix, ActivationFunction, RmsNorm>());
   nb::class_<Layer>(m, "Layer")
       .def(nb::init<RmsNorm, Layer::Mixer, RmsNorm, Layer::FeedForward>())
       .def_rw("mixer_output_norm", &Layer::mixer_output_norm)
@@ -192,8 +192,8 @@ void bind_head(nb::module_& m) {
       .def(
           "__init__",
           [](HeadLayers* self, std::vector<Layer> layers, int size, const std::string& isa, Pool pool,
-             Decoder* lender) { new (self) HeadLayers(std::move(layers), size, kernels_named(isa), pool, lender); },
-          "layers"_a, "hidden_size"_a, "isa"_a, "pool"_a, "lender"_a.none())
+             Decoder* target) { new (self) HeadLayers(std::move(layers), size, kernels_named(isa), pool, target); },
+          "layers"_a, "hidden_size"_a, "isa"_a, "pool"_a, "target"_a.none())
       .def(
           "run",
           [](HeadLayers& self, InputTuples inputs, Rows hidden, Rows attention_inputs, Rows out) {

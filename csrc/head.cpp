@@ -41,8 +41,8 @@ void HeadLayers::store(std::span<const ForwardInput> inputs, Array rows) {
 }
 
 HeadLayers::HeadLayers(std::vector<Layer> layers, int hidden_size, const Kernels& kernels,
-                       std::shared_ptr<ThreadPool> pool, const LayerStack* lender)
-    : LayerStack(std::move(layers), hidden_size, kernels, pool, lender), borrows_cache_(lender) {
+                       std::shared_ptr<ThreadPool> pool, const LayerStack* target)
+    : LayerStack(std::move(layers), hidden_size, kernels, pool, target), borrows_cache_(target) {
   for (int index = 0; const Layer& layer : layers_) {
     require(std::holds_alternative<Attention>(layer.mixer) && !layer.per_layer_input, "a head has only attention");
     const bool may_differ = index == 0 && layer.mixer_norm.is_absent();

@@ -21,7 +21,7 @@ struct Array {
 class HeadLayers : public LayerStack {
  public:
   HeadLayers(std::vector<Layer> layers, int hidden_size, const Kernels& kernels, std::shared_ptr<ThreadPool> pool,
-             const LayerStack* lender);
+             const LayerStack* target);
 
   // Runs `hidden` through the layers, and writes a row of `out` for each logits index. If there are `attention_inputs`,
   // the first layer's attention reads them in place of `hidden`. A borrowed cache is only read, and every token then

@@ -23,11 +23,11 @@ void LayerStack::run_layer(int index, Rows in, Rows out, Rows per_layer_vectors)
 std::pair<size_t, size_t> LayerStack::check_inputs(std::span<const ForwardInput> inputs) const {
   size_t num_rows = 0, num_logits_rows = 0;
   for (const ForwardInput& input : inputs) {
-    const auto& [cache, tokens, parents, logits_indices, num_final] = input;
+    const auto& [cache, tokens, parents, logits_indices, num_committed] = input;
     require(cache && cache->layout == cache_layout_, "the cache belongs to another model");
     for (const auto& other : inputs) require(&other == &input || other.cache != cache, "use a cache once per call");
     require(!tokens.empty() && tokens.size() == parents.size(), "an input needs tokens, and a parent for each");
-    require(0 <= num_final && num_final <= int(tokens.size()), "only an input's own tokens can be final");
+    require(0 <= num_committed && num_committed <= int(tokens.size()), "only an input's own tokens can be committed");
     int previous = -1;
     for (const int index : logits_indices) {
       require(previous < index && index < int(tokens.size()), "logits indices must ascend within the input");
@@ -41,23 +41,23 @@ std::pair<size_t, size_t> LayerStack::check_inputs(std::span<const ForwardInput>
 }
 
 LayerStack::LayerStack(std::vector<Layer> layers, int hidden_size, const Kernels& kernels,
-                       std::shared_ptr<ThreadPool> pool, const LayerStack* lender)
+                       std::shared_ptr<ThreadPool> pool, const LayerStack* target)
     : layers_(std::move(layers)),
       hidden_size_(hidden_size),
       pool_(pool),
       work_(kernels, *pool, hidden_size),
-      cache_layout_(lender ? lender->cache_layout_ : std::make_shared<CacheLayout>()) {
+      cache_layout_(target ? target->cache_layout_ : std::make_shared<CacheLayout>()) {
   require(!layers_.empty(), "a model needs at least one layer");
-  for (int index = 0; index < int(layers_.size()); ++index) prepare_layer(index, lender);
+  for (int index = 0; index < int(layers_.size()); ++index) prepare_layer(index, target);
   work_.rope_angles.resize(ropes_.size());
-  if (lender) return;
+  if (target) return;
   auto& [full, sliding, window, recurrent] = *cache_layout_;
   for (PageLayout* pages : {&full, &sliding}) pages->pool = std::make_shared<PagePool>(pages->page_bytes);
   recurrent.pool = std::make_shared<PagePool>(sizeof(float) * recurrent.record_floats);
 }
 
 // Checks a layer, and gives its mixer a place in the cache and a RoPE table.
-void LayerStack::prepare_layer(int index, const LayerStack* lender) {
+void LayerStack::prepare_layer(int index, const LayerStack* target) {
   Layer& layer = layers_[index];
   layer.feed_forward_norm.require_size(hidden_size_);
   for (const RmsNorm* norm : {&layer.mixer_norm, &layer.mixer_output_norm, &layer.feed_forward_output_norm}) {
@@ -69,15 +69,15 @@ void LayerStack::prepare_layer(int index, const LayerStack* lender) {
 
   CacheLayout& layout = *cache_layout_;
   Attention* attention = std::get_if<Attention>(&layer.mixer);
-  require(!lender || (attention && !attention->key), "layers that borrow a cache cannot write to it");
+  require(!target || (attention && !attention->key), "layers that borrow a cache cannot write to it");
   if (!attention || attention->key) last_caching_layer_ = index;
   if (!attention) return std::get<GatedDelta>(layer.mixer).prepare(hidden_size_, layout);
   if (attention->key && layout.full.heads.empty() && layout.sliding.heads.empty()) {
     layout.full.format = layout.sliding.format = attention->key->format == Format::f32 ? Format::f32 : Format::f16;
   }
   const int source = attention->kv_source;
-  const std::vector<Layer>& sources = lender ? lender->layers_ : layers_;
-  const bool has_source = 0 <= source && source < (lender ? int(sources.size()) : index);
+  const std::vector<Layer>& sources = target ? target->layers_ : layers_;
+  const bool has_source = 0 <= source && source < (target ? int(sources.size()) : index);
   attention->prepare(hidden_size_, has_source ? std::get_if<Attention>(&sources[source].mixer) : nullptr, layout);
   attention->rope_index = int(std::find(ropes_.begin(), ropes_.end(), attention->rope) - ropes_.begin());
   if (attention->rope_index == int(ropes_.size())) ropes_.push_back(attention->rope);

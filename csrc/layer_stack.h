@@ -35,9 +35,9 @@ class LayerStack {
   const CacheLayout& cache_layout() const { return *cache_layout_; }
 
  protected:
-  // With a `lender`, the layers have no keys or values, and each `kv_source` is a layer of the lender.
+  // With a `target`, the layers have no keys or values, and each `kv_source` is a layer of the target.
   LayerStack(std::vector<Layer> layers, int hidden_size, const Kernels& kernels, std::shared_ptr<ThreadPool> pool,
-             const LayerStack* lender = nullptr);
+             const LayerStack* target = nullptr);
 
   // Returns the numbers of rows and of logits indices in all.
   std::pair<size_t, size_t> check_inputs(std::span<const ForwardInput> inputs) const;
@@ -86,7 +86,7 @@ class LayerStack {
   Workspace work_;
 
  private:
-  void prepare_layer(int index, const LayerStack* lender);
+  void prepare_layer(int index, const LayerStack* target);
 
   std::vector<Rope> ropes_;  // Layers with equal RoPE tables share one, so its angles are computed once per call.
   std::shared_ptr<CacheLayout> cache_layout_;

@@ -12,7 +12,7 @@ namespace specrace {
 struct ForwardInput {
   KvCache* cache;
   std::vector<int> tokens, parents, logits_indices;
-  int num_final = 0;
+  int num_committed = 0;
 };
 
 // The tokens of all inputs are joined, and each is one row of the activations.
@@ -43,10 +43,10 @@ struct Batch {
   // Starts a new batch, and extends the inputs' caches. If that throws, `sequences` lists those that it touched.
   void assign(std::span<const ForwardInput> inputs) {
     clear();
-    for (const auto& [cache, ids, parents, logits_indices, num_final] : inputs) {
+    for (const auto& [cache, ids, parents, logits_indices, num_committed] : inputs) {
       int slot = cache->size();
       sequences.push_back({cache, slot, int(tokens.size()), int(tokens.size() + ids.size())});
-      cache->extend(parents, num_final);
+      cache->extend(parents, num_committed);
       Sequence& sequence = sequences.back();
       sequence.steps = cache->recurrent_steps(slot);
       for (const RecurrentStep& step : sequence.steps) {

@@ -15,7 +15,7 @@ KvCache::KvCache(std::shared_ptr<const CacheLayout> layout, int num_slots) : KvC
   positions_.resize(num_slots);
   std::iota(parents_.begin(), parents_.end(), -1);
   std::iota(positions_.begin(), positions_.end(), 0);
-  num_final_ = num_slots;
+  num_committed_ = num_slots;
   full_.allocate_only(0, num_slots);
   sliding_.allocate_only(window_start(), num_slots);
   recurrent_.extend(num_slots, num_slots);
@@ -27,7 +27,7 @@ int KvCache::min_slots() const {
   return std::max(recurrent_.num_absorbed(), sliding_.first_slot() ? sliding_.first_slot() + layout->window - 1 : 0);
 }
 
-void KvCache::extend(std::span<const int> parents, int num_final) {
+void KvCache::extend(std::span<const int> parents, int num_committed) {
   const int first_slot = size(), end_slot = first_slot + int(parents.size());
   for (int slot = first_slot; const int parent : parents) {
     require(slot == 0 ? parent == -1 : 0 <= parent && parent < slot, "a parent must be an earlier slot");
@@ -38,16 +38,17 @@ void KvCache::extend(std::span<const int> parents, int num_final) {
     const int slot = size(), position = parent < 0 ? 0 : positions_[parent] + 1;
     positions_.push_back(position);
     parents_.push_back(parent);
-    num_final_ = slot < first_slot + num_final && position == slot ? slot + 1 : std::min(num_final_, parent + 1);
+    num_committed_ =
+        slot < first_slot + num_committed && position == slot ? slot + 1 : std::min(num_committed_, parent + 1);
   }
   full_.make_writable(first_slot, end_slot);
   sliding_.make_writable(first_slot, end_slot);
-  recurrent_.extend(end_slot, num_final_);
+  recurrent_.extend(end_slot, num_committed_);
 }
 
 void KvCache::finish_pass() {
-  sliding_.release_before(num_final_ + 1 - layout->window);
-  recurrent_.absorb(num_final_);
+  sliding_.release_before(num_committed_ + 1 - layout->window);
+  recurrent_.absorb(num_committed_);
 }
 
 void KvCache::abandon_pass(int first_new_slot, bool has_run) {
@@ -75,7 +76,7 @@ void KvCache::keep(int slot) {
     positions_[position] = position;
   }
   resize(end);
-  num_final_ = end;
+  num_committed_ = end;
 }
 
 void KvCache::trim(int num_slots) {
@@ -97,7 +98,7 @@ void KvCache::resize(int num_slots) {
   full_.trim(num_slots);
   sliding_.trim(num_slots);
   recurrent_.trim(num_slots);
-  num_final_ = std::min(num_final_, num_slots);
+  num_committed_ = std::min(num_committed_, num_slots);
   is_spoilt_ &= num_slots > 0;
 }
 

@@ -3,7 +3,7 @@
 // Slots fill in the order in which tokens arrive, and each names its parent, so the cache holds a tree. Its trunk is
 // the run of slots whose number equals their position. Copying a cache forks it: the two share memory until one writes.
 //
-// Slots become final when they are kept, or when an input says so. The next forward pass then frees the pages that
+// Slots are committed when they are kept, or when an input says so. The next forward pass then frees the pages that
 // have left the sliding window, and advances the recurrent state. The cache cannot go back past either.
 #pragma once
 
@@ -24,7 +24,7 @@ class KvCache {
  public:
   explicit KvCache(std::shared_ptr<const CacheLayout> layout)
       : layout(layout), full_(layout->full), sliding_(layout->sliding), recurrent_(layout->recurrent) {}
-  // This one has a text of that many final slots, whose `buffers` the caller must fill.
+  // This one has a text of that many committed slots, whose `buffers` the caller must fill.
   KvCache(std::shared_ptr<const CacheLayout> layout, int num_slots);
 
   int size() const { return int(parents_.size()); }
@@ -36,10 +36,11 @@ class KvCache {
   CachedHead head(bool slides, int index) const { return (slides ? sliding_ : full_).head(index); }
   const RecurrentState& recurrent() const { return recurrent_; }
 
-  // Adds a slot per parent, ready to be written, of which the first `num_final` are final. The parent of slot 0 is -1.
-  void extend(std::span<const int> parents, int num_final);
+  // Adds a slot per parent, ready to be written, of which the first `num_committed` are committed. The parent of slot 0
+  // is -1.
+  void extend(std::span<const int> parents, int num_committed);
   std::vector<RecurrentStep> recurrent_steps(int first_new_slot) const {
-    return recurrent_.plan(parents_, first_new_slot, num_final_);
+    return recurrent_.plan(parents_, first_new_slot, num_committed_);
   }
   // One of these ends each forward pass. A pass that failed halfway may have advanced only some recurrent layers.
   void finish_pass();
@@ -64,7 +65,7 @@ class KvCache {
   Pages full_, sliding_;
   RecurrentState recurrent_;
   std::vector<int> parents_, positions_;
-  int num_final_ = 0;  // Every later slot descends from the last of these.
+  int num_committed_ = 0;  // Every later slot descends from the last of these.
   bool is_spoilt_ = false;
 };
 

@@ -10,26 +10,27 @@ size_t RecurrentState::num_bytes() const {
   return sizeof(float) * ((state_ ? layout_.state_floats : 0) + num_records * layout_.record_floats);
 }
 
-void RecurrentState::extend(int num_slots, int num_final) {
+void RecurrentState::extend(int num_slots, int num_committed) {
   if (layout_.state_floats == 0) return;
-  if (!state_ || (num_final > num_absorbed_ && state_.use_count() > 1)) {
+  if (!state_ || (num_committed > num_absorbed_ && state_.use_count() > 1)) {
     const size_t num_bytes = sizeof(float) * layout_.state_floats;
     Memory own = allocate(num_bytes);
     state_ ? std::memcpy(own.get(), state_.get(), num_bytes) : std::memset(own.get(), 0, num_bytes);
     state_ = std::move(own);
   }
   for (int slot = int(records_.size()); slot < num_slots; ++slot) {
-    records_.push_back(slot >= num_final - layout_.lookback ? layout_.pool->take() : nullptr);
+    records_.push_back(slot >= num_committed - layout_.lookback ? layout_.pool->take() : nullptr);
   }
 }
 
-std::vector<RecurrentStep> RecurrentState::plan(std::span<const int> parents, int first_new_slot, int num_final) const {
+std::vector<RecurrentStep> RecurrentState::plan(std::span<const int> parents, int first_new_slot,
+                                                int num_committed) const {
   std::vector<RecurrentStep> steps;
   if (layout_.state_floats == 0) return steps;
-  for (int slot = num_absorbed_; slot < num_final; ++slot) steps.push_back({slot, 0, 0});
+  for (int slot = num_absorbed_; slot < num_committed; ++slot) steps.push_back({slot, 0, 0});
 
-  // The last final slot is the root. Only the branches that lead to a new slot are listed.
-  const int root = num_final - 1;
+  // The last committed slot is the root. Only the branches that lead to a new slot are listed.
+  const int root = num_committed - 1;
   std::vector<std::vector<int>> children(parents.size() - root);
   for (int slot = int(parents.size()) - 1; slot > root; --slot) {
     if (slot >= first_new_slot || !children[slot - root].empty()) children[parents[slot] - root].push_back(slot);
@@ -51,12 +52,12 @@ std::vector<RecurrentStep> RecurrentState::plan(std::span<const int> parents, in
   return steps;
 }
 
-void RecurrentState::absorb(int num_final) {
+void RecurrentState::absorb(int num_committed) {
   if (layout_.state_floats == 0) return;
-  for (int slot = std::max(0, num_absorbed_ - layout_.lookback); slot < num_final - layout_.lookback; ++slot) {
+  for (int slot = std::max(0, num_absorbed_ - layout_.lookback); slot < num_committed - layout_.lookback; ++slot) {
     records_[slot].reset();
   }
-  num_absorbed_ = num_final;
+  num_absorbed_ = num_committed;
 }
 
 void RecurrentState::move(const std::vector<int>& slots, int first_slot) {

@@ -1,7 +1,8 @@
 // What the recurrent layers hold for one sequence.
 //
-// A state cannot be rolled back, so it takes in only slots that are final. For each later slot, a record keeps what the
-// layers were given. A forward pass replays the records on copies of the state, and so can follow any branch of a tree.
+// A state cannot be rolled back, so it takes in only slots that are committed. For each later slot, a record keeps what
+// the layers were given. A forward pass replays the records on copies of the state, and so can follow any branch of a
+// tree.
 #pragma once
 
 #include <span>
@@ -33,12 +34,13 @@ class RecurrentState {
   float* state() const { return reinterpret_cast<float*>(state_.get()); }
   float* record(int slot) const { return reinterpret_cast<float*>(records_[slot].get()); }  // It may be null.
 
-  // Makes room for a forward pass that grows the cache to `num_slots`, of which the first `num_final` are final.
-  void extend(int num_slots, int num_final);
-  // Returns that pass's steps: the final slots in place, and then, depth first, the paths to its new slots.
-  std::vector<RecurrentStep> plan(std::span<const int> parents, int first_new_slot, int num_final) const;
+  // Makes room for a forward pass that grows the cache to `num_slots`, of which the first `num_committed` are
+  // committed.
+  void extend(int num_slots, int num_committed);
+  // Returns that pass's steps: the committed slots in place, and then, depth first, the paths to its new slots.
+  std::vector<RecurrentStep> plan(std::span<const int> parents, int first_new_slot, int num_committed) const;
   // Notes that the pass has run, and frees the records that nothing needs any more.
-  void absorb(int num_final);
+  void absorb(int num_committed);
   void move(const std::vector<int>& slots, int first_slot);
   void trim(int num_slots);
   // Returns the state, and the records that a convolution still reads.

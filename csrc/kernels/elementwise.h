@@ -14,7 +14,7 @@ void rms_norm(const float* values, const float* weight, int size, float epsilon,
 
 INLINE F32 times_sigmoid(F32 factor, F32 x) { return factor / (1 + exp(-x)); }
 
-void activate(const Activation& activation, float* gates, const float* ups, int size) {
+void activate(const ActivationFunction& activation, float* gates, const float* ups, int size) {
   const auto [linear, cubic, limit, up_offset] = activation;
   const bool is_silu = linear == 1 && cubic == 0 && limit == kInfinity && up_offset == 0;
   for (int i = 0; i < size; i += kLanes) {

@@ -60,7 +60,7 @@ constexpr int kUnpackedOutputs = 4;  // `multiply_unpacked` takes this many rows
 
 // A gated network computes g * sigmoid(g * (linear + cubic * g^2)) * (u + up_offset), after capping its gate g and the
 // size of its other branch u at `limit`. The defaults give SwiGLU, and a cubic term gives GELU's tanh form.
-struct Activation {
+struct ActivationFunction {
   float linear = 1, cubic = 0, limit = __builtin_inff(), up_offset = 0;
 };
 
@@ -91,7 +91,7 @@ struct Kernels {
                             size_t stride);
 
   // These overwrite their first array. `size` is a multiple of 32, except for `sigmoid_gate`.
-  void (*activate)(const Activation&, float* gates, const float* ups, int size);
+  void (*activate)(const ActivationFunction&, float* gates, const float* ups, int size);
   void (*sigmoid_gate)(float* values, const float* gates, int size);
   void (*add_scaled)(float* totals, const float* values, int size, float scale);
   void (*scale_logits)(float* logits, int size, float scale, float cap);

@@ -7,7 +7,7 @@ namespace specrace {
 
 struct Mlp {
   Matrix gate, up, down;
-  Activation activation = {};
+  ActivationFunction activation = {};
 
   void check(int hidden_size) const {
     gate.require_shape(down.num_inputs, hidden_size);

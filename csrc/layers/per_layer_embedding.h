@@ -41,7 +41,7 @@ struct PerLayerEmbedding {
 // A layer's last block is a gated network, in which the token's vector takes the place of up(x).
 struct PerLayerInput {
   Matrix gate, down;
-  Activation activation;
+  ActivationFunction activation;
   RmsNorm output_norm;
 
   void check(int hidden_size, int size) const {

@@ -1,8 +1,10 @@
 #include "runtime/thread_pool.h"
 
+#include <pthread.h>
 #include <unistd.h>
 
 #include <chrono>
+#include <set>
 #include <stdexcept>
 
 #include "runtime/cpu.h"
@@ -14,6 +16,16 @@ constexpr auto kSpinTime = std::chrono::milliseconds(2);
 // Yielding now and then lets the awaited thread run when there are more threads than cores.
 constexpr unsigned kSpinsPerYield = 2048;
 
+// Engines share a pool, so one may hold `in_use` while another's thread forks. Nobody would unlock it in the child.
+static std::mutex pools_mutex;
+static auto& pools = *new std::set<ThreadPool*>;  // Never destroyed, since a pool may outlive static objects.
+static void unlock_pools_in_child() {
+  for (ThreadPool* pool : pools) new (&pool->in_use) std::mutex;
+  pools_mutex.unlock();
+}
+[[maybe_unused]] static const int fork_handlers =
+    pthread_atfork([] { pools_mutex.lock(); }, [] { pools_mutex.unlock(); }, unlock_pools_in_child);
+
 ThreadPool::ThreadPool(int num_threads) : workers_(std::make_unique<Workers>()), owner_(getpid()) {
   if (num_threads < 1) throw std::invalid_argument("a pool needs at least one thread");
   shares_ = std::vector<Share>(num_threads);
@@ -21,6 +33,8 @@ ThreadPool::ThreadPool(int num_threads) : workers_(std::make_unique<Workers>()),
     for (int thread = 1; thread < num_threads; ++thread) {
       workers_->threads.emplace_back(&ThreadPool::worker_loop, this, thread);
     }
+    const std::lock_guard lock(pools_mutex);
+    pools.insert(this);
   } catch (...) {
     stop();
     throw;
@@ -33,6 +47,8 @@ ThreadPool::~ThreadPool() {
   } else {
     static_cast<void>(workers_.release());  // A forked child has no workers, and would wait for them forever.
   }
+  const std::lock_guard lock(pools_mutex);
+  pools.erase(this);
 }
 
 void ThreadPool::stop() {
