@@ -18,7 +18,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from specrace import Engine, SamplingParams
-from specrace.backends.native.native_loader import NativeLoader
+from specrace.backends.loader import LoadConfig, PendingModel
 from specrace.config import EngineConfig
 from specrace.engine.api import core_of, engine_over
 from specrace.engine.core import EngineCore
@@ -32,7 +32,8 @@ DEPTH, NUM_TOKENS = 3, 40
 def write_random_head(folder: Path, config_file: Path, model: str) -> None:
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(config_file.read_text())
-    config, target = json.loads(config_file.read_text()), NativeLoader(model, "stored").spec
+    config, target = json.loads(config_file.read_text()), PendingModel(model, LoadConfig()).info.spec
+    assert target is not None
     shape = TargetShape(target.vocab_size, target.hidden_size, len(target.layers), target)
     spec = read_head_spec(str(method_of(config, has_tokenizer=False)), config, shape)
     rng, tensors = np.random.default_rng(0), {}

@@ -82,7 +82,6 @@ void bind_matrices(nb::module_& m) {
   nb::enum_<Format> formats(m, "Format");
   for (const FormatInfo& row : kFormats) formats.value(row.name, row.format);
   m.def("block_bytes", block_bytes);
-  m.def("take_same_activations", take_same_activations);
   nb::class_<Arena>(m, "Arena").def(nb::init<>());
   nb::class_<Matrix>(m, "Matrix")
       .def(nb::init<Arena&, Format, int, int, Floats, bool>(), "arena"_a, "format"_a, "num_outputs"_a, "num_inputs"_a,

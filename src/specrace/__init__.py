@@ -13,7 +13,7 @@ _HOMES = {
     "Budget": "speculation.drafters.user_drafter",
     "Chunk": "outputs",
     "Completion": "outputs",
-    "DraftRequest": "speculation.drafters.user_views",
+    "DraftRequest": "speculation.drafters.user_drafter",
     "Drafter": "speculation.drafters.user_drafter",
     "Engine": "engine.api",
     "Logprob": "outputs",
@@ -23,7 +23,7 @@ _HOMES = {
     "SpecraceError": "errors",
     "Speculative": "entrypoints.generate.speculative",
     "Stats": "outputs",
-    "TargetOutput": "speculation.drafters.user_views",
+    "TargetOutput": "speculation.drafters.user_drafter",
     "TokenTree": "speculation.tree",
     "ToolCall": "outputs",
     "TracedRound": "outputs",
@@ -37,8 +37,7 @@ if TYPE_CHECKING:
     from specrace.errors import SpecraceError
     from specrace.outputs import Chunk, Completion, Logprob, Stats, ToolCall, TracedRound
     from specrace.sampling.params import SamplingParams
-    from specrace.speculation.drafters.user_drafter import Budget, Drafter
-    from specrace.speculation.drafters.user_views import DraftRequest, TargetOutput
+    from specrace.speculation.drafters.user_drafter import Budget, Drafter, DraftRequest, TargetOutput
     from specrace.speculation.rules.rule import Node, Rule
     from specrace.speculation.tree import TokenTree
 else:

@@ -8,6 +8,7 @@ from support.engines import engine_of, visible
 from support.tiny import write_model
 
 from specrace import Drafter, Engine, SamplingParams, SpecraceError, TokenTree
+from specrace.backends.resources import Device
 
 TARGET_BYTES_PER_TOKEN = 2 * 2 * 2 * 32 * 2  # layers, keys and values, heads, their padded size, and bytes
 FOREVER = SamplingParams(seed=1, ignore_eos=True)
@@ -30,13 +31,13 @@ def test_the_drafter_does_not_change_where_the_budget_ends_a_text(folders, num_t
 
 
 def test_the_default_budget_bounds_a_single_request(target):
-    engine = engine_of(dataclasses.replace(target, free_bytes=lambda: 2 * 300 * TARGET_BYTES_PER_TOKEN))
+    engine = engine_of(dataclasses.replace(target, device=Device("small", lambda: 2 * 300 * TARGET_BYTES_PER_TOKEN)))
     done = engine.generate([1] * 10, FOREVER)
     assert (10 + len(done.token_ids), done.finish_reason) == (204, "length")
     with pytest.raises(SpecraceError, match="maximum context length is 204 tokens within cache_gb"):
         engine.generate([1] * 204)
     with pytest.raises(SpecraceError, match="leaves no memory for its KV cache"):
-        engine_of(dataclasses.replace(target, free_bytes=lambda: 0))
+        engine_of(dataclasses.replace(target, device=Device("full", lambda: 0)))
 
 
 def test_the_draft_model_gives_way_when_both_caches_no_longer_fit(folders):

@@ -155,8 +155,8 @@ def test_clear_cache_waits_for_one_step_of_a_busy_engine(table_model, monkeypatc
     watcher = Watcher(lambda requests: is_waiting.is_set() or (clearer.start(), is_waiting.wait()))
     watcher.clear_cache = lambda: rounds_at_clear.append(len(watcher.batch_sizes))
     engine = engine_of(table_model(TARGET), watcher, tree="chain:2")
-    clearer, turn = threading.Thread(target=engine.clear_cache), core_of(engine)._turn
-    monkeypatch.setattr(turn, "wait", lambda *args, wait=turn.wait: (is_waiting.set(), wait(*args)))
+    clearer, changed = threading.Thread(target=engine.clear_cache), core_of(engine)._changed
+    monkeypatch.setattr(changed, "wait", lambda *args, wait=changed.wait: (is_waiting.set(), wait(*args)))
     engine.generate(PROMPTS[0], PARAMS)
     clearer.join()
     assert rounds_at_clear == [1]

@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+from support.engines import pretend_free_memory
 from support.native import FORMATS, ISAS, forcing
 from support.tiny import CONFIG, write_model
 
@@ -136,7 +137,7 @@ LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8}
     ],
 )
 def test_a_model_too_big_for_memory_is_refused_from_its_config(tmp_path, monkeypatch, free_gb, weights, message):
-    monkeypatch.setattr("specrace.backends.native.native_loader.usable_memory_bytes", lambda: free_gb * 10**9)
+    pretend_free_memory(monkeypatch, free_gb * 10**9)
     (with_config(tmp_path, LLAMA_8B) / "model.safetensors").unlink()
     refusal(tmp_path, message, weights=weights)
 

@@ -4,6 +4,7 @@ import json
 import random
 
 import pytest
+from support.engines import native_loader
 from support.family_configs import FAMILY_CONFIGS, text_config
 from support.family_gguf import write_family_gguf
 from support.family_models import family_tensors, write_family
@@ -11,7 +12,6 @@ from support.native import assert_same_bits, load, score_text, some_tokens
 from support.tiny import random_values, write_safetensors
 
 from specrace import SpecraceError
-from specrace.backends.native.native_loader import NativeLoader
 from specrace.models.families import UnsupportedModelError, read_spec
 
 TEXT = some_tokens(20)
@@ -36,7 +36,7 @@ def test_a_bad_value_in_a_config_gives_a_spec_or_our_error(name):
 @pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4_e", "gemma3", "gpt_oss", "phi3_longrope", "ministral3"])
 def test_a_bad_value_in_a_header_gives_a_loader_or_our_error(tmp_path, name):
     write_family_gguf(file := tmp_path / "model.gguf", name)
-    metadata = NativeLoader(file, "stored").checkpoint.metadata
+    metadata = native_loader(file, "stored").info.checkpoint.metadata
     rng, num_refused = random.Random(0), 0
     for key in (key for key in metadata if not key.startswith(("tokenizer", "general"))):
         write_family_gguf(file, name, metadata={key: rng.choice([None, 0, 1.5, "x", [1], ["x"] * 4])})

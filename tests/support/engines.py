@@ -1,8 +1,8 @@
 """Engines over models that are loaded already."""
 
-from specrace import _native
+from specrace.backends.loader import LoadConfig, PendingModel
 from specrace.backends.model import Model
-from specrace.backends.native.native_loader import NativeLoader
+from specrace.backends.resources import RESOURCES
 from specrace.config import EngineConfig
 from specrace.engine.api import engine_over
 from specrace.engine.core import EngineCore
@@ -10,8 +10,10 @@ from specrace.speculation.drafters.user_drafter import Drafter
 from specrace.speculation.speculative_config import LoadedModels
 
 
-def load(name, weights="stored", threads=1):
-    return NativeLoader(name, weights).load(_native.ThreadPool(threads))
+def load(name, weights="stored", threads=1, tokenizer=None):
+    return PendingModel(name, LoadConfig(backend="native", weights=weights, threads=threads, tokenizer=tokenizer)).load(
+        None
+    )
 
 
 def models_of(target, draft=None, *, lookup=False):
@@ -30,15 +32,17 @@ def engine_of(target, draft=None, rule="race", tree="auto", *, lookup=False, **o
 
 
 def pretend_free_memory(monkeypatch, num_bytes):
-    monkeypatch.setattr("specrace.backends.native.native_loader.usable_memory_bytes", lambda: num_bytes)
+    """The engines that other tests have left do not count."""
+    monkeypatch.setattr("specrace.backends.resources.usable_memory_bytes", lambda: num_bytes)
+    monkeypatch.setattr(RESOURCES, "_reservations", {})
 
 
 def pretend_gpu(monkeypatch, is_there):
-    monkeypatch.setattr("specrace.backends.loader._has_cuda", lambda: is_there)
+    monkeypatch.setattr("specrace.backends.native.native_loader._has_cuda", lambda: is_there)
 
 
-def native_loader(name, weights="stored"):
-    return NativeLoader(name, weights)
+def native_loader(name, weights="stored", tokenizer=None):
+    return PendingModel(name, LoadConfig(backend="native", weights=weights, tokenizer=tokenizer)).loader
 
 
 def visible(completion):

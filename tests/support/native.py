@@ -4,11 +4,11 @@ import os
 from unittest import mock
 
 import numpy as np
+from support import engines
 from support.tiny import write_model
 
 from specrace import _native
 from specrace.backends.base import ForwardInput
-from specrace.backends.native.native_loader import NativeLoader
 
 ISAS = _native.supported_isas()
 # By format: the dtype to store, and the `weights` to ask for.
@@ -40,7 +40,7 @@ def forcing(isa):
 
 def load(model, weights="stored", isa=ISAS[0], threads=1):
     with forcing(isa):
-        return NativeLoader(model, weights).load(_native.ThreadPool(threads)).backend
+        return engines.load(model, weights, threads).backend
 
 
 def tiny_backend(folder, format="f32", isa=ISAS[0], threads=1, **changes):

@@ -3,8 +3,9 @@ import subprocess
 import sys
 
 import pytest
-from support.engines import models_of
+from support.engines import load, models_of
 
+from specrace.backends.resources import RESOURCES
 from specrace.engine.budget import CacheBudget
 from specrace.utils.machine import usable_cores, usable_memory_bytes
 
@@ -132,10 +133,12 @@ def test_macos(macos, values, expected):
     assert (usable_cores(), usable_memory_bytes()) == expected
 
 
-def test_the_default_cache_budget_leaves_out_the_weights_on_macos(macos, target, good):
-    weights = target.backend.weight_bytes + good.backend.weight_bytes
-    macos({"hw.memsize": weights + 2_000_000})
-    assert CacheBudget(models_of(target, good), None).num_bytes == 1_000_000
+def test_the_default_cache_budget_leaves_out_the_weights_on_macos(macos, folders, monkeypatch):
+    monkeypatch.setattr(RESOURCES, "_reservations", {})
+    macos({"hw.memsize": GIB})
+    models = models_of(load(folders["target"]), load(folders["good"], "q8"))
+    macos({"hw.memsize": sum(backend.weight_bytes for backend in models.backends) + 2_000_000})
+    assert CacheBudget(models, None).num_bytes == 1_000_000
 
 
 def test_this_machine():

@@ -6,15 +6,12 @@ tree without branches, and a draft tree can be grown over several calls.
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from specrace.sampling.state import SamplingState
-
-if TYPE_CHECKING:
-    from specrace.backends.head_kit import HeadKit
 
 Drafts = Literal["trees", "chains", "none"]
 
@@ -27,7 +24,7 @@ class Cache(Protocol):
 
     @property
     def min_slots(self) -> int:
-        """It cannot go back to fewer slots than this, except to none. This is 0 unless the model forgets."""
+        """The fewest slots that it can be cut back to, apart from none. Only sliding or recurrent layers raise it."""
 
     def keep(self, slot: int, /) -> None:
         """Drop all but the path that ends at `slot`, and move each of its tokens to the slot of its position."""
@@ -120,8 +117,8 @@ class ForwardOutput(NamedTuple):
 class CacheSize(NamedTuple):
     """The bytes that a cache takes.
 
-    A model *forgets* if it frees what has left a sliding window, or keeps a recurrent state. It does so for slots that
-    are final: those that an input says are, and those that were kept before the latest forward pass.
+    Sliding layers free what has left their window, and recurrent layers keep only a state. Both do so for slots that
+    are *committed*: those that an input says are, and those that were kept before the latest forward pass.
     """
 
     per_token: int
@@ -136,12 +133,16 @@ class CacheSize(NamedTuple):
         return max(num_tokens, 2 * min(num_tokens, twice.stop)) if num_tokens >= twice.start else num_tokens
 
     @property
-    def forgets(self) -> bool:
+    def is_sliding_or_recurrent(self) -> bool:
         return bool(self.window or self.fixed)
 
 
 class Backend(Protocol):
-    """A loaded model that can run forward passes. One thread may use it at a time."""
+    """A loaded model that can run forward passes. One thread may use it at a time.
+
+    What only some back ends can do is a small protocol of its own: the two below, `DiskCacheBackend` in token_cache.py,
+    and `HeadBackend` in head_ops.py.
+    """
 
     vocab_size: int  # This counts the embedding's rows, padding included.
     num_layers: int
@@ -158,9 +159,6 @@ class Backend(Protocol):
     def new_cache(self) -> Cache:
         """Return an empty cache for one sequence."""
 
-    def head_kit(self, weights: str) -> "HeadKit":
-        """Return the means to build a draft head for this model, in the format `weights` if it has formats."""
-
     def forward(
         self, inputs: Sequence[ForwardInput], vocab_size: int | None = None, *, taps: Sequence[int] = ()
     ) -> Sequence[ForwardOutput]:
@@ -173,7 +171,13 @@ class Backend(Protocol):
 
 
 @runtime_checkable
-class PanelBackend(Backend, Protocol):
+class EarlyExitBackend(Protocol):
+    def first_layers(self, count: int) -> Backend:
+        """Return a model that exits after `count` layers. It shares all weights, and has caches of its own."""
+
+
+@runtime_checkable
+class PanelBackend(Protocol):
     """A back end that can skip parts of its output layer, which is much of a small draft model."""
 
     def forward_panels(

@@ -24,8 +24,8 @@ def refuse_foreign_format(name: str, config: Mapping[str, Any], backend: str) ->
     stored = f"{name} is quantised in the {format} format"
     if format not in _PACKAGES:
         raise SpecraceError(f"{stored}, which is unsupported; {_INSTEAD}")
-    if backend == "native":
-        raise SpecraceError(f"{stored}, which the native back end cannot run; {_INSTEAD}")
+    if backend not in ("auto", "transformers"):
+        raise SpecraceError(f"{stored}, which the {backend} back end cannot run; {_INSTEAD}")
     if missing := [package for package in _PACKAGES[format] if importlib.util.find_spec(package) is None]:
         raise SpecraceError(
             f"{stored}, which runs only on the transformers back end, after pip install {' '.join(missing)}; "

@@ -85,10 +85,6 @@ class HeadBackend(Protocol):
 
 
 def head_ops_of(backend: Backend, weights: str) -> HeadOps:
-    if hasattr(backend, "head_kit"):  # MOVED
-        ops: HeadOps = backend.head_kit(weights)
-        ops.target_spec = getattr(backend, "spec", None)
-        return ops
     if not isinstance(backend, HeadBackend):
         raise SpecraceError("the target's back end gives no access to its weights; use another back end")
     return backend.head_ops(weights)

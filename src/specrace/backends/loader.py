@@ -1,131 +1,274 @@
-"""Chooses the back end for a model, and returns its loader.
+"""The contract for loading a model, the table of back ends, and the choice among them.
 
-A loader has read only the model's small files, so that whatever can be refused is refused before gigabytes are
-downloaded. torch takes seconds to import, so it is imported only if it is needed or there is a GPU.
+A loader is made from a model's small files alone, so that whatever can be refused is refused before gigabytes are
+downloaded. A back end is imported only when it is tried, as torch takes seconds to import.
 """
 
-import contextlib
-import importlib.util
+import gc
 import logging
 import os
-from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+import pkgutil
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
+from specrace.backends.base import Backend
 from specrace.backends.foreign_formats import refuse_foreign_format
-from specrace.backends.load_config import LoadConfig
-from specrace.backends.model import is_loaded
-from specrace.backends.native.native_loader import NativeLoader
+from specrace.backends.model import Model, Progress, is_loaded
+from specrace.backends.resources import RESOURCES, Device, Reservation, Resources, room_beside
 from specrace.checkpoints import Checkpoint, is_gguf, with_default_gguf
+from specrace.checkpoints.resolve import largest_within
+from specrace.config import EngineConfig
 from specrace.errors import SpecraceError
-from specrace.models.families import UnsupportedModelError, read_spec
-from specrace.utils.checks import invalid_value
-from specrace.utils.extras import require_extra
+from specrace.models.families import gguf_layouts
+from specrace.models.spec import ModelSpec
+from specrace.tokenizer import Tokenizer
+from specrace.utils.checks import check_bool, check_choice, invalid_value
 
 if TYPE_CHECKING:
-    from specrace.backends.transformers.torch_loader import LoadedModelLoader, NamedModelLoader
+    from specrace.checkpoints.gguf.gguf_checkpoint import GgufCheckpoint
 
-ModelLoader: TypeAlias = "NativeLoader | NamedModelLoader | LoadedModelLoader"
-_Name: TypeAlias = str | os.PathLike[str]
+# An entry makes a `Loader` from a `LoadConfig` and a checkpoint or a loaded PyTorch model. "auto" tries them in order.
+BACKENDS = {
+    "native": "specrace.backends.native.native_loader:NativeLoader",
+    "transformers": "specrace.backends.transformers:open_loader",
+}
+WEIGHT_CHOICES = ("stored", "q8", "q4")
+WORKING_BYTES = 200 * 2**20  # Beside the weights, this much is needed for activations and the start of a cache.
+_MEMORY_PER_FILE_BYTE = 1.2  # No type of GGUF file takes more than this in our layout.
+_DTYPES = ("auto", "float32", "float16", "bfloat16")
+_DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _log = logging.getLogger("specrace")
-_GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # These are NVIDIA's, AMD's and WSL's.
 
 
-def open_loader(model: object, load_config: LoadConfig, tokenizer: object = None) -> ModelLoader:
-    """Return a loader for a model's name or a loaded model. A `tokenizer` replaces the model's own."""
-    if not isinstance(tokenizer, str | os.PathLike | None) and not hasattr(tokenizer, "save_pretrained"):
-        raise invalid_value("tokenizer", tokenizer, "a hub id, a folder or a transformers tokenizer")
-    if isinstance(model, str | os.PathLike):
-        if (chosen := with_default_gguf(model)) != model:
+@dataclass(frozen=True, kw_only=True)
+class LoadConfig:
+    """The checked options for loading one model.
+
+    The weight format changes a target's text, so a target that asks for one `insists_on_weights`. It changes only a
+    draft's speed, so a draft can do without.
+    """
+
+    backend: str = "auto"
+    reason: str = ""  # Why this back end is tried, for its messages.
+    tokenizer: object = None  # A name or a transformers tokenizer, which replaces the model's own.
+    weights: str = "stored"
+    insists_on_weights: bool = False
+    weights_flag: str = "--weights"  # Advice names this option.
+    device: str | None = None
+    dtype: str | None = None
+    device_map: str | Mapping[str, Any] | None = None
+    compile: bool = False
+    tensor_parallel: bool = False
+    threads: int | None = None
+    max_model_len: int | None = None
+
+    @property
+    def torch_option(self) -> str | None:
+        """The first option given that only the transformers back end can honour."""
+        if self.device not in (None, "cpu"):
+            return f"device {self.device}"
+        names = "dtype", "device_map", "compile", "tensor_parallel"
+        return next((name for name in names if getattr(self, name)), None)
+
+    def beside(self, target: "ModelInfo") -> "LoadConfig":
+        """Return a draft's options, with the device of a target that the caller has placed."""
+        return self if self.device or self.backend == "native" else replace(self, device=target.draft_device)
+
+
+class ModelInfo(NamedTuple):
+    """What a model's small files say about it."""
+
+    name: str
+    model_type: str
+    tokenizer: Tokenizer
+    checkpoint: "Checkpoint | GgufCheckpoint | None"  # A loaded model has one only for the sake of its MTP head.
+    spec: ModelSpec | None = None
+    num_weights: int = 0  # The weights that one token uses. Some loaders know them only after `load`.
+    draft_device: str | None = None  # A model that the caller has placed draws its drafts to its own device.
+    is_follower: bool = False  # Under tensor parallelism, every rank but the first follows.
+
+
+class Loader(Protocol):
+    """Making one may raise `UnsuitableError` or `UnreadableError`, which pass the model on to the next back end."""
+
+    info: ModelInfo
+
+    @property
+    def backend_class(self) -> type[Backend]:
+        """The class that `load` makes. Its protocols tell what it can do before any weights are read."""
+
+    def memory(self) -> Mapping[Device, int]:
+        """Return the bytes that the weights will take on each device, or nothing if that is unknown."""
+
+    def load(self, resources: Resources, progress: Progress) -> Model:
+        """Read the weights, which are on the disk by now."""
+
+
+@runtime_checkable
+class QuantizingLoader(Loader, Protocol):
+    """A loader that honours `LoadConfig.weights`, and so can also make a quantised copy of a target."""
+
+    def num_bytes_as(self, weights: str) -> int: ...
+
+
+class UnsuitableError(Exception):
+    """A back end does not take these options or this kind of model. The message is a clause that says why."""
+
+
+class UnreadableError(SpecraceError):
+    """A back end cannot read files that another may, such as a tokenizer in an older form."""
+
+
+class PendingModel:
+    """A model whose back end has been chosen, and whose weights have not been read."""
+
+    def __init__(self, model: object, config: LoadConfig) -> None:
+        if isinstance(model, str | os.PathLike) and (chosen := with_default_gguf(model)) != model:
             _log.info("%s has only GGUF weights, so using %s; to choose, end the name like :Q8_0", model, chosen)
             model = chosen
-        checkpoint = None if is_gguf(model) else Checkpoint.open(model)
-        if checkpoint is not None and checkpoint.adapter is None:  # No package helps an adapter on a quantised base.
-            refuse_foreign_format(checkpoint.name, checkpoint.config, load_config.backend)
-        need = _need_for_transformers(checkpoint, load_config, tokenizer)
-        if need is None:
-            assert isinstance(tokenizer, str | os.PathLike | None)
-            return _native_loader(model, checkpoint, load_config, tokenizer)
-        if checkpoint is None:
-            raise SpecraceError(f"GGUF files run only on the native back end, but {need}; use a safetensors model")
-    elif is_loaded(model):
-        need = "a loaded model needs transformers"
-    else:
-        raise invalid_value("model", model, "a hub id, a folder, a GGUF file or a transformers model")
-    if load_config.backend == "native":
-        raise SpecraceError(f"backend native was asked for, but {need}; use backend auto")
-    require_extra(f"{need}, which", "torch", "torch")
-    require_extra(f"{need}, which", "transformers", "torch")
+        self.model, self.config = model, config
+        self._reserved = ExitStack()
+        self._choose_backend()
 
-    from specrace.backends.transformers import torch_loader, torch_tokenizer
+    @property
+    def info(self) -> ModelInfo:
+        return self.loader.info
 
-    own = None if tokenizer is None else torch_tokenizer.any_tokenizer(tokenizer)
-    if isinstance(model, str | os.PathLike):
-        return torch_loader.NamedModelLoader(model, load_config, own)
-    return torch_loader.LoadedModelLoader(model, load_config, own)
+    def __enter__(self) -> None:
+        """Promise the weights their memory until they are loaded, or raise SpecraceError if there is too little."""
+        with ExitStack() as reserved:
+            for device, num_bytes in self.loader.memory().items():
+                self._check_fits(device, num_bytes)
+                reserved.callback(RESOURCES.reserve(Reservation(device, num_bytes), self))
+            self._reserved = reserved.pop_all()
 
+    def __exit__(self, *error: object) -> None:
+        self._reserved.close()
 
-def _native_loader(
-    model: _Name, checkpoint: Checkpoint | None, load_config: LoadConfig, tokenizer: _Name | None
-) -> ModelLoader:
-    """Files that only transformers can read, such as a tokenizer in an older form, are left to it if it may run."""
+    def download(self) -> None:
+        if (checkpoint := self.info.checkpoint) is not None and checkpoint.needs_download:
+            _log.info("Downloading %s", self.info.name)
+            checkpoint.download()
+            self._choose_backend()  # Only now can a back end see the tensors, and it may pass them on.
 
-    def fall_back(error: SpecraceError) -> ModelLoader:
-        is_optional = load_config.backend == "auto" and not load_config.insists_on_weights
-        if checkpoint is not None and is_optional:
-            with contextlib.suppress(SpecraceError):
-                loader = open_loader(model, replace(load_config, backend="transformers"), tokenizer)
-                _log.warning("Using the slower transformers back end: %s", error)
-                return loader
-        raise error
+    def load(self, progress: Progress | None) -> Model:
+        self.download()
+        self._reserved.close()  # The size may have been an estimate, and the free memory may have changed.
+        with self:
+            try:
+                model = self.loader.load(RESOURCES, progress or (lambda name, share: None))
+            except SpecraceError as error:
+                raise self._refusal or error from error.__cause__
+            RESOURCES.reserve(Reservation(model.device, used_bytes=model.backend.weight_bytes), model.backend)
+        if self._refusal is not None:
+            _log.warning("Using the slower %s back end: %s", self.backend_name, self._refusal)
+        return model
 
-    try:
-        loader = NativeLoader(
-            model, load_config.weights, tokenizer, load_config.max_model_len, load_config.weights_flag
+    def _choose_backend(self) -> None:
+        source = _open_source(self.model, self.config)
+        config = replace(self.config, reason=f"backend {self.config.backend} was asked for")
+        self._refusal: SpecraceError | None = None  # If no back end takes the files, the first one's error counts.
+        for name in BACKENDS if config.backend == "auto" else [config.backend]:
+            try:
+                self.loader: Loader = pkgutil.resolve_name(BACKENDS[name])(config, source)
+                if config.insists_on_weights and not isinstance(self.loader, QuantizingLoader):
+                    raise needs_native(f"weights {config.weights}", self.info.name)
+                self.backend_name = name
+                return
+            except UnsuitableError as error:
+                config = replace(config, reason=str(error))
+            except SpecraceError as error:
+                if self._refusal is None and not isinstance(error, UnreadableError):
+                    raise
+                self._refusal = self._refusal or error
+        unsuitable = f"backend {config.backend} was asked for, but {config.reason}; use backend auto"
+        raise self._refusal or SpecraceError(unsuitable)
+
+    def _check_fits(self, device: Device, needed: int) -> None:
+        room = room_beside(RESOURCES.reservations(device), device)
+        if room is not None and room < needed + WORKING_BYTES:
+            gc.collect()  # An engine that nobody can reach may still hold its share.
+            room = room_beside(RESOURCES.reservations(device), device)
+        if room is None or needed + WORKING_BYTES <= room:
+            return
+        name, room = self.info.name, max(0, room - WORKING_BYTES)
+        remedy = "free some memory, or use a smaller model"
+        if is_gguf(name) and (found := largest_within(name, room / _MEMORY_PER_FILE_BYTE)):
+            remedy = f"the largest file that fits is {found[0]}, of {found[1] / 1e9:.1f} GB"
+        elif isinstance(loader := self.loader, QuantizingLoader):
+            largest = "q8" if loader.num_bytes_as("q8") <= room else "q4"
+            if (smaller := loader.num_bytes_as(largest)) < needed:
+                option = f"{self.config.weights_flag} {largest} needs {smaller / 1e9:.1f} GB"
+                remedy = option if smaller <= room else f"even {option}, so {remedy}"
+        promised = sum(reservation.num_bytes for reservation in RESOURCES.reservations(device))
+        beside = f" beside {promised / 1e9:.1f} GB for other models and other engines' cache_gb" if promised else ""
+        raise SpecraceError(
+            f"{name} needs {needed / 1e9:.1f} GB of memory and {room / 1e9:.1f} GB is free{beside}; {remedy}"
         )
-    except SpecraceError as error:
-        return fall_back(error)
-    loader.fall_back = fall_back
-    return loader
 
 
-def downloaded(loader: NativeLoader) -> ModelLoader:
-    """Fetch the weights, and return the loader that can read their tensors."""
-    loader.download()
-    try:
-        loader.check_tensors()
-    except SpecraceError as error:
-        if loader.fall_back is None:
-            raise
-        return loader.fall_back(error)
-    return loader
+def needs_native(option: str, model_name: str) -> SpecraceError:
+    return SpecraceError(f"{option} needs the native back end, which is not running {model_name}; omit it")
 
 
-def _need_for_transformers(checkpoint: Checkpoint | None, load_config: LoadConfig, tokenizer: object) -> str | None:
-    """Return why the native back end will not do, if it will not. A GGUF model has no `checkpoint`."""
-    if load_config.backend == "transformers":
-        return "backend transformers was asked for"
-    if option := load_config.torch_option:
-        return f"{option} needs the transformers back end"
-    if not isinstance(tokenizer, str | os.PathLike | None):
-        return "a loaded tokenizer needs the transformers back end"
-    if load_config.backend == "native" or checkpoint is None:
-        return None
-    try:
-        read_spec(checkpoint.config, checkpoint.name)
-    except UnsupportedModelError as error:
-        return f"{error.reason}, so it needs the transformers back end"
-    return (
-        "there is a GPU" if load_config.device is None and not load_config.insists_on_weights and _has_cuda() else None
+def _open_source(model: object, config: LoadConfig) -> object:
+    if is_loaded(model):
+        return model
+    if not isinstance(model, str | os.PathLike):
+        raise invalid_value("model", model, "a hub id, a folder, a GGUF file or a transformers model")
+    if is_gguf(model):
+        from specrace.checkpoints.gguf.gguf_checkpoint import GgufCheckpoint
+
+        return GgufCheckpoint(model, gguf_layouts())
+    checkpoint = Checkpoint.open(model)
+    if checkpoint.adapter is None:  # No package helps an adapter on a quantised base.
+        refuse_foreign_format(checkpoint.name, checkpoint.config, config.backend)
+    return checkpoint
+
+
+def load_configs(config: EngineConfig) -> tuple[LoadConfig, LoadConfig]:
+    """Check the options, and return the target's and the draft's. torch's devices and dtypes count as their names.
+
+    The draft follows the target's back end, device, dtype and `compile`, unless it has options of its own. If one model
+    is told to be native, the options for transformers apply only to the other.
+    """
+    device_map, device = config.device_map, None if config.device is None else str(config.device)
+    if not isinstance(device_map, str | Mapping | None):
+        raise invalid_value("device_map", device_map, "a name such as auto, or a mapping from modules to devices")
+    if device_map is not None and (device is not None or config.tensor_parallel):
+        raise invalid_value("device_map", device_map, "left out when there is a device, or tensor parallelism")
+    if not isinstance(config.tokenizer, str | os.PathLike | None) and not hasattr(config.tokenizer, "save_pretrained"):
+        raise invalid_value("tokenizer", config.tokenizer, "a hub id, a folder or a transformers tokenizer")
+    dtype = "auto" if config.dtype is None else str(config.dtype).removeprefix("torch.")
+    dtype = _DTYPE_ALIASES.get(check_choice("dtype", dtype, [*_DTYPES, *_DTYPE_ALIASES]), dtype)
+    backends, basic = ["auto", *BACKENDS], LoadConfig(threads=config.threads, max_model_len=config.max_model_len)
+    shared = replace(
+        basic,
+        backend=check_choice("backend", config.backend, backends),
+        device=device,
+        dtype=None if dtype == "auto" else dtype,
+        compile=check_bool("compile", config.compile),
     )
-
-
-def _has_cuda() -> bool:
-    if not any(Path(file).exists() for file in _GPU_DRIVER_FILES):
-        return False
-    if not all(importlib.util.find_spec(package) for package in ("torch", "transformers")):
-        _log.info('Running on the CPU; for a GPU, add the torch extra with pip install ".[torch]" in the clone')
-        return False
-    import torch
-
-    return torch.cuda.is_available()
+    target = replace(
+        shared,
+        tokenizer=config.tokenizer,
+        weights=check_choice("weights", config.weights, WEIGHT_CHOICES),
+        insists_on_weights=config.weights != "stored",
+        device_map=device_map,
+        tensor_parallel=check_bool("tensor_parallel", config.tensor_parallel),
+    )
+    if is_loaded(config.model) and (device or target.dtype or device_map or target.tensor_parallel):
+        raise SpecraceError(
+            "a loaded model stays where and as it is; drop device, dtype, device_map and tensor_parallel"
+        )
+    draft = basic if config.draft_backend == "native" else shared
+    if config.draft_backend is not None:
+        draft = replace(draft, backend=check_choice("draft_backend", config.draft_backend, backends))
+    if config.draft_device is not None:
+        draft = replace(draft, device=str(config.draft_device))
+    if (target.backend, draft.backend) == ("native", "transformers"):
+        target = replace(target, dtype=None, compile=False)
+    draft_weights = check_choice("draft_weights", config.draft_weights, WEIGHT_CHOICES)
+    return target, replace(draft, weights=draft_weights, weights_flag="--draft-weights")

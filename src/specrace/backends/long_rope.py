@@ -51,6 +51,12 @@ class LongRopeCache(SlotTable):
     def num_ready(self, text_length: int, /) -> int:
         return len(self.sides[self.side_for(text_length)])
 
+    def holding(self, text: Sequence[int], side: int, computed: Cache) -> Self:
+        """Fill this empty cache with a text that one side has computed, and return it."""
+        self.extend(text, range(-1, len(text) - 1))
+        self.sides = [computed if index == side else empty for index, empty in enumerate(self.sides)]
+        return self
+
     def fork(self) -> Self:
         clone = super().fork()
         clone.sides = [side.fork() for side in self.sides]

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from specrace.backends.base import Backend
+from specrace.backends.resources import HOST, Device
 from specrace.errors import errors_about
 from specrace.sampling.logit_rules import LogitRules
 from specrace.tokenizer import Tokenizer
 from specrace.utils.checks import check_int
-from specrace.utils.machine import usable_memory_bytes
 
 Progress = Callable[[str, float], None]  # It gets a model's name, and the share of the model that is loaded.
 
@@ -20,8 +20,8 @@ class Model:
     """A back end, with what the model's files say about its text.
 
     Raw text ends at `eos_token_ids`. A chat also ends at `other_eos_token_ids`, which the other configs name.
-    `limitation` says why the back end takes no trees. `free_bytes` returns the room on the device that holds the KV
-    cache. Under tensor parallelism, every rank but the first has `follow`, which repeats the first rank's calls.
+    `limitation` says why the back end takes no trees. `device` holds the KV cache. Under tensor parallelism, every rank
+    but the first has `follow`, which repeats the first rank's calls.
     `prepare_taps` is told which hidden states an engine will ask for, so that a compiled model can get ready.
     """
 
@@ -32,7 +32,7 @@ class Model:
     eos_token_ids: frozenset[int]
     limitation: str = ""
     follow: Callable[[], None] | None = None
-    free_bytes: Callable[[], int | None] = usable_memory_bytes
+    device: Device = HOST
     other_eos_token_ids: frozenset[int] = frozenset()
     prepare_taps: Callable[[Sequence[int]], None] = lambda taps: None
 

@@ -1,23 +1,25 @@
 """One model's KV cache for one sequence, together with the tokens that it holds.
 
-The cache of a model that forgets cannot be cut back to an earlier prefix. So forks of it are kept as snapshots, after
-the chunks of a prompt. They share memory with it until it moves on. A prompt becomes final only in whole pages, so that
-each snapshot can be cut back to the end of a page.
+A cache with sliding-window or recurrent layers cannot be cut back to an earlier prefix. So forks of it are kept as
+snapshots, after the chunks of a prompt. They share memory with it until it moves on. A prompt is committed only in
+whole pages, so that each snapshot can be cut back to the end of a page.
 """
 
 import bisect
 import itertools
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol, runtime_checkable
 
 from specrace.backends.base import Backend, Cache, CacheSize, ForwardInput, expect_length
 
 # A prefill chunk is long enough to use the weights well, and short enough to keep buffers small and Ctrl-C prompt.
 PREFILL_CHUNK_TOKENS = 240
 PAGE_TOKENS = 32
-# A prompt's last tokens are not final. The next turn of a chat often writes the opening of the reply in another way.
-OPEN_TOKENS = 16
+# A prompt's last tokens stay uncommitted, as a chat's next turn often writes the reply's opening in another way.
+UNCOMMITTED_TOKENS = 16
 _MAX_SNAPSHOTS = 4
-_WINDOW_MARGIN = 128  # A window's pages also hold the open tokens or a round's guesses, and parts of two pages.
+_WINDOW_MARGIN = 128  # A window's pages also hold the uncommitted tokens, and parts of two pages.
 
 
 def whole_pages(num_tokens: int) -> int:
@@ -59,7 +61,7 @@ class TokenCache:
     def restored(cls, backend: Backend, cache: Cache, text: Sequence[int]) -> "TokenCache":
         """Adopt a cache that holds this text. It keeps a snapshot, as if it had just prefilled it."""
         adopted = cls(backend, cache, text)
-        if backend.cache_size.forgets:
+        if backend.cache_size.is_sliding_or_recurrent:
             adopted._take_snapshot()
         return adopted
 
@@ -88,7 +90,7 @@ class TokenCache:
 
     def keep_snapshot_at(self, length: int) -> None:
         """Take a snapshot when the prefill gets to this length, and keep it in preference to others."""
-        if self._backend.cache_size.forgets and length >= max(len(self.committed), 1):
+        if self._backend.cache_size.is_sliding_or_recurrent and length >= max(len(self.committed), 1):
             self._fork_points.add(length)
             if length == len(self.committed) and length not in map(len, self._snapshots):
                 self._take_snapshot()
@@ -110,13 +112,13 @@ class TokenCache:
 
     def prefill_input(self, text: Sequence[int], max_tokens: int = PREFILL_CHUNK_TOKENS) -> ForwardInput:
         """Return the next uncomputed tokens of `text`. The last chunk asks for the logits of the text's last token."""
-        start, last_final = len(self.committed), whole_pages(len(text) - OPEN_TOKENS)
-        end = min(start + max_tokens, len(text), *(point for point in self._fork_points if start < point < last_final))
+        start, commit_end = len(self.committed), whole_pages(len(text) - UNCOMMITTED_TOKENS)
+        end = min(start + max_tokens, len(text), *(point for point in self._fork_points if start < point < commit_end))
         logits_indices = [end - start - 1] if end == len(text) else []
         chunk = self.input_for(text[start:end], range(start - 1, end - 1), logits_indices)
         self._is_prefilling = True
         expect_length(self.cache, len(text))
-        return chunk._replace(num_final=max(0, min(whole_pages(end), last_final) - start))
+        return chunk._replace(num_final=max(0, min(whole_pages(end), commit_end) - start))
 
     def commit(self, text: Sequence[int]) -> None:
         """Keep the branch that `text` took, and drop the others. Its last token stays out, as it is the next root."""
@@ -128,10 +130,10 @@ class TokenCache:
             slot = child
             path.append(text[position])
         self._branches.clear()
-        needs_snapshot = self._is_prefilling and self._backend.cache_size.forgets
+        needs_snapshot = self._is_prefilling and self._backend.cache_size.is_sliding_or_recurrent
         if path and not needs_snapshot:
             self.cache.keep(slot)
-        else:  # A prompt lies in place already, and keeping it would make its open tokens final.
+        else:  # A prompt lies in place already, and keeping it would commit tokens that may still be rolled back.
             self.cache.trim(len(self.committed) + len(path))
         self.committed += path  # This comes after the move, so that Ctrl-C cannot leave tokens that the cache lacks.
         if needs_snapshot:
@@ -155,6 +157,25 @@ class TokenCache:
 
     def _holds_fork_point(self, snapshot: Cache) -> bool:
         return any(_reach(snapshot, point) == point for point in self._fork_points)
+
+
+class DiskCache(Protocol):
+    """The prefix cache on disk. A file that cannot be read or written costs time, and nothing else."""
+
+    def load(self, text: Sequence[int], scope: str, min_length: int, max_length: int) -> TokenCache | None:
+        """Return a cache with the longest prefix of the text that this scope has stored, if its length is in range."""
+
+    def save(self, tokens: TokenCache, scope: str) -> None:
+        """Store a text in the background."""
+
+    def flush(self) -> None:
+        """Wait until all texts are stored."""
+
+
+@runtime_checkable
+class DiskCacheBackend(Protocol):
+    def open_disk_cache(self, folder: Path, max_bytes: float) -> DiskCache | None:
+        """Return None if the model's files changed while they were read, so that nothing identifies its weights."""
 
 
 def _reach(cache: Cache, count: int) -> int:

@@ -9,7 +9,7 @@ get a distribution over the target's vocabulary. The rules hold for any draft, s
 
 import bisect
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -208,9 +208,6 @@ class TranslatedBackend:
         draft, target = _TokenIndex(tokenizer, inner.vocab_size), _TokenIndex(target_tokenizer, vocab_size)
         self._translation = _Translation(draft, target)
         self._kernels = sampler_kernels(chosen_isa())
-
-    def head_kit(self, weights: str) -> NoReturn:
-        raise TypeError("a translated model is never a target")
 
     def new_cache(self) -> Cache:
         return TranslatedCache(self._inner.new_cache())

@@ -3,7 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Generator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from specrace.backends.model import Progress
 from specrace.config import EngineConfig
@@ -117,6 +117,16 @@ class Engine:
     def clear_cache(self) -> None:
         """Forget what earlier requests left in memory. This costs time, and changes no text."""
         self._core.clear_cache()
+
+    def close(self) -> None:
+        """Free the weights and caches. Open streams and later calls raise SpecraceError. Closing again does nothing."""
+        self._core.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
 
 
 def core_of(engine: Engine) -> EngineCore:

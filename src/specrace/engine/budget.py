@@ -1,51 +1,78 @@
 """The memory that all requests' caches may take together, and the longest text that fits in it."""
 
 import bisect
-from collections.abc import Sequence
+import functools
+from dataclasses import dataclass
 
 from specrace.backends.base import CacheSize
+from specrace.backends.resources import RESOURCES, Reservation, room_beside
 from specrace.backends.token_cache import PAGE_TOKENS, cache_bytes
 from specrace.errors import SpecraceError
 from specrace.speculation.speculative_config import LoadedModels
 from specrace.utils.checks import invalid_value
-from specrace.utils.machine import sees_own_memory
 
 SPARE_TOKENS = 64 + PAGE_TOKENS  # Beside its text, a request holds a round's guesses and a part of a page.
 _BYTES_IF_UNKNOWN = 8 * 10**9
 
 
+@dataclass(eq=False, kw_only=True)
+class _CacheReservation(Reservation):
+    """A default budget promises no bytes, since it shrinks when another engine arrives."""
+
+    target_id: int  # Cores that share a target never run at the same time, so they count as one engine.
+    half_of_room: float
+
+
 class CacheBudget:
-    """Without `cache_gb`, it is half of the memory that is free once the models are loaded.
+    """The engines without `cache_gb` have equal shares of half the memory that was free once the newest was loaded.
 
     `max_length` counts the target alone, so that no drafter changes where `cache_gb` ends a text. A text that outgrows
     `max_draft_length` goes on without the draft models.
     """
 
     def __init__(self, models: LoadedModels, cache_gb: float | None) -> None:
-        target_size = models.target.backend.cache_size
-        self._sizes = [each.cache_size for each in models.backends] + [each.cache_size for each in models.heads]
+        device, target_id = models.target.device, id(models.target.backend)
+        self._sizes = (*(model.cache_size for model in models.backends), *(head.cache_size for head in models.heads))
         self.page_bytes = PAGE_TOKENS * sum(size.per_token + size.per_window_token for size in self._sizes)
-        self.num_bytes = _free_bytes(models) / 2 if cache_gb is None else cache_gb * 1e9
-        if self.num_bytes < (least := cache_bytes(target_size, SPARE_TOKENS + 2)):
-            if cache_gb is None:
-                raise SpecraceError("the model leaves no memory for its KV cache; free some, or use a smaller model")
-            raise invalid_value("cache_gb", cache_gb, f"at least {least / 1e9:.2g}, or no request could run")
-        self.max_length = self._longest([target_size])
-        self.max_draft_length = self._longest(self._sizes)
+        others = [other for other in RESOURCES.reservations(device) if getattr(other, "target_id", 0) != target_id]
+        room = room_beside(others, device)
+        half = (_BYTES_IF_UNKNOWN if room is None else room) / 2
+        self._least_bytes = cache_bytes(self._sizes[0], SPARE_TOKENS + 2)
+        if cache_gb is None and half < self._least_bytes:
+            raise SpecraceError("the model leaves no memory for its KV cache; free some, or use a smaller model")
+        if cache_gb is not None and cache_gb * 1e9 < self._least_bytes:
+            raise invalid_value(
+                "cache_gb", cache_gb, f"at least {self._least_bytes / 1e9:.2g}, or no request could run"
+            )
+        self.reservation = _CacheReservation(device, (cache_gb or 0) * 1e9, target_id=target_id, half_of_room=half)
+        self.release = RESOURCES.reserve(self.reservation, self)
+
+    @property
+    def num_bytes(self) -> float:
+        if self.reservation.num_bytes:
+            return self.reservation.num_bytes
+        entered = [self.reservation, *RESOURCES.reservations(self.reservation.device)]
+        caches = [cache for cache in entered if isinstance(cache, _CacheReservation)]
+        num_sharing = len({cache.target_id for cache in caches if not cache.num_bytes})
+        return max(caches[-1].half_of_room / num_sharing, self._least_bytes)
+
+    @property
+    def max_length(self) -> int:
+        return _longest_text(self._sizes[:1], self.num_bytes)
+
+    @property
+    def max_draft_length(self) -> int:
+        return _longest_text(self._sizes, self.num_bytes)
 
     def bytes_for(self, num_tokens: int) -> int:
         """Return what one sequence of this length takes in all the models' caches."""
-        return sum(cache_bytes(size, num_tokens) for size in self._sizes)
-
-    def _longest(self, sizes: Sequence[CacheSize]) -> int:
-        def num_bytes(length: int) -> int:
-            return sum(cache_bytes(size, length) for size in sizes)
-
-        return bisect.bisect_right(range(1, 2**60), self.num_bytes, key=num_bytes) - SPARE_TOKENS
+        return _total_bytes(self._sizes, num_tokens)
 
 
-def _free_bytes(models: LoadedModels) -> int:
-    if (free := models.target.free_bytes()) is None:
-        return _BYTES_IF_UNKNOWN
-    weights = sum(each.weight_bytes for each in models.backends) + sum(each.weight_bytes for each in models.heads)
-    return free if sees_own_memory() else free - weights
+def _total_bytes(sizes: tuple[CacheSize, ...], num_tokens: int) -> int:
+    return sum(cache_bytes(size, num_tokens) for size in sizes)
+
+
+@functools.lru_cache
+def _longest_text(sizes: tuple[CacheSize, ...], num_bytes: float) -> int:
+    return bisect.bisect_right(range(1, 2**60), num_bytes, key=functools.partial(_total_bytes, sizes)) - SPARE_TOKENS

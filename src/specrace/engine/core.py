@@ -4,6 +4,7 @@ There is no engine thread. Whoever needs a token runs the next step, and that st
 outputs are kept until their owners collect them. So threads and open streams share forward passes.
 """
 
+import gc
 import itertools
 import logging
 import threading
@@ -13,7 +14,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from specrace.backends.model import Progress
+from specrace.backends.model import Model, Progress
 from specrace.config import EngineConfig
 from specrace.engine.budget import CacheBudget
 from specrace.engine.calibration import Calibration
@@ -26,6 +27,7 @@ from specrace.engine.step import StepRunner
 from specrace.errors import ContextLengthError, SpecraceError
 from specrace.outputs import Chunk
 from specrace.sampling.params import SamplingParams
+from specrace.speculation.drafters.registry import parse_draft
 from specrace.speculation.speculative_config import LoadedModels, SpeculativeConfig
 from specrace.utils.checks import invalid_value
 
@@ -41,25 +43,18 @@ class RequestOutput(NamedTuple):
     is_finished: bool  # If so, the request has a `completion` or an `error`.
 
 
-class _Claim:
-    """One call's wish for the turn."""
-
-    def __init__(self) -> None:
-        self.thread = threading.get_ident()
-
-
 class EngineCore:
     """Any thread may call any method. Cores that share a model must not run at the same time."""
 
     def __init__(self, models: LoadedModels, config: EngineConfig) -> None:
         """Make a core for models that are loaded already. The options in `config` that concern loading are unused."""
-        self.config, self.models, self.target = config, models, models.target
+        self.config = config
+        self._models: LoadedModels | None = models  # None once the engine is closed.
         speculative, backend = SpeculativeConfig(config), models.target.backend
         self.verifier = speculative.verifier
         self.takes_predictions = speculative.takes_predictions(models)
-        budget = CacheBudget(models, config.cache_gb)
+        self._budget = budget = CacheBudget(models, config.cache_gb)
         self.budget_length = None if config.cache_gb is None else budget.max_length
-        self._longest_in_budget = budget.max_length
         self._drafter = speculative.make_drafter(models, budget.max_draft_length)
         models.target.prepare_taps(self._drafter.taps)
         self._runner = StepRunner(backend, self._drafter, self.verifier, speculative.make_planner(models))
@@ -68,10 +63,10 @@ class EngineCore:
         size = speculative.size_to_calibrate(models)
         self._calibration = Calibration(size, self.target, self._generate_with_tree) if size else None
 
-        self._lock = threading.RLock()  # It guards the turn and `_outputs`, and is never held during a step.
-        self._turn = threading.Condition(self._lock)
-        self._holder: _Claim | None = None  # Only its thread may use the scheduler, the drafter and the models.
-        self._urgent: list[_Claim] = []  # These get the turn before the next step does.
+        # The step lock is a thread's id under a condition, so that a caller can wait for the lock or for its outputs.
+        self._changed = threading.Condition()  # Guards the next three, and is never held during a step.
+        self._lock_owner: int | None = None  # Only this thread may use the scheduler, the drafter and the models.
+        self._priority_waiters: list[int] = []  # These threads get the step lock before the next step does.
         self._outputs: dict[Request, RequestOutput] = {}
         self._added: deque[tuple[Request, Caller]] = deque()
         self._aborted: deque[Request] = deque()
@@ -79,6 +74,7 @@ class EngineCore:
 
     @classmethod
     def load(cls, config: EngineConfig, progress: Progress | None = None) -> "EngineCore":
+        config = replace(config, draft=parse_draft(config.draft))
         SpeculativeConfig(config)  # A bad rule or tree is refused before any weights are read.
         (models,) = load_models(config, [config.draft], progress)
         core = cls(models, config)
@@ -88,9 +84,19 @@ class EngineCore:
         return core
 
     @property
+    def models(self) -> LoadedModels:
+        if (models := self._models) is None:
+            raise SpecraceError("this engine is closed; make a new Engine")
+        return models
+
+    @property
+    def target(self) -> Model:
+        return self.models.target
+
+    @property
     def max_length(self) -> int:
         """A prompt and its reply may have this many tokens together."""
-        return min(self.target.backend.max_positions, self._longest_in_budget)
+        return min(self.target.backend.max_positions, self._budget.max_length)
 
     def make_request(self, prompt: Prompt, params: object, template_kwargs: Mapping[str, Any] | None = None) -> Request:
         """Check and encode a prompt. The request does not run until it is added."""
@@ -115,7 +121,7 @@ class EngineCore:
                 for request in requests:
                     request.shape = calibration.shape_for(request.params)
 
-            self._in_turn(set_shapes)
+            self._with_step_lock(set_shapes)
         return requests
 
     def add(self, group: Sequence[Request], caller: Caller | None = None) -> None:
@@ -130,7 +136,8 @@ class EngineCore:
     def abort(self, requests: Iterable[Request]) -> None:
         """Drop requests and their outputs. This never waits, as the garbage collector may call it within a step."""
         self._aborted.extend(requests)
-        self._in_turn(self._take_in_changes, unless=lambda: self._holder or self._urgent)
+        if threading.get_ident() not in (self._lock_owner, *self._priority_waiters):
+            self._with_step_lock(self._take_in_changes, unless=lambda: self._lock_owner or self._priority_waiters)
 
     def advance(self, own: Container[Request]) -> list[RequestOutput]:
         """Return the new outputs of the caller's requests. If there are none, step once or wait for a step."""
@@ -138,8 +145,8 @@ class EngineCore:
         def ready() -> list[Request]:
             return [request for request in list(self._outputs) if request in own]
 
-        self._in_turn(self._step, unless=ready)
-        with self._lock:
+        self._with_step_lock(self._step, unless=ready)
+        with self._changed:
             return [self._outputs.pop(request) for request in ready()]
 
     def run(self, groups: Iterable[Sequence[Request]]) -> Generator[list[RequestOutput], None, None]:
@@ -178,13 +185,35 @@ class EngineCore:
         """Empty the prefix cache and, unless `keep_sources`, what the draft sources remember of earlier requests."""
 
         def clear() -> None:
+            _ = self.models  # Raises if the engine is closed.
             self.scheduler.prefix_cache.clear()
             if not keep_sources:
                 self._drafter.clear()
 
-        self._in_turn(clear)
+        self._with_step_lock(clear)
+
+    def close(self) -> None:
+        """Wait for the current step, abort all requests, and give the memory back. Their owners get an error."""
+        self._with_step_lock(self._release_models)
+        gc.collect()  # A reference cycle would keep gigabytes until some later time.
+        self._budget.reservation.device.empty_cache()
+
+    def _release_models(self) -> None:
+        if self._models is None:
+            return
+        self._aborted.extend(self.scheduler.callers.caller_of)
+        self._take_in_changes()  # Drafters hear that the requests have ended, and the disk cache gets their texts.
+        if (disk := self.scheduler.prefix_cache.disk) is not None:
+            disk.flush()
+        self._models = self._calibration = None
+        del self.scheduler, self._runner, self._drafter
+        self.config = replace(self.config, model=None, draft=None)  # Either may be a loaded PyTorch model.
+        self._budget.release()
+        with self._changed:
+            self._outputs.clear()
 
     def _step(self) -> None:
+        _ = self.models  # Raises if the engine is closed.
         self._take_in_changes()
         requests = self.scheduler.schedule()
         try:
@@ -213,7 +242,7 @@ class EngineCore:
         for failed in failures.values():
             for request in failed.group:
                 self._retire(request)
-        with self._lock:
+        with self._changed:
             for request in requests:
                 if failures.get(id(request.group), request) is request and (request.new_chunks or request.is_finished):
                     chunks = self._outputs[request].chunks if request in self._outputs else []
@@ -232,55 +261,59 @@ class EngineCore:
             if min(stats.target_calls, stats.drafted_tokens) >= _GUESSES_BEFORE_WARNING and not stats.accepted_tokens:
                 _log.warning("None of %d guesses was accepted; try another --draft, or none", stats.drafted_tokens)
 
-    def _in_turn(self, work: Callable[[], None], unless: Callable[[], object] | None = None) -> None:
-        """Wait for the turn and do the work, or return as soon as `unless()` is true.
+    def _with_step_lock(self, work: Callable[[], None], unless: Callable[[], object] | None = None) -> None:
+        """Wait for the step lock and do the work, or return as soon as `unless()` is true.
 
         Work without an `unless` goes before the next step. Otherwise a thread that steps in a loop would starve it.
         """
-        claim = _Claim()
+        if self._lock_owner == (thread := threading.get_ident()):
+            raise SpecraceError("a drafter or a rule cannot call the engine that runs it; use a second Engine")
         try:
             try:
-                if self._take_turn(claim, unless):
+                if self._acquire(thread, unless):
                     work()
             finally:
-                while self._holder is claim:
+                while self._lock_owner == thread:
                     self._take_in_changes()
-                    with self._lock:
-                        if not self._aborted:  # Whoever aborts during a turn relies on its holder to do the work.
-                            self._give_up(claim)
+                    with self._changed:
+                        if not self._aborted:  # Whoever aborts while the lock is held leaves the work to its owner.
+                            self._release(thread)
         finally:
-            self._give_up(claim)  # Ctrl-C may have cut the block above short, and a lost turn would stop the engine.
+            self._release(thread)  # Ctrl-C may have cut the block above short, and a lost lock would stop the engine.
 
-    def _take_turn(self, claim: _Claim, unless: Callable[[], object] | None) -> bool:
-        with self._lock:
+    def _acquire(self, thread: int, unless: Callable[[], object] | None) -> bool:
+        with self._changed:
             if unless is None:
-                self._urgent.append(claim)
+                self._priority_waiters.append(thread)
             while unless is None or not unless():
-                if self._holder is None and self._urgent[:1] in ([], [claim]):
-                    self._holder = claim
+                if self._lock_owner is None and self._priority_waiters[:1] in ([], [thread]):
+                    self._lock_owner = thread
                     return True
-                if self._holder is not None and self._holder.thread == claim.thread:
-                    raise SpecraceError("a drafter or a rule cannot call the engine that runs it; use a second Engine")
-                self._turn.wait()
+                self._changed.wait()
         return False
 
-    def _give_up(self, claim: _Claim) -> None:
-        with self._lock:
-            if self._holder is claim or claim in self._urgent:
-                self._turn.notify_all()
-                self._urgent = [each for each in self._urgent if each is not claim]
-                if self._holder is claim:
-                    self._holder = None
+    def _release(self, thread: int) -> None:
+        with self._changed:
+            if self._lock_owner == thread or thread in self._priority_waiters:
+                self._changed.notify_all()
+                self._priority_waiters = [waiter for waiter in self._priority_waiters if waiter != thread]
+                if self._lock_owner == thread:
+                    self._lock_owner = None
 
     def _take_in_changes(self) -> None:
+        if self._models is None:
+            self._added.clear()
+            self._aborted.clear()
+            return
         while self._added or self._aborted:
             if self._added:
                 self.scheduler.callers.add(*self._added[0])
                 self._added.popleft()  # This comes second, so that Ctrl-C cannot lose a request.
             else:
                 self._retire(request := self._aborted.popleft())
-                with self._lock:
+                with self._changed:
                     self._outputs.pop(request, None)
+        self._budget.reservation.used_bytes = self.scheduler.used_bytes
 
     def _generate_with_tree(self, tree: str, prompts: list[list[int]], params: SamplingParams) -> list[Request]:
         config = replace(self.config, cache_gb=None, cache_dir=None, cache_dir_gb=None)

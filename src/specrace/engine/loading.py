@@ -1,117 +1,271 @@
-"""Loads a target, together with the drafters that the user's `draft` names or implies."""
+"""Loads a target, together with the drafters that the user's `draft` names or implies.
 
-import functools
+Whatever can be refused is refused before any weights are read.
+"""
+
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal, NamedTuple
 
-from specrace import _native
-from specrace.backends.load_config import load_configs
-from specrace.backends.loader import ModelLoader, downloaded, open_loader
+from specrace.backends.base import Backend, EarlyExitBackend
+from specrace.backends.loader import LoadConfig, PendingModel, QuantizingLoader, load_configs, needs_native
 from specrace.backends.model import Model, Progress, is_loaded
-from specrace.backends.native.disk_cache import DiskCache
-from specrace.backends.native.native_backend import NativeBackend
-from specrace.backends.native.native_loader import NativeLoader
+from specrace.backends.resources import RESOURCES, Reservation
+from specrace.backends.token_cache import DiskCache, DiskCacheBackend
+from specrace.backends.translated import TranslatedBackend
 from specrace.config import EngineConfig
-from specrace.engine.draft_loading import DraftLoader
 from specrace.errors import SpecraceError
 from specrace.sampling.logit_rules import unapplied_settings
-from specrace.speculation.drafters.registry import Keyword, Pretrained, parse_draft
+from specrace.speculation.drafters.corpus import CorpusIndex
+from specrace.speculation.drafters.registry import (
+    Corpus,
+    DraftPart,
+    FirstLayers,
+    Keyword,
+    NamedSource,
+    Pretrained,
+    parse_draft,
+    published_head,
+    small_sibling,
+)
+from specrace.speculation.drafters.user_drafter import Drafter
+from specrace.speculation.heads import pard
+from specrace.speculation.heads.loading import MtpHead, SeparateHead, open_head
+from specrace.speculation.rules.verifier import verifier_for
 from specrace.speculation.speculative_config import LoadedModels
 from specrace.tokenizer.own_template import read_template
-from specrace.utils.machine import usable_cores
+from specrace.utils.checks import check_int
 
 _log = logging.getLogger("specrace")
 _CACHE_DIR_GB = 10
+_HOW_TO_NAME_ONE = "name a small model in --draft (draft= in Python) to go faster"
 
 
 def load_models(config: EngineConfig, drafts: Sequence[object], progress: Progress | None = None) -> list[LoadedModels]:
-    """Load the target once, with each of the drafts. Whatever can be refused is refused before any weights are read."""
+    """Load the target once, with each of the drafts."""
     target_config, draft_config = load_configs(config)
-    if is_loaded(config.model) and (
-        target_config.device or target_config.dtype or config.device_map or config.tensor_parallel
-    ):
-        raise SpecraceError(
-            "a loaded model stays where and as it is; drop device, dtype, device_map and tensor_parallel"
-        )
-    runner, all_parts = _Runner(config.threads, progress), [parse_draft(draft) for draft in drafts]
+    all_parts = [parse_draft(draft) for draft in drafts]
     draft_models = [part.model for parts in all_parts for part in parts if isinstance(part, Pretrained)]
     if config.draft_device is not None and any(map(is_loaded, draft_models)):
         raise SpecraceError("a loaded draft stays where it is; drop draft_device, and move it yourself")
     template = None if config.chat_template is None else read_template(config.chat_template)
-    loader = open_loader(config.model, target_config, config.tokenizer)
+    pending = PendingModel(config.model, target_config)
     if template is not None:
-        loader.tokenizer.use_template(template)
-    if isinstance(loader, NativeLoader):
-        loader.check_fits()
-    elif target_config.insists_on_weights:
-        raise _needs_native(f"weights {config.weights}", loader.name)
-    elif config.cache_dir is not None:
-        raise _needs_native("cache_dir", loader.name)
-    else:
-        draft_config = replace(draft_config, device=loader.device_for(draft_config))
-        if loader.is_follower:
-            return [LoadedModels(runner.load(loader)) for _ in drafts]
-    draft_loaders = [DraftLoader(parts, loader, config, draft_config, runner.load) for parts in all_parts]
+        pending.info.tokenizer.use_template(template)
+    if config.cache_dir is not None and not issubclass(pending.loader.backend_class, DiskCacheBackend):
+        raise needs_native("cache_dir", pending.info.name)
+    if pending.info.is_follower:
+        return [LoadedModels(pending.load(progress))] * len(drafts)
+    with ExitStack() as reservations:
+        reservations.enter_context(pending)
+        draft_config = draft_config.beside(pending.info)
+        loaders = [_DraftLoader(parts, pending, config, draft_config, reservations, progress) for parts in all_parts]
+        tokenizer, target = pending.info.tokenizer, pending.load(progress)
+        if template is not None and target.tokenizer is not tokenizer:  # The files were read again after a download.
+            target.tokenizer.use_template(template)
+        _limit_context(target, config.max_model_len)
+        _ = target.logit_rules  # Reading the rules refuses a bad value now, and not in every request.
+        # For a loaded model, `model.generate` refuses or applies the other settings.
+        if not is_loaded(config.model) and (names := unapplied_settings(target.generation_config)):
+            _log.warning("The files of %s set %s, which is not applied", target.name, ", ".join(names))
+        if target.backend.drafts == "none" and any(parts != [Keyword.NONE] for parts in all_parts):
+            _log.warning("Decoding %s plainly: %s", target.name, target.limitation)
+            return [LoadedModels(target)] * len(drafts)
+        return [loader.load(target) for loader in loaders]
 
-    target = runner.load(loader)
-    if template is not None and target.tokenizer is not loader.tokenizer:  # Another back end has taken over.
-        target.tokenizer.use_template(template)
-    _limit_context(target, config.max_model_len)
-    _check_generation_config(target, warns=not is_loaded(config.model))  # model.generate refuses or applies the rest.
-    if target.backend.drafts == "none" and any(parts != [Keyword.NONE] for parts in all_parts):
-        _log.warning("Decoding %s plainly: %s", target.name, target.limitation)
-        return [LoadedModels(target) for _ in drafts]
-    return [each.load(target) for each in draft_loaders]
+
+def pull_model(name: str, *, with_draft: bool) -> Iterator[str]:
+    """Yield the name of each model once it is on the disk. One that could not run is refused before its weights."""
+    if (head := open_head(name)) is not None:
+        head.download()
+        yield name
+        return
+    pending = PendingModel(name, LoadConfig())
+    pending.download()
+    yield pending.info.name
+    if with_draft and (spec := pending.info.spec) and (sibling := _sibling_of(pending, spec.vocab_size)):
+        yield from pull_model(sibling, with_draft=False)
 
 
 def open_disk_cache(config: EngineConfig, target: Model) -> DiskCache | None:
     if config.cache_dir is None:
         return None
-    if not isinstance(backend := target.backend, NativeBackend):
-        raise _needs_native("cache_dir", target.name)
-    if backend.identity is None:
-        _log.warning("The files of %s changed while it was loading, so %s is not used", target.name, config.cache_dir)
-        return None
+    if not isinstance(target.backend, DiskCacheBackend):
+        raise needs_native("cache_dir", target.name)
     path = Path(config.cache_dir).expanduser().absolute()
-    return DiskCache(backend, backend.identity, path, (config.cache_dir_gb or _CACHE_DIR_GB) * 1e9)
-
-
-def _needs_native(option: str, model_name: str) -> SpecraceError:
-    return SpecraceError(f"{option} needs the native back end, which is not running {model_name}; omit it")
-
-
-class _Runner:
-    """Runs loaders. All native models share one thread pool."""
-
-    def __init__(self, threads: int | None, progress: Progress | None) -> None:
-        self._threads = threads
-        self._progress = progress
-
-    def load(self, loader: ModelLoader) -> Model:
-        if isinstance(loader, NativeLoader) and isinstance(loader := downloaded(loader), NativeLoader):
-            return loader.load(self._pool, self._progress)
-        return loader.load(self._threads, self._progress)
-
-    @functools.cached_property
-    def _pool(self) -> _native.ThreadPool:
-        num_threads = self._threads or usable_cores()
-        try:
-            return _native.ThreadPool(num_threads)
-        except RuntimeError as error:
-            raise SpecraceError(f"cannot start {num_threads} threads ({error}); ask for fewer") from None
+    if (disk := target.backend.open_disk_cache(path, (config.cache_dir_gb or _CACHE_DIR_GB) * 1e9)) is None:
+        _log.warning("The files of %s changed while it was loading, so %s is not used", target.name, config.cache_dir)
+    return disk
 
 
 def _limit_context(model: Model, max_model_len: int | None) -> None:
-    if max_model_len is not None and max_model_len > model.backend.max_positions:
-        _log.warning(
-            "%s has a context of only %d tokens, so that is the limit", model.name, model.backend.max_positions
-        )
-    model.backend.max_positions = min(model.backend.max_positions, max_model_len or model.backend.max_positions)
+    context = model.backend.max_positions
+    if max_model_len is not None and max_model_len > context:
+        _log.warning("%s has a context of only %d tokens, so that is the limit", model.name, context)
+    model.backend.max_positions = min(context, max_model_len or context)
 
 
-def _check_generation_config(model: Model, *, warns: bool) -> None:
-    _ = model.logit_rules  # Reading the rules refuses a bad value now, and not in every request.
-    if warns and (names := unapplied_settings(model.generation_config)):
-        _log.warning("The files of %s set %s, which is not applied", model.name, ", ".join(names))
+def _sibling_of(target: PendingModel, vocab_size: int) -> str | None:
+    info = target.info
+    return small_sibling(info.model_type, vocab_size, info.num_weights, chats=info.tokenizer.has_chat_template)
+
+
+class _OpenedPart(NamedTuple):
+    """A part that has been checked as far as small files allow. `add` loads it, and returns the models with it."""
+
+    name: str
+    add: Callable[[LoadedModels], LoadedModels]
+    place: Literal["own", "shared"] | None = None  # A network runs on a back end of its own, or on the target's.
+
+
+class _DraftLoader:
+    """Making one opens the parts of one draft, and enters the memory of its models in `reservations`."""
+
+    def __init__(
+        self,
+        parts: list[DraftPart],
+        target: PendingModel,
+        config: EngineConfig,
+        load_config: LoadConfig,
+        reservations: ExitStack,
+        progress: Progress | None,
+    ) -> None:
+        self._target, self._config, self._load_config = target, config, load_config
+        self._reservations, self._progress = reservations, progress
+        self._is_auto = parts == [Keyword.AUTO]
+        self._placement = " and ".join(name for name in ("draft_backend", "draft_device") if getattr(config, name))
+        self._parts = [self._open(part) for part in parts if part not in (Keyword.AUTO, Keyword.NONE)]
+        places = {part.place: part.name for part in self._parts}
+        if self._placement and "shared" in places and "own" not in places:
+            raise SpecraceError(f"{places['shared']} runs on the target's back end and device; drop {self._placement}")
+
+    def load(self, target: Model) -> LoadedModels:
+        if self._is_auto:
+            return self._load_default(target)
+        models = LoadedModels(target, "+".join(part.name for part in self._parts) or "none")
+        for part in self._parts:
+            models = part.add(models)
+        return models
+
+    def _open(self, part: DraftPart) -> _OpenedPart:
+        match part:
+            case Drafter():
+                return _OpenedPart(type(part).__name__, lambda models: models._replace(user_drafter=part))
+            case NamedSource(name):
+                return _OpenedPart(name, lambda models: models._replace(source_names=(*models.source_names, name)))
+            case Corpus(path):
+                index = CorpusIndex(path)
+                return _OpenedPart(str(part), lambda models: models._replace(corpora=(*models.corpora, index)))
+            case FirstLayers():
+                return self._first_layers(part)
+            case Keyword.SELF:
+                return self._quantised_copy()
+            case Keyword.MTP:
+                return self._head(MtpHead(self._target.info.name, self._target.info.checkpoint))
+            case Pretrained(model) if head := open_head(model):
+                if (spec := self._target.info.spec) is not None:
+                    head.check(self._target.info.name, spec)
+                return self._head(head)
+            case Pretrained(model):
+                return self._model(PendingModel(model, self._load_config))
+        raise SpecraceError(f"only the command line runs {part}; in Python, pass the Drafter itself as draft")
+
+    def _model(self, draft: PendingModel) -> _OpenedPart:
+        info, target = draft.info, self._target.info
+        config = {} if info.checkpoint is None else info.checkpoint.config
+        if is_pard := pard.is_pard(config):
+            pard.check_tokenizer(target.name, target.tokenizer, info.name, info.tokenizer)
+        self._reservations.enter_context(draft)
+
+        def add(models: LoadedModels) -> LoadedModels:
+            model = draft.load(self._progress)
+            if is_pard:
+                return models._replace(heads=(*models.heads, pard.load_pard(models.target, model, config)))
+            return _with_model(models, _draft_backend(models.target, model))
+
+        return _OpenedPart(info.name, add, "own")
+
+    def _head(self, head: MtpHead | SeparateHead) -> _OpenedPart:
+        def add(models: LoadedModels) -> LoadedModels:
+            target = models.target
+            loaded = head.load(target, self._load_config.weights)
+            RESOURCES.reserve(Reservation(target.device, used_bytes=loaded.weight_bytes), target.backend)
+            return models._replace(heads=(*models.heads, loaded))
+
+        return _OpenedPart(head.name, add, "shared")
+
+    def _quantised_copy(self) -> _OpenedPart:
+        target = self._target
+        if not isinstance(loader := target.loader, QuantizingLoader):
+            raise SpecraceError("draft self is a q4 copy of the target, which only the native back end can make")
+        if loader.num_bytes_as("q4") > 0.95 * loader.num_bytes_as(target.config.weights):
+            raise SpecraceError("draft self is a q4 copy of the target, which is q4 already; use draft lookup")
+        config = replace(target.config, backend=target.backend_name, weights="q4")
+        return self._model(PendingModel(target.model, config))._replace(name="self")
+
+    def _first_layers(self, part: FirstLayers) -> _OpenedPart:
+        """LayerSkip's early exit (Elhoushi et al. 2024)."""
+        refusal = "draft layers:N shares the target's weights, which only the native back end can do"
+        spec = self._target.info.spec
+        if spec is None or not issubclass(self._target.loader.backend_class, EarlyExitBackend):
+            raise SpecraceError(refusal)
+        check_int("N in draft layers:N", part.count, 1, len(spec.layers) - 1)
+
+        def add(models: LoadedModels) -> LoadedModels:
+            if not isinstance(backend := models.target.backend, EarlyExitBackend):  # Another back end has taken over.
+                raise SpecraceError(refusal)
+            return _with_model(models, backend.first_layers(part.count))
+
+        return _OpenedPart(str(part), add, "shared")
+
+    def _load_default(self, target: Model) -> LoadedModels:
+        """Nobody asked for these by name, so whatever is wrong with one costs only speed."""
+        info, lookup = self._target.info, LoadedModels(target, "lookup", source_names=("lookup",))
+        candidates: list[DraftPart] = []
+        # The other rules make the text depend on the draft, so a head that is found or not must not decide it.
+        if verifier_for(self._config.rule).is_drafter_invariant and not self._placement:
+            if MtpHead.may_exist(info.checkpoint):
+                candidates.append(Keyword.MTP)
+            elif head := published_head(target.name, info.model_type, target.backend):
+                candidates.append(Pretrained(head))
+        if sibling := _sibling_of(self._target, target.backend.vocab_size):
+            candidates.append(Pretrained(sibling))
+        if not candidates:
+            _log.warning("No smaller sibling of %s is known, so only lookup drafts; %s", target.name, _HOW_TO_NAME_ONE)
+        for candidate in candidates:
+            is_last = candidate is candidates[-1]
+            try:
+                part = self._sibling(sibling, target) if sibling and is_last else self._open(candidate)
+                models = part.add(lookup)._replace(draft_name=part.name)
+            except SpecraceError as error:
+                if is_last:
+                    _log.warning("Going on without a draft model: %s. Or %s", error, _HOW_TO_NAME_ONE)
+                else:
+                    _log.warning("Trying %s in place of %s: %s", sibling, candidate, error)
+            else:
+                _log.info("Drafting with %s", "the model's own MTP head" if candidate is Keyword.MTP else candidate)
+                return models
+        return lookup
+
+    def _sibling(self, name: str, target: Model) -> _OpenedPart:
+        draft = PendingModel(name, self._load_config)
+        if mismatch := target.tokenizer.mismatch(draft.info.tokenizer):
+            raise SpecraceError(f"{name} does not share the tokenizer of {target.name}: {mismatch}")
+        return self._model(draft)
+
+
+def _with_model(models: LoadedModels, backend: Backend) -> LoadedModels:
+    return models._replace(draft_models=(*models.draft_models, backend))
+
+
+def _draft_backend(target: Model, draft: Model) -> Backend:
+    if draft.backend.drafts == "none":
+        raise SpecraceError(f"{draft.name} cannot draft: {draft.limitation}; use another draft, or lookup")
+    if not (mismatch := target.tokenizer.mismatch(draft.tokenizer)):
+        return draft.backend
+    translated = TranslatedBackend(draft.backend, draft.tokenizer, target.tokenizer, target.backend.vocab_size)
+    _log.info("Translating the guesses of %s, whose tokenizer differs: %s", draft.name, mismatch)
+    return translated

@@ -18,8 +18,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from specrace.backends.base import Backend, num_ready
-from specrace.backends.native.disk_cache import DiskCache
-from specrace.backends.token_cache import OPEN_TOKENS, PAGE_TOKENS, TokenCache, common_prefix_length, whole_pages
+from specrace.backends.token_cache import (
+    PAGE_TOKENS,
+    UNCOMMITTED_TOKENS,
+    DiskCache,
+    TokenCache,
+    common_prefix_length,
+    whole_pages,
+)
 from specrace.speculation.drafters.source import SourceStates
 from specrace.speculation.drafters.tree_drafter import TreeDrafter
 
@@ -84,7 +90,7 @@ class PrefixCache:
         self._by_prefix: dict[int, dict[SequenceState, None]] = {}
         self._clock = 0
         # These two cover the finished sequences, and any that were replaced since the last eviction.
-        self._num_bytes = 0
+        self.num_bytes = 0
         self._pages: set[object] = set()
 
     def fork_for(self, text: Sequence[int], scope: str | None = "") -> tuple[TokenCache, Match]:
@@ -124,7 +130,7 @@ class PrefixCache:
         sequence.ends.add(len(prompt))
         if turn_ends := [end for end, token in enumerate(prompt, 1) if token in self._end_of_turn_ids]:
             self.expect_fork(sequence.target, whole_pages(turn_ends[0]))  # Many chats share their system prompt.
-            if turn_ends[-1] >= len(prompt) - OPEN_TOKENS:  # The next turn may open this reply in another way.
+            if turn_ends[-1] >= len(prompt) - UNCOMMITTED_TOKENS:  # The next turn may open this reply in another way.
                 sequence.ends.add(turn_ends[-1])
         self._running.append(sequence)
 
@@ -144,7 +150,7 @@ class PrefixCache:
             if cache.num_reusable(earlier.target.committed) == length <= num_ready(cache.cache, length):
                 sequence.ends |= earlier.ends
                 self._drop(earlier)
-        self._num_bytes += self._own_bytes(sequence) + self._page_bytes * len(set(sequence.pages) - self._pages)
+        self.num_bytes += self._own_bytes(sequence) + self._page_bytes * len(set(sequence.pages) - self._pages)
         self._pages.update(sequence.pages)
         self.finished[sequence] = self._clock
         for key in _keys(text, scope, sequence.ends):
@@ -156,7 +162,7 @@ class PrefixCache:
         """Drop finished sequences until they fit in `num_bytes`, or one is left that fits in `bytes_if_alone`."""
 
         def is_too_large() -> bool:
-            return bool(self.finished) and self._num_bytes > (num_bytes if len(self.finished) > 1 else bytes_if_alone)
+            return bool(self.finished) and self.num_bytes > (num_bytes if len(self.finished) > 1 else bytes_if_alone)
 
         def priority(sequence: SequenceState) -> int:
             num_shared_pages = bisect.bisect_left(sequence.pages, True, key=lambda page: num_holders[page] == 1)
@@ -165,7 +171,7 @@ class PrefixCache:
         if not is_too_large():
             return
         num_holders = Counter(itertools.chain.from_iterable(sequence.pages for sequence in self.finished))
-        self._num_bytes = sum(map(self._own_bytes, self.finished)) + self._page_bytes * len(num_holders)
+        self.num_bytes = sum(map(self._own_bytes, self.finished)) + self._page_bytes * len(num_holders)
         # Counting takes time, so a cache of many texts drops a few more than it must.
         num_extra = len(self.finished) // _TEXTS_PER_EXTRA_EVICTION if is_too_large() else 0
         queue = sorted((priority(sequence), order, sequence) for order, sequence in enumerate(self.finished))
@@ -179,7 +185,7 @@ class PrefixCache:
             self._drop(victim)
             num_holders.subtract(victim.pages)
             num_freed_pages = sum(not num_holders[page] for page in victim.pages)
-            self._num_bytes -= self._own_bytes(victim) + self._page_bytes * num_freed_pages
+            self.num_bytes -= self._own_bytes(victim) + self._page_bytes * num_freed_pages
         self._pages = set(+num_holders)
 
     def _match(self, sequence: SequenceState, text: list[int]) -> Match:

@@ -13,8 +13,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from specrace.backends.model import Model
-from specrace.backends.native.disk_cache import DiskCache
-from specrace.backends.token_cache import PREFILL_CHUNK_TOKENS, common_prefix_length, whole_pages
+from specrace.backends.token_cache import PREFILL_CHUNK_TOKENS, DiskCache, common_prefix_length, whole_pages
 from specrace.engine.budget import SPARE_TOKENS, CacheBudget
 from specrace.engine.callers import Callers
 from specrace.engine.prefix_cache import PrefixCache, SequenceState
@@ -33,7 +32,7 @@ class Batch(NamedTuple):
 
 
 class Scheduler:
-    """Only the thread whose turn it is to step the engine may use it."""
+    """Only the thread that holds the engine's step lock may use it."""
 
     def __init__(
         self,
@@ -56,6 +55,8 @@ class Scheduler:
         self._budget = budget
         self._admitted: dict[Request, int] = {}  # Each has its size in bytes, and the newest comes last.
         self._ranks: dict[Request, tuple[int, int]] = {}
+        # After a failed step, a request's group runs alone until the request has made more than this many calls.
+        self._retried_alone: dict[Request, int] = {}
         self._prefill_turns = itertools.count(1)
         self._last_prefill: dict[str, int] = {}  # This has each account's latest turn as the first to prefill.
 
@@ -65,16 +66,21 @@ class Scheduler:
         running = set(self.running)
         return [request for request in list(self.callers.caller_of) if request not in running]
 
+    @property
+    def used_bytes(self) -> int:
+        return sum(self._admitted.values()) + self.prefix_cache.num_bytes
+
     def remove(self, request: Request) -> None:
         """Forget a request and free what it holds, whether it finished, failed or was aborted."""
         self._preempt(request)
         self.callers.remove(request)
+        self._retried_alone.pop(request, None)
 
     def schedule(self) -> list[Request]:
         """Preempt requests that have outgrown the budget, deal the places, and return the requests of the next step."""
         self._ranks = self.callers.memory_ranks()
         self._admitted = {request: self._size(request) for request in self._admitted}
-        while sum(self._admitted.values()) > self._budget.num_bytes and len(self._admitted) > 1:
+        while len(self._admitted) > 1 and sum(self._admitted.values()) > self._budget.num_bytes:
             self._preempt(max(reversed(self._admitted), key=self._rank))
         is_crowded = len(self._ranks.keys() - self._admitted) > self._max_batch
         in_turns = self.callers.in_turns(lambda request: self._admit(request, is_crowded=is_crowded))
@@ -84,8 +90,10 @@ class Scheduler:
             leader = self._leader_of(request, self._admitted)  # A request that waits for a paused one lends its place.
             placed.add(request if leader is None or leader in dealt else leader)
         self.running = [request for request in self._admitted if request in placed]
-        suspect = next((each for each in self.running if each.stats.target_calls < each.suspect_until_call), None)
-        return [request for request in self.running if suspect is None or request.group is suspect.group]
+        for request in self.running:
+            if request.stats.target_calls <= self._retried_alone.get(request, -1):
+                return [member for member in self.running if member.group is request.group]
+        return list(self.running)
 
     def make_batch(self, requests: Sequence[Request]) -> Batch:
         """Give these running requests their sequences, and share the step's prefill tokens among them."""
@@ -93,8 +101,9 @@ class Scheduler:
         chunks = {request: 0 for request in requests if not request.is_decoding}
         num_needed = self._start_all(list(chunks))
         # Eviction comes after the forks, or it might take the very text that a newcomer continues.
-        room_bytes = self._budget.num_bytes - sum(self._admitted.values())
-        self.prefix_cache.evict_to(min(room_bytes, self._budget.num_bytes / 2), bytes_if_alone=room_bytes)
+        budget_bytes = self._budget.num_bytes
+        room_bytes = budget_bytes - sum(self._admitted.values())
+        self.prefix_cache.evict_to(min(room_bytes, budget_bytes / 2), bytes_if_alone=room_bytes)
 
         # Half of the tokens go to the prompts nearest their end, and the rest to each account's oldest prompt in turn.
         room = _SHARED_CHUNK_TOKENS if decoding else PREFILL_CHUNK_TOKENS
@@ -118,7 +127,7 @@ class Scheduler:
             if isinstance(error, Exception) and is_one_group:
                 request.error = error
             elif isinstance(error, Exception):
-                request.suspect_until_call = request.stats.target_calls + 1
+                self._retried_alone[request] = request.stats.target_calls
 
     def _admit(self, request: Request, *, is_crowded: bool) -> bool:
         """Find memory for a request that has none, if need be by preempting those of lower rank."""

@@ -7,8 +7,7 @@ from specrace.backends.base import Backend
 from specrace.backends.model import Model
 from specrace.config import EngineConfig
 from specrace.errors import SpecraceError
-from specrace.speculation.drafters.corpus import CorpusSource
-from specrace.speculation.drafters.corpus_index import CorpusIndex
+from specrace.speculation.drafters.corpus import CorpusIndex, CorpusSource
 from specrace.speculation.drafters.draft_model import DraftModel
 from specrace.speculation.drafters.registry import NAMED_SOURCES, parse_draft
 from specrace.speculation.drafters.source import DraftSource, SourceSetup
@@ -16,14 +15,13 @@ from specrace.speculation.drafters.tree_drafter import TreeDrafter
 from specrace.speculation.drafters.user_drafter import Drafter, UserDrafterSource
 from specrace.speculation.drafters.vocabulary_subset import WHOLE_FOR_MODELS, subset_for
 from specrace.speculation.heads.head import Head
-from specrace.speculation.planner.call_costs import CallCosts
+from specrace.speculation.planner.costs import CallCosts
 from specrace.speculation.planner.planner import FixedPlanner, MeasuringPlanner, Planner
-from specrace.speculation.rules.rule_names import verifier_for
-from specrace.speculation.trees.acceptance_files import Acceptance
-from specrace.speculation.trees.builder import Shape
+from specrace.speculation.rules.verifier import verifier_for
+from specrace.speculation.tree import Shape
 from specrace.speculation.trees.dynamic import DynamicShape
 from specrace.speculation.trees.fixed import FixedShape, chain
-from specrace.speculation.trees.optimal import optimal
+from specrace.speculation.trees.optimal import Acceptance, optimal
 from specrace.speculation.trees.shape_names import Optimal, shape_for
 
 
@@ -60,7 +58,7 @@ class SpeculativeConfig:
         self._shape = None if isinstance(tree, str) and tree == "auto" else shape_for(tree)
         if conflict := self._conflict():
             raise SpecraceError(f"{self._tree_name} does not fit rule {self.verifier.name}: {conflict}")
-        if len(parse_draft(config.draft)) > 1 and not self.verifier.keeps_text:
+        if len(parse_draft(config.draft)) > 1 and not self.verifier.is_drafter_invariant:
             raise SpecraceError(f"rule {self.verifier.name} takes guesses from only one source; use rule race")
         if config.acceptance is not None and not isinstance(self._shape, Optimal):
             raise SpecraceError(f"an acceptance distribution does nothing for {self._tree_name}; use tree optimal:K")
@@ -69,12 +67,13 @@ class SpeculativeConfig:
     def make_drafter(self, models: LoadedModels, max_draft_length: float) -> TreeDrafter:
         """Draft models drop a text once it has `max_draft_length` tokens."""
         vocab_size = models.target.backend.vocab_size
-        setup = SourceSetup(models.target, may_remember=self.verifier.keeps_text and self._reuse)
+        setup = SourceSetup(models.target, may_remember=self.verifier.is_drafter_invariant and self._reuse)
         sources: list[DraftSource] = [
             make(setup) for name in self._source_names(models) for make in NAMED_SOURCES[name]
         ]
         sources += [CorpusSource(index, setup) for index in models.corpora]
-        may_skip = self.verifier.keeps_text and self._shape is None  # A fixed tree is somebody's experiment.
+        # With a fixed tree every draft model runs in full, so that methods can be compared.
+        may_skip = self.verifier.is_drafter_invariant and self._shape is None
         subset = subset_for(models.target, WHOLE_FOR_MODELS) if may_skip and models.draft_models else None
         sources += [
             DraftModel(backend, vocab_size, may_skip=may_skip, subset=subset) for backend in models.draft_models
@@ -98,7 +97,7 @@ class SpeculativeConfig:
             shape = optimal(shape.size, self._acceptance.of(models.draft_name))
         if shape is not None:
             return FixedPlanner(shape, reason)
-        if not self.verifier.keeps_text:
+        if not self.verifier.is_drafter_invariant:
             return FixedPlanner(chain(4), "this rule keeps to chain:4, so that a seed repeats")
         return MeasuringPlanner(CallCosts(models.target.backend.relative_traffic), branches=models.takes_trees)
 
@@ -113,7 +112,7 @@ class SpeculativeConfig:
 
     def _conflict(self) -> str | None:
         shape, verifier = self._shape, self.verifier
-        if shape is None or verifier.keeps_text:
+        if shape is None or verifier.is_drafter_invariant:
             return None
         if not isinstance(shape, FixedShape | Optimal):
             return "it prunes guesses, which would bias the output; use rule race, or a fixed shape such as chain:K"
@@ -126,9 +125,9 @@ class SpeculativeConfig:
     def _source_names(self, models: LoadedModels) -> tuple[str, ...]:
         if not models.draft_models and not models.heads:
             return models.source_names
-        if not self.verifier.keeps_text:  # The other rules take a single source.
+        if not self.verifier.is_drafter_invariant:  # The other rules take a single source.
             return ()
-        # Lookup joins a draft model unasked, unless the user chose the tree, which is then somebody's experiment.
+        # Lookup joins a draft model unasked. A fixed tree gets only the named sources, so that methods can be compared.
         return models.source_names or (("lookup",) if self._shape is None else ())
 
 

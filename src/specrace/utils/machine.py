@@ -32,9 +32,10 @@ def usable_memory_bytes(root: Path = Path("/")) -> int | None:
     return min(bounds, default=None)
 
 
-def sees_own_memory() -> bool:
-    """Return whether `usable_memory_bytes` falls by what this process has loaded."""
-    return sys.platform != "darwin"
+def total_memory_bytes(root: Path = Path("/")) -> int | None:
+    if sys.platform == "darwin":
+        return _sysctl("hw.memsize")
+    return 1024 * _read_table(root / "proc/meminfo").get("MemTotal:", 0) or None
 
 
 def _num_physical_cores(root: Path) -> int:

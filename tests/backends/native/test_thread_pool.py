@@ -8,11 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support.native import assert_same_bits, make_input, score_text, some_tokens, tiny_backend
+from support.native import assert_same_bits, load, make_input, score_text, some_tokens, tiny_backend
 from support.tiny import write_model
-
-from specrace import _native
-from specrace.backends.native.native_loader import NativeLoader
 
 TEXT = some_tokens(100)
 TASKS = Path("/proc/self/task")
@@ -48,9 +45,11 @@ def test_other_python_threads_run_during_a_score(tmp_path):
         other.join()
 
 
-def test_python_threads_can_share_a_pool(tmp_path):
-    source, pool = NativeLoader(write_model(tmp_path), "stored"), _native.ThreadPool(2)
-    backends = [source.load(pool).backend for _ in range(3)]
+@pytest.mark.parametrize("sizes", [(2, 2, 2), (1, 2, 3)])
+def test_python_threads_can_share_a_pool_or_ask_for_other_sizes(tmp_path, sizes):
+    backends = [load(write_model(tmp_path), threads=size) for size in sizes]
+    assert [backend.num_threads for backend in backends] == list(sizes)
+    assert len({id(backend._runtime.pool) for backend in backends}) == len(set(sizes))
     expected = score_text(backends[0], TEXT)
     with ThreadPoolExecutor(3) as threads:
         results = list(threads.map(lambda backend: [score_text(backend, TEXT) for _ in range(20)], backends))
@@ -60,10 +59,9 @@ def test_python_threads_can_share_a_pool(tmp_path):
 
 @needs_proc
 def test_idle_workers_sleep_wake_for_work_and_end_with_the_pool(tmp_path):
-    source, before = NativeLoader(write_model(tmp_path), "stored"), set(TASKS.iterdir())
-    pool = _native.ThreadPool(3)
+    before, backends = set(TASKS.iterdir()), [load(write_model(tmp_path), threads=7) for _ in range(3)]
+    assert eventually(lambda: len(set(TASKS.iterdir()) - before) == 6)  # The threads that read the weights have ended.
     workers = set(TASKS.iterdir()) - before
-    assert len(workers) == 2
 
     def statuses():
         """Per worker: its state, and how often it has gone to sleep."""
@@ -75,23 +73,21 @@ def test_idle_workers_sleep_wake_for_work_and_end_with_the_pool(tmp_path):
         time.sleep(0.05)
         return all(state == "S" for state, _ in first) and statuses() == first
 
-    backend = source.load(pool).backend
     assert eventually(stay_asleep)
     asleep = statuses()
-    score_text(backend, TEXT)
+    score_text(backends[0], TEXT)
     assert eventually(lambda: all(now != then for now, then in zip(statuses(), asleep, strict=True)))
     assert eventually(stay_asleep)
-    del backend, pool
+    backends.clear()
     assert eventually(lambda: not any(worker.exists() for worker in workers))
 
 
 FORKING = """
 import os, signal, sys, time
-from specrace import _native
 from specrace.backends.base import ForwardInput
-from specrace.backends.native.native_loader import NativeLoader
+from specrace.backends.loader import LoadConfig, PendingModel
 
-backend = NativeLoader(sys.argv[1], "stored").load(_native.ThreadPool(3)).backend
+backend = PendingModel(sys.argv[1], LoadConfig(backend="native", threads=3)).load(None).backend
 
 def logits():
     return backend.forward([ForwardInput(backend.new_cache(), [1, 2, 3], [-1, 0, 1], [2])])[0].logits.row(0).tobytes()
@@ -108,7 +104,38 @@ for pause in [0, 0, 0.05]:  # with the workers spinning, and asleep
 """
 
 
-def test_a_forked_child_can_score_and_exit(tmp_path):
-    command = [sys.executable, "-c", FORKING, write_model(tmp_path)]
+FORKING_BESIDE_A_BUSY_ENGINE = """
+import os, signal, sys, threading
+from specrace import Engine, SamplingParams
+from specrace.engine.api import core_of
+
+def reply(engine):
+    return engine.generate([1, 2, 3], SamplingParams(seed=0, max_tokens=4)).token_ids
+
+def pool_of(engine):
+    return core_of(engine).target.backend._runtime.pool
+
+def prefill_for_ever():
+    while True:
+        has_begun.set()
+        busy.generate([1] * 500, SamplingParams(max_tokens=1))
+
+idle, busy = (Engine(sys.argv[1], "none", backend="native", threads=2, reuse=False) for _ in range(2))
+expected, has_begun = reply(idle), threading.Event()
+threading.Thread(target=prefill_for_ever, daemon=True).start()
+has_begun.wait()
+for _ in range(3):
+    if os.fork() == 0:
+        signal.alarm(30)
+        new = Engine(sys.argv[1], "none", backend="native", threads=2)
+        os._exit(0 if reply(idle) == reply(new) == expected and pool_of(new) is not pool_of(idle) else 1)
+    print(os.wait()[1], pool_of(busy) is pool_of(idle), flush=True)
+os._exit(0)
+"""
+
+
+@pytest.mark.parametrize("program", [FORKING, FORKING_BESIDE_A_BUSY_ENGINE], ids=["alone", "beside a busy engine"])
+def test_a_forked_child_can_score_and_exit(tmp_path, program):
+    command = [sys.executable, "-c", program, write_model(tmp_path, intermediate_size=4096)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
     assert (done.returncode, done.stdout) == (0, "0 True\n" * 3), done.stderr

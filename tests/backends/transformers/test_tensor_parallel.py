@@ -26,7 +26,7 @@ backend = core_of(engine).target.backend
 module = backend._model.module
 assert module.model.layers[0].self_attn.k_proj.weight.to_local().shape[0] == 12  # This is half of it.
 with pytest.raises(SpecraceError, match="splits the embedding"):
-    backend.head_kit("q8")
+    backend.head_ops("q8")
 if os.environ["RANK"] == dying_rank:
     module.model.layers[1].register_forward_pre_hook(lambda *_: os._exit(9))
 if not engine.follow():

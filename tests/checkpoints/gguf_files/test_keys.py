@@ -2,6 +2,7 @@
 
 import gguf
 import pytest
+from support.engines import native_loader
 from support.family_configs import FAMILY_CONFIGS
 from support.family_gguf import GGUF_FAMILIES, rope_tensors, write_family_gguf
 from support.family_metadata import family_metadata
@@ -9,7 +10,6 @@ from support.gguf_models import write_gguf
 from support.native import assert_same_bits, load, score_text, some_tokens
 
 from specrace import SpecraceError
-from specrace.backends.native.native_loader import NativeLoader
 from specrace.checkpoints.gguf.gguf_file import read_header
 from specrace.checkpoints.gguf.metadata import model_config
 from specrace.checkpoints.layout import Folder
@@ -113,7 +113,7 @@ def test_a_missing_key_is_refused_unless_the_format_defines_its_absence(file, na
 def test_a_missing_key_is_named(file, name, key):
     write_family_gguf(file, name, metadata={key: None})
     with pytest.raises(SpecraceError, match=f"lacks the setting {key}; convert"):
-        NativeLoader(file, "stored")
+        native_loader(file, "stored")
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,7 @@ def test_a_long_context_needs_the_keys_that_a_short_one_may_lack(file, name, dro
 def test_a_qwen_with_a_long_context_must_state_its_rope_base(file, name):
     write_gguf(file, model_type=name, max_position_embeddings=32768)
     with pytest.raises(SpecraceError, match=f"lacks the setting {name}.rope.freq_base; convert"):
-        NativeLoader(file, "stored")
+        native_loader(file, "stored")
 
 
 def test_gemma_3s_architecture_needs_no_window_with_yarn(file):
@@ -159,7 +159,7 @@ def test_gemma_3_with_ollamas_names_for_its_rope_bases_is_refused(file):
     renamed = {"freq_base": None, "freq_base_swa": None, "global.freq_base": 1e6, "local.freq_base": 1e4}
     write_family_gguf(file, "gemma3", metadata={f"gemma3.rope.{key}": value for key, value in renamed.items()})
     with pytest.raises(SpecraceError, match=r"unsupported setting gemma3.rope.global.freq_base; use .* llama.cpp's"):
-        NativeLoader(file, "stored")
+        native_loader(file, "stored")
 
 
 @pytest.mark.parametrize(
@@ -225,7 +225,7 @@ def with_offset(file, tensor, change):
 def test_a_tensor_in_the_wrong_place_is_refused(file, change, cause):
     write_gguf(file)
     with pytest.raises(SpecraceError, match=f"truncated or corrupt .*{cause}"):
-        NativeLoader(with_offset(file, "blk.1.ffn_up.weight", change), "stored")
+        native_loader(with_offset(file, "blk.1.ffn_up.weight", change), "stored")
 
 
 def parts_of(folder, **options):
@@ -245,11 +245,11 @@ def test_parts_that_do_not_belong_together_are_refused(tmp_path):
     ]:
         third.write_bytes(data)
         with pytest.raises(SpecraceError, match=f"the parts of .* do not match .*{cause}"):
-            NativeLoader(first, "stored")
+            native_loader(first, "stored")
 
 
 def test_tensors_that_overlap_in_a_later_part_are_refused(tmp_path):
     first, _, third = parts_of(tmp_path / "parts")
     with_offset(third, "output.weight", lambda offsets: 0).replace(third)
     with pytest.raises(SpecraceError, match=r"00003-of-00003.gguf is truncated or corrupt .* overlap"):
-        NativeLoader(first, "stored")
+        native_loader(first, "stored")

@@ -5,7 +5,7 @@ from support.gguf_models import write_gguf
 from support.native import assert_same_bits, load, score_text
 
 from specrace import SpecraceError
-from specrace.checkpoints import is_gguf, model_files
+from specrace.checkpoints import Checkpoint, is_gguf, model_files
 from specrace.checkpoints.resolve import gguf_files
 
 PARTS = [f"Q8_0/m-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
@@ -54,7 +54,7 @@ def test_a_name_picks_its_files(folder, name, files):
 )
 def test_a_name_that_picks_none_says_what_there_is(name, cause):
     with pytest.raises(SpecraceError, match=cause):
-        load(name)
+        (Checkpoint.open if name == "models" else load)(name)  # A model would get its folder's default file.
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,11 @@ import subprocess
 import sys
 
 import pytest
+from support.engines import load, native_loader
 from support.gguf_models import write_gguf
 from support.tiny import LETTERS, SMOL_135M, write_model, write_tokenizer
 
-from specrace import Engine, SamplingParams, SpecraceError, _native
-from specrace.backends.native.native_loader import NativeLoader
+from specrace import Engine, SamplingParams, SpecraceError
 from specrace.checkpoints import tokenizer_folder
 from specrace.tokenizer import Tokenizer, open_tokenizer
 
@@ -189,7 +189,7 @@ def test_a_gguf_draft_leaves_the_text_of_a_gguf_target_alone(tmp_path):
 
 def test_sampling_defaults_come_from_the_file(file):
     write_gguf(file, metadata={"general.sampling.temp": 0.6, "general.sampling.top_k": 20})
-    assert NativeLoader(file, "stored").load(_native.ThreadPool(1)).generation_config == {
+    assert load(file).generation_config == {
         "temperature": 0.6,
         "top_k": 20,
     }
@@ -201,8 +201,7 @@ def test_a_named_tokenizer_replaces_the_models_own(tmp_path, file, kind):
     (folder := tmp_path / "tokenizer").mkdir()
     write_tokenizer(folder, LETTERS[::-1])
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "a", "chat_template": "bc"}))
-    source = NativeLoader(file if kind == "gguf" else write_model(tmp_path / "model"), "stored", folder)
-    model = source.load(_native.ThreadPool(1))
+    model = load(file if kind == "gguf" else write_model(tmp_path / "model"), tokenizer=folder)
     assert model.tokenizer.encode_chat(CHAT) == [62, 61]
     assert model.eos_token_ids == {0, 63}
 
@@ -211,7 +210,7 @@ def test_a_named_tokenizer_replaces_the_models_own(tmp_path, file, kind):
 def test_a_tokenizer_that_cannot_serve_is_refused(file, name, cause):
     write_gguf(file)
     with pytest.raises(SpecraceError, match=cause):
-        NativeLoader(file, "stored", name)
+        native_loader(file, "stored", name)
 
 
 def test_heavy_packages_are_imported_only_when_needed(file):

@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
+from support.engines import native_loader
 from support.gguf_models import FACTORS, WHOLE_BLOCKS, random_blocks, write_gguf
 from support.native import ISAS, assert_same_bits, load, score, score_text, some_tokens
 from support.tiny import write_model
 
 from specrace import _native
 from specrace.backends.native.formats import EXACT_FORMATS
-from specrace.backends.native.native_loader import NativeLoader
 from specrace.checkpoints.gguf.gguf_checkpoint import GgufCheckpoint
 from specrace.checkpoints.gguf.gguf_file import GgufTensor
 from specrace.checkpoints.layout import Folder
@@ -183,7 +183,7 @@ def test_matrices_that_share_inputs_may_differ_in_type(tmp_path, types):
 @pytest.mark.parametrize(("dtype", "weights"), [("Q8_0", "q8"), ("Q6_K", "q8"), ("Q4_K", "q4"), ("Q2_K", "q4")])
 def test_weights_are_not_quantised_again_to_no_gain(tmp_path, dtype, weights):
     write_gguf(file := tmp_path / "model.gguf", dtype, **WHOLE_BLOCKS)
-    assert NativeLoader(file, weights).num_bytes == NativeLoader(file, "stored").num_bytes
+    assert native_loader(file, weights).memory() == native_loader(file, "stored").memory()
     assert_same_bits(score_text(load(file, weights), TEXT), score_text(load(file), TEXT))
 
 

@@ -55,8 +55,8 @@ def bench(cli, tmp_path, monkeypatch, draft):
 
 
 def test_all_combinations_share_one_target_and_one_plain_run(bench, monkeypatch):
-    loaded, order, load, stream = [], [], loading._Runner.load, EngineCore.stream
-    monkeypatch.setattr(loading._Runner, "load", lambda self, loader: loaded.append(loader) or load(self, loader))
+    loaded, order, load, stream = [], [], loading.PendingModel.load, EngineCore.stream
+    monkeypatch.setattr(loading.PendingModel, "load", lambda self, *args: loaded.append(self) or load(self, *args))
     monkeypatch.setattr(EngineCore, "stream", lambda self, group: order.append(self) or stream(self, group))
     flags = "--draft", "small", "--draft", "lookup", "--draft", "none", "--rule", "race", "--rule", "block"
     status, out, err = bench(*flags, "--tree", "chain:2", "--tree", "batch:3", "--turns", 1, "--json")

@@ -1,21 +1,25 @@
-"""The folder of the prefix cache on disk: checked files, and their eviction. docs/architecture.md has the format.
+"""The files of the prefix cache on disk: their names, their format and their eviction.
 
 Processes share a folder without locks. A name stands for one content, a file appears whole or not at all, and any file
 may vanish at any time. Nothing is flushed to the disk, since the checksum finds what a power cut has left.
 """
 
+import hashlib
 import os
 import re
 import stat
 import struct
 import time
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import xxhash
 
 from specrace._native import Buffer
+from specrace.backends.base import CacheSize
+from specrace.backends.token_cache import PAGE_TOKENS
 from specrace.utils.temporary_files import replace_file
 
 VERSION = 1
@@ -25,13 +29,50 @@ _NAME = re.compile(r"specrace-[0-9a-f]{16}-[0-9]{8}-[0-9a-f]{32}\.kv")
 _SPARE_SHARE = 0.02  # Eviction frees this much more than it must, so that a full folder is not sorted at every write.
 
 
-def file_name(model: str, end: int, key: str) -> str:
-    """The file's content depends on the text's tokens before position `end`."""
-    return f"specrace-{model}-{end:08}-{key}.kv"
-
-
 def end_of(name: str) -> int:
+    """A file's content depends on the text's tokens before this position."""
     return int(name.split("-")[2])
+
+
+class TextFiles:
+    """The files' names for any prefix of one text. Texts of one scope that start alike share their first files."""
+
+    def __init__(self, model: str, size: CacheSize, text: Sequence[int], scope: str) -> None:
+        self._model, self._size, self._text = model, size, np.array(text, "<i4")
+        # Entry i stands for the scope, and for the tokens of the first i pages.
+        self._digests = [hashlib.sha256(scope.encode(errors="surrogatepass")).digest()]
+        for end in range(PAGE_TOKENS, len(text) + 1, PAGE_TOKENS):
+            self._digests.append(hashlib.sha256(self._digests[-1] + self._text[end - PAGE_TOKENS : end].data).digest())
+
+    def names(self, length: int) -> Iterator[str]:
+        """Yield the files that a cache of this length is made of: its state, its window's pages and its full pages."""
+        size = self._size
+        if size.fixed:
+            yield self._name(b"state", length)
+        if size.per_window_token:
+            yield from self._pages(b"sliding", max(0, length + 1 - size.window), length)
+        if size.per_token:
+            yield from self._pages(b"full", 0, length)
+
+    def longest_in(self, present: set[str], max_length: int) -> int:
+        """Return the length of the longest prefix whose files are all present."""
+        max_length = min(max_length, self._first_gap(present))
+        ends = {end_of(name) for name in present if self._size.is_sliding_or_recurrent and self._model in name}
+        lengths = sorted({*ends, *range(PAGE_TOKENS, max_length + 1, PAGE_TOKENS)}, reverse=True)
+        return next((n for n in lengths if n <= max_length and all(name in present for name in self.names(n))), 0)
+
+    def _first_gap(self, present: Container[str]) -> int:
+        pages = self._pages(b"full", 0, len(self._text)) if self._size.per_token else ()
+        return next((end_of(name) for name in pages if name not in present), len(self._text))
+
+    def _pages(self, kind: bytes, start: int, end: int) -> Iterator[str]:
+        for first in range(start - start % PAGE_TOKENS, end, PAGE_TOKENS):
+            yield self._name(kind, min(first + PAGE_TOKENS, end))
+
+    def _name(self, kind: bytes, end: int) -> str:
+        rest = self._text[end - end % PAGE_TOKENS : end]
+        key = hashlib.sha256(kind + self._digests[end // PAGE_TOKENS] + rest.data).hexdigest()[:32]
+        return f"specrace-{self._model}-{end:08}-{key}.kv"
 
 
 class BadFileError(Exception):

@@ -1,7 +1,7 @@
 """The prefix cache on disk, which lets a long text be computed once across restarts.
 
 Each page of the KV cache is a file, as is a recurrent state. So texts share the files of their common prefix, and a
-chat's next turn writes only what is new. A file that cannot be read or written costs time, and nothing else.
+chat's next turn writes only what is new.
 """
 
 import logging
@@ -13,10 +13,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from specrace import _native
-from specrace.backends.native.cache_files import BadFileError, CacheFolder, end_of, file_bytes
-from specrace.backends.native.cache_names import PAGE_SLOTS, TextFiles
-from specrace.backends.native.native_backend import NativeBackend
-from specrace.backends.token_cache import TokenCache, whole_pages
+from specrace.backends.base import Backend, Cache
+from specrace.backends.long_rope import LongRopeCache
+from specrace.backends.native.cache_files import BadFileError, CacheFolder, TextFiles, end_of, file_bytes
+from specrace.backends.token_cache import PAGE_TOKENS, TokenCache, whole_pages
 from specrace.utils.temporary_files import remove_abandoned_files
 
 _log = logging.getLogger("specrace")
@@ -26,9 +26,20 @@ _MIN_TOKENS_PER_STATE = 128
 _Files = dict[str, list[_native.Buffer]]
 
 
-class DiskCache:
-    def __init__(self, backend: NativeBackend, identity: str, path: Path, max_bytes: float) -> None:
-        self._backend, self._identity, self._max_bytes = backend, identity, max_bytes
+class NativeDiskCache:
+    """`decoders` has one for each side of LongRoPE, or just one. `identity` stands for all that decides the bits."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        decoders: Sequence[_native.Decoder],
+        identity: str,
+        path: Path,
+        max_bytes: float,
+        num_threads: int,
+    ) -> None:
+        self._backend, self._decoders, self._identity = backend, decoders, identity
+        self._max_bytes, self._num_threads = max_bytes, num_threads
         self._folder = CacheFolder(path)
         self._notices: set[str] = set()
         wait_for_writes()  # An earlier engine of this process may still be writing.
@@ -38,19 +49,19 @@ class DiskCache:
             self._notify("Skipping the files in %s, which are for other weights, settings or builds of specrace")
 
     def load(self, text: Sequence[int], scope: str, min_length: int, max_length: int) -> TokenCache | None:
-        """Return a cache with the longest prefix of the text that this scope has stored, if its length is in range."""
         if max_length < min_length:
             return None
-        side = self._backend.side_for(len(text))
+        empty = self._backend.new_cache()
+        side = empty.side_for(len(text)) if isinstance(empty, LongRopeCache) else 0
         text_files, present = self._files_of(text, scope, side), self._folder.names()
         with suppress(MemoryError):
             while (length := text_files.longest_in(present, max_length)) >= max(min_length, 1):
-                cache = self._backend.blank_cache(length, side)
+                cache = self._decoders[side].blank_cache(length)
                 files = _files_with_buffers(text_files, cache)
-                with ThreadPoolExecutor(self._backend.num_threads) as threads:
+                with ThreadPoolExecutor(self._num_threads) as threads:
                     were_read = list(threads.map(self._read, files, files.values()))
                 if all(were_read):
-                    whole = self._backend.cache_around(side, cache, text[:length])
+                    whole = empty.holding(text[:length], side, cache) if isinstance(empty, LongRopeCache) else cache
                     return TokenCache.restored(self._backend, whole, text[:length])
                 present -= {name for name, was_read in zip(files, were_read, strict=True) if not was_read}
         return None
@@ -58,13 +69,17 @@ class DiskCache:
     def save(self, tokens: TokenCache, scope: str) -> None:
         """Store a text in the background, after those that wait. The interpreter waits for that before it exits."""
         earlier = _writers()
-        if len(tokens.committed) < PAGE_SLOTS or len(earlier) >= _MAX_WAITING_TEXTS or sys.is_finalizing():
+        if len(tokens.committed) < PAGE_TOKENS or len(earlier) >= _MAX_WAITING_TEXTS or sys.is_finalizing():
             return
-        side = self._backend.fullest_side(tokens.cache)
-        parts = [self._backend.part_of(fork, side) for fork in tokens.forks()]
+        lengths = [len(part) for part in _sides(tokens.cache)]
+        side = lengths.index(max(lengths))
+        parts = [_sides(fork)[side] for fork in tokens.forks()]
         arguments = list(tokens.committed), scope, side, parts, earlier
         with suppress(RuntimeError):  # No thread can be started.
             threading.Thread(target=self._save_after, args=arguments, name=_WRITER, daemon=False).start()
+
+    def flush(self) -> None:
+        wait_for_writes()
 
     def _read(self, name: str, buffers: list[_native.Buffer]) -> bool:
         try:
@@ -149,6 +164,10 @@ def wait_for_writes() -> None:
 
 def _writers() -> list[threading.Thread]:
     return [thread for thread in threading.enumerate() if thread.name == _WRITER and thread.is_alive()]
+
+
+def _sides(cache: Cache) -> Sequence[Cache]:
+    return cache.sides if isinstance(cache, LongRopeCache) else [cache]
 
 
 def _files_with_buffers(text_files: TextFiles, cache: _native.Cache) -> _Files:

@@ -1,16 +1,19 @@
 """The back-end contract on top of the compiled decoder: one call into C++ per forward pass."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from specrace import _native
 from specrace.backends.base import Cache, CacheSize, Drafts, ForwardInput, ForwardOutput
-from specrace.backends.head_kit import PANEL_SIZE, HeadKit
-from specrace.backends.long_rope import LongRope, LongRopeCache, Side, with_both_sides
+from specrace.backends.head_ops import PANEL_SIZE, HeadOps
+from specrace.backends.long_rope import LongRope, Side, with_both_sides
 from specrace.backends.native.calls import reporting_out_of_memory, split_into_calls
-from specrace.backends.native.native_kit import NativeKit, Rows, Runtime
+from specrace.backends.native.disk_cache import NativeDiskCache
+from specrace.backends.native.head_ops import NativeHeadOps, Rows
 from specrace.models.shapes import Place, share_read
 from specrace.models.spec import ModelSpec
 from specrace.sampling.host_logits import HostLogits
@@ -19,8 +22,17 @@ from specrace.utils.isa import sampler_kernels
 _USUAL_RECORDS = 52  # Beside its state, a recurrent cache has a record for each of its last few slots.
 
 
+class Runtime(NamedTuple):
+    """A model's weights, and what they run on."""
+
+    model: _native.Model
+    isa: str
+    pool: _native.ThreadPool
+    short_model: _native.Model | None = None  # Under LongRoPE, `model` is for long texts and this one for short ones.
+
+
 class NativeBackend:
-    """It follows `PanelBackend`. Hidden states are fp32 NumPy arrays, and are batch-invariant like the logits."""
+    """A `Backend` with all the optional protocols. Hidden states are fp32 arrays, and batch-invariant like logits."""
 
     drafts: Drafts = "trees"
     rounding = 0.0
@@ -57,35 +69,16 @@ class NativeBackend:
     def new_cache(self) -> Cache:
         return self._runner.new_cache()
 
-    def side_for(self, text_length: int) -> int:
-        """Return the number of the decoder that computes a text of this length. Only LongRoPE has a second one."""
-        return int(0 < self.spec.long_rope_start < text_length)
+    def open_disk_cache(self, folder: Path, max_bytes: float) -> NativeDiskCache | None:
+        if self.identity is None:
+            return None
+        return NativeDiskCache(self, self._decoders, self.identity, folder, max_bytes, self.num_threads)
 
-    def blank_cache(self, num_slots: int, side: int) -> _native.Cache:
-        return self._decoders[side].blank_cache(num_slots)
-
-    def cache_around(self, side: int, part: _native.Cache, tokens: Sequence[int]) -> Cache:
-        """Return a cache of these tokens, given the part of it that one side has computed."""
-        if not isinstance(cache := self.new_cache(), LongRopeCache):
-            return part
-        cache.extend(tokens, range(-1, len(tokens) - 1))
-        cache.sides = [part if index == side else empty for index, empty in enumerate(cache.sides)]
-        return cache
-
-    def fullest_side(self, cache: Cache) -> int:
-        lengths = [len(part) for part in cache.sides] if isinstance(cache, LongRopeCache) else [0]
-        return lengths.index(max(lengths))
-
-    def part_of(self, cache: Cache, side: int) -> _native.Cache:
-        part = cache.sides[side] if isinstance(cache, LongRopeCache) else cache
-        assert isinstance(part, _native.Cache)
-        return part
-
-    def head_kit(self, weights: str) -> HeadKit:
-        return NativeKit(self._runtime, self._decoder, weights)
+    def head_ops(self, weights: str) -> HeadOps:
+        model, isa, pool, _ = self._runtime
+        return NativeHeadOps(self.spec, model, self._decoder, isa, pool, weights)
 
     def first_layers(self, count: int) -> "NativeBackend":
-        """Return a model that exits after `count` layers. It shares all weights, and has caches of its own."""
         read = {place: size for place, size in self._matrix_bytes.items() if (place.layer or 0) < count}
         return NativeBackend(self.spec._replace(layers=self.spec.layers[:count]), self._runtime, read)
 

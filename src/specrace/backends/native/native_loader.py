@@ -1,148 +1,137 @@
-"""Loads a model for the native back end.
-
-It takes two steps, so that whatever can be refused is refused before gigabytes are downloaded.
-"""
+"""The `Loader` of the native back end."""
 
 import functools
+import hashlib
+import importlib.util
+import json
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Mapping, Set
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from specrace import _native
-from specrace.backends.model import Model, Progress, eos_token_ids, named_eos_token_ids
+from specrace.backends.loader import LoadConfig, ModelInfo, UnreadableError, UnsuitableError
+from specrace.backends.model import Model, Progress, eos_token_ids, is_loaded, named_eos_token_ids
 from specrace.backends.native.assembly import assemble
-from specrace.backends.native.cache_names import file_versions, model_identity
+from specrace.backends.native.cache_files import VERSION
 from specrace.backends.native.formats import Formats, choose_formats, estimated_formats, matrix_bytes, stored_formats
-from specrace.backends.native.native_backend import NativeBackend
-from specrace.backends.native.native_kit import Runtime
+from specrace.backends.native.native_backend import NativeBackend, Runtime
 from specrace.backends.native.native_lora import merged_tensors, new_vocab_size
-from specrace.backends.native.tensor_map import map_tensors, text_model_names
-from specrace.backends.native.weights import WORKING_BYTES, WeightLoader
-from specrace.checkpoints import Checkpoint, is_gguf
-from specrace.checkpoints.resolve import largest_within
+from specrace.backends.native.weights import WeightLoader
+from specrace.backends.resources import HOST, Device, Resources
+from specrace.checkpoints import Checkpoint, file_identity
 from specrace.errors import SpecraceError
-from specrace.models.families import gguf_layouts, read_spec, text_config
+from specrace.models.families import UnsupportedModelError, read_spec, text_config
 from specrace.models.shapes import TensorMap, matrix_sizes, share_read
+from specrace.models.spec import ModelSpec
+from specrace.models.tensor_map import map_tensors, text_model_names
 from specrace.tokenizer import Tokenizer, open_tokenizer
 from specrace.utils.isa import chosen_isa, compresses_bf16
-from specrace.utils.machine import usable_memory_bytes
+from specrace.utils.machine import usable_cores
 
 if TYPE_CHECKING:
-    from specrace.backends.loader import ModelLoader
     from specrace.checkpoints.gguf.gguf_checkpoint import GgufCheckpoint
 
 _log = logging.getLogger("specrace")
-_MEMORY_PER_FILE_BYTE = 1.2  # No type of GGUF file takes more than this in our layout.
+_GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's and WSL's.
 
 
 class NativeLoader:
-    """The constructor reads only a model's settings and tokenizer, and `load` reads its weights.
+    """A `QuantizingLoader`."""
 
-    `tokenizer` names a folder or hub id whose tokenizer and chat template replace the model's own.
-    """
+    backend_class = NativeBackend
 
-    fall_back: "Callable[[SpecraceError], ModelLoader] | None" = None  # It finds another loader, or raises the error.
+    def __init__(self, config: LoadConfig, checkpoint: "Checkpoint | GgufCheckpoint") -> None:
+        if is_loaded(checkpoint):
+            raise UnsuitableError("a loaded model needs transformers")
+        if option := config.torch_option:
+            raise UnsuitableError(f"{option} needs the transformers back end")
+        if not isinstance(config.tokenizer, str | os.PathLike | None):
+            raise UnsuitableError("a loaded tokenizer needs the transformers back end")
+        self._config, self._checkpoint, name = config, checkpoint, checkpoint.name
+        self._file_identity = file_identity(checkpoint.files())
+        self._spec = spec = self._read_spec()
+        text = text_config(checkpoint.config)
+        try:
+            tokenizer = _own_tokenizer(checkpoint) if config.tokenizer is None else open_tokenizer(config.tokenizer)
+            # A GGUF header describes every tensor.
+            has_tensors = not isinstance(checkpoint, Checkpoint) or checkpoint.has_weights
+            self._stored = self._found[1] if has_tensors else estimated_formats(spec, text)
+        except SpecraceError as error:
+            raise UnreadableError(str(error)) from None
+        self._eos_token_ids = eos_token_ids(name, tokenizer, checkpoint.generation_config, checkpoint.config, text)
+        if config.tokenizer is not None:
+            tokenizer.check_fits(spec.vocab_size, name)
+            self._eos_token_ids |= eos_token_ids(name, tokenizer)  # Its template ends turns with that token.
+        num_weights = sum(size * share_read(spec, place, 1) for place, size in matrix_sizes(spec).items())
+        self.info = ModelInfo(name, text["model_type"], tokenizer, checkpoint, spec, round(num_weights))
 
-    def __init__(
-        self,
-        name: str | os.PathLike[str],
-        weights: str,
-        tokenizer: str | os.PathLike[str] | None = None,
-        max_model_len: int | None = None,
-        weights_flag: str = "--weights",
-    ) -> None:
-        replacement = None if tokenizer is None else open_tokenizer(tokenizer)
-        checkpoint = self.checkpoint = _open_checkpoint(name)
-        self._weights, self._weights_flag = weights, weights_flag
-        self._file_versions = file_versions(checkpoint.files())
-        self.name = checkpoint.name
-        self.config = text_config(checkpoint.config)
-        self.spec = read_spec(checkpoint.config, self.name, checkpoint.config_name, max_model_len)
-        if checkpoint.adapter is not None and (vocab_size := new_vocab_size(checkpoint.adapter, self.spec)):
-            self.spec = self.spec._replace(vocab_size=vocab_size)
-        self.tokenizer = replacement or _own_tokenizer(checkpoint)
-        configs = checkpoint.generation_config, checkpoint.config, self.config
-        self._eos_token_ids = eos_token_ids(self.name, self.tokenizer, *configs)
-        if replacement is not None:
-            replacement.check_fits(self.spec.vocab_size, self.name)
-            self._eos_token_ids |= eos_token_ids(self.name, replacement)  # Its template ends turns with that token.
-        if not isinstance(checkpoint, Checkpoint) or checkpoint.has_weights:  # A GGUF header describes every tensor.
-            self.check_tensors()
-        else:
-            self._stored = estimated_formats(self.spec, self.config)
+    def memory(self) -> Mapping[Device, int]:
+        return {HOST: self.num_bytes_as(self._config.weights)}
 
-    @property
-    def num_weights(self) -> int:
-        """This counts the weights that one token uses, which in a mixture of experts are only a part."""
-        return round(sum(size * share_read(self.spec, place, 1) for place, size in matrix_sizes(self.spec).items()))
+    def num_bytes_as(self, weights: str) -> int:
+        return sum(matrix_bytes(self._spec, choose_formats(self._stored, weights)).values())
 
-    @property
-    def num_bytes(self) -> int:
-        return self._num_bytes_as(self._weights)
-
-    def check_fits(self, beside_bytes: int = 0) -> None:
-        """Raise SpecraceError unless there is memory for this model, beside another model of `beside_bytes`."""
-        usable, needed = usable_memory_bytes(), self.num_bytes
-        if usable is None or needed + beside_bytes + WORKING_BYTES <= usable:
-            return
-        room, remedy = max(0, usable - beside_bytes - WORKING_BYTES), "free some memory, or use a smaller model"
-        largest = "q8" if self._num_bytes_as("q8") <= room else "q4"
-        if is_gguf(self.name) and (found := largest_within(self.name, room / _MEMORY_PER_FILE_BYTE)):
-            remedy = f"the largest file that fits is {found[0]}, of {found[1] / 1e9:.1f} GB"
-        elif (smaller := self._num_bytes_as(largest)) < needed:
-            option = f"{self._weights_flag} {largest} needs {smaller / 1e9:.1f} GB"
-            remedy = option if smaller <= room else f"even {option}, so {remedy}"
-        raise SpecraceError(
-            f"{self.name} needs {needed / 1e9:.1f} GB of memory and {room / 1e9:.1f} GB is free; {remedy}"
-        )
-
-    def download(self) -> None:
-        if self.checkpoint.needs_download:
-            _log.info("Downloading %s", self.name)
-            self.checkpoint.download()
-
-    def check_tensors(self) -> None:
-        """Raise SpecraceError unless the stored tensors are those that the config implies."""
-        self._stored = self._found[1]
-
-    def load(self, pool: _native.ThreadPool, progress: Progress | None = None) -> Model:
-        self.download()
-        versions = file_versions(self.checkpoint.files()) | self._file_versions
-        self.check_tensors()
-        self.check_fits()
-        checkpoint, isa, tensors = self.checkpoint, chosen_isa(), self._found[0]
-        formats = choose_formats(self._stored, self._weights)
+    def load(self, resources: Resources, progress: Progress) -> Model:
+        checkpoint, spec, name, isa = self._checkpoint, self._spec, self.info.name, chosen_isa()
+        pool = _thread_pool(resources, self._config.threads or usable_cores())
+        tensors, stored = self._found
+        formats = choose_formats(stored, self._config.weights)
         loader = WeightLoader(compresses_bf16=compresses_bf16(isa))
         try:
-            model, *short_model = assemble(self.spec, tensors, formats, loader)
-            loader.fill(isa, pool.size, lambda share: progress(self.name, share) if progress else None)
+            model, *short_model = assemble(spec, tensors, formats, loader)
+            loader.fill(isa, pool.size, functools.partial(progress, name))
         except MemoryError:
-            raise SpecraceError(f"out of memory while loading {self.name}; try {self._weights_flag} q4") from None
-        sizes = matrix_bytes(self.spec, formats, loader.bf16_share)
-        backend = NativeBackend(self.spec, Runtime(model, isa, pool, *short_model), sizes)
-        if file_versions(checkpoint.files()) == versions:  # Otherwise a file was replaced while it was being read.
-            backend.identity = model_identity(versions, self.spec, formats)
+            raise SpecraceError(f"out of memory while loading {name}; try {self._config.weights_flag} q4") from None
+        sizes = matrix_bytes(spec, formats, loader.bf16_share)
+        backend = NativeBackend(spec, Runtime(model, isa, pool, *short_model), sizes)
+        if file_identity(checkpoint.files()) == self._file_identity:  # Otherwise a file was replaced while it was read.
+            backend.identity = _cache_identity(self._file_identity, spec, formats)
         return Model(
-            self.name,
+            name,
             backend,
-            self.tokenizer,
+            self.info.tokenizer,
             checkpoint.generation_config,
             self._eos_token_ids,
             other_eos_token_ids=named_eos_token_ids(checkpoint.all_configs),
         )
 
+    def _read_spec(self) -> ModelSpec:
+        checkpoint, config = self._checkpoint, self._config
+        has_choice = config.backend == "auto" and not checkpoint.is_gguf
+        try:
+            spec = read_spec(checkpoint.config, checkpoint.name, checkpoint.config_name, config.max_model_len)
+        except UnsupportedModelError as error:
+            if has_choice:
+                raise UnsuitableError(f"{error.reason}, so it needs the transformers back end") from None
+            raise
+        if has_choice and config.device is None and not config.insists_on_weights and _has_cuda():
+            raise UnsuitableError("there is a GPU")
+        if checkpoint.adapter is not None and (vocab_size := new_vocab_size(checkpoint.adapter, spec)):
+            return spec._replace(vocab_size=vocab_size)
+        return spec
+
     @functools.cached_property
     def _found(self) -> tuple[TensorMap, Formats]:
-        """This has the model's tensors, with any adapter merged in, and the formats that they are stored in."""
-        checkpoint = self.checkpoint
+        """The model's tensors, with any adapter merged in, and the formats that they are stored in."""
+        checkpoint = self._checkpoint
         stored = text_model_names(checkpoint.tensors())
-        merged = stored if checkpoint.adapter is None else merged_tensors(checkpoint.adapter, stored, self.spec)
-        tensors = map_tensors(checkpoint, self.spec, merged)
-        return tensors, stored_formats(self.spec, tensors)
+        merged = stored if checkpoint.adapter is None else merged_tensors(checkpoint.adapter, stored, self._spec)
+        tensors = map_tensors(checkpoint, self._spec, merged)
+        return tensors, stored_formats(self._spec, tensors)
 
-    def _num_bytes_as(self, weights: str) -> int:
-        return sum(matrix_bytes(self.spec, choose_formats(self._stored, weights)).values())
+
+class _SharedPool(_native.ThreadPool):
+    """Unlike the compiled class, a subclass allows weak references."""
+
+
+def _thread_pool(resources: Resources, size: int) -> _native.ThreadPool:
+    """Models with one number of threads take turns on one pool. A single thread is the caller's own, so none waits."""
+    try:
+        return _native.ThreadPool(1) if size == 1 else resources.shared((_SharedPool, size), lambda: _SharedPool(size))
+    except RuntimeError as error:
+        raise SpecraceError(f"cannot start {size} threads ({error}); ask for fewer") from None
 
 
 def _own_tokenizer(checkpoint: "Checkpoint | GgufCheckpoint") -> Tokenizer:
@@ -151,10 +140,24 @@ def _own_tokenizer(checkpoint: "Checkpoint | GgufCheckpoint") -> Tokenizer:
     return Tokenizer(checkpoint.metadata, checkpoint.name)
 
 
-def _open_checkpoint(name: str | os.PathLike[str]) -> "Checkpoint | GgufCheckpoint":
-    if not is_gguf(name):
-        return Checkpoint.open(name)
+def _cache_identity(files: str, spec: ModelSpec, formats: Formats) -> str:
+    """The spec has what options decide, such as RoPE's table. The compiled extension decides the layout of a page."""
+    build = file_identity([Path(_native.__file__)])
+    facts = VERSION, os.geteuid(), build, files, spec._replace(tensor_names={}), sorted(map(str, formats.items()))
+    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=_as_json).encode()).hexdigest()[:16]
 
-    from specrace.checkpoints.gguf.gguf_checkpoint import GgufCheckpoint
 
-    return GgufCheckpoint(name, gguf_layouts())
+def _as_json(value: object) -> object:
+    """A set's order and a function's address change from one process to the next."""
+    return sorted(value) if isinstance(value, Set) else None if callable(value) else repr(value)
+
+
+def _has_cuda() -> bool:
+    if not any(Path(file).exists() for file in _GPU_DRIVER_FILES):
+        return False
+    if not all(importlib.util.find_spec(package) for package in ("torch", "transformers")):
+        _log.info('Running on the CPU; for a GPU, add the torch extra with pip install ".[torch]" in the clone')
+        return False
+    import torch
+
+    return torch.cuda.is_available()

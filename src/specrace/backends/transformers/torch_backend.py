@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 import torch
 
 from specrace.backends.base import Cache, CacheSize, ForwardInput, ForwardOutput, Logits
-from specrace.backends.head_kit import HeadKit
+from specrace.backends.head_ops import HeadOps
 from specrace.backends.long_rope import with_both_sides
 from specrace.backends.transformers.compiled import CompiledTreeRunner
 from specrace.backends.transformers.device_logits import DeviceLogits, DeviceSampler
+from specrace.backends.transformers.head_ops import TorchHeadOps
 from specrace.backends.transformers.memory import reporting_out_of_memory
 from specrace.backends.transformers.parallel import ParallelRunner
 from specrace.backends.transformers.probe import RunnerChoice, cause_of_fallback
-from specrace.backends.transformers.torch_kit import TorchKit
 from specrace.backends.transformers.wrapped_model import WrappedModel
 from specrace.errors import SpecraceError
 from specrace.sampling.host_logits import HostLogits
@@ -78,10 +78,10 @@ class TransformersBackend:
             except Exception as error:  # A model may fail in any way.
                 _log.warning("Calls for hidden states run without compiling: %s", cause_of_fallback(error))
 
-    def head_kit(self, weights: str) -> HeadKit:
+    def head_ops(self, weights: str) -> HeadOps:
         if isinstance(self._runner, ParallelRunner):
             raise SpecraceError("tensor parallelism splits the embedding and the output layer; use --device-map auto")
-        return TorchKit(self._model, self.logits_of)
+        return TorchHeadOps(self._model, self.logits_of)
 
     @reporting_out_of_memory()
     def forward(

@@ -1,12 +1,11 @@
 """Makes a `Model` on the transformers back end, from a name or from a model that is loaded already."""
 
 import contextlib
+import dataclasses
 import json
-import logging
-import os
 import re
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +19,9 @@ from transformers import (
     PreTrainedModel,
 )
 
-from specrace.backends.load_config import LoadConfig
+from specrace.backends.loader import LoadConfig, ModelInfo
 from specrace.backends.model import Model, Progress, eos_token_ids, named_eos_token_ids
+from specrace.backends.resources import HOST, Device, Resources
 from specrace.backends.transformers import parallel
 from specrace.backends.transformers.memory import is_out_of_memory
 from specrace.backends.transformers.probe import choose_runner
@@ -33,48 +33,44 @@ from specrace.checkpoints import Checkpoint, layout
 from specrace.checkpoints.unused import refuse_unused
 from specrace.errors import SpecraceError, first_line
 from specrace.models.families import text_config
-from specrace.models.heads import mtp
 from specrace.tokenizer import Tokenizer
 from specrace.utils.checks import check_int, invalid_value
 from specrace.utils.extras import require_extra
 from specrace.utils.temporary_files import temporary_folder
 
-_log = logging.getLogger("specrace")
-
 
 class _TorchLoader:
-    """What both loaders have. A follower is a rank other than 0 under tensor parallelism."""
+    """What both loaders have."""
 
-    name: str
-    model_type: str
-    tokenizer: Tokenizer
-    num_weights = 0  # A named model's count is known only once it is loaded.
-    is_follower = False
-    checkpoint: Checkpoint | None = None  # A loaded model has one only for the sake of its MTP head.
+    backend_class = TransformersBackend
+    info: ModelInfo
     _load_config: LoadConfig
 
-    def _finish(
-        self, module: Any, generation_config: dict[str, Any], all_configs: Sequence[object], threads: int | None
-    ) -> Model:
+    def memory(self) -> Mapping[Device, int]:
+        return {}  # transformers decides where the weights go, and in which dtype.
+
+    def _finish(self, module: Any, generation_config: dict[str, Any], all_configs: Sequence[object]) -> Model:
         """Probe the loaded module, and put the back end on top of it."""
-        if threads is not None:
-            torch.set_num_threads(threads)
-        wrapped, load_config, follow = WrappedModel(module), self._load_config, None
-        choice = choose_runner(wrapped, self.name, compile=load_config.compile)
+        load_config, name, tokenizer, follow = self._load_config, self.info.name, self.info.tokenizer, None
+        self.info = self.info._replace(num_weights=_num_active_weights(module))
+        if load_config.threads is not None:
+            torch.set_num_threads(load_config.threads)
+        wrapped = WrappedModel(module)
+        choice = choose_runner(wrapped, name, compile=load_config.compile)
         if load_config.tensor_parallel:
             choice = choice._replace(runner=(runner := parallel.ParallelRunner(choice.runner)))
-            follow = runner.follow if self.is_follower else None
+            follow = runner.follow if self.info.is_follower else None
         config = {"eos_token_id": getattr(wrapped.config, "eos_token_id", None)}
         backend = TransformersBackend(wrapped, choice, compile=load_config.compile)
         return Model(
-            self.name,
+            name,
             backend,
-            self.tokenizer,
+            tokenizer,
             generation_config,
-            eos_token_ids(self.name, self.tokenizer, generation_config, config),
+            eos_token_ids(name, tokenizer, generation_config, config),
             choice.limitation,
             follow,
-            wrapped.free_bytes,
+            _memory_of(wrapped.device),
             named_eos_token_ids(all_configs),
             backend.prepare_taps,
         )
@@ -83,11 +79,9 @@ class _TorchLoader:
 class NamedModelLoader(_TorchLoader):
     """Reads only the small files until `load`. As on the native back end, no pickle or repository's code is run."""
 
-    def __init__(self, name: str | os.PathLike[str], load_config: LoadConfig, tokenizer: Tokenizer | None) -> None:
-        self.checkpoint = self._checkpoint = checkpoint = Checkpoint.open(name)
-        self._load_config = load_config
+    def __init__(self, load_config: LoadConfig, checkpoint: Checkpoint) -> None:
+        self._load_config, self._checkpoint, self.name = load_config, checkpoint, checkpoint.name
         self._device = _checked_device(load_config.device)
-        self.name = checkpoint.name
         if load_config.device_map is not None:
             require_extra("device_map", "accelerate", "torch")
         with self._plain_errors(), _staged(checkpoint) as folder:
@@ -99,10 +93,10 @@ class NamedModelLoader(_TorchLoader):
             raise SpecraceError(f"{self.name} is a {config.model_type} model, not a causal language model; use one")
         num_layers = getattr(config.get_text_config(decoder=True), "num_hidden_layers", 1)
         check_int(f"num_hidden_layers of {self.name}", num_layers, 1, 4096)  # Building more might never end.
-        self.model_type = config.get_text_config(decoder=True).model_type
-        self.tokenizer = tokenizer or folder_tokenizer(
-            checkpoint.folder, checkpoint.base.name, self.name, checkpoint.adapter_folder
-        )
+        if load_config.tokenizer is None:
+            tokenizer = folder_tokenizer(checkpoint.folder, checkpoint.base.name, self.name, checkpoint.adapter_folder)
+        else:
+            tokenizer = any_tokenizer(load_config.tokenizer)
         if checkpoint.adapter is not None:
             if load_config.tensor_parallel:
                 raise checkpoint.adapter.merge_error("tensor parallelism splits the weights")
@@ -111,16 +105,12 @@ class NamedModelLoader(_TorchLoader):
             checkpoint.adapter.changes()  # This refuses a damaged adapter before its base is downloaded.
         if load_config.tensor_parallel:
             parallel.check_shardable(self.name, config)
-            self.is_follower = parallel.rank() > 0
+        is_follower = load_config.tensor_parallel and parallel.rank() > 0
+        model_type = config.get_text_config(decoder=True).model_type
+        self.info = ModelInfo(self.name, model_type, tokenizer, checkpoint, is_follower=is_follower)
 
-    def device_for(self, draft: LoadConfig) -> str | None:
-        """Return the device for this target's draft model."""
-        return draft.device
-
-    def load(self, threads: int | None, progress: Progress | None) -> Model:
+    def load(self, resources: Resources, progress: Progress) -> Model:
         load_config, checkpoint = self._load_config, self._checkpoint
-        if checkpoint.needs_download:
-            _log.info("Downloading %s", self.name)
         checkpoint.tensors(allows_stale_copies=False)
         options: dict[str, Any] = {"device_map": load_config.device_map}
         if load_config.tensor_parallel:
@@ -128,8 +118,7 @@ class NamedModelLoader(_TorchLoader):
         elif load_config.device_map is None and self._device.type != "cpu":
             require_extra("a GPU", "accelerate", "torch")
             options = {"device_map": self._device}
-        if progress is not None:
-            progress(self.name, 0.0)
+        progress(self.name, 0.0)
         with self._plain_errors(), contextlib.ExitStack() as staging:
             loaded: Any = self._model_class.from_pretrained(
                 staging.enter_context(_staged(checkpoint)),
@@ -149,10 +138,8 @@ class NamedModelLoader(_TorchLoader):
         if checkpoint.adapter is not None:
             with self._plain_errors():
                 merge_adapter(checkpoint.adapter, module)
-        self.num_weights = _num_active_weights(module)
-        model = self._finish(module, checkpoint.generation_config, checkpoint.all_configs, threads)
-        if progress is not None:
-            progress(self.name, 1.0)
+        model = self._finish(module, checkpoint.generation_config, checkpoint.all_configs)
+        progress(self.name, 1.0)
         return model
 
     @contextlib.contextmanager
@@ -182,7 +169,7 @@ class NamedModelLoader(_TorchLoader):
 class LoadedModelLoader(_TorchLoader):
     """Wraps a model that the caller has loaded. The model stays on its devices and in its dtype."""
 
-    def __init__(self, module: object, load_config: LoadConfig, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, load_config: LoadConfig, module: object) -> None:
         module = getattr(module, "_orig_mod", module)  # This undoes torch.compile.
         if not isinstance(module, PreTrainedModel) and hasattr(module, "get_base_model"):
             if getattr(getattr(module, "active_peft_config", None), "is_prompt_learning", False):
@@ -190,29 +177,24 @@ class LoadedModelLoader(_TorchLoader):
             module = module.get_base_model()  # PEFT's other adapters lie within this model.
         if not isinstance(module, PreTrainedModel) or not module.can_generate() or not _is_causal(module.config):
             raise SpecraceError(f"{type(module).__name__} is not a causal language model; use AutoModelForCausalLM")
-        self._module = module
-        self._load_config = load_config
-        self.name = module.name_or_path or type(module).__name__
-        self.model_type = module.config.get_text_config(decoder=True).model_type
-        self.tokenizer = tokenizer or self._own_tokenizer()
-        self.num_weights = _num_active_weights(module)
-        self.checkpoint = self._own_checkpoint() if self.model_type in mtp.MODEL_TYPES else None
+        self._module, self._load_config = module, load_config
+        name = module.name_or_path or type(module).__name__
+        model_type = module.config.get_text_config(decoder=True).model_type
+        tokenizer = self._own_tokenizer(name) if load_config.tokenizer is None else any_tokenizer(load_config.tokenizer)
+        checkpoint = self._own_checkpoint() if model_type.startswith("qwen3_5") else None
+        self.info = ModelInfo(name, model_type, tokenizer, checkpoint, draft_device=str(input_device(module)))
 
-    def device_for(self, draft: LoadConfig) -> str | None:
-        """Return the device for this target's draft model, which by default is the target's."""
-        return draft.device or (None if draft.backend == "native" else str(input_device(self._module)))
-
-    def load(self, threads: int | None, progress: Progress | None) -> Model:
+    def load(self, resources: Resources, progress: Progress) -> Model:
         generation_config = self._module.generation_config.to_diff_dict()
         config = self._module.config
         configs = [self._stated_eos(each) for each in (config, config.get_text_config(decoder=True))]
-        return self._finish(self._module, generation_config, configs, threads)
+        return self._finish(self._module, generation_config, configs)
 
     def _stated_eos(self, config: Any) -> dict[str, Any]:
         """Return the config's EOS, unless it is only its class's default, like Llama's 2, and an ordinary token."""
         ids = getattr(config, "eos_token_id", None)
         is_default = isinstance(ids, int) and ids == getattr(type(config), "eos_token_id", None)
-        return {} if is_default and ids not in self.tokenizer.vocabulary.special_tokens else {"eos_token_id": ids}
+        return {} if is_default and ids not in self.info.tokenizer.vocabulary.special_tokens else {"eos_token_id": ids}
 
     def _own_checkpoint(self) -> Checkpoint | None:
         """transformers does not load an MTP head. Return the files that the model came from, if they are still here."""
@@ -223,11 +205,17 @@ class LoadedModelLoader(_TorchLoader):
             return checkpoint if is_alike and checkpoint.has_weights else None
         return None
 
-    def _own_tokenizer(self) -> Tokenizer:
+    def _own_tokenizer(self, name: str) -> Tokenizer:
         with contextlib.suppress(SpecraceError):
             if self._module.name_or_path:
                 return any_tokenizer(self._module.name_or_path)
-        return NoTokenizer(self.name)
+        return NoTokenizer(name)
+
+
+def _memory_of(device: torch.device) -> Device:
+    if device.type == "cuda":
+        return Device(str(device), lambda: torch.cuda.mem_get_info(device)[0], empty_cache=torch.cuda.empty_cache)
+    return dataclasses.replace(HOST, empty_cache=torch.mps.empty_cache) if device.type == "mps" else HOST
 
 
 def _is_causal(config: Any) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from specrace.backends.base import Backend, Logits
+from specrace.backends.model import Model
 from specrace.errors import SpecraceError
 from specrace.speculation.drafters.draft_model import DraftModel
 from specrace.speculation.drafters.source import Frontier
@@ -53,10 +54,7 @@ def check_tokenizer(target_name: str, target: Tokenizer, draft_name: str, draft:
         raise SpecraceError(f"{draft_name} cannot draft for {target_name}, whose tokenizer differs: {mismatch}")
 
 
-def load_pard(target: Any, draft: Any, config: Any = None) -> Head:
-    if config is None:  # MOVED
-        sizes = target.weight_bytes, target.cache_size
-        return Head(lambda setup: PardSource(target, setup.target.backend.vocab_size, draft), *sizes)
+def load_pard(target: Model, draft: Model, config: Mapping[str, Any]) -> Head:
     check_tokenizer(target.name, target.tokenizer, draft.name, draft.tokenizer)
     if (backend := draft.backend).drafts != "trees":
         raise SpecraceError(f"{draft.name} cannot draft, as it cannot take back its mask tokens")

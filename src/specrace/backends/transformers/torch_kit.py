@@ -1,3 +1,0 @@
-from specrace.backends.transformers.head_ops import TorchHeadOps
-
-TorchKit = TorchHeadOps  # MOVED

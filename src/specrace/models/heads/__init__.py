@@ -1,1 +1,0 @@
-"""The published kinds of draft head: small networks that guess from the target's hidden states."""

@@ -1,1 +1,0 @@
-MODEL_TYPES = ("qwen3_5_text", "qwen3_5_moe_text")  # MOVED
