@@ -11,13 +11,13 @@ from support.engines import engine_of, load
 from support.tables import TableBackend, random_table
 from support.tiny import write_model
 
-from specrace import SamplingParams, TokenTree
+from specrace import SamplingParams
 from specrace.backends.base import ForwardInput
 from specrace.sampling.host_logits import HostLogits
 from specrace.sampling.state import SamplingSettings
 from specrace.speculation.rules.rejection import Rejection
 from specrace.speculation.rules.verifier import Race, RuleVerifier, verifier_for
-from specrace.speculation.tree import Sample
+from specrace.speculation.tree import DraftTree, Sample
 from specrace.utils.isa import chosen_isa, sampler_kernels
 
 PROMPT = [1, 2]
@@ -159,7 +159,7 @@ def one_step(rule, target, draft, num_candidates, num_seeds):
     sampling = SamplingSettings(SamplingParams(temperature=1, seed=0), PROMPT)
     tokens, num_guessed = [], 0
     for seed in range(num_seeds):
-        draw, tree = sampling.state_after([])._replace(noise=sampling.noise.for_request(seed, PROMPT)), TokenTree(0)
+        draw, tree = sampling.state_after([])._replace(noise=sampling.noise.for_request(seed, PROMPT)), DraftTree(0)
         guesses, _, distribution = rule.candidates(draft_logits, 0, draw, 0, num_candidates, with_chances=False)
         tree.samples[0] = Sample(guesses, distribution)
         for guess in guesses:

@@ -6,13 +6,12 @@ import random
 
 import pytest
 
-from specrace import TokenTree
-from specrace.speculation.tree import DraftCall
+from specrace.speculation.tree import DraftCall, DraftTree
 from specrace.speculation.trees.shape_names import shape_for
 
 
 def random_tree(rng):
-    tree = TokenTree(0)
+    tree = DraftTree(0)
     for _ in range(rng.randrange(40)):
         tree.add(rng.randrange(len(tree)), rng.randrange(4))
     return tree

@@ -18,8 +18,8 @@ from specrace.engine.prefix_cache import SequenceState
 from specrace.engine.request import Request
 from specrace.engine.scheduler import Batch
 from specrace.errors import SpecraceError
-from specrace.speculation.drafters.source import TargetStep
-from specrace.speculation.drafters.tree_drafter import TreeDrafter, TreeRequest
+from specrace.speculation.drafters.source import TargetStep, TreeRequest
+from specrace.speculation.drafters.tree_drafter import TreeDrafter
 from specrace.speculation.planner.planner import Planner, Round
 from specrace.speculation.rules.verifier import Verifier
 from specrace.speculation.tree import DraftTree, ModelViews
@@ -127,7 +127,7 @@ class StepRunner:
                 tree.models = ModelViews(partial(self._drafter.draft_logits, request.view(), sources), self._embeddings)
             for node, token in self._verifier.verify(tree, logits, request.sampling_state()):
                 guess = tree.children[node].get(token)
-                source = None if guess is None else self._drafter.source_of(request.id, sources, tree.path(guess))
+                source = None if guess is None else self._drafter.source_of(request.id, tree.path(guess))
                 request.emit(token, logits, node, source=source)
                 if request.completion is not None:
                     break

@@ -9,28 +9,15 @@ from numpy.typing import NDArray
 
 from specrace.utils.checks import check_float, invalid_value
 
-# This returns a node's candidates and their chances, the likeliest first, from sources that cost next to nothing.
+# A peek returns a node's candidates and their chances, the likeliest first, from sources that cost next to nothing.
 Peek = Callable[[int], tuple[Sequence[int], Sequence[float]]]
-
-
-class Sample(NamedTuple):
-    """This records how a node's children were drawn, for rules that must know."""
-
-    tokens: list[int]  # They are in order, with any repeats.
-    distribution: NDArray[np.float32]
-
-
-class ModelViews(NamedTuple):
-    """A user's rule reads the models through these, while it verifies a tree."""
-
-    draft_logits: Callable[[Sequence[int]], NDArray[np.float32] | None]  # It takes a path from the root.
-    embeddings: Callable[[list[int]], NDArray[np.float32]]  # It returns these rows of the target's.
 
 
 class TokenTree:
     """Node 0 is the root: the text's last token. Every other node is a guess, and comes after its parent.
 
-    `tokens`, `parents`, `depths` and `children` are lists with an entry for each node. Change them only through `add`.
+    `tokens`, `parents`, `depths` and `children` are lists with an entry for each node. `chances` and `sources` hold, by
+    node, what `add` was given. Change them only through `add`.
     """
 
     def __init__(self, root_token: int) -> None:
@@ -38,12 +25,8 @@ class TokenTree:
         self.parents = [0]  # The root is its own parent.
         self.depths = [0]
         self.children: list[dict[int, int]] = [{}]  # Each maps tokens to nodes, in the order they were added.
-        self.samples: dict[int, Sample] = {}  # A parent without one has fixed guesses. Races need none.
-        self._samples = self.samples  # MOVED
-        self.weights = [1.0]  # This is the chance that the target gets to each node.
-        self.chances: dict[int, float] = {}  # This and the next hold what a user's drafter said of its guesses.
+        self.chances: dict[int, float] = {}
         self.sources: dict[int, str] = {}
-        self.models: ModelViews | None = None
 
     def __len__(self) -> int:
         """Return the number of nodes with the root, which is the number of rows that it takes to verify them."""
@@ -55,7 +38,7 @@ class TokenTree:
         `chance` is the probability that the token follows its parent, and `source` is for `Chunk.source`. A node keeps
         the first of each that it is given.
         """
-        token = operator.index(token)  # This also takes NumPy's integers.
+        token = operator.index(token)  # NumPy's integers are taken too.
         node = self.children[parent].setdefault(token, len(self.tokens))
         if node == len(self.tokens):
             self.tokens.append(token)
@@ -84,6 +67,30 @@ class TokenTree:
             node = self.parents[node]
         return tokens[::-1]
 
+
+class Sample(NamedTuple):
+    """How a node's children were drawn, for rules that must know."""
+
+    tokens: list[int]  # The tokens are in order, with any repeats.
+    distribution: NDArray[np.float32]
+
+
+class ModelViews(NamedTuple):
+    """The functions through which a user's rule reads the models, while it verifies a tree."""
+
+    draft_logits: Callable[[Sequence[int]], NDArray[np.float32] | None]  # The argument is a path from the root.
+    embeddings: Callable[[list[int]], NDArray[np.float32]]  # The result is these rows of the target's embedding.
+
+
+class DraftTree(TokenTree):
+    """The engine's own tree, with what the planner and the rules need to know. Users never see one."""
+
+    def __init__(self, root_token: int) -> None:
+        super().__init__(root_token)
+        self.weights = [1.0]  # The chance that the target gets to each node. Fixed shapes give only the root's.
+        self.samples: dict[int, Sample] = {}  # A parent without one has fixed guesses. Races need none.
+        self.models: ModelViews | None = None
+
     def find(self, path: Iterable[int]) -> int | None:
         """Return the node that these guesses lead to, if they are in the tree."""
         node: int | None = 0
@@ -100,34 +107,29 @@ class TokenTree:
             yield node, token
             node = self.children[node].get(token)
 
-    def subtree(self, nodes: Iterable[int]) -> "TokenTree":
+    def subtree(self, nodes: Iterable[int]) -> "DraftTree":
         """Return a tree of the root and these ascending nodes, without any whose ancestor is left out."""
-        tree, renumbered = TokenTree(self.tokens[0]), {0: 0}
+        tree, renumbered = DraftTree(self.tokens[0]), {0: 0}
         for node in nodes:
             if self.parents[node] in renumbered:
                 renumbered[node] = tree.add(renumbered[self.parents[node]], self.tokens[node])
-        tree.samples = {renumbered[node]: each for node, each in self.samples.items() if node in renumbered}
-        tree.chances = {renumbered[node]: each for node, each in self.chances.items() if node in renumbered}
-        tree.sources = {renumbered[node]: each for node, each in self.sources.items() if node in renumbered}
+        tree.samples = {renumbered[node]: sample for node, sample in self.samples.items() if node in renumbered}
         if len(self.weights) == len(self):
             tree.weights = [self.weights[node] for node in renumbered]
         return tree
 
 
-DraftTree = TokenTree  # MOVED
-
-
 class DraftCall(NamedTuple):
     """The expected gain and the cost of one more call of the draft models."""
 
-    coverage: float  # This is the chance that a node's candidates include the target's token.
-    cost: float  # This is the call's time, in tokens that the engine would otherwise have produced.
+    coverage: float  # The chance that a node's candidates include the target's token.
+    cost: float  # The call's time, in tokens that the engine would otherwise have produced.
 
 
 class TreeBuilder(Protocol):
     """One tree while it is drafted. The drafter calls `frontier`, then `extend` for each node, until that is empty."""
 
-    tree: TokenTree  # It holds all the candidates so far.
+    tree: DraftTree  # The tree holds all the candidates so far.
 
     def frontier(self, call: DraftCall) -> Sequence[tuple[int, int]]:
         """Return the nodes to expand next, each with the number of children to give it. Ancestors come first."""
@@ -135,7 +137,7 @@ class TreeBuilder(Protocol):
     def extend(self, node: int, tokens: Sequence[int], chances: Sequence[float]) -> None:
         """Take a node's candidates, the best first. There may be fewer than were asked for."""
 
-    def result(self) -> TokenTree:
+    def result(self) -> DraftTree:
         """Return the tree to verify."""
 
 
@@ -148,10 +150,10 @@ class Shape(Protocol):
 
     @property
     def adaptive(self) -> bool:
-        """Whether it looks at the candidates' chances. Only races stay exact if it does."""
+        """Whether the shape looks at the candidates' chances. Only races stay exact if it does."""
 
     @property
     def tokens_per_s(self) -> float | None:
-        """This converts the drafter's time into tokens. It is None if time is not to be weighed."""
+        """The rate that converts the drafter's time into tokens, or None if time is not to be weighed."""
 
     def builder(self, root_token: int, max_depth: int, peek: Peek | None = None) -> TreeBuilder: ...

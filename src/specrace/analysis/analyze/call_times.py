@@ -13,7 +13,7 @@ from specrace.backends.base import Backend, Logits
 from specrace.sampling.params import SamplingParams
 from specrace.sampling.state import SamplingSettings
 from specrace.speculation.rules.rule_names import verifier_for
-from specrace.speculation.tree import Sample, TokenTree
+from specrace.speculation.tree import DraftTree, Sample
 from specrace.speculation.trees.fixed import FixedShape
 
 RULES = ("race", "rejection")
@@ -97,12 +97,12 @@ class _Timer:
 def _time_rule(rule: str, target: Logits, draft: Logits, settings: SamplingSettings) -> tuple[float, float]:
     verifier, times_s = verifier_for(rule), []
     for repeat in range(4 * _REPEATS):
-        state, tree, started = settings.state_after([0] * repeat), TokenTree(0), time.perf_counter()
+        state, tree, started = settings.state_after([0] * repeat), DraftTree(0), time.perf_counter()
         guesses, _, distribution = verifier.candidates(draft, 0, state, 0, 2, with_chances=False)
         for guess in guesses:
             tree.add(0, guess)
         if distribution is not None:
-            tree._samples[0] = Sample(guesses, distribution)
+            tree.samples[0] = Sample(guesses, distribution)
         guessed = time.perf_counter()
         next(verifier.verify(tree, target, state))
         times_s.append((guessed - started, time.perf_counter() - guessed))

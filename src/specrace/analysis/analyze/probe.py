@@ -21,7 +21,7 @@ from specrace.sampling.params import SamplingParams
 from specrace.sampling.state import SamplingState
 from specrace.speculation.rules.race import Race
 from specrace.speculation.speculative_config import LoadedModels
-from specrace.speculation.tree import TokenTree
+from specrace.speculation.tree import DraftTree
 from specrace.speculation.trees.builder import DraftCall, Peek
 from specrace.speculation.trees.fixed import FixedShape, Ranks
 
@@ -115,7 +115,7 @@ class _Dictation(Race):
 
     text: Sequence[int] = ()
 
-    def verify(self, tree: TokenTree, target: Logits, state: SamplingState) -> Iterator[tuple[int, int]]:
+    def verify(self, tree: DraftTree, target: Logits, state: SamplingState) -> Iterator[tuple[int, int]]:
         yield 0, self.text[min(len(state.output), len(self.text) - 1)]
 
 
@@ -132,7 +132,7 @@ class _AlongText:
 
     def builder(self, root_token: int, max_depth: int, peek: Peek | None = None) -> "_AlongText":
         start = self._request.stats.new_tokens
-        self.tree, self._following = TokenTree(root_token), self._text[start : start + min(max_depth, self.size)]
+        self.tree, self._following = DraftTree(root_token), self._text[start : start + min(max_depth, self.size)]
         self._ranks = self.paths[start] = []
         self._num_asked = 0
         return self
@@ -150,5 +150,5 @@ class _AlongText:
         if node == len(self._ranks) and self._following[node] in tokens:
             self._ranks.append(tokens.index(self._following[node]) + 1)
 
-    def result(self) -> TokenTree:
-        return TokenTree(self.tree.tokens[0])
+    def result(self) -> DraftTree:
+        return DraftTree(self.tree.tokens[0])

@@ -18,7 +18,7 @@ from specrace.backends.base import Cache, ForwardOutput, Logits
 from specrace.backends.model import Model
 from specrace.sampling.state import SamplingState
 from specrace.speculation.planner.acceptance_model import Evidence, Feature
-from specrace.speculation.tree import DraftTree
+from specrace.speculation.tree import DraftTree, Shape
 from specrace.utils.isa import chosen_isa, sampler_kernels
 
 SUFFIX_TOKENS = 24
@@ -36,10 +36,10 @@ class RequestView(NamedTuple):
     """A request as it stands at one moment."""
 
     id: int
-    tokens: tuple[int, ...]  # This is the prompt, and the output so far.
+    tokens: tuple[int, ...]  # The prompt, and the output so far.
     num_prompt_tokens: int
-    prediction: tuple[int, ...]  # The user expects this output. It is often empty.
-    sampling_state: SamplingState  # It has the settings, the noise and the grammar for the next token.
+    prediction: tuple[int, ...]  # The output that the user expects, which is often empty.
+    sampling_state: SamplingState  # The settings, the noise and the grammar for the next token.
     scope: str | None = ""  # A source's memory of one request may help only those of the same scope. None has none.
     # `open` may use only this many tokens of its `prefix`, or a client could find the others by timing its requests.
     max_reused: int | None = None
@@ -55,23 +55,23 @@ def centred_noise(request: RequestView, depth: int, tokens: Sequence[int]) -> di
     if settings.greedy or not tokens:
         return {}
     noise = _kernels().gumbel_of(settings.noise.key, len(request.tokens) + depth, tokens)
-    return {token: each - np.euler_gamma for token, each in zip(tokens, noise, strict=True)}
+    return {token: value - np.euler_gamma for token, value in zip(tokens, noise, strict=True)}
 
 
 class TargetStep(NamedTuple):
     """One request's part in a forward pass of the target. `output` is valid only while `observe` runs."""
 
-    request: RequestView  # It already has the tokens that this step emitted.
-    start: int  # This is the position of the first input token.
-    tokens: Sequence[int]  # These went in: a chunk of the prompt, or the nodes of `tree`.
-    tree: DraftTree | None  # It is None during prefill. Otherwise `output.logits` has a row for each node.
-    was_drafted: bool  # It is False during prefill and in plain rounds.
+    request: RequestView  # The request already has the tokens that this step emitted.
+    start: int  # The position of the first input token.
+    tokens: Sequence[int]  # What went in: a chunk of the prompt, or the nodes of `tree`.
+    tree: DraftTree | None  # The tree is None in prefill. Otherwise `output.logits` has a row for each node.
+    was_drafted: bool  # False during prefill and in plain rounds.
     output: ForwardOutput  # `hidden` is [input token, tap, hidden_size] for this source's `taps`, or None.
-    cache: Cache  # This is the target's, which by now holds only the text. It must not be changed.
+    cache: Cache  # The target's cache, which by now holds only the text, and must not be changed.
 
     @property
     def kept_rows(self) -> list[int]:
-        """These input tokens became part of the text, from position `start` on, and the text has a token after each."""
+        """The input tokens that became part of the text, from position `start` on. The text has a token after each."""
         following = self.request.tokens[self.start + 1 :]
         if self.tree is None:
             return list(range(min(len(self.tokens), len(following))))
@@ -83,16 +83,16 @@ class DraftNode(NamedTuple):
 
     request: RequestView
     tree: DraftTree
-    id: int  # This is its index in the tree. The root is 0, and is the last token of the text.
-    suffix: tuple[int, ...]  # These are the last SUFFIX_TOKENS tokens of the text up to and including this node.
+    id: int  # The node's index in the tree. The root is 0, and is the last token of the text.
+    suffix: tuple[int, ...]  # The last SUFFIX_TOKENS tokens of the text up to and including this node.
 
 
 class DraftSource:
     """A source keeps what it knows about a request in a state of any type, which lives beside the target's cache."""
 
     name = "lookup"  # The tokens that it guesses are attributed to this.
-    features: Sequence[Feature] = ()  # These are all that its evidence may name.
-    taps: Sequence[int] = ()  # It gets these hidden states of the target. See `Backend.forward`.
+    features: Sequence[Feature] = ()  # All the features that its evidence may name.
+    taps: Sequence[int] = ()  # The target's hidden states that the source gets. See `Backend.forward`.
 
     def max_reuse(self, prefix: Any, num_shared: int) -> int:
         """Return how many of the tokens that a request shares with a cached text need not go through the target again.
@@ -123,9 +123,25 @@ class DraftSource:
 SourceStates = dict[DraftSource, Any]
 
 
+class TreeRequest(NamedTuple):
+    """What the engine asks the drafter for."""
+
+    request: RequestView
+    states: SourceStates
+    shape: Shape
+    max_depth: int
+
+
 class LookupSource(DraftSource):
     def __init__(self, setup: SourceSetup) -> None:
         self.setup = setup
+
+    def start_round(self, wanted: Sequence[TreeRequest]) -> None:
+        """Do any work for a whole batch, before `suggest` is asked about its trees."""
+
+    def own_tree(self, state: Any) -> DraftTree | None:
+        """Return a tree of all that it will suggest in this round, if that should be the shape when it works alone."""
+        return None
 
     def suggest(self, state: Any, node: DraftNode, evidence: Evidence) -> None:
         """Add this source's features to `evidence`, for the tokens that it expects after the node."""

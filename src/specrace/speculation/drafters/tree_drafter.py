@@ -27,28 +27,20 @@ from specrace.speculation.drafters.source import (
     RequestView,
     SourceStates,
     TargetStep,
+    TreeRequest,
     centred_noise,
 )
-from specrace.speculation.drafters.user_drafter import Budget, UserDrafterSource
 from specrace.speculation.planner.acceptance_model import AcceptanceModel, Evidence, Feature, log_odds
 from specrace.speculation.planner.costs import DraftCosts
 from specrace.speculation.rules.verifier import Candidates, Verifier
-from specrace.speculation.tree import DraftCall, DraftTree, Sample, Shape
+from specrace.speculation.tree import DraftCall, DraftTree, Sample, TreeBuilder
+from specrace.speculation.trees.fixed import GivenBuilder
 
 NO_MODEL_PROPOSES = Feature(-1.1, -2.6, 0.7)
 _FAVOURITES = 2  # A draft model's first candidates are its favourites.
 _log = logging.getLogger("specrace")
 _NO_CALL = DraftCall(coverage=0, cost=0)  # A dynamic tree has seen all that lookup knows, and a fixed one ignores this.
 _MAX_UNCOMPUTED = 24  # A request's first draft call takes along up to this many tokens, in place of a prefill call.
-
-
-class TreeRequest(NamedTuple):
-    """What the engine asks the drafter for."""
-
-    request: RequestView
-    states: SourceStates
-    shape: Shape
-    max_depth: int
 
 
 class AcceptanceModels(NamedTuple):
@@ -62,7 +54,7 @@ class Expansion(NamedTuple):
     """One model's answer for a frontier."""
 
     logits: Logits
-    rows: Sequence[int | None]  # This has each node's row, if it has one.
+    rows: Sequence[int | None]  # Each node's row, if it has one.
 
 
 class GrowingTree:
@@ -71,9 +63,7 @@ class GrowingTree:
     def __init__(self, wanted: TreeRequest, verifier: Verifier, acceptance: AcceptanceModels, vocab_size: int) -> None:
         self.request, self.states = wanted.request, wanted.states
         self._lookups = [(source, state) for source, state in self.states.items() if isinstance(source, LookupSource)]
-        self.builder = wanted.shape.builder(
-            self.request.tokens[-1], wanted.max_depth, self._peek if self._lookups else None
-        )
+        self.builder = self._builder_for(wanted)
         self._needs_chances = wanted.shape.adaptive or len(self.states) > 1
         self._verifier = verifier
         self._acceptance = acceptance
@@ -119,7 +109,7 @@ class GrowingTree:
             self._acceptance.lookup_only.learn(self._lookup_evidence.get(node, {}), token)
             if node in self._all_evidence:
                 self._acceptance.beside_model.learn(self._all_evidence[node], token)
-                yield any(token in each.tokens[:_FAVOURITES] for each in self._drawn[node].values())
+                yield any(token in drawn.tokens[:_FAVOURITES] for drawn in self._drawn[node].values())
 
     def source_of(self, path: Sequence[int]) -> str:
         """Attribute the last guess of a path: to a citation, or else to the source whose evidence weighed most."""
@@ -131,7 +121,7 @@ class GrowingTree:
         evidence = self._all_evidence.get(node) or self._lookup_evidence[node]
         shares = {source: [pair for pair in evidence[token] if pair[0] in source.features] for source in self.states}
         sources = sorted(filter(shares.get, shares), key=lambda source: -acceptance.score(shares[source]))
-        for source in (each for each in sources if isinstance(each, LookupSource)):
+        for source in (source for source in sources if isinstance(source, LookupSource)):
             if (origin := source.origin(self.states[source], self._draft_node(node), token)) != source.name:
                 return origin
         return sources[0].name if sources else LookupSource.name
@@ -149,6 +139,13 @@ class GrowingTree:
     def draft_logits(self, path: Sequence[int]) -> NDArray[np.float32] | None:
         """Return the draft model's logits after a path, if it has expanded that node and the rule had them kept."""
         return self._draft_logits.get(self.builder.tree.find(path))
+
+    def _builder_for(self, wanted: TreeRequest) -> TreeBuilder:
+        """A source that works alone may choose the shape."""
+        for source, state in self._lookups:
+            if len(self.states) == 1 and (tree := source.own_tree(state)) is not None:
+                return GivenBuilder(tree, self._peek)
+        return wanted.shape.builder(self.request.tokens[-1], wanted.max_depth, self._peek if self._lookups else None)
 
     def _peek(self, node: int) -> tuple[list[int], list[float]]:
         return self._acceptance.lookup_only.rank(self._look_up(node))
@@ -179,7 +176,8 @@ class GrowingTree:
             for source, state in self._lookups:
                 source.suggest(state, draft_node, evidence)
             for token, features in list(evidence.items()):
-                features.append((NO_MODEL_PROPOSES, 1))
+                if not isinstance(self.builder, GivenBuilder):  # A source's own tree is taken at its word.
+                    features.append((NO_MODEL_PROPOSES, 1))
                 if not 0 <= token < self._vocab_size:
                     del evidence[token]
             for source, state in self._lookups:
@@ -196,8 +194,8 @@ class GrowingTree:
             for token, score in zip(candidates.tokens, log_odds(candidates.chances), strict=True):
                 others = [pair for pair in evidence.get(token, ()) if pair[0] is not NO_MODEL_PROPOSES]
                 evidence[token] = [*others, (model.proposes, 1), (model.log_odds, score)]
-            for token, luck in centred_noise(self.request, self.builder.tree.depths[node], candidates.tokens).items():
-                evidence[token].append((model.noise, luck))
+            for token, noise in centred_noise(self.request, self.builder.tree.depths[node], candidates.tokens).items():
+                evidence[token].append((model.noise, noise))
         return evidence
 
 
@@ -211,7 +209,7 @@ class TreeDrafter:
         self.taps = sorted({tap for source in sources for tap in source.taps})
         self._sources = sources
         self._models = [source for source in sources if isinstance(source, ModelSource)]
-        self._user = next((source for source in sources if isinstance(source, UserDrafterSource)), None)
+        self._lookups = [source for source in sources if isinstance(source, LookupSource)]
         self._verifier = verifier
         self._vocab_size = vocab_size
         self._max_draft_length = max_draft_length
@@ -225,7 +223,8 @@ class TreeDrafter:
         self._has_warned = False
 
     def max_reuse(self, prefix_states: SourceStates, num_shared: int) -> int:
-        return min((each.max_reuse(prefix_states.get(each), num_shared) for each in self._sources), default=num_shared)
+        limits = (source.max_reuse(prefix_states.get(source), num_shared) for source in self._sources)
+        return min(limits, default=num_shared)
 
     def open(self, request: RequestView, prefix_states: SourceStates) -> SourceStates:
         states = ((source, source.open(request, prefix_states.get(source))) for source in self._sources)
@@ -247,22 +246,19 @@ class TreeDrafter:
 
     def is_copying(self, request: RequestView, states: SourceStates) -> bool:
         """Return whether a lookup source has a long match. With a draft model, a round would cost too much for that."""
-        lookups = [source for source in states if isinstance(source, LookupSource)]
+        lookups = [source for source in self._lookups if source in states]
         return not self._models and any(source.has_long_match(states[source], request) for source in lookups)
 
     def propose(self, wanted: Sequence[TreeRequest]) -> list[DraftTree]:
-        if (user := self._user) is not None:
-            budgets = [Budget(each.shape.size, each.max_depth) for each in wanted]
-            user.propose([each.states[user] for each in wanted], [each.request for each in wanted], budgets)
-            if len(self._sources) == 1:
-                return [user.whole_tree(each.states[user], each.request) for each in wanted]
+        for source in self._lookups:
+            source.start_round(wanted)
         trees, for_models = [], []
-        for each in wanted:
-            room = self._room_in_models(each.request, each.states)
-            each = each._replace(max_depth=min(each.max_depth, room)) if room > 0 else each
-            acceptance = self._acceptance[each.request.sampling_state.settings.greedy]
-            tree = GrowingTree(each, self._verifier, acceptance, self._vocab_size)
-            self._awaiting_outcome[each.request.id] = tree
+        for asked in wanted:
+            room = self._room_in_models(asked.request, asked.states)
+            asked = asked._replace(max_depth=min(asked.max_depth, room)) if room > 0 else asked
+            acceptance = self._acceptance[asked.request.sampling_state.settings.greedy]
+            tree = GrowingTree(asked, self._verifier, acceptance, self._vocab_size)
+            self._awaiting_outcome[asked.request.id] = tree
             trees.append(tree)
             if room > 0:
                 for_models.append(tree)
@@ -273,19 +269,16 @@ class TreeDrafter:
             self._grow_by_models(for_models, wanted[0].shape.tokens_per_s)
         return [tree.builder.result() for tree in trees]
 
-    def source_of(self, request_id: int, states: SourceStates, path: Sequence[int]) -> str:
+    def source_of(self, request_id: int, path: Sequence[int]) -> str:
         """Return the source of the last guess of a path in the tree that is being verified."""
-        if self._user is not None and len(self._sources) == 1:
-            return self._user.source_of(states[self._user], path)
         return self._awaiting_outcome[request_id].source_of(path)
 
     def without_private_guesses(self, request_id: int, tree: DraftTree, output: Sequence[int]) -> DraftTree:
         """Return the tree that is being verified, without what may reveal other texts than the round's `output`."""
-        grown = self._awaiting_outcome.get(request_id)  # A user's drafter that works alone has none.
 
         def may_show(node: int) -> bool:
             path = tree.path(node)
-            return path == output[: len(path)] or (grown is not None and not grown.is_private(path))
+            return path == output[: len(path)] or not self._awaiting_outcome[request_id].is_private(path)
 
         return tree.subtree(filter(may_show, range(1, len(tree))))
 
@@ -318,8 +311,6 @@ class TreeDrafter:
         ):  # Otherwise, learning would change later requests' texts.
             for was_right in tree.learn(step.request.tokens[step.start + 1 :]):
                 self._costs.observe_outcome(was_right=was_right)
-        if step.was_drafted and self._user is not None and len(self._sources) == 1:
-            self._user.learn(states[self._user], step)
         for source, state in states.items():
             source.observe(state, self._with_own_taps(step, source) if self.taps else step)
         if step.tree is None and will_draft and self._costs.pays and self._room_in_models(step.request, states) > 1:
@@ -367,7 +358,7 @@ class TreeDrafter:
             expanded[model] = list(map(Expansion, model.expand(asked), map(model.rows, asked)))
         for index, (tree, frontier) in enumerate(frontiers.items()):
             try:
-                tree.extend_by_models(frontier, {model: each[index] for model, each in expanded.items()})
+                tree.extend_by_models(frontier, {model: answers[index] for model, answers in expanded.items()})
             except NonFiniteLogitsError:
                 self._costs.observe_outcome(was_right=False)
                 if not self._has_warned:

@@ -1,6 +1,7 @@
 """The public `Drafter`, what it sees of requests and of the target, and the adapter that makes a draft source of it."""
 
 import functools
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,10 +13,17 @@ from specrace.backends.base import Backend
 from specrace.errors import SpecraceError
 from specrace.sampling.noise import Noise
 from specrace.sampling.state import SamplingSettings
-from specrace.speculation.drafters.source import DraftNode, LookupSource, RequestView, TargetStep, centred_noise
-from specrace.speculation.planner.acceptance_model import AcceptanceModel, Evidence, Feature, log_odds
+from specrace.speculation.drafters.source import (
+    DraftNode,
+    LookupSource,
+    RequestView,
+    TargetStep,
+    TreeRequest,
+    centred_noise,
+)
+from specrace.speculation.planner.acceptance_model import Evidence, Feature, log_odds
 from specrace.speculation.rules.rule import checked_logits
-from specrace.speculation.tree import TokenTree
+from specrace.speculation.tree import DraftTree, TokenTree
 from specrace.utils.checks import check_int, invalid_value
 
 
@@ -23,10 +31,10 @@ from specrace.utils.checks import check_int, invalid_value
 class DraftRequest:
     """A snapshot of a request, which the engine makes for each call of a `Drafter`. It stays valid afterwards."""
 
-    id: int  # It is the same throughout the request.
-    tokens: tuple[int, ...]  # This is the prompt, and the output so far.
+    id: int  # The id is the same throughout the request.
+    tokens: tuple[int, ...]  # The prompt, and the output so far.
     num_prompt_tokens: int
-    prediction: tuple[int, ...]  # The user expects this output. It is often empty.
+    prediction: tuple[int, ...]  # The output that the user expects, which is often empty.
 
     def race(self, logits: ArrayLike, path: Sequence[int] = (), count: int = 1) -> dict[int, float]:
         """Run the race for the token after `tokens` and `path`, with the noise and settings that the target will use.
@@ -46,9 +54,9 @@ class DraftRequest:
         return {token: min(chance, 1.0) for token, chance in zip(tokens, chances, strict=True)}
 
 
-def public_request(view: RequestView) -> DraftRequest:
+def _public_request(view: RequestView) -> DraftRequest:
     request = DraftRequest(view.id, view.tokens, view.num_prompt_tokens, view.prediction)
-    vars(request)["_settings"] = view.sampling_state.settings  # It is no field, so that `asdict` gives plain data.
+    vars(request)["_settings"] = view.sampling_state.settings  # As a field, it would spoil `asdict`'s plain data.
     return request
 
 
@@ -60,26 +68,31 @@ class TargetOutput:
 
     def __init__(self, step: TargetStep) -> None:
         self._live_step: TargetStep | None = step
-        self.start = step.start  # This is the position of the tree's root in the text.
+        self.start = step.start  # The position of the tree's root in the text.
+
+    def __enter__(self) -> "TargetOutput":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._live_step = None
 
     @functools.cached_property
     def tree(self) -> TokenTree:
-        """These tokens went in: the text's last token and the guesses that were verified, or a chunk of the prompt."""
+        """The tokens that went in: the text's last and the guesses that were verified, or a chunk of the prompt."""
         step = self._step
-        if step.tree is not None:
-            return step.tree.subtree(range(1, len(step.tree)))
-        tree = TokenTree(step.tokens[0])
-        tree.add_chain(step.tokens[1:])
+        tree, parents = TokenTree(step.tokens[0]), itertools.count() if step.tree is None else step.tree.parents[1:]
+        for parent, token in zip(parents, step.tokens[1:], strict=False):
+            tree.add(parent, token)
         return tree
 
     @property
     def kept(self) -> list[int]:
-        """These nodes are now the text from `start` on."""
+        """The nodes that are now the text from `start` on."""
         return self._step.kept_rows
 
     @functools.cached_property
     def hidden(self) -> NDArray[np.float32]:
-        """This is [node, layer, hidden_size], for the drafter's `target_layers`."""
+        """The hidden states as [node, layer, hidden_size], for the drafter's `target_layers`."""
         if (states := self._step.output.hidden) is None:
             raise SpecraceError("the drafter read hidden states, but asked for none; set its target_layers")
         return np.asarray(states if isinstance(states, np.ndarray) else states.float().cpu(), np.float32)
@@ -140,13 +153,8 @@ _FOLLOWS_A_GUESS, _NOISE = Feature(0.3, 0.3, 0.7), Feature(0, 0, 0.3)
 _HAS_CHANCE, _LOG_ODDS = Feature(0, 0, 1), Feature(1, 0.5, 0.3)
 
 
-@dataclass
-class _State:
-    tree: TokenTree  # This is the latest proposal.
-
-
 class UserDrafterSource(LookupSource):
-    """Alone, its trees are verified in the shape that the user gave them. Among other sources, they are looked up."""
+    """Looks guesses up in the trees that a `Drafter` proposes. A request's state is a copy of its latest tree."""
 
     features = _IS_FIRST, _IS_LATER, _LOG_RANK, _FOLLOWS_A_GUESS, _NOISE, _HAS_CHANCE, _LOG_ODDS
 
@@ -156,71 +164,68 @@ class UserDrafterSource(LookupSource):
         self._drafter = drafter
         self._branches = branches
         self._vocabulary = range(target.vocab_size)
-        self._acceptance = AcceptanceModel(self.features)  # This one serves it when it works alone.
 
     def max_reuse(self, prefix: None, num_shared: int) -> int:
         return 0 if self.taps else num_shared
 
-    def open(self, request: RequestView, prefix: None) -> _State:
-        self._drafter.start(public_request(request))
-        return _State(TokenTree(request.tokens[-1]))
+    def open(self, request: RequestView, prefix: None) -> DraftTree:
+        self._drafter.start(_public_request(request))
+        return DraftTree(request.tokens[-1])
 
-    def propose(self, states: Sequence[_State], requests: Sequence[RequestView], budgets: Sequence[Budget]) -> None:
-        """Get the round's trees from the drafter, and keep them in the states."""
-        proposed = self._drafter.propose(list(map(public_request, requests)), budgets)
+    def start_round(self, wanted: Sequence[TreeRequest]) -> None:
+        budgets = [Budget(asked.shape.size, asked.max_depth) for asked in wanted]
+        proposed = self._drafter.propose([_public_request(asked.request) for asked in wanted], budgets)
         is_sound = isinstance(proposed, Sequence) and all(isinstance(tree, TokenTree) for tree in proposed)
-        if not is_sound or len(proposed) != len(requests):
+        if not is_sound or len(proposed) != len(wanted):
             raise SpecraceError("the drafter's propose() must return a list with one TokenTree per request")
-        for state, request, budget, tree in zip(states, requests, budgets, proposed, strict=True):
-            state.tree = self._within(budget, tree)
-            state.tree.tokens[0] = request.tokens[-1]
+        for asked, budget, tree in zip(wanted, budgets, proposed, strict=True):
+            asked.states[self] = self._copy_within(budget, tree, root_token=asked.request.tokens[-1])
 
-    def whole_tree(self, state: _State, request: RequestView) -> TokenTree:
-        """Return the proposal with the weights that the planner prunes by."""
-        tree = state.tree
-        tree.weights = [1.0] + [0.0] * (len(tree) - 1)
-        for node, children in enumerate(tree.children):
-            for token, chance in zip(*self._acceptance.rank(_evidence(request, tree, node)), strict=True):
-                tree.weights[children[token]] = tree.weights[node] * chance
-        return tree
+    def own_tree(self, state: DraftTree) -> DraftTree:
+        return state
 
-    def learn(self, state: _State, step: TargetStep) -> None:
-        """Note how a `whole_tree` fared."""
-        drafted_for = step.request._replace(tokens=step.request.tokens[: step.start + 1])
-        for node, token in state.tree.walk(step.request.tokens[step.start + 1 :]):
-            self._acceptance.learn(_evidence(drafted_for, state.tree, node), token)
+    def suggest(self, state: DraftTree, node: DraftNode, evidence: Evidence) -> None:
+        if (parent := state.find(node.tree.path(node.id))) is None:
+            return
+        children = state.children[parent]
+        stated = {token: state.chances[child] for token, child in children.items() if child in state.chances}
+        scores = dict(zip(stated, log_odds(list(stated.values())), strict=True))
+        for rank, token in enumerate(children):
+            features = evidence.setdefault(token, [])
+            if token in scores:
+                features += (_HAS_CHANCE, 1), (_LOG_ODDS, scores[token])
+            else:
+                place = _IS_LATER if rank else _IS_FIRST
+                features += (place, 1), (_LOG_RANK, rank.bit_length() // 2), (_FOLLOWS_A_GUESS, parent > 0)
+        for token, noise in centred_noise(node.request, state.depths[parent], list(children)).items():
+            evidence[token].append((_NOISE, noise))
 
-    def suggest(self, state: _State, node: DraftNode, evidence: Evidence) -> None:
-        if (own_node := state.tree.find(node.tree.path(node.id))) is not None:
-            for token, features in _evidence(node.request, state.tree, own_node).items():
-                evidence.setdefault(token, []).extend(features)
+    def origin(self, state: DraftTree, node: DraftNode, token: int) -> str:
+        return state.sources.get(state.find([*node.tree.path(node.id), token]) or 0, self.name)
 
-    def origin(self, state: _State, node: DraftNode, token: int) -> str:
-        return self.source_of(state, [*node.tree.path(node.id), token])
-
-    def source_of(self, state: _State, path: Sequence[int]) -> str:
-        return state.tree.sources.get(state.tree.find(path) or 0, self.name)
-
-    def observe(self, state: _State, step: TargetStep) -> None:
-        request, output = public_request(step.request), TargetOutput(step)
-        try:
+    def observe(self, state: DraftTree, step: TargetStep) -> None:
+        request = _public_request(step.request)
+        with TargetOutput(step) as output:
             self._drafter.observe_target(request, output)
-        finally:
-            output._live_step = None
         if step.was_drafted:
             self._drafter.commit(request)
 
-    def close(self, state: _State, request: RequestView) -> None:
-        self._drafter.finish(public_request(request))
+    def close(self, state: DraftTree, request: RequestView) -> None:
+        self._drafter.finish(_public_request(request))
 
     def clear(self) -> None:
         self._drafter.clear_cache()
 
-    def _within(self, budget: Budget, tree: TokenTree) -> TokenTree:
+    def _copy_within(self, budget: Budget, tree: TokenTree, root_token: int) -> DraftTree:
         nodes = [node for node in range(1, len(tree)) if tree.depths[node] <= budget.max_depth]
         if not self._branches:
             nodes = [node for node in nodes if node == min(tree.children[tree.parents[node]].values())]
-        return tree.subtree([node for node in nodes if tree.tokens[node] in self._vocabulary][: budget.max_guesses])
+        copy, renumbered = DraftTree(root_token), {0: 0}
+        for node in [node for node in nodes if tree.tokens[node] in self._vocabulary][: budget.max_guesses]:
+            if (parent := renumbered.get(tree.parents[node])) is not None:
+                chance, source = tree.chances.get(node), tree.sources.get(node)
+                renumbered[node] = copy.add(parent, tree.tokens[node], chance=chance, source=source)
+        return copy
 
 
 def _taps(layers: object, num_layers: int) -> list[int]:
@@ -228,18 +233,3 @@ def _taps(layers: object, num_layers: int) -> list[int]:
         raise invalid_value("the drafter's target_layers", layers, "a list of layers, such as [-1]")
     name = "a layer in the drafter's target_layers"
     return [check_int(name, layer, -num_layers - 1, num_layers) % (num_layers + 1) for layer in layers]
-
-
-def _evidence(request: RequestView, tree: TokenTree, node: int) -> Evidence:
-    children, evidence = tree.children[node], Evidence()
-    stated = {token: tree.chances[child] for token, child in children.items() if child in tree.chances}
-    scores = dict(zip(stated, log_odds(list(stated.values())), strict=True))
-    for rank, token in enumerate(children):
-        if token in scores:
-            evidence[token] = [(_HAS_CHANCE, 1), (_LOG_ODDS, scores[token])]
-        else:
-            place = _IS_LATER if rank else _IS_FIRST
-            evidence[token] = [(place, 1), (_LOG_RANK, rank.bit_length() // 2), (_FOLLOWS_A_GUESS, node > 0)]
-    for token, luck in centred_noise(request, tree.depths[node], list(children)).items():
-        evidence[token].append((_NOISE, luck))
-    return evidence

@@ -69,3 +69,23 @@ class _FixedBuilder:
 
     def result(self) -> DraftTree:
         return self.tree
+
+
+class GivenBuilder:
+    """Keeps a tree that is complete already, and only gives it the weights that the planner prunes by."""
+
+    def __init__(self, tree: DraftTree, peek: Peek) -> None:
+        self.tree, self._peek = tree, peek
+
+    def frontier(self, call: DraftCall) -> Sequence[tuple[int, int]]:
+        return []
+
+    def extend(self, node: int, tokens: Sequence[int], chances: Sequence[float]) -> None:
+        """No node is ever on the frontier."""
+
+    def result(self) -> DraftTree:
+        weights = self.tree.weights = [1.0] + [0.0] * (len(self.tree) - 1)
+        for node, children in enumerate(self.tree.children):
+            for token, chance in zip(*self._peek(node), strict=True):
+                weights[children[token]] = weights[node] * chance
+        return self.tree
