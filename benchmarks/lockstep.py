@@ -20,7 +20,17 @@ from specrace.engine.core import EngineCore
 from specrace.entrypoints.input_files.prompt_files import read_prompts
 from specrace.speculation.speculative_config import LoadedModels
 
-FIXED_TREES = ["chain:5", "optimal:15", "dynamic:7", "dynamic:11", "dynamic:15", "dynamic:23"]
+FIXED_TREES = [
+    "chain:2",
+    "chain:3",
+    "chain:4",
+    "chain:5",
+    "dynamic:3",
+    "dynamic:5",
+    "dynamic:7",
+    "dynamic:15",
+    "optimal:15",
+]
 FILE = "".join(inspect.getsourcelines(bisect)[0][:60])
 
 

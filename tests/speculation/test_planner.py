@@ -136,7 +136,7 @@ def test_a_long_copy_is_drafted_even_after_losses_have_closed_the_gate(table_mod
     model = table_model(half_copied)
     costing(model.backend, clock, MACHINES["compute-bound"])
     engine = engine_of(model, lookup=True)
-    core_of(engine)._runner._planner._gate(1).credit = -50
+    core_of(engine)._runner._planner._gate(1).measured_gain = -50
     stats = engine.generate([1], SamplingParams(temperature=0, max_tokens=300, ignore_eos=True)).stats
     assert stats.accepted_tokens > 45  # Three copies have 30 tokens each.
     assert stats.drafted_tokens < 2 * stats.accepted_tokens
@@ -231,7 +231,7 @@ def test_where_every_row_costs_a_call_it_soon_decodes_plainly(run, clock, monkey
 
 
 def test_the_first_trees_grow_by_steps_until_their_cost_is_known(run, monkeypatch):
-    """With quantised weights and AVX2, two wrong trees of eight rows would lose all of the gate's credit."""
+    """With quantised weights and AVX2, two wrong trees of eight rows would use up the gate's measured gain."""
     sizes = []
     monkeypatch.setitem(MACHINES, "recorded", lambda rows: sizes.append(rows) or 0.06 + 0.0001 * rows)
     run("recorded", scrambled, 0.0001)
@@ -240,7 +240,7 @@ def test_the_first_trees_grow_by_steps_until_their_cost_is_known(run, monkeypatc
     assert max(later[:5]) > 10
 
 
-def test_a_draft_model_that_was_unlucky_regains_its_expected_coverage_over_rounds_without_calls():
+def test_a_draft_model_that_guessed_wrong_regains_its_expected_coverage_over_rounds_without_calls():
     costs = DraftCosts()
     for _ in range(10):
         costs.observe_outcome(was_right=False)

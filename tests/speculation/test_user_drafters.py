@@ -187,3 +187,18 @@ def test_a_request_lasts_as_plain_data_and_an_output_does_not(table_model):
     assert json.loads(json.dumps(dataclasses.asdict(request)))["tokens"] == [1, 2, done.token_ids[0]]
     with pytest.raises(SpecraceError, match="after observe_target"):
         output.logits(0)
+
+
+@pytest.mark.parametrize(("tree", "rule"), [("chain:3", "race"), ("dynamic:3", "race"), ("batch:3", "rejection")])
+def test_alone_it_chooses_the_shape_and_a_fixed_tree_only_limits_the_size(table_model, tree, rule):
+    class Fork(Drafter):
+        def propose(self, requests, budgets):
+            proposal = TokenTree(requests[0].tokens[-1])
+            unlikely = proposal.add(0, 5, chance=0)
+            proposal.add(0, 6, chance=0.9)
+            proposal.add_chain([7, 8], unlikely)
+            return [proposal]
+
+    engine = engine_of(table_model(TABLE), Fork(), tree=tree, rule=rule)
+    first, *_ = engine.generate([1, 2], dataclasses.replace(PARAMS, trace=True)).trace
+    assert (list(first.tokens[1:]), list(first.parents[1:])) == ([5, 6, 7], [0, 0, 1])

@@ -28,7 +28,7 @@ _TOKENS_PER_PROMPT = 40
 _SETTINGS = ("temperature", "top_k", "top_p", "min_p")  # R depends on these the most.
 _MAX_SHAPES = 64
 
-# This decodes prompts with a named tree, and returns their finished requests.
+# The function decodes prompts with a named tree, and returns their finished requests.
 Decode = Callable[[str, list[list[int]], SamplingParams], list[Request]]
 
 
@@ -53,11 +53,11 @@ class Calibration:
     def acceptance(self, params: SamplingParams) -> list[float]:
         requests = self._decode(f"batch:{self._num_ranks}", list(map(self._encoded, _PROMPTS)), params)
         # A text's last round may have had no room for guesses.
-        rounds = [each for request in requests for each in (request.trace or [])[:-1]]
-        wins = [1 / rank for rank in range(1, self._num_ranks + 1)]  # This prior keeps any rank from being written off.
-        for each in rounds:
-            if each.output[0] in each.tokens[1 : 1 + self._num_ranks]:
-                wins[each.tokens.index(each.output[0], 1) - 1] += 1
+        rounds = [traced for request in requests for traced in (request.trace or [])[:-1]]
+        wins = [1 / rank for rank in range(1, self._num_ranks + 1)]  # The prior keeps any rank from being written off.
+        for traced in rounds:
+            if traced.output[0] in traced.tokens[1 : 1 + self._num_ranks]:
+                wins[traced.tokens.index(traced.output[0], 1) - 1] += 1
         return [count / (len(rounds) + self._num_ranks) for count in wins]
 
     def _encoded(self, text: str) -> list[int]:

@@ -31,11 +31,11 @@ class _Work:
 
     request: Request
     sequence: SequenceState
-    start: int  # This is the position of the input's first token.
+    start: int  # The position of the input's first token.
     input: ForwardInput
-    tree: DraftTree | None = None  # It is None during prefill.
+    tree: DraftTree | None = None  # Prefill has no tree.
     was_drafted: bool = False
-    traced_tree: DraftTree | None = None  # It is set if the trace may show only this part of `tree`.
+    traced_tree: DraftTree | None = None  # The part of `tree` that the trace may show, if not all.
 
 
 class StepRunner:
@@ -56,11 +56,11 @@ class StepRunner:
         rounds = [self._round(request, drafts.get(request)) for request in batch.decoding]
         work = prefills + rounds
         watch.lap("draft")
-        outputs = self._target.forward([each.input for each in work], taps=self._drafter.taps) if work else []
+        outputs = self._target.forward([part.input for part in work], taps=self._drafter.taps) if work else []
         watch.lap("forward")
-        for each, output in zip(work, outputs, strict=True):
-            self._verify(each, output.logits)
-            each.sequence.target.commit(each.request.tokens)
+        for part, output in zip(work, outputs, strict=True):
+            self._verify(part, output.logits)
+            part.sequence.target.commit(part.request.tokens)
         watch.lap("verify")
         self._inform_drafter(work, outputs, len(batch.decoding) + len(batch.prefilling))
         watch.lap("draft")
@@ -84,9 +84,10 @@ class StepRunner:
 
     def _plan_and_draft(self, requests: list[Request], num_prompt_rows: int) -> dict[Request, DraftTree]:
         def is_copying() -> bool:
-            return any(self._drafter.is_copying(each.view(), each.running_sequence.sources) for each in requests)
+            views = ((request.view(), request.running_sequence.sources) for request in requests)
+            return any(self._drafter.is_copying(view, sources) for view, sources in views)
 
-        lengths = [len(each.tokens) for each in requests]
+        lengths = [len(request.tokens) for request in requests]
         planned = self._planner.plan(lengths, num_prompt_rows, is_copying) if requests else None
         wanted = {
             request: TreeRequest(request.view(), request.running_sequence.sources, shape, max_depth)
@@ -148,27 +149,27 @@ class StepRunner:
         return ops.to_host(ops.embedding.look_up(token_ids))
 
     def _inform_drafter(self, work: list[_Work], outputs: Sequence[ForwardOutput], batch_size: int) -> None:
-        for each, output in zip(work, outputs, strict=True):
-            if each.sequence.sources:
-                view, (cache, tokens, *_) = each.request.view(), each.input
-                step = TargetStep(view, each.start, tokens, each.tree, each.was_drafted, output, cache)
-                self._drafter.observe(each.sequence.sources, step, will_draft=self._planner.may_draft(batch_size))
+        for part, output in zip(work, outputs, strict=True):
+            if part.sequence.sources:
+                view, (cache, tokens, *_) = part.request.view(), part.input
+                step = TargetStep(view, part.start, tokens, part.tree, part.was_drafted, output, cache)
+                self._drafter.observe(part.sequence.sources, step, will_draft=self._planner.may_draft(batch_size))
 
     def _record(self, batch: Batch, rounds: list[_Work], laps_s: dict[str, float]) -> None:
         """Give the step's times to the planner and to the requests' statistics."""
-        if planned := [each for each in rounds if each.request.is_speculative]:
-            num_rows = sum(len(each.input.tokens) for each in planned)
-            num_tokens = sum(len(each.request.tokens) - each.start - 1 for each in planned)
+        if planned := [part for part in rounds if part.request.is_speculative]:
+            num_rows = sum(len(part.input.tokens) for part in planned)
+            num_tokens = sum(len(part.request.tokens) - part.start - 1 for part in planned)
             self._planner.observe(Round(num_rows, num_tokens, laps_s["draft"], laps_s["forward"] + laps_s["verify"]))
         elapsed_s = sum(laps_s.values())
         for request in (requests := [*batch.prefilling, *batch.decoding]):
             request.stats.shared_calls += len(requests) > 1
         for request in batch.prefilling:
             request.stats.prefill_s += elapsed_s
-        for each in rounds:
-            assert each.tree is not None
-            traced = each.traced_tree or each.tree
-            each.request.count_round(each.tree, traced, each.start + 1, elapsed_s, laps_s["draft"], laps_s["forward"])
+        for part in rounds:
+            assert part.tree is not None
+            traced = part.traced_tree or part.tree
+            part.request.count_round(part.tree, traced, part.start + 1, elapsed_s, laps_s["draft"], laps_s["forward"])
 
 
 class _Stopwatch:

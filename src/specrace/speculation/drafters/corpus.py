@@ -29,7 +29,7 @@ _log = logging.getLogger("specrace")
 _END_OF_FILE = b"\0"
 _BLOCK_BYTES = 1 << 16
 _OCCURRENCES = 8
-# These lengths are in bytes. Any large corpus has short matches, so those are neither cited nor trusted.
+# The lengths of matches are in bytes. Any large corpus has short ones, so those are neither cited nor trusted.
 _SHORTEST_MATCH, _CITED_MATCH, _LONG_MATCH = 4, 16, 32
 _BYTES_BEFORE, _BYTES_AFTER = 12, 32
 _SPECIAL_TOKEN = b"\xff"  # UTF-8 never has this byte, so no match reaches across it.
@@ -43,7 +43,7 @@ _Ignores = Sequence[tuple[Path, "GitIgnoreSpec"]]  # Each has the folder that it
 
 
 class Occurrence(NamedTuple):
-    length: int  # This many bytes before `position` are the end of the context.
+    length: int  # The number of bytes before `position` that are the end of the context.
     position: int  # The continuation starts here.
 
 
@@ -80,7 +80,7 @@ class CorpusIndex:
         self._lines_before_block = [0, *itertools.accumulate(counts)]
         text.reverse()
         self._backwards = text
-        self._suffixes = memoryview(divsufsort(text)).cast("B").cast("i")  # It is far quicker to index than an array.
+        self._suffixes = memoryview(divsufsort(text)).cast("B").cast("i")  # Arrays are far slower to index.
 
     def __len__(self) -> int:
         return len(self._backwards)
@@ -93,7 +93,7 @@ class CorpusIndex:
         for start in self._suffixes[max(middle - count, 0) : middle + count]:
             difference = bits ^ int.from_bytes(text[start : start + size].ljust(size, _END_OF_FILE))
             found.append(Occurrence(size - (difference.bit_length() + 7) // 8, len(text) - start))
-        return sorted(found, key=lambda each: (-each.length, each.position))[:count]
+        return sorted(found, key=lambda match: (-match.length, match.position))[:count]
 
     def continuation(self, position: int, size: int) -> bytes:
         """Return up to `size` bytes from a position on, within its file."""
@@ -141,13 +141,13 @@ class CorpusSource(LookupSource):
         """Group the best matches by the token that follows them, the longest first."""
         context, by_token = self._context(suffix), dict[int, list[Occurrence]]()
         found = self._index.occurrences(context, _OCCURRENCES)
-        for each in found:
-            if each.length < max(_SHORTEST_MATCH, found[0].length / 2):
+        for match in found:
+            if match.length < max(_SHORTEST_MATCH, found[0].length / 2):
                 break
-            before = context[-min(each.length, _BYTES_BEFORE) :].lstrip(_INNER_BYTES)
-            token = self._token_between(before, self._index.continuation(each.position, _BYTES_AFTER))
+            before = context[-min(match.length, _BYTES_BEFORE) :].lstrip(_INNER_BYTES)
+            token = self._token_between(before, self._index.continuation(match.position, _BYTES_AFTER))
             if token is not None:
-                by_token.setdefault(token, []).append(each)
+                by_token.setdefault(token, []).append(match)
         return by_token
 
     def _context(self, tokens: Sequence[int]) -> bytes:
@@ -184,7 +184,7 @@ def list_files(path: str) -> list[Path]:
     for file in [root] if root.is_file() else _walk(root, _ignores_above(root.resolve())):
         files.append(file)
         with suppress(OSError), file.open("rb") as stream:  # Such a file is skipped with a notice when it is read.
-            if b"\0" not in stream.read(_SNIFFED_BYTES):  # This is git's quick test for text.
+            if b"\0" not in stream.read(_SNIFFED_BYTES):  # Git tests for text in this way.
                 num_bytes += file.stat().st_size
         check_size(path, num_bytes, len(files))
     return files
@@ -237,8 +237,8 @@ def _is_ignored(path: Path, ending: str, ignores: _Ignores) -> bool:
 def _ignores_above(folder: Path) -> _Ignores:
     """Within a repository, the folders above also have a say, unless they ignore the very folder that was named."""
     lineage = [folder, *folder.parents]
-    depth = next((index for index, each in enumerate(lineage) if os.path.lexists(each / ".git")), 0)
-    ignores = [pair for each in lineage[1 : depth + 1] for pair in _ignores_in(each)]
+    depth = next((index for index, above in enumerate(lineage) if os.path.lexists(above / ".git")), 0)
+    ignores = [pair for above in lineage[1 : depth + 1] for pair in _ignores_in(above)]
     return [] if _is_ignored(folder, "/", ignores) else ignores
 
 

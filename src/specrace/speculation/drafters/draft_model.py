@@ -18,7 +18,7 @@ _MAX_PREFILL, _OPENING, _ENDING = 1024, 32, 512
 class _State:
     cache: TokenCache
     num_skipped: int = 0  # The model does not see this many tokens after the text's opening.
-    slots: dict[int, int] = field(default_factory=dict)  # This says where each node of the current tree lies.
+    slots: dict[int, int] = field(default_factory=dict)  # The slot of each node of the current tree.
 
     def seen(self, text: Sequence[int]) -> Sequence[int]:
         return [*text[:_OPENING], *text[_OPENING + self.num_skipped :]] if self.num_skipped else text

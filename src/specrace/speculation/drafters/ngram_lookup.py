@@ -23,8 +23,8 @@ class Match(NamedTuple):
     """The earlier occurrences of a suffix."""
 
     length: int
-    token: int  # This followed the latest occurrence.
-    repeats: int  # It followed this many occurrences in a row.
+    token: int  # The token that followed the latest occurrence.
+    repeats: int  # The token followed this many occurrences in a row.
     occurrences: int
 
 
@@ -37,7 +37,7 @@ class NgramIndex:
 
     def __init__(self, lengths: Sequence[int], capacity: float = math.inf) -> None:
         """`lengths` ascend. When `capacity` n-grams have come in, those from before them are dropped."""
-        self.num_tokens = 0  # This is the length of the text that was added last.
+        self.num_tokens = 0  # The length of the text that was added last.
         self._lengths = lengths
         self._capacity = capacity
         self._recent: dict[int, tuple[int, int, int]] = {}

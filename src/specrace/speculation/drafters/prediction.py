@@ -18,9 +18,9 @@ _IS_PREDICTED, _LOG_RUN = Feature(0.5, 1.0, 0.7), Feature(1.4, 1.0, 0.3)
 class Place(NamedTuple):
     """Where an output stands in the prediction."""
 
-    cursor: int = 0  # This is the index of the token that should come next.
-    run: int = 1  # This many tokens before the cursor agree with the output.
-    anchor: int = 0  # This is the last cursor that a long run confirmed.
+    cursor: int = 0  # The index of the token that should come next.
+    run: int = 1  # The number of tokens before the cursor that agree with the output.
+    anchor: int = 0  # The last cursor that a long run confirmed.
 
 
 class Prediction:
@@ -57,7 +57,7 @@ def indexed(tokens: tuple[int, ...]) -> Prediction:
 class _State:
     prediction: Prediction
     num_tokens: int  # The root's place is that after this many tokens of the text.
-    places: dict[int, Place]  # This has the place after each node of the current tree.
+    places: dict[int, Place]  # The place after each node of the current tree.
 
 
 class PredictionSource(LookupSource):
@@ -65,7 +65,7 @@ class PredictionSource(LookupSource):
     features = _IS_PREDICTED, _LOG_RUN
 
     def open(self, request: RequestView, prefix: None) -> _State | None:
-        """It starts at the prompt's end even after preemption, and so finds the same place again."""
+        """The search starts at the prompt's end even after preemption, and so finds the same place again."""
         return (
             _State(indexed(request.prediction), request.num_prompt_tokens, {0: Place()}) if request.prediction else None
         )

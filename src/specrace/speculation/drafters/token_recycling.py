@@ -1,7 +1,7 @@
 """Token recycling (Luo et al. 2024): guess what the target itself last rated highly after the same one or two tokens.
 
 Every verified row yields such a list, accepted or not, so the table fills far faster than the text grows. When
-sampling, the noise of the coming race is known, and a token with lucky noise is a better guess.
+sampling, the noise of the coming race is known, and a token with high noise is a better guess.
 """
 
 from collections import OrderedDict
@@ -30,7 +30,7 @@ _IS_LISTED, _LOG_ODDS, _NOISE = Feature(-0.7, 0.5, 0.4), Feature(0.3, 0.3, 0.25)
 class _Entry(NamedTuple):
     tokens: list[int]
     probabilities: list[float]
-    request_id: int | None  # The row lay in this request's text. It is None for the row of a rejected guess.
+    request_id: int | None  # The row lay in this request's text. The row of a rejected guess has None.
 
 
 _Table = OrderedDict[tuple[object, ...], _Entry]  # A key is a scope, and one or two tokens.

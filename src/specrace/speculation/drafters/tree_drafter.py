@@ -164,7 +164,7 @@ class GrowingTree:
         except NonFiniteLogitsError:
             if state.grammar is None:
                 raise
-            logits.top_k(row, 1)  # This raises if the model is damaged. Otherwise it only lacks the allowed tokens.
+            logits.top_k(row, 1)  # A damaged model raises again. A sound one only lacks the allowed tokens.
             return None
 
     def _look_up(self, node: int) -> Evidence:

@@ -29,7 +29,7 @@ class VocabularySubset:
         self._is_common = np.arange(math.ceil(size / PANEL_SIZE)) < NUM_COMMON_TOKENS // PANEL_SIZE
         # Some tokenizers number their single characters last.
         characters = itertools.chain.from_iterable(map(target.tokenizer.encode_fragment, string.printable))
-        others = [each for each in (*characters, *target.chat_eos_token_ids) if each < size]
+        others = [token for token in (*characters, *target.chat_eos_token_ids) if token < size]
         self._is_common[np.array(others, int) // PANEL_SIZE] = True
 
     def panels_for(self, frontiers: Sequence[Frontier]) -> NDArray[np.int32]:

@@ -1,1 +1,1 @@
-"""Decides each round how much to draft and to verify, from live measurements. It sees only numbers and trees."""
+"""Decides each round how much to draft and to verify, from live measurements. The planner sees numbers and trees."""

@@ -1,7 +1,7 @@
 """From the features of a node's candidates to the chance that each is the target's next token.
 
-This is a multinomial logistic regression with one more outcome, "none of them", whose score is zero. Every token that
-the target emits is a labelled example, so the model learns online: one Newton step per token, with slow forgetting.
+The model is a multinomial logistic regression with one more outcome, "none of them", whose score is zero. Every token
+that the target emits is a labelled example, so it learns online: one Newton step per token, with slow forgetting.
 """
 
 import math
@@ -21,7 +21,7 @@ class Feature:
     """A kind of evidence for a candidate, with the normal prior of its weight. The built-in priors were learnt with
     SmolLM2-1.7B and its 135M draft."""
 
-    weight: float  # This holds at nodes that no draft model has expanded.
+    weight: float  # The mean at nodes that no draft model has expanded.
     weight_beside_model: float  # Other evidence counts for less where a draft model has spoken.
     deviation: float
 
@@ -37,7 +37,7 @@ def log_odds(chances: Sequence[float]) -> list[float]:
 
 class AcceptanceModel:
     def __init__(self, features: Sequence[Feature], *, beside_model: bool = False) -> None:
-        self._weights = {each: each.weight_beside_model if beside_model else each.weight for each in features}
+        self._weights = {kind: kind.weight_beside_model if beside_model else kind.weight for kind in features}
         self._indexes = {feature: index for index, feature in enumerate(self._weights)}
         self._prior_precision = np.diag([feature.deviation**-2 for feature in self._weights])
         self._precision = self._prior_precision.copy()
@@ -78,4 +78,4 @@ class AcceptanceModel:
                 raise SpecraceError(f"a draft source used {error}; add it to the source's `features`") from None
             odds.append(math.exp(min(score, 50)))
         total = 1 + sum(odds)
-        return [each / total for each in odds]
+        return [own_odds / total for own_odds in odds]

@@ -19,11 +19,11 @@ _PRIOR = np.array([0, 0.04, 0.08, 0.15, 0.25, 0.4, 0.55, 0.7, 0.85, 0.9, 0.95, 0
 _PRIOR_SPREAD = np.array([30, 0.1, 0.15, *[0.22] * 5, 0.15, 0.1, 0.05, 0.15, 0.05, 0.15])
 _DRIFT_PER_CALL = np.array([0, *[0.004] * 10, 0.002, 0.001, 0.002])
 _NEIGHBOUR_CORRELATION = 0.7
-_LEVEL_DRIFT = 0.12  # This is its variance per call, as a share of the timing noise's.
+_LEVEL_DRIFT = 0.12  # The level's variance per call, as a share of the timing noise's.
 _LEAST_SLOPE, _MOST_SLOPE = 0.015, 1.1
-_THOMPSON_SCALE = 0.3  # It plans with a curve this many standard deviations from its best estimate.
-_USUAL_CALL = DraftCall(coverage=0.75, cost=0.1)  # This is for shapes that ignore the clock.
-_IRRESISTIBLE_CALL = DraftCall(coverage=100, cost=0)
+_THOMPSON_SCALE = 0.3  # The planner gets a curve this many standard deviations from its best estimate.
+_USUAL_CALL = DraftCall(coverage=0.75, cost=0.1)  # Shapes that ignore the clock assume such a call.
+_FORCED_CALL = DraftCall(coverage=100, cost=0)
 _PROBING_SHARE = 0.01  # While the draft models do not pay, trying them again takes this share of the time.
 _MEMORY_TOKENS, _FADING_ROUNDS = 30, 200
 
@@ -48,7 +48,7 @@ class CallCosts:
         correlation[_SLOPES, _SLOPES] = _NEIGHBOUR_CORRELATION ** abs(segments[:, None] - segments)
         self._covariance = correlation * np.outer(_PRIOR_SPREAD, _PRIOR_SPREAD)
         self._drift = correlation * np.outer(_DRIFT_PER_CALL, _DRIFT_PER_CALL)
-        self._noise = 0.12**2  # This is the variance of a log time.
+        self._noise = 0.12**2  # The variance of a log time.
         self._random = np.random.default_rng(0)
 
     def call_s(self, num_requests: int, num_rows: int, mean_length: float) -> float:
@@ -60,7 +60,7 @@ class CallCosts:
         if 0 < 2 * self.most_rows <= num_rows and surprise > math.log(2):
             self._saw_slow_call = not self._saw_slow_call
             if self._saw_slow_call:
-                return  # It may have been a stall.
+                return  # One slow call may have been a stall.
             # Two calls of a new size were far slower than the prior says, so arithmetic is the limit much sooner.
             self._mean[_SLOPES] += surprise / math.log(num_rows / self.most_rows) * (_KNOTS[1:] > self.most_rows)
             self._mean[_SLOPES] = _plausible(self._mean[_SLOPES])
@@ -74,7 +74,7 @@ class CallCosts:
         if surprise < -4 * variance**0.5:  # Nothing speeds a call up by accident, so the level was wrong.
             self._covariance[0, 0] += surprise**2
             variance += surprise**2
-        variance = max(variance, (surprise / 2) ** 2)  # This keeps an outlier from counting for much.
+        variance = max(variance, (surprise / 2) ** 2)  # An outlier must not count for much.
         shared = self._covariance @ features
         self._mean += shared * (surprise / variance)
         self._covariance -= np.outer(shared, shared / variance)
@@ -165,11 +165,11 @@ class DraftCosts:
 
     def probe(self, num_uncomputed: int) -> DraftCall | None:
         """Return a call that no tree refuses, if it is time to check whether calls have become worth making."""
-        # Without calls there are no outcomes, so a run of bad luck must fade by itself.
+        # Without calls there are no outcomes, so a low coverage must recover by itself.
         self._coverage += max(_USUAL_CALL.coverage - self._coverage, 0) / _FADING_ROUNDS
         cost_s = self._call_s + num_uncomputed * (self.prefill_token_s or self._call_s / 20)
         is_due = self._probe_was_right or (time.perf_counter() - self._last_call_s) * _PROBING_SHARE > cost_s
-        return _IRRESISTIBLE_CALL if is_due else None
+        return _FORCED_CALL if is_due else None
 
     def observe_call(self, started_s: float) -> None:
         self._last_call_s = time.perf_counter()

@@ -46,7 +46,7 @@ class Block(Rule):
 
     def verify(self, root: Node) -> list[int]:
         node, path, weight = root, list[int](), 1.0
-        longest = 0, root.target  # This is the longest winning prefix's length, and the next token's weights.
+        longest = 0, root.target  # The longest winning prefix's length, and the next token's weights.
         while node.guesses:
             token, draft = node.guesses[0], node.draft(0)
             rest = np.maximum(weight * node.target - draft, 0)

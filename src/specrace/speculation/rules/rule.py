@@ -58,17 +58,17 @@ class Node:
 
     @functools.cached_property
     def target(self) -> Weights:
-        """This holds the target's probabilities, after temperature and truncation. Do not write to it."""
+        """The target's probabilities, after temperature and truncation. Do not write to them."""
         return normalized(self._logits.probabilities(self._index, self._state))
 
     @functools.cached_property
     def target_logits(self) -> Weights:
-        """These are the target's raw logits, which no setting has touched."""
+        """The target's raw logits, which no setting has touched."""
         return np.array(self._logits.row(self._index), np.float64)
 
     @functools.cached_property
     def draft_logits(self) -> Weights | None:
-        """These are the draft model's raw logits, with -inf for tokens that it lacks. Without a model, it is None.
+        """The draft model's raw logits, with -inf for tokens that it lacks. Without a model, it is None.
 
         At a node without guesses they cost a call of the draft model, which a head on the target's states cannot make.
         """

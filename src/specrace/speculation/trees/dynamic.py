@@ -19,7 +19,7 @@ _LOOKAHEAD_BONUS = 1.3  # Children are worth more than their weight, because the
 
 @dataclass(frozen=True)
 class DynamicShape:
-    row_costs: Sequence[float]  # These are the costs of successive guesses in tokens, and never fall.
+    row_costs: Sequence[float]  # The costs of successive guesses in tokens, which never fall.
     tokens_per_s: float | None = None
     branches: bool = True  # If False, the tree is a chain of whatever length pays.
     adaptive = True
@@ -46,7 +46,7 @@ class _DynamicBuilder:
         self._peek = peek
         self._candidates: dict[int, tuple[Sequence[int], Sequence[float]]] = {}
         self._expanded: set[int] = set()
-        # These are the best tree's nodes, the heaviest first. It is empty when it is out of date.
+        # The best tree's nodes, the heaviest first. The dict is empty when it is out of date.
         self._weights: dict[int, float] = {}
 
     def frontier(self, call: DraftCall) -> Sequence[tuple[int, int]]:

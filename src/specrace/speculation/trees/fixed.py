@@ -52,7 +52,7 @@ class _FixedBuilder:
         self._num_children = num_children
         self._max_depth = max_depth
         self._newest: dict[int, list[Ranks]] = {0: [()]}
-        self._vacancies: dict[int, list[Ranks]] = {}  # These are the children that each node may get.
+        self._vacancies: dict[int, list[Ranks]] = {}  # The children that each node may get.
 
     def frontier(self, call: DraftCall) -> Sequence[tuple[int, int]]:
         self._vacancies = {

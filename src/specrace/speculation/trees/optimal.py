@@ -45,7 +45,7 @@ def by_priority_queue(size: int, acceptance: Sequence[float]) -> FixedShape:
     for _ in range(size):
         _, node = heapq.heappop(queue)
         nodes.append(node)
-        for successor in (*node, 1), (*node[:-1], node[-1] + 1):  # These are its first child and next sibling.
+        for successor in (*node, 1), (*node[:-1], node[-1] + 1):  # The node's first child and next sibling.
             if successor[-1] <= len(acceptance):
                 heapq.heappush(queue, (-node_weight(successor, acceptance), successor))
     return FixedShape(nodes)
@@ -57,7 +57,7 @@ def by_subtree_sizes(size: int, acceptance: Sequence[float]) -> FixedShape:
     # best[j, n]: the most weight that n nodes can have as a root's children of rank above j, and their descendants.
     best = np.zeros((len(chances) + 1, size + 1))
     best[-1, 1:] = -np.inf
-    below = np.zeros(best.shape, int)  # This many of the n then go under the first of those children.
+    below = np.zeros(best.shape, int)  # How many of the n then go under the first of those children.
     for count in range(1, size + 1):
         splits = chances[:, None] * (1 + best[0, :count]) + best[1:, :count][:, ::-1]
         best[:-1, count], below[:-1, count] = splits.max(axis=1), splits.argmax(axis=1)
@@ -100,8 +100,8 @@ def _read(path: str, rule: str) -> dict[str, list[float]]:
     if rule not in ("race", "rejection"):
         raise SpecraceError(f"{path} covers rules race and rejection, not {rule}; leave it out to measure that rule")
     try:
-        drafts = [each for each in document["drafts"] if rule in each["rules"]]
-        found = {str(each["name"]): each["rules"][rule]["acceptance"] for each in drafts}
+        drafts = [draft for draft in document["drafts"] if rule in draft["rules"]]
+        found = {str(draft["name"]): draft["rules"][rule]["acceptance"] for draft in drafts}
     except (KeyError, TypeError):
         found = {}
     if not found:

@@ -16,7 +16,7 @@ MAX_TREE_SIZE = 255
 
 
 class Optimal(NamedTuple):
-    """This stands for `optimal:K` until its acceptance distribution is known."""
+    """Stands for `optimal:K` until its acceptance distribution is known."""
 
     size: int
 
