@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 import pytest
+from support.enumeration import expected_tokens
 
 from specrace.analysis.analyze import theory
 from specrace.analysis.analyze.recording import UNRANKED, count_calls, race_rank, rejection_rank
@@ -14,7 +15,7 @@ from specrace.sampling.host_logits import HostLogits
 from specrace.sampling.params import SamplingParams
 from specrace.sampling.state import SamplingSettings
 from specrace.speculation.trees.fixed import batch, chain
-from specrace.speculation.trees.optimal import expected_tokens, optimal
+from specrace.speculation.trees.optimal import optimal
 from specrace.utils.isa import chosen_isa, sampler_kernels
 
 TARGET, DRAFT = np.array([0.5, 0.3, 0.15, 0.05]), np.array([0.2, 0.2, 0.3, 0.3])

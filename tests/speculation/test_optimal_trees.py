@@ -2,9 +2,10 @@ import functools
 import random
 
 import pytest
+from support.enumeration import expected_tokens
 
 from specrace.speculation.trees.fixed import FixedShape, batch, chain
-from specrace.speculation.trees.optimal import by_priority_queue, by_subtree_sizes, expected_tokens, optimal
+from specrace.speculation.trees.optimal import by_priority_queue, by_subtree_sizes, optimal
 from specrace.speculation.trees.shape_names import shape_for
 
 ACCEPTANCE = [0.6, 0.2, 0.1, 0.05, 0.03, 0.02]

@@ -1,7 +1,9 @@
 """What a user's drafter can see of the target, and say about its guesses."""
 
 import dataclasses
+import gc
 import json
+import weakref
 
 import numpy as np
 import pytest
@@ -202,3 +204,16 @@ def test_alone_it_chooses_the_shape_and_a_fixed_tree_only_limits_the_size(table_
     engine = engine_of(table_model(TABLE), Fork(), tree=tree, rule=rule)
     first, *_ = engine.generate([1, 2], dataclasses.replace(PARAMS, trace=True)).trace
     assert (list(first.tokens[1:]), list(first.parents[1:])) == ([5, 6, 7], [0, 0, 1])
+
+
+def test_a_round_leaves_no_cycle_that_keeps_the_drafter_in_memory(table_model):
+    drafter = Oracle([5] * 40)
+    alive, engine = weakref.ref(drafter), engine_of(table_model(TABLE), drafter, tree="chain:2")
+    del drafter
+    gc.disable()
+    try:
+        engine.generate([1, 2], PARAMS)
+        del engine
+        assert alive() is None
+    finally:
+        gc.enable()

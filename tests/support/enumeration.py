@@ -13,6 +13,7 @@ import numpy as np
 
 from specrace.sampling.host_logits import HostLogits
 from specrace.sampling.noise import Noise
+from specrace.speculation.trees.optimal import node_weight
 
 NEGLIGIBLE = 1e-9
 
@@ -93,3 +94,8 @@ def clipped(polygon, normal):
 def area(polygon):
     edges = zip(polygon, [*polygon[1:], *polygon[:1]], strict=True)
     return abs(sum(start[0] * end[1] - start[1] * end[0] for start, end in edges))
+
+
+def expected_tokens(shape, acceptance):
+    """Return the expected number of tokens per target call, if the ranks of accepted guesses are independent."""
+    return 1 + sum(node_weight(node, acceptance) for node in shape.nodes)

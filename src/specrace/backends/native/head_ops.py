@@ -10,16 +10,17 @@ from numpy.typing import NDArray
 from specrace import _native
 from specrace.backends.base import Cache, CacheSize, ForwardInput, Logits
 from specrace.backends.head_ops import PANEL_SIZE, HeadLayers, Linear
+from specrace.backends.loader import WORKING_BYTES
 from specrace.backends.native.assembly import assemble_layers
 from specrace.backends.native.calls import MAX_ROWS, reporting_out_of_memory
 from specrace.backends.native.formats import EXACT_FORMATS, bytes_of, choose_formats, shrunk
-from specrace.backends.native.weights import WORKING_BYTES, WeightLoader
+from specrace.backends.native.weights import WeightLoader
+from specrace.backends.resources import HOST, RESOURCES, room_beside
 from specrace.checkpoints import StoredTensor
 from specrace.models.shapes import TensorMap
 from specrace.models.spec import AttentionSpec, ModelSpec
 from specrace.sampling.host_logits import HostLogits
 from specrace.utils.isa import sampler_kernels
-from specrace.utils.machine import usable_memory_bytes
 
 Rows = NDArray[np.float32]
 _A_HEAD = "its weights; try --draft-weights q4, or another draft"
@@ -97,7 +98,7 @@ class NativeHeadOps:
 
     def _fill(self, num_bytes: int) -> None:
         """Memory is only taken when it is written to, and the system would then kill the process."""
-        if (usable := usable_memory_bytes()) is not None and num_bytes + WORKING_BYTES > usable:
+        if (room := room_beside(RESOURCES.reservations(HOST), HOST)) is not None and num_bytes + WORKING_BYTES > room:
             raise MemoryError
         self._loader.fill(self._isa, self._pool.size, lambda share: None)
         self.weight_bytes += num_bytes

@@ -64,6 +64,7 @@ class GrowingTree:
         self.request, self.states = wanted.request, wanted.states
         self._lookups = [(source, state) for source, state in self.states.items() if isinstance(source, LookupSource)]
         self.builder = self._builder_for(wanted)
+        self.tree = self.builder.tree
         self._needs_chances = wanted.shape.adaptive or len(self.states) > 1
         self._verifier = verifier
         self._acceptance = acceptance
@@ -94,18 +95,24 @@ class GrowingTree:
             self._drawn[node] = drawn
             tokens, chances, distribution = next(iter(drawn.values()))
             if distribution is not None:
-                self.builder.tree.samples[node] = Sample(tokens, distribution)
+                self.tree.samples[node] = Sample(tokens, distribution)
             if self._needs_chances:
                 self._all_evidence[node] = self._merged(node)
                 tokens, chances = self._acceptance.beside_model.rank(self._all_evidence[node])
             self.builder.extend(node, tokens[:count], chances[:count])
+
+    def finish(self) -> DraftTree:
+        """Return the tree to verify."""
+        result = self.builder.result()
+        del self.builder  # The builder refers back to `_peek`, and that cycle would keep the models in memory.
+        return result
 
     def learn(self, new_tokens: Sequence[int]) -> Iterator[bool]:
         """Train the acceptance models along the path that the text took, whether or not its nodes were verified.
 
         For each node on it that the draft models expanded, yield whether their favourites included the right token.
         """
-        for node, token in self.builder.tree.walk(new_tokens):
+        for node, token in self.tree.walk(new_tokens):
             self._acceptance.lookup_only.learn(self._lookup_evidence.get(node, {}), token)
             if node in self._all_evidence:
                 self._acceptance.beside_model.learn(self._all_evidence[node], token)
@@ -113,7 +120,7 @@ class GrowingTree:
 
     def source_of(self, path: Sequence[int]) -> str:
         """Attribute the last guess of a path: to a citation, or else to the source whose evidence weighed most."""
-        node, token = self.builder.tree.find(path[:-1]), path[-1]
+        node, token = self.tree.find(path[:-1]), path[-1]
         assert node is not None
         if node in self._drawn and node not in self._all_evidence:
             return next(iter(self._drawn[node])).name
@@ -128,7 +135,7 @@ class GrowingTree:
 
     def is_private(self, path: Sequence[int]) -> bool:
         """Say whether the last guess of a path may come from another client or from a file, and not from a model."""
-        node, token = self.builder.tree.find(path[:-1]), path[-1]
+        node, token = self.tree.find(path[:-1]), path[-1]
         assert node is not None
         if any(token in candidates.tokens[:_FAVOURITES] for candidates in self._drawn.get(node, {}).values()):
             return False
@@ -138,7 +145,7 @@ class GrowingTree:
 
     def draft_logits(self, path: Sequence[int]) -> NDArray[np.float32] | None:
         """Return the draft model's logits after a path, if it has expanded that node and the rule had them kept."""
-        return self._draft_logits.get(self.builder.tree.find(path))
+        return self._draft_logits.get(self.tree.find(path))
 
     def _builder_for(self, wanted: TreeRequest) -> TreeBuilder:
         """A source that works alone may choose the shape."""
@@ -154,7 +161,7 @@ class GrowingTree:
         """Return None where a grammar leaves the draft model nothing to say."""
         if self._verifier.reads_draft_logits:
             self._draft_logits[node] = logits.row(row).copy()
-        state = self._sampling_state.after(self.builder.tree.path(node))
+        state = self._sampling_state.after(self.tree.path(node))
         try:
             if state.grammar is not None and not state.grammar.is_open(state.output, state.path):
                 return None
@@ -169,7 +176,7 @@ class GrowingTree:
 
     def _look_up(self, node: int) -> Evidence:
         if self._lookups and node not in self._lookup_evidence:
-            tree, evidence = self.builder.tree, Evidence()
+            tree, evidence = self.tree, Evidence()
             text = (*self._suffixes[tree.parents[node]], tree.tokens[node]) if node else self.request.tokens
             self._suffixes[node] = text[-SUFFIX_TOKENS:]
             draft_node = self._draft_node(node)
@@ -186,7 +193,7 @@ class GrowingTree:
         return self._lookup_evidence.get(node, {})
 
     def _draft_node(self, node: int) -> DraftNode:
-        return DraftNode(self.request, self.builder.tree, node, self._suffixes[node])
+        return DraftNode(self.request, self.tree, node, self._suffixes[node])
 
     def _merged(self, node: int) -> Evidence:
         evidence = dict(self._look_up(node))
@@ -194,7 +201,7 @@ class GrowingTree:
             for token, score in zip(candidates.tokens, log_odds(candidates.chances), strict=True):
                 others = [pair for pair in evidence.get(token, ()) if pair[0] is not NO_MODEL_PROPOSES]
                 evidence[token] = [*others, (model.proposes, 1), (model.log_odds, score)]
-            for token, noise in centred_noise(self.request, self.builder.tree.depths[node], candidates.tokens).items():
+            for token, noise in centred_noise(self.request, self.tree.depths[node], candidates.tokens).items():
                 evidence[token].append((model.noise, noise))
         return evidence
 
@@ -267,7 +274,7 @@ class TreeDrafter:
                     tree.extend_by_lookup(frontier)
         if for_models:
             self._grow_by_models(for_models, wanted[0].shape.tokens_per_s)
-        return [tree.builder.result() for tree in trees]
+        return [tree.finish() for tree in trees]
 
     def source_of(self, request_id: int, path: Sequence[int]) -> str:
         """Return the source of the last guess of a path in the tree that is being verified."""
@@ -354,7 +361,7 @@ class TreeDrafter:
         nodes = {tree: [node for node, _ in frontier] for tree, frontier in frontiers.items()}
         expanded = {}
         for model in self._models:
-            asked = [Frontier(t.states[model], t.request.tokens, t.builder.tree, nodes[t]) for t in nodes]
+            asked = [Frontier(t.states[model], t.request.tokens, t.tree, nodes[t]) for t in nodes]
             expanded[model] = list(map(Expansion, model.expand(asked), map(model.rows, asked)))
         for index, (tree, frontier) in enumerate(frontiers.items()):
             try:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specrace.backends.base import ForwardInput, Logits
-from specrace.backends.head_ops import PANEL_SIZE, HeadLayers, Rows
+from specrace.backends.head_ops import PANEL_SIZE, Rows
 from specrace.checkpoints.views import shuffled_rows
 from specrace.errors import SpecraceError
 from specrace.models import gemma4
@@ -19,8 +19,8 @@ from specrace.models.dense import flag, size
 from specrace.models.shapes import Shapes
 from specrace.models.spec import MAX_SIZE, AttentionSpec, LayerSpec, ModelSpec
 from specrace.speculation.drafters.source import Frontier, SourceSetup
-from specrace.speculation.heads.context import LastStateHead, Level, last_states, rows_within_depth
-from specrace.speculation.heads.head import HeadNetwork, HeadWeights
+from specrace.speculation.heads.context import LastStateHead, Level, last_states
+from specrace.speculation.heads.head import HeadNetwork
 from specrace.speculation.heads.spec import HeadSpec, TargetShape, require_equal
 from specrace.utils.checks import invalid_value
 
@@ -74,14 +74,10 @@ def _reading(layer: LayerSpec, target: ModelSpec) -> LayerSpec:
 
 
 class AssistantNetwork(HeadNetwork):
-    layers: HeadLayers
-
-    def __init__(self, weights: HeadWeights) -> None:
-        super().__init__(weights)
-        self.layers = weights.layers()
-        self.pre_projection, self.post_projection = weights.linear("fc"), weights.linear("post_projection")
-        self.final_norm = weights.norm("final_norm")
-        self.output = weights.lm_head() if weights.token_ids is None else _Clusters(weights, weights.token_ids)
+    def _load_parts(self) -> None:
+        self.pre_projection, self.post_projection = self.linear("fc"), self.linear("post_projection")
+        self.final_norm = self.norm("final_norm")
+        self.output = self.own_or_shared("lm_head") if self.token_ids is None else _Clusters(self, self.token_ids)
 
     def make_source(self, setup: SourceSetup) -> "AssistantSource":
         return AssistantSource(self, setup)
@@ -90,14 +86,14 @@ class AssistantNetwork(HeadNetwork):
 class _Clusters:
     """An output layer that scores only the tokens of a state's best clusters. Each cluster gets panels of its own."""
 
-    def __init__(self, weights: HeadWeights, token_order: NDArray[np.intp]) -> None:
-        self._ops, self._count = weights.ops, weights.spec.clusters_per_step
-        self._centroids = weights.linear("centroids", is_output=True)
+    def __init__(self, network: HeadNetwork, token_order: NDArray[np.intp]) -> None:
+        self._ops, self._count = network.ops, network.spec.clusters_per_step
+        self._centroids = network.linear("centroids", is_output=True)
         clusters = token_order.reshape(self._centroids.num_outputs, -1)
         num_panels = math.ceil(clusters.shape[1] / PANEL_SIZE)
         self._tokens = np.pad(clusters, [(0, 0), (0, num_panels * PANEL_SIZE - clusters.shape[1])], "edge")
         self._panels = np.arange(len(clusters) * num_panels, dtype=np.int32).reshape(-1, num_panels)
-        self._lm_head = self._ops.linear(shuffled_rows(weights.tensor("lm_head"), self._tokens.ravel()), is_output=True)
+        self._lm_head = self._ops.linear(shuffled_rows(network.tensor("lm_head"), self._tokens.ravel()), is_output=True)
 
     def logits(self, states: Rows) -> Logits:
         """The rows are scored together, and each then loses the clusters that only the others chose."""
@@ -117,9 +113,6 @@ class AssistantSource(LastStateHead):
         if not isinstance(output, _Clusters):
             return self._vocabulary.score(output, frontiers, states)
         return [output.logits(self._ops.join(rows)) if rows else self._vocabulary.empty for rows in states]
-
-    def rows(self, frontier: Frontier) -> Sequence[int | None]:
-        return rows_within_depth(frontier)
 
     def _step(self, levels: list[Level]) -> tuple[Rows, Rows]:
         network, ops, inputs, hidden = self._network, self._ops, [], []

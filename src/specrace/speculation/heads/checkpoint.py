@@ -13,7 +13,7 @@ from specrace.utils.extras import require_extra
 from specrace.utils.temporary_files import replace_file
 
 _WEIGHT_FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt", layout.WEIGHTS, "pytorch_model.bin")
-_VERSION = "1"  # This is the version of the converted copies.
+_VERSION = "1"  # The version of the converted copies.
 
 
 class HeadCheckpoint(BaseCheckpoint):
@@ -75,7 +75,7 @@ def _as_safetensors(pickle: Path) -> bytes:
 
     try:
         tensors = torch.load(pickle, map_location="cpu", weights_only=True)
-        return safetensors.torch.save({name: each.contiguous().clone() for name, each in tensors.items()})
+        return safetensors.torch.save({name: tensor.contiguous().clone() for name, tensor in tensors.items()})
     except Exception as error:  # A damaged pickle can fail in any way.
         cause = "it has objects other than tensors" if "weights_only" in str(error) else first_line(error)
         raise SpecraceError(f"{pickle} is damaged or unsafe to load ({cause}); use another copy") from None

@@ -16,7 +16,7 @@ from specrace.speculation.heads.head import DraftVocabulary, HeadNetwork
 
 _MAX_WAITING = 16  # A hidden state takes more memory than its keys and values.
 _FRESH_TOKENS = 128  # A head that has no record of a cached text reads at least this many of its last tokens.
-MAX_DEPTH = 8  # Heads are trained for about this many steps, and a longer copy is better left to lookup.
+_MAX_STEPS = 8  # Heads are trained for about this many steps, and a longer copy is better left to lookup.
 
 
 class HeadSource(ModelSource):
@@ -25,7 +25,15 @@ class HeadSource(ModelSource):
         self.name, self.taps = network.spec.method, network.spec.taps
         self.max_positions = setup.target.backend.max_positions
         self._network, self._ops, self._setup = network, network.ops, setup
-        self._vocabulary = DraftVocabulary(network.weights, setup)
+        self._vocabulary = DraftVocabulary(network, setup)
+        self._max_depth = network.spec.num_depths or _MAX_STEPS
+
+    def rows(self, frontier: Frontier) -> Sequence[int | None]:
+        rows = itertools.count()
+        return [next(rows) if frontier.tree.depths[node] < self._max_depth else None for node in frontier.nodes]
+
+    def _nodes_with_rows(self, frontier: Frontier) -> list[int]:
+        return [node for node in frontier.nodes if frontier.tree.depths[node] < self._max_depth]
 
 
 @dataclass
@@ -99,7 +107,6 @@ class CachingHead(HeadSource):
 
     def open(self, request: RequestView, prefix: Context | None) -> Context:
         if prefix is None:
-            assert self._network.layers is not None
             return Context(self._network.layers.new_cache())
         return Context(prefix.cache.fork(), prefix.num_stored, prefix.waiting, prefix.first)
 
@@ -132,11 +139,6 @@ class Level(NamedTuple):
         return [self.frontier.tree.parents[node] for node in self.nodes]
 
 
-def rows_within_depth(frontier: Frontier) -> list[int | None]:
-    rows = itertools.count()
-    return [next(rows) if frontier.tree.depths[node] < MAX_DEPTH else None for node in frontier.nodes]
-
-
 def last_states(frontiers: Sequence[Frontier], step: Callable[[list[Level]], tuple[Rows, Rows]]) -> list[list[Rows]]:
     """Return, for the nodes of each frontier that are not too deep, the states from which their logits follow.
 
@@ -156,5 +158,5 @@ def last_states(frontiers: Sequence[Frontier], step: Callable[[list[Level]], tup
 
 def _ready(frontier: Frontier) -> list[int]:
     done, tree = frontier.state.by_node, frontier.tree
-    wanted = [node for node in frontier.nodes if node not in done and tree.depths[node] < MAX_DEPTH]
+    wanted = [node for node in frontier.nodes if node not in done and tree.depths[node] < _MAX_STEPS]
     return [node for node in wanted if node == 0 or tree.parents[node] in done]

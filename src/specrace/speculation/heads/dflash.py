@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from specrace.backends.base import Logits
-from specrace.backends.head_ops import HeadLayers, Rows
+from specrace.backends.head_ops import Rows
 from specrace.models.dense import factor, flag, size, with_attention
 from specrace.models.spec import MAX_SIZE, AttentionSpec, ModelSpec
 from specrace.speculation.drafters.source import Frontier, SourceSetup
 from specrace.speculation.heads.context import CachingHead, Context
-from specrace.speculation.heads.head import HeadNetwork, HeadWeights
+from specrace.speculation.heads.head import HeadNetwork
 from specrace.speculation.heads.spec import (
     HeadSpec,
     TargetShape,
@@ -88,16 +88,12 @@ def _taps(config: dict[str, Any], target: TargetShape, num_layers: int) -> tuple
 
 
 class DFlashNetwork(HeadNetwork):
-    layers: HeadLayers
-
-    def __init__(self, weights: HeadWeights) -> None:
-        super().__init__(weights)
-        self.layers = weights.layers()
-        self.fc, self.hidden_norm = weights.linear("fc"), weights.norm("hidden_norm")
-        self.embedding, self.final_norm = weights.embedding(), weights.norm("final_norm")
-        self.lm_head = weights.lm_head()
-        roles = ["markov_embedding", "markov_output"] if weights.has("markov_output") else []
-        self.markov = [weights.linear(role, is_output=True) for role in roles]
+    def _load_parts(self) -> None:
+        self.fc, self.hidden_norm = self.linear("fc"), self.norm("hidden_norm")
+        self.embedding, self.final_norm = self.own_or_shared("embedding"), self.norm("final_norm")
+        self.lm_head = self.own_or_shared("lm_head")
+        roles = ["markov_embedding", "markov_output"] if self.has("markov_output") else []
+        self.markov = [self.linear(role, is_output=True) for role in roles]
 
     def make_source(self, setup: SourceSetup) -> "DFlashSource":
         return DFlashSource(self, setup)
@@ -108,16 +104,12 @@ class DFlashSource(CachingHead):
 
     def __init__(self, network: DFlashNetwork, setup: SourceSetup) -> None:
         super().__init__(network, setup)
-        self.block_size = network.spec.block_size - network.spec.first_guessing_row
+        self.block_size = network.spec.num_depths
 
     def expand(self, frontiers: Sequence[Frontier]) -> Sequence[Logits]:
         if frontiers[0].nodes[0] == 0:
             self._guess_blocks(frontiers)
         return list(map(self._logits, frontiers))
-
-    def rows(self, frontier: Frontier) -> Sequence[int | None]:
-        depths = [frontier.tree.depths[node] for node in frontier.nodes]
-        return [row if depth < self.block_size else None for row, depth in enumerate(depths)]
 
     def _store(self, state: Context, hidden: Rows, text: Sequence[int]) -> None:
         self._store_all([state], hidden, [len(hidden)])
@@ -143,9 +135,11 @@ class DFlashSource(CachingHead):
             frontier.state.by_node[0] = network.lm_head(block, panels, spec.model.logit_scale, spec.model.logit_cap)
 
     def _logits(self, frontier: Frontier) -> Logits:
+        if not (nodes := self._nodes_with_rows(frontier)):
+            return self._vocabulary.empty
         tree, panels = frontier.tree, self._vocabulary.panels_for([frontier])
-        scores = frontier.state.by_node[0][[min(tree.depths[node], self.block_size - 1) for node in frontier.nodes]]
+        scores = frontier.state.by_node[0][[tree.depths[node] for node in nodes]]
         if self._network.markov:
             embedding, output = self._network.markov
-            scores = scores + output(embedding.look_up([tree.tokens[node] for node in frontier.nodes]), panels)
+            scores = scores + output(embedding.look_up([tree.tokens[node] for node in nodes]), panels)
         return self._vocabulary.logits(scores, panels)

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from specrace.backends.base import ForwardInput, Logits
-from specrace.backends.head_ops import HeadLayers, Rows
+from specrace.backends.head_ops import Rows
 from specrace.models.dense import flag, size, with_attention
 from specrace.models.shapes import Shapes
 from specrace.models.spec import AttentionSpec, ModelSpec
 from specrace.speculation.drafters.source import Frontier, SourceSetup
-from specrace.speculation.heads.context import CachingHead, Context, Level, last_states, rows_within_depth
-from specrace.speculation.heads.head import HeadNetwork, HeadWeights
+from specrace.speculation.heads.context import CachingHead, Context, Level, last_states
+from specrace.speculation.heads.head import HeadNetwork
 from specrace.speculation.heads.spec import (
     HeadSpec,
     TargetShape,
@@ -121,14 +121,10 @@ def read_mtp(target: ModelSpec) -> HeadSpec:
 class EagleNetwork(HeadNetwork):
     """EAGLE and MTP merge a row's embedding and hidden state with one matrix. MTP norms both first."""
 
-    layers: HeadLayers
-
-    def __init__(self, weights: HeadWeights) -> None:
-        super().__init__(weights)
-        self.layers = weights.layers()
-        self.final_norm, self.lm_head = weights.norm("final_norm"), weights.lm_head()
-        self._fc, self._embedding = weights.linear("fc"), weights.embedding()
-        self._embedding_norm, self._hidden_norm = weights.norm("embedding_norm"), weights.norm("hidden_norm")
+    def _load_parts(self) -> None:
+        self.final_norm, self.lm_head = self.norm("final_norm"), self.own_or_shared("lm_head")
+        self._fc, self._embedding = self.linear("fc"), self.own_or_shared("embedding")
+        self._embedding_norm, self._hidden_norm = self.norm("embedding_norm"), self.norm("hidden_norm")
 
     def make_source(self, setup: SourceSetup) -> "EagleSource":
         return EagleSource(self, setup)
@@ -147,10 +143,10 @@ class EagleNetwork(HeadNetwork):
 class Eagle3Network(EagleNetwork):
     """EAGLE-3's matrix merges the taps. Its first attention reads the normed embedding and hidden state together."""
 
-    def __init__(self, weights: HeadWeights) -> None:
-        super().__init__(weights)
-        self._joined_norm = weights.norm("joined_norm")
-        self._tap_norms = [weights.norm(f"tap_norm_{index}") for index in range(len(weights.spec.taps))]
+    def _load_parts(self) -> None:
+        super()._load_parts()
+        self._joined_norm = self.norm("joined_norm")
+        self._tap_norms = [self.norm(f"tap_norm_{index}") for index in range(len(self.spec.taps))]
 
     def from_target(self, hidden: Rows) -> Rows:
         taps = self._joined_norm(hidden).reshape(len(hidden), len(self._tap_norms), -1)
@@ -167,9 +163,6 @@ class EagleSource(CachingHead):
 
     def expand(self, frontiers: Sequence[Frontier]) -> Sequence[Logits]:
         return self._vocabulary.score(self._network.lm_head, frontiers, last_states(frontiers, self._step))
-
-    def rows(self, frontier: Frontier) -> Sequence[int | None]:
-        return rows_within_depth(frontier)
 
     def _store(self, state: Context, hidden: Rows, text: Sequence[int]) -> None:
         next_tokens = text[state.num_stored + 1 : state.num_stored + 1 + len(hidden)]

@@ -3,13 +3,13 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from specrace.backends.base import CacheSize, Logits
-from specrace.backends.head_ops import PANEL_SIZE, HeadLayers, HeadOps, Linear, Rows
+from specrace.backends.head_ops import PANEL_SIZE, HeadOps, Linear, Rows
 from specrace.checkpoints import StoredTensor
 from specrace.checkpoints.tensors import to_floats
 from specrace.models.shapes import Place, TensorMap
@@ -28,13 +28,24 @@ class Head(NamedTuple):
     cache_size: CacheSize
 
 
-class HeadWeights(NamedTuple):
-    """Turns a head's tensors into parts that run, by their roles."""
+class HeadNetwork(ABC):
+    """Turns a head's tensors into parts that run, by their roles. Each kind of head has a subclass."""
 
-    spec: HeadSpec
-    tensors: TensorMap
-    token_ids: NDArray[np.intp] | None  # The target's token for each output, or the order of the clusters.
-    ops: HeadOps
+    def __init__(self, spec: HeadSpec, tensors: TensorMap, token_ids: NDArray[np.intp] | None, ops: HeadOps) -> None:
+        """`token_ids` has the target's token for each output, or the order of the tokens in clusters."""
+        self.spec, self.tensors, self.token_ids, self.ops = spec, tensors, token_ids, ops
+        self.cache_size = CacheSize(0)
+        if spec.model.layers:
+            self.layers = ops.layers(spec.model, tensors)
+            self.cache_size = self.layers.cache_size
+        self._load_parts()
+
+    @abstractmethod
+    def _load_parts(self) -> None:
+        """Load the parts around the layers."""
+
+    @abstractmethod
+    def make_source(self, setup: SourceSetup) -> ModelSource: ...
 
     def has(self, role: str) -> bool:
         return Place(role) in self.tensors
@@ -53,17 +64,9 @@ class HeadWeights(NamedTuple):
         weights = self.tensor(role).read_floats() + np.float32(self.spec.model.norm_offset)
         return self.ops.norm(weights, self.spec.model.norm_epsilon)
 
-    def layers(self) -> HeadLayers:
-        return self.ops.layers(self.spec.model, self.tensors)
-
-    def embedding(self) -> Linear:
-        return self._own_or_shared("embedding", self.ops.embedding)
-
-    def lm_head(self) -> Linear:
-        return self._own_or_shared("lm_head", self.ops.output_layer)
-
-    def _own_or_shared(self, role: str, targets: Linear) -> Linear:
+    def own_or_shared(self, role: Literal["embedding", "lm_head"]) -> Linear:
         """Many heads store a frozen copy of the target's matrix, which would be most of their memory."""
+        targets = self.ops.embedding if role == "embedding" else self.ops.output_layer
         if not self.has(role):
             return targets
         own, indices = self.tensor(role), np.linspace(0, targets.num_outputs - 1, 16, dtype=int).tolist()
@@ -75,24 +78,12 @@ class HeadWeights(NamedTuple):
         return self.linear(role, is_output=True)
 
 
-class HeadNetwork(ABC):
-    """The parts of one kind of head. A subclass loads them when it is made."""
-
-    layers: HeadLayers | None = None
-
-    def __init__(self, weights: HeadWeights) -> None:
-        self.weights, self.spec, self.ops = weights, weights.spec, weights.ops
-
-    @abstractmethod
-    def make_source(self, setup: SourceSetup) -> ModelSource: ...
-
-
 class DraftVocabulary:
     """Makes a head's logits, over the smaller vocabulary that it was trained with or over a subset of the target's."""
 
-    def __init__(self, weights: HeadWeights, setup: SourceSetup) -> None:
-        ops = self._ops = weights.ops
-        self._token_ids = weights.token_ids if weights.spec.num_draft_tokens else None
+    def __init__(self, network: HeadNetwork, setup: SourceSetup) -> None:
+        ops = self._ops = network.ops
+        self._token_ids = network.token_ids if network.spec.num_draft_tokens else None
         self._may_mix_requests = setup.may_remember
         self.empty = ops.logits(ops.embedding.look_up([0])[:0, :1], np.zeros(1, np.intp))  # Logits with no rows.
         self._subset = subset_for(setup.target, WHOLE_FOR_HEADS) if self._token_ids is None else None

@@ -4,24 +4,26 @@ import contextlib
 import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from specrace.backends.base import CacheSize
-from specrace.backends.head_ops import head_ops_of
+from specrace.backends.head_ops import HeadOps, head_ops_of
 from specrace.backends.model import Model
 from specrace.checkpoints import Checkpoint, StoredTensor
-from specrace.checkpoints.gguf.gguf_checkpoint import GgufCheckpoint
 from specrace.errors import SpecraceError, errors_about
 from specrace.models.families import read_spec, text_config
+from specrace.models.shapes import TensorMap
 from specrace.models.spec import ModelSpec
 from specrace.models.tensor_map import map_tensors
 from specrace.speculation.heads import assistant, dflash, eagle, medusa, pard
 from specrace.speculation.heads.checkpoint import HeadCheckpoint
-from specrace.speculation.heads.head import Head, HeadNetwork, HeadWeights
+from specrace.speculation.heads.head import Head, HeadNetwork
 from specrace.speculation.heads.spec import HeadSpec, TargetShape, flattened
+
+if TYPE_CHECKING:  # The gguf package is slow to import.
+    from specrace.checkpoints.gguf.gguf_checkpoint import GgufCheckpoint
 
 _NETWORKS: dict[str, type[HeadNetwork]] = {
     **dict.fromkeys(["mtp", "eagle"], eagle.EagleNetwork),
@@ -103,7 +105,7 @@ class SeparateHead:
             floats.pop("model.embed_tokens.weight", None)
         with errors_about(subject):
             tensors = map_tensors(self._checkpoint, spec.model, floats, spec.shapes, spec.optional)
-            return _load(HeadWeights(spec, tensors, _token_ids(spec, stored), ops))
+            return _load(spec, tensors, _token_ids(spec, stored), ops)
 
 
 def open_head(name: object) -> SeparateHead | None:
@@ -121,7 +123,7 @@ class MtpHead:
 
     name = "mtp"
 
-    def __init__(self, target_name: str, checkpoint: Checkpoint | GgufCheckpoint | None) -> None:
+    def __init__(self, target_name: str, checkpoint: "Checkpoint | GgufCheckpoint | None") -> None:
         if checkpoint is None or not self.may_exist(checkpoint):
             raise SpecraceError(
                 "draft mtp needs a Qwen3.5 or a successor, given by name, whose files include its MTP head; "
@@ -130,7 +132,7 @@ class MtpHead:
         self._checkpoint = checkpoint
 
     @staticmethod
-    def may_exist(checkpoint: Checkpoint | GgufCheckpoint | None) -> bool:
+    def may_exist(checkpoint: "Checkpoint | GgufCheckpoint | None") -> bool:
         """Only the tensors can tell for sure, and they may not be downloaded yet."""
         if checkpoint is None or text_config(checkpoint.config).get("model_type") not in eagle.MTP_MODEL_TYPES:
             return False
@@ -145,13 +147,12 @@ class MtpHead:
         spec = eagle.read_mtp(target_spec._replace(vocab_size=target.backend.vocab_size))
         with errors_about("the MTP head cannot draft"):
             tensors = map_tensors(checkpoint, spec.model, stored, spec.shapes, spec.optional)
-            return _load(HeadWeights(spec, tensors, None, head_ops_of(target.backend, weights)))
+            return _load(spec, tensors, None, head_ops_of(target.backend, weights))
 
 
-def _load(weights: HeadWeights) -> Head:
-    network = _NETWORKS[weights.spec.method](weights)
-    cache_size = CacheSize(0) if network.layers is None else network.layers.cache_size
-    return Head(network.make_source, weights.ops.weight_bytes, cache_size)
+def _load(spec: HeadSpec, tensors: TensorMap, token_ids: NDArray[np.intp] | None, ops: HeadOps) -> Head:
+    network = _NETWORKS[spec.method](spec, tensors, token_ids, ops)
+    return Head(network.make_source, ops.weight_bytes, network.cache_size)
 
 
 def _token_ids(spec: HeadSpec, stored: dict[str, StoredTensor]) -> NDArray[np.intp] | None:

@@ -13,7 +13,7 @@ from specrace.models.shapes import Shapes
 from specrace.models.spec import ModelSpec
 from specrace.speculation.drafters.source import Frontier, SourceSetup
 from specrace.speculation.heads.context import LastStateHead
-from specrace.speculation.heads.head import HeadNetwork, HeadWeights
+from specrace.speculation.heads.head import HeadNetwork
 from specrace.speculation.heads.spec import HeadSpec, TargetShape
 
 
@@ -32,11 +32,10 @@ def read_medusa(config: dict[str, Any], target: TargetShape, tensor_names: Colle
 class MedusaNetwork(HeadNetwork):
     """Each of `heads` lists its residual blocks, and then its output layer."""
 
-    def __init__(self, weights: HeadWeights) -> None:
-        super().__init__(weights)
+    def _load_parts(self) -> None:
         self.heads: list[list[Linear]] = [[] for _ in range(self.spec.block_size)]
         for role in self.spec.parts:
-            self.heads[int(role.partition(".")[0])].append(weights.linear(role, is_output="linear" not in role))
+            self.heads[int(role.partition(".")[0])].append(self.linear(role, is_output="linear" not in role))
 
     def make_source(self, setup: SourceSetup) -> "MedusaSource":
         return MedusaSource(self, setup)
@@ -50,16 +49,13 @@ class MedusaSource(LastStateHead):
     def expand(self, frontiers: Sequence[Frontier]) -> Sequence[Logits]:
         return list(map(self._logits, frontiers))
 
-    def rows(self, frontier: Frontier) -> Sequence[int | None]:
-        depths = [frontier.tree.depths[node] for node in frontier.nodes]
-        return [row if depth < len(self._network.heads) else None for row, depth in enumerate(depths)]
-
     def _logits(self, frontier: Frontier) -> Logits:
         by_depth: dict[int, Rows] = frontier.state.by_node
         if frontier.nodes[0] == 0:
             by_depth.clear()
+        if not (depths := [frontier.tree.depths[node] for node in self._nodes_with_rows(frontier)]):
+            return self._vocabulary.empty
         panels = self._vocabulary.panels_for([frontier])
-        depths = [min(frontier.tree.depths[node], len(self._network.heads) - 1) for node in frontier.nodes]
         for depth in set(depths) - by_depth.keys():
             hidden, (*blocks, output) = frontier.state.hidden, self._network.heads[depth]
             for block in blocks:

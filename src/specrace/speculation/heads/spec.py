@@ -40,6 +40,11 @@ class HeadSpec(NamedTuple):
     clusters_per_step: int = 0  # Gemma's assistant scores only the tokens of this many clusters.
 
     @property
+    def num_depths(self) -> int:
+        """How many depths one pass guesses, which is 0 for a head that goes step by step."""
+        return self.block_size - self.first_guessing_row
+
+    @property
     def shapes(self) -> dict[Place, tuple[int, ...]]:
         layers = {place: shape for place, shape in tensor_shapes(self.model).items() if place.layer is not None}
         return layers | {Place(role): shape for role, shape in self.parts.items()}

@@ -12,10 +12,11 @@ import bisect
 import itertools
 import math
 import statistics
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from specrace.speculation.planner.costs import CallCosts, never_falling
 from specrace.speculation.tree import DraftTree, Shape
@@ -40,10 +41,12 @@ class Round(NamedTuple):
     target_s: float  # The time of everything that is not drafting.
 
 
-class Planner(Protocol):
+class Planner(ABC):
     def may_draft(self, num_requests: int) -> bool:
         """Return whether it is worth getting the drafter ready for a batch of this size."""
+        return True
 
+    @abstractmethod
     def plan(self, lengths: Sequence[int], num_prompt_rows: int, is_copying: Callable[[], bool]) -> Shape | None:
         """Return the shape for each request, given the lengths of their texts. None makes it a plain round.
 
@@ -52,30 +55,23 @@ class Planner(Protocol):
 
     def prune(self, trees: Sequence[DraftTree]) -> Sequence[DraftTree]:
         """Return the parts of the drafted trees that are worth verifying."""
+        return trees
 
-    def observe(self, done: Round) -> None:
+    def observe(self, done: Round) -> None:  # noqa: B027
         """Learn from the round that was just planned."""
 
+    @abstractmethod
     def explain(self) -> str:
         """Return the reason for its current choice, in words for the user."""
 
 
-class FixedPlanner:
+class FixedPlanner(Planner):
     def __init__(self, shape: Shape | None, reason: str) -> None:
         self._shape = shape
         self._reason = reason
 
-    def may_draft(self, num_requests: int) -> bool:
-        return True
-
     def plan(self, lengths: Sequence[int], num_prompt_rows: int, is_copying: Callable[[], bool]) -> Shape | None:
         return self._shape
-
-    def prune(self, trees: Sequence[DraftTree]) -> Sequence[DraftTree]:
-        return trees
-
-    def observe(self, done: Round) -> None:
-        pass
 
     def explain(self) -> str:
         return self._reason
@@ -139,7 +135,7 @@ class SpeculationGate:
         self.spent += spent - self.spent / _MEMORY_ROUNDS
 
 
-class MeasuringPlanner:
+class MeasuringPlanner(Planner):
     """The choices depend on the clock, so this planner suits only drafter-invariant rules."""
 
     def __init__(self, costs: CallCosts | None = None, *, branches: bool = True) -> None:

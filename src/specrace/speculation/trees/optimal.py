@@ -24,11 +24,6 @@ _log = logging.getLogger("specrace")
 _REMEDY = "write one with `specrace analyze --output FILE`"
 
 
-def expected_tokens(shape: FixedShape, acceptance: Sequence[float]) -> float:
-    """Return the expected number of tokens per target call."""
-    return 1 + sum(node_weight(node, acceptance) for node in shape.nodes)
-
-
 def node_weight(node: Ranks, acceptance: Sequence[float]) -> float:
     return math.prod(acceptance[rank - 1] if rank <= len(acceptance) else 0.0 for rank in node)
 
