@@ -24,6 +24,10 @@ class InvalidValueError(SpecraceError):
         return error
 
 
+class UnsupportedFieldError(InvalidValueError):
+    """An object has a field that is unknown, or that asks for a feature which we lack."""
+
+
 class NonFiniteLogitsError(SpecraceError):
     def __init__(self, message: str = "") -> None:
         super().__init__(

@@ -10,8 +10,8 @@ from support.engines import engine_of, visible
 from support.forms import ARGUMENTS, CHAT, SCHEMA, TOOLS, json_format, tool
 
 from specrace import SamplingParams, SpecraceError, ToolCall
+from specrace.engine.core import EngineCore
 from specrace.entrypoints.cli import app
-from specrace.entrypoints.cli.engine_options import EngineOptions
 from specrace.entrypoints.server.preparation import _template_variables
 from specrace.entrypoints.server.protocol import ChatBody
 
@@ -215,7 +215,7 @@ def test_a_required_harmony_call_is_enforced_whatever_is_drafted(model_of):
 @pytest.mark.parametrize(("family", "says"), [("harmony", f"{ANALYSIS}{FINAL}Sunny."), ("gemma", THOUGHT + "Sunny.")])
 def test_the_command_line_prints_the_parts_apart(model_of, monkeypatch, capsys, family, says):
     core = engine_of(model_of(family, says=says))._core
-    monkeypatch.setattr(EngineOptions, "load", lambda self: core)
+    monkeypatch.setattr(EngineCore, "load", lambda *_: core)
     assert app.run(["generate", "Weather?"]) == 0
     assert capsys.readouterr().out == "Not {JSON}.\n\nSunny.\n"
 
@@ -224,7 +224,7 @@ def test_the_chat_command_keeps_a_thought_out_of_the_next_prompt(model_of, monke
     core, prompts = engine_of(model_of("harmony", says=f"{ANALYSIS}{FINAL}Sunny."))._core, []
     make_request = core.make_request
     monkeypatch.setattr(core, "make_request", lambda chat, *rest: prompts.append(chat) or make_request(chat, *rest))
-    monkeypatch.setattr(EngineOptions, "load", lambda self: core)
+    monkeypatch.setattr(EngineCore, "load", lambda *_: core)
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"Weather?\nSure?\n")))
     assert app.run(["chat"]) == 0
     assert prompts[1][1] == {"role": "assistant", "content": "Sunny.", "reasoning_content": "Not {JSON}."}

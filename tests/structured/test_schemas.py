@@ -122,5 +122,5 @@ def test_a_function_may_have_extra_keys_but_not_misspelt_ones(model_of):
     (call,) = engine_of(model_of()).generate(CHAT, params).tool_calls
     jsonschema.validate(json.loads(call.arguments), closed(a=BOOL))
     for key in ("paramters", "Parameters", "input_schema", "inputSchema"):
-        with pytest.raises(SpecraceError, match=f"'parameters' in place of '{key}'"):
+        with pytest.raises(SpecraceError, match=rf"function.{key} is not supported; did you mean parameters\?"):
             SamplingParams(tools=[tool("f", **{key: closed()})])

@@ -1,16 +1,16 @@
 """Turns what users pass as a prompt into checked token ids."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
 from specrace.backends.model import Model
-from specrace.errors import ContextLengthError, SpecraceError
+from specrace.errors import ContextLengthError, InvalidValueError, SpecraceError
 from specrace.sampling.params import SamplingParams
 from specrace.structured.chat_prompt import ChatPrompt, render_chat
 from specrace.structured.output_spec import offered_tools
-from specrace.utils.checks import check_int, invalid_value
+from specrace.utils.checks import FAIL_FAST, Whole, checked, invalid_value
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
@@ -73,4 +73,8 @@ def _encode_within(limit: int, encode: Callable[[str], list[int]], text: str) ->
 
 
 def checked_token_ids(tokens: Sequence[object], where: str, model: Model) -> list[int]:
-    return [check_int(f"a token id in {where}", token, 0, model.backend.vocab_size - 1) for token in tokens]
+    known = Whole(0, model.backend.vocab_size - 1)
+    try:
+        return list(checked(Annotated[list[Annotated[int, known]], FAIL_FAST], list(tokens)))
+    except InvalidValueError as error:
+        raise InvalidValueError.of(f"a token id in {where}", error.complaint) from None

@@ -5,15 +5,16 @@ tokens are biased, banned or forced, and the samplers of both back ends apply th
 """
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from decimal import Context, Decimal
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
 from specrace.sampling.cutoffs import Cutoffs
-from specrace.utils.checks import check_float, check_int, invalid_value
+from specrace.utils.checks import MustBe, Real, Whole, checked
 
 Tokens = NDArray[np.intp]
 _NO_TOKENS: Tokens = np.empty(0, np.intp)
@@ -32,6 +33,36 @@ _OTHER_DECODING = dict.fromkeys(["num_beams", "guidance_scale"], 1) | dict.fromk
 
 def unapplied_settings(generation_config: Mapping[str, Any]) -> list[str]:
     return [name for name, off in _OTHER_DECODING.items() if (generation_config.get(name) or off) != off]
+
+
+_Natural = Annotated[int, Whole(0, _MAX_ID)]
+_Sequence = Annotated[tuple[_Natural, ...], Field(min_length=1)]
+_Bias = Annotated[float, Field(strict=True, lt=math.inf), MustBe("a finite number or -inf")]
+_Ids = Annotated[
+    tuple[Annotated[int, Whole(-_MAX_ID, _MAX_ID)], ...],
+    BeforeValidator(lambda ids: [ids] if isinstance(ids, int) else ids),
+    AfterValidator(lambda ids: tuple(token for token in ids if token >= 0)),  # A negative id names no token.
+]
+# A file has a list of pairs, and a loaded model may have a mapping.
+_AS_PAIRS = BeforeValidator(lambda pairs: list(pairs.items()) if isinstance(pairs, Mapping) else pairs)
+
+
+class _Settings(BaseModel, defer_build=True):
+    """The fields of a generation config that make rules. A list stands for a tuple."""
+
+    sequence_bias: Annotated[tuple[tuple[_Sequence, _Bias], ...], _AS_PAIRS] = ()
+    bad_words_ids: tuple[_Sequence, ...] = ()
+    suppress_tokens: _Ids = ()
+    begin_suppress_tokens: _Ids = ()
+    no_repeat_ngram_size: _Natural = 0
+    encoder_no_repeat_ngram_size: _Natural = 0
+    encoder_repetition_penalty: Annotated[float, Real(0.001, 1000)] = 1
+    penalty_last_n: Annotated[int, Whole(-1, _MAX_ID)] = 0
+    min_length: _Natural = 0
+    min_new_tokens: _Natural | None = None
+    exponential_decay_length_penalty: tuple[_Natural, Annotated[float, Real(0)]] | None = None
+    forced_bos_token_id: _Ids = ()
+    forced_eos_token_id: _Ids = ()
 
 
 class _AfterPrefix:
@@ -74,33 +105,28 @@ class LogitRules(NamedTuple):
     @classmethod
     def read(cls, config: Mapping[str, Any], end_tokens: Collection[int]) -> "LogitRules":
         """Check a generation config. `end_tokens` are those that end the text. A bad value raises SpecraceError."""
-
-        def count(name: str, least: int = 0) -> int:
-            return check_int(name, config.get(name) or 0, least, _MAX_ID)
-
-        def tokens(name: str) -> Tokens:
-            value = config.get(name)
-            return np.array(_token_ids(name, [] if value is None else value), np.intp)
-
-        biases = _sequence_biases(config.get("sequence_bias") or [])
-        bad_words = [_sequence("bad_words_ids", word) for word in _list("bad_words_ids", config.get("bad_words_ids"))]
-        bans = [word for word in bad_words if len(word) > 1 or word[0] not in end_tokens]
-        bans += [(token,) for token in tokens("suppress_tokens").tolist()]
+        given = {name: config.get(name) for name in _Settings.model_fields}
+        # A false value turns a setting off, but 0 is also a token's id, and a min_new_tokens that overrides min_length.
+        given = {name: value for name, value in given.items() if value or (value == 0 and "token" in name)}
+        settings: _Settings = checked(_Settings, given)
+        biases = dict(settings.sequence_bias)
+        bans = [word for word in settings.bad_words_ids if len(word) > 1 or word[0] not in end_tokens]
+        bans += [(token,) for token in settings.suppress_tokens]
         bans += [sequence for sequence, bias in biases.items() if bias == -math.inf]
-        reward = "encoder_repetition_penalty"
+        finite_biases = {sequence: min(max(bias, -1e9), 1e9) for sequence, bias in biases.items() if bias > -math.inf}
         return cls(
-            biases=_AfterPrefix({sequence: bias for sequence, bias in biases.items() if bias > -math.inf}),
+            biases=_AfterPrefix(finite_biases),
             bans=_AfterPrefix(dict.fromkeys(bans, -math.inf)),
-            first_bans=tokens("begin_suppress_tokens"),
-            ngram_size=count("no_repeat_ngram_size"),
-            prompt_ngram_size=count("encoder_no_repeat_ngram_size"),
-            prompt_reward=check_float(reward, config.get(reward) or 1, 0.001, 1000),
-            penalty_window=max(0, count("penalty_last_n", -1)),
-            min_length=count("min_length") if config.get("min_new_tokens") is None else 0,
-            min_new_tokens=count("min_new_tokens"),
-            decay=_decay(config.get("exponential_decay_length_penalty")),
-            forced_second=tokens("forced_bos_token_id"),
-            forced_last=tokens("forced_eos_token_id"),
+            first_bans=np.array(settings.begin_suppress_tokens, np.intp),
+            ngram_size=settings.no_repeat_ngram_size,
+            prompt_ngram_size=settings.encoder_no_repeat_ngram_size,
+            prompt_reward=settings.encoder_repetition_penalty,
+            penalty_window=max(0, settings.penalty_last_n),
+            min_length=settings.min_length if settings.min_new_tokens is None else 0,
+            min_new_tokens=settings.min_new_tokens or 0,
+            decay=settings.exponential_decay_length_penalty,
+            forced_second=np.array(settings.forced_bos_token_id, np.intp),
+            forced_last=np.array(settings.forced_eos_token_id, np.intp),
             cutoffs=Cutoffs.read(config),
         ).ending_at(end_tokens)
 
@@ -153,41 +179,3 @@ def _ngram_endings(source: Tokens, text: Tokens, size: int) -> Tokens:
     for offset, token in enumerate(text[len(text) - size + 1 :] if len(starts) else ()):
         starts = starts[source[starts + offset] == token]
     return source[starts + size - 1]
-
-
-def _list(name: str, value: object) -> Sequence[Any]:
-    if not isinstance(value, list | tuple | None):
-        raise invalid_value(name, value, "a list")
-    return value or ()
-
-
-def _token_ids(name: str, value: object) -> list[int]:
-    """A negative id names no token, so it is left out."""
-    listed = [value] if isinstance(value, int) else _list(name, value)
-    return [token for token in listed if check_int(f"an id in {name}", token, -_MAX_ID, _MAX_ID) >= 0]
-
-
-def _sequence(name: str, value: object) -> tuple[int, ...]:
-    if not isinstance(value, list | tuple) or not value:
-        raise invalid_value(f"a sequence in {name}", value, "a list of one or more token ids")
-    return tuple(check_int(f"an id in {name}", token, 0, _MAX_ID) for token in value)
-
-
-def _sequence_biases(value: object) -> dict[tuple[int, ...], float]:
-    """A file has a list of pairs, and a loaded model may have a mapping."""
-    name, biases = "sequence_bias", {}
-    for pair in list(value.items()) if isinstance(value, Mapping) else _list(name, value):
-        if not isinstance(pair, list | tuple) or len(pair) != 2:
-            raise invalid_value(f"an item of {name}", pair, "a list of token ids, and their bias")
-        bias = -math.inf if pair[1] == -math.inf else check_float(f"a bias in {name}", pair[1], -math.inf)
-        biases[_sequence(name, pair[0])] = bias if bias == -math.inf else min(max(bias, -1e9), 1e9)
-    return biases
-
-
-def _decay(value: object) -> tuple[int, float] | None:
-    name = "exponential_decay_length_penalty"
-    if not (pair := _list(name, value)):
-        return None
-    if len(pair) != 2:
-        raise invalid_value(name, value, "a number of tokens and a factor")
-    return check_int(f"the start of {name}", pair[0], 0), check_float(f"the factor of {name}", pair[1], 0)

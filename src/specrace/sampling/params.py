@@ -1,66 +1,26 @@
-"""How one request samples and when it stops.
-
-Each field of `SamplingParams` is annotated with its range, or with the function that checks it. That is the only place
-where they are stated: the server's request bodies and the rows of batch jobs read them from `SAMPLING_FIELDS`. pydantic
-could do this job, but importing it and building the model would add a tenth to the start-up of a small model.
-"""
+"""How one request samples and when it stops. The annotations of `SamplingParams` state what each field may hold."""
 
 import math
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Annotated, Any, NamedTuple, get_args
+from typing import Annotated, Any, NamedTuple, get_type_hints
+
+from pydantic import AfterValidator, Field, PlainValidator, ValidateAs
 
 from specrace.errors import SpecraceError
-from specrace.sampling import reply_forms
-from specrace.utils.checks import check_bool, check_float, check_int, invalid_value
+from specrace.sampling import reply_forms as forms
+from specrace.utils.checks import MustBe, Real, Whole, check_fields, checked, invalid_value
 
-
-class _Float(NamedTuple):
-    least: float
-    most: float = math.inf
-    above: bool = False  # If so, `least` itself is refused.
-
-    def __call__(self, name: str, value: object) -> float:
-        return check_float(name, value, self.least, self.most, above=self.above)
-
-
-class _Int(NamedTuple):
-    least: int
-    most: int | None = None
-
-    def __call__(self, name: str, value: object) -> int:
-        return check_int(name, value, self.least, self.most)
-
-
-def _bias(name: str, value: object) -> dict[int, float]:
-    if not isinstance(value, Mapping):
-        raise invalid_value(name, value, "a mapping from token ids to numbers")
-    return {
-        check_int(f"a token id in {name}", token, 0): (
-            -math.inf if bias == -math.inf else check_float(f"{name}[{token}]", bias, -1e6, 1e6)
-        )
-        for token, bias in value.items()
-    }
-
-
-def _stop_strings(name: str, value: object) -> tuple[str, ...]:
-    stops = [value] if isinstance(value, str) else value
-    if not isinstance(stops, Sequence) or not all(isinstance(stop, str) and stop for stop in stops):
-        raise invalid_value(name, value, "a list of strings, none of them empty")
-    return tuple(stops)
-
-
-def _token_ids(name: str, value: object) -> tuple[int, ...]:
-    if not isinstance(value, list | tuple | set | frozenset | range):
-        raise invalid_value(name, value, "a list of token ids")
-    return tuple(check_int(f"an id in {name}", token, 0) for token in value)
-
-
-def _text(name: str, value: object) -> str:
-    if not isinstance(value, str):
-        raise invalid_value(name, value, "a string")
-    return value
+_TokenId = Annotated[int, Whole(0)]
+_Bias = Annotated[float, Real(-1e6, 1e6)] | Annotated[float, Field(le=-math.inf), MustBe("-inf")]
+_TokenIds = Annotated[tuple[_TokenId, ...], Field(strict=False), MustBe("a list of token ids, from 0 up")]
+_Stop = Annotated[str, Field(min_length=1)]
+_Stops = Annotated[
+    Annotated[_Stop, AfterValidator(lambda stop: (stop,))] | Annotated[tuple[_Stop, ...], Field(strict=False)],
+    MustBe("a list of strings, none of them empty"),
+]
+_Json = Mapping[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,45 +49,46 @@ class SamplingParams:
             of None means "auto".
     """
 
-    temperature: Annotated[float | None, _Float(0)] = None
-    top_k: Annotated[int | None, _Int(0)] = None
-    top_p: Annotated[float | None, _Float(0, 1, above=True)] = None
-    min_p: Annotated[float | None, _Float(0, 1)] = None
-    repetition_penalty: Annotated[float | None, _Float(0.001, 1000)] = None
-    presence_penalty: Annotated[float | None, _Float(-1000, 1000)] = None
-    frequency_penalty: Annotated[float | None, _Float(-1000, 1000)] = None
-    logit_bias: Annotated[Mapping[int, float] | None, _bias] = field(default=None, hash=False)
-    seed: Annotated[int | None, _Int(-(2**63), 2**64 - 1)] = None
-    max_tokens: Annotated[int | None, _Int(1)] = None
-    min_tokens: Annotated[int, _Int(0)] = 0
-    stop: Annotated[str | Sequence[str], _stop_strings] = ()
-    stop_token_ids: Annotated[Sequence[int], _token_ids] = ()
-    ignore_eos: Annotated[bool, check_bool] = False
-    logprobs: Annotated[int | None, _Int(0)] = None
-    prompt_logprobs: Annotated[bool, check_bool] = False
-    prediction: Annotated[str | None, _text] = None
-    trace: Annotated[bool, check_bool] = False
-    response_format: Annotated[Mapping[str, Any] | None, reply_forms.response_format] = field(default=None, hash=False)
-    tools: Annotated[Sequence[Mapping[str, Any]] | None, reply_forms.tools] = field(default=None, hash=False)
-    tool_choice: Annotated[str | Mapping[str, Any] | None, reply_forms.tool_choice] = field(default=None, hash=False)
-    parallel_tool_calls: Annotated[bool, check_bool] = True
+    temperature: Annotated[float, Real(0)] | None = None
+    top_k: Annotated[int, Whole(0)] | None = None
+    top_p: Annotated[float, Real(0, 1, above=True)] | None = None
+    min_p: Annotated[float, Real(0, 1)] | None = None
+    repetition_penalty: Annotated[float, Real(0.001, 1000)] | None = None
+    presence_penalty: Annotated[float, Real(-1000, 1000)] | None = None
+    frequency_penalty: Annotated[float, Real(-1000, 1000)] | None = None
+    logit_bias: Mapping[_TokenId, _Bias] | None = field(default=None, hash=False)
+    seed: Annotated[int, Whole(-(2**63), 2**64 - 1)] | None = None
+    max_tokens: Annotated[int, Whole(1)] | None = None
+    min_tokens: Annotated[int, Whole(0)] = 0
+    stop: Annotated[str | Sequence[str], ValidateAs(_Stops, tuple)] = ()
+    stop_token_ids: Annotated[Sequence[int], ValidateAs(_TokenIds, tuple)] = ()
+    ignore_eos: bool = False
+    logprobs: Annotated[int, Whole(0)] | None = None
+    prompt_logprobs: bool = False
+    prediction: str | None = None
+    trace: bool = False
+    response_format: Annotated[_Json | None, PlainValidator(forms.response_format)] = field(default=None, hash=False)
+    tools: Annotated[Sequence[_Json] | None, PlainValidator(forms.tools)] = field(default=None, hash=False)
+    tool_choice: Annotated[str | _Json | None, PlainValidator(forms.tool_choice)] = field(default=None, hash=False)
+    parallel_tool_calls: bool = True
 
     def __post_init__(self) -> None:
-        for name, (_, check, default) in SAMPLING_FIELDS.items():
-            value = getattr(self, name)
-            object.__setattr__(self, name, default if value is None else check(name, value))
+        for name, spec in SAMPLING_FIELDS.items():
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, spec.default)
+        check_fields(self)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise invalid_value("min_tokens", self.min_tokens, f"at most max_tokens, which is {self.max_tokens}")
-        reply_forms.check_choice_is_offered(self.tool_choice, self.tools or ())
+        forms.check_choice_is_offered(self.tool_choice, self.tools or ())
 
 
 class FieldSpec(NamedTuple):
-    type: Any
-    check: Callable[[str, object], object]  # It takes the field's name and value, and returns the value to store.
+    type: Any  # The type without its checks, such as `int | None`.
     default: object
 
 
-SAMPLING_FIELDS = {each.name: FieldSpec._make([*get_args(each.type), each.default]) for each in fields(SamplingParams)}
+_TYPES = get_type_hints(SamplingParams)
+SAMPLING_FIELDS = {spec.name: FieldSpec(_TYPES[spec.name], spec.default) for spec in fields(SamplingParams)}
 _OFF: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 _OFF |= {"presence_penalty": 0.0, "frequency_penalty": 0.0}
 MODEL_SET_FIELDS = tuple(_OFF)  # A model's generation config may set these.
@@ -151,7 +112,7 @@ def with_defaults(params: SamplingParams, generation_config: Mapping[str, Any]) 
     changes = {name: value for name, value in defaults.items() if getattr(params, name) is None}
     try:
         if (own_stops := generation_config.get("stop_strings")) and not params.ignore_eos:
-            changes["stop"] = tuple(dict.fromkeys([*params.stop, *_stop_strings("stop_strings", own_stops)]))
+            changes["stop"] = tuple(dict.fromkeys([*params.stop, *checked(_Stops, own_stops, "stop_strings")]))
         return replace(params, **changes)
     except SpecraceError as error:
         raise SpecraceError(f"in the model's generation_config.json, {error}. Pass a value of your own") from None

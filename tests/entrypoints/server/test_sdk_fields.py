@@ -1,6 +1,7 @@
 """Every field in the official SDKs' types is accepted, or is listed here with the reason why it is refused."""
 
 from collections.abc import Iterator
+from inspect import isclass
 from typing import get_args
 
 import anthropic.types
@@ -14,8 +15,9 @@ from typing_extensions import get_type_hints, is_typeddict
 from specrace.entrypoints.server.api_errors import ApiError
 from specrace.entrypoints.server.dialects.messages_request import MessagesBody
 from specrace.entrypoints.server.dialects.responses_request import ResponsesBody
-from specrace.entrypoints.server.parsing import Strict, parse_body
+from specrace.entrypoints.server.parsing import parse_body
 from specrace.entrypoints.server.protocol import ChatBody, CompletionBody
+from specrace.utils.checks import JsonObject
 
 HELLO = [{"role": "user", "content": "hello"}]
 SMALLEST = {ChatBody: {"messages": HELLO}, ResponsesBody: {"input": HELLO}, MessagesBody: {"messages": HELLO}}
@@ -38,7 +40,7 @@ def unknown_fields(params, body) -> Iterator[str]:
     for name, annotation in get_type_hints(params).items():
         if name not in (*fields, *body.hints, *body.neutral_values):
             yield name
-        for inner_body in within(fields.get(name), lambda kind: isinstance(kind, type) and issubclass(kind, Strict)):
+        for inner_body in within(fields.get(name), lambda kind: isclass(kind) and issubclass(kind, JsonObject)):
             for inner_params in within(annotation, is_typeddict):
                 yield from (f"{name}.{inner}" for inner in unknown_fields(inner_params, inner_body))
 
@@ -90,12 +92,12 @@ def test_what_cannot_make_a_reply_wrong_is_accepted(server, body, fields):
     [
         (ResponsesBody, {"conversation": "conv_1"}, "conversation is not supported; this server keeps none"),
         (ResponsesBody, {"prompt": {"id": "p"}}, "prompt is not supported; this server stores no prompts"),
-        (ResponsesBody, {"moderation": {"policy": {"output": {"mode": "block"}}}}, "moderation is not valid"),
+        (ResponsesBody, {"moderation": {"policy": {"output": {"mode": "block"}}}}, "output.mode is 'block'"),
         (ChatBody, {"web_search_options": {}}, "web_search_options is not supported; this server cannot search"),
         (MessagesBody, {"compaction": {"type": "summarize"}}, "compaction is not supported; ask the model"),
         (MessagesBody, {"thread": {"type": "continue", "previous_message_id": "a"}}, "thread.previous_message_id is"),
         (MessagesBody, {"resumption": {"type": "enabled", "token": "a"}}, "resumption.token is not supported"),
-        (MessagesBody, {"container": {"skills": [{"skill_id": "a"}]}}, "container is not valid"),
+        (MessagesBody, {"container": {"skills": [{"skill_id": "a"}]}}, "container.skills is .*0 items"),
     ],
 )
 def test_what_would_make_a_reply_wrong_is_refused_by_name(body, fields, words):

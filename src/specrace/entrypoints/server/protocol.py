@@ -2,28 +2,21 @@
 
 A field that is not listed here is refused, so none is ignored by mistake.
 
-The sampling fields take their types from `SAMPLING_FIELDS`, and `SamplingParams` checks their ranges later. pydantic
-describes every faulty entry of a collection, which can take seconds, so each collection has its size checked first or
-stops at its first fault.
+The sampling fields have only their types checked here. `SamplingParams` checks their ranges, once the conventions of
+other servers, such as -1 for no limit, have been applied.
 
 Clients of OpenAI, vLLM, llama.cpp and Ollama often send every setting that they know, whatever its value. So some
 fields are accepted and ignored. A field may be ignored only if that cannot make a reply wrong.
 """
 
 import re
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, create_model
-from pydantic_core import PydanticCustomError
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from specrace.entrypoints.server import limits
-from specrace.entrypoints.server.parsing import Strict
-from specrace.sampling.params import SAMPLING_FIELDS
-
-# These fields of SamplingParams have the same name and type in a body. The last five are vLLM's.
-_SAME_FIELDS: tuple[str, ...] = ("seed", "temperature", "top_p", "presence_penalty", "frequency_penalty")
-_SAME_FIELDS += ("top_k", "min_p", "repetition_penalty", "min_tokens", "ignore_eos")
+from specrace.utils.checks import FAIL_FAST, JsonObject
 
 # These are accepted with any value.
 _HINTS = (
@@ -89,7 +82,7 @@ def at_most(limit: int) -> BeforeValidator:
 
     def check(value: object) -> object:
         if isinstance(value, dict | list) and len(value) > limit:
-            raise PydanticCustomError("too_long", "it should have at most {most} items", {"most": limit})
+            raise ValueError(f"have at most {limit} items")
         return value
 
     return BeforeValidator(check)
@@ -104,11 +97,12 @@ def served_for(pattern: str) -> AfterValidator:
 
 
 _WHOLE = BeforeValidator(_whole_float_as_int)
+_Integer = Annotated[int, _WHOLE]
 _Limit = Annotated[int, Field(ge=-1), _WHOLE]  # -1 means no limit.
 Count = Annotated[int, Field(ge=1), _WHOLE]
 _Top = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS), _WHOLE]
 ShortText = Annotated[str, Field(max_length=limits.STOP_CHARS)]
-_Tokens = Annotated[list[int], Field(fail_fast=True)]
+_Tokens = Annotated[list[int], FAIL_FAST]
 _Object = dict[str, Any]
 Messages = Annotated[list[_Object], Field(min_length=1, max_length=limits.MESSAGES)]
 Tools = Annotated[list[_Object], Field(max_length=limits.TOOLS)]
@@ -118,22 +112,22 @@ _BiasById = dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], _Bias]
 _BiasPairs = list[Annotated[tuple[int | ShortText, _Bias], pydantic.Strict(False)]]  # This is llama.cpp's form.
 
 
-class StreamOptions(Strict):
+class StreamOptions(JsonObject):
     include_usage: bool = False
     continuous_usage_stats: bool = False  # With include_usage, each chunk has its choice's counts so far, as in vLLM.
     include_obfuscation: bool = False  # This asks for padding of chunks, which is no part of the output.
 
 
-class _ModerationRule(Strict):
+class _ModerationRule(JsonObject):
     mode: Literal["score"]
 
 
-class _ModerationPolicy(Strict):
+class _ModerationPolicy(JsonObject):
     input: _ModerationRule | None = None
     output: _ModerationRule | None = None
 
 
-class Moderation(Strict):
+class Moderation(JsonObject):
     """No scores are reported. A policy that blocks is refused, since its client would trust the reply to be checked."""
 
     hints = ("model",)
@@ -141,38 +135,42 @@ class Moderation(Strict):
     policy: _ModerationPolicy | None = None
 
 
-class TextPart(Strict):
+class TextPart(JsonObject):
     hints = ("prompt_cache_breakpoint",)
 
     type: Literal["text"]
     text: str
 
 
-class Prediction(Strict):
+class Prediction(JsonObject):
     type: Literal["content"]
-    content: str | Annotated[list[TextPart], Field(fail_fast=True)]
+    content: str | Annotated[list[TextPart], FAIL_FAST]
 
     @property
     def text(self) -> str:
         return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
 
 
-class StructuredOutputs(Strict):
+class StructuredOutputs(JsonObject):
     json_schema: _Object = Field(alias="json")
 
 
-def _sampling_field(name: str) -> Any:
-    kind, _, default = SAMPLING_FIELDS[name]
-    return Annotated[kind | None, _WHOLE] if kind in (int, int | None) else kind | None, default
+class _SamplingFields(JsonObject):
+    """The fields that have the same name and type in `SamplingParams`. The last five are vLLM's."""
+
+    seed: _Integer | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    top_k: _Integer | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    min_tokens: _Integer = 0
+    ignore_eos: bool = False
 
 
-if TYPE_CHECKING:
-    _SamplingFields = BaseModel
-else:
-    _SamplingFields = create_model("_SamplingFields", **{name: _sampling_field(name) for name in _SAME_FIELDS})
-
-
-class GenerationBody(Strict, _SamplingFields):
+class GenerationBody(_SamplingFields):
     """Every dialect takes these fields."""
 
     model: str | None = None
@@ -213,7 +211,7 @@ class Body(GenerationBody):
 
     def sampling_fields(self) -> dict[str, Any]:
         """Return a new dict of the fields that SamplingParams has too. Conventions such as -1 are not yet applied."""
-        return {name: getattr(self, name) for name in _SAME_FIELDS}
+        return {name: getattr(self, name) for name in _SamplingFields.model_fields}
 
     @property
     def token_limit(self) -> int | None:
@@ -226,7 +224,7 @@ class CompletionBody(Body):
     prompt: str | _Tokens | Annotated[list[str | _Tokens], Field(max_length=limits.REPLIES)]
     logprobs: _Top | None = None
     echo: bool = False
-    best_of: Annotated[int, _WHOLE] | None = None
+    best_of: _Integer | None = None
     suffix: Literal[""] = ""
     add_special_tokens: bool = True
 

@@ -26,7 +26,7 @@ from specrace.entrypoints.server.dialects.responses_store import ResponseMemory,
 from specrace.entrypoints.server.metrics import Metrics
 from specrace.entrypoints.server.middleware import DrainDeadline
 from specrace.entrypoints.server.model_card import model_card, model_list
-from specrace.entrypoints.server.parsing import Strict, parse_body, parse_json
+from specrace.entrypoints.server.parsing import parse_body, parse_json
 from specrace.entrypoints.server.preparation import PreparedRequest, prepare, prompt_tokens, prompts_of
 from specrace.entrypoints.server.protocol import ChatBody, CompletionBody
 from specrace.entrypoints.server.replies import Json, Translation, encode_large
@@ -35,9 +35,10 @@ from specrace.entrypoints.server.streaming import SendBuffers, StreamingResponse
 from specrace.entrypoints.server.tokenizing import DetokenizeBody, TokenizeBody
 from specrace.entrypoints.server.worker import Job, Worker
 from specrace.errors import SpecraceError
+from specrace.utils.checks import JsonObject
 from specrace.utils.hub_urls import without_hub_url
 
-_Kind = TypeVar("_Kind", bound=Strict)
+_Kind = TypeVar("_Kind", bound=JsonObject)
 
 
 @dataclass(frozen=True, kw_only=True)

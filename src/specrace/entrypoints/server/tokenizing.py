@@ -8,15 +8,16 @@ from specrace.engine.core import EngineCore
 from specrace.engine.prompts import checked_token_ids
 from specrace.entrypoints.server import limits
 from specrace.entrypoints.server.api_errors import ApiError
-from specrace.entrypoints.server.parsing import Strict, parse_body
+from specrace.entrypoints.server.parsing import parse_body
 from specrace.entrypoints.server.preparation import check_num_chars, prompt_tokens
 from specrace.entrypoints.server.protocol import ChatBody, Messages, Tools
 from specrace.entrypoints.server.replies import Json
+from specrace.utils.checks import JsonObject
 
 _CHAT_FIELDS = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template_kwargs")
 
 
-class TokenizeBody(Strict):
+class TokenizeBody(JsonObject):
     neutral_values = {"parse_special": [True]}
 
     model: str | None = None
@@ -37,7 +38,7 @@ class TokenizeBody(Strict):
     with_pieces: bool = False
 
 
-class DetokenizeBody(Strict):
+class DetokenizeBody(JsonObject):
     model: str | None = None
     tokens: Annotated[list[int], Field(fail_fast=True, max_length=limits.DETOKENIZED)]
 

@@ -10,9 +10,10 @@ from specrace.entrypoints.server.api_errors import ApiError
 from specrace.entrypoints.server.dialects import parts
 from specrace.entrypoints.server.dialects.entries import Entry, entries
 from specrace.entrypoints.server.dialects.messages_replies import MessageReplies
-from specrace.entrypoints.server.parsing import Strict, parse_body
+from specrace.entrypoints.server.parsing import parse_body
 from specrace.entrypoints.server.protocol import ChatBody, Count, GenerationBody, Messages, ShortText, Tools, served_for
 from specrace.entrypoints.server.replies import Json, Translation
+from specrace.utils.checks import JsonObject
 
 _FIELD_NAMES = {"response_format.json_schema": "output_config.format", "response_format": "output_config.format"}
 _FIELD_NAMES |= {".function.parameters": ".input_schema", ".function": ""}
@@ -22,7 +23,7 @@ _ATTACHMENT_ERRORS = {"image": "Could not process image", "document": "Could not
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
 
 
-class Thinking(Strict):
+class Thinking(JsonObject):
     hints = ("block_binding",)
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
@@ -30,25 +31,25 @@ class Thinking(Strict):
     display: str | None = None
 
 
-class OutputFormat(Strict):
+class OutputFormat(JsonObject):
     type: Literal["json_schema"]
     json_schema: dict[str, Any] = Field(alias="schema")
 
 
-class OutputConfig(Strict):
+class OutputConfig(JsonObject):
     hints = ("task_budget",)
 
     effort: ShortText | None = None
     format: OutputFormat | None = None
 
 
-class ToolChoice(Strict):
+class ToolChoice(JsonObject):
     type: Literal["auto", "any", "tool", "none"]
     name: str = ""
     disable_parallel_tool_use: bool = False
 
 
-class Container(Strict):
+class Container(JsonObject):
     """A container serves only hosted tools. Its skills would be instructions for the model, and are refused."""
 
     hints = ("id",)
@@ -56,11 +57,13 @@ class Container(Strict):
     skills: Annotated[list[Any], Field(max_length=0)] = []
 
 
-class Resumption(Strict):
+class Resumption(JsonObject):
     type: Literal["enabled", "disabled"]  # No reply has a token to resume from.
 
 
-class Thread(Strict):
+class Thread(JsonObject):
+    remedies = {"previous_message_id": "this server keeps no threads, so send the whole conversation in messages"}
+
     type: Literal["create"]
 
 
@@ -72,10 +75,7 @@ class MessagesBody(GenerationBody):
         "safeguards",  # Claude Code notices that no verdict comes back, and then checks the calls by itself.
     )
     neutral_values = {"mcp_servers": [[]]}
-    remedies = {
-        "compaction": "ask the model for a summary in a message instead",
-        "thread.previous_message_id": "this server keeps no threads, so send the whole conversation in messages",
-    }
+    remedies = {"compaction": "ask the model for a summary in a message instead"}
 
     model: Annotated[str | None, served_for("claude-")] = None
     container: Container | str | None = None

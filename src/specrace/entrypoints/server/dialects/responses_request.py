@@ -14,7 +14,7 @@ from specrace.entrypoints.server.dialects.entries import Entry, entries
 from specrace.entrypoints.server.dialects.responses_replies import ResponseReplies
 from specrace.entrypoints.server.dialects.responses_store import ResponseStore
 from specrace.entrypoints.server.dialects.responses_tools import SEARCH, Toolbox, function_name, search_result
-from specrace.entrypoints.server.parsing import Strict, parse_body
+from specrace.entrypoints.server.parsing import parse_body
 from specrace.entrypoints.server.protocol import (
     ChatBody,
     Count,
@@ -27,6 +27,7 @@ from specrace.entrypoints.server.protocol import (
     served_for,
 )
 from specrace.entrypoints.server.replies import Json, Translation
+from specrace.utils.checks import JsonObject
 
 _FIELD_NAMES = {"response_format.json_schema": "text.format", "response_format": "text.format"}
 _FIELD_NAMES |= {".function": "", "messages": "input"}
@@ -39,7 +40,7 @@ _NO_MESSAGES = ("additional_tools", "configuration_update")  # These items chang
 _Metadata = Annotated[dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]], at_most(16)]
 
 
-class Reasoning(Strict):
+class Reasoning(JsonObject):
     hints = ("mode", "experimental")  # These allow OpenAI's models more time.
 
     effort: ShortText | None = None
@@ -49,7 +50,7 @@ class Reasoning(Strict):
     context: ShortText | None = None
 
 
-class Text(Strict):
+class Text(JsonObject):
     format: dict[str, Any] = {"type": "text"}
     verbosity: ShortText | None = None  # This is a hint, with no effect.
 
@@ -79,7 +80,7 @@ class ResponsesBody(GenerationBody):
     parallel_tool_calls: bool = True
     text: Text = Text()
     reasoning: Reasoning = Reasoning()
-    include: Annotated[list[str], Field(max_length=limits.FIELDS)] = []
+    include: Annotated[list[str], Field(max_length=limits.INCLUDES)] = []
     metadata: _Metadata = {}
     moderation: Moderation | None = None
 
