@@ -33,10 +33,10 @@ class ThreadPool:
     def size(self) -> int: ...
 
 class Arena:
-    """It lays a model's matrices end to end in memory."""
+    """Lays a model's matrices end to end in memory."""
 
 class Matrix:
-    """It must be filled before use, in whole panels of 32 outputs. Several threads may fill different panels."""
+    """Fill a matrix before use, in whole panels of 32 outputs. Several threads may fill different panels."""
 
     num_outputs: int
     num_inputs: int
@@ -156,7 +156,7 @@ class Model:
     def __init__(self, embedding: Matrix, layers: Sequence[Layer], final_norm: RmsNorm, lm_head: Matrix, /) -> None: ...
 
 class CacheLayout:
-    """These are bytes per token, except for the recurrent state, and the window, which is in tokens."""
+    """Sizes are bytes per token, except for the recurrent state, and the window, which is in tokens."""
 
     full_bytes: int
     sliding_bytes: int
@@ -167,7 +167,7 @@ class CacheLayout:
 class Buffer:
     @property
     def array(self) -> NDArray[np.uint8]:
-        """This is a view, which keeps the memory alive. Write to it only if the cache is blank."""
+        """A view, which keeps the memory alive. Write to it only if the cache is blank."""
 
 class Cache:
     def buffers(self) -> tuple[list[Buffer], list[Buffer], list[Buffer]]:

@@ -14,7 +14,7 @@ from specrace.utils.hub_urls import model_name
 class EngineConfig:
     """docs/cli.md says what each option means. The part that uses an option checks it, before any weights are read."""
 
-    # `engine.loading` turns these into models.
+    # For `engine.loading`.
     model: Any = None
     draft: Any = "auto"
     tokenizer: Any = None
@@ -22,7 +22,7 @@ class EngineConfig:
     threads: int | None = None
     max_model_len: int | None = None
 
-    # These make a `LoadConfig` for the target and one for the draft.
+    # For the target's `LoadConfig` and the draft's.
     weights: str = "stored"
     draft_weights: str = "q8"
     backend: str = "auto"
@@ -34,12 +34,12 @@ class EngineConfig:
     compile: bool = False
     tensor_parallel: bool = False
 
-    # These make the `SpeculativeConfig`.
+    # For the `SpeculativeConfig`.
     rule: Any = "race"
     tree: Any = "auto"
     acceptance: Any = None
 
-    # These are the scheduler's.
+    # For the scheduler.
     max_batch: int = 16
     cache_gb: float | None = None
     reuse: bool = True
@@ -74,5 +74,5 @@ def _can_be_folder(name: object) -> bool:
         return name != "" and stat.S_ISDIR(path.stat().st_mode)
     except (TypeError, ValueError, RuntimeError, NotADirectoryError):
         return False
-    except OSError:  # It will be made, or there will be a notice that it cannot be.
+    except OSError:  # The folder will be made, or there will be a notice that it cannot be.
         return True

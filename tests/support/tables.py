@@ -58,7 +58,7 @@ class TableBackend:
     def forward(self, inputs, vocab_size=None, *, taps=()):
         if not all(0 <= tap <= self.num_layers for tap in taps):
             raise ValueError("a tap must be from 0 to the number of layers")
-        self.rows_per_call.append(sum(len(each.tokens) for each in inputs))
+        self.rows_per_call.append(sum(len(given.tokens) for given in inputs))
         results = []
         for cache, tokens, parents, logits_indices, _ in inputs:
             start = len(cache)

@@ -65,8 +65,8 @@ class ForwardInput(NamedTuple):
     cache: Cache
     tokens: Sequence[int]
     parents: Sequence[int]  # Each token's parent is a slot. The parent of slot 0 is -1.
-    logits_indices: Sequence[int]  # These ascending indexes into `tokens` say whose logits are needed.
-    num_final: int = 0  # This many of the first tokens continue the text, and will not be rolled back.
+    logits_indices: Sequence[int]  # Ascending indexes into `tokens`, for the tokens whose logits are needed.
+    num_final: int = 0  # The number of first tokens that continue the text, and will not be rolled back.
 
 
 class Logits(Protocol):
@@ -122,7 +122,7 @@ class CacheSize(NamedTuple):
     """
 
     per_token: int
-    per_window_token: int = 0  # This is taken only by the last `window` tokens.
+    per_window_token: int = 0  # Only the last `window` tokens take these bytes.
     window: int = 0
     fixed: int = 0
     held_twice: range = range(0)  # A text passes through these lengths with two copies of its tokens, under LongRoPE.
@@ -144,11 +144,11 @@ class Backend(Protocol):
     and `HeadBackend` in head_ops.py.
     """
 
-    vocab_size: int  # This counts the embedding's rows, padding included.
+    vocab_size: int  # The embedding's rows, padding included.
     num_layers: int
     hidden_size: int
     max_positions: int
-    drafts: Drafts  # This is what it can verify in one call, and roll back cheaply.
+    drafts: Drafts  # What the back end can verify in one call, and roll back cheaply.
     rounding: float  # Logits vary with the rest of a call by this share of a row's largest. 0 is batch-invariant.
     weight_bytes: int
     cache_size: CacheSize
@@ -183,4 +183,4 @@ class PanelBackend(Protocol):
     def forward_panels(
         self, inputs: Sequence[ForwardInput], vocab_size: int, panels: NDArray[np.int32]
     ) -> Sequence[ForwardOutput]:
-        """This is `forward`, where only the tokens in these panels of 32 get a logit above -infinity."""
+        """Run `forward`, but only the tokens in these panels of 32 get a logit above -infinity."""

@@ -12,7 +12,7 @@ from specrace.sampling.logit_rules import LogitRules
 from specrace.tokenizer import Tokenizer
 from specrace.utils.checks import check_int
 
-Progress = Callable[[str, float], None]  # It gets a model's name, and the share of the model that is loaded.
+Progress = Callable[[str, float], None]  # Called with a model's name, and the share of the model that is loaded.
 
 
 @dataclass(frozen=True)
@@ -59,9 +59,9 @@ def is_loaded(model: object) -> bool:
 def eos_token_ids(name: str, tokenizer: Tokenizer, *configs: Mapping[str, Any]) -> frozenset[int]:
     """Return the ids of the first config that names any, as transformers does, or else the tokenizer's."""
     listed = [config.get("eos_token_id") for config in configs] + [tokenizer.eos_token_id, []]
-    ids = next(each for each in listed if each is not None)
+    ids = next(entry for entry in listed if entry is not None)
     where = f"an eos_token_id in the config of {name}"
-    return frozenset(check_int(where, each, 0) for each in (ids if isinstance(ids, list) else [ids]))
+    return frozenset(check_int(where, token, 0) for token in (ids if isinstance(ids, list) else [ids]))
 
 
 def named_eos_token_ids(configs: Iterable[object]) -> frozenset[int]:
@@ -70,6 +70,8 @@ def named_eos_token_ids(configs: Iterable[object]) -> frozenset[int]:
     for config in configs:
         if isinstance(config, Mapping):
             ids = config.get("eos_token_id")
-            found.update(each for each in (ids if isinstance(ids, list) else [ids]) if type(each) is int and each >= 0)
+            found.update(
+                token for token in (ids if isinstance(ids, list) else [ids]) if type(token) is int and token >= 0
+            )
             found |= named_eos_token_ids([config.get("text_config")])
     return frozenset(found)

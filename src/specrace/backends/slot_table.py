@@ -40,7 +40,7 @@ class SlotTable:
     def text(self, slot: int) -> list[int]:
         """Return the tokens on the path to `slot`, its own included."""
         trunk, branch = self.path(slot)
-        return self.tokens[:trunk] + [self.tokens[each] for each in branch]
+        return self.tokens[:trunk] + [self.tokens[node] for node in branch]
 
     def keep(self, slot: int, /) -> None:
         self._retain(*self.path(slot))

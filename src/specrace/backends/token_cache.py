@@ -52,7 +52,7 @@ class TokenCache:
         self.cache = backend.new_cache() if cache is None else cache
         self.committed = list(committed)
         self._backend = backend
-        self._branches: dict[tuple[int, int], int] = {}  # This maps a parent's slot and a token to the child's slot.
+        self._branches: dict[tuple[int, int], int] = {}  # The child's slot, by its parent's slot and its token.
         self._snapshots: list[Cache] = []  # Each holds a prefix of the committed tokens, and the shortest comes first.
         self._fork_points: set[int] = set()  # Other texts are likely to part from this one after so many tokens.
         self._is_prefilling = False
@@ -81,10 +81,10 @@ class TokenCache:
         """Return a new cache with as much of `text` as this one holds, short of its last token."""
         if not (count := self.num_reusable(list(text[:-1]))):
             return TokenCache(self._backend)
-        cache = next(each for each in [self.cache, *self._snapshots] if _reach(each, count) == count).fork()
+        cache = next(held for held in [self.cache, *self._snapshots] if _reach(held, count) == count).fork()
         cache.trim(count)
         fork = TokenCache(self._backend, cache, text[:count])
-        fork._snapshots = [each for each in self._snapshots if len(each) <= count]
+        fork._snapshots = [snapshot for snapshot in self._snapshots if len(snapshot) <= count]
         fork._fork_points = {length for length in self._fork_points if length <= count}
         return fork
 
@@ -97,9 +97,9 @@ class TokenCache:
 
     def forks(self) -> list[Cache]:
         """Return forks of the snapshots and of the cache. Each holds a prefix of the committed tokens, and no more."""
-        forks = [each.fork() for each in [*self._snapshots, self.cache] if _reach(each, len(self.committed))]
-        for each in forks:
-            each.trim(min(len(each), len(self.committed)))
+        forks = [cache.fork() for cache in [*self._snapshots, self.cache] if _reach(cache, len(self.committed))]
+        for fork in forks:
+            fork.trim(min(len(fork), len(self.committed)))
         return forks
 
     def input_for(self, tokens: Sequence[int], parents: Sequence[int], logits_indices: Sequence[int]) -> ForwardInput:
@@ -108,7 +108,9 @@ class TokenCache:
             self._branches[branch] = slot
         # A target with a wider vocabulary can emit a token that its draft model lacks. Any stand-in will do.
         vocab_size = self._backend.vocab_size
-        return ForwardInput(self.cache, [each if each < vocab_size else 0 for each in tokens], parents, logits_indices)
+        return ForwardInput(
+            self.cache, [token if token < vocab_size else 0 for token in tokens], parents, logits_indices
+        )
 
     def prefill_input(self, text: Sequence[int], max_tokens: int = PREFILL_CHUNK_TOKENS) -> ForwardInput:
         """Return the next uncomputed tokens of `text`. The last chunk asks for the logits of the text's last token."""
@@ -135,7 +137,7 @@ class TokenCache:
             self.cache.keep(slot)
         else:  # A prompt lies in place already, and keeping it would commit tokens that may still be rolled back.
             self.cache.trim(len(self.committed) + len(path))
-        self.committed += path  # This comes after the move, so that Ctrl-C cannot leave tokens that the cache lacks.
+        self.committed += path  # Only after the move, so that Ctrl-C cannot leave tokens that the cache lacks.
         if needs_snapshot:
             self._take_snapshot()
         self._is_prefilling = False

@@ -21,7 +21,7 @@ from specrace.tokenizer import Tokenizer
 from specrace.utils.isa import chosen_isa, sampler_kernels
 
 _MAX_ROWS = 4096  # One input may become at most this many draft tokens.
-_MAX_SPELLING = 16  # This keeps a chunk of a prompt within `_MAX_ROWS`.
+_MAX_SPELLING = 16  # Keeps a chunk of a prompt within `_MAX_ROWS`.
 _MIN_SHARED = 0.02  # The draft must have more than this share of the target's tokens.
 
 
@@ -100,7 +100,7 @@ class _Translation:
         if not starts_text:
             return spelling
         if token == self._target.bos:  # To a model without BOS, a text starts after the end of another.
-            return next(([each] for each in (bos, self._draft.eos) if each is not None), spelling)
+            return next(([start] for start in (bos, self._draft.eos) if start is not None), spelling)
         return spelling if bos is None or spelling == [bos] else [bos, *spelling]
 
     def _spell(self, token: int) -> list[int]:
@@ -120,9 +120,9 @@ class _Slot(NamedTuple):
     parent: int
     position: int
     is_computed: bool
-    tip: int  # Its text ends in this inner slot.
-    length: int  # That text has this many inner tokens.
-    end: int  # It and all earlier slots take this many inner slots.
+    tip: int  # The inner slot in which the text up to here ends.
+    length: int  # The number of inner tokens in that text.
+    end: int  # The number of inner slots that the outer ones up to here take.
 
 
 _ROOT_PARENT = _Slot(parent=-1, position=-1, is_computed=True, tip=-1, length=0, end=0)
@@ -151,7 +151,7 @@ class TranslatedCache:
             branch.append(self._slots[slot])
             slot = self._slots[slot].parent
         self._slots[slot + 1 :] = [
-            each._replace(parent=each.position - 1, tip=each.length - 1, end=each.length) for each in reversed(branch)
+            node._replace(parent=node.position - 1, tip=node.length - 1, end=node.length) for node in reversed(branch)
         ]
 
     def trim(self, num_slots: int, /) -> None:
@@ -183,7 +183,7 @@ class TranslatedCache:
                 tokens.append(token)
             self._slots.append(_Slot(parent_slot, parent.position + 1, is_computed, tip, length, start + len(tokens)))
         wanted = [self._slots[first_slot + index] for index in outer.logits_indices]
-        rows = [each.tip - start for each in wanted] if all(each.is_computed for each in wanted) else []
+        rows = [slot.tip - start for slot in wanted] if all(slot.is_computed for slot in wanted) else []
         num_final = outer.num_final and self._slots[first_slot + outer.num_final - 1].end - start
         return ForwardInput(self.inner, tokens, parents, rows, num_final)
 
@@ -198,7 +198,7 @@ class TranslatedBackend:
         """`inner` and `tokenizer` are the draft model's, and `vocab_size` is the target's."""
         self.vocab_size = vocab_size
         self.num_layers, self.hidden_size = inner.num_layers, inner.hidden_size
-        self.max_positions = inner.max_positions  # This is an upper bound, as the inner text is the longer one.
+        self.max_positions = inner.max_positions  # An upper bound, as the inner text is the longer one.
         self.drafts = inner.drafts
         self.rounding = inner.rounding
         self.weight_bytes = inner.weight_bytes
@@ -220,15 +220,15 @@ class TranslatedBackend:
         sources = self._translation.sources
         if vocab_size is not None and vocab_size < len(sources):
             sources = sources[:vocab_size]
-        translated = [self._translated(each) for each in inputs]
-        computed = {index: each for index, each in enumerate(translated) if each.tokens}
+        translated = [self._translated(outer) for outer in inputs]
+        computed = {index: inner for index, inner in enumerate(translated) if inner.tokens}
         results = dict(zip(computed, self._inner.forward(list(computed.values())) if computed else (), strict=True))
         return [
             ForwardOutput(results[index].logits.reindexed(sources))
             if translated[index].logits_indices
             # Past the end of its context, the draft finds all tokens equally likely.
-            else ForwardOutput(HostLogits(np.zeros((len(each.logits_indices), len(sources)), "f4"), self._kernels))
-            for index, each in enumerate(inputs)
+            else ForwardOutput(HostLogits(np.zeros((len(outer.logits_indices), len(sources)), "f4"), self._kernels))
+            for index, outer in enumerate(inputs)
         ]
 
     def _translated(self, outer: ForwardInput) -> ForwardInput:

@@ -68,7 +68,7 @@ class Engine:
 
     @property
     def draft(self) -> str:
-        """This is the name of the drafter in use, or "none"."""
+        """The name of the drafter in use, or "none"."""
         return self._core.models.draft_name
 
     def follow(self) -> bool:

@@ -66,7 +66,7 @@ class EngineCore:
         # The step lock is a thread's id under a condition, so that a caller can wait for the lock or for its outputs.
         self._changed = threading.Condition()  # Guards the next three, and is never held during a step.
         self._lock_owner: int | None = None  # Only this thread may use the scheduler, the drafter and the models.
-        self._priority_waiters: list[int] = []  # These threads get the step lock before the next step does.
+        self._priority_waiters: list[int] = []  # The threads that get the step lock before the next step does.
         self._outputs: dict[Request, RequestOutput] = {}
         self._added: deque[tuple[Request, Caller]] = deque()
         self._aborted: deque[Request] = deque()
@@ -308,7 +308,7 @@ class EngineCore:
         while self._added or self._aborted:
             if self._added:
                 self.scheduler.callers.add(*self._added[0])
-                self._added.popleft()  # This comes second, so that Ctrl-C cannot lose a request.
+                self._added.popleft()  # Removing comes second, so that Ctrl-C cannot lose a request.
             else:
                 self._retire(request := self._aborted.popleft())
                 with self._changed:

@@ -89,7 +89,7 @@ class PrefixCache:
         self._running: list[SequenceState] = []
         self._by_prefix: dict[int, dict[SequenceState, None]] = {}
         self._clock = 0
-        # These two cover the finished sequences, and any that were replaced since the last eviction.
+        # The bytes and the pages cover the finished sequences, and any that were replaced since the last eviction.
         self.num_bytes = 0
         self._pages: set[object] = set()
 
@@ -98,9 +98,9 @@ class PrefixCache:
         if scope is None:
             return TokenCache(self._target), Match()
         text = list(text)
-        candidates = [*(each for each in self._running if each.scope == scope), *self._finished_like(text, scope)]
+        candidates = [*(other for other in self._running if other.scope == scope), *self._finished_like(text, scope)]
         matches = [self._match(sequence, text) for sequence in candidates]
-        match = max(matches, key=lambda each: (each.num_reusable, each.num_shown), default=Match())
+        match = max(matches, key=lambda match: (match.num_reusable, match.num_shown), default=Match())
         if self.disk is not None:
             worth_reading = match.num_reusable + max(PAGE_TOKENS, match.num_reusable // _READ_PER_COMPUTED)
             if stored := self.disk.load(text, scope, worth_reading, self._drafter.max_reuse({}, len(text) - 1)):
@@ -110,7 +110,7 @@ class PrefixCache:
         if match.sequence in self.finished and 2 * match.num_reusable > len(match.sequence.target.committed):
             self.finished[match.sequence] = self._clock
         fork = match.sequence.target.fork_for(text[: match.num_reusable + 1])
-        _, num_shown, deepest = max(matches, key=lambda each: each.num_shown)
+        _, num_shown, deepest = max(matches, key=lambda match: match.num_shown)
         if deepest is not None and (num_shown not in deepest.ends or match.num_reusable + PAGE_TOKENS < num_shown):
             self.expect_fork(fork, num_shown)
         return fork, match
@@ -199,7 +199,7 @@ class PrefixCache:
         num_known = PAGE_TOKENS * sum(key in self._by_prefix for key in _keys(text, scope, ()))
         keys = _keys(text, scope, [*ends, *range(num_known + 1, min(num_known + PAGE_TOKENS, len(text) + 1))])
         latest = (itertools.islice(reversed(self._by_prefix.get(key, {})), _CANDIDATES_PER_PREFIX) for key in keys)
-        return [each for each in dict.fromkeys(itertools.chain.from_iterable(latest)) if each.scope == scope]
+        return [other for other in dict.fromkeys(itertools.chain.from_iterable(latest)) if other.scope == scope]
 
     def _drop(self, sequence: SequenceState) -> None:
         for key in _keys(sequence.target.committed, sequence.scope, sequence.ends):

@@ -20,7 +20,7 @@ from specrace.engine.prefix_cache import PrefixCache, SequenceState
 from specrace.engine.request import Request
 from specrace.speculation.drafters.tree_drafter import TreeDrafter
 
-_SHARED_CHUNK_TOKENS = 72  # This bounds the prefill in a step that others are waiting on for their next token.
+_SHARED_CHUNK_TOKENS = 72  # The most prefill in a step that others are waiting on for their next token.
 _WORTH_WAITING_TOKENS = 16
 _BRIEF_TOKENS = 32
 _LOWEST_RANK = math.inf, math.inf  # A caller's second and later requests have this rank.
@@ -28,7 +28,7 @@ _LOWEST_RANK = math.inf, math.inf  # A caller's second and later requests have t
 
 class Batch(NamedTuple):
     decoding: list[Request]
-    prefilling: dict[Request, int]  # This has each one's number of tokens, which is 0 if it must wait a step.
+    prefilling: dict[Request, int]  # Each request's number of tokens, which is 0 if it must wait a step.
 
 
 class Scheduler:
@@ -44,7 +44,7 @@ class Scheduler:
         reuse: bool,
         disk: DiskCache | None,
     ) -> None:
-        self.running: list[Request] = []  # These have a place in the batch.
+        self.running: list[Request] = []  # The requests with a place in the batch.
         self.callers = Callers()
         backend = target.backend
         self.prefix_cache = PrefixCache(backend, drafter, budget.bytes_for, target.chat_eos_token_ids, disk)
@@ -58,11 +58,11 @@ class Scheduler:
         # After a failed step, a request's group runs alone until the request has made more than this many calls.
         self._retried_alone: dict[Request, int] = {}
         self._prefill_turns = itertools.count(1)
-        self._last_prefill: dict[str, int] = {}  # This has each account's latest turn as the first to prefill.
+        self._last_prefill: dict[str, int] = {}  # Each account's latest turn as the first to prefill.
 
     @property
     def waiting(self) -> list[Request]:
-        """These requests have no place in the batch. Any thread may ask for them."""
+        """The requests without a place in the batch. Any thread may ask for them."""
         running = set(self.running)
         return [request for request in list(self.callers.caller_of) if request not in running]
 

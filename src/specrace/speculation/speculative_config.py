@@ -31,7 +31,7 @@ class LoadedModels(NamedTuple):
     target: Model
     draft_name: str = "none"
     draft_models: tuple[Backend, ...] = ()
-    source_names: tuple[str, ...] = ()  # These are keys of `NAMED_SOURCES`.
+    source_names: tuple[str, ...] = ()  # Keys of `NAMED_SOURCES`.
     user_drafter: Drafter | None = None
     heads: tuple[Head, ...] = ()
     corpora: tuple[CorpusIndex, ...] = ()

@@ -137,6 +137,15 @@ def test_damaged_and_foreign_models_are_refused(tmp_path, changes, cause):
         Engine(tmp_path, "none", backend="transformers")
 
 
+def test_a_model_that_transformers_refuses_only_once_it_is_read_keeps_the_native_error(tmp_path, no_gpu, caplog):
+    write_model(tmp_path, edit=lambda tensors: tensors.pop("model.norm.weight"))
+    with pytest.raises(SpecraceError) as native:
+        Engine(tmp_path, "none", backend="native")
+    with pytest.raises(SpecraceError) as chosen:
+        Engine(tmp_path, "none")
+    assert chosen.value.args == native.value.args and "transformers" not in caplog.text
+
+
 def test_without_torch_the_extra_is_named_and_native_still_runs(llama, bloom):
     hide = "import sys; sys.modules['torch'] = None; from specrace.entrypoints.cli import main; main()"
     command = [sys.executable, "-c", hide, "generate", "hi", "--max-tokens=2", "--draft=lookup", "--model"]

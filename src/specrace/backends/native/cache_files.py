@@ -24,7 +24,7 @@ from specrace.utils.temporary_files import replace_file
 
 VERSION = 1
 _MAGIC = b"specrace"
-_HEADER = struct.Struct("<8sI16s")  # It has the magic, the version and the checksum.
+_HEADER = struct.Struct("<8sI16s")  # The magic, the version and the checksum.
 _NAME = re.compile(r"specrace-[0-9a-f]{16}-[0-9]{8}-[0-9a-f]{32}\.kv")
 _SPARE_SHARE = 0.02  # Eviction frees this much more than it must, so that a full folder is not sorted at every write.
 
@@ -76,7 +76,7 @@ class TextFiles:
 
 
 class BadFileError(Exception):
-    """Its message completes a sentence about the file."""
+    """The message completes a sentence about the file."""
 
 
 class CacheFolder:
@@ -152,7 +152,7 @@ def file_bytes(buffers: Sequence[Buffer]) -> int:
 
 
 def _checksum(name: str, buffers: Sequence[Buffer]) -> bytes:
-    """It covers the name too, so that a sound file under another's name is refused."""
+    """The checksum covers the name too, so that a sound file under another's name is refused."""
     hashed = xxhash.xxh3_128(name.encode())
     for buffer in buffers:
         hashed.update(buffer.array.data)

@@ -21,15 +21,15 @@ def split_into_calls(inputs: Sequence[ForwardInput]) -> Iterator[list[ForwardInp
     """Split inputs among as few calls as the decoder allows. A row's logits are the same in any call."""
     call: list[ForwardInput] = []
     room = MAX_ROWS
-    for each in inputs:
-        while len(each.tokens) > room:
-            cache, tokens, parents, indices, num_final = each
+    for given in inputs:
+        while len(given.tokens) > room:
+            cache, tokens, parents, indices, num_final = given
             first, rest = [row for row in indices if row < room], [row - room for row in indices if row >= room]
             if room:
                 call.append(ForwardInput(cache, tokens[:room], parents[:room], first, min(num_final, room)))
             yield call
-            each = ForwardInput(cache, tokens[room:], parents[room:], rest, max(num_final - room, 0))
+            given = ForwardInput(cache, tokens[room:], parents[room:], rest, max(num_final - room, 0))
             call, room = [], MAX_ROWS
-        call.append(each)
-        room -= len(each.tokens)
+        call.append(given)
+        room -= len(given.tokens)
     yield call

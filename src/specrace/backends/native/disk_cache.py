@@ -21,7 +21,7 @@ from specrace.utils.temporary_files import remove_abandoned_files
 
 _log = logging.getLogger("specrace")
 _WRITER = "specrace-cache-writer"
-_MAX_WAITING_TEXTS = 32  # They hold memory, so a disk that cannot keep up misses some.
+_MAX_WAITING_TEXTS = 32  # Waiting texts hold memory, so a disk that cannot keep up misses some.
 _MIN_TOKENS_PER_STATE = 128
 _Files = dict[str, list[_native.Buffer]]
 
@@ -110,7 +110,7 @@ class NativeDiskCache:
         num_stored = text_files.longest_in(present, len(text))
         used = set(text_files.names(num_stored)) if num_stored else set()
         self._folder.mark_used(used)
-        by_length = {length: each for each in caches if (length := self._cut(each)) > num_stored}
+        by_length = {length: cache for cache in caches if (length := self._cut(cache)) > num_stored}
         # A state is large, and each is written whole. So a chat gets a new one only once it has grown by an eighth.
         min_gain = max(_MIN_TOKENS_PER_STATE, num_stored // 8) if self._backend.cache_size.fixed else 1
         if max(by_length, default=0) < num_stored + min_gain:

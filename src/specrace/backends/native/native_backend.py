@@ -36,10 +36,10 @@ class NativeBackend:
 
     drafts: Drafts = "trees"
     rounding = 0.0
-    identity: str | None = None  # It stands for all that decides the bits of a cache, if the loader is sure of that.
+    identity: str | None = None  # A hash of all that decides the bits of a cache, if the loader is sure of that.
 
     def __init__(self, spec: ModelSpec, runtime: Runtime, matrix_bytes: Mapping[Place, int]) -> None:
-        """It runs only as many of the model's layers as `spec` has."""
+        """Only as many of the model's layers run as `spec` has."""
         self.spec, self._runtime, self._matrix_bytes = spec, runtime, matrix_bytes
         self.vocab_size = spec.vocab_size
         self.num_layers = len(spec.layers)
@@ -119,8 +119,8 @@ class _DecoderRunner:
     def forward(
         self, inputs: Sequence[ForwardInput], taps: Sequence[int], panels: NDArray[np.int32] | None = None
     ) -> list[tuple[Rows, Rows | None]]:
-        num_rows = sum(len(each.logits_indices) for each in inputs)
-        num_tokens = sum(len(each.tokens) for each in inputs) if taps else 0
+        num_rows = sum(len(given.logits_indices) for given in inputs)
+        num_tokens = sum(len(given.tokens) for given in inputs) if taps else 0
         with reporting_out_of_memory():
             if num_rows > len(self._logits):
                 self._logits = np.empty((num_rows, self._decoder.logits_stride), np.float32)
@@ -129,11 +129,11 @@ class _DecoderRunner:
             for call in split_into_calls(inputs):
                 call_hidden = None if hidden is None else hidden[token:].reshape(-1)
                 self._decoder.forward(call, self._logits[row:].reshape(-1), taps, call_hidden, panels)
-                for each in call:
-                    row, token = row + len(each.logits_indices), token + len(each.tokens)
+                for given in call:
+                    row, token = row + len(given.logits_indices), token + len(given.tokens)
         outputs, row, token = [], 0, 0
-        for each in inputs:
-            logits = self._logits[row : row + len(each.logits_indices)]
-            outputs.append((logits, None if hidden is None else hidden[token : token + len(each.tokens)]))
-            row, token = row + len(each.logits_indices), token + len(each.tokens)
+        for given in inputs:
+            logits = self._logits[row : row + len(given.logits_indices)]
+            outputs.append((logits, None if hidden is None else hidden[token : token + len(given.tokens)]))
+            row, token = row + len(given.logits_indices), token + len(given.tokens)
         return outputs

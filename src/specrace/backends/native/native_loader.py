@@ -63,7 +63,7 @@ class NativeLoader:
         self._eos_token_ids = eos_token_ids(name, tokenizer, checkpoint.generation_config, checkpoint.config, text)
         if config.tokenizer is not None:
             tokenizer.check_fits(spec.vocab_size, name)
-            self._eos_token_ids |= eos_token_ids(name, tokenizer)  # Its template ends turns with that token.
+            self._eos_token_ids |= eos_token_ids(name, tokenizer)  # The new template ends turns with that token.
         num_weights = sum(size * share_read(spec, place, 1) for place, size in matrix_sizes(spec).items())
         self.info = ModelInfo(name, text["model_type"], tokenizer, checkpoint, spec, round(num_weights))
 

@@ -22,7 +22,7 @@ from specrace.backends.base import Cache, ForwardInput, expect_length, num_ready
 from specrace.backends.transformers.model_runner import ModelRunner, RunnerOutput
 from specrace.errors import SpecraceError, first_line
 
-_Change = tuple[str, int, int]  # These are the name of an operation, the id of the cache, and the argument.
+_Change = tuple[str, int, int]  # The name of an operation, the id of the cache, and the argument.
 _IDLE_TIMEOUT = timedelta(days=3650)  # A server may wait long for work. A rank that dies closes its sockets anyway.
 _cache_ids = itertools.count()
 
@@ -103,10 +103,10 @@ class ParallelRunner:
         if not self._stop_followers.alive:
             raise SpecraceError("the ranks are out of step since an earlier failure; start them again")
         own, sent = [], []
-        for each in inputs:
-            cache, rest = each.cache, each[1:4]
+        for given in inputs:
+            cache, rest = given.cache, given[1:4]
             assert isinstance(cache, _MirroredCache)
-            own.append(each._replace(cache=cache.inner))
+            own.append(given._replace(cache=cache.inner))
             sent.append((cache.id, *map(list, rest)))
         changes = [self._changes.popleft() for _ in range(len(self._changes))]
         with self._in_step():
@@ -150,5 +150,5 @@ def _broadcast(group: Any, message: Any) -> Any:
 def _stop_followers(group: Any, own_rank: int) -> None:
     """Tell the other ranks that rank 0 is done. If it is dying of an exception, they are left to fail too."""
     if own_rank == 0 and not (hasattr(sys, "last_value") and not hasattr(sys, "ps1")):
-        with suppress(RuntimeError, ValueError):  # They may be gone already.
+        with suppress(RuntimeError, ValueError):  # The other ranks may be gone already.
             _broadcast(group, None)

@@ -32,7 +32,7 @@ _Script = Callable[[ModelRunner, list[int], list[int]], Iterator[Tensor]]
 class RunnerChoice(NamedTuple):
     runner: ModelRunner
     drafts: Drafts
-    limitation: str = ""  # This says why the model takes no trees.
+    limitation: str = ""  # Why the model takes no trees.
 
 
 @reporting_out_of_memory("use a smaller model, or --device-map auto")

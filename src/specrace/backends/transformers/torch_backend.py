@@ -36,7 +36,7 @@ def row_tensor(logits: Logits, row: int) -> torch.Tensor:
 
 
 class TransformersBackend:
-    """Its hidden states are tensors in the model's dtype, on the device that takes the model's inputs.
+    """Hidden states are tensors in the model's dtype, on the device that takes the model's inputs.
 
     They are whatever transformers calls `hidden_states`. For a few old architectures, such as Mamba and RWKV, those
     start with the first layer's output and not with its input.

@@ -102,7 +102,7 @@ class NamedModelLoader(_TorchLoader):
                 raise checkpoint.adapter.merge_error("tensor parallelism splits the weights")
             if checkpoint.config.get("quantization_config"):
                 raise checkpoint.adapter.merge_error(f"its base model {checkpoint.base.name} is stored quantised")
-            checkpoint.adapter.changes()  # This refuses a damaged adapter before its base is downloaded.
+            checkpoint.adapter.changes()  # A damaged adapter is refused before its base is downloaded.
         if load_config.tensor_parallel:
             parallel.check_shardable(self.name, config)
         is_follower = load_config.tensor_parallel and parallel.rank() > 0
@@ -170,7 +170,7 @@ class LoadedModelLoader(_TorchLoader):
     """Wraps a model that the caller has loaded. The model stays on its devices and in its dtype."""
 
     def __init__(self, load_config: LoadConfig, module: object) -> None:
-        module = getattr(module, "_orig_mod", module)  # This undoes torch.compile.
+        module = getattr(module, "_orig_mod", module)  # Undo torch.compile.
         if not isinstance(module, PreTrainedModel) and hasattr(module, "get_base_model"):
             if getattr(getattr(module, "active_peft_config", None), "is_prompt_learning", False):
                 raise SpecraceError("prompt-learning adapters are not supported; use LoRA, or no adapter")
@@ -187,7 +187,7 @@ class LoadedModelLoader(_TorchLoader):
     def load(self, resources: Resources, progress: Progress) -> Model:
         generation_config = self._module.generation_config.to_diff_dict()
         config = self._module.config
-        configs = [self._stated_eos(each) for each in (config, config.get_text_config(decoder=True))]
+        configs = [self._stated_eos(section) for section in (config, config.get_text_config(decoder=True))]
         return self._finish(self._module, generation_config, configs)
 
     def _stated_eos(self, config: Any) -> dict[str, Any]:
@@ -270,6 +270,8 @@ def _num_active_weights(module: Any) -> int:
     config = module.config.get_text_config()
     per_token = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None)
     return sum(
-        each.numel() // len(each) * (per_token or len(each)) if each.ndim == 3 and ".experts." in name else each.numel()
-        for name, each in module.named_parameters()
+        tensor.numel() // len(tensor) * (per_token or len(tensor))
+        if tensor.ndim == 3 and ".experts." in name
+        else tensor.numel()
+        for name, tensor in module.named_parameters()
     )

@@ -32,7 +32,7 @@ def any_tokenizer(given: Any) -> Tokenizer:
 
 def folder_tokenizer(folder: Path, source: str, name: str, adapter_folder: Path | None = None) -> Tokenizer:
     """Return the tokenizer in a folder. `source` is the path or hub id that led there, and `name` is for messages."""
-    if any(each is not None and (each / "tokenizer.json").exists() for each in (folder, adapter_folder)):
+    if any(place is not None and (place / "tokenizer.json").exists() for place in (folder, adapter_folder)):
         return Tokenizer(folder, name, adapter_folder=adapter_folder)
     return _converted(_from_older_files(source, name), name, adapter_folder)
 

@@ -154,7 +154,7 @@ split_draft = _split  # MOVED
 
 
 class _Sibling(NamedTuple):
-    model_types: str  # These are the targets' types, with those of the multimodal models around them.
+    model_types: str  # The targets' types, with those of the multimodal models around them.
     vocab_sizes: tuple[int, ...]
     num_weights: float
     base: str
@@ -234,8 +234,8 @@ _COPY = r"(.*[/_]|meta-)?{}([-._:](GGUF|UD|qat|I?Q\d\w*|BF16|F16|MXFP4))*/?"
 
 def published_head(name: str, model_type: str, backend: Backend) -> str | None:
     """Return the hub id of a head that was trained for the model of this hub id, folder or file."""
-    for each in _HEADS:
-        is_alike = model_type.removesuffix("_text") == each.family and backend.hidden_size == each.hidden_size
-        if is_alike and re.fullmatch(_COPY.format(each.name_pattern), name.replace("/Meta-", "/"), re.IGNORECASE):
-            return each.head
+    for entry in _HEADS:
+        is_alike = model_type.removesuffix("_text") == entry.family and backend.hidden_size == entry.hidden_size
+        if is_alike and re.fullmatch(_COPY.format(entry.name_pattern), name.replace("/Meta-", "/"), re.IGNORECASE):
+            return entry.head
     return None
