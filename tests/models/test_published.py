@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 from specrace.models.families import UnsupportedModelError, read_spec
-from specrace.models.shapes import matrix_sizes, share_read
-from specrace.models.spec import MAX_SIZE, DeltaSpec
+from specrace.models.spec import MAX_SIZE, DeltaSpec, matrix_sizes, share_read
 
 FOLDER = Path(__file__).parent / "published"
 DEVSTRAL = "mistralai--Devstral-Small-2-24B-Instruct-2512"

@@ -28,12 +28,12 @@ def test_loading_removes_a_killed_runs_folder_and_no_other(tmp_path, monkeypatch
 
     def folders_after_loading():
         Engine(model, "none", backend="transformers", threads=1)
-        return [str(folder) for folder in temporary.glob("specrace-*")]
+        return sorted(str(path) for path in temporary.glob(".specrace-*"))
 
     command, env = [sys.executable, "-c", HOLD_A_FOLDER, model], os.environ | {"TMPDIR": str(temporary)}
     with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as other:
         held = other.stdout.readline().strip()
-        assert folders_after_loading() == [held]
+        assert folders_after_loading() == [held.rpartition(".")[0], held]  # The first is its lock.
         other.kill()
         other.wait()
     assert folders_after_loading() == []

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from specrace.backends.base import Backend, Cache, CacheSize, ForwardInput, Logits
 from specrace.checkpoints import StoredTensor
 from specrace.errors import SpecraceError
-from specrace.models.shapes import TensorMap
-from specrace.models.spec import ModelSpec
+from specrace.models.spec import ModelSpec, TensorMap
 
 # Rows are a NumPy array or a tensor of [row, width], like `ForwardOutput.hidden`. Heads only index, reshape, add and
 # scale them. No result is overwritten by a later call.

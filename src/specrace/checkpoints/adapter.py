@@ -2,6 +2,9 @@
 
 The merged model computes what PEFT computes with the adapter attached. So a change to the embedding does not reach
 an output layer that was tied to it, nor the other way round.
+
+LoRA (Hu et al. 2021) adds `scale * B @ A` to a matrix. DoRA (Liu et al. 2024) then rescales each row to a learnt
+length. Both work row by row, so a back end merges a few rows at a time and never holds a second copy of a matrix.
 """
 
 import functools
@@ -9,18 +12,23 @@ import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from specrace.checkpoints import layout
 from specrace.checkpoints.layout import Folder
-from specrace.checkpoints.lora import Lora
 from specrace.checkpoints.resolve import is_gguf, model_folder
 from specrace.checkpoints.tensors import StoredTensor, list_tensors
 from specrace.errors import SpecraceError, errors_about
 from specrace.utils.checks import check_choice, check_float, check_int, invalid_value
 
+# A merge takes the index of a row and the rows from there on, and returns them merged, as a new array.
+MergeRows = Callable[[int, NDArray[np.float32]], NDArray[np.float32]]
+_FLOAT64_BITS = 53
 _PREFIX = "base_model.model."
 _LORA_TENSOR = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.default)?(?:\.weight)?")
 # Beside a module that was trained whole, PEFT may save its original and a second copy.
@@ -40,6 +48,62 @@ _UNSUPPORTED = (
     "trainable_token_indices",
 )
 _SUPPORTED_VARIANTS = ("use_dora", "use_rslora")  # PEFT names the switch of each new variant use_...
+
+
+@dataclass(frozen=True)
+class Lora:
+    """The factors for one matrix. `a` is [rank, inputs], `b` is [outputs, rank], and `magnitude` is DoRA's row lengths.
+
+    An embedding has a row for each input, where a linear layer has one for each output.
+    """
+
+    a: StoredTensor
+    b: StoredTensor
+    scale: float
+    magnitude: StoredTensor | None
+    is_embedding: bool
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Return the shape of the matrix that the factors fit."""
+        outputs, inputs = self.b.shape[0], self.a.shape[1]
+        return (inputs, outputs) if self.is_embedding else (outputs, inputs)
+
+    def read(self) -> MergeRows:
+        """Read the factors from disk. They stay in memory for as long as the result is kept."""
+        a, b = _finite_values(self.a), _finite_values(self.b)
+        left, right = (a.T, b.T) if self.is_embedding else (b, a)
+        # A seed's text must be the same on every machine, but each BLAS sums in its own order. With this few bits
+        # in each factor, every partial sum is exact in float64, so the order cannot matter.
+        num_bits = (_FLOAT64_BITS - len(right).bit_length()) // 2
+        left, right = _to_fixed_point(left, num_bits), _to_fixed_point(right.T, num_bits).T
+        lengths = None if self.magnitude is None else _finite_values(self.magnitude).reshape(-1, 1)
+
+        def merge_rows(start: int, rows: NDArray[np.float32]) -> NDArray[np.float32]:
+            span = slice(start, start + len(rows))
+            merged = left[span] @ right
+            merged *= self.scale
+            merged += rows
+            if lengths is not None:
+                merged *= lengths[span] / np.sqrt(np.square(merged).sum(axis=1, keepdims=True))
+            return merged.astype(np.float32)
+
+        return merge_rows
+
+
+def _finite_values(tensor: StoredTensor) -> NDArray[np.float64]:
+    values = tensor.read_floats()
+    if not np.isfinite(values).all():
+        raise SpecraceError(f"{tensor.name} in {tensor.path} holds NaN or infinity; use an earlier checkpoint")
+    return values.astype(np.float64)
+
+
+def _to_fixed_point(matrix: NDArray[np.float64], num_bits: int) -> NDArray[np.float64]:
+    """Round each row to whole multiples of a power of two, so that its largest value has `num_bits` bits."""
+    _, exponents = np.frexp(np.abs(matrix).max(axis=1, keepdims=True))
+    steps = np.ldexp(1.0, exponents - num_bits)
+    rounded: NDArray[np.float64] = np.rint(matrix / steps) * steps
+    return rounded
 
 
 @dataclass(frozen=True)
@@ -177,7 +241,7 @@ class _AdapterConfig:
         self.uses_dora = bool(settings.get("use_dora"))
 
     def covers(self, module: str) -> bool:
-        if self._settings.get("ensure_weight_tying") and module == "lm_head":  # It shares the embedding's adapter.
+        if self._settings.get("ensure_weight_tying") and module == "lm_head":  # The embedding's adapter serves it.
             return True
         if self._lists("exclude_modules", module):
             return False
@@ -210,7 +274,7 @@ class _AdapterConfig:
         for pattern, value in (self._settings.get(exceptions_key) or {}).items():
             if _matches(exceptions_key, rf"(.*\.)?({pattern})", module):
                 return value
-        return self._settings.get(key, 8)  # This is PEFT's default for both the rank and alpha.
+        return self._settings.get(key, 8)  # PEFT has this default for both the rank and alpha.
 
 
 def _matches(key: str, pattern: str, module: str) -> bool:

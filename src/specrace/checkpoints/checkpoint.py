@@ -5,7 +5,8 @@ downloaded. Asking for the tensors fetches the weights. A model that is already 
 """
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,18 @@ _GENERATION_KEYS |= dict.fromkeys(
         *("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"),
     ],
     0,
+)
+# Tensors with these names play no part in predicting text, so a model may leave them unused.
+_HARMLESS = (
+    # Older releases of transformers saved these tables, which follow from the config.
+    r"(^|\.)(inv_freq|cos_cached|sin_cached|position_ids|_float_tensor|masked_bias|causal_mask)$",
+    r"\.(attn|attention)\.bias$",  # GPT-2 has this name for its causal mask.
+    r"\._extra_state$",  # NVIDIA's Transformer Engine keeps training state here.
+    r"\.(k|v|kv)_scale$",  # Such scales are for a cache in fp8, which we never use.
+    # Some parts of a multimodal model read or write other things than text.
+    r"(^|\.)(visual|(vision|audio|image|video)_\w+|embed_(vision|audio)|(multi_modal|mm)_projector)(\.|$)",
+    # Extra heads serve multi-token prediction, reinforcement learning and sentence pairs.
+    r"(^|\.)(mtp(_\w+)?|v_head|value_head|multiple_choice_head|pooler|seq_relationship)\.",
 )
 
 
@@ -55,8 +68,8 @@ class Checkpoint(BaseCheckpoint):
         self.adapter = Adapter(folder) if folder.has_adapter else None
         self.base = folder if self.adapter is None or folder.has_model_weights else self.adapter.open_base()
         self._folders = [folder] if self.base is folder else [self.base, folder]
-        configs = [each.settings(layout.CONFIG) for each in self._folders]
-        generation_configs = [each.settings(layout.GENERATION_CONFIG) for each in self._folders]
+        configs = [source.settings(layout.CONFIG) for source in self._folders]
+        generation_configs = [source.settings(layout.GENERATION_CONFIG) for source in self._folders]
         self.all_configs = configs + generation_configs  # Each of them may name end-of-turn tokens.
         overrides = {key: value for key, value in configs[-1].items() if key not in _KEYS_OF_THE_WEIGHTS}
         self.config = _with_rope_theta(configs[0] | overrides)
@@ -74,17 +87,17 @@ class Checkpoint(BaseCheckpoint):
 
     @property
     def folder(self) -> Path:
-        """This folder holds the base model."""
+        """Return the base model's folder."""
         return self.base.path
 
     @property
     def adapter_folder(self) -> Path | None:
-        """This is the adapter's folder, if it has one of its own."""
+        """Return the adapter's folder, if it has one of its own."""
         return self._folders[1].path if len(self._folders) > 1 else None
 
     @property
     def has_weights(self) -> bool:
-        """This says whether every weight file of the base model is on disk already."""
+        """Return whether every weight file of the base model is on disk already."""
         return not self.base.absent(self.weight_files)
 
     @property
@@ -128,7 +141,7 @@ class Checkpoint(BaseCheckpoint):
 
     def mtp_tensors(self) -> dict[str, StoredTensor]:
         """Return those of a head for multi-token prediction."""
-        return {name: each for name, each in self.tensors().items() if name.startswith("mtp.")}
+        return {name: tensor for name, tensor in self.tensors().items() if name.startswith("mtp.")}
 
     def _refuse_missing(self, missing: list[str]) -> None:
         if missing and self.shard_map:
@@ -148,6 +161,23 @@ def model_files(name: str | os.PathLike[str]) -> list[Path]:
     """
     name = with_default_gguf(name)
     return gguf_files(name).paths if is_gguf(name) else Checkpoint.open(name).files()
+
+
+def is_harmless(tensor_name: str) -> bool:
+    return any(re.search(pattern, tensor_name) for pattern in _HARMLESS)
+
+
+def refuse_unused(tensor_names: Iterable[str], model_name: str, config_name: str) -> None:
+    """A tensor that is left over usually means that the model would run wrongly.
+
+    It is a bias that the config does not declare, a norm of another architecture, or a quantiser's scales.
+    """
+    if unused := sorted(name for name in tensor_names if not is_harmless(name)):
+        others = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
+        raise SpecraceError(
+            f"{model_name} has the tensor {unused[0]}{others}, which the model in its {config_name} does not use, so "
+            f"its text would be wrong; use weights and a {config_name} of the same model"
+        )
 
 
 def _with_rope_theta(config: dict[str, Any]) -> dict[str, Any]:

@@ -156,7 +156,7 @@ def unreadable(path: Path | str, error: OSError) -> SpecraceError:
 
 
 def _is_shard_name(shard: object) -> bool:
-    """This goes by the name and follows no links, since the hub's cache links every file to a blob elsewhere."""
+    """Only the name counts, and no link is followed, since the hub's cache links every file to a blob elsewhere."""
     if not isinstance(shard, str) or not shard.isprintable():
         return False
     path = PurePosixPath(shard)

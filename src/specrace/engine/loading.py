@@ -36,7 +36,7 @@ from specrace.speculation.heads import pard
 from specrace.speculation.heads.loading import MtpHead, SeparateHead, open_head
 from specrace.speculation.rules.verifier import verifier_for
 from specrace.speculation.speculative_config import LoadedModels
-from specrace.tokenizer.own_template import read_template
+from specrace.tokenizer.chat_template import read_template
 from specrace.utils.checks import check_int
 
 _log = logging.getLogger("specrace")

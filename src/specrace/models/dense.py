@@ -40,7 +40,7 @@ def dense_spec(
         vocab_size=size(config, "vocab_size"),
         hidden_size=size(config, "hidden_size"),
         max_positions=min(yarn_context_length(max_positions, rope_settings(config)), MAX_SIZE),
-        layers=tuple(LayerSpec(each, size(config, "intermediate_size"), biased) for each in attentions),
+        layers=tuple(LayerSpec(mixer, size(config, "intermediate_size"), biased) for mixer in attentions),
         ties_embeddings=flag(config, "tie_word_embeddings"),
         norm_epsilon=check_float("rms_norm_eps", config.get("rms_norm_eps", 1e-6), 0, 1),
         tensor_names=tensor_names,

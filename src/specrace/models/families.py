@@ -34,7 +34,7 @@ FAMILIES = {
     "phi3": "specrace.models.phi3",
     "smollm3": "specrace.models.smollm3",
 }
-# These multimodal models run as their text model, whose type is the one given here unless its config states another.
+# A multimodal model runs as its text model, whose type is the one given here unless its config states another.
 _MULTIMODAL = {name: f"{name}_text" for name in ("qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_unified")}
 _MULTIMODAL["mistral3"] = "mistral"
 

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from specrace.checkpoints.gguf.metadata import GgufLayout
-from specrace.checkpoints.views import Mxfp4Tensor, every_other_row, transposed_stack
+from specrace.checkpoints.tensors import Mxfp4Tensor, every_other_row, transposed_stack
 from specrace.models import llama
 from specrace.models.dense import SLIDING, attention_biases, dense_spec, factor, layer_types, with_attention
 from specrace.models.experts import GGUF_SETTINGS, read_moe, with_experts

@@ -1,19 +1,23 @@
-"""Finds the stored tensor for each role of a `ModelSpec`, and checks that the two agree. It reads no weights."""
+"""Finds the stored tensor for each role of a `ModelSpec`, with any adapter merged in, and checks that the two agree.
+
+No weights are read here.
+"""
 
 import itertools
 import re
-from collections.abc import Collection, Iterator, Mapping
-from typing import TypeVar
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from specrace.checkpoints import StoredTensor
-from specrace.checkpoints.checkpoint import BaseCheckpoint
-from specrace.checkpoints.unused import refuse_unused
-from specrace.checkpoints.views import rows_of, unstacked
+from specrace.checkpoints.adapter import Adapter, Lora
+from specrace.checkpoints.checkpoint import BaseCheckpoint, is_harmless, refuse_unused
+from specrace.checkpoints.tensors import NUMPY_DTYPES, View, from_floats, like, rows_of, to_floats, unstacked
 from specrace.errors import SpecraceError
-from specrace.models.shapes import EMBEDDING, LM_HEAD, Place, TensorMap, tensor_shapes
-from specrace.models.spec import AttentionSpec, ModelSpec, Tensors
+from specrace.models.spec import EMBEDDING, LM_HEAD, AttentionSpec, ModelSpec, Place, TensorMap, Tensors, tensor_shapes
 
 _T = TypeVar("_T")
 _TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(model\.|(?=(lm_head)))?")
@@ -22,7 +26,7 @@ _SQUEEZED_ROLES = ("delta_convolution", "shared_weight")  # GGUF drops a dimensi
 
 def text_model_names(by_name: Mapping[str, _T]) -> dict[str, _T]:
     """Give the text model of a multimodal checkpoint the names that it would have on its own."""
-    return {_TEXT_MODEL.sub(lambda match: "" if match[3] else "model.", name): each for name, each in by_name.items()}
+    return {_TEXT_MODEL.sub(lambda match: "" if match[3] else "model.", name): item for name, item in by_name.items()}
 
 
 def map_tensors(
@@ -138,3 +142,57 @@ class _Mapper:
     def _mismatch(self, cause: str) -> SpecraceError:
         name, config_name = self._checkpoint.name, self._checkpoint.config_name
         return SpecraceError(f"cannot load {name}: {cause}; use weights and a {config_name} of the same model")
+
+
+@dataclass(frozen=True)
+class _MergedTensor(View):
+    """The source is the base model's tensor, or the adapter's replacement for it."""
+
+    lora: Lora | None
+
+    def row_reader(self) -> Callable[[int, int], NDArray[Any]]:
+        merge_rows = None if self.lora is None else self.lora.read()
+
+        def read_rows(start: int, stop: int) -> NDArray[Any]:
+            rows = to_floats(self.source.read_rows(start, stop))
+            return from_floats(rows if merge_rows is None else merge_rows(start, rows), self.dtype)
+
+        return read_rows
+
+
+def new_vocab_size(adapter: Adapter, spec: ModelSpec) -> int | None:
+    """Return the size of the embedding that an adapter brings if it was trained with added tokens."""
+    names = _vocabulary_matrices(spec)
+    change = text_model_names(adapter.changes(names)).get(names[0])
+    shape = () if change is None or change.replacement is None else change.replacement.shape
+    return shape[0] if shape else None
+
+
+def merged_tensors(adapter: Adapter, base: Mapping[str, StoredTensor], spec: ModelSpec) -> dict[str, StoredTensor]:
+    """Return the base's tensors with the adapter's changes. Nothing is merged until rows are read.
+
+    A merged tensor keeps its base's dtype. So the model takes no more memory than its base, and `--weights q8` or `q4`
+    quantises it as it would a merged copy on disk.
+    """
+    tensors, vocab_size = dict(base), new_vocab_size(adapter, spec)
+    embedding, head = _vocabulary_matrices(spec)
+    changes = text_model_names(adapter.changes((embedding, head) if spec.ties_embeddings else ()))
+    if spec.ties_embeddings and embedding in base and (embedding in changes or head in changes):
+        tensors.setdefault(head, base[embedding])  # The loader ties them again if they come out equal.
+    for name, change in changes.items():
+        if is_harmless(name):  # The adapter of a multimodal model may also change its vision tower.
+            continue
+        tensor = tensors.get(name)
+        shape = None if tensor is None else tensor.shape
+        if shape and vocab_size and name in (embedding, head) and change.replacement is not None:
+            shape = (vocab_size, *shape[1:])
+        adapter.check_fits(name, change, shape)
+        assert tensor is not None
+        if tensor.dtype in NUMPY_DTYPES:  # The loader refuses any other dtype.
+            source = change.replacement or tensor
+            tensors[name] = _MergedTensor(**like(source, dtype=tensor.dtype), lora=change.lora)
+    return tensors
+
+
+def _vocabulary_matrices(spec: ModelSpec) -> tuple[str, str]:
+    return spec.name("embedding") + ".weight", spec.name("lm_head") + ".weight"

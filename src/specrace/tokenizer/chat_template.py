@@ -5,8 +5,11 @@ Templates are compiled on first use, so a broken one doesn't stand in the way of
 
 import functools
 import itertools
+import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from jinja2 import Template, TemplateSyntaxError, meta, nodes
@@ -14,12 +17,16 @@ from jinja2.exceptions import SecurityError
 
 from specrace.errors import SpecraceError
 from specrace.tokenizer.control_tokens import ControlTokens, without_marks
+from specrace.tokenizer.from_json import named_templates
 from specrace.tokenizer.messages import Message, json_copy, normalize_messages
 from specrace.tokenizer.sandbox import Clock, LimitedEnvironment, RejectedChatError, TemplateLimitError, render_limited
 from specrace.tokenizer.vocabulary import Vocabulary
+from specrace.utils.checks import invalid_value
+from specrace.utils.user_files import read_json, read_text
 
 _USE_RAW = "pass a string, or --raw"
 _SAMPLE_ROLES = ["user", "user assistant user", "system user", "user assistant tool"]
+_JSON_KEY = re.compile(r"""["']chat_template["']\s*:""")
 
 
 class TemplateFailure(SpecraceError):
@@ -153,3 +160,23 @@ def check_variables(template_kwargs: object) -> dict[str, Any]:
     if "messages" in template_kwargs:
         raise SpecraceError("the template argument 'messages' would replace the chat; remove it")
     return dict(json_copy(template_kwargs, "the template arguments"))
+
+
+def read_template(given: object) -> str:
+    """Return a user's own template, given its source, its file, or a JSON file with a `chat_template`."""
+    if isinstance(given, str) and _is_jinja(given):
+        return given
+    if not isinstance(given, str | os.PathLike) or not os.path.exists(given):  # noqa: PTH110
+        raise invalid_value("chat_template", given, "a Jinja template, or the path of a file that holds one")
+    source = read_text(Path(given))
+    if _JSON_KEY.search(source):  # Even if it is faulty JSON, it must not be taken for the template itself.
+        stored = read_json(given)
+        templates = named_templates(stored.get("chat_template")) if isinstance(stored, dict) else None
+        source = (templates or {}).get("default", "")
+    if not _is_jinja(source):
+        raise SpecraceError(f"{given} holds no Jinja template; give one, or JSON with one as its chat_template")
+    return source
+
+
+def _is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text

@@ -2,16 +2,24 @@
 
 The engine pushes an accepted run of tokens one at a time and ends at the token that sets `stopped`. So where a
 reply ends doesn't depend on how many tokens a step accepted.
+
+A token's text depends on its neighbours in two ways. A character's bytes may be spread over several tokens, and
+SentencePiece drops the space that starts a text. Each detokenizer keeps just the state that this takes.
+
+The `DecodeStream` of tokenizers is not used. For each token it decodes everything since the last whole character again,
+and it raises when a stray byte changes text that it has already returned. Sampling does produce stray bytes.
 """
 
+import codecs
 import sys
 from collections.abc import Collection, Mapping, Sequence
 
 from specrace.errors import SpecraceError
-from specrace.tokenizer.detokenizer import make_detokenizer
 from specrace.tokenizer.tokenizer import Tokenizer
+from specrace.tokenizer.vocabulary import STAND_IN, Vocabulary, byte_level_bytes
 
 _FIRST_PLACEHOLDER = 0xD800  # Decoded text never contains a surrogate.
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class TextStream:
@@ -33,33 +41,35 @@ class TextStream:
     ) -> None:
         self._vocabulary = tokenizer.vocabulary
         tokens_before = map(self._vocabulary.visible_token, reversed(prompt_ids) if continues_prompt else ())
-        self._detokenizer = make_detokenizer(self._vocabulary, next(filter(None, tokens_before), None))
+        self._detokenizer: ByteLevelDetokenizer | PieceDetokenizer = ByteLevelDetokenizer()
+        if not self._vocabulary.is_byte_level:
+            self._detokenizer = PieceDetokenizer(self._vocabulary, next(filter(None, tokens_before), None))
         self._scanner = StopScanner(stops, self._vocabulary.special_tokens_in(stops))
         self._num_tokens_to_skip = min_tokens
 
     @property
     def stopped(self) -> bool:
-        """This is True once a stop string is complete. From then on, `push` and `flush` return nothing."""
+        """Return whether a stop string is complete. From then on, `push` and `flush` return nothing."""
         return self._scanner.stopped
 
     @property
     def stop_string(self) -> str | None:
-        """This is the stop string that was met, as the caller wrote it."""
+        """Return the stop string that was met, as the caller wrote it."""
         return self._scanner.stop_string
 
     @property
     def may_be_at_stop(self) -> bool:
-        """This is True if what follows the text shown so far is a stop string, or may be the start of one."""
+        """Return whether what follows the text shown so far is a stop string, or may be the start of one."""
         return self.stopped or bool(self._scanner.held)
 
     @property
     def num_chars_held(self) -> int:
-        """This many whole characters have been pushed and not yet shown."""
+        """Return how many whole characters have been pushed and not yet shown."""
         return self._scanner.num_chars_held + len(self._detokenizer.pending_tail(sys.maxsize))
 
     @property
     def looks_for_stops(self) -> bool:
-        """This is False while the next token is among the first `min_tokens`."""
+        """Return False while the next token is among the first `min_tokens`."""
         return not self._num_tokens_to_skip
 
     def narrow_stops(self, *, as_text: Collection[str], as_tokens: Collection[str]) -> None:
@@ -116,7 +126,7 @@ class StopScanner:
         # A model may also spell a special token letter by letter.
         self._as_written = dict(zip([*with_placeholders, *stops], [*stops, *stops], strict=True))
         self._stops = tuple(self._as_written)
-        self.held = ""  # This tail has not been returned yet. It may contain placeholders.
+        self.held = ""  # The held tail has not been returned yet, and may contain placeholders.
         self.max_stop_chars = max(map(len, stops), default=0)
         self.stop_string: str | None = None
 
@@ -163,3 +173,86 @@ def start_of_partial_match(text: str, stop: str) -> int:
         if text[start] == stop[0] and stop.startswith(text[start:]):
             return start
     return len(text)
+
+
+class ByteLevelDetokenizer:
+    """Every token is a string of bytes (GPT-2, SmolLM2, Llama 3, Qwen), so this is incremental UTF-8 decoding."""
+
+    def __init__(self) -> None:
+        self._utf8 = _Utf8Decoder(errors="replace")
+
+    def push(self, token: str) -> str:
+        """Return the new text that no later token can change."""
+        return self._utf8.decode(byte_level_bytes(token))
+
+    def pending_tail(self, num_chars: int) -> str:
+        """Return the last characters held back, if they are whole and only a later token could spoil them."""
+        return ""
+
+    def flush(self) -> str:
+        """Return all that was held back, as it reads if the text ends here."""
+        return self._utf8.decode(b"", final=True)
+
+
+class PieceDetokenizer:
+    """Tokens are pieces of text (Llama 2, Mistral), each decoded after the one before it to get its spacing right.
+
+    Characters that have no piece come as tokens like <0xE2>. One bad byte turns a whole run of those into U+FFFD,
+    good characters included, so a run is held back until it ends. The methods mean the same as above.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, previous_token: str | None) -> None:
+        """`previous_token` is None at the start of a text."""
+        self._vocabulary = vocabulary
+        self._context: list[str] = []
+        if previous_token is not None:
+            self._context = [previous_token if vocabulary.fallback_byte(previous_token) is None else STAND_IN]
+        self._run = _ByteRun()
+
+    def push(self, token: str) -> str:
+        byte = self._vocabulary.fallback_byte(token)
+        if byte is not None:
+            self._run.append(token, byte)
+            return ""
+        text = self._decode([*self._run.tokens, token])
+        self._context, self._run = [token], _ByteRun()
+        return text
+
+    def pending_tail(self, num_chars: int) -> str:
+        chars = self._run.last_chars(num_chars)
+        # Near the run's start, ask the real decoder: it may drop a leading space.
+        return self._decode(self._run.tokens) if chars and len(self._run.chars) <= num_chars else chars
+
+    def flush(self) -> str:
+        tokens, self._run = self._run.tokens, _ByteRun()
+        text = self._decode(tokens)
+        self._context = [STAND_IN] if tokens else self._context
+        return text
+
+    def _decode(self, tokens: list[str]) -> str:
+        shown = self._vocabulary.decode(self._context)
+        return self._vocabulary.decode(self._context + tokens)[len(shown) :]
+
+
+class _ByteRun:
+    """Consecutive byte tokens, and the characters they spell for as long as they are valid UTF-8."""
+
+    def __init__(self) -> None:
+        self.tokens: list[str] = []
+        self.chars: list[str] = []
+        self._utf8 = _Utf8Decoder()
+        self._is_invalid = False
+        self._ends_whole = False
+
+    def append(self, token: str, byte: int) -> None:
+        self.tokens.append(token)
+        try:
+            char = self._utf8.decode(bytes([byte]))
+        except UnicodeDecodeError:
+            self._is_invalid = True
+        else:
+            self.chars.extend(char)
+            self._ends_whole = char != ""
+
+    def last_chars(self, count: int) -> str:
+        return "".join(self.chars[-count:]) if count and self._ends_whole and not self._is_invalid else ""

@@ -12,8 +12,7 @@ from specrace.checkpoints.resolve import gguf_files, is_gguf, tokenizer_folder
 from specrace.errors import SpecraceError
 from specrace.tokenizer import from_gguf
 from specrace.tokenizer.chat_template import ChatTemplate, check_variables
-from specrace.tokenizer.control_tokens import ESCAPE
-from specrace.tokenizer.escaped_encoder import EscapedEncoder
+from specrace.tokenizer.control_tokens import ESCAPE, EscapedEncoder
 from specrace.tokenizer.from_json import ModelFiles, load_tokenizer
 from specrace.tokenizer.messages import normalize_messages
 from specrace.tokenizer.sandbox import Clock
@@ -47,7 +46,7 @@ class Tokenizer:
         if isinstance(source, Mapping):
             loaded = from_gguf.build_tokenizer(source, name)
         else:
-            loaded = load_tokenizer([ModelFiles(Path(each), name) for each in (source, adapter_folder) if each])
+            loaded = load_tokenizer([ModelFiles(Path(folder), name) for folder in (source, adapter_folder) if folder])
         self._backend, tokens_by_role, templates, self._end_tokens = loaded
         self.name = name
         self.vocabulary = Vocabulary(self._backend)
@@ -72,10 +71,10 @@ class Tokenizer:
         """Return the ids that the tokenizer's files name as an end, and those that close a turn in its template."""
         ids = [self.eos_token_id, *map(self.vocabulary.token_id, self._end_tokens)]
         if self.has_chat_template:
-            is_harmony = self.chat_template.is_harmony  # Its <|end|> closes a message, and the reply goes on.
+            is_harmony = self.chat_template.is_harmony  # Harmony's <|end|> closes a message, and the reply goes on.
             ids.append(self.vocabulary.token_id("<|return|>") if is_harmony else self._closing_token_id())
             ids += map(self.vocabulary.token_id, filter(self.chat_template.mentions, _ENDS_OF_CALLS))
-        return frozenset(each for each in ids if each is not None)
+        return frozenset(token_id for token_id in ids if token_id is not None)
 
     def encode(self, text: str) -> list[int]:
         """Return the ids of raw text, with BOS first if the model expects one."""
@@ -150,9 +149,9 @@ class Tokenizer:
             except SpecraceError:
                 continue
             # The unknown token is an added one too, but its text is not in the line.
-            spellings = {each: self.vocabulary.added_tokens.get(each, "").strip() for each in ids}
-            added = [each for each, spelling in spellings.items() if spelling and spelling in closing]
-            special = [each for each in added if each in self.vocabulary.special_tokens]
+            spellings = {token_id: self.vocabulary.added_tokens.get(token_id, "").strip() for token_id in ids}
+            added = [token_id for token_id, spelling in spellings.items() if spelling and spelling in closing]
+            special = [token_id for token_id in added if token_id in self.vocabulary.special_tokens]
             if special:
                 return special[0]
             if added:  # A fine-tune may have added its token without marking it as special.
@@ -184,7 +183,7 @@ def open_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
     if not is_gguf(name):
         return Tokenizer(tokenizer_folder(name), os.fspath(name))
 
-    from specrace.checkpoints.gguf.gguf_file import read_header
+    from specrace.checkpoints.gguf.gguf_checkpoint import read_header
 
     folder, parts = gguf_files(name)
     return Tokenizer(read_header(folder, parts[0]).metadata, os.fspath(name))

@@ -1,7 +1,8 @@
 """Temporary files and folders that a killed process does not leave behind for good.
 
-Their owner keeps them locked. A killed process cannot remove them, but the kernel releases its locks. So the next
-process that writes in the same place can tell that they are abandoned, and removes them.
+tempfile cannot see to that, as it cleans up only in the process that dies. So the owner keeps each temporary file
+locked, and names each folder after such a file. The kernel releases a killed process's locks, and the next process that
+writes in the same place removes what is no longer locked.
 """
 
 import fcntl
@@ -9,12 +10,11 @@ import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-_FILE, _FOLDER = ".specrace-{}.tmp", "specrace-{}.tmp"
-_AS_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_NAME = ".specrace-{}.tmp"
 
 
 def replace_file(
@@ -24,7 +24,7 @@ def replace_file(
 
     Return a descriptor of the new file, which is locked and open for appending. The caller closes it.
     """
-    descriptor, temporary = _create_locked(path.parent, _FILE, lambda new: _create_file(new, private=private))
+    descriptor, temporary = _create_locked(path.parent, private=private)
     try:
         with suppress(FileNotFoundError):
             if not private:
@@ -41,21 +41,26 @@ def replace_file(
     return descriptor
 
 
-def remove_abandoned_files(folder: Path) -> None:
-    """Remove the temporary files of processes that were killed during `replace_file`."""
-    _remove_abandoned(folder, _FILE, os.O_RDWR, Path.unlink)
-
-
 @contextmanager
 def temporary_folder() -> Iterator[Path]:
-    parent = Path(tempfile.gettempdir())
-    _remove_abandoned(parent, _FOLDER, _AS_FOLDER, shutil.rmtree)
-    descriptor, folder = _create_locked(parent, _FOLDER, _create_folder)
+    remove_abandoned_files(parent := Path(tempfile.gettempdir()))
+    descriptor, lock = _create_locked(parent, private=True)
     try:
-        yield folder
+        with tempfile.TemporaryDirectory(prefix=f"{lock.name}.", ignore_cleanup_errors=True) as folder:
+            yield Path(folder)
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        lock.unlink(missing_ok=True)
         os.close(descriptor)
+
+
+def remove_abandoned_files(parent: Path) -> None:
+    """Remove the temporary files and folders of processes that were killed."""
+    for path in parent.glob(_NAME.format("[0-9a-f]" * 16)):
+        with suppress(OSError), path.open("r+b", buffering=0) as file:  # Another user may own the file.
+            if try_to_lock(file.fileno()):
+                for folder in parent.glob(f"{path.name}.*"):
+                    shutil.rmtree(folder)
+                path.unlink()
 
 
 def try_to_lock(descriptor: int) -> bool:
@@ -67,37 +72,17 @@ def try_to_lock(descriptor: int) -> bool:
     return True
 
 
-def _remove_abandoned(parent: Path, pattern: str, open_flags: int, remove: Callable[[Path], None]) -> None:
-    for path in parent.glob(pattern.format("[0-9a-f]" * 16)):
-        with suppress(OSError):  # It may belong to another user.
-            descriptor = os.open(path, open_flags)
-            try:
-                if try_to_lock(descriptor):
-                    remove(path)
-            finally:
-                os.close(descriptor)
+def _create_locked(parent: Path, *, private: bool) -> tuple[int, Path]:
+    """Try again if another process removes the new file as abandoned before we have locked it.
 
-
-def _create_locked(parent: Path, pattern: str, create: Callable[[Path], int | None]) -> tuple[int, Path]:
-    """Try again if another process removes the new file or folder as abandoned before we have locked it."""
+    `tempfile.mkstemp` would make every file private, where a user's results should follow the umask.
+    """
     while True:
-        path = parent / pattern.format(secrets.token_hex(8))
-        if (descriptor := create(path)) is None:
-            continue
+        path = parent / _NAME.format(secrets.token_hex(8))
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600 if private else 0o666)
         try:
             if try_to_lock(descriptor) and path.exists():
                 return descriptor, path
-        except OSError:  # This file system has no locks, so nobody can take it for abandoned either.
+        except OSError:  # The file system has no locks, so nobody can take the file for abandoned either.
             return descriptor, path
         os.close(descriptor)
-
-
-def _create_file(path: Path, *, private: bool) -> int:
-    return os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600 if private else 0o666)
-
-
-def _create_folder(path: Path) -> int | None:
-    path.mkdir(0o700)
-    with suppress(FileNotFoundError):
-        return os.open(path, _AS_FOLDER)
-    return None

@@ -18,8 +18,11 @@ torch = pytest.importorskip("torch")
 from torch._dynamo.testing import CompileCounter  # noqa: E402
 from torch.overrides import TorchFunctionMode  # noqa: E402
 
-from specrace.backends.transformers.device_logits import DeviceSampler  # noqa: E402
-from specrace.backends.transformers.device_noise import DeviceNoise, gumbel_from_bits  # noqa: E402
+from specrace.backends.transformers.device_logits import (  # noqa: E402
+    DeviceNoise,
+    DeviceSampler,
+    gumbel_from_bits,
+)
 
 KERNELS = sampler_kernels(chosen_isa())
 WIDTH = 1003
@@ -55,7 +58,7 @@ def sampler(device):
 
 @pytest.fixture
 def noise(sampler):
-    return DeviceNoise(sampler.upload, compiled=lambda function: function)
+    return DeviceNoise(sampler.device, compile=False)
 
 
 def state_of(seed=0, **settings):

@@ -177,7 +177,7 @@ def test_a_borrowed_model_is_handed_back_as_it_was():
 
 
 def test_few_calls_walk_the_caches_for_free_columns(monkeypatch):
-    from specrace.backends.transformers.kv_pool import KVPool, PoolCache
+    from specrace.backends.transformers.trees import KVPool, PoolCache
 
     pool, walks, find = KVPool(), [], KVPool._find_free_columns
     monkeypatch.setattr(KVPool, "_find_free_columns", lambda *arguments: walks.append(1) or find(*arguments))

@@ -122,7 +122,7 @@ def test_trained_heads_are_accepted_as_often_as_by_their_own_code(trained, head,
 
 @pytest.mark.parametrize(("head", "dtype"), [("mtp", "bfloat16"), ("eagle3", "float16")])
 def test_trained_heads_guess_well_in_16_bits(trained, monkeypatch, head, dtype, device):
-    monkeypatch.setattr("specrace.backends.transformers.linear.torch_lacks_bf16", lambda: True)
+    monkeypatch.setattr("specrace.backends.transformers.kernels.torch_lacks_bf16", lambda: True)
     models = load(trained, "mtp" if head == "mtp" else TRAINED / head, device, dtype=dtype)
     assert tokens_per_call(engine_with(models, tree="chain:3").generate_many(EXPECTED["prompts"][:2], GREEDY)) > 2.5
 

@@ -2,12 +2,12 @@ import pytest
 import torch
 
 from specrace import _native
-from specrace.backends.transformers.linear import FastLinears
+from specrace.backends.transformers.kernels import FastLinears
 
 
 @pytest.mark.skipif(_native.supported_isas() == ["portable"], reason="the portable kernels are slower than torch")
 def test_our_products_stand_in_only_during_a_call_and_only_where_they_fit(monkeypatch):
-    monkeypatch.setattr("specrace.backends.transformers.linear.torch_lacks_bf16", lambda: True)
+    monkeypatch.setattr("specrace.backends.transformers.kernels.torch_lacks_bf16", lambda: True)
     multiply, sizes = _native.multiply_unpacked, []
     monkeypatch.setattr(_native, "multiply_unpacked", lambda *args: sizes.append(args[2].shape) or multiply(*args))
     torch.manual_seed(0)

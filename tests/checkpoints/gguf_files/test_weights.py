@@ -8,9 +8,8 @@ from support.native import ISAS, assert_same_bits, load, score, score_text, some
 from support.tiny import write_model
 
 from specrace import _native
-from specrace.backends.native.formats import EXACT_FORMATS
-from specrace.checkpoints.gguf.gguf_checkpoint import GgufCheckpoint
-from specrace.checkpoints.gguf.gguf_file import GgufTensor
+from specrace.backends.native.weights import EXACT_FORMATS
+from specrace.checkpoints.gguf.gguf_checkpoint import GgufCheckpoint, GgufTensor
 from specrace.checkpoints.layout import Folder
 from specrace.models.families import gguf_layouts
 

@@ -8,10 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specrace import _native
-from specrace.backends.native.formats import Formats
-from specrace.backends.native.weights import WeightLoader
-from specrace.models.shapes import EMBEDDING, LM_HEAD, Place, TensorMap
-from specrace.models.spec import AttentionSpec, DeltaSpec, LayerSpec, ModelSpec, MoeSpec
+from specrace.backends.native.weights import Formats, WeightLoader
+from specrace.models.spec import (
+    EMBEDDING,
+    LM_HEAD,
+    AttentionSpec,
+    DeltaSpec,
+    LayerSpec,
+    ModelSpec,
+    MoeSpec,
+    Place,
+    TensorMap,
+)
 
 _EXACT = Context(prec=30, traps=[])  # The C library's exp differs in the last bit between systems.
 
@@ -117,13 +125,13 @@ class _Blocks:
 
     def _delta(self, spec: DeltaSpec) -> _native.GatedDelta:
         qkv, beta, decay, gate, output = (
-            self.matrix(f"delta_{each}") for each in ("qkv", "beta", "decay", "gate", "output")
+            self.matrix(f"delta_{part}") for part in ("qkv", "beta", "decay", "gate", "output")
         )
         rates = self._vector("delta_rates")
         if spec.has_log_rates:
-            rates = [-float(_EXACT.exp(Decimal(each))) for each in rates]
+            rates = [-float(_EXACT.exp(Decimal(rate))) for rate in rates]
         vectors = self._floats("delta_convolution").T.tolist(), rates, self._vector("delta_step_biases")
-        norm = self._norm_of(self._floats("delta_norm"))  # This one has no offset.
+        norm = self._norm_of(self._floats("delta_norm"))  # The delta norm has no offset.
         return _native.GatedDelta(
             qkv, beta, decay, gate, output, *vectors, norm, spec.num_key_heads, spec.has_tiled_heads
         )

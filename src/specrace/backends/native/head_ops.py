@@ -13,12 +13,10 @@ from specrace.backends.head_ops import PANEL_SIZE, HeadLayers, Linear
 from specrace.backends.loader import WORKING_BYTES
 from specrace.backends.native.assembly import assemble_layers
 from specrace.backends.native.calls import MAX_ROWS, reporting_out_of_memory
-from specrace.backends.native.formats import EXACT_FORMATS, bytes_of, choose_formats, shrunk
-from specrace.backends.native.weights import WeightLoader
+from specrace.backends.native.weights import EXACT_FORMATS, WeightLoader, bytes_of, choose_formats, shrunk
 from specrace.backends.resources import HOST, RESOURCES, room_beside
 from specrace.checkpoints import StoredTensor
-from specrace.models.shapes import TensorMap
-from specrace.models.spec import AttentionSpec, ModelSpec
+from specrace.models.spec import AttentionSpec, ModelSpec, TensorMap
 from specrace.sampling.host_logits import HostLogits
 from specrace.utils.isa import sampler_kernels
 

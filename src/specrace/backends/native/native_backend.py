@@ -14,8 +14,7 @@ from specrace.backends.long_rope import LongRope, Side, with_both_sides
 from specrace.backends.native.calls import reporting_out_of_memory, split_into_calls
 from specrace.backends.native.disk_cache import NativeDiskCache
 from specrace.backends.native.head_ops import NativeHeadOps, Rows
-from specrace.models.shapes import Place, share_read
-from specrace.models.spec import ModelSpec
+from specrace.models.spec import ModelSpec, Place, share_read
 from specrace.sampling.host_logits import HostLogits
 from specrace.utils.isa import sampler_kernels
 

@@ -15,17 +15,21 @@ from specrace.backends.loader import LoadConfig, ModelInfo, UnreadableError, Uns
 from specrace.backends.model import Model, Progress, eos_token_ids, is_loaded, named_eos_token_ids
 from specrace.backends.native.assembly import assemble
 from specrace.backends.native.cache_files import VERSION
-from specrace.backends.native.formats import Formats, choose_formats, estimated_formats, matrix_bytes, stored_formats
 from specrace.backends.native.native_backend import NativeBackend, Runtime
-from specrace.backends.native.native_lora import merged_tensors, new_vocab_size
-from specrace.backends.native.weights import WeightLoader
+from specrace.backends.native.weights import (
+    Formats,
+    WeightLoader,
+    choose_formats,
+    estimated_formats,
+    matrix_bytes,
+    stored_formats,
+)
 from specrace.backends.resources import HOST, Device, Resources
 from specrace.checkpoints import Checkpoint, file_identity
 from specrace.errors import SpecraceError
 from specrace.models.families import UnsupportedModelError, read_spec, text_config
-from specrace.models.shapes import TensorMap, matrix_sizes, share_read
-from specrace.models.spec import ModelSpec
-from specrace.models.tensor_map import map_tensors, text_model_names
+from specrace.models.spec import ModelSpec, TensorMap, matrix_sizes, share_read
+from specrace.models.tensor_map import map_tensors, merged_tensors, new_vocab_size, text_model_names
 from specrace.tokenizer import Tokenizer, open_tokenizer
 from specrace.utils.isa import chosen_isa, compresses_bf16
 from specrace.utils.machine import usable_cores

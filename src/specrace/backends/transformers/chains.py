@@ -14,8 +14,7 @@ from transformers import DynamicCache
 from specrace.backends.base import ForwardInput
 from specrace.backends.slot_table import SlotTable
 from specrace.backends.token_cache import common_prefix_length
-from specrace.backends.transformers.model_runner import RunnerOutput
-from specrace.backends.transformers.wrapped_model import WrappedModel
+from specrace.backends.transformers.wrapped_model import RunnerOutput, WrappedModel
 
 # A model's cache can roll back; or takes a prompt and then single tokens, as in `generate`; or cannot be used at all.
 CacheSupport = Literal["rollback", "steps", "none"]
@@ -30,7 +29,7 @@ class _ChainCache(SlotTable):
         self.state: Any = None
         self.computed: list[int] = []
         self.min_length = 0
-        self.num_recorded = 0  # This many of a call's last tokens can be rolled back.
+        self.num_recorded = 0  # A call can be rolled back by this many tokens.
         self._support = support
 
     def roll_back(self, length: int) -> None:
@@ -63,7 +62,7 @@ class ChainRunner:
 
     def forward(self, inputs: Sequence[ForwardInput], taps: Sequence[int] = ()) -> list[RunnerOutput]:
         with self._model.inference_mode():
-            return [self._forward_one(*each[:4], taps) for each in inputs]
+            return [self._forward_one(*request[:4], taps) for request in inputs]
 
     def _forward_one(
         self, cache: object, tokens: Sequence[int], parents: Sequence[int], indices: Sequence[int], taps: Sequence[int]
@@ -77,7 +76,7 @@ class ChainRunner:
             pending.add(slots[-1])
         logits, hidden = dict[int, torch.Tensor](), dict[int, torch.Tensor]()
         while pending:
-            chain = [max(pending)]  # It runs backwards from its last slot.
+            chain = [max(pending)]  # The chain runs backwards from its last slot.
             while cache.parents[chain[-1]] in pending:
                 chain.append(cache.parents[chain[-1]])
             pending.difference_update(chain)

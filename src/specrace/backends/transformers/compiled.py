@@ -14,10 +14,17 @@ import numpy as np
 import torch
 import torch._inductor.config
 
-from specrace.backends.transformers.kv_pool import PADDING_COLUMN, KVPool, PoolView
-from specrace.backends.transformers.model_runner import RunnerOutput
-from specrace.backends.transformers.trees import Integers, PackedBatch, TreeMask, TreeRunner, pack
-from specrace.backends.transformers.wrapped_model import WrappedModel
+from specrace.backends.transformers.trees import (
+    PADDING_COLUMN,
+    Integers,
+    KVPool,
+    PackedBatch,
+    PoolView,
+    TreeMask,
+    TreeRunner,
+    pack,
+)
+from specrace.backends.transformers.wrapped_model import RunnerOutput, WrappedModel
 
 _ROW_COUNTS = (2, 8, 16, 32, 64)  # A single row would get a program of its own.
 _COLUMN_COUNTS = (256, 512, 1024, 2048, 4096, 8192)
@@ -132,7 +139,7 @@ class _StaticPool(KVPool):
             missing = needed
 
         originals = np.concatenate([self._originals, missing])
-        copies = np.empty(self._main.capacity, np.int64)  # This maps the main pool's columns to ours.
+        copies = np.empty(self._main.capacity, np.int64)  # Each column of the main pool has its copy here.
         copies[originals] = np.arange(len(originals))
         computed = np.setdiff1d(missing, batch.columns)  # The call itself fills the others.
         _copy(self._main, computed, self, copies[computed])

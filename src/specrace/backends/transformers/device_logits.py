@@ -6,7 +6,7 @@ reads that once. Nothing branches on a tensor's value: a row that is not finite 
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from specrace.backends.base import Logits
-from specrace.backends.transformers.device_noise import DeviceNoise
 from specrace.backends.transformers.memory import reporting_out_of_memory, upload
 from specrace.errors import NonFiniteLogitsError
 from specrace.sampling.host_logits import truncated
@@ -26,6 +25,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _POSITIONS_AT_ONCE = 8  # Uncompiled, noise takes some 160 kernel launches for any number of positions.
 # A compiled pass serves a range of sizes, and Inductor ends some ranges at 2**15. Real vocabularies lie on both sides.
 _WARM_UP_VOCAB_SIZES = (150_000, 32_000)
+_WORD = 2**32 - 1
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 
 
 def _on_device(method: _Function) -> _Function:
@@ -46,7 +47,7 @@ class DeviceSampler:
         self.truncated = _compiled_if(compile, _truncated)
         self.scaled = _compiled_if(compile, _scaled)
         self.ranking = _compiled_if(compile, _ranking)
-        self._noise = DeviceNoise(self.upload, functools.partial(_compiled_if, compile))
+        self._noise = DeviceNoise(device, compile=compile)
         # Settings go in as tensors, so that a new value is not a new program.
         self.constants = functools.lru_cache(256)(lambda *values: self.upload(np.array(values, np.float32)))
         self._sources: tuple[NDArray[np.intp], Tensor] | None = None
@@ -86,8 +87,8 @@ class DeviceSampler:
             # A stream other than the request's own serves a single node.
             positions = range(position, position + (_POSITIONS_AT_ONCE if noise is state.settings.noise else 1))
             rows = self._noise.gumbel(noise.key, positions, num_tokens)
-            for at, each in zip(positions, rows, strict=True):
-                noise.cached_rows(at)[self.device] = each
+            for at, gumbels in zip(positions, rows, strict=True):
+                noise.cached_rows(at)[self.device] = gumbels
             row = rows[0]
         return row[:num_tokens]
 
@@ -98,7 +99,7 @@ class _TopK(NamedTuple):
     tokens: list[int]
     scores: list[float]
     best: float
-    total: float  # This is the sum of exp(inverse_temperature * (score - best)) over the whole row.
+    total: float  # The total sums exp(inverse_temperature * (score - best)) over the whole row.
 
     def chances(self, inverse_temperature: float) -> list[float]:
         return [math.exp(inverse_temperature * (score - self.best)) / self.total for score in self.scores]
@@ -112,7 +113,7 @@ class DeviceLogits:
         self._sampler = sampler
         self._num_tokens = rows.shape[1]
         self._on_host: dict[int, NDArray[np.float32]] = {}
-        self._top_k: dict[int, NDArray[np.float32]] = {}  # This maps a count to the packed results of all rows.
+        self._top_k: dict[int, NDArray[np.float32]] = {}  # Each count has the packed results of all rows.
 
     def row(self, row: int) -> NDArray[np.float32]:
         if row not in self._on_host:
@@ -161,7 +162,7 @@ class DeviceLogits:
         top = _unpacked(numbers[1:])
         log_total = top.best + math.log(top.total)
         pairs = zip([token, *top.tokens], [float(numbers[0]), *top.scores], strict=True)
-        return [(each, logit - log_total) for each, logit in pairs]
+        return [(token_id, logit - log_total) for token_id, logit in pairs]
 
     @_on_device
     def top_k(self, row: int, count: int) -> tuple[list[int], list[float]]:
@@ -185,7 +186,7 @@ class DeviceLogits:
         if settings.greedy:
             return logits
         constants = sampler.constants(*_constants(settings, self._num_tokens))
-        if settings.truncates and any(settings.rules.cutoffs):  # These rare truncations exist only on the host.
+        if settings.truncates and any(settings.rules.cutoffs):  # The rare truncations exist only on the host.
             on_host = _download(logits).copy()
             logits = sampler.upload(truncated(on_host, settings, sampler_kernels(chosen_isa())))
         elif settings.top_k or settings.top_p < 1:
@@ -267,3 +268,54 @@ def _compiled_if(compile: bool, function: _Function) -> _Function:
     """Dynamo allows each function only a few programs. Isolation keeps models from using up each other's allowance."""
     options: dict[str, Any] = {"fullgraph": True, "dynamic": True, "isolate_recompiles": True}
     return cast(_Function, torch.compile(function, **options)) if compile else function
+
+
+class DeviceNoise:
+    """Makes a race's Gumbel noise on the device that holds the logits, as csrc/kernels/sampling.h does on the host.
+
+    The random bits are the same; the floats differ by the rounding of the device's logarithm. Only int64 and float32
+    are used, since MPS has no float64 and torch has little arithmetic for uint32.
+
+    As a single graph, Threefry's 20 rounds take a minute to compile. So four rounds are compiled, and run five times.
+    """
+
+    def __init__(self, device: torch.device, *, compile: bool) -> None:
+        self._device = device
+        self._four_rounds = _compiled_if(compile, _four_rounds)
+        self._gumbel_from_bits = _compiled_if(compile, gumbel_from_bits)
+
+    def gumbel(self, key: int, positions: Sequence[int], num_tokens: int) -> Tensor:
+        """Return the noise as [position, token]."""
+        y = upload(np.array(positions, np.int64), self._device)[:, None].expand(-1, num_tokens)
+        x = torch.arange(num_tokens, device=y.device).expand_as(y)
+        return self._gumbel_from_bits(*self.threefry(key, x, y))
+
+    def threefry(self, key: int, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """Run Threefry-2x32 with 20 rounds (Salmon et al. 2011). Each word lies in an int64, so nothing overflows."""
+        low, high = key & _WORD, key >> 32
+        keys = [low, high, low ^ high ^ 0x1BD11BDA]
+        schedule = [[*_ROTATIONS[(n - 1) % 2], keys[n % 3], keys[(n + 1) % 3] + n] for n in range(1, 6)]
+        x, y = (x + low) & _WORD, (y + high) & _WORD
+        for constants in upload(np.array(schedule, np.int64), self._device):
+            x, y = self._four_rounds(x, y, constants)
+        return x, y
+
+
+def _four_rounds(x: Tensor, y: Tensor, constants: Tensor) -> tuple[Tensor, Tensor]:
+    *rotations, x_key, y_key = constants.unbind()
+    for rotation in rotations:
+        x = x + y  # x is never rotated, so its carries can wait until the end.
+        shifted = y << rotation
+        y = ((shifted | shifted >> 32) ^ x) & _WORD
+    return (x + x_key) & _WORD, (y + y_key) & _WORD
+
+
+def gumbel_from_bits(x: Tensor, y: Tensor) -> Tensor:
+    """Return Gumbel noise, which is minus the log of an exponential with rate 1.
+
+    The top bit of x picks a half of the distribution, and 62 more bits give the distance to that half's end. So the
+    small exponentials, which win races, are as finely spaced as floats near zero.
+    """
+    fraction = ((y >> 1).float() + 0.5) * 2**-31
+    distance = ((x & 0x7FFFFFFF).float() + fraction) * 2**-32
+    return -torch.log(-torch.where(x >= 2**31, torch.log(distance), torch.log1p(-distance)))

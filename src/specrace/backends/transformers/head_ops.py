@@ -16,16 +16,13 @@ from torch.nn.functional import silu
 
 from specrace.backends.base import CacheSize, ForwardInput, Logits
 from specrace.backends.head_ops import PANEL_SIZE, HeadLayers, Linear
-from specrace.backends.transformers.attention import grouped_attention, without_cudnn_attention
-from specrace.backends.transformers.kv_pool import KVPool, PoolCache
-from specrace.backends.transformers.linear import fast_product
+from specrace.backends.transformers.kernels import fast_product, grouped_attention, without_cudnn_attention
 from specrace.backends.transformers.memory import reporting_out_of_memory, upload
-from specrace.backends.transformers.trees import groups_of
+from specrace.backends.transformers.trees import KVPool, PoolCache, groups_of
 from specrace.backends.transformers.wrapped_model import WrappedModel, fixed_modes
 from specrace.checkpoints import StoredTensor
 from specrace.errors import SpecraceError
-from specrace.models.shapes import Place, TensorMap
-from specrace.models.spec import Activation, AttentionSpec, ModelSpec, MoeSpec
+from specrace.models.spec import Activation, AttentionSpec, ModelSpec, MoeSpec, Place, TensorMap
 
 _PLAIN_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 Function = Callable[[Tensor], Tensor]

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from transformers.distributed import DistributedConfig
 
 from specrace.backends.base import Cache, ForwardInput, expect_length, num_ready
-from specrace.backends.transformers.model_runner import ModelRunner, RunnerOutput
+from specrace.backends.transformers.wrapped_model import ModelRunner, RunnerOutput
 from specrace.errors import SpecraceError, first_line
 
 _Change = tuple[str, int, int]  # The name of an operation, the id of the cache, and the argument.

@@ -16,11 +16,9 @@ from specrace.backends.base import Cache, Drafts, ForwardInput
 from specrace.backends.transformers.chains import ChainRunner
 from specrace.backends.transformers.compiled import CompiledTreeRunner
 from specrace.backends.transformers.internals import has_own_attention_code
-from specrace.backends.transformers.long_rope import LongRopeRunner
 from specrace.backends.transformers.memory import is_out_of_memory, reporting_out_of_memory
-from specrace.backends.transformers.model_runner import ModelRunner
-from specrace.backends.transformers.trees import CHUNKED, SLIDING, TreeRunner
-from specrace.backends.transformers.wrapped_model import WrappedModel
+from specrace.backends.transformers.trees import CHUNKED, SLIDING, LongRopeRunner, TreeRunner
+from specrace.backends.transformers.wrapped_model import ModelRunner, WrappedModel
 from specrace.errors import NonFiniteLogitsError, SpecraceError, first_line
 
 _log = logging.getLogger("specrace")

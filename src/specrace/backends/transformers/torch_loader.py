@@ -30,7 +30,7 @@ from specrace.backends.transformers.torch_lora import merge_adapter
 from specrace.backends.transformers.torch_tokenizer import NoTokenizer, any_tokenizer, folder_tokenizer
 from specrace.backends.transformers.wrapped_model import WrappedModel, input_device
 from specrace.checkpoints import Checkpoint, layout
-from specrace.checkpoints.unused import refuse_unused
+from specrace.checkpoints.checkpoint import refuse_unused
 from specrace.errors import SpecraceError, first_line
 from specrace.models.families import text_config
 from specrace.tokenizer import Tokenizer

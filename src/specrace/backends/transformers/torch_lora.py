@@ -6,8 +6,8 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from specrace.checkpoints.adapter import Adapter, Change
+from specrace.checkpoints.checkpoint import is_harmless
 from specrace.checkpoints.tensors import to_floats
-from specrace.checkpoints.unused import is_harmless
 
 _SLICE_WEIGHTS = 2**20
 
@@ -54,7 +54,7 @@ def _by_own_names(changes: dict[str, Change], model: Any) -> dict[str, Change]:
     def own_name(name: str) -> str:
         text_only = name.replace("language_model.", "", 1)
         nested = name.replace("language_model.model.", "model.language_model.", 1)
-        return next((each for each in (name, text_only, nested) if each in known), name)
+        return next((spelling for spelling in (name, text_only, nested) if spelling in known), name)
 
     return {own_name(name): change for name, change in changes.items()}
 

@@ -3,25 +3,121 @@
 All trees are packed into the one sequence that a model expects. Each row gets the position that it has in its own text,
 and a mask lets it attend only to its ancestors and itself. Our mask replaces the model's, so it must apply the sliding
 windows too.
+
+One preallocated pool holds the keys and values of all sequences. A token's take one *column* of the pool, which becomes
+a column of the attention mask. A cache is just a list of columns, so compacting it to the accepted path, or forking it,
+moves no data. A column is free whenever no living cache lists it.
 """
 
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 import torch
+import transformers
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import pad
 
-from specrace.backends.base import ForwardInput
-from specrace.backends.transformers.kv_pool import PADDING_COLUMN, KVPool, PoolCache, PoolView
-from specrace.backends.transformers.model_runner import RunnerOutput
-from specrace.backends.transformers.wrapped_model import WrappedModel
+from specrace.backends.base import Cache, ForwardInput
+from specrace.backends.long_rope import LongRope
+from specrace.backends.slot_table import SlotTable
+from specrace.backends.transformers.wrapped_model import RunnerOutput, WrappedModel
 
+PADDING_COLUMN = 0  # Rows that only pad a call write their keys and values here.
 Integers = NDArray[np.int64]
 SLIDING, CHUNKED = "sliding_attention", "chunked_attention"
 # Every row is compared with every column, if only to be masked. Beyond this many columns, a second call is cheaper.
 _MAX_COLUMNS = 8192
+
+
+class KVPool:
+    """`tensors` has each layer's keys and values, as [column, head, dimension].
+
+    They are made on first use, in the shape and on the device of their layer.
+    """
+
+    def __init__(self, capacity: int = 512) -> None:
+        self.capacity = capacity
+        self.caches: weakref.WeakSet[PoolCache] = weakref.WeakSet()
+        self.tensors: dict[int, tuple[torch.Tensor, ...]] = {}
+        self._free = np.empty(0, np.int64)  # Other columns may have become free since these were found.
+
+    def add_layer(self, layer: int, like: Sequence[torch.Tensor]) -> None:
+        """Allocate a layer's keys and values, with the heads, the dtype and the device of the tensors in `like`."""
+        self.tensors[layer] = tuple(tensor.new_zeros((self.capacity, *tensor.shape[1:])) for tensor in like)
+
+    def free_columns(self, count: int) -> NDArray[np.int64]:
+        """Return that many columns that no cache lists, for one cache to take."""
+        if len(self._free) < count:
+            self._free = self._find_free_columns(count)
+        taken, self._free = self._free[:count], self._free[count:]
+        return taken
+
+    def _find_free_columns(self, count: int) -> NDArray[np.int64]:
+        """Walk every cache. The pool grows unless it has columns to spare, so that few calls need the walk."""
+        is_free = np.ones(self.capacity, bool)
+        is_free[PADDING_COLUMN] = False
+        for cache in list(self.caches):
+            is_free[cache.columns] = False
+        free = np.flatnonzero(is_free)
+        if len(free) < count + self.capacity // 16:
+            capacity = max(self.capacity * 3 // 2, self.capacity + count)
+            for layer, tensors in self.tensors.items():
+                self.tensors[layer] = tuple(pad(old, (0, 0, 0, 0, 0, capacity - len(old))) for old in tensors)
+            free, self.capacity = np.concatenate([free, np.arange(self.capacity, capacity)]), capacity
+        return free
+
+
+class PoolCache(SlotTable):
+    def __init__(self, pool: KVPool) -> None:
+        super().__init__()
+        self.columns = np.empty(0, np.int64)  # Each slot has one column.
+        self._pool = pool
+        pool.caches.add(self)
+
+    def allocate_columns(self) -> None:
+        """Give a column to each slot that has been added."""
+        self.columns = np.concatenate([self.columns, self._pool.free_columns(len(self) - len(self.columns))])
+
+    def fork(self) -> Self:
+        clone = super().fork()
+        self._pool.caches.add(clone)
+        return clone
+
+    def _retain(self, num_slots: int, branch: Sequence[int]) -> None:
+        super()._retain(num_slots, branch)
+        self.columns = np.concatenate([self.columns[:num_slots], self.columns[list(branch)]])
+
+
+class PoolView(transformers.Cache):
+    """The pool as the model sees it during one call."""
+
+    def __init__(self, pool: KVPool, layer_types: Sequence[str]) -> None:
+        super().__init__(layers=[])
+        self.written = torch.empty(0)  # Each row of the call writes to one of these columns.
+        self.attended: dict[str, torch.Tensor] = {}  # Each layer type's mask has its own columns.
+        self._pool = pool
+        self._layer_types = layer_types
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        new = key_states[0].transpose(0, 1), value_states[0].transpose(0, 1)
+        if layer_idx not in self._pool.tensors:
+            self._pool.add_layer(layer_idx, new)
+        written = self.written.to(key_states.device)
+        attended = self.attended[self._layer_types[layer_idx]].to(key_states.device)
+        keys, values = (
+            tensor.index_copy_(0, written, rows).index_select(0, attended).transpose(0, 1)[None]
+            for tensor, rows in zip(self._pool.tensors[layer_idx], new, strict=True)
+        )
+        return keys, values
+
+    def get_seq_length(self, layer_idx: int = 0) -> NoReturn:
+        """Fail, so that the model gets chains. It would derive positions from a length, which a tree does not have."""
+        raise NotImplementedError("it counts positions by the length of its cache")
 
 
 class TreeMask(NamedTuple):
@@ -102,10 +198,10 @@ class TreeRunner:
             rows += [num_rows + index for index in logits_indices]
             num_rows += len(tokens)
         logits, hidden = self._run(pack(parts, self._model.windows), rows or [num_rows - 1], taps)
-        all_logits = logits[: len(rows)].split_with_sizes([len(each.logits_indices) for each in inputs])
+        all_logits = logits[: len(rows)].split_with_sizes([len(part.logits_indices) for part in inputs])
         if hidden is None:
             return map(RunnerOutput, all_logits)
-        return map(RunnerOutput, all_logits, hidden[:num_rows].split_with_sizes([len(each.tokens) for each in inputs]))
+        return map(RunnerOutput, all_logits, hidden[:num_rows].split_with_sizes([len(part.tokens) for part in inputs]))
 
     def _run(self, batch: PackedBatch, rows: Sequence[int], taps: Sequence[int]) -> RunnerOutput:
         """Return the logits of these rows of the batch, and the hidden states of all its rows.
@@ -146,11 +242,41 @@ class TreeRunner:
 def groups_of(inputs: Sequence[ForwardInput]) -> list[list[ForwardInput]]:
     """Split the inputs into calls of at most `_MAX_COLUMNS` columns. A larger input gets a call of its own."""
     groups, num_columns = list[list[ForwardInput]](), 0
-    for each in inputs:
-        size = len(each.cache) + len(each.tokens)
+    for part in inputs:
+        size = len(part.cache) + len(part.tokens)
         if not groups or num_columns + size > _MAX_COLUMNS:
             groups.append([])
             num_columns = 0
-        groups[-1].append(each)
+        groups[-1].append(part)
         num_columns += size
     return groups
+
+
+class _OneSide(TreeRunner):
+    """Makes the model use LongRoPE's short or its long frequencies, whatever the positions in a call."""
+
+    def __init__(self, model: WrappedModel, threshold: int, *, is_long: bool) -> None:
+        super().__init__(model)
+        self._threshold = threshold
+        self._is_long = is_long
+
+    def _run(self, batch: PackedBatch, rows: Sequence[int], taps: Sequence[int]) -> RunnerOutput:
+        if self._is_long:  # One padding row beyond the threshold is enough to switch the frequencies.
+            sizes = {layer_type: len(mask.columns) + 1 for layer_type, mask in batch.masks.items()}
+            return super()._run(batch.padded(len(batch.tokens) + 1, sizes, self._threshold), rows, taps)
+        # Rows beyond the threshold come out wrong here, but no row before it attends to them.
+        return super()._run(batch._replace(positions=np.minimum(batch.positions, self._threshold - 1)), rows, taps)
+
+
+class LongRopeRunner:
+    """Runs a LongRoPE model. backends/long_rope.py decides which of the two sides a token needs."""
+
+    def __init__(self, model: WrappedModel, threshold: int) -> None:
+        short, long = (_OneSide(model, threshold, is_long=is_long) for is_long in (False, True))
+        self._both = LongRope(short, long, threshold)
+
+    def new_cache(self) -> Cache:
+        return self._both.new_cache()
+
+    def forward(self, inputs: Sequence[ForwardInput], taps: Sequence[int] = ()) -> list[RunnerOutput]:
+        return list(map(RunnerOutput._make, self._both.forward(inputs, taps)))

@@ -1,26 +1,41 @@
-"""A transformers model, with what its config and its signature say about how it can be called."""
+"""A transformers model, with what its config and signature say about calling it, and the contract of its runners."""
 
 import inspect
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.cache_utils import get_layer_types_and_kwargs
 
-from specrace.backends.transformers.attention import TREE_ATTENTION, without_cudnn_attention
+from specrace.backends.base import Cache, ForwardInput
 from specrace.backends.transformers.internals import using_attention
-from specrace.backends.transformers.linear import FastLinears
+from specrace.backends.transformers.kernels import TREE_ATTENTION, FastLinears, without_cudnn_attention
 from specrace.errors import SpecraceError
 from specrace.models.rope import yarn_context_length
-from specrace.utils.machine import usable_memory_bytes
 
-_NO_LIMIT = 2**24 - 1  # This is the context length of models without position embeddings, such as those with ALiBi.
+_NO_LIMIT = 2**24 - 1  # A model without position embeddings, such as one with ALiBi, gets this context length.
 # A call changes some of the model's settings while it runs, so engines that share a model take turns.
 _locks: "weakref.WeakKeyDictionary[PreTrainedModel, threading.RLock]" = weakref.WeakKeyDictionary()
+
+
+class RunnerOutput(NamedTuple):
+    """The result for one input. No later call overwrites it."""
+
+    logits: Tensor  # The shape is [row, token], with a row for each of the input's `logits_indices`.
+    hidden: Tensor | None = None  # If taps were asked for, this is [input token, tap, hidden_size].
+
+
+class ModelRunner(Protocol):
+    """One way of running a model. It follows the back-end contract, with tensors in place of `Logits`."""
+
+    def new_cache(self) -> Cache: ...
+
+    def forward(self, inputs: Sequence[ForwardInput], taps: Sequence[int] = ()) -> list[RunnerOutput]: ...
 
 
 def input_device(model: PreTrainedModel) -> torch.device:
@@ -47,7 +62,7 @@ class WrappedModel:
         self.config: Any = model.config.get_text_config(decoder=True)
         self.vocab_size: int = self.config.vocab_size
         self.layer_types, settings = get_layer_types_and_kwargs(self.config)
-        windows = zip(self.layer_types, (each.get("sliding_window") for each in settings), strict=False)
+        windows = zip(self.layer_types, (layer.get("sliding_window") for layer in settings), strict=False)
         self.windows = {layer_type: window for layer_type, window in windows if layer_type != "dummy"}
         self._rope = getattr(self.config, "rope_parameters", None) or {}
         limit = getattr(self.config, "max_position_embeddings", None) or getattr(self.config, "max_seq_len", None)
@@ -66,7 +81,7 @@ class WrappedModel:
 
     @property
     def cache_bytes_per_token(self) -> int:
-        """This is an estimate, which takes every layer to be like the first."""
+        """Return an estimate, which takes every layer to be like the first."""
         config = self.config.per_layer_config[0]
         num_heads = getattr(config, "num_attention_heads", None) or 1
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // num_heads
@@ -82,14 +97,11 @@ class WrappedModel:
 
     @property
     def long_rope_start(self) -> int | None:
-        """This is the first position that makes LongRoPE use its long frequencies, or None for other models."""
-        for settings in (self._rope, *self._rope.values()):  # They may be given for each layer type.
+        """Return the first position that makes LongRoPE use its long frequencies, or None for other models."""
+        for settings in (self._rope, *self._rope.values()):  # Each layer type may have its own.
             if isinstance(settings, dict) and settings.get("rope_type") == "longrope":
                 return int(settings["original_max_position_embeddings"])
         return None
-
-    def free_bytes(self) -> int | None:
-        return torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else usable_memory_bytes()
 
     def supported(self, **arguments: Any) -> dict[str, Any]:
         """Return those of the arguments that the model's `forward` names."""
@@ -102,7 +114,7 @@ class WrappedModel:
     def hidden_states(self, output: Any, taps: Sequence[int], num_rows: int) -> torch.Tensor | None:
         """Return a call's hidden states as [row, tap, hidden_size], gathered from their layers' devices."""
         states = [output.hidden_states[tap][0].to(self.device) for tap in taps]
-        if any(each.shape != (num_rows, self.config.hidden_size) for each in states):
+        if any(state.shape != (num_rows, self.config.hidden_size) for state in states):
             raise SpecraceError("this model's hidden states are not one vector for each token; use another draft")
         return torch.stack(states, dim=1) if taps else None
 
@@ -114,12 +126,12 @@ class WrappedModel:
     def inference_mode(self) -> Iterator[None]:
         """Lock the model, and set its modes and torch's."""
         with self._lock, fixed_modes(self.device):
-            training = [each for each in self.module.modules() if each.training] if self.module.training else []
-            for each in training:
-                each.training = False
+            training = [module for module in self.module.modules() if module.training] if self.module.training else []
+            for module in training:
+                module.training = False
             try:
                 with self._linears.in_use(), without_cudnn_attention:
                     yield
             finally:
-                for each in training:
-                    each.training = True
+                for module in training:
+                    module.training = True

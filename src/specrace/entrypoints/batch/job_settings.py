@@ -46,7 +46,7 @@ def record_settings(options: Mapping[str, Any], defaults: RowDefaults) -> dict[s
     settings |= {f"{name}_digest": sampled_digest(settings[name]) for name in _SAMPLED if settings.get(name)}
     settings |= _files_digests(options) | {"cache_gb": options["cache_gb"]} | defaults.given()
     if options.get("chat_template") is not None:
-        from specrace.tokenizer.own_template import read_template
+        from specrace.tokenizer.chat_template import read_template
 
         settings["chat_template"] = f"digest:{digest(read_template(options['chat_template']))}"
     settings |= {name: settings[name] or None for name in PENALTIES if name in settings}

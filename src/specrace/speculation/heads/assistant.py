@@ -12,12 +12,11 @@ from numpy.typing import NDArray
 
 from specrace.backends.base import ForwardInput, Logits
 from specrace.backends.head_ops import PANEL_SIZE, Rows
-from specrace.checkpoints.views import shuffled_rows
+from specrace.checkpoints.tensors import shuffled_rows
 from specrace.errors import SpecraceError
 from specrace.models import gemma4
 from specrace.models.dense import flag, size
-from specrace.models.shapes import Shapes
-from specrace.models.spec import MAX_SIZE, AttentionSpec, LayerSpec, ModelSpec
+from specrace.models.spec import MAX_SIZE, AttentionSpec, LayerSpec, ModelSpec, Shapes
 from specrace.speculation.drafters.source import Frontier, SourceSetup
 from specrace.speculation.heads.context import LastStateHead, Level, last_states
 from specrace.speculation.heads.head import HeadNetwork

@@ -10,8 +10,7 @@ from typing import Any
 from specrace.backends.base import ForwardInput, Logits
 from specrace.backends.head_ops import Rows
 from specrace.models.dense import flag, size, with_attention
-from specrace.models.shapes import Shapes
-from specrace.models.spec import AttentionSpec, ModelSpec
+from specrace.models.spec import AttentionSpec, ModelSpec, Shapes
 from specrace.speculation.drafters.source import Frontier, SourceSetup
 from specrace.speculation.heads.context import CachingHead, Context, Level, last_states
 from specrace.speculation.heads.head import HeadNetwork

@@ -12,7 +12,7 @@ from specrace.backends.base import CacheSize, Logits
 from specrace.backends.head_ops import PANEL_SIZE, HeadOps, Linear, Rows
 from specrace.checkpoints import StoredTensor
 from specrace.checkpoints.tensors import to_floats
-from specrace.models.shapes import Place, TensorMap
+from specrace.models.spec import Place, TensorMap
 from specrace.speculation.drafters.source import Frontier, ModelSource, SourceSetup
 from specrace.speculation.drafters.vocabulary_subset import WHOLE_FOR_HEADS, subset_for
 from specrace.speculation.heads.spec import HeadSpec

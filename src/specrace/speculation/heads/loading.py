@@ -14,8 +14,7 @@ from specrace.backends.model import Model
 from specrace.checkpoints import Checkpoint, StoredTensor
 from specrace.errors import SpecraceError, errors_about
 from specrace.models.families import read_spec, text_config
-from specrace.models.shapes import TensorMap
-from specrace.models.spec import ModelSpec
+from specrace.models.spec import ModelSpec, TensorMap
 from specrace.models.tensor_map import map_tensors
 from specrace.speculation.heads import assistant, dflash, eagle, medusa, pard
 from specrace.speculation.heads.checkpoint import HeadCheckpoint

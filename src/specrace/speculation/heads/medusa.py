@@ -9,8 +9,7 @@ from typing import Any
 from specrace.backends.base import Logits
 from specrace.backends.head_ops import Linear, Rows
 from specrace.models.dense import size
-from specrace.models.shapes import Shapes
-from specrace.models.spec import ModelSpec
+from specrace.models.spec import ModelSpec, Shapes
 from specrace.speculation.drafters.source import Frontier, SourceSetup
 from specrace.speculation.heads.context import LastStateHead
 from specrace.speculation.heads.head import HeadNetwork

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 from specrace.errors import SpecraceError
 from specrace.models import llama, qwen3
 from specrace.models.dense import attention_biases, dense_spec, flag, size
-from specrace.models.shapes import Place, Shapes, tensor_shapes
-from specrace.models.spec import ModelSpec, TensorNames
+from specrace.models.spec import ModelSpec, Place, Shapes, TensorNames, tensor_shapes
 from specrace.utils.checks import check_choice, check_int, invalid_value
 
 
