@@ -10,7 +10,7 @@ from support.tables import random_table
 
 from specrace import SamplingParams
 from specrace.engine.api import core_of
-from specrace.engine.callers import Caller
+from specrace.engine.scheduler import Caller
 
 TARGET = random_table(16, seed=0, spread=2)
 

@@ -18,11 +18,10 @@ from specrace.backends.model import Model, Progress
 from specrace.config import EngineConfig
 from specrace.engine.budget import CacheBudget
 from specrace.engine.calibration import Calibration
-from specrace.engine.callers import Caller
 from specrace.engine.loading import load_models, open_disk_cache
 from specrace.engine.prompts import Prompt, encode_prompt
 from specrace.engine.request import Request
-from specrace.engine.scheduler import Scheduler
+from specrace.engine.scheduler import Caller, Scheduler
 from specrace.engine.step import StepRunner
 from specrace.errors import ContextLengthError, SpecraceError
 from specrace.outputs import Chunk

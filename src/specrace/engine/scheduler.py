@@ -9,13 +9,14 @@ changes none of its text. Prompts are prefilled in chunks, in the same steps as 
 import itertools
 import math
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from specrace.backends.model import Model
 from specrace.backends.token_cache import PREFILL_CHUNK_TOKENS, DiskCache, common_prefix_length, whole_pages
 from specrace.engine.budget import SPARE_TOKENS, CacheBudget
-from specrace.engine.callers import Callers
 from specrace.engine.prefix_cache import PrefixCache, SequenceState
 from specrace.engine.request import Request
 from specrace.speculation.drafters.tree_drafter import TreeDrafter
@@ -24,6 +25,71 @@ _SHARED_CHUNK_TOKENS = 72  # The most prefill in a step that others are waiting 
 _WORTH_WAITING_TOKENS = 16
 _BRIEF_TOKENS = 32
 _LOWEST_RANK = math.inf, math.inf  # A caller's second and later requests have this rank.
+
+
+@dataclass(eq=False)
+class Caller:
+    """One call of the library, or one request to the server, however many replies it asks for.
+
+    The callers of one account, such as an API key, share what that account gets.
+    """
+
+    account: str = ""
+    requests: dict[Request, None] = field(default_factory=dict)  # The unfinished ones are in order of arrival.
+
+
+class Callers:
+    """Callers and accounts wait in line for places. A newcomer goes to the back, and so does whoever is served."""
+
+    def __init__(self) -> None:
+        self.caller_of: dict[Request, Caller] = {}
+        self._lines = OrderedDict[str, OrderedDict[Caller, None]]()  # Each account has a line of its own.
+        self._by_seniority: dict[Caller, None] = {}  # The caller that has gone longest without a result comes first.
+
+    def add(self, request: Request, caller: Caller) -> None:
+        self.caller_of[request] = caller
+        caller.requests[request] = self._by_seniority[caller] = None
+        self._lines.setdefault(caller.account, OrderedDict())[caller] = None
+
+    def remove(self, request: Request) -> None:
+        if (caller := self.caller_of.pop(request, None)) is None:
+            return
+        del caller.requests[request], self._by_seniority[caller]
+        if caller.requests:
+            self._by_seniority[caller] = None
+            return
+        del self._lines[caller.account][caller]
+        if not self._lines[caller.account]:
+            del self._lines[caller.account]
+
+    def in_turns(self, may_run: Callable[[Request], bool]) -> Iterator[Request]:
+        """Yield a request of each caller in line, then a second of each, and so on.
+
+        `may_run` is asked about a request only when its turn has come. If it says no, that caller has no more turns.
+        """
+        accounts = ((itertools.takewhile(may_run, caller.requests) for caller in line) for line in self._lines.values())
+        return _round_robin(map(_round_robin, accounts))
+
+    def mark_served(self, request: Request) -> None:
+        caller = self.caller_of[request]
+        self._lines[caller.account].move_to_end(caller)
+        self._lines.move_to_end(caller.account)
+
+    def memory_ranks(self) -> dict[Request, tuple[int, int]]:
+        """Rank the first request of each caller, by seniority within its account and then among the accounts."""
+        ranks, num_senior = {}, Counter[str]()
+        for seniority, caller in enumerate(self._by_seniority):
+            ranks[next(iter(caller.requests))] = num_senior[caller.account], seniority
+            num_senior[caller.account] += 1
+        return ranks
+
+
+def _round_robin(queues: Iterable[Iterator[Request]]) -> Iterator[Request]:
+    remaining = deque(queues)
+    while remaining:
+        if (request := next(queue := remaining.popleft(), None)) is not None:
+            yield request
+            remaining.append(queue)
 
 
 class Batch(NamedTuple):

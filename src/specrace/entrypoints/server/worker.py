@@ -12,9 +12,9 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 
-from specrace.engine.callers import Caller
 from specrace.engine.core import EngineCore
 from specrace.engine.request import Request
+from specrace.engine.scheduler import Caller
 from specrace.entrypoints.server.metrics import Metrics
 from specrace.outputs import Chunk
 
