@@ -1,12 +1,13 @@
 import errno
 import json
+import os
 from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import save
 
-from specrace.checkpoints import Checkpoint
+from specrace.checkpoints import Checkpoint, file_identity
 from specrace.errors import SpecraceError
 
 INDEX = "model.safetensors.index.json"
@@ -142,3 +143,14 @@ def test_an_unreadable_folder_or_config(write, single_files, monkeypatch, method
     with monkeypatch.context() as patch, pytest.raises(SpecraceError, match=r"cannot read .*\(Permission denied\)"):
         patch.setattr(Path, method, refuse)
         Checkpoint.open(folder)
+
+
+def test_an_identity_follows_links_and_notices_a_file_that_is_replaced_by_its_like(tmp_path):
+    (file := tmp_path / "file").write_text("old")
+    (link := tmp_path / "link").symlink_to(file)
+    before, status = file_identity([file]), file.stat()
+    assert file_identity([link, tmp_path / "absent"]) == before
+    (new := tmp_path / "new").write_text("new")
+    os.utime(new, ns=(status.st_atime_ns, status.st_mtime_ns))
+    new.replace(file)
+    assert file_identity([file]) != before

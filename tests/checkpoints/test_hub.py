@@ -94,14 +94,6 @@ def test_a_new_revision_that_fails_to_download_does_not_displace_the_cached_one(
     assert [Checkpoint.open(MODEL).config for _ in range(2)] == [{"model_type": "llama"}] * 2
 
 
-def test_a_mirror_that_does_not_confirm_an_absent_file_still_serves(hub, single_files):
-    del single_files["generation_config.json"]
-    hub.refusals["generation_config.json"] = (404, "")
-    assert Checkpoint.open(MODEL).tensors().keys() == {"a", "b"}
-    hub.stop()
-    assert Checkpoint.open(MODEL).tensors().keys() == {"a", "b"}
-
-
 def test_a_model_cached_by_another_program_needs_no_network(hub, single_files):
     for name in single_files:
         hf_hub_download(MODEL, name)
@@ -280,6 +272,30 @@ def test_a_cached_tokenizer_serves_when_the_hub_is_out_of_reach(hub):
     hf_hub_download(MODEL, "tokenizer.json")
     hub.stop()
     assert (tokenizer_folder(MODEL) / "tokenizer.json").is_file()
+
+
+def test_a_tokenizer_in_older_files_needs_the_hub_only_once(hub):
+    hub.publish({"config.json": b"{}", "vocab.json": b"{}", "merges.txt": b""})
+    folder = tokenizer_folder(MODEL)
+    hub.requests.clear()
+    assert (tokenizer_folder(MODEL), hub.requests) == (folder, [])
+
+
+def test_a_mirror_that_gives_no_listing_still_serves(hub, single_files):
+    del single_files["generation_config.json"]
+    hub.refusals[f"/tree/{hub.main}"] = (404, "")
+    assert Checkpoint.open(MODEL).tensors().keys() == {"a", "b"}
+    assert not list(Path(constants.HF_HUB_CACHE).glob("*/trees/*"))
+    hub.stop()
+    assert Checkpoint.open(MODEL).tensors().keys() == {"a", "b"}
+
+
+def test_an_adapter_that_may_have_its_own_base_is_not_run_on_another_one_offline(hub, tmp_path, fails_with):
+    hub.publish(contents(write_adapter(write_model(tmp_path / "both"), write_model(tmp_path / "other", seed=1))))
+    for name in ("config.json", "adapter_config.json", "adapter_model.safetensors"):
+        hf_hub_download(MODEL, name)
+    hub.stop()
+    fails_with("check your connection")
 
 
 def contents(folder):

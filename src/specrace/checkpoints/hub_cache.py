@@ -197,10 +197,8 @@ class Removal(NamedTuple):
                 if path in shared:
                     Path(f"{path}.refs").unlink(missing_ok=True)  # The library lists the content's users there.
                 path.unlink(missing_ok=True)
-        if (
-            not any(_files_under(repo.folder / part) for part in ("snapshots", "blobs"))
-            and not repo.folder.is_symlink()
-        ):
+        is_empty = not any(_files_under(repo.folder / part) for part in ("snapshots", "blobs"))
+        if is_empty and not repo.folder.is_symlink():
             shutil.rmtree(repo.folder)
         return num_bytes
 

@@ -80,24 +80,19 @@ class GgufCheckpoint(BaseCheckpoint):
 
     def tensors(self) -> dict[str, "GgufTensor"]:
         """Return the weights by name, without those that are settings or a head for multi-token prediction."""
-        return {
-            name: tensor
-            for name, tensor in self._tensors.items()
-            if name not in ROPE_TENSORS and not self._drafts(name)
-        }
+        weights = (name for name in self._tensors if name not in ROPE_TENSORS and not self._is_in_mtp_head(name))
+        return {name: self._tensors[name] for name in weights}
 
     def mtp_tensors(self) -> dict[str, "GgufTensor"]:
-        """Return those of a head for multi-token prediction. It is the block after the last, and is renamed to 0."""
+        """Return those of a head for multi-token prediction, which is the block after the last, renamed to 0."""
         block = f"blk.{self.config['num_hidden_layers']}."
         return {
             name.replace(block, "blk.0."): tensor for name, tensor in self._tensors.items() if name.startswith(block)
         }
 
-    def _drafts(self, tensor_name: str) -> bool:
-        block, num_blocks = (
-            _BLOCK.match(tensor_name),
-            self.metadata[f"{self.metadata['general.architecture']}.block_count"],
-        )
+    def _is_in_mtp_head(self, tensor_name: str) -> bool:
+        block = _BLOCK.match(tensor_name)
+        num_blocks = self.metadata[f"{self.metadata['general.architecture']}.block_count"]
         return block is not None and self.config["num_hidden_layers"] <= int(block[1]) < num_blocks
 
 
