@@ -1,1 +1,0 @@
-from specrace.speculation.drafters.corpus import CorpusIndex as CorpusIndex  # MOVED

@@ -1,1 +1,0 @@
-from specrace.speculation.planner.costs import CallCosts as CallCosts  # MOVED
