@@ -49,7 +49,8 @@ def benched(job, capsys):
         out, err = capsys.readouterr()
         if status:
             return err
-        return [(each["prompt_id"], each["stats"]["prompt_tokens"]) for each in json.loads(out)["runs"][::2]]
+        runs = json.loads(out)["methods"]["none"]["runs"]
+        return [(each["prompt_id"], each["stats"]["prompt_tokens"]) for each in runs[::2]]
 
     return benched
 

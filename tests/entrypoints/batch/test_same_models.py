@@ -11,9 +11,9 @@ from support.gguf_models import write_gguf
 from support.head_checkpoints import write_pair
 from support.tiny import LETTERS, random_values, write_model, write_safetensors, write_tokenizer
 
+from specrace.config import EngineConfig
 from specrace.engine.core import EngineCore
 from specrace.entrypoints.cli.commands.batch import _absolute_paths
-from specrace.entrypoints.cli.engine_options import EngineOptions
 
 
 def change_a_byte(file, place=-1):
@@ -127,7 +127,7 @@ def test_the_number_of_layers_counts_and_a_folder_of_that_name_does_not(job):
 def test_workers_get_absolute_paths_only_for_the_parts_that_are_paths(job):
     for name in "layers", "mtp", "c++", "head":
         Path(name).mkdir()
-    found = _absolute_paths(EngineOptions(draft="layers:2+mtp+corpus:c+++head+corpus:~/notes"))
+    found = _absolute_paths(EngineConfig(draft="layers:2+mtp+corpus:c+++head+corpus:~/notes"))
     assert found["draft"] == f"layers:2+mtp+corpus:{Path.cwd()}/c+++{Path.cwd()}/head+corpus:~/notes"
 
 

@@ -15,6 +15,11 @@ RECORDS = [
 ]
 
 
+def only_report(out):
+    (report,) = json.loads(out, parse_constant=pytest.fail)["methods"].values()
+    return report
+
+
 @pytest.fixture
 def prompts(tmp_path):
     (tmp_path / "prompts.json").write_text(json.dumps(RECORDS))
@@ -68,13 +73,13 @@ def test_modes_take_turns_over_one_target_and_start_from_nothing(bench, monkeypa
 
 def test_min_tokens_may_exceed_the_length_of_the_warm_up(bench):
     status, out, _ = bench("--json", "--min-tokens", 20, "--max-tokens", 20, "--repeats", 1)
-    assert status == 0 and {run["stats"]["new_tokens"] for run in json.loads(out)["runs"]} == {20}
+    assert status == 0 and {run["stats"]["new_tokens"] for run in only_report(out)["runs"]} == {20}
 
 
 def test_json_has_the_settings_the_summaries_and_every_run(bench):
     status, out, err = bench("--json", "--repeats", 3, "--logit-bias", "5=-inf")
-    report = json.loads(out, parse_constant=pytest.fail)
-    assert (status, report["format_version"], report["machine"]["threads"]) == (0, 1, 1)
+    report = only_report(out)
+    assert (status, json.loads(out)["format_version"], report["machine"]["threads"]) == (0, 2, 1)
     assert [(run["repeat"], run["prompt_id"], run["category"], run["mode"]) for run in report["runs"]] == [
         (repeat, record["id"], record["category"], mode)
         for repeat in range(3)
@@ -92,7 +97,7 @@ def test_json_has_the_settings_the_summaries_and_every_run(bench):
 
 def test_defaults(cli, tmp_path, requests):
     model = write_model(tmp_path, max_position_embeddings=2048, generation={"temperature": 0.7})
-    report = json.loads(cli("bench", "--model", model, "--json", "--limit", 1).out)
+    report = only_report(cli("bench", "--model", model, "--json", "--limit", 1).out)
     params = requests[-1]["params"]
     assert (params.max_tokens, params.seed, params.temperature, len(report["runs"])) == (128, 0, 0, 4)
     assert report["settings"]["sampling"]["max_tokens"] == 128
@@ -100,7 +105,7 @@ def test_defaults(cli, tmp_path, requests):
 
 def test_a_cache_on_disk_is_refused(bench, tmp_path):
     result = bench("--cache-dir", tmp_path)
-    assert result.status != 0 and "--cache-dir would let one run read" in result.err
+    assert result.status == 2 and "--cache-dir" in result.err
 
 
 def test_options_reach_both_modes_and_a_prediction_only_the_speculative(bench, requests):
@@ -159,8 +164,6 @@ def test_every_prompt_is_checked_before_any_runs(bench, prompts, requests):
         (["--threads", 0], "--threads is 0"),
         (["--prompts", "missing.txt"], "cannot read missing.txt"),
         (["--raw", "--system", "a"], "--system"),
-        (["--logprobs", 1], "--logprobs"),
-        (["--prediction", "old.txt"], '"prediction" in the --prompts file'),
     ],
 )
 def test_bad_input_gets_one_line_before_any_model_loads(bench, args, cause):

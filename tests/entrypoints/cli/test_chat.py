@@ -47,17 +47,10 @@ def test_a_stopped_reply_is_remembered_as_far_as_it_got(cli, requests, monkeypat
     assert contents(requests[1]) == ["one", "".join(written[:3]), "two"]
 
 
-def test_details_with_nowhere_to_show_are_refused(cli):
-    for flags in ["--logprobs", "1"], ["--trace"]:
+def test_flags_that_suit_only_one_reply_are_refused(cli):
+    for flags in ["--logprobs", "1"], ["--trace"], ["--prediction", "old.txt"]:
         status, _, err = cli("chat", *flags)
-        assert status == 1
-        assert err.startswith(f"specrace: {flags[0]} shows only in the JSON")
-
-
-def test_a_prediction_is_refused(cli):
-    status, _, err = cli("chat", "--prediction", "old.txt")
-    assert status == 1
-    assert err.startswith("specrace: --prediction suits only one reply")
+        assert status == 2 and err.startswith("specrace: No such option") and flags[0] in err
 
 
 def test_a_pipe_gets_each_reply_before_it_sends_the_next_line(spawn):

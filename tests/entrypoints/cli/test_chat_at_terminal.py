@@ -6,8 +6,8 @@ import stat
 
 import pytest
 
-from specrace.entrypoints.cli.chatting import slash_commands
-from specrace.entrypoints.cli.commands import chat as chat_command
+from specrace.entrypoints.cli import terminal_chat
+from specrace.entrypoints.cli.commands import generate
 
 
 @pytest.fixture(autouse=True)
@@ -23,8 +23,8 @@ def chat(cli, monkeypatch):
     """Runs a chat in which these messages are typed, and returns its stderr. The model always says "dd"."""
 
     def chat(*messages, answer=b""):
-        monkeypatch.setattr(chat_command, "_chat_from_pipe", slash_commands.chat_at_terminal)
-        monkeypatch.setattr(slash_commands, "typed_messages", lambda commands: messages)
+        monkeypatch.setattr(generate, "_chat_from_pipe", terminal_chat.chat_at_terminal)
+        monkeypatch.setattr(terminal_chat, "typed_messages", lambda commands: messages)
         status, _, err = cli("chat", "--max-tokens=2", "--logit-bias=4=99", "--top-p=0.9", stdin=answer)
         assert status == 0
         return err

@@ -79,8 +79,9 @@ def test_each_method_has_the_report_that_it_would_have_alone(bench):
 
     methods = json.loads(bench("--draft", "small", "--tree", "chain:3", "--tree", "batch:5", "--json").out)["methods"]
     for tree in "chain:3", "batch:5":
-        alone, among = json.loads(bench("--draft", "small", "--tree", tree, "--json").out), methods[f"small, {tree}"]
-        assert (alone["format_version"], set(alone), counts(alone)) == (1, set(among), counts(among))
+        (alone,) = json.loads(bench("--draft", "small", "--tree", tree, "--json").out)["methods"].values()
+        among = methods[f"small, {tree}"]
+        assert (set(alone), counts(alone)) == (set(among), counts(among))
         assert alone["settings"] == among["settings"]
     assert counts(methods["small, chain:3"]) != counts(methods["small, batch:5"])
 
@@ -124,7 +125,7 @@ def test_heads_layers_and_a_corpus_are_compared_too(bench, tmp_path):
 
 
 def test_a_second_turn_follows_the_first_reply(bench, requests, engine):
-    report = json.loads(bench("--draft", "small", "--per-category", 1, "--json").out)
+    report = json.loads(bench("--draft", "small", "--per-category", 1, "--json").out)["methods"]["small"]
     assert [(run["prompt_id"], run["turn"]) for run in report["runs"][1::2]] == [(1, 0), (1, 1), (2, 0)]
     assert (report["overall"]["num_prompts"], report["overall"]["identical"]) == (2, True)
     chats = [each["prompt"] for each in requests if len(each["prompt"]) > 1]
@@ -137,7 +138,7 @@ def test_a_second_turn_follows_the_first_reply(bench, requests, engine):
 )
 def test_turns_that_cannot_run_are_left_out_with_a_notice(bench, flags, notice):
     status, out, err = bench("--draft", "lookup", "--limit", 1, "--json", *flags)
-    assert (status, len(json.loads(out)["runs"]), notice in err) == (0, 2, True)
+    assert (status, len(json.loads(out)["methods"]["lookup"]["runs"]), notice in err) == (0, 2, True)
 
 
 @pytest.mark.parametrize(

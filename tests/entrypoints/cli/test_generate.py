@@ -9,9 +9,8 @@ from support.tiny import write_model
 
 from specrace import Completion, Engine, Logprob, SamplingParams, Stats
 from specrace.entrypoints.cli import console
-from specrace.entrypoints.cli.engine_options import DEFAULT_MODEL, EngineOptions
-from specrace.entrypoints.cli.option_groups import flag_values
-from specrace.entrypoints.cli.sampling_options import SamplingOptions
+from specrace.entrypoints.cli.commands.generate import generate
+from specrace.entrypoints.cli.engine_options import DEFAULT_MODEL
 
 FLAGS = ["--seed", "1", "--max-tokens", "30", "--ignore-eos"]
 PARAMS = SamplingParams(seed=1, max_tokens=30, ignore_eos=True)
@@ -55,9 +54,10 @@ def test_raw_text_is_passed_as_it_is(cli, engine):
 
 
 def test_each_library_setting_has_a_flag():
-    assert field_names(SamplingOptions) == field_names(SamplingParams)
+    unset = generate.make_context("generate", []).params
+    assert field_names(SamplingParams) <= set(unset)
     defaults = {name: each.default for name, each in inspect.signature(Engine).parameters.items() if name != "progress"}
-    assert flag_values(EngineOptions()) == defaults | {"model": DEFAULT_MODEL}
+    assert {name: unset[name] for name in defaults} == defaults | {"model": DEFAULT_MODEL}
 
 
 def test_flags_reach_the_engine(cli, requests, tmp_path):
@@ -95,6 +95,11 @@ def test_flags_reach_the_engine(cli, requests, tmp_path):
         "tool_choice": "none",
         "parallel_tool_calls": False,
     }
+
+
+def test_a_value_may_start_with_a_dash(cli, requests):
+    cli("generate", "hello", "--stop", "---", "--presence-penalty", "-1e-3", "--max-tokens", 1)
+    assert (requests[0]["params"].stop, requests[0]["params"].presence_penalty) == (("---",), -0.001)
 
 
 def test_unset_flags_stay_unset(cli, requests):

@@ -100,9 +100,10 @@ def test_a_faulty_chat_template_is_named(cli, tmp_path):
 
 @pytest.mark.parametrize("command", ["run", "chat", "serve", "bench", "analyze", "audit", "generate", "batch"])
 def test_help_starts_with_the_model_and_shows_no_python_types(command, capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setenv("COLUMNS", "80")
     assert run([command, "--help"]) == 0
     text = capsys.readouterr().out
-    flags = re.findall(r"^\W*?(--[a-z-]+)", text, re.MULTILINE)
-    assert flags[0] == "--model" and not re.search(r"<(bool|str|int|float)>", text)
+    flags = re.findall(r"^  (?:-., )?(--[a-z-]+)", text, re.MULTILINE)
+    assert flags[0] == "--model" and not re.search(r"INTEGER|FLOAT|BOOLEAN|None", text)
+    assert max(map(len, text.splitlines())) <= 80
     assert ("--logprobs" in flags) == (command in ("run", "generate", "batch"))

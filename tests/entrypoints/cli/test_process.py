@@ -49,7 +49,7 @@ def test_ctrl_c_during_the_reply(spawn):
     assert (status, err) == (130, [])
 
 
-@pytest.mark.parametrize("module", ["typer", "specrace.entrypoints.cli.progress"])
+@pytest.mark.parametrize("module", ["click", "specrace.engine.core"])
 def test_ctrl_c_during_an_import(spawn, module):
     assert finish(spawn(*ENDLESS, prelude=INTERRUPT_AN_IMPORT.format(module=module))) == (130, b"", [])
 
@@ -96,6 +96,12 @@ def test_no_prompt_on_a_terminal_is_an_error(spawn, terminal):
     assert "no prompt" in line
 
 
+@pytest.mark.parametrize("flag", ["--json", "--raw", "--logprobs=0", "--prediction=old.txt"])
+def test_run_starts_no_chat_with_a_flag_that_is_for_one_reply(spawn, terminal, flag):
+    status, _, [line] = finish(spawn("run", flag, stdin=terminal.theirs))
+    assert status == 1 and f"{flag.partition('=')[0]} is not for a chat" in line
+
+
 def test_piped_text_beside_a_prompt_is_pointed_out_and_left_unread(spawn):
     reader, writer = os.pipe()
     status, out, [_] = finish(spawn(*ENDLESS, "--max-tokens", "2", stdin=reader))
@@ -116,6 +122,11 @@ def test_piped_text_beside_a_prompt_is_pointed_out_and_left_unread(spawn):
 def test_help_and_version(capsys, args, expected):
     assert run(args) == 0
     assert expected in capsys.readouterr().out
+
+
+def test_help_does_not_wait_for_the_engines_imports():
+    program = "import sys, specrace.entrypoints.cli.app; sys.exit('numpy' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 
 def test_a_closed_stdout_is_an_error():

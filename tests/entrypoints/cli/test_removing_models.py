@@ -67,7 +67,7 @@ class Cache:
     def listed(self):
         """Each name with its size in bytes and its remark."""
         self._capsys.readouterr()
-        list_models()
+        list_models.callback()
         out = self._capsys.readouterr().out
         return {name: (int(size), " ".join(rest)) for name, size, _, _, *rest in map(str.split, out.splitlines()[1:])}
 
@@ -95,7 +95,7 @@ def is_killed(names, num_deletions, monkeypatch):
         for name in "unlink", "rmdir":
             patch.setattr(os, name, dying(getattr(os, name)))
         try:
-            remove(names, yes=True)
+            remove.callback(names, yes=True)
         except Killed:
             return True
     return False
@@ -129,7 +129,7 @@ def test_a_removal_that_is_killed_at_any_point_is_finished_by_the_same_command(
         assert {name.partition(":")[0] for name in listed} == {name for name in REPOS if cache.folder(name).exists()}
         if layout != "copies":  # There, the other revision may still have the whole model.
             assert all(entry == whole.get(name) for name, entry in listed.items() if not entry[1])
-        remove(names, yes=True)
+        remove.callback(names, yes=True)
         assert cache.contents() == expected
     assert num_deletions > 10
 

@@ -51,7 +51,7 @@ def test_one_run_gives_a_summary_a_file_and_a_page(analyze, cli, draft, tmp_path
     status, out, err = analyze("--draft", draft, "--draft", odd, "--output", saved, "--report", report)
     assert status == 0 and "[4/4]" in err
     found = json.loads(saved.read_text())
-    assert (found["format_version"], found["num_texts"], found["num_tokens"]) == (1, 3, 117)
+    assert (found["format_version"], found["num_texts"], found["num_tokens"]) == (2, 3, 117)
     assert [each["name"] for each in found["drafts"]] == [str(draft), str(odd)]
     race = found["drafts"][0]["rules"]["race"]
     assert [point["k"] for point in race["shapes"]["optimal"]] == list(range(1, 9))
@@ -109,7 +109,6 @@ def test_degenerate_cases_give_valid_json_and_a_page(analyze, target, draft, tmp
         (["--report", "no/such/folder/report.html"], "--report cannot write"),
         (["--output", "same", "--report", "same"], "would overwrite"),
         (["--output", "prompts.txt"], "which --prompts names"),
-        (["--trace"], "--trace shows only"),
         (["--draft", "self", "--max-tokens", 1], "nothing was guessed"),
     ],
     ids=str,
@@ -118,6 +117,13 @@ def test_analyze_refuses_what_it_cannot_do(analyze, tmp_path, monkeypatch, flags
     monkeypatch.chdir(tmp_path)
     status, out, err = analyze(*flags)
     assert (status, out) == (1, "") and reason in err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("command", ["bench", "analyze", "audit"])
+@pytest.mark.parametrize("flag", ["--logprobs", "--prompt-logprobs", "--trace", "--prediction"])
+def test_a_measurement_has_no_flag_that_suits_only_one_reply(cli, command, flag):
+    status, _, err = cli(command, flag, 1)
+    assert status == 2 and "No such option" in err and flag in err
 
 
 @pytest.mark.parametrize("command", ["analyze", "audit"])

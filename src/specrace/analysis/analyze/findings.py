@@ -12,6 +12,7 @@ from specrace.analysis.intervals import ENOUGH_TEXTS, Estimate
 from specrace.speculation.trees.acceptance_files import ANALYSIS_FORMAT
 from specrace.speculation.trees.fixed import Ranks
 
+FORMAT_VERSION = 2
 _LEAST_WORTHWHILE_SPEED_UP = 1.05
 _ENOUGH_TOKENS = 500
 
@@ -120,10 +121,8 @@ class Analysis:
         )
 
     def as_dict(self) -> dict[str, Any]:
-        """Version 2 differs only in that a draft may lack figures, so an analysis that has them all is version 1."""
-        version = 1 if all(draft.kl_bits is not None for draft in self.drafts) else 2
         verdict = {"best": _as_json(self.best), "recommendation": self.recommendation, "warning": self.warning}
-        return {"format": ANALYSIS_FORMAT, "format_version": version, **_as_json(self), **verdict}
+        return {"format": ANALYSIS_FORMAT, "format_version": FORMAT_VERSION, **_as_json(self), **verdict}
 
 
 def fastest(points: Sequence[Point]) -> Point:

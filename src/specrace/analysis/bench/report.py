@@ -14,7 +14,7 @@ from specrace.analysis.hardware import Machine, peak_memory_bytes, this_machine
 from specrace.engine.core import EngineCore
 
 _Key = TypeVar("_Key")
-FORMAT_VERSION, COMPARISON_VERSION = 1, 2  # One method is still written in the first.
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -64,24 +64,22 @@ class Report:
     overall: Summary
     categories: dict[str, Summary]
     runs: Sequence[Run]
-
-    def as_dict(self) -> dict[str, Any]:
-        fields = asdict(self)
-        for run in fields["runs"]:
-            del run["token_ids"]
-        return {"format_version": FORMAT_VERSION, **fields}
+    format_version: int = 1  # A report has a version of its own, apart from that of the object around it.
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """Several methods by name. Each has a whole report, and all of these hold the same runs of plain decoding."""
+    """The methods by name. Each has a whole report, and all of these hold the same runs of plain decoding."""
 
     methods: Mapping[str, Report]
     skipped: Mapping[str, str]  # This says why.
 
     def as_dict(self) -> dict[str, Any]:
-        methods = {name: report.as_dict() for name, report in self.methods.items()}
-        return {"format_version": COMPARISON_VERSION, "methods": methods, "skipped": self.skipped}
+        fields = asdict(self)
+        for report in fields["methods"].values():
+            for run in report["runs"]:
+                del run["token_ids"]
+        return {"format_version": FORMAT_VERSION, **fields}
 
 
 def make_report(bench: Bench, core: EngineCore, settings: Mapping[str, Any], threads: int) -> Report:

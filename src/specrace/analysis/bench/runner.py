@@ -46,9 +46,8 @@ class Bench:
         target: Model,
         prompts: Sequence[NamedPrompt],
         params: SamplingParams,
-        *,
-        as_prompt: Callable[[str], str | list[dict[str, str]]] = str,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
+        as_prompt: Callable[[str], str | list[dict[str, str]]],
+        chat_template_kwargs: Mapping[str, Any],
     ) -> None:
         """`as_prompt` may make a text a chat. Only a chat has later turns."""
         self.params = with_defaults(params, target.generation_config)

@@ -1,4 +1,4 @@
-"""The `specrace` command. `commands` has a file for each subcommand, and `*_options` the flags that they share.
+"""The `specrace` command. `commands` has the subcommands, and `*_options` the flags that they share.
 
 The engine is imported only when a model is about to load, so that help and usage errors come at once.
 """

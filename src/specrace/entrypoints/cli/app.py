@@ -2,39 +2,19 @@
 
 import signal
 from collections.abc import Sequence
-from typing import Annotated
 
-import typer
+import click
 
 from specrace.entrypoints.cli import console
-from specrace.entrypoints.cli.commands.analyze import analyze
-from specrace.entrypoints.cli.commands.audit import audit
-from specrace.entrypoints.cli.commands.batch import batch
-from specrace.entrypoints.cli.commands.bench import bench
-from specrace.entrypoints.cli.commands.chat import chat
-from specrace.entrypoints.cli.commands.generate import generate
-from specrace.entrypoints.cli.commands.models import models
-from specrace.entrypoints.cli.commands.run import run as run_model
-from specrace.entrypoints.cli.commands.serve import serve
-from specrace.entrypoints.cli.help_pages import Command, Group
-from specrace.entrypoints.cli.model_argument import with_model_argument
-from specrace.entrypoints.cli.option_groups import switch, with_option_groups
+from specrace.entrypoints.cli.commands import batch, bench, generate, models, serve, study
 from specrace.errors import SpecraceError
 
-_EXAMPLES = "Examples: specrace run HuggingFaceTB/SmolLM2-360M-Instruct, or specrace serve model.gguf"
-
-app = typer.Typer(
-    cls=Group, add_completion=False, context_settings={"help_option_names": ["-h", "--help"]}, epilog=_EXAMPLES
-)
-for command in (run_model, serve, chat, generate, batch, bench, analyze, audit):
-    flattened = with_option_groups(command)
-    # The arguments of these two are a prompt and a file.
-    app.command(cls=Command)(flattened if command in (generate, batch) else with_model_argument(flattened))
-app.add_typer(models, name="models")
+_COMMANDS = [generate.run, generate.chat, generate.generate, serve.serve, batch.batch, models.models]
+_COMMANDS += [bench.bench, study.analyze, study.audit]
 
 
-def _show_version(wanted: bool) -> None:
-    if not wanted:
+def _show_version(context: click.Context, flag: click.Parameter, is_wanted: bool) -> None:
+    if not is_wanted:
         return
     from importlib import metadata
 
@@ -43,21 +23,23 @@ def _show_version(wanted: bool) -> None:
     except metadata.PackageNotFoundError:
         version = "(not installed, so of no known version)"
     console.write(f"specrace {version}\n")
-    raise typer.Exit
+    context.exit()
 
 
-@app.callback()
-def specrace(
-    version: Annotated[
-        bool, switch("--version", "Show the version and exit.", callback=_show_version, is_eager=True)
-    ] = False,
-) -> None:
-    """Lossless speculative decoding: the drafter changes the speed, never the text."""
+@click.group(commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.option("--version", is_flag=True, is_eager=True, callback=_show_version, help="Show the version and exit.")
+def specrace(version: None) -> None:
+    """Lossless speculative decoding: the drafter changes the speed, never the text.
+
+    \b
+    Examples:
+      specrace run HuggingFaceTB/SmolLM2-360M-Instruct
+      specrace serve model.gguf
+    """
 
 
-def _usage_hint(args: Sequence[str], error: typer.TyperException) -> str:
-    """Return advice for the mistakes that users of other engines make."""
-    first, message = args[0], error.format_message()
+def _usage_hint(first: str, message: str) -> str:
+    """Return advice for the mistakes that users of other engines make. `first` is the command line's first word."""
     if first in ("pull", "list", "ls", "rm"):
         return f"; try `specrace models {first}`"
     if first.startswith(("-m", "--model")) or (not first.startswith("-") and any(mark in first for mark in "/.:")):
@@ -69,15 +51,14 @@ def _usage_hint(args: Sequence[str], error: typer.TyperException) -> str:
 
 def run(args: Sequence[str]) -> int:
     """Run a command line and return its exit status. KeyboardInterrupt passes through."""
-    # Calling `app` would leave the errors to typer, which draws a box of several lines around them.
-    commands = typer.main.get_command(app)
     try:
-        with console.showing_log(), commands.make_context("specrace", list(args) or ["--help"]) as context:
-            commands.invoke(context)
-    except typer.Exit as early:
+        with console.showing_log(), specrace.make_context("specrace", list(args) or ["--help"]) as context:
+            specrace.invoke(context)
+    except click.exceptions.Exit as early:
         return early.exit_code
-    except typer.TyperException as error:
-        console.error(f"{error.format_message().removesuffix('.')}{_usage_hint(args, error)} (see --help)")
+    except click.UsageError as error:
+        message = error.format_message()
+        console.error(f"{message.removesuffix('.')}{_usage_hint(args[0], message)} (see --help)")
         return error.exit_code
     except BrokenPipeError:
         return 128 + signal.SIGPIPE

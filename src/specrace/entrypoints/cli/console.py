@@ -1,23 +1,30 @@
 """The standard streams. stdout gets the model's text or one JSON object, and stderr gets all else, a line at a time.
 
-Any of them may be closed or full, or have an encoding that lacks some characters.
+Any of them may be closed or full, or have an encoding that lacks some characters. Progress is a bar on a
+terminal, and otherwise a line for each model or step, or now and then.
 """
 
+import fcntl
 import io
 import logging
 import os
 import select
 import sys
-from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager, suppress
+import termios
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Any
 
-import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.table import Column
 
 from specrace.errors import SpecraceError
-from specrace.outputs import Chunk, Completion
 from specrace.utils.user_files import decode_text, to_strict_json
 
 STDIN = "standard input"
+_ROW_INTERVAL_S = 10
 _CONTROL_CODES = [*range(0x20), *range(0x7F, 0xA0)]
 _ESCAPES = {code: f"\\x{code:02x}" for code in _CONTROL_CODES if chr(code) not in "\t\n"}
 
@@ -56,6 +63,14 @@ def typed_text(text: str, where: str) -> str:
     return text
 
 
+def input_is_waiting() -> bool:
+    """The check neither waits nor reads: the input may be meant for the script that called us."""
+    try:
+        return not sys.stdin.isatty() and any(fcntl.ioctl(sys.stdin.fileno(), termios.FIONREAD, bytes(4)))
+    except OSError:
+        return False
+
+
 class OutputError(SpecraceError):
     """Unlike other errors, this one ends a chat."""
 
@@ -74,53 +89,6 @@ def write_json(value: object) -> None:
     write(to_strict_json(value) + "\n")
 
 
-class ReplyPrinter:
-    """Prints a reply as it arrives. If that is interrupted, `text` holds what the user saw.
-
-    With `by_parts`, reasoning, content and calls are printed apart, for a model whose text has no tags between them.
-    """
-
-    def __init__(self, *, show_drafts: bool, by_parts: bool) -> None:
-        self.text = ""
-        self.message = {"role": "assistant", "content": ""}  # This is the reply so far, for a chat's history.
-        self._show_drafts = show_drafts
-        self._by_parts = by_parts
-        self._last_part = ""
-
-    def print(self, chunks: Generator[Chunk, None, None]) -> Completion:
-        with holding_log(), closing(chunks):
-            try:
-                for chunk in chunks:
-                    text = self._take(chunk)
-                    self.text += text
-                    write(self._shown(text, is_drafted=chunk.drafted))
-            except BaseException:
-                with suppress(OSError, OutputError):  # The first failure is the one to report.
-                    write("\n" if self.text else "")
-                raise
-            write("\n")
-        assert chunk.completion is not None
-        return chunk.completion
-
-    def _take(self, chunk: Chunk) -> str:
-        """Add the chunk to the message, and return its text to print."""
-        if not self._by_parts:
-            self.message["content"] += chunk.text
-            return chunk.text
-        parts, text = [("reasoning_content", chunk.reasoning), ("content", chunk.content)], ""
-        for part, piece in [*parts, *(("", f"{call.name}({call.arguments})") for call in chunk.tool_calls)]:
-            if piece:
-                is_new_part = (self.text or text) and (part != self._last_part or not part)
-                text += "\n\n" + piece if is_new_part else piece
-                self._last_part, key = part, part or "content"
-                self.message[key] = self.message.get(key, "") + piece
-        return text
-
-    def _shown(self, text: str, *, is_drafted: bool) -> str:
-        text = escape_controls(text) if sys.stdout.isatty() else text
-        return typer.style(text, fg="green") if text and is_drafted and self._show_drafts else text
-
-
 def say(message: str) -> None:
     with suppress(OSError):  # The reply is still worth having if stderr cannot be written.
         print(escape_controls(" ".join(message.splitlines())), file=sys.stderr, flush=True)
@@ -135,24 +103,6 @@ def say_unless_blocked(message: str) -> None:
 
 def error(message: str) -> None:
     say(f"specrace: {message}")
-
-
-def say_stats(completion: Completion) -> None:
-    stats = completion.stats
-    parts = ["1 token" if stats.new_tokens == 1 else f"{stats.new_tokens} tokens"]
-    if completion.finish_reason == "length":
-        parts[0] += " (length limit)"
-    if stats.target_calls:  # Rates are counted from the first token on.
-        parts += [f"{stats.tokens_per_s:.1f} tokens/s", f"{stats.tokens_per_call:.2f} tokens per target call"]
-    if stats.cached_tokens:
-        parts.append(f"{stats.cached_tokens} of {stats.prompt_tokens} prompt tokens cached")
-    if stats.lossy:
-        parts.append("lossy rule (not the target's distribution)")
-    say(", ".join([*parts, f"seed {completion.seed}"]))
-
-
-def say_cut_short() -> None:
-    error("the reply ran out of tokens before its JSON or tool call was whole; raise --max-tokens, or ask for less")
 
 
 class _Handler(logging.Handler):
@@ -192,3 +142,71 @@ def holding_log() -> Iterator[None]:
         _handler.held = None
         for message in held:
             say(message)
+
+
+@contextmanager
+def load_progress() -> Iterator[Callable[[str, float], None]]:
+    """Yield the `progress` callback for loading an engine."""
+    bar = _bar(TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn())
+    task, last_name = bar.add_task("", total=1), None
+
+    def update(name: str, share: float) -> None:
+        nonlocal last_name
+        if not bar.disable:
+            bar.update(task, description=f"Loading {escape_controls(name)}", completed=share)
+            # The bar is up only while a model loads, since a download may come next, and draws bars of its own.
+            (bar.start if share < 1 else bar.stop)()
+        elif name != last_name:
+            last_name = name
+            say(f"Loading {name}")
+
+    try:
+        yield update
+    finally:
+        bar.live.stop()
+
+
+def step_progress(num_steps: int) -> AbstractContextManager[Callable[..., None]]:
+    """Report the steps of a measurement. No thread redraws the bar, as it would take time from what is being timed."""
+    # Long text must give way to the bar and the count.
+    text = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1))
+    return _counting(_bar(BarColumn(12), MofNCompleteColumn(), text, auto_refresh=False, expand=True), num_steps, 0, 0)
+
+
+def row_progress(num_rows: int, num_done: int) -> AbstractContextManager[Callable[..., None]]:
+    """Report the rows of a batch job, which are too many to get a line each."""
+    columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
+    bar = _bar(*columns, refresh_per_second=2, speed_estimate_period=600)
+    return _counting(bar, num_rows, num_done, _ROW_INTERVAL_S)
+
+
+@contextmanager
+def _counting(bar: Progress, total: int, num_done: int, interval_s: float) -> Iterator[Callable[..., None]]:
+    """Yield a callback that takes a remark on what has just finished and, unless it is one, its count."""
+    task, next_line_at = bar.add_task("", total=total, completed=num_done), time.monotonic()
+
+    def advance(remark: str, count: int = 1) -> None:
+        nonlocal num_done, next_line_at
+        num_done += count
+        if not bar.disable:
+            description = escape_controls(" ".join(remark.split()))
+            bar.update(task, advance=count, description=description, refresh=not bar.live.auto_refresh)
+        elif time.monotonic() >= next_line_at:
+            next_line_at = time.monotonic() + interval_s
+            say(f"[{num_done}/{total}] {remark}")
+
+    try:
+        bar.start()
+        yield advance
+    finally:
+        bar.live.stop()
+
+
+def _bar(*columns: Any, **settings: Any) -> Progress:
+    """Return a bar that is disabled unless stderr is a terminal.
+
+    Stop it with `bar.live.stop()`, because in some versions of rich `bar.stop()` prints a blank line even then.
+    """
+    stderr = Console(stderr=True)
+    disable = not (sys.stderr.isatty() and stderr.is_interactive)
+    return Progress(*columns, console=stderr, transient=True, redirect_stdout=False, disable=disable, **settings)

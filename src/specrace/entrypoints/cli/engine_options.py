@@ -1,116 +1,108 @@
-"""The flags that choose the models and how they run.
-
-Each group is an `EngineConfig`, whose fields it annotates as flags. The defaults and the checks are inherited.
-"""
+"""The flags that choose the models and how they run. Each sets the field of `EngineConfig` that has its name."""
 
 import os
 import re
 import runpy
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
 from specrace.config import EngineConfig
-from specrace.entrypoints.cli import interrupts
-from specrace.entrypoints.cli.option_groups import switch
+from specrace.entrypoints.cli import console, interrupts
+from specrace.entrypoints.cli.flags import Flag, Flags, first_given, last_method
 from specrace.errors import SpecraceError
-from specrace.utils.machine import usable_cores
 
 if TYPE_CHECKING:
     from specrace.engine.core import EngineCore
     from specrace.speculation.speculative_config import LoadedModels
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-_option = partial(typer.Option, rich_help_panel="Engine", metavar="NAME")
-_TORCH_PANEL = "Engine: the transformers back end"
-_on_torch, _switch = partial(_option, rich_help_panel=_TORCH_PANEL), partial(switch, panel=_TORCH_PANEL)
 _MODEL_HELP = "The target model: a Hugging Face id or URL, a folder, a GGUF file, or REPO:Q4_K_M."
 _DRAFT_HELP = (
     "What guesses tokens: auto, none, lookup (n-grams of the text), a draft model, a trained head, mtp, corpus:PATH, "
     "layers:N, self, or FILE.py:NAME. Join several with +."
 )
-_TEMPLATE_HELP = "A Jinja chat template, or a file that holds one."
-_OWN = "the model's"
 _RULE_HELP = "The acceptance rule: race, rejection, block, spectr, or FILE.py:NAME."
 _TREE_HELP = "The draft tree: auto, chain:K, batch:K, dynamic:K, optimal:K, fanout:4x2x2, or FILE.py:NAME."
-_LENGTH_HELP = "The context length: the most tokens of a prompt and its reply together."
-_CACHE_HELP = "The memory for the KV cache, in GB."
-_REUSE_HELP = "Use the prefix cache, and let lookup remember earlier replies."
-_FOLDER_HELP = "Keep the prefix cache in this folder too, so that a long prompt is read once across restarts."
-_ACCEPTANCE_HELP = "For optimal:K: the output of analyze, in place of a short calibration."
+_OWN = "the model's"
+_engine, _on_torch = partial(Flag, section="Engine"), partial(Flag, section="Engine: the transformers back end")
+
+MODEL_ARGUMENT = click.Argument(["model_argument"], required=False, metavar="[MODEL]")
+MODEL_FLAGS = [
+    Flag("-m --model", "NAME", _MODEL_HELP, default=DEFAULT_MODEL),
+    Flag("--weights", "NAME", "The target's weights: stored, q8 or q4.", default=EngineConfig.weights),
+    _engine("--draft-weights", "NAME", "The draft's weights: stored, q8 or q4.", default=EngineConfig.draft_weights),
+    _engine("--tokenizer", "NAME", "The hub id or folder of another tokenizer.", unset=_OWN),
+    _engine("--chat-template", "FILE", "A Jinja chat template, or a file that holds one.", unset=_OWN),
+    _engine("--backend", "NAME", "What runs the models: auto, native or transformers.", default=EngineConfig.backend),
+    _engine("--draft-backend", "NAME", "The draft's back end.", unset="the target's"),
+    _engine("--threads", "N", "The number of CPU threads.", unset="all cores"),
+    _engine("--max-model-len --ctx-size", "N", "The most tokens of a prompt and its reply together.", unset=_OWN),
+    _on_torch("--device", "NAME", "cpu, cuda, cuda:N or mps.", unset="cuda if there is one"),
+    _on_torch("--draft-device", "NAME", "The draft's device.", unset="the target's"),
+    _on_torch("--dtype", "NAME", "float32, float16 or bfloat16.", unset="as stored"),
+    _on_torch("--device-map", "NAME", "Spread the target's layers over devices, as auto does."),
+    _on_torch("--compile", None, "Use torch.compile, with CUDA graphs."),
+    _on_torch("--tensor-parallel", None, "Shard the target over torchrun's ranks."),
+]
+ACCEPTANCE_FLAG = _engine("--acceptance", "FILE", "For optimal:K: the output of analyze, in place of a calibration.")
+SCHEDULER_FLAGS = [
+    _engine("--max-batch", "N", "The most requests to decode at once.", default=EngineConfig.max_batch),
+    _engine("--cache-gb", "X", "The memory for the KV cache, in GB.", unset="half of what is free"),
+    _engine("--reuse/--no-reuse", None, "Use the prefix cache, and let lookup remember earlier replies.", default=True),
+]
+ENGINE_FLAGS = [
+    *MODEL_FLAGS,
+    Flag("--draft", "NAME", _DRAFT_HELP, default=[EngineConfig.draft], pick=last_method),
+    _engine("--rule", "NAME", _RULE_HELP, default=[EngineConfig.rule], pick=last_method),
+    _engine("--tree", "NAME", _TREE_HELP, default=[EngineConfig.tree], pick=last_method),
+    ACCEPTANCE_FLAG,
+    *SCHEDULER_FLAGS,
+    _engine("--cache-dir", "FOLDER", "Keep the prefix cache in this folder too, so that it outlasts a restart."),
+    _engine("--cache-dir-gb", "X", "The limit of --cache-dir.", unset="10"),
+]
 
 
-@dataclass(frozen=True, kw_only=True)
-class ModelOptions(EngineConfig):
-    model: Annotated[str, _option("--model", "-m", help=_MODEL_HELP)] = DEFAULT_MODEL
-    weights: Annotated[str, _option(help="The target's weights: stored, q8 or q4.")]
-    draft_weights: Annotated[str, _option(help="The draft's weights: stored, q8 or q4.")]
-    tokenizer: Annotated[str | None, _option(help="The hub id or folder of another tokenizer.", show_default=_OWN)]
-    chat_template: Annotated[
-        str | None, _option(metavar="FILE", help=_TEMPLATE_HELP, show_default=_OWN, rich_help_panel="Chat template")
-    ]
-    backend: Annotated[str, _option(help="What runs the models: auto, native or transformers.")]
-    draft_backend: Annotated[str | None, _option(help="The draft's back end.", show_default="the target's")]
-    device: Annotated[str | None, _on_torch(help="cpu, cuda, cuda:N or mps.", show_default="cuda if there is one")]
-    draft_device: Annotated[str | None, _on_torch(help="The draft's device.", show_default="the target's")]
-    dtype: Annotated[str | None, _on_torch(help="float32, float16 or bfloat16.", show_default="as stored")]
-    device_map: Annotated[str | None, _on_torch(help="Spread the target's layers over devices, as auto does.")]
-    compile: Annotated[bool, _switch("--compile", "Use torch.compile, with CUDA graphs.")]
-    tensor_parallel: Annotated[bool, _switch("--tensor-parallel", "Shard the target over torchrun's ranks.")]
-    threads: Annotated[int | None, _option(metavar="N", help="The number of CPU threads.", show_default="all cores")]
-    max_model_len: Annotated[
-        int | None,
-        _option("--max-model-len", "--ctx-size", metavar="N", help=_LENGTH_HELP, show_default=_OWN),
-    ]
-
-    @property
-    def num_threads(self) -> int:
-        return usable_cores() if self.threads is None else self.threads
-
-    def load_models(self, drafts: list[Any]) -> list["LoadedModels"]:
-        with interrupts.exiting_at_once():
-            from specrace.engine.loading import load_models
-            from specrace.entrypoints.cli.progress import load_progress
-        with load_progress() as progress:
-            return load_models(self, drafts, progress)
-
-    def follow_if_asked(self) -> None:
-        """Under torchrun, only the first rank runs the command. The others touch neither files nor streams."""
-        if self.tensor_parallel and os.environ.get("RANK", "0") != "0":
-            (models,) = self.load_models(["none"])
-            assert models.target.follow is not None
-            models.target.follow()
-            raise typer.Exit
+def engine_config(flags: Flags) -> EngineConfig:
+    """Call this first. Under torchrun, the ranks after the first do all their work here, and touch no file."""
+    values = {field.name: flags[field.name] for field in fields(EngineConfig) if field.name in flags}
+    if (argument := flags.get("model_argument")) is not None:
+        if first_given("--model") and argument != flags["model"]:
+            raise click.UsageError(f"both {argument} and --model {flags['model']} name the model; give one")
+        values["model"] = argument
+    config = EngineConfig(**values)
+    if config.tensor_parallel and os.environ.get("RANK", "0") != "0":
+        (models,) = load_models(config, ["none"])
+        assert models.target.follow is not None
+        models.target.follow()
+        raise click.exceptions.Exit
+    return config
 
 
-@dataclass(frozen=True, kw_only=True)
-class EngineOptions(ModelOptions):
-    draft: Annotated[str, _option(help=_DRAFT_HELP)]
-    rule: Annotated[str, _option(help=_RULE_HELP)]
-    tree: Annotated[str, _option(help=_TREE_HELP)]
-    acceptance: Annotated[str | None, _option(metavar="FILE", help=_ACCEPTANCE_HELP)]
-    max_batch: Annotated[int, _option(metavar="N", help="The most requests to decode at once.")]
-    cache_gb: Annotated[float | None, _option(metavar="X", help=_CACHE_HELP, show_default="half of what is free")]
-    reuse: Annotated[bool, typer.Option("--reuse/--no-reuse", help=_REUSE_HELP, rich_help_panel="Engine")]
-    cache_dir: Annotated[str | None, _option(metavar="FOLDER", help=_FOLDER_HELP)]
-    cache_dir_gb: Annotated[float | None, _option(metavar="X", help="The limit of --cache-dir.", show_default="10")]
+def load_engine(config: EngineConfig) -> "EngineCore":
+    with interrupts.exiting_at_once():
+        from specrace.engine.core import EngineCore
+    config = with_user_code(config)
+    with console.load_progress() as progress:
+        return EngineCore.load(config, progress)
 
-    def load(self) -> "EngineCore":
-        with interrupts.exiting_at_once():
-            from specrace.engine.core import EngineCore
-            from specrace.entrypoints.cli.progress import load_progress
-        config = self.with_user_code()
-        with load_progress() as progress:
-            return EngineCore.load(config, progress)
 
-    def with_user_code(self) -> EngineConfig:
-        """Run the file of each option that is written as FILE.py:NAME, and put the named object in its place."""
-        objects = {name: _resolved(getattr(self, name), f"--{name}") for name in ("rule", "tree")}
-        return replace(self, draft=resolved_draft(self.draft), **objects)
+def load_models(config: EngineConfig, drafts: list[Any]) -> list["LoadedModels"]:
+    """Load the target once, and return it with each of the drafts."""
+    with interrupts.exiting_at_once():
+        from specrace.engine import loading
+    with console.load_progress() as progress:
+        return loading.load_models(config, drafts, progress)
+
+
+def with_user_code(config: EngineConfig) -> EngineConfig:
+    """Run the file of each option that is written as FILE.py:NAME, and put the named object in its place."""
+    objects = {name: _resolved(getattr(config, name), f"--{name}") for name in ("rule", "tree")}
+    return replace(config, draft=resolved_draft(config.draft), **objects)
 
 
 def resolved_draft(draft: str) -> Any:

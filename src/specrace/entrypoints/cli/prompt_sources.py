@@ -4,10 +4,8 @@
 """
 
 import errno
-import fcntl
 import select
 import sys
-import termios
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
@@ -40,14 +38,6 @@ def joined_prompt(argument: str | None, files: Sequence[str], other_files: Itera
                 say(f"Waiting for the rest of the prompt on {STDIN}; if there is none, add < /dev/null")
         texts.append((STDIN, _read_stdin()))
     return _joined(texts, raw=raw)
-
-
-def input_is_waiting() -> bool:
-    """The check neither waits nor reads: the input may be meant for the script that called us."""
-    try:
-        return not sys.stdin.isatty() and any(fcntl.ioctl(sys.stdin.fileno(), termios.FIONREAD, bytes(4)))
-    except OSError:
-        return False
 
 
 def _texts(argument: str | None, files: Sequence[str]) -> list[tuple[str, str]]:

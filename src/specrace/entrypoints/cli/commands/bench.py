@@ -1,125 +1,166 @@
-"""`specrace bench`: time speculative methods against plain decoding and each other, on this machine."""
+"""`specrace bench`: time speculative methods against plain decoding. A method is a drafter, a rule and a tree."""
 
-import logging
-from collections.abc import Iterator, Mapping
+import itertools
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Annotated
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
 from specrace.analysis import NamedPrompt
-from specrace.entrypoints.cli import console, file_formats, interrupts, result_files
-from specrace.entrypoints.cli.engine_options import EngineOptions
-from specrace.entrypoints.cli.method_options import MethodOptions
-from specrace.entrypoints.cli.option_groups import flag_values, switch
-from specrace.entrypoints.cli.prompt_options import PromptSetOptions
-from specrace.entrypoints.cli.sampling_options import SamplingOptions
+from specrace.config import EngineConfig
+from specrace.entrypoints.cli import console, engine_options, interrupts, result_files, summaries
+from specrace.entrypoints.cli.flags import Command, Flag
+from specrace.entrypoints.cli.workload import OUTPUT_FLAG, WORKLOAD_DEFAULTS, WORKLOAD_FLAGS, Workload
 from specrace.errors import SpecraceError
 from specrace.utils.checks import check_int
+from specrace.utils.machine import usable_cores
 from specrace.utils.user_files import to_strict_json
 
 if TYPE_CHECKING:
     from specrace.engine.core import EngineCore
 
-_log = logging.getLogger("specrace")
+_PARTS = ("draft", "rule", "tree")
+_METHOD_HELP = (
+    "One method, as 'name=LABEL draft=NAME rule=NAME tree=NAME', in place of all combinations. "
+    "What it leaves out comes from the other flags."
+)
+_compared = partial(Flag, section="Methods: repeat a flag to compare its values", multiple=True)
+_BENCH_FLAGS = [
+    _compared("--draft", "NAME", "A drafter, as in generate.", unset=EngineConfig.draft),
+    _compared("--rule", "NAME", "A rule, as in generate.", unset=EngineConfig.rule),
+    _compared("--tree", "NAME", "A tree, as in generate.", unset=EngineConfig.tree),
+    _compared("--method", "TEXT", _METHOD_HELP),
+    engine_options.MODEL_ARGUMENT,
+    *engine_options.MODEL_FLAGS,
+    engine_options.ACCEPTANCE_FLAG,
+    *engine_options.SCHEDULER_FLAGS,
+    Flag("--repeats", "N", "How often to time each prompt with each method.", default=2),
+    Flag("--turns", "N", "Take only the first N turns of each prompt."),
+    *WORKLOAD_FLAGS,
+    OUTPUT_FLAG,
+]
 
 
-def bench(
-    *,
-    prompt_set: PromptSetOptions,
-    turns: Annotated[int | None, typer.Option(metavar="N", help="Take only the first N turns of each prompt.")] = None,
-    repeats: Annotated[int, typer.Option(metavar="N", help="How often to time each prompt with each method.")] = 2,
-    as_json: Annotated[bool, switch("--json", "Print one JSON object, with every run, instead of the tables.")] = False,
-    saved: Annotated[str | None, typer.Option("--output", metavar="FILE", help="Save that JSON object.")] = None,
-    method_options: MethodOptions,
-    engine_options: EngineOptions,
-    sampling: SamplingOptions,
-) -> None:
+@click.command(
+    cls=Command, params=_BENCH_FLAGS, context_settings={"default_map": WORKLOAD_DEFAULTS | {"temperature": 0}}
+)
+def bench(method: tuple[str, ...], turns: int | None, repeats: int, output: str | None, **flags: Any) -> None:
     """Time one or more speculative methods against plain decoding."""
+    compared = {part: flags.pop(part) for part in _PARTS}
+    common = engine_options.engine_config(flags)
     check_int("--repeats", repeats, 1)
-    if engine_options.cache_dir is not None:
-        raise SpecraceError("--cache-dir would let one run read what another has computed; omit it")
-    prompt_set.check_own_template(engine_options.chat_template)
-    params = sampling.params_for_many(max_tokens=128, seed=0, temperature=0.0)
-    prompts, threads = _prompts(prompt_set, turns), engine_options.num_threads
-    inputs = {"--prompts": prompt_set.prompts, "--acceptance": engine_options.acceptance}
-    result_files.check({"--output": saved}, inputs)
-    file_formats.check_name("--output", saved, file_formats.JSON, file_formats.JSON_LINES)
-    methods = _Methods(method_options.by_name(engine_options))
+    work = Workload(flags)
+    prompts, threads = _with_turns(work, turns), common.threads or usable_cores()
+    in_use = {"--prompts": flags["prompts"], "--acceptance": common.acceptance}
+    result_files.check("--output", output, result_files.JSON, result_files.JSON_LINES, in_use=in_use)
+    methods = _Methods(_named_methods(common, compared, method))
     with interrupts.exiting_at_once():
         from specrace.analysis.bench.report import Comparison, make_report
         from specrace.analysis.bench.runner import Bench
-        from specrace.entrypoints.cli.bench_summaries import bench_summary, comparison_summary
-        from specrace.entrypoints.cli.progress import step_progress
 
-    names = methods.load(threads)
+    names = methods.load()
     first = next(iter(names))
-    prompt_set.prepare(first.target.tokenizer)
-    timer = Bench(
-        first.target, prompts, params, as_prompt=prompt_set.as_prompt, chat_template_kwargs=prompt_set.variables()
-    )
+    work.prepare(first.target.tokenizer)
+    timer = Bench(first.target, prompts, work.params, work.format.as_prompt, work.format.variables)
     timer.check_prompts(first)
     if any(prompt.prediction for prompt in prompts) and not any(core.takes_predictions for core in names):
-        _log.warning("The prompts' predictions go unused, as they need lookup; try --draft lookup")
+        console.say("The prompts' predictions go unused, as they need lookup; try --draft lookup")
     console.say("Warming up")
     timer.add(timer.plain)
     for core, name in names.items():
         with methods.skipping_on_error(name):
             timer.add(core)
-    with console.holding_log(), step_progress(len(prompts) * repeats) as advance:
+    with console.holding_log(), console.step_progress(len(prompts) * repeats) as advance:
         for plain, *others in timer.run(repeats):
             rates = ", ".join(f"{run.stats.tokens_per_s:.1f}" for run in others)
             speeds = f"{plain.stats.tokens_per_s:.1f} tokens/s plain, {rates} speculative"
             advance(f"prompt {plain.prompt_id} ({plain.category}): {speeds if plain.stats.target_calls else '1 token'}")
 
-    settings = prompt_set.as_settings() | {"turns": turns, "repeats": repeats, "sampling": asdict(timer.params)}
+    settings = work.settings | {"turns": turns, "repeats": repeats, "sampling": asdict(timer.params)}
     reports = {
-        name: make_report(timer, core, settings | {"engine": flag_values(methods.options[name])}, threads)
+        name: make_report(timer, core, settings | {"engine": asdict(methods.configs[name])}, threads)
         for core, name in names.items()
         if core in timer.runs
     }
-    if len(methods.options) > 1:
-        comparison = Comparison(reports, methods.skipped)
-        document, tables = comparison.as_dict(), comparison_summary(comparison)
-    else:
-        (report,) = reports.values()
-        document, tables = report.as_dict(), bench_summary(report)
+    comparison = Comparison(reports, methods.skipped)
+    document = to_strict_json(comparison.as_dict()) + "\n"
     with ExitStack() as results:  # Each is written, even if the other cannot be.
-        results.callback(console.write, to_strict_json(document) + "\n" if as_json else tables)
-        if saved is not None:
-            result_files.save(saved, to_strict_json(document) + "\n")
+        results.callback(console.write, document if flags["as_json"] else summaries.bench_summary(comparison))
+        if output is not None:
+            result_files.save(output, document)
     for name, report in reports.items():
         if report.expects_identical and not report.overall.identical:
-            ids, rule = ", ".join(map(str, report.overall.differing_prompt_ids)), methods.options[name].rule
+            ids, rule = ", ".join(map(str, report.overall.differing_prompt_ids)), methods.configs[name].rule
             cause = "its rule should set lossy = True" if ".py:" in rule else "specrace has a bug; please report it"
             raise SpecraceError(f"the texts differ for prompt {ids}, with {name}, so {cause}")
 
 
-def _prompts(prompt_set: PromptSetOptions, turns: int | None) -> list[NamedPrompt]:
+def _with_turns(work: Workload, turns: int | None) -> list[NamedPrompt]:
     num_later = None if turns is None else check_int("--turns", turns, 1) - 1
-    prompts = [each._replace(later_turns=each.later_turns[:num_later]) for each in prompt_set.read()]
-    if prompt_set.raw and any(each.later_turns for each in prompts):
+    if work.format.raw and any(prompt.later_turns[:num_later] for prompt in work.prompts):
         console.say("Only the first turns are used, since --raw skips the chat template")
-        return [each._replace(later_turns=()) for each in prompts]
-    return prompts
+        num_later = 0
+    return [prompt._replace(later_turns=prompt.later_turns[:num_later]) for prompt in work.prompts]
+
+
+def _named_methods(
+    common: EngineConfig, compared: Mapping[str, Sequence[str]], texts: Sequence[str]
+) -> dict[str, EngineConfig]:
+    """`compared` has the values of --draft, --rule and --tree, and `texts` has those of --method."""
+    listed = [_parsed(text) for text in texts or [""]]
+    for part in _PARTS:
+        if compared[part] and all(part in given for given in listed):
+            raise SpecraceError(f"--{part} does nothing, since every --method names its own {part}; drop it")
+
+    methods: dict[str, EngineConfig] = {}
+    for given in listed:
+        choices = [[given[part]] if part in given else compared[part] or [getattr(common, part)] for part in _PARTS]
+        for draft, rule, tree in itertools.product(*choices):
+            config = replace(common, draft=draft, rule=rule, tree=tree)
+            unusual = [value for value, usual in [(rule, common.rule), (tree, common.tree)] if value != usual]
+            name = given.get("name") or ", ".join([draft, *unusual])
+            if methods.setdefault(name, config) != config:
+                raise SpecraceError(f"several methods are named {name}; give each --method a name of its own")
+    # Plain decoding is always timed, so `none` counts only if it is alone.
+    methods = {name: config for name, config in methods.items() if config.draft.strip().lower() != "none"} or methods
+    # Only `optimal:K` takes --acceptance. If no method has that tree, the flag stays, to be refused.
+    optimal = {name for name, config in methods.items() if config.tree.startswith("optimal:")} or set(methods)
+    return {name: config if name in optimal else replace(config, acceptance=None) for name, config in methods.items()}
+
+
+def _parsed(text: str) -> dict[str, str]:
+    try:
+        items = [word.partition("=") for word in shlex.split(text)]
+    except ValueError as error:
+        raise SpecraceError(f"--method is {text!r}, which cannot be split into words: {str(error).lower()}") from None
+    given = {key: value for key, _, value in items if key in ("name", *_PARTS) and value}
+    if len(given) < len(items):
+        raise SpecraceError(
+            f"--method is {text!r}; write name=, draft=, rule= and tree= at most once each, "
+            """as in 'name="Prompt lookup" draft=lookup tree=chain:8'"""
+        )
+    return given
 
 
 class _Methods:
     """A method whose parts do not fit each other is skipped, unless it is the last one left."""
 
-    def __init__(self, options: Mapping[str, EngineOptions]) -> None:
-        self.options = options
+    def __init__(self, configs: Mapping[str, EngineConfig]) -> None:
+        self.configs = configs
         self.skipped: dict[str, str] = {}
 
-    def load(self, threads: int) -> dict["EngineCore", str]:
+    def load(self) -> dict["EngineCore", str]:
         """Return each method's engine with its name. The target and each named draft are loaded only once."""
         from specrace.engine.core import EngineCore
         from specrace.speculation.rules.rule_names import verifier_for
         from specrace.speculation.speculative_config import SpeculativeConfig
         from specrace.speculation.trees.shape_names import shape_for
 
-        configs = {name: replace(each, threads=threads).with_user_code() for name, each in self.options.items()}
+        configs = {name: engine_options.with_user_code(config) for name, config in self.configs.items()}
         for config in configs.values():  # A value that is wrong in any combination is an error.
             verifier_for(config.rule)
             if config.tree != "auto":
@@ -132,8 +173,8 @@ class _Methods:
         drafts = [config.draft for config in configs.values()]
         distinct = [draft for index, draft in enumerate(drafts) if draft not in drafts[:index]]
         # What auto picks depends on the rule.
-        leader = min(self.options.values(), key=lambda each: (each.draft != "auto", each.rule != "race"))
-        loaded = replace(leader, threads=threads).load_models(distinct)
+        leader = min(self.configs.values(), key=lambda config: (config.draft != "auto", config.rule != "race"))
+        loaded = engine_options.load_models(leader, distinct)
         names = {}
         for name, config in configs.items():
             with self.skipping_on_error(name):
@@ -145,7 +186,7 @@ class _Methods:
         try:
             yield
         except SpecraceError as error:
-            if len(self.skipped) + 1 == len(self.options):
+            if len(self.skipped) + 1 == len(self.configs):
                 raise
             self.skipped[name] = str(error)
             console.say(f"Skipping {name}: {error}")

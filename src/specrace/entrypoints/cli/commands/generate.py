@@ -1,86 +1,145 @@
-"""`specrace generate`: answer one prompt, which comes from an argument, a file or standard input."""
+"""The commands that answer a user: `generate` answers one prompt, `chat` converses, and `run` does either."""
 
+import os
+import re
+import sys
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
-from typing import Annotated
+from typing import Any
 
-import typer
+import click
 
-from specrace.entrypoints.cli import console
-from specrace.entrypoints.cli.chatting.chat_sampling import for_conversation, say_sampling
-from specrace.entrypoints.cli.engine_options import EngineOptions
-from specrace.entrypoints.cli.option_groups import switch
-from specrace.entrypoints.cli.prompt_options import PromptOptions
-from specrace.entrypoints.cli.prompt_sources import input_is_waiting, single_prompt
-from specrace.entrypoints.cli.sampling_options import SamplingOptions
+from specrace.config import EngineConfig
+from specrace.entrypoints.cli import console, interrupts
+from specrace.entrypoints.cli.conversation import (
+    Conversation,
+    ReplyPrinter,
+    for_conversation,
+    say_outcome,
+    say_sampling,
+)
+from specrace.entrypoints.cli.engine_options import ENGINE_FLAGS, MODEL_ARGUMENT, engine_config, load_engine
+from specrace.entrypoints.cli.flags import Command, Flag, Flags, first_given
+from specrace.entrypoints.cli.prompt_options import PROMPT_FLAGS, TEMPLATE_FLAGS, PromptFormat
+from specrace.entrypoints.cli.prompt_sources import joined_prompt, single_prompt
+from specrace.entrypoints.cli.sampling_options import REPLY_FLAGS, sampling_flags, sampling_params
 from specrace.errors import SpecraceError
-from specrace.structured.thinking import hides_thinking_tags
+from specrace.utils.user_files import read_lines
 
 CUT_SHORT = 4  # As with `batch`, there is output, but it cannot be used as it is.
-ShowDrafts = Annotated[bool, switch("--show-drafts", "Colour the tokens that the drafter guessed.")]
-PromptFiles = Annotated[list[str] | None, typer.Option(metavar="FILE", help="Read the prompt from a text file.")]
-AsJson = Annotated[bool, switch("--json", "Print one JSON object instead of the text.")]
+_KEYS = "/clear starts again, /exit or Ctrl-D ends the chat, and Ctrl-C stops a reply"
+_DETAILS = "--logprobs", "--prompt-logprobs", "--trace"
+_SHOW_DRAFTS = Flag("--show-drafts", None, "Colour the tokens that the drafter guessed.")
+_CHAT_FLAGS = [MODEL_ARGUMENT, *ENGINE_FLAGS, *sampling_flags(is_conversational=True)]
+_ANSWER_FLAGS = [
+    click.Argument(["prompt"], required=False),
+    *PROMPT_FLAGS,
+    *REPLY_FLAGS,
+    Flag("--prompt-file", "FILE", "Read the prompt from a text file.", multiple=True),
+    Flag("--json as_json", None, "Print one JSON object instead of the text."),
+    _SHOW_DRAFTS,
+]
 
 
-def generate(
-    prompt: Annotated[
-        str | None, typer.Argument(metavar="PROMPT", help="The prompt. Without it, or with -, stdin is read.")
-    ] = None,
-    *,
-    prompt_file: PromptFiles = None,
-    as_json: AsJson = False,
-    show_drafts: ShowDrafts = False,
-    template: PromptOptions,
-    engine_options: EngineOptions,
-    sampling: SamplingOptions,
-) -> None:
-    """Answer one prompt."""
-    read_prompt = partial(single_prompt, prompt, prompt_file or [], raw=template.raw)
-    answer(read_prompt, template, engine_options, sampling, as_json=as_json, show_drafts=show_drafts)
+@click.command(cls=Command, params=[*ENGINE_FLAGS, *sampling_flags(), *_ANSWER_FLAGS])
+def generate(prompt: str | None, prompt_file: tuple[str, ...], **flags: Any) -> None:
+    """Answer one prompt.
+
+    Without PROMPT or a file, or if PROMPT is -, standard input is read.
+    """
+    _answer(engine_config(flags), partial(single_prompt, prompt, prompt_file), flags)
 
 
-def answer(
-    read_prompt: Callable[[], str],
-    template: PromptOptions,
-    engine_options: EngineOptions,
-    sampling: SamplingOptions,
-    *,
-    as_json: bool,
-    show_drafts: bool,
-    is_conversational: bool = False,
+@click.command(cls=Command, params=[*_CHAT_FLAGS, *TEMPLATE_FLAGS, _SHOW_DRAFTS])
+def chat(**flags: Any) -> None:
+    """Chat with a model. From a pipe, each line is a message."""
+    _chat(engine_config(flags), flags)
+
+
+@click.command(cls=Command, params=[*_CHAT_FLAGS, *_ANSWER_FLAGS])
+def run(prompt: str | None, prompt_file: tuple[str, ...], **flags: Any) -> None:
+    """Chat with a model, or answer one prompt.
+
+    MODEL is as in --model. Files and piped text are added to PROMPT.
+    """
+    if prompt is None and (only_argument := flags["model_argument"]) is not None:
+        if first_given("--model"):
+            prompt = flags.pop("model_argument")
+        elif len(only_argument.split()) > 2 and not os.path.exists(only_argument):  # noqa: PTH110
+            raise click.UsageError("the model comes before the prompt, as in: specrace run MODEL PROMPT")
+    config = engine_config(flags)
+    if prompt is not None or prompt_file or not sys.stdin.isatty():
+        other_files = [flags[name] for name in ("prediction", "response_format", "tools", "chat_template")]
+        _answer(config, partial(joined_prompt, prompt, prompt_file, other_files), flags, is_conversational=True)
+    elif flag := first_given("--json", "--raw", "--prediction", *_DETAILS):
+        raise SpecraceError(f"{flag} is not for a chat; give a prompt after the model")
+    else:
+        _chat(config, flags)
+
+
+def _answer(
+    config: EngineConfig, read_prompt: Callable[..., str], flags: Flags, *, is_conversational: bool = False
 ) -> None:
     """The flags are checked before the prompt is read, which may take long."""
-    if show_drafts and as_json:
+    if flags["show_drafts"] and flags["as_json"]:
         raise SpecraceError("--show-drafts colours the text, which --json replaces; drop one of them")
-    if not as_json:
-        sampling.check_no_details("add --json")
-    template.check_own_template(engine_options.chat_template)
-    params, text = sampling.params(), read_prompt()
+    if not flags["as_json"] and (flag := first_given(*_DETAILS)):
+        raise SpecraceError(f"{flag} shows only in the JSON of a single reply; add --json")
+    form, params = PromptFormat(flags), sampling_params(flags)
+    text = read_prompt(raw=form.raw)
     was_waiting = _point_out_unread_input()
 
-    core = engine_options.load()
-    template.check_against(core.target.tokenizer)
+    core = load_engine(config)
+    form.check_against(core.target.tokenizer)
     if is_conversational:
         say_sampling(params, core.target.generation_config)
         params = for_conversation(params, core.target.generation_config)
-    request = core.make_request(template.as_prompt(text), params, template.variables())
+    request = core.make_request(form.as_prompt(text), params, form.variables)
     chunks = core.stream([request])
-    if as_json:
+    if flags["as_json"]:
         (completion,) = (chunk.completion for chunk in chunks if chunk.completion is not None)
         console.write_json(asdict(completion))
     else:
-        by_parts = not template.raw and hides_thinking_tags(core.target.tokenizer)
-        completion = console.ReplyPrinter(show_drafts=show_drafts, by_parts=by_parts).print(chunks)
+        ReplyPrinter(core, show_drafts=flags["show_drafts"], raw=form.raw).print(chunks)
     if not was_waiting:
         _point_out_unread_input()
-    console.say_stats(completion)
+    say_outcome(request)
     if request.is_cut_short:
-        console.say_cut_short()
-        raise typer.Exit(CUT_SHORT)
+        raise click.exceptions.Exit(CUT_SHORT)
 
 
 def _point_out_unread_input() -> bool:
-    if is_waiting := input_is_waiting():
+    if is_waiting := console.input_is_waiting():
         console.say(f"The text on {console.STDIN} is not read, because there is a prompt; `specrace run` joins them")
     return is_waiting
+
+
+def _chat(config: EngineConfig, flags: Flags) -> None:
+    form, params = PromptFormat(flags), sampling_params(flags)
+    core = load_engine(config)
+    form.check_against(core.target.tokenizer)
+    conversation = Conversation(core, params, form.variables, form.opening, show_drafts=flags["show_drafts"])
+    if not sys.stdin.isatty():
+        return _chat_from_pipe(conversation)
+    with interrupts.exiting_at_once():
+        from specrace.entrypoints.cli.terminal_chat import chat_at_terminal
+    return chat_at_terminal(conversation)
+
+
+def _chat_from_pipe(conversation: Conversation) -> None:
+    """The lines may be anybody's text, so no command here reads or writes a file."""
+    conversation.show_sampling()
+    any_failed = False
+    for line in read_lines(sys.stdin.buffer, console.STDIN):
+        command = line.strip()
+        if command == "/exit":
+            break
+        if command == "/clear":
+            conversation.clear()
+        elif re.fullmatch(r"/[a-z?]+", command):
+            console.say(f"{command} was not sent; {_KEYS}")
+        elif command:
+            any_failed |= not conversation.answer(line)
+    if any_failed:  # A person would have seen the error, but a script has only the status.
+        raise click.exceptions.Exit(1)

@@ -2,32 +2,28 @@
 
 import sys
 import time
-from typing import Annotated
 
-import typer
+import click
+from rich.filesize import decimal
 
 from specrace.entrypoints.cli import console, interrupts
-from specrace.entrypoints.cli.help_pages import Command, Group
 from specrace.errors import SpecraceError
 from specrace.utils.hub_urls import model_name
 
-models = typer.Typer(cls=Group)
-_Names = Annotated[list[str], typer.Argument(metavar="MODEL", help="A hub id or URL, or REPO:Q4_K_M.")]
+_names = click.argument("names", metavar="MODEL...", nargs=-1, required=True)
 
 
-@models.callback(invoke_without_command=True)
-def _list_by_default(context: typer.Context) -> None:
+@click.group(invoke_without_command=True)
+@click.pass_context
+def models(context: click.Context) -> None:
     """List, download and remove models."""
     if context.invoked_subcommand is None:
-        list_models()
+        context.invoke(list_models)
 
 
-@models.command("list", cls=Command)
-@models.command("ls", cls=Command, hidden=True)
+@models.command("list")
 def list_models() -> None:
     """List the downloaded models, with their sizes. This is the default."""
-    from rich.filesize import decimal
-
     from specrace.checkpoints.hub_cache import UNFINISHED, cache_folder, list_downloads
 
     downloads = list_downloads()
@@ -45,26 +41,27 @@ def list_models() -> None:
         console.say(f"Unfinished downloads take {decimal(unfinished_bytes)}, which `specrace models rm NAME` frees")
 
 
-@models.command(cls=Command)
-def pull(
-    names: _Names,
-    draft: Annotated[bool, typer.Option(help="Also download the small model that drafts for it by default.")] = True,
-) -> None:
-    """Download models, so that they run without a network."""
+@models.command()
+@_names
+@click.option("--draft/--no-draft", default=True, help="Also download the small model that drafts for it by default.")
+def pull(names: tuple[str, ...], draft: bool) -> None:
+    """Download models, so that they run without a network.
+
+    MODEL is a hub id or URL, or REPO:Q4_K_M.
+    """
     with interrupts.exiting_at_once():
         from specrace.engine.pulling import pull_model
 
     for name in map(model_name, names):
-        for each in pull_model(name, with_draft=draft):
-            console.say(f"{each} is ready")
+        for pulled in pull_model(name, with_draft=draft):
+            console.say(f"{pulled} is ready")
 
 
-@models.command("rm", cls=Command)
-@models.command("remove", cls=Command, hidden=True)
-def remove(names: _Names, yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False) -> None:
+@models.command("rm")
+@_names
+@click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+def remove(names: tuple[str, ...], yes: bool) -> None:
     """Remove downloaded models, after asking. Other programs that use Hugging Face's cache lose them too."""
-    from rich.filesize import decimal
-
     from specrace.checkpoints.hub_cache import RemovalJob
 
     job = RemovalJob(list(map(model_name, names)))
@@ -77,10 +74,14 @@ def remove(names: _Names, yes: Annotated[bool, typer.Option("--yes", "-y", help=
     job.finish()
 
 
+for alias, command in ("ls", list_models), ("remove", remove):
+    models.add_command(click.Command(alias, callback=command.callback, params=command.params, hidden=True))
+
+
 def _agrees(question: str) -> bool:
     try:
-        return typer.confirm(console.escape_controls(question), err=True)
-    except typer.Abort:
+        return click.confirm(console.escape_controls(question), err=True)
+    except click.Abort:
         if sys.stdin.isatty():
             raise KeyboardInterrupt from None
         raise SpecraceError("nobody answered, so the model stays; add --yes to remove it without asking") from None

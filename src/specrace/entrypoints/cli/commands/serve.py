@@ -4,45 +4,49 @@ import ipaddress
 import os
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Any
 
-import typer
+import click
 
 from specrace.entrypoints.cli import console, interrupts
-from specrace.entrypoints.cli.engine_options import EngineOptions
+from specrace.entrypoints.cli.engine_options import ENGINE_FLAGS, MODEL_ARGUMENT, engine_config, load_engine
+from specrace.entrypoints.cli.flags import Command, Flag
 from specrace.errors import SpecraceError
 from specrace.utils.checks import check_float, check_int, invalid_value
 from specrace.utils.extras import require_extra
 
-_option = partial(typer.Option, rich_help_panel="Server")
 _KEY_VARIABLE = "SPECRACE_API_KEY"
+_server = partial(Flag, section="Server")
+_SERVER_FLAGS = [
+    Flag("--host", "ADDRESS", "Where to listen; 0.0.0.0 is all.", default="127.0.0.1"),
+    Flag("--port", "N", "The port; 0 picks a free one.", default=8000),
+    Flag("--api-key", "KEY", f"A key that clients may send, or {_KEY_VARIABLE}. Repeatable.", multiple=True),
+    _server("--served-model-name", "NAME", "What clients call the model.", unset="its own name"),
+    _server("--allow-host", "NAME", "Answer to this name without a key, or * for all. Repeatable.", multiple=True),
+    _server("--allow-origin", "URL", "Let pages from there call it (CORS), or * for all. Repeatable.", multiple=True),
+    _server("--max-queue", "N", "The most replies that may wait, for each key.", default=256),
+    _server("--drain-seconds", "N", "How long open requests get after SIGTERM.", default=600),
+    _server("--client-timeout", "X", "The seconds that a client may take to send, or pause in reading.", default=60),
+    _server("--buffer-mb", "N", "Memory for replies, until clients have read them.", default=256),
+]
 
 
+@click.command(cls=Command, params=[MODEL_ARGUMENT, *ENGINE_FLAGS, *_SERVER_FLAGS])
 def serve(
-    *,
-    host: Annotated[str, _option(metavar="ADDRESS", help="Where to listen; 0.0.0.0 is all.")] = "127.0.0.1",
-    port: Annotated[int, _option(metavar="N", help="The port; 0 picks a free one.")] = 8000,
-    served_model_name: Annotated[
-        str | None, _option(metavar="NAME", help="What clients call the model.", show_default="its own name")
-    ] = None,
-    api_key: Annotated[
-        list[str] | None, _option(metavar="KEY", help=f"A key that clients may send, or {_KEY_VARIABLE}. Repeatable.")
-    ] = None,
-    allow_host: Annotated[
-        list[str] | None, _option(metavar="NAME", help="Answer to this name without a key, or * for all. Repeatable.")
-    ] = None,
-    allow_origin: Annotated[
-        list[str] | None, _option(metavar="URL", help="Let pages from there call it (CORS), or * for all. Repeatable.")
-    ] = None,
-    max_queue: Annotated[int, _option(metavar="N", help="The most replies that may wait, for each key.")] = 256,
-    drain_seconds: Annotated[int, _option(metavar="N", help="How long open requests get after SIGTERM.")] = 600,
-    client_timeout: Annotated[
-        float, _option(metavar="SECONDS", help="How long a client may take to send a request, or pause in reading.")
-    ] = 60,
-    buffer_mb: Annotated[int, _option(metavar="N", help="Memory for replies, until clients have read them.")] = 256,
-    engine_options: EngineOptions,
+    host: str,
+    port: int,
+    api_key: tuple[str, ...],
+    served_model_name: str | None,
+    allow_host: tuple[str, ...],
+    allow_origin: tuple[str, ...],
+    max_queue: int,
+    drain_seconds: int,
+    client_timeout: float,
+    buffer_mb: int,
+    **flags: Any,
 ) -> None:
-    """Serve a model to OpenAI's and Anthropic's clients, and to a browser."""
+    """Serve a model to OpenAI's and Anthropic's clients, and browsers."""
+    engine = engine_config(flags)
     for package in ("fastapi", "uvicorn", "prometheus_client", "llguidance"):
         require_extra("serve", package, "serve")
     check_int("--port", port, 0, 65535)
@@ -50,27 +54,27 @@ def serve(
     check_int("--drain-seconds", drain_seconds, 0)
     check_float("--client-timeout", client_timeout, 0, above=True)
     check_int("--buffer-mb", buffer_mb, 1)
-    if engine_options.tree.startswith("optimal:") and engine_options.acceptance is None:
+    if engine.tree.startswith("optimal:") and engine.acceptance is None:
         raise SpecraceError("calibrating optimal:K for each new temperature would stall all clients; add --acceptance")
     api_keys = api_key or os.environ.get(_KEY_VARIABLE, "").splitlines()
     if not all(key.strip() == key != "" and key.isascii() and key.isprintable() for key in api_keys):
         raise SpecraceError("the API key could not be sent in a header; use printable ASCII, with no space at an end")
     with interrupts.exiting_at_once():
         from specrace.entrypoints.server import access, http_server, middleware, routes, service
-    for allowed in allow_host or []:
+    for allowed in allow_host:
         if not access.host_name(allowed):
             raise invalid_value("--allow-host", allowed, "the name or the address of a host")
 
     with http_server.bound_socket(host, port) as bound:
-        core, name = engine_options.load(), served_model_name or _public_name(engine_options.model)
+        core, name = load_engine(engine), served_model_name or _public_name(engine.model)
         is_loopback = ipaddress.ip_address(bound.getsockname()[0]).is_loopback
         if not api_keys and not is_loopback:
             console.say(f"Anyone who can reach this machine can use the server; set --api-key or {_KEY_VARIABLE}")
-        hosts = [host, *(allow_host or [])] if is_loopback else ["*"]
+        hosts = [host, *allow_host] if is_loopback else ["*"]
         config = service.ServerConfig(
             name=name,
-            other_name=None if served_model_name else engine_options.model,
-            access=access.Access(api_keys, hosts, allow_origin or []),
+            other_name=None if served_model_name else engine.model,
+            access=access.Access(api_keys, hosts, allow_origin),
             max_queue=max_queue,
             max_reply_bytes=buffer_mb * 10**6,
             timeout_s=client_timeout,

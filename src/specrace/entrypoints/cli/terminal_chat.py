@@ -1,23 +1,28 @@
-"""The commands of a chat at a terminal."""
+"""A chat at a terminal, with its slash commands. prompt_toolkit brings editing, history and completion."""
 
 import difflib
 import json
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-import typer
+import click
+from prompt_toolkit import PromptSession
+from prompt_toolkit.completion import WordCompleter
+from prompt_toolkit.history import FileHistory, History, InMemoryHistory
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.output import create_output
 
-from specrace.entrypoints.cli import console, file_formats, result_files
-from specrace.entrypoints.cli.chatting.chat_sampling import SETTINGS
-from specrace.entrypoints.cli.chatting.conversation import Conversation
-from specrace.entrypoints.cli.chatting.keyboard import FENCE, typed_messages
+from specrace.entrypoints.cli import console, result_files
+from specrace.entrypoints.cli.conversation import SETTINGS, Conversation
 from specrace.errors import SpecraceError, errors_about
 from specrace.tokenizer.messages import normalize_messages
 from specrace.utils.user_files import json_or, read_json
 
+FENCE = '"""'  # A message that starts with this goes on until it ends with it.
 _OTHER_NAMES = {"temp": "temperature", "num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
 _ENDINGS = ("/bye", "/exit", "/quit")
 # A path such as /etc/hosts is no command, but /save/tmp/chat.json is a mistyped one.
@@ -54,6 +59,67 @@ def chat_at_terminal(chat: Conversation) -> None:
                 _COMMANDS[name](chat, console.typed_text(match[2] or "", name))
             except SpecraceError as error:
                 console.error(str(error))
+
+
+def typed_messages(commands: Sequence[str]) -> Iterator[str]:
+    """Yield each message until Ctrl-D. Ctrl-C clears a half-typed one, and twice on an empty line it is raised."""
+    session = PromptSession[str](
+        "> ",
+        multiline=True,
+        prompt_continuation=". ",
+        history=_history(),
+        key_bindings=_keys(),
+        completer=WordCompleter(list(commands), sentence=True),
+        complete_while_typing=False,
+        reserve_space_for_menu=0,
+        output=create_output(always_prefer_tty=True),  # If stdout is a file, it gets only the replies.
+    )
+    was_warned = False
+    while True:
+        try:
+            text = session.prompt()
+        except EOFError:
+            return
+        except KeyboardInterrupt:
+            is_empty = not session.default_buffer.text
+            if is_empty and was_warned:
+                raise
+            if was_warned := is_empty:
+                console.say("To leave, press Ctrl-C again or Ctrl-D, or type /bye")
+        else:
+            was_warned = False
+            yield text
+
+
+def _keys() -> KeyBindings:
+    keys = KeyBindings()
+
+    @keys.add("enter")
+    def send_unless_fenced(event: KeyPressEvent) -> None:
+        text = event.current_buffer.text.strip()
+        if text.count(FENCE) == 1 and text.startswith((FENCE, f"/system {FENCE}")):
+            event.current_buffer.insert_text("\n")
+        else:
+            event.current_buffer.validate_and_handle()
+
+    @keys.add("escape", "enter")
+    def start_a_line(event: KeyPressEvent) -> None:
+        event.current_buffer.insert_text("\n")
+
+    return keys
+
+
+def _history() -> History:
+    """The history lasts across chats, in a file that only its owner can read."""
+    folder = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")  # noqa: PTH111
+    path = Path(os.environ.get("SPECRACE_HISTORY") or Path(folder, "specrace", "chat_history"))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
+    except OSError as error:
+        console.say(f"The history is not saved, because {path} cannot be written ({error.strerror})")
+        return InMemoryHistory()
+    return FileHistory(path)
 
 
 def _unfenced(text: str) -> str:
@@ -97,11 +163,10 @@ def _system(chat: Conversation, argument: str) -> None:
 
 def _save(chat: Conversation, argument: str) -> None:
     file = _file(argument, "/save")
-    result_files.check({"/save": file}, {})
-    file_formats.check_name("/save", file, file_formats.JSON)
+    result_files.check("/save", file, result_files.JSON)
     try:
-        may_write = not os.path.exists(file) or typer.confirm(f"Replace {file}?", err=True)  # noqa: PTH110
-    except typer.Abort:
+        may_write = not os.path.exists(file) or click.confirm(f"Replace {file}?", err=True)  # noqa: PTH110
+    except click.Abort:
         may_write = False
     if may_write:
         result_files.save(file, json.dumps(chat.messages, ensure_ascii=False, indent=2) + "\n")
@@ -113,7 +178,7 @@ def _load(chat: Conversation, argument: str) -> None:
     messages: Any = stored.get("messages") if isinstance(stored, dict) else stored  # A request's body will do too.
     with errors_about(file):
         checked = normalize_messages(messages) if messages != [] else []
-    has_system = any(each["role"] == "system" for each in checked[:1])
+    has_system = any(message["role"] == "system" for message in checked[:1])
     # The messages stay as the file has them, so that saving them again does not change their form.
     chat.messages = [*([] if has_system else chat.opening), *messages]
     console.say(f"Loaded {len(messages)} messages from {file}")

@@ -4,7 +4,7 @@ import pytest
 from support.forms import SCHEMA, TOOLS, json_format, tool
 
 from specrace.entrypoints.cli.app import run
-from specrace.entrypoints.cli.sampling_options import SamplingOptions
+from specrace.entrypoints.cli.sampling_options import sampling_params
 
 
 @pytest.fixture
@@ -18,12 +18,12 @@ def saved(tmp_path):
 
 @pytest.mark.parametrize("content", [SCHEMA, json_format()])
 def test_a_format_file_holds_a_schema_or_the_object_around_one(saved, content):
-    params = SamplingOptions(response_format=saved(json.dumps(content))).params()
+    params = sampling_params({"response_format": saved(json.dumps(content))})
     assert params.response_format["json_schema"]["schema"] == SCHEMA
 
 
 def test_words_stand_for_objects(saved):
-    params = SamplingOptions(response_format="json", tools=saved(json.dumps(TOOLS)), tool_choice="time").params()
+    params = sampling_params({"response_format": "json", "tools": saved(json.dumps(TOOLS)), "tool_choice": "time"})
     assert (params.response_format, params.tool_choice) == ({"type": "json_object"}, tool("time"))
     assert params.tools == tuple(TOOLS)
 

@@ -1,1 +1,0 @@
-"""The parts of `specrace chat`: the conversation, the keyboard, and the slash commands."""
