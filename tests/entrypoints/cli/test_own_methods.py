@@ -6,6 +6,22 @@ import pytest
 from support.methods import METHODS
 
 ASK = "hello", "--seed=1", "--temperature=0.7", "--max-tokens=40", "--ignore-eos"
+WITH_ARGUMENTS = """
+from specrace import Drafter, TokenTree
+
+class Constant(Drafter):
+    def __init__(self, tokens, times):
+        self.guesses = tokens * times
+
+    def propose(self, requests, budgets):
+        trees = [TokenTree(request.tokens[-1]) for request in requests]
+        for tree in trees:
+            tree.add_chain(self.guesses)
+        return trees
+
+def fan(width):
+    return [(rank,) for rank in range(1, width + 1)]
+"""
 
 
 def test_a_drafter_in_a_file_joins_lookup(cli, tmp_path):
@@ -16,6 +32,16 @@ def test_a_drafter_in_a_file_joins_lookup(cli, tmp_path):
     assert done["token_ids"] == plain["token_ids"] and not done["stats"]["lossy"]
     sources = {source for each in done["trace"] for source in each["sources"]}
     assert sources & {"window", "pool"} and sources & {"lookup", "recycling"}
+
+
+def test_a_drafter_and_a_tree_in_a_file_take_arguments(cli, tmp_path, draft):
+    (own := tmp_path / "own.py").write_text(WITH_ARGUMENTS)
+
+    def first_tree(*flags):
+        return json.loads(cli("generate", *ASK, *flags, "--json", "--trace").out)["trace"][0]
+
+    assert first_tree("--draft", f"{own}:Constant([3, 4], times=2)", "--tree=dynamic:9")["tokens"][1:] == [3, 4, 3, 4]
+    assert first_tree("--draft", draft, "--tree", f"{own}:fan(width=3)")["parents"] == [0, 0, 0, 0]
 
 
 def test_a_missing_file_among_the_parts_is_named(cli):

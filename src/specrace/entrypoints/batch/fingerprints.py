@@ -8,7 +8,6 @@ still the same model. So a fingerprint covers every byte of the files, and none 
 import functools
 import hashlib
 import json
-import re
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from specrace.errors import SpecraceError
+from specrace.utils.user_code import UserCode
 
 _TOKENIZER_FILES = ("tokenizer*", "*tokens*.json", "chat_template*", "additional_chat_templates/*")
 _VOCABULARY_FILES = ("vocab*", "merges.txt", "*.model")  # These count only where there is no tokenizer.json.
@@ -34,20 +34,19 @@ def fingerprints(options: Mapping[str, Any], loaded_draft: str | None = None) ->
 
     `loaded_draft` is the name of the drafter that the engine uses, once there is an engine.
     """
-    from specrace.speculation.drafters.registry import split_argument
+    from specrace.speculation.drafters.registry import Corpus, Keyword, parse_draft
 
     found = {}
     for option, name in options.items():
-        is_chosen_by_engine = option == "draft" and name.strip().lower() == "auto"
-        try:
-            match split_argument(name) if option == "draft" else None:
-                case "corpus", path:
+        # After an error, the files are still on the hub, or loading will say what is wrong with them.
+        with suppress(SpecraceError, OSError):
+            match parse_draft(name) if option == "draft" else None:
+                case [Corpus(path)]:
                     found[option] = _corpus_digest(path)
-            files = _files_of(option, loaded_draft if is_chosen_by_engine else name)
-            if files or (is_chosen_by_engine and loaded_draft is not None):
-                found[option] = digest(sorted(map(_checksum, files)))
-        except (SpecraceError, OSError):
-            continue  # The files are still on the hub, or loading will say what is wrong with them.
+                case [Keyword.AUTO] if loaded_draft is not None:
+                    found[option] = _checksums_digest(_files_of(option, loaded_draft))
+                case _ if files := _files_of(option, name):
+                    found[option] = _checksums_digest(files)
     return found
 
 
@@ -72,12 +71,18 @@ def _corpus_digest(path: str) -> str:
 def _files_of(option: str, name: str | None) -> list[Path]:
     from specrace.checkpoints import is_on_disk, model_files, tokenizer_folder
     from specrace.engine.head_loading import open_head
-    from specrace.speculation.drafters.registry import keyword_of, split_argument
+    from specrace.speculation.drafters.registry import Pretrained, parse_draft
 
-    if name is None or (option == "draft" and (keyword_of(name) or split_argument(name))):
+    if option in ("draft", "rule", "tree"):
+        match parse_draft(name) if option == "draft" else [UserCode.parse(name)]:
+            case [UserCode(file)]:
+                return [Path(file)]
+            case [Pretrained(model)]:
+                name = model
+            case _:
+                return []
+    if name is None:
         return []
-    if option in ("draft", "rule", "tree") and (own_code := re.fullmatch(r"(.+\.py):\w+", name)):
-        return [Path(own_code[1])]
     if option == "acceptance":
         return [Path(name)]
     # Listing the files of a model that is not on disk would download it, which a finished job must not do.
@@ -98,14 +103,15 @@ def _tokenizer_files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
     return list({file for pattern in patterns for file in folder.glob(pattern) if file.is_file()})
 
 
-def _checksum(file: Path) -> tuple[int, int]:
-    status = file.stat()
-    return status.st_size, _crc(file.resolve(), (status.st_ino, status.st_size, status.st_ctime_ns))
+def _checksums_digest(files: list[Path]) -> str:
+    from specrace.checkpoints import file_identity
+
+    return digest(sorted((file.stat().st_size, _crc(file, file_identity([file]))) for file in files))
 
 
 @functools.cache
-def _crc(file: Path, version: tuple[int, ...]) -> int:
-    """A job asks before loading and after it, and reads a file again only if its `version` has changed.
+def _crc(file: Path, identity: str) -> int:
+    """A job asks before loading and after it, and reads a file again only if its `identity` has changed.
 
     A CRC is enough to notice a change that nobody is hiding, and it is over twice as fast as SHA-256.
     """

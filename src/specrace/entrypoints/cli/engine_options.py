@@ -1,12 +1,8 @@
 """The flags that choose the models and how they run. Each sets the field of `EngineConfig` that has its name."""
 
 import os
-import re
-import runpy
-import sys
 from dataclasses import fields, replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -14,20 +10,21 @@ import click
 from specrace.config import EngineConfig
 from specrace.entrypoints.cli import console, interrupts
 from specrace.entrypoints.cli.flags import Flag, Flags, first_given, last_method
-from specrace.errors import SpecraceError
+from specrace.utils.user_code import UserCode
 
 if TYPE_CHECKING:
     from specrace.engine.core import EngineCore
+    from specrace.speculation.drafters.registry import DraftPart
     from specrace.speculation.speculative_config import LoadedModels
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _MODEL_HELP = "The target model: a Hugging Face id or URL, a folder, a GGUF file, or REPO:Q4_K_M."
 _DRAFT_HELP = (
     "What guesses tokens: auto, none, lookup (n-grams of the text), a draft model, a trained head, mtp, corpus:PATH, "
-    "layers:N, self, or FILE.py:NAME. Join several with +."
+    "layers:N, self, or FILE.py:NAME[(ARGS)]. Join several with +."
 )
-_RULE_HELP = "The acceptance rule: race, rejection, block, spectr, or FILE.py:NAME."
-_TREE_HELP = "The draft tree: auto, chain:K, batch:K, dynamic:K, optimal:K, fanout:4x2x2, or FILE.py:NAME."
+_RULE_HELP = "The acceptance rule: race, rejection, block, spectr, or FILE.py:NAME[(ARGS)]."
+_TREE_HELP = "The draft tree: auto, chain:K, batch:K, dynamic:K, optimal:K, fanout:4x2x2, or FILE.py:NAME[(ARGS)]."
 _OWN = "the model's"
 _engine, _on_torch = partial(Flag, section="Engine"), partial(Flag, section="Engine: the transformers back end")
 
@@ -101,30 +98,13 @@ def load_models(config: EngineConfig, drafts: list[Any]) -> list["LoadedModels"]
 
 def with_user_code(config: EngineConfig) -> EngineConfig:
     """Run the file of each option that is written as FILE.py:NAME, and put the named object in its place."""
-    objects = {name: _resolved(getattr(config, name), f"--{name}") for name in ("rule", "tree")}
-    return replace(config, draft=resolved_draft(config.draft), **objects)
+    codes = {name: UserCode.parse(getattr(config, name)) for name in ("rule", "tree")}
+    objects = {name: code.load(f"--{name}") for name, code in codes.items() if code}
+    return replace(config, draft=loaded_draft(config.draft), **objects)
 
 
-def resolved_draft(draft: str) -> Any:
-    """Return a --draft as the engine takes it, with the user's object in place of any FILE.py:NAME."""
-    from specrace.speculation.drafters.registry import split_draft
+def loaded_draft(draft: str) -> list["DraftPart"]:
+    """Return the parts of a --draft, with the user's object in place of any FILE.py:NAME."""
+    from specrace.speculation.drafters.registry import parse_draft
 
-    if ".py:" not in draft:
-        return draft
-    parts = [_resolved(str(part), "--draft") for part in split_draft(draft)]
-    return parts if len(parts) > 1 else parts[0]
-
-
-def _resolved(value: str, flag: str) -> Any:
-    """Return the object that FILE.py:NAME names, or an instance if that is a class. Return any other value as it is."""
-    match = re.fullmatch(r"(.+\.py):(\w+)", value)
-    if match is None:
-        return value
-    file, name = match.groups()
-    if not Path(file).is_file():
-        raise SpecraceError(f"{flag} names {file}, which is not a file; write FILE.py:NAME")
-    sys.path.append(str(Path(file).resolve().parent))  # It may import the modules beside it.
-    names = runpy.run_path(file)  # An error in the user's code keeps its traceback.
-    if name not in names:
-        raise SpecraceError(f"{flag} names {name}, which {file} does not define; write FILE.py:NAME")
-    return names[name]() if isinstance(names[name], type) else names[name]
+    return [part.load("--draft") if isinstance(part, UserCode) else part for part in parse_draft(draft)]

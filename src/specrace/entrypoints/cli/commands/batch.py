@@ -25,6 +25,7 @@ from specrace.entrypoints.cli.sampling_options import REPLY_FLAGS, sampling_flag
 from specrace.errors import SpecraceError
 from specrace.utils.checks import check_float, check_int
 from specrace.utils.extras import require_extra
+from specrace.utils.user_code import UserCode
 
 if TYPE_CHECKING:
     from specrace.engine.core import EngineCore
@@ -130,25 +131,28 @@ def _run_on_ray(job: Job, config: EngineConfig, defaults: RowDefaults, form: Pro
 
 def _absolute_paths(config: EngineConfig) -> dict[str, Any]:
     """Return the options that may name files, with absolute paths, since a worker has its own working directory."""
-    from specrace.speculation.drafters.registry import keyword_of, split_argument, split_draft
+    from specrace.speculation.drafters.registry import Corpus, Pretrained, parse_draft
 
-    def absolute(name: str | None) -> str | None:
-        """The name may be FILE.py:NAME or FOLDER:Q4_K_M."""
-        return str(Path(name).absolute()) if name and Path(name.partition(":")[0]).exists() else name
+    def absolute(name: Any) -> Any:
+        """A model's name may be FOLDER:Q4_K_M."""
+        is_local = name and any(Path(place).exists() for place in (name, name.partition(":")[0]))
+        return str(Path(name).absolute()) if is_local else name
 
-    def absolute_draft(part: str) -> str:
-        match split_argument(part):
-            case "corpus", path if path and Path(path).exists():
-                return f"corpus:{Path(path).absolute()}"
-            case None if not keyword_of(part):
-                return absolute(part) or ""
-        return part
+    def absolute_text(part: object) -> str:
+        match part:
+            case UserCode(file):
+                return str(replace(part, file=absolute(file)))
+            case Corpus(path):
+                return str(Corpus(absolute(path)))
+            case Pretrained(model):
+                return str(absolute(model))
+        return str(part)
 
     paths = {name: absolute(getattr(config, name)) for name in ("model", "tokenizer", "acceptance")}
-    paths |= {name: absolute(value) for name in ("rule", "tree") if ".py:" in (value := getattr(config, name))}
+    paths |= {name: absolute_text(code) for name in ("rule", "tree") if (code := UserCode.parse(getattr(config, name)))}
     if config.cache_dir is not None and not str(config.cache_dir).startswith("~"):
         paths["cache_dir"] = str(Path(config.cache_dir).absolute())
-    return paths | {"draft": "+".join(absolute_draft(str(part)) for part in split_draft(config.draft))}
+    return paths | {"draft": "+".join(map(absolute_text, parse_draft(config.draft)))}
 
 
 def _load_on_worker(

@@ -18,6 +18,7 @@ from specrace.entrypoints.cli.workload import OUTPUT_FLAG, WORKLOAD_DEFAULTS, WO
 from specrace.errors import SpecraceError
 from specrace.utils.checks import check_int
 from specrace.utils.machine import usable_cores
+from specrace.utils.user_code import UserCode
 from specrace.utils.user_files import to_strict_json
 
 if TYPE_CHECKING:
@@ -57,11 +58,11 @@ def bench(method: tuple[str, ...], turns: int | None, repeats: int, output: str 
     prompts, threads = _with_turns(work, turns), common.threads or usable_cores()
     in_use = {"--prompts": flags["prompts"], "--acceptance": common.acceptance}
     result_files.check("--output", output, result_files.JSON, result_files.JSON_LINES, in_use=in_use)
-    methods = _Methods(_named_methods(common, compared, method))
     with interrupts.exiting_at_once():
         from specrace.analysis.bench.report import Comparison, make_report
         from specrace.analysis.bench.runner import Bench
 
+    methods = _Methods(_named_methods(common, compared, method))
     names = methods.load()
     first = next(iter(names))
     work.prepare(first.target.tokenizer)
@@ -95,7 +96,9 @@ def bench(method: tuple[str, ...], turns: int | None, repeats: int, output: str 
     for name, report in reports.items():
         if report.expects_identical and not report.overall.identical:
             ids, rule = ", ".join(map(str, report.overall.differing_prompt_ids)), methods.configs[name].rule
-            cause = "its rule should set lossy = True" if ".py:" in rule else "specrace has a bug; please report it"
+            cause = (
+                "its rule should set lossy = True" if UserCode.parse(rule) else "specrace has a bug; please report it"
+            )
             raise SpecraceError(f"the texts differ for prompt {ids}, with {name}, so {cause}")
 
 
@@ -111,6 +114,8 @@ def _named_methods(
     common: EngineConfig, compared: Mapping[str, Sequence[str]], texts: Sequence[str]
 ) -> dict[str, EngineConfig]:
     """`compared` has the values of --draft, --rule and --tree, and `texts` has those of --method."""
+    from specrace.speculation.drafters.registry import Keyword, parse_draft
+
     listed = [_parsed(text) for text in texts or [""]]
     for part in _PARTS:
         if compared[part] and all(part in given for given in listed):
@@ -126,7 +131,8 @@ def _named_methods(
             if methods.setdefault(name, config) != config:
                 raise SpecraceError(f"several methods are named {name}; give each --method a name of its own")
     # Plain decoding is always timed, so `none` counts only if it is alone.
-    methods = {name: config for name, config in methods.items() if config.draft.strip().lower() != "none"} or methods
+    drafted = {name: config for name, config in methods.items() if parse_draft(config.draft) != [Keyword.NONE]}
+    methods = drafted or methods
     # Only `optimal:K` takes --acceptance. If no method has that tree, the flag stays, to be refused.
     optimal = {name for name, config in methods.items() if config.tree.startswith("optimal:")} or set(methods)
     return {name: config if name in optimal else replace(config, acceptance=None) for name, config in methods.items()}
@@ -156,6 +162,7 @@ class _Methods:
     def load(self) -> dict["EngineCore", str]:
         """Return each method's engine with its name. The target and each named draft are loaded only once."""
         from specrace.engine.core import EngineCore
+        from specrace.speculation.drafters.registry import Keyword
         from specrace.speculation.rules.rule_names import verifier_for
         from specrace.speculation.speculative_config import SpeculativeConfig
         from specrace.speculation.trees.shape_names import shape_for
@@ -173,7 +180,7 @@ class _Methods:
         drafts = [config.draft for config in configs.values()]
         distinct = [draft for index, draft in enumerate(drafts) if draft not in drafts[:index]]
         # What auto picks depends on the rule.
-        leader = min(self.configs.values(), key=lambda config: (config.draft != "auto", config.rule != "race"))
+        leader = min(configs.values(), key=lambda config: (config.draft != [Keyword.AUTO], config.rule != "race"))
         loaded = engine_options.load_models(leader, distinct)
         names = {}
         for name, config in configs.items():

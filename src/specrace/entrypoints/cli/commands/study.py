@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -14,7 +14,7 @@ from specrace.entrypoints.cli.engine_options import (
     engine_config,
     load_engine,
     load_models,
-    resolved_draft,
+    loaded_draft,
 )
 from specrace.entrypoints.cli.flags import Command, Flag
 from specrace.entrypoints.cli.workload import OUTPUT_FLAG, WORKLOAD_DEFAULTS, WORKLOAD_FLAGS, Workload
@@ -22,10 +22,8 @@ from specrace.errors import SpecraceError, errors_about
 from specrace.utils.checks import check_float, check_int
 from specrace.utils.extras import require_extra
 from specrace.utils.machine import usable_cores
+from specrace.utils.user_code import UserCode
 from specrace.utils.user_files import to_strict_json
-
-if TYPE_CHECKING:
-    from specrace.speculation.speculative_config import LoadedModels
 
 AUDIT_FORMAT_VERSION = 1
 AUDIT_FAILED = 3  # No error has this exit status.
@@ -56,14 +54,15 @@ def analyze(draft: tuple[str, ...], max_k: int, output: str | None, report: str 
         require_extra("--report", "matplotlib")
     with interrupts.exiting_at_once():
         from specrace.analysis.analyze.analyzer import Analyzer
+        from specrace.speculation.drafters.registry import Keyword, parse_draft
         from specrace.speculation.trees.shape_names import MAX_TREE_SIZE
 
         if report is not None:
             from specrace.analysis.analyze.page import render_page
 
     check_int("--max-k", max_k, 1, MAX_TREE_SIZE)
-    drafts = list(dict.fromkeys(draft))
-    if any(name.strip().lower() == "none" for name in drafts):
+    drafts = {name: parse_draft(name) for name in draft}
+    if [Keyword.NONE] in drafts.values():
         raise SpecraceError("with --draft none there is nothing to analyze; name a drafter")
     in_use = {"--prompts": flags["prompts"]}
     result_files.check("--output", output, result_files.JSON, result_files.JSON_LINES, in_use=in_use)
@@ -71,8 +70,12 @@ def analyze(draft: tuple[str, ...], max_k: int, output: str | None, report: str 
     work = Workload(flags)
     prompts = [(prompt.id, work.format.as_prompt(prompt.text)) for prompt in work.prompts]
 
-    loaded = load_models(config, list(map(resolved_draft, drafts)))
-    loaded = list(map(_as_analyzed, drafts, loaded))
+    loaded = load_models(config, list(map(loaded_draft, drafts)))
+    for index, (name, parts) in enumerate(drafts.items()):
+        if parts == [Keyword.AUTO] and (without_lookup := loaded[index]._replace(source_names=())).has_drafter:
+            loaded[index] = without_lookup
+        elif any(isinstance(part, UserCode) for part in parts):  # The result must name it as --draft does.
+            loaded[index] = loaded[index]._replace(draft_name=name)
     work.prepare(loaded[0].target.tokenizer)
     analyzer = Analyzer(loaded, prompts, work.params, work.format.variables)
     settings = work.settings | {flag.name: getattr(config, flag.name) for flag in MODEL_FLAGS} | {"output": output}
@@ -88,13 +91,6 @@ def analyze(draft: tuple[str, ...], max_k: int, output: str | None, report: str 
             results.callback(lambda: result_files.save(report, render_page(analysis)))
         if output is not None:
             results.callback(result_files.save, output, document)
-
-
-def _as_analyzed(name: str, models: "LoadedModels") -> "LoadedModels":
-    """`auto` stands for its model or head without lookup. The user's code keeps the name that --draft takes."""
-    if name.strip().lower() == "auto" and (alone := models._replace(source_names=())).has_drafter:
-        return alone
-    return models._replace(draft_name=name) if ".py:" in name else models
 
 
 @click.command(cls=Command, params=[MODEL_ARGUMENT, *_AUDIT_FLAGS], context_settings={"default_map": WORKLOAD_DEFAULTS})
