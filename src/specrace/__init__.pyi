@@ -1,5 +1,5 @@
-from .analysis.audit.auditor import AuditResult as AuditResult
-from .analysis.audit.auditor import audit as audit
+from .analysis.audit import AuditResult as AuditResult
+from .analysis.audit import audit as audit
 from .engine.api import Engine as Engine
 from .entrypoints.generate.speculative import Speculative as Speculative
 from .errors import SpecraceError as SpecraceError

@@ -10,7 +10,7 @@ from support.tables import TableBackend
 from specrace import SamplingParams, SpecraceError
 from specrace.analysis.analyze import call_times
 from specrace.analysis.analyze.analyzer import Analyzer
-from specrace.analysis.intervals import ratio
+from specrace.analysis.intervals import Estimate, ratio
 from specrace.speculation.speculative_config import LoadedModels
 from specrace.speculation.trees.fixed import batch, chain, fanout
 
@@ -108,13 +108,14 @@ def test_a_small_sample_gets_a_warning_and_no_impossible_interval(target, draft,
     assert "The sample is small" in small.warning and analysis.warning is None
     assert any(each.margin is None for each, _, _ in estimates(small.drafts[0]))
     assert all(each.margin for each, _, _ in estimates(analysis.drafts[0]))
-    for (value, margin), least, most in estimates(small.drafts[0]):
+    for estimate, least, most in estimates(small.drafts[0]):
+        value, margin = estimate.value, estimate.margin
         assert least - 1e-9 <= value - (margin or 0) <= value + (margin or 0) <= most + 1e-9
 
 
 def test_a_few_texts_that_happen_to_agree_claim_no_certainty():
-    assert ratio([23, 23], [17, 17]) == (23 / 17, None)
-    assert ratio([23] * 9, [17] * 9) == pytest.approx((23 / 17, 0))
+    assert ratio([23, 23], [17, 17]) == Estimate(23 / 17, None)
+    assert ratio([23] * 9, [17] * 9) == Estimate(pytest.approx(23 / 17), pytest.approx(0))
 
 
 def test_a_draft_with_too_short_a_context_is_refused_at_once(target):

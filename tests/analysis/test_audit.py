@@ -10,7 +10,7 @@ from support.tables import TableBackend, TableCache, random_table
 from support.tiny import write_model
 
 from specrace import Engine, SamplingParams, SpecraceError, audit
-from specrace.analysis.audit.goodness_of_fit import POWER, GoodnessOfFitTest
+from specrace.analysis.audit import POWER, GoodnessOfFitTest
 from specrace.speculation.rules.race import Race
 from specrace.speculation.rules.rejection import Rejection
 

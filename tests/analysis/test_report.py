@@ -3,8 +3,7 @@ from dataclasses import asdict, replace
 import pytest
 
 from specrace import Stats
-from specrace.analysis.bench.report import summarize, summarize_categories
-from specrace.analysis.bench.runner import MODES, Run
+from specrace.analysis.bench import Run, summarize, summarize_categories
 
 
 def run(index, mode, repeat, new_tokens, target_calls, decode_s):
@@ -57,7 +56,9 @@ def test_one_repeat_has_no_spread():
 
 
 def test_replies_of_one_token_have_no_decoding_figures():
-    summary = summarize([run(0, mode, repeat, 1, 0, 0.0) for mode in MODES for repeat in range(2)], 1)
+    summary = summarize(
+        [run(0, mode, repeat, 1, 0, 0.0) for mode in ("plain", "speculative") for repeat in range(2)], 1
+    )
     known = {name for name, value in asdict(summary.plain).items() if value is not None}
     assert known == {"tokens_per_s_with_prompt", "prompt_tokens_per_s", "first_token_s"}
     assert (summary.speed_up, summary.speed_up_with_prompt) == (None, 1)

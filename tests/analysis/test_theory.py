@@ -8,8 +8,8 @@ import pytest
 from support.enumeration import expected_tokens
 
 from specrace.analysis.analyze import theory
-from specrace.analysis.analyze.recording import UNRANKED, count_calls, race_rank, rejection_rank
-from specrace.analysis.intervals import jackknife, ratio
+from specrace.analysis.analyze.recording import UNRANKED, RankedText, race_rank, rejection_rank
+from specrace.analysis.intervals import Estimate, jackknife, ratio
 from specrace.analysis.replay import Step
 from specrace.sampling.host_logits import HostLogits
 from specrace.sampling.params import SamplingParams
@@ -21,6 +21,10 @@ from specrace.utils.isa import chosen_isa, sampler_kernels
 TARGET, DRAFT = np.array([0.5, 0.3, 0.15, 0.05]), np.array([0.2, 0.2, 0.3, 0.3])
 ACCEPTANCE = np.array([0.6, 0.2, 0.1, 0.05, 0.03, 0.02])
 TOY_RANKS = {"rejection": [0.6, 0.214286, 0.091429, 0.094286], "race": [0.562834, 0.264077, 0.138046, 0.035043]}
+
+
+def count_calls(ranks, shape):
+    return RankedText.of(ranks, shape.size).count_calls(shape)
 
 
 def random_distributions(seed):
@@ -133,7 +137,7 @@ def test_intervals_cover_the_truth_nineteen_times_in_twenty():
     rng, covered = np.random.default_rng(0), 0
     for _ in range(1000):
         lengths = rng.integers(30, 128, 8)
-        value, margin = ratio(rng.binomial(lengths, rng.beta(14, 6, 8)), lengths)  # texts differ among themselves
-        covered += abs(value - 0.7) <= margin
+        found = ratio(rng.binomial(lengths, rng.beta(14, 6, 8)), lengths)  # texts differ among themselves
+        covered += abs(found.value - 0.7) <= found.margin
     assert 925 <= covered <= 975
-    assert ratio([3], [4]) == (0.75, None)
+    assert ratio([3], [4]) == Estimate(0.75, None)

@@ -1,4 +1,4 @@
-"""Measurements of the engine, with a folder for each of the commands bench, analyze and audit. Nothing here prints."""
+"""Measurements of the engine, for the commands bench, analyze and audit. Nothing here prints."""
 
 from pathlib import Path
 from typing import NamedTuple

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from specrace.utils.isa import chosen_isa
+from specrace.utils.machine import usable_cores
 
 
 @dataclass(frozen=True)
@@ -18,9 +19,12 @@ class Machine:
     isa: str
     threads: int
 
+    def __str__(self) -> str:
+        return f"{self.processor}, {self.isa}, threads {self.threads}"
 
-def this_machine(threads: int) -> Machine:
-    return Machine(processor_name(), chosen_isa(), threads)
+
+def this_machine(threads: int | None) -> Machine:
+    return Machine(processor_name(), chosen_isa(), threads or usable_cores())
 
 
 def processor_name() -> str:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -12,9 +12,10 @@ Totals = NDArray[np.float64]
 ENOUGH_TEXTS = 5
 
 
-class Estimate(NamedTuple):
+@dataclass(frozen=True)
+class Estimate:
     value: float
-    margin: float | None  # This is half the interval's width. It is None where the sample cannot give one.
+    margin: float | None  # Half the interval's width, or None where the sample cannot give one.
 
     def scaled(self, factor: float) -> "Estimate":
         return Estimate(self.value * factor, None if self.margin is None else self.margin * factor)

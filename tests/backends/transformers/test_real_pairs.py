@@ -7,7 +7,7 @@ from support.tiny import SMOL_135M
 from transformers import AutoModelForCausalLM
 
 from specrace import Engine, SamplingParams, audit
-from specrace.analysis.audit.auditor import _margin
+from specrace.analysis.audit import _margin
 from specrace.analysis.replay import replay
 from specrace.engine.api import core_of
 from specrace.sampling.params import with_defaults

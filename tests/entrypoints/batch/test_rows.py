@@ -12,7 +12,7 @@ from specrace import Completion, Engine, SamplingParams
 from specrace.engine.api import core_of
 from specrace.entrypoints.batch.decoding import decode_rows
 from specrace.entrypoints.batch.input_file import Row
-from specrace.entrypoints.batch.row_defaults import RowDefaults
+from specrace.entrypoints.batch.job_settings import RowDefaults
 
 FAULTY_DRAFTER = """
 from pathlib import Path

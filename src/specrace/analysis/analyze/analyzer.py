@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from specrace.analysis.analyze import call_times
-from specrace.analysis.analyze.estimation import draft_findings, probed_findings
-from specrace.analysis.analyze.findings import Analysis
+from specrace.analysis.analyze.findings import Analysis, draft_findings, probed_findings
 from specrace.analysis.analyze.probe import Prober
 from specrace.analysis.analyze.recording import Recording
 from specrace.analysis.hardware import this_machine
@@ -45,7 +44,7 @@ class Analyzer:
         self._requests = [self._request(index, *named, chat_template_kwargs) for index, named in enumerate(prompts)]
 
     def run(
-        self, max_size: int, threads: int, settings: Mapping[str, Any], progress: Callable[[str], None]
+        self, max_size: int, threads: int | None, settings: Mapping[str, Any], progress: Callable[[str], None]
     ) -> Analysis:
         """Analyze trees of up to `max_size` guesses. `progress` is called after each text, and after the timing."""
         texts: list[dict[str, Recording]] = []

@@ -1,16 +1,21 @@
-"""What `analyze` finds. These classes are the analysis file's format."""
+"""What `analyze` finds in its recordings and call times. The dataclasses are the analysis file's format."""
 
 import math
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from specrace.analysis.analyze.call_times import Times
+import numpy as np
+
+from specrace.analysis.analyze import channel, theory
+from specrace.analysis.analyze.call_times import RULES, Times
+from specrace.analysis.analyze.recording import MAX_RANK, UNRANKED, RankedText, Recording
 from specrace.analysis.hardware import Machine
-from specrace.analysis.intervals import ENOUGH_TEXTS, Estimate
+from specrace.analysis.intervals import ENOUGH_TEXTS, Estimate, Totals, jackknife, ratio
 from specrace.speculation.trees.acceptance_files import ANALYSIS_FORMAT
-from specrace.speculation.trees.fixed import Ranks
+from specrace.speculation.trees.fixed import FixedShape, Ranks, batch, chain
+from specrace.speculation.trees.optimal import optimal
 
 FORMAT_VERSION = 2
 _LEAST_WORTHWHILE_SPEED_UP = 1.05
@@ -22,9 +27,9 @@ class Point:
     """The figures of one shape with k guesses."""
 
     k: int
-    measured: Estimate  # This is the tokens per target call, along the recorded texts.
-    predicted: Estimate | None  # This is the same if ranks were independent samples from R, and the shape is fixed.
-    speed_up: Estimate  # It comes from `measured` and the call times, whose noise its margin leaves out.
+    measured: Estimate  # The tokens per target call, along the recorded texts.
+    predicted: Estimate | None  # The same for a fixed shape, if ranks were independent samples from R.
+    speed_up: Estimate  # From `measured` and the call times. The margin leaves out the noise of those times.
 
 
 @dataclass(frozen=True)
@@ -37,13 +42,13 @@ class Limit:
 
 @dataclass(frozen=True)
 class RuleFindings:
-    acceptance: list[float]  # This is R, up to the last rank that occurred or MAX_RANK.
+    acceptance: list[float]  # R, up to the last rank that occurred or MAX_RANK.
     acceptance_margins: list[float | None]
-    first_guess: Estimate  # This is R(1).
+    first_guess: Estimate  # R(1).
     rank_entropy_bits: Estimate
     shapes: dict[str, list[Point]]
     limits: list[Limit]
-    optimal_tree: list[Ranks]  # It has the size with the best speed-up.
+    optimal_tree: list[Ranks]  # The tree has the size with the best speed-up.
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,7 @@ class DraftFindings:
     total_variation: Estimate | None = None
     harmonic_mean_bound: Estimate | None = None
     race_formula: Estimate | None = None
-    code_bits: float | None = None  # This is per token, with the ranks of all texts packed together.
+    code_bits: float | None = None  # Per token, with the ranks of all texts packed together.
     rank_entropy_bound_bits: float | None = None
 
     def choices(self) -> Iterator["Choice"]:
@@ -88,7 +93,7 @@ class Analysis:
 
     @property
     def best(self) -> Choice:
-        """This is the fastest choice. A race within its margin is preferred, since it also keeps a seed's text."""
+        """Return the fastest choice. A race within its margin is preferred, since it also keeps a seed's text."""
         choices = [choice for draft in self.drafts for choice in draft.choices()]
         top = max(choices, key=lambda choice: choice.speed_up.value)
         race = max((choice for choice in choices if choice.rule == "race"), key=lambda choice: choice.speed_up.value)
@@ -121,22 +126,85 @@ class Analysis:
         )
 
     def as_dict(self) -> dict[str, Any]:
-        verdict = {"best": _as_json(self.best), "recommendation": self.recommendation, "warning": self.warning}
-        return {"format": ANALYSIS_FORMAT, "format_version": FORMAT_VERSION, **_as_json(self), **verdict}
+        verdict = {"best": asdict(self.best), "recommendation": self.recommendation, "warning": self.warning}
+        return {"format": ANALYSIS_FORMAT, "format_version": FORMAT_VERSION, **asdict(self), **verdict}
 
 
 def fastest(points: Sequence[Point]) -> Point:
     return max(points, key=lambda point: point.speed_up.value)
 
 
-def _as_json(value: Any) -> Any:
-    """Convert a value to JSON's types. JSON has no infinity, so that becomes None."""
-    if is_dataclass(value):
-        value = {each.name: getattr(value, each.name) for each in fields(value)}
-    if isinstance(value, Estimate):
-        value = value._asdict()
-    if isinstance(value, Mapping):
-        return {str(key): _as_json(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_as_json(each) for each in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def draft_findings(
+    name: str, recordings: Sequence[Recording], times: Times, max_size: int, vocab_size: int
+) -> DraftFindings:
+    lengths = [len(text) for text in recordings]
+    means: dict[str, Any] = {
+        key: ratio([text.sums[key] for text in recordings], lengths).within(0, math.inf if "bits" in key else 1)
+        for key in recordings[0].sums
+    }
+    ranked = {rule: [RankedText.of(text.ranks[rule], max_size) for text in recordings] for rule in RULES}
+    return DraftFindings(
+        name=name,
+        times_s=times,
+        code_bits=8 * len(channel.pack([rank for text in recordings for rank in text.code_ranks])) / sum(lengths),
+        rank_entropy_bound_bits=theory.entropy_bound(means["kl_bits"].value),
+        rules={rule: _rule_findings(rule, texts, times, max_size, vocab_size) for rule, texts in ranked.items()},
+        **means,
+    )
+
+
+def probed_findings(
+    name: str, texts: Sequence[RankedText], times: Times, max_size: int, vocab_size: int
+) -> DraftFindings:
+    found = _rule_findings("race", texts, times, max_size, vocab_size)
+    if texts[0].nodes is not None:  # Only a tree's size matters to such a drafter.
+        points = [replace(point, predicted=None) for point in found.shapes["chain"]]
+        found = replace(found, shapes={"dynamic": points}, optimal_tree=[])
+    return DraftFindings(name, times, {"race": found})
+
+
+def _rule_findings(
+    rule: str, texts: Sequence[RankedText], times: Times, max_size: int, vocab_size: int
+) -> RuleFindings:
+    counts = np.array([np.bincount(text.ranks, minlength=UNRANKED + 1)[1:] for text in texts])
+    lengths = counts.sum(axis=1)
+    whole = _acceptance(counts.sum(axis=0))
+    acceptance = whole[: 1 + max(np.flatnonzero(whole), default=0)]
+    by_rank = [ratio(counts[:, rank], lengths).within(0, 1) for rank in range(len(acceptance))]
+
+    def point(shape: FixedShape) -> Point:
+        most = 1 + max(map(len, shape.nodes), default=0)
+        measured = ratio(lengths, [text.count_calls(shape) for text in texts]).within(1, most)
+        uses = np.array([np.bincount(node, minlength=UNRANKED)[1:] for node in shape.nodes])  # [node, rank]
+        used = uses.any(axis=0)
+        predicted = jackknife(counts, lambda totals: 1 + (_acceptance(totals)[used] ** uses[:, used]).prod(1).sum())
+        speed_up = measured.scaled(times.speed_up(shape, rule, measured.value) / measured.value)
+        return Point(shape.size, measured, predicted.within(1, most), speed_up)
+
+    entropy = jackknife(counts, lambda totals: theory.rank_entropy(_acceptance(totals)), debias=True)
+    sizes = range(1, max_size + 1)
+    trees = [optimal(size, acceptance.tolist()) for size in sizes]
+    shapes = {"chain": map(chain, sizes), "batch": map(batch, sizes), "optimal": iter(trees)}
+    points = {kind: [point(shape) for shape in own] for kind, own in shapes.items()}
+    return RuleFindings(
+        acceptance=acceptance.tolist(),
+        acceptance_margins=[estimate.margin for estimate in by_rank],
+        first_guess=by_rank[0],
+        rank_entropy_bits=entropy.within(0),
+        shapes=points,
+        limits=[
+            Limit(
+                size,
+                theory.tunstall_bound(size, acceptance),
+                theory.vocabulary_bound(size, acceptance, vocab_size),
+                theory.asymptote(size, acceptance),
+            )
+            for size in sizes
+        ],
+        optimal_tree=sorted(trees[fastest(points["optimal"]).k - 1].nodes),
+    )
+
+
+def _acceptance(counts: Totals) -> Totals:
+    shares: Totals = counts[:MAX_RANK] / counts.sum()
+    return shares

@@ -8,10 +8,10 @@ token a round. Every position is then a root once, and the drafter is asked abou
 import statistics
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from specrace.analysis.analyze.call_times import DraftingTimes
-from specrace.analysis.analyze.recording import UNRANKED
+from specrace.analysis.analyze.recording import RankedText
 from specrace.backends.base import Logits
 from specrace.config import EngineConfig
 from specrace.engine.core import EngineCore
@@ -23,42 +23,16 @@ from specrace.speculation.rules.race import Race
 from specrace.speculation.speculative_config import LoadedModels
 from specrace.speculation.tree import DraftTree
 from specrace.speculation.trees.builder import DraftCall, Peek
-from specrace.speculation.trees.fixed import FixedShape, Ranks
 
 _DEPTHS_PER_CALL = 8
 _TIMED_TOKENS = 16
-
-
-@dataclass
-class Probed:
-    """One drafter's guesses along one text. The lists have an entry for each token but the first."""
-
-    paths: list[Ranks]  # If a round began at this token, it and those after it had these ranks.
-    nodes: list[tuple[int, ...]] | None  # If the drafter shapes its own trees, they were these of its guesses.
-
-    @property
-    def ranks(self) -> list[int]:
-        return [path[0] if path else UNRANKED for path in self.paths]
-
-    def count_calls(self, shape: FixedShape) -> int:
-        """A drafter that shapes its own trees takes only the shape's size, and keeps that many guesses."""
-        num_calls = position = 0
-        while position < len(self.paths):
-            if self.nodes is not None:
-                depth = sum(node <= shape.size for node in self.nodes[position])
-            else:
-                path, depth = self.paths[position], 0
-                while depth < len(path) and path[depth] <= shape.num_children[path[:depth]]:
-                    depth += 1
-            num_calls, position = num_calls + 1, position + depth + 1
-        return num_calls
 
 
 class Prober:
     """Records one drafter's guesses, for trees of up to `max_size`."""
 
     def __init__(self, models: LoadedModels, max_size: int) -> None:
-        self.texts: list[Probed] = []
+        self.texts: list[RankedText] = []
         self._max_size = max_size
         self._dictation = _Dictation()
         self._core = EngineCore(models, EngineConfig(rule=self._dictation, tree=f"dynamic:{max_size}"))
@@ -71,12 +45,12 @@ class Prober:
         request.shape = shape = _AlongText(request, text, self._max_size)
         deque(self._core.stream([request]), maxlen=0)
         if shape.paths:
-            self.texts.append(Probed([tuple(shape.paths.get(index, ())) for index in range(1, len(text))], None))
+            self.texts.append(RankedText([tuple(shape.paths.get(index, ())) for index in range(1, len(text))], None))
         else:
             rounds = zip(range(1, len(text)), request.trace or [], strict=False)
             walks = [list(_walk(traced, text[index:])) for index, traced in rounds]
             ranks, nodes = ([tuple(step[part] for step in walk) for walk in walks] for part in (0, 1))
-            self.texts.append(Probed(ranks, nodes))
+            self.texts.append(RankedText(ranks, nodes))
 
     def time_drafting(self, written: Request) -> DraftingTimes:
         """Time real rounds of a few shapes, or of the largest size if the drafter shapes its own trees."""
@@ -84,7 +58,7 @@ class Prober:
         def round_s(tree: str) -> float:
             core = EngineCore(self._core.models, EngineConfig(tree=tree))
             deque(core.stream([request := _again(core, written, _TIMED_TOKENS)]), maxlen=0)
-            return statistics.median([each.draft_s for each in request.trace or []] or [0.0])
+            return statistics.median([traced.draft_s for traced in request.trace or []] or [0.0])
 
         if self.texts[0].nodes is not None:
             return DraftingTimes({1: 0.0}, round_s(f"dynamic:{self._max_size}"))

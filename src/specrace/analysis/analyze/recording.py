@@ -22,7 +22,37 @@ _DISTANCES = {
     "race_formula": theory.race_acceptance,
 }
 MAX_RANK = 256
-UNRANKED = MAX_RANK + 1  # This stands for any later rank, and for a token that the draft never gives.
+UNRANKED = MAX_RANK + 1  # UNRANKED stands for any later rank, and for a token that the draft never gives.
+
+
+@dataclass
+class RankedText:
+    """One drafter's guesses along one text. The lists have an entry for each token but the first."""
+
+    paths: list[Ranks]  # If a round began at this token, it and those after it had these ranks.
+    nodes: list[tuple[int, ...]] | None  # If the drafter shapes its own trees, they were these of its guesses.
+
+    @classmethod
+    def of(cls, ranks: Sequence[int], max_depth: int) -> "RankedText":
+        """A single draft model gives a token the same rank, however deep in a tree that token lies."""
+        return cls([tuple(ranks[start : start + max_depth]) for start in range(len(ranks))], None)
+
+    @property
+    def ranks(self) -> list[int]:
+        return [path[0] if path else UNRANKED for path in self.paths]
+
+    def count_calls(self, shape: FixedShape) -> int:
+        """A drafter that shapes its own trees takes only the shape's size, and keeps that many guesses."""
+        num_calls = position = 0
+        while position < len(self.paths):
+            if self.nodes is not None:
+                depth = sum(node <= shape.size for node in self.nodes[position])
+            else:
+                path, depth = self.paths[position], 0
+                while depth < len(path) and path[depth] <= shape.num_children[path[:depth]]:
+                    depth += 1
+            num_calls, position = num_calls + 1, position + depth + 1
+        return num_calls
 
 
 @dataclass
@@ -76,13 +106,3 @@ def rejection_rank(target: Weights, draft: Weights, token: int, random: np.rando
         target = np.maximum(-excess, 0)
         target, draft = target / target.sum(), draft / draft.sum()
     return UNRANKED
-
-
-def count_calls(ranks: Sequence[int], shape: FixedShape) -> int:
-    """Return how many target calls it takes to write tokens of these ranks."""
-    num_calls = 0
-    node: Ranks = ()
-    for rank in ranks:
-        num_calls += not node
-        node = (*node, rank) if rank <= shape.num_children[node] else ()
-    return num_calls

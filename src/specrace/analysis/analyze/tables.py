@@ -19,7 +19,7 @@ class Table(NamedTuple):
 
 
 def facts(analysis: Analysis) -> dict[str, str]:
-    sampling, machine = analysis.settings["sampling"], analysis.machine
+    sampling = analysis.settings["sampling"]
     settings = ", ".join(f"{name} {sampling[name]}" for name in ("temperature", "top_k", "top_p", "min_p", "seed"))
     margins = analysis.warning or "Margins are 95% intervals over texts, left out where they pass what is possible."
     return {
@@ -28,7 +28,7 @@ def facts(analysis: Analysis) -> dict[str, str]:
         + " (self is q4)" * any(draft.name == "self" for draft in analysis.drafts),
         "Settings": settings,
         "Sample": f"{analysis.num_tokens} tokens in {analysis.num_texts} text(s). {margins}",
-        "Machine": f"{machine.processor}, {machine.isa}, threads {machine.threads}",
+        "Machine": str(analysis.machine),
     }
 
 

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from specrace.entrypoints.batch.input_file import Row
-from specrace.entrypoints.batch.row_defaults import RowDefaults
+from specrace.entrypoints.batch.job_settings import RowDefaults
 from specrace.errors import SpecraceError, first_line
 from specrace.outputs import Chunk
 

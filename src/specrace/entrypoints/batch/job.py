@@ -12,9 +12,8 @@ from typing import Any
 
 from specrace.entrypoints.batch.decoding import Result
 from specrace.entrypoints.batch.input_file import InputFile, Row
-from specrace.entrypoints.batch.job_settings import PENALTIES, LoadedSettings, differences, shown
+from specrace.entrypoints.batch.job_settings import PENALTIES, LoadedSettings, RowDefaults, differences, shown
 from specrace.entrypoints.batch.output_file import OutputFile, StoredRow, encode_row, error_in
-from specrace.entrypoints.batch.row_defaults import RowDefaults
 from specrace.errors import SpecraceError
 
 

@@ -22,8 +22,7 @@ from ray.exceptions import RayError
 
 from specrace.entrypoints.batch.decoding import Result, decode_rows
 from specrace.entrypoints.batch.job import Job
-from specrace.entrypoints.batch.job_settings import LoadedSettings
-from specrace.entrypoints.batch.row_defaults import RowDefaults
+from specrace.entrypoints.batch.job_settings import LoadedSettings, RowDefaults
 from specrace.errors import SpecraceError, first_line
 
 if TYPE_CHECKING:

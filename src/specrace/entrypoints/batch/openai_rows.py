@@ -8,7 +8,7 @@ from specrace.engine.core import EngineCore
 from specrace.engine.request import Request
 from specrace.entrypoints.batch.fingerprints import digest
 from specrace.entrypoints.batch.input_file import Row, endpoint_of
-from specrace.entrypoints.batch.row_defaults import RowDefaults
+from specrace.entrypoints.batch.job_settings import RowDefaults
 from specrace.entrypoints.server.api_errors import ApiError, api_error_for
 from specrace.entrypoints.server.dialects.completions import replies_for
 from specrace.entrypoints.server.parsing import parse_body

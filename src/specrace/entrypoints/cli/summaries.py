@@ -13,8 +13,8 @@ from specrace.entrypoints.cli.console import escape_controls
 
 if TYPE_CHECKING:  # These modules import the engine, and some need the analysis extra.
     from specrace.analysis.analyze.findings import Analysis
-    from specrace.analysis.audit.auditor import AuditResult, Fault
-    from specrace.analysis.bench.report import Comparison, Report, Speeds, Summary
+    from specrace.analysis.audit import AuditResult, Fault
+    from specrace.analysis.bench import Comparison, Report, Speeds, Summary
 
 _WIDTH = 100
 _FAULTS_SHOWN = 5
@@ -94,13 +94,13 @@ def _time_cells(speeds: "Speeds") -> list[str]:
 
 
 def _common_facts(report: "Report") -> dict[str, str]:
-    engine, sampling, machine = report.settings["engine"], report.settings["sampling"], report.machine
+    engine, sampling = report.settings["engine"], report.settings["sampling"]
     facts = {
         "Model": f"{engine['model']} (weights {engine['weights']})",
         "Settings": f"temperature {sampling['temperature']:g}, seed {sampling['seed']}, "
         f"max tokens {sampling['max_tokens']}, prompts {report.overall.num_prompts}, "
         f"turns up to {1 + max(run.turn for run in report.runs)}, repeats {report.settings['repeats']}",
-        "Machine": f"{machine.processor}, {machine.isa}, threads {machine.threads}",
+        "Machine": str(report.machine),
     }
     if report.overall.plain.tokens_per_s_spread:
         facts["Brackets"] = "the slowest repeat and the fastest"

@@ -14,9 +14,8 @@ from specrace.config import EngineConfig
 from specrace.entrypoints.batch.decoding import Result, decode_rows
 from specrace.entrypoints.batch.input_file import InputFile
 from specrace.entrypoints.batch.job import Job
-from specrace.entrypoints.batch.job_settings import LoadedSettings, record_settings
+from specrace.entrypoints.batch.job_settings import LoadedSettings, RowDefaults, record_settings
 from specrace.entrypoints.batch.output_file import OutputFile
-from specrace.entrypoints.batch.row_defaults import RowDefaults
 from specrace.entrypoints.cli import console, interrupts, result_files
 from specrace.entrypoints.cli.engine_options import ENGINE_FLAGS, engine_config, load_engine, with_user_code
 from specrace.entrypoints.cli.flags import Command, Flag, Flags, first_given

@@ -17,7 +17,6 @@ from specrace.entrypoints.cli.flags import Command, Flag
 from specrace.entrypoints.cli.workload import OUTPUT_FLAG, WORKLOAD_DEFAULTS, WORKLOAD_FLAGS, Workload
 from specrace.errors import SpecraceError
 from specrace.utils.checks import check_int
-from specrace.utils.machine import usable_cores
 from specrace.utils.user_code import UserCode
 from specrace.utils.user_files import to_strict_json
 
@@ -55,12 +54,11 @@ def bench(method: tuple[str, ...], turns: int | None, repeats: int, output: str 
     common = engine_options.engine_config(flags)
     check_int("--repeats", repeats, 1)
     work = Workload(flags)
-    prompts, threads = _with_turns(work, turns), common.threads or usable_cores()
+    prompts = _with_turns(work, turns)
     in_use = {"--prompts": flags["prompts"], "--acceptance": common.acceptance}
     result_files.check("--output", output, result_files.JSON, result_files.JSON_LINES, in_use=in_use)
     with interrupts.exiting_at_once():
-        from specrace.analysis.bench.report import Comparison, make_report
-        from specrace.analysis.bench.runner import Bench
+        from specrace.analysis.bench import Bench, Comparison, make_report
 
     methods = _Methods(_named_methods(common, compared, method))
     names = methods.load()
@@ -83,7 +81,7 @@ def bench(method: tuple[str, ...], turns: int | None, repeats: int, output: str 
 
     settings = work.settings | {"turns": turns, "repeats": repeats, "sampling": asdict(timer.params)}
     reports = {
-        name: make_report(timer, core, settings | {"engine": asdict(methods.configs[name])}, threads)
+        name: make_report(timer, core, settings | {"engine": asdict(methods.configs[name])}, common.threads)
         for core, name in names.items()
         if core in timer.runs
     }

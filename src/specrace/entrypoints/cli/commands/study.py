@@ -21,7 +21,6 @@ from specrace.entrypoints.cli.workload import OUTPUT_FLAG, WORKLOAD_DEFAULTS, WO
 from specrace.errors import SpecraceError, errors_about
 from specrace.utils.checks import check_float, check_int
 from specrace.utils.extras import require_extra
-from specrace.utils.machine import usable_cores
 from specrace.utils.user_code import UserCode
 from specrace.utils.user_files import to_strict_json
 
@@ -80,7 +79,7 @@ def analyze(draft: tuple[str, ...], max_k: int, output: str | None, report: str 
     analyzer = Analyzer(loaded, prompts, work.params, work.format.variables)
     settings = work.settings | {flag.name: getattr(config, flag.name) for flag in MODEL_FLAGS} | {"output": output}
     with console.holding_log(), console.step_progress(len(prompts) + 1) as advance:
-        analysis = analyzer.run(max_k, config.threads or usable_cores(), settings, advance)
+        analysis = analyzer.run(max_k, config.threads, settings, advance)
 
     if analysis.warning and flags["as_json"]:
         console.say(analysis.warning)
@@ -102,7 +101,7 @@ def audit(tokens: int, false_alarm_rate: float, **flags: Any) -> None:
     config = engine_config(flags)
     require_extra("audit", "scipy")
     with interrupts.exiting_at_once():
-        from specrace.analysis.audit import auditor
+        from specrace.analysis import audit as auditor
         from specrace.engine.api import engine_over
 
     check_int("--tokens", tokens, 2)

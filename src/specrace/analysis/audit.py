@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from specrace.analysis.audit.goodness_of_fit import Fit, GoodnessOfFitTest
 from specrace.analysis.replay import Step, check_replayable, replay
 from specrace.backends.base import Backend
 from specrace.config import EngineConfig
@@ -34,6 +33,9 @@ from specrace.utils.extras import require_extra
 
 FALSE_ALARM_RATES = 1e-12, 0.5
 _DEFAULT_MAX_TOKENS = 128
+POWER = 0.9
+_TAILS = np.array([0.0005, 0.003, 0.01, 0.03, 0.1, 0.2, 0.35])
+_CUTS = np.array([*_TAILS, 0.5, *(1 - _TAILS[::-1])])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,10 +44,23 @@ class Fault:
 
     prompt_index: int
     seed: int
-    position: int  # This counts from the start of the output.
+    position: int  # Positions count from the start of the output.
     token_id: int
     plain_token_id: int | None = None
     margin: float | None = None  # Plain decoding's token leads the race by this many logits.
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The result of one test.
+
+    A fault that took `detectable_share` of the tokens from the rival would fail it with 90% probability. That is None
+    if no share would.
+    """
+
+    rival: str
+    p_value: float
+    detectable_share: float | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,12 +70,12 @@ class AuditResult:
     passed: bool
     num_texts: int
     num_tokens: int
-    num_accepted: int  # This many of the tokens were accepted guesses.
-    forks: list[Fault] | None  # Here texts diverge from plain decoding's. It is None if the rule promises no text.
+    num_accepted: int  # How many of the tokens were accepted guesses.
+    forks: list[Fault] | None  # Where texts diverge from plain decoding's, or None if the rule promises no text.
     rounding_forks: list[Fault] = field(default_factory=list)  # Rounding explains these, so they do not fail the audit.
-    impossible_tokens: list[Fault]  # These have probability zero under the target.
+    impossible_tokens: list[Fault]  # The target gives these a probability of zero.
     false_alarm_rate: float
-    p_value: float | None  # It combines the `fits`. It is None for greedy decoding, which has no distribution to fit.
+    p_value: float | None  # That of all `fits` together. Greedy decoding has no distribution to fit, and gets None.
     fits: list[Fit]
 
 
@@ -171,7 +186,7 @@ class _Checker:
         steps = self._replay(self._target, text.prompt, text.output[:-1], text.params)
         distributions = [along(text) for along in self._drafts.values()] if self.tests else []
         for position, (token, step) in enumerate(zip(text.output, steps, strict=True)):
-            target, drafts = step.probabilities(vocab_size), [next(each, None) for each in distributions]
+            target, drafts = step.probabilities(vocab_size), [next(along, None) for along in distributions]
             winner = step.logits.race(step.row, step.state) if rounding and self.expects_same_text else token
             if winner != token and not _could_win(step, token, winner, rounding):
                 self.losers.setdefault(text.completion.seed, text.fork(position, step, winner))
@@ -208,9 +223,9 @@ class _Checker:
 def _forks(core: EngineCore, texts: Sequence[_Text], losers: Mapping[int, Fault]) -> tuple[list[Fault], list[Fault]]:
     """Write the texts again plainly. Return the forks that are faults, and those that rounding explains."""
     engine, target = engine_over(EngineCore(LoadedModels(core.target), EngineConfig())), core.target.backend
-    each_params = [replace(text.params, prediction=None, trace=False) for text in texts]
+    plain_params = [replace(text.params, prediction=None, trace=False) for text in texts]
     forks, rounding_forks = list[Fault](), list[Fault]()
-    for text, again in zip(texts, engine.generate_many([text.prompt for text in texts], each_params), strict=True):
+    for text, again in zip(texts, engine.generate_many([text.prompt for text in texts], plain_params), strict=True):
         for position, (token, plain) in enumerate(zip(text.output, again.token_ids, strict=False)):
             if token != plain:
                 before, rules = text.output[:position], core.target.logit_rules
@@ -246,3 +261,48 @@ def _margin(step: Step, winner: int, loser: int) -> float:
     chances = dict(zip(*ranking, strict=True))
     with np.errstate(all="ignore"):
         return float(np.log(chances.get(winner, 0)) - np.log(chances.get(loser, 0))) / step.state.settings.scale
+
+
+class GoodnessOfFitTest:
+    """A goodness-of-fit test for tokens that each come from a distribution of their own.
+
+    Lay a position's tokens along [0, 1] in some order, each as wide as its true probability, and pick a uniform point
+    within the token that was emitted. If sampling is exact, those points are independent and uniform, whatever the
+    model and the order. So the number of points below any cut is binomial, and the false-alarm rate needs no
+    approximation.
+
+    A fault shows best in an order that puts the tokens it favours at one end. So each test is made for one fault, which
+    is that some share of the tokens come from a *rival* distribution, and orders the tokens to show it.
+    """
+
+    def __init__(self, rival: str, random: np.random.Generator) -> None:
+        self._rival = rival
+        self._random = random
+        self._num_tokens = 0
+        self._below = np.zeros(len(_CUTS), int)
+        self._rival_below = np.zeros(len(_CUTS))  # The expected counts if the rival gave every token.
+
+    def add(self, token: int, target: Weights, rival: Weights, keys: Weights) -> None:
+        """Count a token. Tokens lie in ascending `keys`, which must not depend on `token` or on its noise."""
+        possible = np.flatnonzero(target)
+        order = possible[np.argsort(keys[possible])]
+        edges = np.append(0, np.cumsum(target[order]))
+        # A token that cannot occur fails the audit by itself. Here it lies at the very start.
+        point = edges[np.argmax(order == token)] + self._random.random() * target[token]
+        self._num_tokens += 1
+        self._below += point < _CUTS
+        self._rival_below += np.interp(_CUTS, edges, np.append(0, np.cumsum(rival[order])) + 1 - rival[order].sum())
+
+    def result(self, false_alarm_rate: float) -> Fit:
+        from scipy import stats  # SciPy is optional, and `specrace.audit` must be importable without it.
+
+        count, num_tests = self._num_tokens, 2 * len(_CUTS)
+        tails = stats.binom.cdf(self._below, count, _CUTS), stats.binom.sf(self._below - 1, count, _CUTS)
+
+        # Find the power of the best single cut, which the whole test can only exceed.
+        most_allowed = stats.binom.isf(false_alarm_rate / num_tests, count, _CUTS)
+        shares = np.geomspace(1e-4, 1, 200)[:, None]
+        rates = np.clip(_CUTS + shares * (self._rival_below / count - _CUTS), 0, 1)
+        detectable = shares[stats.binom.sf(most_allowed, count, rates).max(axis=1) >= POWER, 0]
+        p_value = min(1.0, float(np.min(tails)) * num_tests)
+        return Fit(self._rival, p_value, float(detectable[0]) if len(detectable) else None)

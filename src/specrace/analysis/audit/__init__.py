@@ -1,1 +1,0 @@
-"""`specrace audit` checks that an engine is lossless."""

@@ -1,1 +1,0 @@
-"""`specrace bench` times speculative methods against plain decoding."""
