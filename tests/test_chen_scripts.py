@@ -14,6 +14,7 @@ from support.tiny import write_model
 from specrace import SpecraceError
 
 FOLDER = Path(__file__).parent.parent / "benchmarks" / "chen_2023"
+VERSION_1 = Path(__file__).with_name("chen_results_v1.jsonl")
 PROBLEM = {"prompt": "def double(x):\n", "entry_point": "double", "test": "def check(f):\n    assert f(2) == 4\n"}
 needs_sandbox = pytest.mark.skipif(shutil.which("bwrap") is None, reason="needs bubblewrap")
 
@@ -58,6 +59,16 @@ def test_a_run_that_was_cut_short_resumes_with_the_same_samples(run, script, mon
     _, err = run("table_1")
     assert err.count("tokens/s") == 11 and samples()[:7] == whole[:7]
     assert [each | {"decode_s": 0} for each in samples()] == [each | {"decode_s": 0} for each in whole]
+
+
+def test_results_of_version_1_give_their_table_and_resume(run, script, monkeypatch):
+    """Commit dd79b48 wrote the file, in the same format as bd6a65a. Never make it again."""
+    header, *stored = map(json.loads, Path(shutil.copy(VERSION_1, "out.jsonl")).read_text().splitlines())
+    monkeypatch.setattr(script("samples"), "processor_name", lambda: header["processor"])
+    out, err = run("table_1")
+    assert "| K = 4 | 0.000 | 2.06 ± 0.92 | 0.6 ± 0.4 |" in out and "tokens/s" not in err
+    run("table_1", "--samples", "4")
+    assert (samples()[:18], len(samples())) == (stored, 24)
 
 
 def test_humaneval_runs_alone_and_takes_each_problem_once(run, script, monkeypatch, capsys):

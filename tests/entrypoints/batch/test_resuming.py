@@ -55,6 +55,34 @@ def test_version_1_still_resumes(job):
         assert job.rows()[last][field] == stored[last][field]
 
 
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("race", "--draft none"),
+        ("model", "--draft small --rule rejection"),
+        ("corpus", "--draft corpus:notes.txt --rule rejection"),
+        ("auto", "--rule rejection --tokenizer tiny"),
+    ],
+)
+def test_outputs_with_checksums_of_their_models_still_resume(job, name, flags):
+    """Commit dd79b48 wrote the files. Each has an error, a Batch API row and a reply. Never make them again."""
+    shutil.copytree(VERSION_1.with_name("with_checksums"), ".", dirs_exist_ok=True)
+    for model, blur in ("tiny", 0), ("small", 0.1):
+        shutil.copy(VERSION_1 / "tokenizer.json", write_model(Path(model), blur=blur))
+    Path("notes.txt").write_text("some words to copy")
+    Path(f"{name}.jsonl").rename(job.output)
+    stored = job.rows()
+    job.forget_last_reply()
+
+    command = f"batch in.jsonl --output out.jsonl --model tiny --threads 1 --seed 1 --max-tokens 4 {flags}"
+    status, err = job.run_exactly(command.split())
+    assert status == 4 and "Resuming after 2 of 3 rows" in err
+    resumed = job.rows()
+    assert [resumed["bad"], resumed["api"]] == [stored["bad"], stored["api"]]
+    for field in "seed", "input_digest", "settings":
+        assert resumed[1][field] == stored[1][field]
+
+
 def test_a_finished_job_loads_no_model_wherever_its_output_is(job, monkeypatch):
     job.run()
     before = job.output.read_bytes()

@@ -76,6 +76,12 @@ def test_a_saved_chat_is_a_plain_list_and_goes_on_after_loading(chat, requests, 
         assert contents(requests[-1]) == ["be brief", "one", "dd", "two"]
 
 
+def test_a_chat_that_an_earlier_release_saved_goes_on(chat, requests, request):
+    """Commit dd79b48 wrote the file. Never make it again."""
+    chat(f"/load {request.path.with_name('saved_chat.json')}", "two")
+    assert contents(requests[0]) == ["be brief", "café?", "dd", "two"]
+
+
 def test_loading_keeps_the_system_message_and_the_form_of_calls(chat, tmp_path):
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
     messages = [{"role": "user", "content": "one"}, {"role": "assistant", "tool_calls": [call]}]

@@ -90,6 +90,16 @@ def test_a_version_1_analysis_still_gives_its_tree(cli, draft):
     assert reply["trace"][0]["parents"] == [0, 0, 1, 2, 3]
 
 
+@pytest.mark.parametrize(("rule", "parents"), [("race", [0, 0, 0, 1, 3]), ("rejection", [0, 0, 1, 2, 3])])
+def test_a_version_2_analysis_still_gives_its_trees(cli, draft, tmp_path, monkeypatch, rule, parents):
+    """Commit dd79b48 wrote the file, for the drafts lookup and small. Never make it again."""
+    monkeypatch.chdir(tmp_path)
+    Path("small").symlink_to(draft)
+    flags = "--draft", "small", "--rule", rule, "--tree", "optimal:4", "--acceptance", HERE / "analysis_v2.json"
+    reply = json.loads(cli("generate", "hello", "--max-tokens", 30, "--ignore-eos", "--json", "--trace", *flags).out)
+    assert reply["trace"][0]["parents"] == parents
+
+
 @pytest.mark.parametrize("flags", [["--temperature", 0], ["--top-k", 2], ["--limit", 1], ["--max-k", 1]], ids=str)
 @pytest.mark.parametrize("is_perfect", [False, True])
 def test_degenerate_cases_give_valid_json_and_a_page(analyze, target, draft, tmp_path, flags, is_perfect):
