@@ -80,7 +80,9 @@ def test_the_documented_example_gives_the_texts_of_one_process(job, on_ray, exam
     (rows, bad_row, *_), (alone, _, with_ray) = examples
     job.input.write_text(rows + bad_row)
     write_model(Path("my+draft"), blur=0.1)  # The workers have another working directory.
-    status, err = on_ray([*with_ray, *job.engine_flags, "--draft", "Lookup+my+draft"])
+    Path("lookup").mkdir()
+    Path("c++").write_text("some words to copy")
+    status, err = on_ray([*with_ray, *job.engine_flags, "--draft", "lookup+my+draft+corpus:c++"])
     assert status == 4 and "workers: 2, threads each: 1" in err, err
     job.run_exactly([*alone, *job.engine_flags])
     assert job.replies("ray.jsonl") == job.replies()
@@ -102,7 +104,8 @@ def test_a_job_resumes_on_ray_and_outlives_a_killed_worker(job, on_ray):
 
 
 def test_workers_print_the_date_of_the_job(job, on_ray):
-    dated = "--chat-template", "{{ strftime_now('%Y %S %f') }}:{{ messages[-1].content }}"
+    Path("dated.jinja").write_text("{{ strftime_now('%Y %S %f') }}:{{ messages[-1].content }}")
+    dated = "--chat-template", "dated.jinja"
     job.run(*dated)
     first = job.rows()[0]
     first["settings"]["template_time"] = "2024-02-29T23:59:59"

@@ -11,9 +11,7 @@ from support.gguf_models import write_gguf
 from support.head_checkpoints import write_pair
 from support.tiny import LETTERS, random_values, write_model, write_safetensors, write_tokenizer
 
-from specrace.config import EngineConfig
 from specrace.engine.core import EngineCore
-from specrace.entrypoints.cli.commands.batch import _absolute_paths
 
 
 def change_a_byte(file, place=-1):
@@ -122,13 +120,6 @@ def test_the_number_of_layers_counts_and_a_folder_of_that_name_does_not(job):
     assert job.run(*flags, "--draft", "layers:1").status == 0
     job.forget_last_reply()
     assert '--draft was "layers:1", not "layers:2"' in job.refusal(*flags, "--draft", "layers:2")
-
-
-def test_workers_get_absolute_paths_only_for_the_parts_that_are_paths(job):
-    for name in "layers", "mtp", "c++", "head":
-        Path(name).mkdir()
-    found = _absolute_paths(EngineConfig(draft="layers:2+mtp+corpus:c+++head+corpus:~/notes"))
-    assert found["draft"] == f"layers:2+mtp+corpus:{Path.cwd()}/c+++{Path.cwd()}/head+corpus:~/notes"
 
 
 @pytest.mark.parametrize("file", ["vocab.json", "merges.txt"])

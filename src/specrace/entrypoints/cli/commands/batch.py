@@ -1,8 +1,9 @@
 """`specrace batch`: answer a file of prompts, and write a file of replies."""
 
+import os
 import time
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -24,7 +25,6 @@ from specrace.entrypoints.cli.sampling_options import REPLY_FLAGS, sampling_flag
 from specrace.errors import SpecraceError
 from specrace.utils.checks import check_float, check_int
 from specrace.utils.extras import require_extra
-from specrace.utils.user_code import UserCode
 
 if TYPE_CHECKING:
     from specrace.engine.core import EngineCore
@@ -123,42 +123,17 @@ def _run_on_ray(job: Job, config: EngineConfig, defaults: RowDefaults, form: Pro
     with on_ray.connected():
         plan = on_ray.plan_workers(on_ray.node_resources(), flags["ray_workers"], config.threads, flags["ray_gpus"])
         console.say(f"Loading {config.model} on Ray (workers: {plan.num_workers}, threads each: {plan.num_threads})")
-        config = replace(config, threads=plan.num_threads, **_absolute_paths(config))
-        load = partial(_load_on_worker, config, defaults, form)
+        load = partial(_load_on_worker, replace(config, threads=plan.num_threads), defaults, form, Path.cwd())
         _store(on_ray.decode_on_ray(load, defaults, job, config.max_batch, plan), job)
 
 
-def _absolute_paths(config: EngineConfig) -> dict[str, Any]:
-    """Return the options that may name files, with absolute paths, since a worker has its own working directory."""
-    from specrace.speculation.drafters.registry import Corpus, Pretrained, parse_draft
-
-    def absolute(name: Any) -> Any:
-        """A model's name may be FOLDER:Q4_K_M."""
-        is_local = name and any(Path(place).exists() for place in (name, name.partition(":")[0]))
-        return str(Path(name).absolute()) if is_local else name
-
-    def absolute_text(part: object) -> str:
-        match part:
-            case UserCode(file):
-                return str(replace(part, file=absolute(file)))
-            case Corpus(path):
-                return str(Corpus(absolute(path)))
-            case Pretrained(model):
-                return str(absolute(model))
-        return str(part)
-
-    paths = {name: absolute(getattr(config, name)) for name in ("model", "tokenizer", "acceptance")}
-    paths |= {name: absolute_text(code) for name in ("rule", "tree") if (code := UserCode.parse(getattr(config, name)))}
-    if config.cache_dir is not None and not str(config.cache_dir).startswith("~"):
-        paths["cache_dir"] = str(Path(config.cache_dir).absolute())
-    return paths | {"draft": "+".join(map(absolute_text, parse_draft(config.draft)))}
-
-
 def _load_on_worker(
-    config: EngineConfig, defaults: RowDefaults, form: PromptFormat | None
+    config: EngineConfig, defaults: RowDefaults, form: PromptFormat | None, drivers_folder: Path
 ) -> tuple["EngineCore", LoadedSettings]:
     """Unlike `load_engine`, this draws no progress and leaves signals alone."""
     from specrace.engine.core import EngineCore
 
+    with suppress(OSError):  # A node that lacks the folder can still load a model from the hub.
+        os.chdir(drivers_folder)  # Relative paths must mean what they mean to the user.
     core = EngineCore.load(with_user_code(config))
     return core, _set_up(core, config, defaults, form)
