@@ -15,7 +15,7 @@ def contents(requests):
 
 
 def test_run_waits_for_a_late_pipe_and_says_so(spawn):
-    prelude = "from specrace.entrypoints.cli import prompt_sources\nprompt_sources._QUIET_WAIT_S = 0"
+    prelude = "from specrace.entrypoints.cli.commands import generate\ngenerate._QUIET_WAIT_S = 0"
     process = spawn("run", "Sum up:", *ECHO, prelude=prelude, stdin=subprocess.PIPE)
     assert b"Waiting for the rest of the prompt" in process.stderr.readline()
     out, _ = process.communicate(b"my notes\n", timeout=60)

@@ -72,7 +72,7 @@ def input_is_waiting() -> bool:
 
 
 class OutputError(SpecraceError):
-    """Unlike other errors, this one ends a chat."""
+    """Standard output cannot be written. Unlike other errors, that ends a chat."""
 
 
 def write(text: str) -> None:
@@ -166,11 +166,14 @@ def load_progress() -> Iterator[Callable[[str, float], None]]:
         bar.live.stop()
 
 
-def step_progress(num_steps: int) -> AbstractContextManager[Callable[..., None]]:
+@contextmanager
+def step_progress(num_steps: int) -> Iterator[Callable[..., None]]:
     """Report the steps of a measurement. No thread redraws the bar, as it would take time from what is being timed."""
     # Long text must give way to the bar and the count.
     text = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1))
-    return _counting(_bar(BarColumn(12), MofNCompleteColumn(), text, auto_refresh=False, expand=True), num_steps, 0, 0)
+    bar = _bar(BarColumn(12), MofNCompleteColumn(), text, auto_refresh=False, expand=True)
+    with holding_log(), _counting(bar, num_steps, 0, 0) as advance:
+        yield advance
 
 
 def row_progress(num_rows: int, num_done: int) -> AbstractContextManager[Callable[..., None]]:

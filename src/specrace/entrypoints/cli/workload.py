@@ -1,16 +1,17 @@
-"""What `bench`, `analyze` and `audit` have in common: a set of prompts, and the settings with which they all run."""
+"""What `bench`, `analyze` and `audit` have in common: a set of prompts, its settings, and where the result goes."""
 
 from collections import Counter
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from specrace.analysis import BUILT_IN_PROMPTS, NamedPrompt
-from specrace.entrypoints.cli import console
+from specrace.entrypoints.cli import console, result_files
 from specrace.entrypoints.cli.flags import Flag, Flags, last_file
 from specrace.entrypoints.cli.prompt_options import PROMPT_FLAGS, PromptFormat
 from specrace.entrypoints.cli.sampling_options import sampling_flags, sampling_params
 from specrace.entrypoints.input_files.prompt_files import read_prompts
 from specrace.utils.checks import check_int
+from specrace.utils.user_files import to_strict_json
 
 if TYPE_CHECKING:
     from specrace.tokenizer import Tokenizer
@@ -29,6 +30,9 @@ OUTPUT_FLAG = Flag("--output", "FILE", "Save that JSON object.")
 
 class Workload:
     def __init__(self, flags: Flags) -> None:
+        self._as_json, self._output = flags["as_json"], flags.get("output")
+        in_use = {"--prompts": flags["prompts"], "--acceptance": flags.get("acceptance")}
+        result_files.check("--output", self._output, result_files.JSON, result_files.JSON_LINES, in_use=in_use)
         self.format, self.params = PromptFormat(flags), sampling_params(flags)
         chosen = {name: flags[name] for name in ("prompts", "limit", "per_category")}
         self.prompts = _chosen_prompts(**chosen)
@@ -40,6 +44,15 @@ class Workload:
         self.format.check_against(tokenizer)
         started = datetime.now()
         tokenizer.use_clock(lambda: started)
+
+    def publish(self, document: object, summary: str) -> None:
+        """Save the result if there is an --output, and print it even if that fails."""
+        text = to_strict_json(document) + "\n"
+        try:
+            if self._output is not None:
+                result_files.save(self._output, text)
+        finally:
+            console.write(text if self._as_json else summary)
 
 
 def _chosen_prompts(prompts: str | None, limit: int | None, per_category: int | None) -> list[NamedPrompt]:

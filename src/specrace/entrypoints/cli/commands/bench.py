@@ -3,7 +3,7 @@
 import itertools
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -12,17 +12,17 @@ import click
 
 from specrace.analysis import NamedPrompt
 from specrace.config import EngineConfig
-from specrace.entrypoints.cli import console, engine_options, interrupts, result_files, summaries
+from specrace.entrypoints.cli import console, engine_options, interrupts, summaries
 from specrace.entrypoints.cli.flags import Command, Flag
 from specrace.entrypoints.cli.workload import OUTPUT_FLAG, WORKLOAD_DEFAULTS, WORKLOAD_FLAGS, Workload
 from specrace.errors import SpecraceError
 from specrace.utils.checks import check_int
 from specrace.utils.user_code import UserCode
-from specrace.utils.user_files import to_strict_json
 
 if TYPE_CHECKING:
     from specrace.engine.core import EngineCore
 
+_DEFAULTS = WORKLOAD_DEFAULTS | {"temperature": 0}
 _PARTS = ("draft", "rule", "tree")
 _METHOD_HELP = (
     "One method, as 'name=LABEL draft=NAME rule=NAME tree=NAME', in place of all combinations. "
@@ -45,18 +45,14 @@ _BENCH_FLAGS = [
 ]
 
 
-@click.command(
-    cls=Command, params=_BENCH_FLAGS, context_settings={"default_map": WORKLOAD_DEFAULTS | {"temperature": 0}}
-)
-def bench(method: tuple[str, ...], turns: int | None, repeats: int, output: str | None, **flags: Any) -> None:
+@click.command(cls=Command, params=_BENCH_FLAGS, context_settings={"default_map": _DEFAULTS})
+def bench(method: tuple[str, ...], turns: int | None, repeats: int, **flags: Any) -> None:
     """Time one or more speculative methods against plain decoding."""
     compared = {part: flags.pop(part) for part in _PARTS}
     common = engine_options.engine_config(flags)
     check_int("--repeats", repeats, 1)
     work = Workload(flags)
     prompts = _with_turns(work, turns)
-    in_use = {"--prompts": flags["prompts"], "--acceptance": common.acceptance}
-    result_files.check("--output", output, result_files.JSON, result_files.JSON_LINES, in_use=in_use)
     with interrupts.exiting_at_once():
         from specrace.analysis.bench import Bench, Comparison, make_report
 
@@ -73,7 +69,7 @@ def bench(method: tuple[str, ...], turns: int | None, repeats: int, output: str 
     for core, name in names.items():
         with methods.skipping_on_error(name):
             timer.add(core)
-    with console.holding_log(), console.step_progress(len(prompts) * repeats) as advance:
+    with console.step_progress(len(prompts) * repeats) as advance:
         for plain, *others in timer.run(repeats):
             rates = ", ".join(f"{run.stats.tokens_per_s:.1f}" for run in others)
             speeds = f"{plain.stats.tokens_per_s:.1f} tokens/s plain, {rates} speculative"
@@ -86,17 +82,12 @@ def bench(method: tuple[str, ...], turns: int | None, repeats: int, output: str 
         if core in timer.runs
     }
     comparison = Comparison(reports, methods.skipped)
-    document = to_strict_json(comparison.as_dict()) + "\n"
-    with ExitStack() as results:  # Each is written, even if the other cannot be.
-        results.callback(console.write, document if flags["as_json"] else summaries.bench_summary(comparison))
-        if output is not None:
-            result_files.save(output, document)
+    work.publish(comparison.as_dict(), summaries.bench_summary(comparison))
     for name, report in reports.items():
         if report.expects_identical and not report.overall.identical:
-            ids, rule = ", ".join(map(str, report.overall.differing_prompt_ids)), methods.configs[name].rule
-            cause = (
-                "its rule should set lossy = True" if UserCode.parse(rule) else "specrace has a bug; please report it"
-            )
+            ids = ", ".join(map(str, report.overall.differing_prompt_ids))
+            is_own_rule = UserCode.parse(methods.configs[name].rule)
+            cause = "its rule should set lossy = True" if is_own_rule else "specrace has a bug; please report it"
             raise SpecraceError(f"the texts differ for prompt {ids}, with {name}, so {cause}")
 
 

@@ -1,9 +1,12 @@
 """The commands that answer a user: `generate` answers one prompt, `chat` converses, and `run` does either."""
 
+import errno
 import os
 import re
+import select
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -12,6 +15,7 @@ import click
 
 from specrace.config import EngineConfig
 from specrace.entrypoints.cli import console, interrupts
+from specrace.entrypoints.cli.console import STDIN
 from specrace.entrypoints.cli.conversation import (
     Conversation,
     ReplyPrinter,
@@ -22,13 +26,15 @@ from specrace.entrypoints.cli.conversation import (
 from specrace.entrypoints.cli.engine_options import ENGINE_FLAGS, MODEL_ARGUMENT, engine_config, load_engine
 from specrace.entrypoints.cli.flags import Command, Flag, Flags, first_given
 from specrace.entrypoints.cli.prompt_options import PROMPT_FLAGS, TEMPLATE_FLAGS, PromptFormat
-from specrace.entrypoints.cli.prompt_sources import joined_prompt, single_prompt
 from specrace.entrypoints.cli.sampling_options import REPLY_FLAGS, sampling_flags, sampling_params
 from specrace.errors import SpecraceError
-from specrace.utils.user_files import read_lines
+from specrace.utils.user_files import decode_text, read_lines, read_text
 
 CUT_SHORT = 4  # As with `batch`, there is output, but it cannot be used as it is.
 _KEYS = "/clear starts again, /exit or Ctrl-D ends the chat, and Ctrl-C stops a reply"
+_STDIN_PATHS = ("/dev/stdin", "/dev/fd/0", "/proc/self/fd/0")
+_HOW_TO_GIVE_ONE = "give it as an argument, in --prompt-file FILE, or through a pipe"
+_QUIET_WAIT_S = 2.0  # After this long without input, the user is told what we are waiting for.
 _DETAILS = "--logprobs", "--prompt-logprobs", "--trace"
 _SHOW_DRAFTS = Flag("--show-drafts", None, "Colour the tokens that the drafter guessed.")
 _CHAT_FLAGS = [MODEL_ARGUMENT, *ENGINE_FLAGS, *sampling_flags(is_conversational=True)]
@@ -48,7 +54,7 @@ def generate(prompt: str | None, prompt_file: tuple[str, ...], **flags: Any) -> 
 
     Without PROMPT or a file, or if PROMPT is -, standard input is read.
     """
-    _answer(engine_config(flags), partial(single_prompt, prompt, prompt_file), flags)
+    _answer(engine_config(flags), partial(_single_prompt, prompt, prompt_file), flags)
 
 
 @click.command(cls=Command, params=[*_CHAT_FLAGS, *TEMPLATE_FLAGS, _SHOW_DRAFTS])
@@ -71,7 +77,7 @@ def run(prompt: str | None, prompt_file: tuple[str, ...], **flags: Any) -> None:
     config = engine_config(flags)
     if prompt is not None or prompt_file or not sys.stdin.isatty():
         other_files = [flags[name] for name in ("prediction", "response_format", "tools", "chat_template")]
-        _answer(config, partial(joined_prompt, prompt, prompt_file, other_files), flags, is_conversational=True)
+        _answer(config, partial(_joined_prompt, prompt, prompt_file, other_files), flags, is_conversational=True)
     elif flag := first_given("--json", "--raw", "--prediction", *_DETAILS):
         raise SpecraceError(f"{flag} is not for a chat; give a prompt after the model")
     else:
@@ -111,7 +117,7 @@ def _answer(
 
 def _point_out_unread_input() -> bool:
     if is_waiting := console.input_is_waiting():
-        console.say(f"The text on {console.STDIN} is not read, because there is a prompt; `specrace run` joins them")
+        console.say(f"The text on {STDIN} is not read, because there is a prompt; `specrace run` joins them")
     return is_waiting
 
 
@@ -131,7 +137,7 @@ def _chat_from_pipe(conversation: Conversation) -> None:
     """The lines may be anybody's text, so no command here reads or writes a file."""
     conversation.show_sampling()
     any_failed = False
-    for line in read_lines(sys.stdin.buffer, console.STDIN):
+    for line in read_lines(sys.stdin.buffer, STDIN):
         command = line.strip()
         if command == "/exit":
             break
@@ -143,3 +149,57 @@ def _chat_from_pipe(conversation: Conversation) -> None:
             any_failed |= not conversation.answer(line)
     if any_failed:  # A person would have seen the error, but a script has only the status.
         raise click.exceptions.Exit(1)
+
+
+def _single_prompt(argument: str | None, files: Sequence[str], *, raw: bool) -> str:
+    """Standard input may belong to a script's loop, so it is read only if it is named or is the only source."""
+    if len(files) + (argument is not None) > 1:
+        given = "is both a prompt argument and a --prompt-file" if argument is not None else "are several prompt files"
+        raise SpecraceError(f"there {given}; drop one of them, or use `specrace run`, which joins them")
+    if argument is None and not files and sys.stdin.isatty():
+        raise SpecraceError(f"there is no prompt; {_HOW_TO_GIVE_ONE}")
+    return _joined(_texts("-" if argument is None and not files else argument, files), raw=raw)
+
+
+def _joined_prompt(argument: str | None, files: Sequence[str], other_files: Iterable[object], *, raw: bool) -> str:
+    """Standard input comes last, unless it is a terminal or one of `other_files`, which other flags name."""
+    texts = _texts(argument, files)
+    is_taken = any(name == STDIN for name, _ in texts) or any(file in _STDIN_PATHS for file in other_files)
+    if not is_taken and not sys.stdin.isatty():
+        with suppress(OSError):  # A stream without a descriptor never keeps us waiting.
+            if texts and not select.select([sys.stdin], [], [], _QUIET_WAIT_S)[0]:
+                console.say(f"Waiting for the rest of the prompt on {STDIN}; if there is none, add < /dev/null")
+        texts.append((STDIN, _read_stdin()))
+    return _joined(texts, raw=raw)
+
+
+def _texts(argument: str | None, files: Sequence[str]) -> list[tuple[str, str]]:
+    """Return each source's name and text."""
+    texts = []
+    if argument is not None:
+        texts.append(
+            (STDIN, _read_stdin()) if argument == "-" else ("the argument", console.typed_text(argument, "the prompt"))
+        )
+    for file in files:
+        texts.append((STDIN, _read_stdin()) if file in ("-", *_STDIN_PATHS) else (file, read_text(file)))
+    return texts
+
+
+def _joined(texts: Sequence[tuple[str, str]], *, raw: bool) -> str:
+    if raw:
+        prompt = "".join(text for _, text in texts)
+    else:  # Editors and `echo` end the last line, which should not change the reply.
+        prompt = "\n\n".join(text.rstrip("\n") for _, text in texts if text.strip())
+    if not prompt:
+        sources = " and ".join(name for name, _ in texts) or STDIN
+        raise SpecraceError(f"the prompt in {sources} is empty; {_HOW_TO_GIVE_ONE}")
+    return prompt
+
+
+def _read_stdin() -> str:
+    try:
+        return decode_text(sys.stdin.buffer.read(), STDIN)
+    except OSError as error:
+        if error.errno in (errno.EBADF, None):  # The stream is not open for reading, as under nohup.
+            return ""
+        raise SpecraceError(f"cannot read a prompt from {STDIN} ({error.strerror}); {_HOW_TO_GIVE_ONE}") from None
