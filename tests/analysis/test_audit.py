@@ -11,8 +11,8 @@ from support.tiny import write_model
 
 from specrace import Engine, SamplingParams, SpecraceError, audit
 from specrace.analysis.audit import POWER, GoodnessOfFitTest
-from specrace.speculation.rules.race import Race
 from specrace.speculation.rules.rejection import Rejection
+from specrace.speculation.rules.verifier import Race
 
 PROMPTS = [[1, 2], [3]]
 PARAMS = SamplingParams(temperature=1, seed=0, max_tokens=100)

@@ -173,12 +173,12 @@ class _Checker:
             self._drafts[name] = partial(self._model_distributions, model)
         # A guess may decide a test's order of the tokens only if the token does not depend on it. It does under races,
         # through the noise, and where the guess was sampled, as a head's is, since a rule then favours it.
-        if not core.verifier.keeps_text and not models and not core.models.heads:
+        if not core.verifier.is_drafter_invariant and not models and not core.models.heads:
             self._drafts["the first guess"] = self._first_guesses
         random, rivals = np.random.default_rng((params.seed or 0) % 2**64), ["the likeliest token", *self._drafts]
         self.tests = [GoodnessOfFitTest(rival, random) for rival in rivals] if params.temperature else []
         self.impossible: list[Fault] = []
-        self.expects_same_text = core.verifier.keeps_text or params.temperature == 0
+        self.expects_same_text = core.verifier.is_drafter_invariant or params.temperature == 0
         self.losers: dict[int, Fault] = {}  # By seed, this is a text's first token that loses by more than rounding.
 
     def check(self, text: _Text) -> None:

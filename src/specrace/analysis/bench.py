@@ -197,7 +197,7 @@ def make_report(bench: Bench, core: EngineCore, settings: Mapping[str, Any], thr
         machine=this_machine(threads),
         memory=Memory(peak_memory_bytes(), target_bytes, sum(draft_bytes)),
         lossy=lossy,
-        expects_identical=core.verifier.keeps_text or (bench.params.temperature == 0 and not lossy),
+        expects_identical=core.verifier.is_drafter_invariant or (bench.params.temperature == 0 and not lossy),
         plan=next(run.stats.plan for run in reversed(runs) if run.mode == "speculative"),
         overall=summarize(runs, target_bytes),
         categories=summarize_categories(runs, target_bytes),

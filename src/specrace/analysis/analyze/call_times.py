@@ -12,7 +12,7 @@ from specrace.analysis.replay import prefill
 from specrace.backends.base import Backend, Logits
 from specrace.sampling.params import SamplingParams
 from specrace.sampling.state import SamplingSettings
-from specrace.speculation.rules.rule_names import verifier_for
+from specrace.speculation.rules.verifier import verifier_for
 from specrace.speculation.tree import DraftTree, Sample
 from specrace.speculation.trees.fixed import FixedShape
 

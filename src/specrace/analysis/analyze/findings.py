@@ -13,9 +13,8 @@ from specrace.analysis.analyze.call_times import RULES, Times
 from specrace.analysis.analyze.recording import MAX_RANK, UNRANKED, RankedText, Recording
 from specrace.analysis.hardware import Machine
 from specrace.analysis.intervals import ENOUGH_TEXTS, Estimate, Totals, jackknife, ratio
-from specrace.speculation.trees.acceptance_files import ANALYSIS_FORMAT
 from specrace.speculation.trees.fixed import FixedShape, Ranks, batch, chain
-from specrace.speculation.trees.optimal import optimal
+from specrace.speculation.trees.optimal import ANALYSIS_FORMAT, optimal
 
 FORMAT_VERSION = 2
 _LEAST_WORTHWHILE_SPEED_UP = 1.05

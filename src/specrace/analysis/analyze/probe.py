@@ -19,10 +19,9 @@ from specrace.engine.request import Request
 from specrace.outputs import TracedRound
 from specrace.sampling.params import SamplingParams
 from specrace.sampling.state import SamplingState
-from specrace.speculation.rules.race import Race
+from specrace.speculation.rules.verifier import Race
 from specrace.speculation.speculative_config import LoadedModels
-from specrace.speculation.tree import DraftTree
-from specrace.speculation.trees.builder import DraftCall, Peek
+from specrace.speculation.tree import DraftCall, DraftTree, Peek
 
 _DEPTHS_PER_CALL = 8
 _TIMED_TOKENS = 16

@@ -59,7 +59,7 @@ def has_adapter(option: str, name: str | None) -> bool:
 
 def _corpus_digest(path: str) -> str:
     """Only the text counts, in the order of the files, so binary and ignored files may change."""
-    from specrace.speculation.drafters.corpus_files import list_files, read_blocks
+    from specrace.speculation.drafters.corpus import list_files, read_blocks
 
     checksums = []
     for file in list_files(path):
@@ -70,8 +70,8 @@ def _corpus_digest(path: str) -> str:
 
 def _files_of(option: str, name: str | None) -> list[Path]:
     from specrace.checkpoints import is_on_disk, model_files, tokenizer_folder
-    from specrace.engine.head_loading import open_head
     from specrace.speculation.drafters.registry import Pretrained, parse_draft
+    from specrace.speculation.heads.loading import open_head
 
     if option in ("draft", "rule", "tree"):
         match parse_draft(name) if option == "draft" else [UserCode.parse(name)]:
@@ -87,8 +87,8 @@ def _files_of(option: str, name: str | None) -> list[Path]:
         return [Path(name)]
     # Listing the files of a model that is not on disk would download it, which a finished job must not do.
     if option in ("model", "draft") and is_on_disk(name):
-        if option == "draft" and (head := open_head(name)) and head[1] != "pard":  # PARD is a whole model.
-            return head[0].files()
+        if option == "draft" and (head := open_head(name)):
+            return head.files()
         files = model_files(name)
         folders = {file.parent for file in files if file.name.endswith("config.json")}
         return files + [file for folder in folders for file in _tokenizer_files(folder, ())]

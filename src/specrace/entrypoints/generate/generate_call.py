@@ -22,7 +22,7 @@ from specrace.errors import SpecraceError, errors_about, first_line
 from specrace.outputs import Stats
 from specrace.sampling.params import SamplingParams
 from specrace.sampling.state import SamplingSettings, SamplingState
-from specrace.speculation.rules.race import Race
+from specrace.speculation.rules.verifier import Race
 
 _OFF: dict[str, Any] = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 _NO_PENALTIES: dict[str, Any] = {"presence_penalty": 0.0, "frequency_penalty": 0.0}  # `generate` has neither.

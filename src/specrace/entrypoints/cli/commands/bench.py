@@ -152,7 +152,7 @@ class _Methods:
         """Return each method's engine with its name. The target and each named draft are loaded only once."""
         from specrace.engine.core import EngineCore
         from specrace.speculation.drafters.registry import Keyword
-        from specrace.speculation.rules.rule_names import verifier_for
+        from specrace.speculation.rules.verifier import verifier_for
         from specrace.speculation.speculative_config import SpeculativeConfig
         from specrace.speculation.trees.shape_names import shape_for
 
