@@ -10,6 +10,7 @@ fault only if no change of the logits within that back end's rounding would make
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -222,10 +223,11 @@ class _Checker:
 
 def _forks(core: EngineCore, texts: Sequence[_Text], losers: Mapping[int, Fault]) -> tuple[list[Fault], list[Fault]]:
     """Write the texts again plainly. Return the forks that are faults, and those that rounding explains."""
-    engine, target = engine_over(EngineCore(LoadedModels(core.target), EngineConfig())), core.target.backend
     plain_params = [replace(text.params, prediction=None, trace=False) for text in texts]
-    forks, rounding_forks = list[Fault](), list[Fault]()
-    for text, again in zip(texts, engine.generate_many([text.prompt for text in texts], plain_params), strict=True):
+    with closing(EngineCore(LoadedModels(core.target), EngineConfig())) as plain_core:
+        plain_texts = engine_over(plain_core).generate_many([text.prompt for text in texts], plain_params)
+    target, forks, rounding_forks = core.target.backend, list[Fault](), list[Fault]()
+    for text, again in zip(texts, plain_texts, strict=True):
         for position, (token, plain) in enumerate(zip(text.output, again.token_ids, strict=False)):
             if token != plain:
                 before, rules = text.output[:position], core.target.logit_rules

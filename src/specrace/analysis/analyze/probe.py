@@ -8,6 +8,7 @@ token a round. Every position is then a root once, and the drafter is asked abou
 import statistics
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 
 from specrace.analysis.analyze.call_times import DraftingTimes
@@ -55,8 +56,8 @@ class Prober:
         """Time real rounds of a few shapes, or of the largest size if the drafter shapes its own trees."""
 
         def round_s(tree: str) -> float:
-            core = EngineCore(self._core.models, EngineConfig(tree=tree))
-            deque(core.stream([request := _again(core, written, _TIMED_TOKENS)]), maxlen=0)
+            with closing(EngineCore(self._core.models, EngineConfig(tree=tree))) as core:
+                deque(core.stream([request := _again(core, written, _TIMED_TOKENS)]), maxlen=0)
             return statistics.median([traced.draft_s for traced in request.trace or []] or [0.0])
 
         if self.texts[0].nodes is not None:

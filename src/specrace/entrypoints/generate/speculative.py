@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from specrace.backends.load_config import load_configs
+from specrace.backends.loader import load_configs
 from specrace.backends.transformers.internals import arguments_of_generate, is_users_cache
 from specrace.config import EngineConfig
 from specrace.engine.core import EngineCore
@@ -79,9 +79,12 @@ class Speculative:
             if assistant_model is not None or withheld.get("assistant_model") is not None:
                 raise SpecraceError("assistant_model is not used by Speculative; pass it as Speculative(draft=...)")
             prompts = _prompts(model, input_ids, generation_config, model_kwargs)
-            if self._core is None or self._made_for != (model, model.device, model.dtype):
-                self._core = EngineCore.load(replace(self._config, model=model, rule=ProcessedRace()))
+            if self._core is not None and self._made_for != (model, model.device, model.dtype):
+                self._core.close()  # The next engine's draft may need the memory.
+                self._core = None
+            if self._core is None:
                 self._made_for = model, model.device, model.dtype
+                self._core = EngineCore.load(replace(self._config, model=model, rule=ProcessedRace()))
             self._core.clear_cache(keep_sources=True)  # The weights may have been trained, or an adapter switched.
             call = GenerateCall(self._core, input_ids, generation_config, streamer)
             self.stats = call.run(prompts, model, logits_processor, stopping_criteria)

@@ -50,7 +50,7 @@ def pull(names: tuple[str, ...], draft: bool) -> None:
     MODEL is a hub id or URL, or REPO:Q4_K_M.
     """
     with interrupts.exiting_at_once():
-        from specrace.engine.pulling import pull_model
+        from specrace.engine.loading import pull_model
 
     for name in map(model_name, names):
         for pulled in pull_model(name, with_draft=draft):

@@ -1,1 +1,0 @@
-from specrace.engine.loading import pull_model as pull_model  # MOVED

@@ -1,1 +1,0 @@
-from specrace.speculation.rules.verifier import verifier_for as verifier_for  # MOVED
