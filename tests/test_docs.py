@@ -14,12 +14,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import typer
 from support.clock import where_drafting_pays
 
 import specrace
 from specrace import Engine, SamplingParams
-from specrace.entrypoints.cli.app import app
+from specrace.entrypoints.cli import app
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -166,12 +165,11 @@ def test_the_shell_examples_are_valid_commands():
     examples = [match[1] for line in lines if (match := re.search(r"(?:^|\| |-m )specrace (.*)", line))]
     assert len(examples) > 25
     for example in examples:
-        parse(typer.main.get_command(app), shlex.split(example, comments=True))
+        parse(app.specrace, shlex.split(example, comments=True))
 
 
 def test_the_pages_name_every_flag_and_no_other():
-    root = typer.main.get_command(app)
-    parameters = [parameter for command in commands_under(root) for parameter in command.params]
+    parameters = [parameter for command in commands_under(app.specrace) for parameter in command.params]
     flags = {flag for parameter in parameters for flag in parameter.opts + parameter.secondary_opts}
     # The scripts in benchmarks/ have flags of their own, which the next test checks.
     spans = [span for page in PAGES if page.name != "papers.md" for span in code_spans(prose_of(page))]
