@@ -1,5 +1,6 @@
 """The errors that specrace raises."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -22,6 +23,11 @@ class InvalidValueError(SpecraceError):
         error = cls(f"{name} {complaint}")
         error.name, error.complaint = name, complaint
         return error
+
+    @property
+    def field(self) -> str:
+        """The outermost field of the name, such as `tools` for `tools[0].type`."""
+        return re.split(r"[.\[']", self.name)[0]
 
 
 class UnsupportedFieldError(InvalidValueError):

@@ -52,19 +52,20 @@ class Request:
         self.new_chunks: list[Chunk] = []  # The core hands these to the request's owner after each step.
         self.sequence: SequenceState | None = None  # It has one from its first prefill chunk until it is preempted.
         self.group: Sequence[Request] = ()  # It was added together with these, and fails together with them.
-        self.suspect_until_call = 0  # After a failed step, its group runs alone until it has made this many calls.
         self.completion: Completion | None = None
         self.error: Exception | None = None  # A request that fails has this in place of a completion.
         self.prompt_logprobs: list[Logprob] | None = [] if params.prompt_logprobs else None
         self.rounds: Counter[tuple[int, int]] = Counter()  # This counts rounds by their depth and their tokens.
         self.params = params
         self.shape: Shape | None = None  # If it is set, it replaces the planner's.
+        self.trace: list[TracedRound] | None = [] if params.trace else None
+
+        # The defaults suit the engine's owner. The server's `prepare` sets all four for a client, before any work.
         self.is_speculative = True  # If not, it is decoded plainly, whatever others in its batch do.
         # Requests share the prefix cache and the draft sources' memory only within a scope. None shares with nobody.
         self.scope: str | None = ""
         self.traces_private_guesses = True  # If not, its trace omits rejected guesses that came from others' texts.
         self.checks_required_calls = True  # If so, their functions are checked without having to say `strict`.
-        self.trace: list[TracedRound] | None = [] if params.trace else None
 
         self._seed = params.seed
         self._max_length = min(max_length, len(prompt.tokens) + (params.max_tokens or 2**63))

@@ -181,10 +181,10 @@ def _path(fault: ErrorDetails, value: Any) -> list[str]:
     """Return the steps from a value to its fault. pydantic lists the names of types among them, which are left out."""
     steps: list[str] = []
     is_absent = fault["type"] == "missing" or fault["input"] is None
-    for step in fault["loc"]:
+    for number, step in enumerate(fault["loc"], 1):
         if step == "[key]":
             return [*steps[:-1], "'s key"]
-        if isinstance(value, Mapping) and (step in value or (is_absent and str(step).isidentifier())):
+        if isinstance(value, Mapping) and (step in value or (is_absent and number == len(fault["loc"]))):
             value = value.get(step)
         elif isinstance(value, list | tuple) and isinstance(step, int):
             value = value[step] if step < len(value) else None

@@ -131,7 +131,7 @@ def test_tokenize_gives_pieces_and_applies_the_template(server):
     ("path", "body", "words"),
     [
         ("/v1/responses", {"input": [{"type": "reasoning", "summary": []}]}, "input is empty"),
-        ("/v1/responses", {"input": [{"content": "a"}]}, "input[0].role is not valid"),
+        ("/v1/responses", {"input": [{"content": "a"}]}, "input[0].role is None; it must be 'user', 'assistant'"),
         ("/v1/messages", {"messages": [{"role": "user"}]}, "messages[0] has no content"),
     ],
 )

@@ -3,13 +3,15 @@
 import json
 import os
 import shutil
+from contextlib import suppress
 
 import pytest
 from support.serving import serving
 from support.tiny import LETTERS
 
 from specrace.entrypoints.server import limits
-from specrace.entrypoints.server.dialects.responses_store import ResponseMemory, ResponseStore
+from specrace.entrypoints.server.api_errors import ApiError
+from specrace.entrypoints.server.dialects.responses_store import ResponseStore
 
 COMPLETE, CHAT, RESPOND = "/v1/completions", "/v1/chat/completions", "/v1/responses"
 CAPITALS = [token for token, letter in enumerate(LETTERS, 1) if letter.isupper()]
@@ -125,28 +127,38 @@ def test_the_variable_has_a_key_on_each_line(flags):
 
 
 def stored(store, name, num_bytes):
-    store.add({"id": name, "output": [{"id": f"item {name}"}]}, [{"content": "x" * num_bytes}])
+    store.add(None, [{"content": "x" * num_bytes}], {"id": name, "output": [{"id": f"item {name}"}]})
+
+
+def found(names, look_up):
+    kept = []
+    for name in names:
+        with suppress(ApiError):
+            look_up(None, name)
+            kept.append(name)
+    return kept
 
 
 def test_large_responses_push_out_each_other_and_not_the_small_ones(monkeypatch):
     monkeypatch.setattr(limits, "STORED_BYTES", 10**6)
-    store = ResponseStore(memory := ResponseMemory(), None)
+    store = ResponseStore()
     stored(store, "small", 1000)
-    for index in range(100):
-        stored(store, f"large {index}", 200_000)
-    assert list(memory.by_id) == ["small", "large 96", "large 97", "large 98", "large 99"]
+    large = [f"large {index}" for index in range(100)]
+    for name in large:
+        stored(store, name, 200_000)
+    assert found(["small", *large], store.response) == ["small", "large 96", "large 97", "large 98", "large 99"]
     stored(store, "huge", 2 * 10**6)
-    assert store.response("small") and store.response("large 99") and not store.response("huge")
+    assert found(["small", "large 99", "huge"], store.response) == ["small", "large 99"]
 
 
 def test_among_equals_the_store_drops_what_has_gone_unused_for_longest(monkeypatch):
     monkeypatch.setattr(limits, "STORED_BYTES", 5000)
-    store = ResponseStore(ResponseMemory(), None)
+    store = ResponseStore()
     for name in "abc":
         stored(store, name, 1000)
-        store.history("a")
-    assert [name for name in "abc" if store.response(name)] == ["a", "c"]
-    assert [name for name in "abc" if store.item(f"item {name}")] == ["a", "c"]
+        store.history(None, "a")
+    assert found("abc", store.response) == ["a", "c"]
+    assert found("abc", lambda salt, name: store.item(salt, f"item {name}", "input[0]")) == ["a", "c"]
 
 
 @pytest.mark.parametrize("template", [None, "{{ raise_exception('no') }}", "{% if %}"])

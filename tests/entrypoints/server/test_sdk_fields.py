@@ -13,10 +13,9 @@ import pytest
 from typing_extensions import get_type_hints, is_typeddict
 
 from specrace.entrypoints.server.api_errors import ApiError
-from specrace.entrypoints.server.dialects.messages_request import MessagesBody
-from specrace.entrypoints.server.dialects.responses_request import ResponsesBody
-from specrace.entrypoints.server.parsing import parse_body
-from specrace.entrypoints.server.protocol import ChatBody, CompletionBody
+from specrace.entrypoints.server.dialects.messages import MessagesBody
+from specrace.entrypoints.server.dialects.responses import ResponsesBody
+from specrace.entrypoints.server.protocol import ChatBody, CompletionBody, parse_body
 from specrace.utils.checks import JsonObject
 
 HELLO = [{"role": "user", "content": "hello"}]

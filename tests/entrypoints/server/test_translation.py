@@ -2,10 +2,9 @@
 
 import pytest
 
-from specrace.entrypoints.server.dialects import messages_request, responses_request
-from specrace.entrypoints.server.dialects.chat_request import plain_chat
-from specrace.entrypoints.server.parsing import parse_body
-from specrace.entrypoints.server.protocol import ChatBody
+from specrace.entrypoints.server.dialects import messages, responses
+from specrace.entrypoints.server.dialects.chat import plain_chat
+from specrace.entrypoints.server.protocol import ChatBody, parse_body
 from specrace.tokenizer.messages import normalize_messages
 
 HELLO = {"role": "user", "content": "hello"}
@@ -17,12 +16,12 @@ def chat(**fields):
 
 
 def message(**fields):
-    return plain_chat(messages_request.translate(parse_body(messages_request.MessagesBody, fields)).body)
+    return plain_chat(messages.translate(parse_body(messages.MessagesBody, fields)).body)
 
 
 def response(**fields):
-    body = parse_body(responses_request.ResponsesBody, fields | {"store": False})
-    return plain_chat(responses_request.translate(body, None).body)
+    body = parse_body(responses.ResponsesBody, fields | {"store": False})
+    return plain_chat(responses.translate(body, None).body)
 
 
 def said(body):

@@ -92,7 +92,7 @@ def api_error_for(error: Exception) -> ApiError:
         _log.error("A request failed: %s", error)
         return ApiError(500, str(error))
     if isinstance(error, SpecraceError):
-        param = error.name if isinstance(error, InvalidValueError) and error.name in SAMPLING_FIELDS else None
+        param = error.field if isinstance(error, InvalidValueError) and error.field in SAMPLING_FIELDS else None
         code = "context_length_exceeded" if isinstance(error, ContextLengthError) else None
         return ApiError(400, str(error), param=param, code=code)
     frames = "".join(traceback.format_tb(error.__traceback__))

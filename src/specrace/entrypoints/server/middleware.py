@@ -1,17 +1,84 @@
-"""What a request must pass before its body is parsed: the rules of access, its limits and the shutdown deadline."""
+"""What surrounds every request: the rules of access, the body's limits, the shutdown deadline and the log."""
 
 import asyncio
-from collections.abc import AsyncIterator, Container
-from contextlib import asynccontextmanager
+import hashlib
+import hmac
+import ipaddress
+import re
+import time
+from collections.abc import AsyncIterator, Callable, Container, Sequence
+from contextlib import asynccontextmanager, suppress
+from urllib.parse import quote, urlsplit
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from specrace.entrypoints.server import limits
-from specrace.entrypoints.server.access import ACCOUNT_KEY, Access
 from specrace.entrypoints.server.api_errors import ApiError
+from specrace.outputs import Stats
 
+ACCOUNT_KEY = "specrace.account"  # Under this key of its scope, a request has the account of its API key.
+STATS_KEY = "specrace.stats"  # Under this key of its scope, a request for text leaves the Stats of each choice.
 _CHAT_PATHS = ("/v1/chat/completions", "/v1/responses", "/v1/messages", "/tokenize")
+
+
+class Access:
+    """Who may use the server: the holders of its API keys or, if it has none, the programs on this machine.
+
+    Any web page can make a browser send requests to a loopback address. A page can also point its own domain at that
+    address, and is then allowed to read the replies (DNS rebinding). The browser still names the page in the `Host` or
+    the `Origin` header, so a server without a key refuses names that it does not know.
+    """
+
+    def __init__(self, api_keys: Sequence[str], hosts: Sequence[str], origins: Sequence[str]) -> None:
+        """Beside loopback, a server without keys answers to these hosts and origins. "*" stands for all."""
+        self.origins = origins
+        self._key_digests = [_digest(key.encode()) for key in api_keys]
+        self._hosts = {host_name(host) for host in hosts}
+
+    def account(self, headers: Headers) -> str:
+        """Return a name for the request's API key, which is empty if the server has none."""
+        if not self._key_digests:
+            return ""
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        for key in bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""):
+            given = _digest(key.strip().encode("latin-1"))
+            if any(hmac.compare_digest(given, digest) for digest in self._key_digests):
+                return given
+        message = "the API key is missing or wrong; send it as Authorization: Bearer KEY, or as x-api-key: KEY"
+        raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+
+    def check_site(self, headers: Headers) -> None:
+        """Refuse what a foreign web page may have sent. Such a page has no key, so a server with keys is safe."""
+        if self._key_digests:
+            return
+        if not self._knows(headers.get("host", "localhost")):
+            message = "the Host header names another machine; start the server with --allow-host NAME, or with a key"
+            raise ApiError(403, message, code="host_not_allowed")
+        origin = headers.get("origin")
+        if origin is not None and not self._knows(origin) and {origin, "*"}.isdisjoint(self.origins):
+            remedy = "start the server with --allow-origin URL for that page, or --allow-host NAME for a proxy"
+            raise ApiError(403, f"the Origin header names another site; {remedy}", code="origin_not_allowed")
+
+    def _knows(self, address: str) -> bool:
+        host = host_name(address)
+        with suppress(ValueError):
+            if ipaddress.ip_address(host).is_loopback:
+                return True
+        return host == "localhost" or not self._hosts.isdisjoint([host, "*"])
+
+
+def host_name(address: str) -> str:
+    """Return the host of a URL, or of a name with or without a port. It is empty if the address is malformed."""
+    with suppress(ValueError):
+        return str(ipaddress.ip_address(address))
+    with suppress(ValueError):
+        return (urlsplit(address if "//" in address else f"//{address}").hostname or "").removesuffix(".")
+    return ""
+
+
+def _digest(key: bytes) -> str:
+    return hashlib.sha256(key).hexdigest()  # Comparing digests keeps even the key's length from showing in the time.
 
 
 class DrainDeadline:
@@ -115,3 +182,43 @@ class AdmissionMiddleware:
         if body and headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise ApiError(415, "the body is not marked as JSON; send Content-Type: application/json")
         return {"type": "http.request", "body": bytes(body)}
+
+
+class AccessLogMiddleware:
+    """Writes a line for each request once it has ended, never with a prompt, a reply, a key or a query string."""
+
+    def __init__(self, app: ASGIApp, write: Callable[[str], None]) -> None:
+        self._app = app
+        self._write = write
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        started_s, status, is_whole = time.monotonic(), "-", False
+
+        async def send_watched(message: Message) -> None:
+            nonlocal status, is_whole
+            status = str(message.get("status", status))
+            is_whole = message["type"] == "http.response.body" and not message.get("more_body")
+            await send(message)
+
+        try:
+            await self._app(scope, receive, send_watched)
+        finally:
+            # Whoever knows the id of a stored response may be able to read it, so that is left out.
+            path = re.sub(r"resp_\w+", "ID", quote(scope["path"][:100], errors="replace"))
+            client = (scope.get("client") or ["-"])[0]
+            line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {client} {scope['method'][:20]} {path} {status}"
+            outcome = f"{'in' if is_whole else 'broken off after'} {time.monotonic() - started_s:.3f} s"
+            self._write(f"{line} {outcome}{_token_counts(scope.get(STATS_KEY, ()))}")
+        return None
+
+
+def _token_counts(all_stats: Sequence[Stats]) -> str:
+    if not all_stats:
+        return ""
+    prompt, cached, new, calls = (
+        sum(getattr(stats, name) for stats in all_stats)
+        for name in ("prompt_tokens", "cached_tokens", "new_tokens", "target_calls")
+    )
+    return f": {prompt} prompt tokens ({cached} cached), {new} new tokens, {calls} target calls"

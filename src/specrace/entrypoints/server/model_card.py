@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from specrace.engine.core import EngineCore
 from specrace.entrypoints.server.efforts import template_levels
-from specrace.entrypoints.server.replies import Json
+from specrace.entrypoints.server.protocol import Json
 from specrace.errors import SpecraceError
 from specrace.sampling.params import MODEL_SET_FIELDS, SamplingParams, conversational_sampling, with_defaults
 from specrace.speculation.speculative_config import LoadedModels
@@ -30,7 +30,7 @@ def model_card(name: str, core: EngineCore) -> Json:
         # These are the names of vLLM, OpenRouter and Anthropic. A prompt and its reply share one limit.
         **dict.fromkeys(["max_model_len", "context_length", "max_input_tokens", "max_tokens"], core.max_length),
         "drafter": _kinds_of_drafters(core.models),
-        "keeps_text": core.verifier.keeps_text,
+        "keeps_text": core.verifier.is_drafter_invariant,
     }
     with suppress(SpecraceError):  # A faulty generation config or template is reported to the requests that need it.
         defaults = with_defaults(SamplingParams(), core.target.generation_config)

@@ -14,7 +14,7 @@ from specrace.engine.prompts import Prompt, chat_tokens
 from specrace.engine.request import Request
 from specrace.entrypoints.server import limits
 from specrace.entrypoints.server.api_errors import ApiError
-from specrace.entrypoints.server.dialects.chat_request import plain_chat
+from specrace.entrypoints.server.dialects.chat import plain_chat
 from specrace.entrypoints.server.efforts import effort_variables, is_refused
 from specrace.entrypoints.server.protocol import Body, ChatBody, CompletionBody
 from specrace.errors import ContextLengthError, errors_about
@@ -43,10 +43,13 @@ def prompts_of(body: Body) -> list[Prompt]:
     return prompts
 
 
-def prepare(given: Body, core: EngineCore, *, strict_by_default: bool = False) -> PreparedRequest:
+def prepare(
+    given: Body, core: EngineCore, account: str | None = None, *, strict_by_default: bool = False
+) -> PreparedRequest:
     """Check and encode all that the body asks for. The requests have not been added to the core.
 
     As in OpenAI's API, a format or a required call without `strict` gets a best effort, unless `strict_by_default`.
+    A client of the server has an `account`, and learns nothing of others' texts. A batch job has none.
     """
     body = plain_chat(given) if isinstance(given, ChatBody) else given
     target, prompts = core.target, prompts_of(body)
@@ -64,9 +67,11 @@ def prepare(given: Body, core: EngineCore, *, strict_by_default: bool = False) -
             if isinstance(body, CompletionBody) and isinstance(prompt, str) and not body.add_special_tokens:
                 prompt = tokenizer.encode_fragment(prompt)
             requests += core.make_choices(prompt, params, variables, body.n)
+    # All accounts are of one length, so no two scopes coincide.
+    scope = (account or "") + (body.cache_salt or "") if body.reuse else None
     for request in requests:
-        request.is_speculative, request.scope = body.speculative, (body.cache_salt or "") if body.reuse else None
-        request.checks_required_calls = strict_by_default
+        request.is_speculative, request.scope = body.speculative, scope
+        request.traces_private_guesses, request.checks_required_calls = account is None, strict_by_default
     return PreparedRequest(given, prompts, requests, len(predicted), indexed(tuple(predicted)))
 
 

@@ -1,4 +1,4 @@
-"""The bodies of chat and completion requests, onto which the other dialects are translated too.
+"""The bodies of chat and completion requests, onto which the other dialects are translated too, and their parsing.
 
 A field that is not listed here is refused, so none is ignored by mistake.
 
@@ -9,14 +9,27 @@ Clients of OpenAI, vLLM, llama.cpp and Ollama often send every setting that they
 fields are accepted and ignored. A field may be ignored only if that cannot make a reply wrong.
 """
 
+import json
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
+import numpy as np
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from specrace.entrypoints.server import limits
-from specrace.utils.checks import FAIL_FAST, JsonObject
+from specrace.entrypoints.server.api_errors import ApiError
+from specrace.errors import InvalidValueError, UnsupportedFieldError
+from specrace.utils.checks import FAIL_FAST, JsonObject, checked
+
+Json = dict[str, Any]
+_Kind = TypeVar("_Kind", bound=JsonObject)
+_DEPTH_STEPS = np.zeros(256, np.int8)
+_DEPTH_STEPS[list(b"[{")], _DEPTH_STEPS[list(b"]}")] = 1, -1
+# A quote within a string is escaped, so the pattern matches only whole fields.
+_ATTACHMENT = re.compile(
+    r'("(?:data|url|image_url|audio_url|file_data|result)": ?")(?:data:[^",\\]{0,100},)?[A-Za-z0-9+/=]{1024,}+"'
+)
 
 # These are accepted with any value.
 _HINTS = (
@@ -103,9 +116,8 @@ Count = Annotated[int, Field(ge=1), _WHOLE]
 _Top = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS), _WHOLE]
 ShortText = Annotated[str, Field(max_length=limits.STOP_CHARS)]
 _Tokens = Annotated[list[int], FAIL_FAST]
-_Object = dict[str, Any]
-Messages = Annotated[list[_Object], Field(min_length=1, max_length=limits.MESSAGES)]
-Tools = Annotated[list[_Object], Field(max_length=limits.TOOLS)]
+Messages = Annotated[list[Json], Field(min_length=1, max_length=limits.MESSAGES)]
+Tools = Annotated[list[Json], Field(max_length=limits.TOOLS)]
 
 _Bias = float | Literal[False]  # A bias of false bans the token.
 _BiasById = dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], _Bias]
@@ -152,7 +164,7 @@ class Prediction(JsonObject):
 
 
 class StructuredOutputs(JsonObject):
-    json_schema: _Object = Field(alias="json")
+    json_schema: Json = Field(alias="json")
 
 
 class _SamplingFields(JsonObject):
@@ -180,9 +192,6 @@ class GenerationBody(_SamplingFields):
     trace: bool = False
     cache_salt: Annotated[str, Field(min_length=1, max_length=limits.SALT_CHARS)] | None = None  # This is vLLM's.
 
-    def common_fields(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in GenerationBody.model_fields}
-
 
 class Body(GenerationBody):
     hints = _HINTS
@@ -194,20 +203,20 @@ class Body(GenerationBody):
     max_completion_tokens: _Limit | None = None
     logit_bias: Annotated[_BiasById | _BiasPairs, at_most(limits.BIASES)] = {}
     stop: ShortText | Annotated[list[ShortText], Field(max_length=limits.STOPS)] = []
-    response_format: _Object | None = None
+    response_format: Json | None = None
     prediction: Prediction | None = None
 
     # These are vLLM's.
     stop_token_ids: Annotated[list[int], Field(max_length=limits.BIASES)] = []
     return_token_ids: bool = False
     structured_outputs: StructuredOutputs | None = None
-    guided_json: _Object | None = None
+    guided_json: Json | None = None
 
     # These are llama.cpp's.
     n_predict: _Limit | None = None
     repeat_penalty: float | None = None
     repeat_last_n: _Limit = -1
-    json_schema: _Object | None = None
+    json_schema: Json | None = None
 
     def sampling_fields(self) -> dict[str, Any]:
         """Return a new dict of the fields that SamplingParams has too. Conventions such as -1 are not yet applied."""
@@ -242,15 +251,65 @@ class ChatBody(Body):
     logprobs: bool = False
     top_logprobs: _Top | None = None
     tools: Tools = []
-    tool_choice: str | _Object | None = None
+    tool_choice: str | Json | None = None
     parallel_tool_calls: bool = True
     reasoning_effort: ShortText | None = None
     modalities: Annotated[list[Literal["text"]], Field(max_length=1)] = ["text"]
 
     # These are vLLM's.
-    chat_template_kwargs: _Object = {}
-    documents: Annotated[list[_Object], Field(max_length=limits.MESSAGES)] = []
+    chat_template_kwargs: Json = {}
+    documents: Annotated[list[Json], Field(max_length=limits.MESSAGES)] = []
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
     add_special_tokens: Literal[False] = False  # The template writes them.
     echo: Literal[False] = False
+
+
+def parse_json(body: bytes) -> object:
+    """Count the brackets first, which bounds the time and memory of parsing.
+
+    Python's parser holds the interpreter's lock until it is done, so a thread alone would not keep the event loop free.
+    """
+    try:
+        text = body.decode(json.detect_encoding(body))
+        if len(body) > limits.BODY_BYTES:
+            text = _without_attachments(text)
+        _check_brackets(text.encode())
+        return json.loads(text)
+    except UnicodeDecodeError as error:
+        raise ApiError(400, f"the body is not JSON ({error.reason} at byte {error.start}); send UTF-8") from None
+    except json.JSONDecodeError as error:
+        raise ApiError(400, f"the body is not JSON ({error.msg} at character {error.pos})") from None
+    except ValueError:  # Python refuses to convert an integer of thousands of digits.
+        raise ApiError(400, "the body has a number with too many digits") from None
+
+
+def _without_attachments(text: str) -> str:
+    """Agents resend every picture of a session. The model sees none, so they do not count against the body's limit."""
+    rest = _ATTACHMENT.sub(r'\1(base64 data, left out)"', text)
+    if len(rest) > limits.BODY_BYTES or len(rest.encode()) > limits.BODY_BYTES:
+        raise ApiError(413, f"the body is larger than {limits.BODY_BYTES} bytes without its attachments; send less")
+    return rest
+
+
+def _check_brackets(utf8: bytes) -> None:
+    codes = np.frombuffer(utf8.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    is_quoted = np.logical_xor.accumulate(codes == ord('"'))
+    steps = _DEPTH_STEPS[codes] * ~is_quoted
+    if np.cumsum(steps, dtype=np.int32).max(initial=0) > limits.NESTING:
+        raise ApiError(400, f"the body is nested deeper than {limits.NESTING} levels; flatten it")
+    if np.count_nonzero(steps == 1) > limits.CONTAINERS:
+        raise ApiError(400, f"the body has more than {limits.CONTAINERS} arrays and objects; send less")
+
+
+def parse_body(kind: type[_Kind], data: object) -> _Kind:
+    """Check parsed JSON against a kind of body. Raise an ApiError that names the first fault."""
+    if not isinstance(data, dict):
+        raise ApiError(400, "the body is not a JSON object; send one with the request's fields")
+    try:
+        body: _Kind = checked(kind, data)
+    except InvalidValueError as error:
+        field = error.name if error.name in data else error.field
+        code = "unsupported_parameter" if isinstance(error, UnsupportedFieldError) else None
+        raise ApiError(400, str(error), param=None if field == "the body" else field, code=code) from None
+    return body

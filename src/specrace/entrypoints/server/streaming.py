@@ -9,20 +9,50 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import NamedTuple
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from specrace.entrypoints.server.api_errors import ApiError, api_error_for
 from specrace.entrypoints.server.middleware import DrainDeadline
+from specrace.entrypoints.server.preparation import PreparedRequest
+from specrace.entrypoints.server.protocol import CompletionBody
 from specrace.entrypoints.server.replies import Replies, encode_large
-from specrace.entrypoints.server.reply_sizes import ReplySize
 from specrace.entrypoints.server.worker import Job, Worker
 from specrace.outputs import Chunk
 
 _PIECE_BYTES = 2**15  # A client must take one piece within the time-out.
 _KEEP_ALIVE_S = 10  # A long prompt or tool call can take minutes, and agents give up on a silent stream.
 _EVENT_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
+
+# A response that is being made takes several times the size of its JSON, for the engine's results and their encoding.
+# The figures were measured with tracemalloc on SmolLM2.
+_TOKEN_BYTES = 300
+_ECHOED_TOKEN_BYTES = 30
+_LOGPROB_BYTES = 350  # A token has one of these for each alternative, and two for itself.
+_CHAT_LOGPROB_BYTES = 700  # A chat lists each alternative as an object, with its bytes.
+_TRACED_TOKEN_BYTES = 3000
+
+
+class ReplySize(NamedTuple):
+    before_work: int  # The echoed prompts take this much.
+    per_token: int  # Each new token adds this much.
+    least: int  # The response cannot be had with less.
+
+
+def reply_size(prepared: PreparedRequest) -> ReplySize:
+    body, choices = prepared.body, prepared.requests
+    params, is_completion = choices[0].params, isinstance(body, CompletionBody)
+    entry_bytes = _LOGPROB_BYTES if is_completion else _CHAT_LOGPROB_BYTES
+    logprob_bytes = 0 if params.logprobs is None else (params.logprobs + 2) * entry_bytes
+    per_token = _TOKEN_BYTES + logprob_bytes + _TRACED_TOKEN_BYTES * body.trace
+    echoes = isinstance(body, CompletionBody) and body.echo
+    before_work = echoes * (_ECHOED_TOKEN_BYTES + logprob_bytes) * sum(choice.stats.prompt_tokens for choice in choices)
+    # A stream is of use to its client however far it gets, so only a whole response must fit to its end.
+    may_stop = not params.ignore_eos or params.stop or params.stop_token_ids or params.response_format or params.tools
+    num_certain = sum(min(choice.num_tokens_left, params.min_tokens if may_stop else 2**63) for choice in choices)
+    return ReplySize(before_work, per_token, before_work + (0 if body.stream else per_token * num_certain))
 
 
 class SendBuffers:

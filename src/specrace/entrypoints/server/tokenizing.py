@@ -8,10 +8,8 @@ from specrace.engine.core import EngineCore
 from specrace.engine.prompts import checked_token_ids
 from specrace.entrypoints.server import limits
 from specrace.entrypoints.server.api_errors import ApiError
-from specrace.entrypoints.server.parsing import parse_body
 from specrace.entrypoints.server.preparation import check_num_chars, prompt_tokens
-from specrace.entrypoints.server.protocol import ChatBody, Messages, Tools
-from specrace.entrypoints.server.replies import Json
+from specrace.entrypoints.server.protocol import ChatBody, Json, Messages, Tools, parse_body
 from specrace.utils.checks import JsonObject
 
 _CHAT_FIELDS = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template_kwargs")

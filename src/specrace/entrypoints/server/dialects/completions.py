@@ -5,12 +5,12 @@ import time
 from abc import abstractmethod
 from collections.abc import Sequence
 
-from specrace.entrypoints.server.dialects.chat_request import custom_names
-from specrace.entrypoints.server.dialects.custom_tools import input_in
+from specrace.entrypoints.server.dialects.chat import custom_names
+from specrace.entrypoints.server.dialects.entries import custom_input
 from specrace.entrypoints.server.dialects.logprobs import DecodedOffsets, LogprobTable, encoded_offsets, finite
 from specrace.entrypoints.server.preparation import PreparedRequest
-from specrace.entrypoints.server.protocol import ChatBody, CompletionBody
-from specrace.entrypoints.server.replies import Framing, Json, Replies, server_sent_event
+from specrace.entrypoints.server.protocol import ChatBody, CompletionBody, Json
+from specrace.entrypoints.server.replies import Framing, Replies, server_sent_event
 from specrace.entrypoints.server.traces import trace_of
 from specrace.outputs import Chunk, Logprob, ToolCall
 from specrace.speculation.drafters.prediction import Place, Prediction
@@ -109,7 +109,7 @@ class _ChatReplies(_ChoiceReplies):
 
     def _call(self, call: ToolCall) -> Json:
         if call.name in custom_names(self.body):
-            return {"type": "custom", "custom": {"name": call.name, "input": input_in(call.arguments)}}
+            return {"type": "custom", "custom": {"name": call.name, "input": custom_input(call.arguments)}}
         return {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
     def _entry(self, logprob: Logprob) -> Json:

@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from specrace.entrypoints.server.api_errors import ApiError
-from specrace.entrypoints.server.dialects.blocks import Block, BlockReplies, NamedEvents
-from specrace.entrypoints.server.dialects.custom_tools import input_in
+from specrace.entrypoints.server.dialects.entries import custom_input
 from specrace.entrypoints.server.preparation import PreparedRequest
-from specrace.entrypoints.server.replies import Json
+from specrace.entrypoints.server.protocol import Json
+from specrace.entrypoints.server.replies import Block, BlockReplies, NamedEvents
 from specrace.tokenizer import Tokenizer
 from specrace.utils.user_files import to_strict_json
 
@@ -131,7 +131,7 @@ class ResponseReplies(BlockReplies):
         return "message" if block.kind == "text" else "reasoning"
 
     def _text_of(self, block: Block) -> str:
-        return input_in(block.text) if self._type_of(block) == "custom_tool_call" else block.text
+        return custom_input(block.text) if self._type_of(block) == "custom_tool_call" else block.text
 
     def _item_id(self, block: Block) -> str:
         return f"{_ID_PREFIXES[self._type_of(block)]}_{self._unique}_{block.index}"

@@ -3,12 +3,11 @@
 import itertools
 import json
 import threading
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 from specrace.entrypoints.server import limits
-from specrace.entrypoints.server.api_errors import JSON_ENCODER
-from specrace.entrypoints.server.replies import Json
+from specrace.entrypoints.server.api_errors import JSON_ENCODER, ApiError
+from specrace.entrypoints.server.protocol import Json
 
 _OVERHEAD_BYTES = 1000  # Python's objects for one response take about this much.
 
@@ -19,81 +18,67 @@ class _Stored:
 
     salt: str | None
     response: str
-    history: str  # These are the input items of this response and of all before it, and then its output.
-    items: dict[str, str]  # These are its output items, by id.
+    history: str  # The input items of this response and of all before it, and then its output.
+    items: dict[str, str]  # Its output items, by id.
     num_bytes: int
     last_use: int
 
 
-@dataclass
-class ResponseMemory:
-    """The responses of one API key. Beyond its limit it drops the one whose size times its idle time is the greatest.
+class ResponseStore:
+    """The responses of one API key. Each is found only with its `cache_salt`, and any thread may use the store.
 
-    So a client that stores large responses mostly pushes out its own.
+    Beyond its limit, the store drops the response whose size times its idle time is the greatest. So a client that
+    stores large responses mostly pushes out its own.
     """
 
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    clock: "itertools.count[int]" = field(default_factory=itertools.count)
-    by_id: dict[str, _Stored] = field(default_factory=dict)
-    id_by_item: dict[str, str] = field(default_factory=dict)
-    num_bytes: int = 0
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._clock = itertools.count()
+        self._by_id: dict[str, _Stored] = {}
+        self._id_by_item: dict[str, str] = {}
+        self._num_bytes = 0
 
-    def add(self, response_id: str, stored: _Stored) -> None:
-        self.by_id[response_id] = stored
-        self.id_by_item |= dict.fromkeys(stored.items, response_id)
-        self.num_bytes += stored.num_bytes
-        while self.num_bytes > limits.STORED_BYTES:
-            now = stored.last_use + 1  # The newest has a cost too, or a huge one would push out all the others.
-            costs = {name: each.num_bytes * (now - each.last_use) for name, each in self.by_id.items()}
-            self.drop(max(costs, key=costs.__getitem__))
-
-    def drop(self, response_id: str) -> None:
-        stored = self.by_id.pop(response_id)
-        self.num_bytes -= stored.num_bytes
-        for item_id in stored.items:
-            del self.id_by_item[item_id]
-
-
-class ResponseStore:
-    """The part of a memory that requests with one `cache_salt` can see. Any thread may use it."""
-
-    def __init__(self, memory: ResponseMemory, salt: str | None) -> None:
-        self._memory = memory
-        self._salt = salt
-
-    def add(self, response: Json, input_items: list[Json]) -> None:
+    def add(self, salt: str | None, input_items: list[Json], response: Json) -> None:
         encode, output = JSON_ENCODER.encode, response["output"]
         history = json.dumps([*input_items, *output])  # Notes that a client added to its items may hold NaN.
         text, items = encode(response), {item["id"]: encode(item) for item in output}
-        size = _OVERHEAD_BYTES + sum(map(len, [text, history, self._salt or "", *items.values()]))
-        with self._memory.lock:
-            self._memory.add(response["id"], _Stored(self._salt, text, history, items, size, next(self._memory.clock)))
+        size = _OVERHEAD_BYTES + sum(map(len, [text, history, salt or "", *items.values()]))
+        with self._lock:
+            self._by_id[response["id"]] = newest = _Stored(salt, text, history, items, size, next(self._clock))
+            self._id_by_item |= dict.fromkeys(items, response["id"])
+            self._num_bytes += size
+            while self._num_bytes > limits.STORED_BYTES:
+                now = newest.last_use + 1  # The newest has a cost too, or a huge one would push out all the others.
+                costs = {name: stored.num_bytes * (now - stored.last_use) for name, stored in self._by_id.items()}
+                self._drop(max(costs, key=costs.__getitem__))
 
-    def response(self, response_id: str) -> str | None:
-        stored = self._use(response_id)
-        return None if stored is None else stored.response
+    def response(self, salt: str | None, response_id: str) -> str:
+        return self._use(salt, response_id, "the response").response
 
-    def history(self, response_id: str) -> Any:
-        stored = self._use(response_id)
-        return None if stored is None else json.loads(stored.history)
+    def history(self, salt: str | None, response_id: str) -> list[Json]:
+        param, code = "previous_response_id", "previous_response_not_found"
+        return list(json.loads(self._use(salt, response_id, "the previous response", param, code).history))
 
-    def item(self, item_id: str) -> str | None:
-        stored = self._use(self._memory.id_by_item.get(item_id, ""))
-        return None if stored is None else stored.items[item_id]
+    def item(self, salt: str | None, item_id: str, path: str) -> str:
+        response_id = self._id_by_item.get(item_id, "")
+        return self._use(salt, response_id, f"the item that {path} refers to", path).items[item_id]
 
-    def delete(self, response_id: str) -> bool:
-        """Return whether there was such a response."""
-        with self._memory.lock:
-            if is_stored := self._find(response_id) is not None:
-                self._memory.drop(response_id)
-            return is_stored
+    def delete(self, salt: str | None, response_id: str) -> None:
+        with self._lock:
+            self._use(salt, response_id, "the response")
+            self._drop(response_id)
 
-    def _use(self, response_id: str) -> _Stored | None:
-        with self._memory.lock:
-            if (stored := self._find(response_id)) is not None:
-                stored.last_use = next(self._memory.clock)
-            return stored
+    def _use(self, salt: str | None, key: str, what: str, param: str | None = None, code: str = "not_found") -> _Stored:
+        with self._lock:
+            if (stored := self._by_id.get(key)) is not None and stored.salt == salt:
+                stored.last_use = next(self._clock)
+                return stored
+        reason = "The server keeps only its latest responses, in memory, and none that said store: false"
+        message = f"{what} was not found; send the whole conversation in input. {reason}"
+        raise ApiError(404, message, param=param, code=code)
 
-    def _find(self, response_id: str) -> _Stored | None:
-        stored = self._memory.by_id.get(response_id)
-        return stored if stored is not None and stored.salt == self._salt else None
+    def _drop(self, response_id: str) -> None:
+        stored = self._by_id.pop(response_id)
+        self._num_bytes -= stored.num_bytes
+        for item_id in stored.items:
+            del self._id_by_item[item_id]
