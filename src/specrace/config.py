@@ -1,26 +1,27 @@
 """The options of an engine. `Engine` takes them as keywords, and the command line as flags of the same names."""
 
-import os
 import stat
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from specrace.utils.checks import check_bool, check_float, check_int, invalid_value
+from specrace.utils.checks import Real, Whole, check_fields, invalid_value
 from specrace.utils.hub_urls import model_name
+
+_Gigabytes = Annotated[float, Real(0, 1e6, above=True)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
-    """docs/cli.md says what each option means. The part that uses an option checks it, before any weights are read."""
+    """docs/cli.md says what each option means. Any that is not checked here is checked before weights are read."""
 
     # For `engine.loading`.
     model: Any = None
     draft: Any = "auto"
     tokenizer: Any = None
-    chat_template: str | os.PathLike[str] | None = None
-    threads: int | None = None
-    max_model_len: int | None = None
+    chat_template: Any = None
+    threads: Annotated[int, Whole(1, 1024)] | None = None
+    max_model_len: Annotated[int, Whole(2)] | None = None
 
     # For the target's `LoadConfig` and the draft's.
     weights: str = "stored"
@@ -40,27 +41,18 @@ class EngineConfig:
     acceptance: Any = None
 
     # For the scheduler.
-    max_batch: int = 16
-    cache_gb: float | None = None
+    max_batch: Annotated[int, Whole(1, 256)] = 16
+    cache_gb: _Gigabytes | None = None
     reuse: bool = True
-    cache_dir: str | os.PathLike[str] | None = None
-    cache_dir_gb: float | None = None
+    cache_dir: Any = None
+    cache_dir_gb: _Gigabytes | None = None
 
     def __post_init__(self) -> None:
         for name in ("model", "tokenizer"):
             object.__setattr__(self, name, model_name(getattr(self, name)))
-        check_bool("reuse", self.reuse)
-        check_int("max_batch", self.max_batch, 1, 256)
-        if self.cache_gb is not None:
-            check_float("cache_gb", self.cache_gb, 0, 1e6, above=True)
-        if self.max_model_len is not None:
-            check_int("max_model_len", self.max_model_len, 2)
-        if self.threads is not None:
-            check_int("threads", self.threads, 1, 1024)
-        if self.cache_dir_gb is not None:
-            check_float("cache_dir_gb", self.cache_dir_gb, 0, 1e6, above=True)
-            if self.cache_dir is None:
-                raise invalid_value("cache_dir_gb", self.cache_dir_gb, "left out when there is no cache folder")
+        check_fields(self)
+        if self.cache_dir_gb is not None and self.cache_dir is None:
+            raise invalid_value("cache_dir_gb", self.cache_dir_gb, "left out when there is no cache folder")
         if self.cache_dir is not None:
             if not _can_be_folder(self.cache_dir):
                 raise invalid_value("cache_dir", self.cache_dir, "the path of a folder")
@@ -68,9 +60,9 @@ class EngineConfig:
                 raise invalid_value("cache_dir", self.cache_dir, "left out when reuse is off")
 
 
-def _can_be_folder(name: object) -> bool:
+def _can_be_folder(name: Any) -> bool:
     try:
-        path = Path(name).expanduser()  # type: ignore[arg-type]
+        path = Path(name).expanduser()
         return name != "" and stat.S_ISDIR(path.stat().st_mode)
     except (TypeError, ValueError, RuntimeError, NotADirectoryError):
         return False

@@ -24,7 +24,7 @@ from specrace.errors import SpecraceError
 from specrace.models.families import gguf_layouts
 from specrace.models.spec import ModelSpec
 from specrace.tokenizer import Tokenizer
-from specrace.utils.checks import check_bool, check_choice, invalid_value
+from specrace.utils.checks import check_choice, invalid_value
 
 if TYPE_CHECKING:
     from specrace.checkpoints.gguf.gguf_checkpoint import GgufCheckpoint
@@ -34,9 +34,9 @@ BACKENDS = {
     "native": "specrace.backends.native.native_loader:NativeLoader",
     "transformers": "specrace.backends.transformers:open_loader",
 }
-WEIGHT_CHOICES = ("stored", "q8", "q4")
 WORKING_BYTES = 200 * 2**20  # Beside the weights, this much is needed for activations and the start of a cache.
 _MEMORY_PER_FILE_BYTE = 1.2  # No type of GGUF file takes more than this in our layout.
+_WEIGHTS = ("stored", "q8", "q4")
 _DTYPES = ("auto", "float32", "float16", "bfloat16")
 _DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _log = logging.getLogger("specrace")
@@ -249,15 +249,15 @@ def load_configs(config: EngineConfig) -> tuple[LoadConfig, LoadConfig]:
         backend=check_choice("backend", config.backend, backends),
         device=device,
         dtype=None if dtype == "auto" else dtype,
-        compile=check_bool("compile", config.compile),
+        compile=config.compile,
     )
     target = replace(
         shared,
         tokenizer=config.tokenizer,
-        weights=check_choice("weights", config.weights, WEIGHT_CHOICES),
+        weights=check_choice("weights", config.weights, _WEIGHTS),
         insists_on_weights=config.weights != "stored",
         device_map=device_map,
-        tensor_parallel=check_bool("tensor_parallel", config.tensor_parallel),
+        tensor_parallel=config.tensor_parallel,
     )
     if is_loaded(config.model) and (device or target.dtype or device_map or target.tensor_parallel):
         raise SpecraceError(
@@ -270,5 +270,5 @@ def load_configs(config: EngineConfig) -> tuple[LoadConfig, LoadConfig]:
         draft = replace(draft, device=str(config.draft_device))
     if (target.backend, draft.backend) == ("native", "transformers"):
         target = replace(target, dtype=None, compile=False)
-    draft_weights = check_choice("draft_weights", config.draft_weights, WEIGHT_CHOICES)
+    draft_weights = check_choice("draft_weights", config.draft_weights, _WEIGHTS)
     return target, replace(draft, weights=draft_weights, weights_flag="--draft-weights")

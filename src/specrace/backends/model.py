@@ -20,8 +20,8 @@ class Model:
     """A back end, with what the model's files say about its text.
 
     Raw text ends at `eos_token_ids`. A chat also ends at `other_eos_token_ids`, which the other configs name.
-    `limitation` says why the back end takes no trees. `device` holds the KV cache. Under tensor parallelism, every rank
-    but the first has `follow`, which repeats the first rank's calls.
+    `limitation` says why the back end takes no trees. `device` holds the KV cache. Under tensor parallelism, every
+    rank but the first has `follow`, which repeats the first rank's calls.
     `prepare_taps` is told which hidden states an engine will ask for, so that a compiled model can get ready.
     """
 

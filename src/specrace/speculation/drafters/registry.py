@@ -141,18 +141,6 @@ def _is_one_part(text: str) -> bool:
     return any(os.path.exists(os.path.expanduser(path)) for path in paths)  # noqa: PTH110, PTH111
 
 
-def keyword_of(part: object) -> str | None:  # MOVED
-    return str(parsed) if isinstance(parsed := _parse_part(part), Keyword | NamedSource) else None
-
-
-def split_argument(part: object) -> tuple[str, str] | None:  # MOVED
-    word, _, argument = str(parsed := _parse_part(part)).partition(":")
-    return (word, argument) if isinstance(parsed, FirstLayers | Corpus) else None
-
-
-split_draft = _split  # MOVED
-
-
 class _Sibling(NamedTuple):
     model_types: str  # The targets' types, with those of the multimodal models around them.
     vocab_sizes: tuple[int, ...]
