@@ -7,13 +7,16 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+from pydantic import Field
 
 from specrace.entrypoints.batch.fingerprints import digest, fingerprints, has_adapter, sampled_digest
 from specrace.entrypoints.batch.input_file import Row
+from specrace.entrypoints.input_files.prompt_files import SOME_TEXT
 from specrace.errors import SpecraceError
 from specrace.sampling.params import SAMPLING_FIELDS, SamplingParams
-from specrace.utils.checks import invalid_value
+from specrace.utils.checks import MustBe, checked
 
 if TYPE_CHECKING:
     from specrace.engine.core import EngineCore
@@ -25,6 +28,8 @@ _CACHE_SETTINGS = ("cache_gb", "max_length")  # `Job` checks these, since only a
 _CARRIED_OVER = ("template_time", "model_penalties")  # No flag sets these; `Job` takes them from the stored replies.
 PENALTIES = ("presence_penalty", "frequency_penalty")  # In the record, one that is absent is 0.
 _FLAGS = {"template_variables": "--template-arg or --no-think"}
+_VARIABLES = Annotated[dict[Any, Any], MustBe('an object such as {"enable_thinking": false}')]
+_MESSAGES = Annotated[list[dict[Any, Any]], Field(min_length=1), MustBe('a list such as [{"role": "user", ...}]')]
 _LONGEST_VALUE = 200  # A value with more characters of JSON than this is stored as a digest.
 
 
@@ -41,9 +46,7 @@ class RowDefaults:
 
     def applied_to(self, row: Row) -> tuple[str | list[Mapping[str, Any]], SamplingParams, dict[str, Any]]:
         """Return the prompt, the params and the template's variables of the row's request."""
-        variables = row.fields.get("chat_template_kwargs", {})
-        if not isinstance(variables, dict):
-            raise invalid_value("chat_template_kwargs", variables, 'an object such as {"enable_thinking": false}')
+        variables = checked(_VARIABLES, row.fields.get("chat_template_kwargs", {}), "chat_template_kwargs")
         own = {name: row.fields[name] for name in SAMPLING_FIELDS if name in row.fields}
         prompt = self._prompt(row.fields)
         return prompt, SamplingParams(**self.given_for(row.id) | own), {**self.template_variables, **variables}
@@ -66,17 +69,12 @@ class RowDefaults:
         if ("prompt" in fields) == ("messages" in fields):
             found = 'both "prompt" and' if "prompt" in fields else 'neither "prompt" nor'
             raise SpecraceError(f'there is {found} "messages"; give one of them')
-        if "prompt" in fields:
-            text = fields["prompt"]
-            if not isinstance(text, str) or not (text if self.raw else text.strip()):
-                raise invalid_value("prompt", text, "a string with some text in it")
-            if self.raw:
-                return text
-            return [*self.opening_messages, {"role": "user", "content": text.rstrip("\n")}]  # `generate` does the same.
-        messages = fields["messages"]
-        if not isinstance(messages, list) or not messages or not all(isinstance(turn, dict) for turn in messages):
-            raise invalid_value("messages", messages, 'a list such as [{"role": "user", "content": "..."}]')
-        return self.with_opening(messages)
+        if "messages" in fields:
+            return self.with_opening(checked(_MESSAGES, fields["messages"], "messages"))
+        text: str = checked(str if self.raw and fields["prompt"] else SOME_TEXT, fields["prompt"], "prompt")
+        if self.raw:
+            return text
+        return [*self.opening_messages, {"role": "user", "content": text.rstrip("\n")}]  # `generate` does the same.
 
 
 class LoadedSettings(NamedTuple):

@@ -12,7 +12,9 @@ import reprlib
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field
 
 from specrace.analysis import NamedPrompt
 from specrace.entrypoints.input_files.csv_entries import Header, csv_entries, find_header
@@ -23,16 +25,26 @@ from specrace.entrypoints.input_files.json_entries import (
     looks_like_object,
 )
 from specrace.errors import SpecraceError
-from specrace.utils.checks import invalid_value
+from specrace.utils.checks import MustBe, checked, without_nulls
 from specrace.utils.user_files import read_file_lines
 
 _log = logging.getLogger("specrace")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 _WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
-_SENTENCE = re.compile(r"""[^,;|\t"]*([.?!\u3002\uff1f]|( [^,;|\t" ]+){3})""")  # It has no separator or quote.
+_SENTENCE = re.compile(r"""[^,;|\t"]*([.?!\u3002\uff1f]|( [^,;|\t" ]+){3})""")  # No separator, and no quote.
 
-Entry = tuple[str, object]  # This is a place, such as "line 3", and the value that is there.
+
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError
+    return text
+
+
+_LABEL = Annotated[int | str, MustBe("a string or a whole number")]
+SOME_TEXT = Annotated[str, AfterValidator(_not_blank), MustBe("a string with some text in it")]
+_OBJECT = Annotated[dict[Any, Any], MustBe('a string, or an object such as {"prompt": "..."}')]
+Entry = tuple[str, object]  # A place, such as "line 3", and the value that is there.
 
 
 class PromptFile:
@@ -121,36 +133,21 @@ def read_prompts(path: str | os.PathLike[str]) -> list[NamedPrompt]:
 
 
 def _named_prompt(value: object, number: int) -> NamedPrompt:
-    if isinstance(value, str):
-        value = {"prompt": value}
-    if not isinstance(value, dict):
-        raise invalid_value("the entry", value, 'a string, or an object such as {"prompt": "..."}')
-    fields = {name: field for name, field in value.items() if field is not None}
+    fields = {"prompt": value} if isinstance(value, str) else without_nulls(checked(_OBJECT, value, "the entry"))
     prompt_id = fields.get("id", fields.get("question_id", number))
     if isinstance(prompt_id, float) and prompt_id.is_integer():  # pandas writes 7.0 for 7 in a column with gaps.
         prompt_id = int(prompt_id)
-    category, prediction = fields.get("category", ""), fields.get("prediction")
-    for name, label in ("id", prompt_id), ("category", category):
-        if not isinstance(label, int | str) or isinstance(label, bool):
-            raise invalid_value(name, label, "a string or a whole number")
-    if not isinstance(prediction, str | None):
-        raise invalid_value("prediction", prediction, "a string")
+    prompt_id, category = checked(_LABEL, prompt_id, "id"), checked(_LABEL, fields.get("category", ""), "category")
+    prediction = checked(str, fields.get("prediction", ""), "prediction")
     text, *later_turns = _turns(fields)
     return NamedPrompt(prompt_id, str(category).strip() or "other", text, prediction or None, tuple(later_turns))
 
 
 def _turns(fields: dict[str, Any]) -> list[str]:
     if "prompt" in fields:
-        turns = [fields["prompt"]]
-    elif "turns" not in fields:
+        return [checked(SOME_TEXT, fields["prompt"], "the prompt")]
+    if "turns" not in fields:
         is_for_batch = "messages" in fields or "body" in fields
         remedy = "only `specrace batch` takes chats and API requests" if is_for_batch else 'give the text as "prompt"'
         raise SpecraceError(f'there is neither "prompt" nor "turns"; {remedy}')
-    elif isinstance(fields["turns"], list) and fields["turns"]:
-        turns = fields["turns"]
-    else:
-        raise invalid_value("turns", fields["turns"], "a list that starts with the prompt")
-    for number, text in enumerate(turns, 1):
-        if not isinstance(text, str) or not text.strip():
-            raise invalid_value(f"turn {number}" if number > 1 else "the prompt", text, "a string with some text in it")
-    return turns
+    return list(checked(Annotated[list[SOME_TEXT], Field(min_length=1)], fields["turns"], "turns"))
