@@ -24,8 +24,8 @@ _REPEATS = 5
 class DraftingTimes(NamedTuple):
     """The seconds that a drafter other than a single model took in real rounds."""
 
-    call: dict[int, float]  # This is for one depth, by rows.
-    round: float  # This comes on top, whatever the tree.
+    call: dict[int, float]  # The time for one depth, by rows.
+    round: float  # The time that comes on top, whatever the tree.
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,9 @@ class Times:
 
     target_call: dict[int, float]
     draft_call: dict[int, float]
-    guessing: dict[str, float]  # This is the time to sample one node's children.
-    verifying: dict[str, float]  # This is the time to decide one token.
-    draft_round: float = 0.0  # This is the part of drafting that does not depend on the tree.
+    guessing: dict[str, float]  # The time to sample one node's children.
+    verifying: dict[str, float]  # The time to decide one token.
+    draft_round: float = 0.0  # The part of drafting that does not depend on the tree.
 
     def speed_up(self, shape: FixedShape, rule: str, tokens_per_call: float) -> float:
         """The draft is called once per depth, with a row for each node there that has children."""
@@ -66,7 +66,7 @@ def measure(
     for name, timer, draft_s in zip(drafts, timers[1:], drafts_s, strict=True):
         logits = timers[0].call(1, target.vocab_size), timer.call(1, target.vocab_size)
         by_part = zip(*(_time_rule(rule, *logits, settings) for rule in RULES), strict=True)
-        guessing, verifying = (dict(zip(RULES, each, strict=True)) for each in by_part)
+        guessing, verifying = (dict(zip(RULES, part_s, strict=True)) for part_s in by_part)
         found[name] = Times(target_s, draft_s, guessing, verifying)
     for name, (call_s, round_s) in others.items():
         own = timers[0].call(1, target.vocab_size)

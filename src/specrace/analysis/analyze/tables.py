@@ -46,7 +46,8 @@ def first_guess(draft: DraftFindings) -> Table:
         "Rejection, measured": rejection.first_guess if rejection else None,
         "Upper bound for any rule, 1 - TV": Estimate(1 - distance.value, distance.margin) if distance else None,
     }
-    return Table(["The first guess", "is accepted"], [[name, each.shown(3)] for name, each in figures.items() if each])
+    rows = [[name, figure.shown(3)] for name, figure in figures.items() if figure]
+    return Table(["The first guess", "is accepted"], rows)
 
 
 def information(draft: DraftFindings) -> Table:
@@ -59,7 +60,7 @@ def information(draft: DraftFindings) -> Table:
         "The text, coded as race ranks": None if code_bits is None else Estimate(code_bits, None),
         "Upper bound on a race's H[R]": None if bound_bits is None else Estimate(bound_bits, None),
     }
-    rows = [[name, each.shown()] for name, each in figures.items() if each]
+    rows = [[name, figure.shown()] for name, figure in figures.items() if figure]
     if draft.kl_bits and math.isinf(draft.kl_bits.value):
         rows.append(["(The draft's truncation cuts tokens that the target keeps.)", ""])
     return Table(["Information", "bits a token"], rows)
@@ -72,13 +73,14 @@ def tokens_per_call(draft: DraftFindings, rule: str) -> Table:
         if limit.k in _SIZES_SHOWN or limit.k == len(found.limits):
             points = [points[index] for points in found.shapes.values()]
             cells = [
-                each.measured.shown() + (f" ({each.predicted.value:.2f})" if each.predicted else "") for each in points
+                point.measured.shown() + (f" ({point.predicted.value:.2f})" if point.predicted else "")
+                for point in points
             ]
-            limits = [Estimate(each, None).shown() for each in (limit.tunstall_bound, limit.asymptote)]
+            limits = [Estimate(bound, None).shown() for bound in (limit.tunstall_bound, limit.asymptote)]
             rows.append([f"k = {limit.k}", *cells, *limits])
     return Table([rule, *found.shapes, "bound", "asymptote"], rows)
 
 
 def speed_ups(draft: DraftFindings) -> Table:
-    rows = [[each.rule, each.tree, each.tokens_per_call.shown(), each.speed_up.shown()] for each in draft.choices()]
+    rows = [[best.rule, best.tree, best.tokens_per_call.shown(), best.speed_up.shown()] for best in draft.choices()]
     return Table(["Rule", "Best size", "Tokens a call", "Predicted speed-up"], rows)

@@ -20,7 +20,7 @@ _CUT_SHORT = 'the reply ran out of tokens before its JSON or tool call was whole
 
 class Result(NamedTuple):
     id: int | str
-    fields: dict[str, Any]  # These go into its output row.
+    fields: dict[str, Any]  # The fields of the output row.
     num_new_tokens: int = 0
 
 
@@ -29,7 +29,7 @@ class _Task(NamedTuple):
 
     row: Row
     chunks: dict["Request", list[Chunk]]
-    output_fields: Callable[[list[list[Chunk]]], dict[str, Any]]  # It takes all the chunks of each request.
+    output_fields: Callable[[list[list[Chunk]]], dict[str, Any]]  # Its argument has the chunks of each request.
 
 
 def decode_rows(core: "EngineCore", defaults: RowDefaults, rows: Iterable[Row]) -> Generator[Result, None, None]:

@@ -18,7 +18,7 @@ from specrace.errors import SpecraceError
 from specrace.utils.user_code import UserCode
 
 _TOKENIZER_FILES = ("tokenizer*", "*tokens*.json", "chat_template*", "additional_chat_templates/*")
-_VOCABULARY_FILES = ("vocab*", "merges.txt", "*.model")  # These count only where there is no tokenizer.json.
+_VOCABULARY_FILES = ("vocab*", "merges.txt", "*.model")  # The tokenizer of a folder without tokenizer.json.
 _BLOCK_BYTES = 1 << 20
 _MODEL_FILES = ("config.json", "generation_config.json", "tokenizer*.json", "*.jinja", "*.safetensors", "*.gguf")
 _NUM_SAMPLES, _SAMPLE_BYTES = 256, 4096

@@ -24,11 +24,11 @@ class Job:
         self._source = source
         self._output = output
         self._settings = dict(settings)
-        self._earlier_settings: list[Mapping[str, Any]] = []  # These are the distinct settings of the stored replies.
+        self._earlier_settings: list[Mapping[str, Any]] = []  # The distinct settings of the stored replies.
         self._longest_with_other_cache: StoredRow | None = None
         self._pending = set(source.summaries)
         self.num_rows = len(source.summaries)
-        self.errors: list[str] = []  # These are from this run and from earlier ones.
+        self.errors: list[str] = []  # The errors of this run and of earlier ones.
 
         unwanted_lines = set()
         for number, stored in output.rows():

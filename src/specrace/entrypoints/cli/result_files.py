@@ -56,7 +56,7 @@ def save(given: str, text: str) -> None:
     """An earlier file is replaced only once the new one is complete."""
     path, data = Path(given), text.encode(errors="replace")
     try:
-        if path.exists() and not path.is_file():  # It may be /dev/stdout.
+        if path.exists() and not path.is_file():  # The path may be /dev/stdout.
             path.write_bytes(data)
             return
         path = path.resolve()

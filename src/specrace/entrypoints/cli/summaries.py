@@ -11,7 +11,7 @@ from rich.text import Text
 from specrace.analysis import NamedPrompt
 from specrace.entrypoints.cli.console import escape_controls
 
-if TYPE_CHECKING:  # These modules import the engine, and some need the analysis extra.
+if TYPE_CHECKING:  # Importing the engine would delay --help, and `analyze` needs an extra.
     from specrace.analysis.analyze.findings import Analysis
     from specrace.analysis.audit import AuditResult, Fault
     from specrace.analysis.bench import Comparison, Report, Speeds, Summary

@@ -62,8 +62,8 @@ class GenerateCall:
         try:
             for _ in self._core.stream(requests):
                 # A streamer takes a token of every row at once, so it has to wait for the slowest row.
-                running = [each.stats.new_tokens for each in requests if each.completion is None]
-                num_ready = min(running, default=max(each.stats.new_tokens for each in requests))
+                running = [request.stats.new_tokens for request in requests if request.completion is None]
+                num_ready = min(running, default=max(request.stats.new_tokens for request in requests))
                 while self._streamer is not None and num_streamed < num_ready:
                     self._streamer.put(self._tokens_at(num_streamed))
                     num_streamed += 1
@@ -87,7 +87,7 @@ class GenerateCall:
         config, params = self.config, SamplingParams(temperature=0, seed=0, ignore_eos=True, **_OFF, **_NO_PENALTIES)
         if config.do_sample:
             settings = {name: value for name in ("temperature", *_OFF) if (value := getattr(config, name))}
-            seed = int(torch.randint(2**62, ()))  # It comes from torch, so that torch.manual_seed repeats a text.
+            seed = int(torch.randint(2**62, ()))  # A seed from torch lets torch.manual_seed repeat a text.
             params = replace(params, **{"temperature": 1.0, **settings, "seed": seed})
         max_tokens = config.max_length - self.input_ids.shape[1]
         return replace(params, repetition_penalty=config.repetition_penalty or 1.0, max_tokens=max_tokens)
@@ -124,7 +124,7 @@ class _Row:
         self.logits: list[torch.Tensor] = []
         self.is_stopped = False
         self._index, self._batch_size = index, len(call.input_ids)
-        self._ids = call.input_ids[index]  # These include the padding, which processors count.
+        self._ids = call.input_ids[index]  # The ids include the padding, which processors count.
         self._config, self._logits_of = call.config, call.backend.logits_of
         self._processors, self._criteria = processors, criteria
         # The processors apply the settings, so ours are off. The same seed and prompt give the drafter's noise again.
@@ -146,7 +146,7 @@ class _Row:
 
         token = self._logits_of(scores[None]).race(0, state._replace(settings=self._settings))
         self._ids = torch.cat([self._ids, self._ids.new_tensor([token])])
-        history = tuple(each.expand(self._batch_size, -1) for each in self.scores) or None
+        history = tuple(earlier.expand(self._batch_size, -1) for earlier in self.scores) or None
         for criterion in self._criteria:
             verdict = torch.as_tensor(criterion(self._ids.repeat(self._batch_size, 1), history))
             self.is_stopped |= bool(verdict.expand(self._batch_size)[self._index])

@@ -54,7 +54,7 @@ class Speculative:
             compile=compile,
             tokenizer=tokenizer,
         )
-        SpeculativeConfig(self._config)  # These two calls refuse bad options now, and not at the first `generate`.
+        SpeculativeConfig(self._config)  # Refuse bad options now, and not at the first `generate`.
         load_configs(self._config)
         self._core: EngineCore | None = None
         self._made_for: object = None
@@ -71,7 +71,7 @@ class Speculative:
         **model_kwargs: Any,
     ) -> Any:
         """`generate` calls this in place of its decoding loop. The result is what that loop would return."""
-        from specrace.entrypoints.generate.generate_call import GenerateCall, ProcessedRace  # This imports torch.
+        from specrace.entrypoints.generate.generate_call import GenerateCall, ProcessedRace  # Needs torch.
 
         withheld = arguments_of_generate(generation_config)
         streamer = withheld.get("streamer") if streamer is None else streamer

@@ -1,1 +1,1 @@
-"""A file for each subcommand. Its function's docstring and parameters make its help."""
+"""The subcommands. Each is a function, whose docstring and list of flags make its help."""
