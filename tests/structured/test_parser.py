@@ -11,8 +11,7 @@ from support.forms import CHAT, tool
 from specrace import SamplingParams, SpecraceError, ToolCall
 from specrace.structured.chat_prompt import render_chat
 from specrace.structured.cursor import Cursor
-from specrace.structured.harmony_parser import HarmonyParser
-from specrace.structured.output_parser import OutputParser
+from specrace.structured.output_parser import HarmonyParser, OutputParser
 from specrace.structured.output_spec import output_spec
 
 TYPED = {

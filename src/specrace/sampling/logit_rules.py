@@ -13,12 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
-from specrace.sampling.cutoffs import Cutoffs
 from specrace.utils.checks import MustBe, Real, Whole, checked
+from specrace.utils.isa import chosen_isa, sampler_kernels
 
 Tokens = NDArray[np.intp]
+Row = NDArray[np.float32]
 _NO_TOKENS: Tokens = np.empty(0, np.intp)
 _EXACT = Context(prec=30, traps=[])  # The C library's pow differs in the last bit between systems.
+_TOP_H_CANDIDATES = 100  # As in transformers, top-h looks at only this many tokens.
 _MAX_ID = 2**31
 _MAX_GROWTH = 1e20  # A logit times this is still a finite float32.
 # These settings ask for another way of decoding than one token at a time. Each is off if it is empty or has this value.
@@ -36,6 +38,8 @@ def unapplied_settings(generation_config: Mapping[str, Any]) -> list[str]:
 
 
 _Natural = Annotated[int, Whole(0, _MAX_ID)]
+_Share = Annotated[float, Real(0, 1)]
+_Cutoff = Annotated[_Share, AfterValidator(lambda share: share if share < 1 else 0)]  # 1 turns it off too.
 _Sequence = Annotated[tuple[_Natural, ...], Field(min_length=1)]
 _Bias = Annotated[float, Field(strict=True, lt=math.inf), MustBe("a finite number or -inf")]
 _Ids = Annotated[
@@ -63,6 +67,10 @@ class _Settings(BaseModel, defer_build=True):
     exponential_decay_length_penalty: tuple[_Natural, Annotated[float, Real(0)]] | None = None
     forced_bos_token_id: _Ids = ()
     forced_eos_token_id: _Ids = ()
+    top_h: _Share = 0
+    typical_p: _Cutoff = 0
+    epsilon_cutoff: _Cutoff = 0
+    eta_cutoff: _Cutoff = 0
 
 
 class _AfterPrefix:
@@ -82,6 +90,44 @@ class _AfterPrefix:
             ending = tuple(text()[-length:].tolist()) if length else ()
             if len(ending) == length and ending in self._by_prefix:
                 yield self._by_prefix[ending]
+
+
+class Cutoffs(NamedTuple):
+    """The truncations that only a generation config sets. Each is off at 0.
+
+    The methods take logits that the temperature has scaled, and return the tokens to keep. Both back ends run them on
+    the host, since they are rare. Every sum runs in order and every exponential is our kernels', so the result is the
+    same on every machine.
+    """
+
+    top_h: float = 0
+    typical_p: float = 0
+    epsilon_cutoff: float = 0
+    eta_cutoff: float = 0
+
+    def before_top_k(self, logits: Row) -> NDArray[np.bool_]:
+        """Top-h keeps the likeliest tokens until they hold its share of the entropy."""
+        tokens = np.argsort(-logits, kind="stable")[:_TOP_H_CANDIDATES]
+        tokens = tokens[logits[tokens] != -np.inf]
+        probabilities, surprisals, entropy = _information(logits[tokens])
+        count = np.count_nonzero(np.cumsum(probabilities * surprisals) <= self.top_h * entropy)
+        return _mask(tokens[: max(count, 1)], len(logits))
+
+    def after_min_p(self, logits: Row) -> NDArray[np.bool_]:
+        tokens = np.flatnonzero(logits != -np.inf)
+        if self.typical_p:  # Keep the tokens whose surprisal is nearest to the entropy (Meister et al. 2023).
+            probabilities, surprisals, entropy = _information(logits[tokens])
+            distances = np.abs(surprisals - entropy)
+            order = np.argsort(distances, kind="stable")
+            last = min(int(np.cumsum(probabilities[order]).searchsorted(self.typical_p)), len(order) - 1)
+            tokens = tokens[distances <= distances[order[last]]]
+        for cutoff, follows_entropy in [(self.epsilon_cutoff, False), (self.eta_cutoff, True)]:
+            if cutoff:  # Drop the tokens that are too surprising (Hewitt et al. 2022).
+                _, surprisals, entropy = _information(logits[tokens])
+                limit = -float(_EXACT.ln(Decimal(cutoff)))
+                limit = max(limit, limit / 2 + entropy) if follows_entropy else limit
+                tokens = tokens[surprisals <= max(limit, surprisals.min())]
+        return _mask(tokens, len(logits))
 
 
 class LogitRules(NamedTuple):
@@ -127,7 +173,7 @@ class LogitRules(NamedTuple):
             decay=settings.exponential_decay_length_penalty,
             forced_second=np.array(settings.forced_bos_token_id, np.intp),
             forced_last=np.array(settings.forced_eos_token_id, np.intp),
-            cutoffs=Cutoffs.read(config),
+            cutoffs=Cutoffs(settings.top_h, settings.typical_p, settings.epsilon_cutoff, settings.eta_cutoff),
         ).ending_at(end_tokens)
 
     @property
@@ -179,3 +225,17 @@ def _ngram_endings(source: Tokens, text: Tokens, size: int) -> Tokens:
     for offset, token in enumerate(text[len(text) - size + 1 :] if len(starts) else ()):
         starts = starts[source[starts + offset] == token]
     return source[starts + size - 1]
+
+
+def _information(logits: Row) -> tuple[NDArray[np.float64], NDArray[np.float64], float]:
+    """Return each token's probability and surprisal, and the entropy."""
+    kernels, probabilities = sampler_kernels(chosen_isa()), np.empty_like(logits)
+    kernels.softmax(logits, 1.0, probabilities)
+    surprisals = kernels.log_sum_exp(logits) - logits.astype(np.float64)
+    return probabilities.astype(np.float64), surprisals, float(np.cumsum(probabilities * surprisals)[-1])
+
+
+def _mask(tokens: NDArray[np.intp], num_tokens: int) -> NDArray[np.bool_]:
+    mask = np.zeros(num_tokens, np.bool_)
+    mask[tokens] = True
+    return mask

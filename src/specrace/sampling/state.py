@@ -8,9 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from specrace.sampling.cutoffs import Cutoffs
 from specrace.sampling.grammar import Grammar, GrammarError
-from specrace.sampling.logit_rules import NO_RULES, LogitRules, Tokens
+from specrace.sampling.logit_rules import NO_RULES, Cutoffs, LogitRules, Tokens
 from specrace.sampling.noise import Noise
 from specrace.sampling.params import SamplingParams
 

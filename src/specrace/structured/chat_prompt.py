@@ -13,8 +13,7 @@ from typing import NamedTuple
 from specrace.errors import SpecraceError
 from specrace.structured import history
 from specrace.structured.conventions import FALLBACK, Convention
-from specrace.structured.template_caps import TemplateCaps, template_caps
-from specrace.structured.tool_routes import Tools
+from specrace.structured.template_caps import TemplateCaps, Tools, template_caps
 from specrace.tokenizer.chat_template import ChatTemplate, TemplateFailure, check_variables
 from specrace.tokenizer.messages import Message, normalize_messages
 from specrace.utils.checks import check_bool

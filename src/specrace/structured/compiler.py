@@ -5,26 +5,31 @@ import dataclasses
 import functools
 import logging
 import os
+import re
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Sequence
 from weakref import WeakKeyDictionary
 
+import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
 
 from specrace.backends.base import Backend
 from specrace.backends.model import Model
+from specrace.backends.token_cache import common_prefix_length
 from specrace.errors import SpecraceError
+from specrace.sampling.grammar import ForcedToken, GrammarError
 from specrace.structured.conventions import HARMONY, harmony
 from specrace.structured.lark import LarkWriter, literal
-from specrace.structured.matcher import Matcher, cause_of
 from specrace.structured.output_spec import OutputSpec
 from specrace.structured.schemas import SchemaChecker
 from specrace.tokenizer import Tokenizer
 
 _log = logging.getLogger("specrace")
 _MAX_GRAMMAR_CHARS = 100_000
+_MAX_FORCED_BYTES = 4096
 _LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
 _CACHE_SIZE = 16
 _TRIAL_LIMIT_S = 1.0
@@ -38,6 +43,90 @@ signal.setitimer(signal.ITIMER_PROF, {_TRIAL_LIMIT_S})
 LLMatcher(LLTokenizer("byte"), grammar, log_level=0).compute_bitmask()
 """
 _SPECIAL = b"\xff"  # This is llguidance's mark for a token that is not text. UTF-8 never has this byte.
+
+
+class Matcher:
+    """Tracks one request's place in its grammar, which is the `Grammar` contract.
+
+    An illegal token would leave llguidance's matcher in an error state for good, so each is checked before it goes in.
+    """
+
+    def __init__(self, compiled: LLMatcher, tokenizer: LLTokenizer) -> None:
+        self._compiled = compiled
+        self._tokenizer = tokenizer
+        self._eos_tokens = frozenset(tokenizer.eos_tokens)
+        self._matcher = compiled.deep_copy()
+        self._tokens: list[int] = []  # The matcher has consumed these.
+        self._num_committed = 0  # This many of them are output, and the rest are guesses.
+
+    @functools.cached_property
+    def for_drafting(self) -> "Matcher":
+        return Matcher(self._compiled, self._tokenizer)
+
+    def is_open(self, output: Sequence[int], path: Sequence[int]) -> bool:
+        self._raise_if_failed()
+        start = min(self._num_committed, len(output))
+        wanted = [*output[start:], *path]
+        num_shared = common_prefix_length(self._tokens[start:], wanted)
+        if num_extra := len(self._tokens) - start - num_shared:
+            self._matcher.rollback(num_extra)
+            del self._tokens[-num_extra:]
+        for token in wanted[num_shared:]:
+            if token in self._eos_tokens or not self._accepts(token) or not self._matcher.consume_token(token):
+                break
+            self._tokens.append(token)
+        self._num_committed = min(len(output), len(self._tokens))
+        self._raise_if_failed()
+        return len(self._tokens) == len(output) + len(path) and not self._matcher.is_stopped()
+
+    def ends_with(self, output: Sequence[int], token: int) -> bool:
+        if self.is_open(output, [token]):
+            return False
+        if not self._matcher.is_accepting() or (len(self._tokens) == len(output) and token not in self._eos_tokens):
+            raise GrammarError(f"the rule gave token {token}, which the grammar forbids; use rule race")
+        return True
+
+    def allowed(self, output: Sequence[int], path: Sequence[int]) -> NDArray[np.bool_] | None:
+        if not self.is_open(output, path):
+            return None
+        self._forced_text()
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._raise_if_failed()
+        return np.unpackbits(bits, bitorder="little").view(np.bool_)
+
+    def filter_tokens(
+        self, output: Sequence[int], path: Sequence[int], tokens: Iterable[int]
+    ) -> tuple[list[int], ForcedToken | None]:
+        if not self.is_open(output, path):
+            return [], None
+        text = self._forced_text()
+        if certain := self._matcher.compute_ff_tokens():
+            return [], ForcedToken(certain[0], is_certain=True)
+        # The end of a forced text may share a token with what follows, so there llguidance leaves a choice.
+        likely = self._tokenizer.tokenize_bytes(text) if text else []
+        return list(filter(self._accepts, tokens)), ForcedToken(likely[0], is_certain=False) if likely else None
+
+    def _forced_text(self) -> bytes:
+        """Return the text that must come next. llguidance tokenises it anew at each token, so its length is limited."""
+        text = self._matcher.compute_ff_bytes()
+        if len(text) > _MAX_FORCED_BYTES:
+            raise GrammarError(f"the schema dictates more than {_MAX_FORCED_BYTES} bytes in a row; shorten that part")
+        return text
+
+    def _accepts(self, token: int) -> bool:
+        return not self._matcher.is_stopped() and self._matcher.validate_tokens([token]) == 1
+
+    def _raise_if_failed(self) -> None:
+        if self._matcher.is_error():
+            cause = _cause_of(self._matcher.get_error())
+            raise GrammarError(f"the grammar cannot go on with this reply ({cause}); simplify the schema")
+
+
+def _cause_of(error: str) -> str:
+    """Return llguidance's message in plain words, without its place in a grammar that the user never saw."""
+    error = error.replace("NoExtensionBias", "no text fits it").replace("regex parse error:", "a bad regex")
+    error = re.sub(r"oneOf constraints are not supported.*", "the options of a oneOf may overlap", error)
+    return re.sub(r"^at \d+\(\d+\): |failed to compile JSON schema: ", "", error.strip().partition("\n")[0])[:300]
 
 
 class _Compiler:
@@ -88,7 +177,7 @@ def _new_matcher(spec: OutputSpec, model: Model, eos_token_ids: frozenset[int]) 
         compiler = compilers[eos_token_ids]
     compiled = compiler.compile(grammar)
     if fault := compiled.get_error() or "".join(compiled.get_grammar_warnings()[:1]):
-        raise SpecraceError(f"{subject} is not supported ({cause_of(fault)}); correct or simplify the schema")
+        raise SpecraceError(f"{subject} is not supported ({_cause_of(fault)}); correct or simplify the schema")
     if unenforced:
         keywords = ", ".join(map(repr, sorted(unenforced)[:10]))
         _warn_once(model, f"In {subject}, the grammar does not enforce {keywords}; set strict to refuse such a schema")
@@ -179,7 +268,7 @@ class _TokenTable:
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Collection[int]) -> None:
         self._tokenizer = tokenizer
-        self._prefixs = {text: len(tokenizer.encode_fragment(text)) for text in ("", "\n")}
+        self._prefixes = {text: len(tokenizer.encode_fragment(text)) for text in ("", "\n")}
         # llguidance needs an EOS. If the model has none, it gets one past the end of the vocabulary.
         self.eos_token_ids = sorted(token for token in eos_token_ids if token < vocab_size) or [vocab_size]
         self.eos_token_id = self.eos_token_ids[0]
@@ -193,7 +282,7 @@ class _TokenTable:
         A tokenizer may put a space before a text, normalise it, or find a special token in it.
         """
         wanted = text.encode() if isinstance(text, str) else text
-        for prefix, num_skipped in self._prefixs.items():
+        for prefix, num_skipped in self._prefixes.items():
             with contextlib.suppress(SpecraceError):  # llguidance is the caller, and could not pass an error on.
                 tokens = self._tokenizer.encode_fragment(prefix + wanted.decode(errors="replace"))[num_skipped:]
                 if b"".join(self.tokens[token] for token in tokens if token < len(self.tokens)) == wanted:
@@ -208,7 +297,7 @@ class _TokenTable:
         tokens, start = [], 0
         while start < len(text):
             pieces = (text[start : start + length] for length in range(self._longest, 0, -1))
-            if (piece := next((each for each in pieces if each in self._ids), None)) is None:
+            if (piece := next(filter(self._ids.__contains__, pieces), None)) is None:
                 break
             tokens.append(self._ids[piece])
             start += len(piece)

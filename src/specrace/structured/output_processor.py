@@ -8,9 +8,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from specrace.outputs import ToolCall
-from specrace.structured.answer_stops import AnswerStops
-from specrace.structured.harmony_parser import HarmonyParser
-from specrace.structured.output_parser import OutputParser, Parts
+from specrace.structured.output_parser import AnswerStops, HarmonyParser, OutputParser, Parts
 from specrace.structured.output_spec import OutputSpec
 from specrace.tokenizer import TextStream
 from specrace.tokenizer.vocabulary import Vocabulary
@@ -125,10 +123,7 @@ class OutputProcessor:
             new = self._parser.push("".join(segment for segment, _ in segments), is_last=is_last)
             waits = self._stops.has_stopped or (self._may_stop and not is_last)
             text = self._show(segments, self._parser.num_chars_held if waits else 0)
-        old = self._parts[-1]
-        self._parts[-1] = Parts(
-            old.content + new.content, old.reasoning + new.reasoning, old.tool_calls + new.tool_calls
-        )
+        self._parts[-1] = self._parts[-1].then(new)
         self._pieces[-1] += text
 
     def _with_markers(self, text: str) -> list[_Segment]:

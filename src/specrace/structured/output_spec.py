@@ -2,14 +2,37 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from specrace.sampling.params import SamplingParams
 from specrace.sampling.reply_forms import chosen_functions
 from specrace.structured.chat_prompt import ChatPrompt
 from specrace.structured.conventions import FALLBACK, HARMONY, Convention
-from specrace.structured.thinking import Thinking, thinking_after
 from specrace.tokenizer import Tokenizer
+
+
+class Thinking(NamedTuple):
+    """The tags around a model's reasoning, as far as its template and its vocabulary tell. gpt-oss has channels."""
+
+    start: str
+    end: str
+    has_begun: bool = False  # The prompt has opened the thought. Otherwise the reply may open one at its start.
+    has_ended: bool = False  # The prompt has gone past the place for a thought, so a grammar allows none.
+    channel: str = ""  # If this name follows `start`, the thought is a channel, which may also open in mid-reply.
+    stray_tags: tuple[str, ...] = ()  # These are dropped from the content.
+
+    @property
+    def opening(self) -> str:
+        return self.start + self.channel
+
+
+_STYLES = [
+    Thinking("<|channel>", "<channel|>", channel="thought", stray_tags=("<channel|>",)),  # Gemma 4
+    Thinking("<think>", "</think>"),
+    Thinking("[THINK]", "[/THINK]"),  # Mistral
+    Thinking("Here is my thought process:", "Here is my response:"),  # Granite 3.2
+]
+_RESPONSE_TAGS = ("<response>", "</response>")  # When Granite 3.3 is to think, its prompt asks for these as well.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +60,7 @@ class OutputSpec:
 
     @property
     def needs_grammar(self) -> bool:
-        return self.has_fixed_form or any(each.get("strict") for each in self.functions.values())
+        return self.has_fixed_form or any(function.get("strict") for function in self.functions.values())
 
 
 def output_spec(params: SamplingParams, chat: ChatPrompt | None, tokenizer: Tokenizer) -> OutputSpec:
@@ -47,7 +70,7 @@ def output_spec(params: SamplingParams, chat: ChatPrompt | None, tokenizer: Toke
     if chat is None:
         return OutputSpec(schema=schema, is_strict=is_strict, is_checked=is_checked)
     choice, is_harmony = params.tool_choice, tokenizer.chat_template.is_harmony
-    thinking = None if is_harmony else thinking_after(chat, tokenizer)
+    thinking = None if is_harmony else _thinking_after(chat, tokenizer)
     functions = _chosen(offered_tools(params), choice)
     is_named = isinstance(choice, Mapping) and choice["type"] == "function"
     mode = choice["allowed_tools"]["mode"] if isinstance(choice, Mapping) and not is_named else choice
@@ -90,3 +113,28 @@ def _schema(response_format: Mapping[str, Any] | None) -> tuple[Mapping[str, Any
     if response_format["type"] == "json_object":
         return {"type": "object"}, False
     return response_format["json_schema"]["schema"], response_format["json_schema"].get("strict")
+
+
+def _thinking_after(prompt: ChatPrompt, tokenizer: Tokenizer) -> Thinking | None:
+    """Return None if the reply to this prompt cannot hold a thought."""
+    for style in _STYLES:
+        is_in_template = tokenizer.has_chat_template and tokenizer.chat_template.mentions(style.start)
+        if tokenizer.vocabulary.token_id(style.start) is None and not is_in_template:
+            continue
+        if prompt.prefill and prompt.prefill.strip():
+            has_begun = prompt.prefill.lstrip().startswith(style.opening) and style.end not in prompt.prefill
+            has_ended = not has_begun
+        else:
+            has_begun, has_ended = map(prompt.text.rstrip().endswith, (style.opening, style.end))
+        if (asked := "".join(_RESPONSE_TAGS)) in prompt.text and tokenizer.chat_template.mentions(asked):
+            style = style._replace(stray_tags=_RESPONSE_TAGS)
+        return None if has_ended and not style.channel else style._replace(has_begun=has_begun, has_ended=has_ended)
+    return None
+
+
+def hides_thinking_tags(tokenizer: Tokenizer) -> bool:
+    """Return whether special tokens alone set reasoning apart, so that it runs into the answer in a reply's text."""
+    if not tokenizer.has_chat_template:
+        return False
+    template, special = tokenizer.chat_template, tokenizer.vocabulary.special_tokens.values()
+    return template.is_harmony or any(template.mentions(tags.end) and tags.end in special for tags in _STYLES)

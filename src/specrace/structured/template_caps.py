@@ -7,7 +7,7 @@ out. Every text in a sample is therefore a unique word, and a template passes if
 import functools
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,10 +15,14 @@ from weakref import WeakKeyDictionary
 from specrace.structured import history
 from specrace.structured.conventions import HARMONY, NATIVE_CONVENTIONS, Convention
 from specrace.structured.history import Rewrite
-from specrace.structured.tool_routes import TOOL_ROUTES, ToolRoute, Tools, in_tools
 from specrace.tokenizer.chat_template import ChatTemplate, TemplateFailure
 from specrace.tokenizer.messages import Message, normalize_messages, to_json
 
+Tools = Sequence[Mapping[str, Any]]
+_Routed = tuple[list[Message], dict[str, Any]]  # The messages to render, and the variables that carry the tools.
+ToolRoute = Callable[[list[Message], Tools], _Routed]  # One of the ways in which templates take tools.
+
+_SYSTEM_MESSAGE = {"role": "system", "content": "You are a helpful assistant with some tools."}
 _SAMPLE_WORD = re.compile(r"sample_[a-z]+")
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "The key."}}, "required": []}
 _TOOLS = [
@@ -31,7 +35,7 @@ def _say(role: str, word: str) -> Message:
 
 
 def _call(*arguments: object, **fields: str) -> Message:
-    calls = [{"function": {"name": "look_up", "arguments": each}} for each in arguments]
+    calls = [{"function": {"name": "look_up", "arguments": given}} for given in arguments]
     return {"role": "assistant", "tool_calls": calls, **fields}
 
 
@@ -73,6 +77,24 @@ _ROLE_REPAIRS: list[tuple[Rewrite, list[Message]]] = [
 ]
 
 
+def _in_tools(messages: list[Message], tools: Tools) -> _Routed:
+    return messages, {"tools": tools}
+
+
+def _in_xml_tools(messages: list[Message], tools: Tools) -> _Routed:
+    """SmolLM3 has a variable of its own."""
+    return messages, {"xml_tools": [tool["function"] for tool in tools]}
+
+
+def _in_system_message(messages: list[Message], tools: Tools) -> _Routed:
+    """Phi-4-mini reads JSON text from a field of the system message."""
+    first, *rest = messages if messages[0]["role"] == "system" else [_SYSTEM_MESSAGE, *messages]
+    return [{**first, "tools": to_json([tool["function"] for tool in tools])}, *rest], {}
+
+
+_TOOL_ROUTES: list[ToolRoute] = [_in_tools, _in_xml_tools, _in_system_message]
+
+
 @dataclass(frozen=True)
 class TemplateCaps:
     """What a template can show, and what a chat needs before it is rendered. The defaults leave a chat as it is."""
@@ -81,10 +103,9 @@ class TemplateCaps:
     convention: Convention | None = None  # It is None if the template shows no tools, or we cannot parse its calls.
     rewrites: Sequence[Rewrite] = ()
     variables: Mapping[str, Any] = field(default_factory=dict)  # The user's own take precedence.
-    tool_route: ToolRoute = in_tools
+    tool_route: ToolRoute = _in_tools
 
-    def apply(self, messages: list[Message], tools: Tools) -> tuple[list[Message], dict[str, Any]]:
-        """Return the messages to render, and any variables that carry the tools."""
+    def apply(self, messages: list[Message], tools: Tools) -> _Routed:
         for rewrite in self.rewrites:
             messages = rewrite(messages)
         return self.tool_route(messages, tools) if tools else (messages, {})
@@ -98,9 +119,9 @@ def template_caps(template: ChatTemplate, *, with_tools: bool) -> TemplateCaps:
     known = _known_caps.setdefault(template, {})
     if with_tools not in known:
         tools = _TOOLS if with_tools else []
-        found = (_probe(template, tools, route) for route in TOOL_ROUTES[: None if with_tools else 1])
+        found = (_probe(template, tools, route) for route in _TOOL_ROUTES[: None if with_tools else 1])
         usual = next(found)
-        known[with_tools] = usual if usual.convention else next((each for each in found if each.convention), usual)
+        known[with_tools] = usual if usual.convention else next((caps for caps in found if caps.convention), usual)
     return known[with_tools]
 
 
@@ -124,8 +145,8 @@ class _Probe:
         if opening is None:
             return None
         self._shows_tools = "sample_tool" in opening
-        forms = ([rewrite for rewrite in each if rewrite] for each in itertools.product(*_CALL_FORMS))
-        call_form = next((each for each in forms if self._shows_calls(each)), None)
+        forms = ([rewrite for rewrite in form if rewrite] for form in itertools.product(*_CALL_FORMS))
+        call_form = next((form for form in forms if self._shows_calls(form)), None)
         rewrites = self._with_repairs(call_form or [], _ROLE_REPAIRS + ([] if call_form is None else _CALL_REPAIRS))
         rewrites = self._with_reasoning_repair(rewrites) + self._last_rewrites
         convention = self._convention(call_form) if self._shows_tools else None
@@ -157,14 +178,14 @@ class _Probe:
     def _convention(self, call_form: list[Rewrite] | None) -> Convention | None:
         """Return the convention in which the template writes a call or, if it writes none, the one that it names."""
         if call_form is None:
-            named = next((each for each in NATIVE_CONVENTIONS if self._template.mentions(each.signature)), None)
+            named = next((known for known in NATIVE_CONVENTIONS if self._template.mentions(known.signature)), None)
             as_text = functools.partial(history.with_calls_as_text, convention=named) if named else None
             return named if as_text and self._render(_ROUND, [as_text]) else None
         if self._template.is_harmony:
             return HARMONY
         text = _without_spaces(self._render(_ROUND, call_form) or "")
         calls = history.with_short_ids(normalize_messages(_ROUND))[1]["tool_calls"]
-        return next((each for each in NATIVE_CONVENTIONS if _without_spaces(each.write_calls(calls)) in text), None)
+        return next((own for own in NATIVE_CONVENTIONS if _without_spaces(own.write_calls(calls)) in text), None)
 
     def _render(self, sample: list[Message], rewrites: list[Rewrite]) -> str | None:
         """Return the prompt for a sample chat, or None if the template fails or leaves any of the sample out."""

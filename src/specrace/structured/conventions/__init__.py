@@ -1,13 +1,9 @@
 """The ways in which model families write tool calls. To add one, write a module here and list its convention below."""
 
 from specrace.structured.conventions.convention import Convention
-from specrace.structured.conventions.fallback import Fallback
 from specrace.structured.conventions.gemma import Gemma
 from specrace.structured.conventions.harmony import Harmony
-from specrace.structured.conventions.hermes import Hermes
-from specrace.structured.conventions.llama_json import Llama
-from specrace.structured.conventions.marked_list import MarkedList
-from specrace.structured.conventions.mistral_calls import Mistral, MistralList
+from specrace.structured.conventions.json_calls import Fallback, Hermes, Llama, MarkedList, Mistral, MistralList
 from specrace.structured.conventions.qwen_xml import QwenXml
 
 __all__ = ["FALLBACK", "HARMONY", "NATIVE_CONVENTIONS", "Convention"]

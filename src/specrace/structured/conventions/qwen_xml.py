@@ -20,7 +20,7 @@ from typing import Any
 from specrace.errors import SpecraceError
 from specrace.outputs import ToolCall
 from specrace.structured.conventions.convention import Functions
-from specrace.structured.conventions.hermes import CALL, END_CALL, Hermes
+from specrace.structured.conventions.json_calls import CALL, END_CALL, Hermes
 from specrace.structured.cursor import Cursor, Mismatch, is_json
 from specrace.structured.lark import MAX_BARE_MIN_LENGTH, LarkWriter, literal
 from specrace.structured.schema_facts import Schema, alternatives, listed_values, property_schema, type_of, types_of
