@@ -20,7 +20,7 @@ from support.forms import CHAT, json_format, tool
 
 from specrace import SamplingParams, SpecraceError, ToolCall
 from specrace.engine.api import core_of
-from specrace.structured import patterns
+from specrace.structured import validation
 
 UNIQUE = {"type": "array", "uniqueItems": True}
 REPEATING_CALL = '<tool_call>\n{"name": "f", "arguments": {"x": [1, 1]}}\n</tool_call>'
@@ -114,7 +114,7 @@ def test_a_good_value_passes(model_of, schema, good):
     ],
 )
 def test_a_pattern_of_the_grammar_keeps_its_meaning_and_starts_no_process(model_of, monkeypatch, schema, good):
-    monkeypatch.delattr(patterns, "subprocess")
+    monkeypatch.delattr(validation, "subprocess")
     assert written(model_of, good, schema) == written(model_of, good, schema, strict=True) == good
 
 

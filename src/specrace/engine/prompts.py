@@ -20,7 +20,7 @@ _TOKENS_AT_A_CUT = 1024  # Cutting a text changes far fewer of its last tokens.
 
 class EncodedPrompt(NamedTuple):
     tokens: list[int]
-    chat: ChatPrompt | None = None  # It is None for raw text and token ids.
+    chat: ChatPrompt | None = None  # Raw text and token ids have none.
     prediction: tuple[int, ...] = ()
 
 

@@ -46,16 +46,16 @@ class Request:
         assert params.seed is not None
 
         self.id = next(_ids)
-        self.tokens = list(prompt.tokens)  # This is the prompt, and then the output.
+        self.tokens = list(prompt.tokens)  # The prompt, and then the output.
         self.stats = Stats(prompt_tokens=len(prompt.tokens))
         self.prediction = prompt.prediction
         self.new_chunks: list[Chunk] = []  # The core hands these to the request's owner after each step.
-        self.sequence: SequenceState | None = None  # It has one from its first prefill chunk until it is preempted.
-        self.group: Sequence[Request] = ()  # It was added together with these, and fails together with them.
+        self.sequence: SequenceState | None = None  # Set from the first prefill chunk until preemption.
+        self.group: Sequence[Request] = ()  # The requests that were added together, and fail together.
         self.completion: Completion | None = None
         self.error: Exception | None = None  # A request that fails has this in place of a completion.
         self.prompt_logprobs: list[Logprob] | None = [] if params.prompt_logprobs else None
-        self.rounds: Counter[tuple[int, int]] = Counter()  # This counts rounds by their depth and their tokens.
+        self.rounds: Counter[tuple[int, int]] = Counter()  # The number of rounds, by their depth and their tokens.
         self.params = params
         self.shape: Shape | None = None  # If it is set, it replaces the planner's.
         self.trace: list[TracedRound] | None = [] if params.trace else None
@@ -111,12 +111,12 @@ class Request:
 
     @property
     def stop_string(self) -> str | None:
-        """This is the stop string that ended the reply, if one did."""
+        """The stop string that ended the reply, if one did."""
         return self._processor.stop_string
 
     @property
     def is_cut_short(self) -> bool:
-        """This is True if the reply had to be JSON or calls, and ran out of tokens."""
+        """Whether the reply had to be JSON or calls, and ran out of tokens."""
         return self._spec.has_fixed_form and self.completion is not None and self.completion.finish_reason == "length"
 
     @property
@@ -126,7 +126,7 @@ class Request:
 
     @property
     def is_decoding(self) -> bool:
-        """It is not while it prefills its prompt, or recomputes its text after preemption."""
+        """A request is not decoding while it prefills its prompt, or recomputes its text after preemption."""
         is_computed = self.sequence is not None and len(self.sequence.target.committed) == len(self.tokens) - 1
         return is_computed and self.stats.new_tokens > 0
 
@@ -141,7 +141,7 @@ class Request:
         """Append a token that was drawn from this row, and finish if it is the last. A guess has a `source`."""
         completes_grammar = self._grammar is not None and self._grammar.ends_with(self.output, token)
         logprob = None if self._num_top is None else self._logprob(token, logits, row, self._num_top)
-        self.tokens.append(token)  # This is the first change, so a token without a chunk shows an unfinished call.
+        self.tokens.append(token)  # Done first, so that a token without a chunk shows an unfinished call.
         if logprob is not None:
             self._logprobs.append(logprob)
         self.stats.new_tokens += 1

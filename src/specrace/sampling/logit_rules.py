@@ -23,11 +23,11 @@ _EXACT = Context(prec=30, traps=[])  # The C library's pow differs in the last b
 _TOP_H_CANDIDATES = 100  # As in transformers, top-h looks at only this many tokens.
 _MAX_ID = 2**31
 _MAX_GROWTH = 1e20  # A logit times this is still a finite float32.
-# These settings ask for another way of decoding than one token at a time. Each is off if it is empty or has this value.
+# Settings that ask for another way of decoding than one token at a time. Each is off if empty, or with this value.
 _OTHER_DECODING = dict.fromkeys(["num_beams", "guidance_scale"], 1) | dict.fromkeys(
     [
         *("penalty_alpha", "dola_layers", "force_words_ids", "token_healing", "watermarking_config"),
-        *("mirostat", "xtc_probability", "sampler_sequence"),  # These three are llama.cpp's.
+        *("mirostat", "xtc_probability", "sampler_sequence"),  # llama.cpp's three.
     ],
     0,
 )
@@ -139,7 +139,7 @@ class LogitRules(NamedTuple):
     first_bans: Tokens = _NO_TOKENS
     ngram_size: int = 0  # No n-gram of the text may occur again.
     prompt_ngram_size: int = 0  # No n-gram of the prompt may occur again.
-    prompt_reward: float = 1  # It is the opposite of a repetition penalty, for the prompt's tokens.
+    prompt_reward: float = 1  # The opposite of a repetition penalty, for the prompt's tokens.
     penalty_window: int = 0  # If positive, the repetition penalty covers only this many of the last tokens.
     min_length: int = 0
     min_new_tokens: int = 0

@@ -1,7 +1,7 @@
 """The forms of `response_format`, `tools` and `tool_choice`, which are OpenAI's.
 
-Each check returns a copy in plain JSON, without the fields that are null. The keys keep their order, since a chat
-template prints them. Whether a grammar can follow a schema is settled later, in `structured`.
+Each check returns a copy in plain JSON. A tool's keys keep their order, since a chat template prints them. Whether a
+grammar can follow a schema is settled later, in `structured`.
 """
 
 import json
@@ -64,11 +64,9 @@ class _AllowedTools(JsonObject):
 
 def response_format(value: object) -> dict[str, Any]:
     valid = checked(_ResponseFormat, given := _json_copy(value), "response_format")
-    if valid.type == "json_schema":
-        if valid.json_schema is None:
-            raise invalid_value("response_format.json_schema", None, 'an object such as {"schema": ...}')
-        given["json_schema"] = without_nulls(given["json_schema"])
-    elif valid.json_schema is not None:
+    if valid.type == "json_schema" and valid.json_schema is None:
+        raise invalid_value("response_format.json_schema", None, 'an object such as {"schema": ...}')
+    if valid.type != "json_schema" and valid.json_schema is not None:
         raise invalid_value("response_format.type", valid.type, "json_schema, or the schema would do nothing")
     return without_nulls(given)
 

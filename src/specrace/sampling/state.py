@@ -58,7 +58,7 @@ class SamplingSettings:
 
     @functools.cached_property
     def for_drafting(self) -> "SamplingSettings":
-        """This copy replaces top-p with a min-p that usually cuts a little less, at a fraction of the cost."""
+        """A copy with a min-p in place of top-p, which usually cuts a little less, at a fraction of the cost."""
         cheaper = copy.copy(self)
         cheaper.top_p, cheaper.min_p = 1.0, max(self.min_p, (1 - self.top_p) ** 2)
         cheaper.rules = self.rules._replace(cutoffs=Cutoffs())  # They sort the whole vocabulary.
@@ -85,18 +85,18 @@ class SamplingState(NamedTuple):
 
     settings: SamplingSettings
     noise: Noise
-    output: Sequence[int]  # These tokens were emitted before this round.
-    path: tuple[int, ...]  # These tokens, accepted or only guessed, lead from there to the node.
+    output: Sequence[int]  # The tokens that were emitted before this round.
+    path: tuple[int, ...]  # The tokens, accepted or only guessed, that lead from there to the node.
     grammar: Grammar | None = None
 
     @property
     def round_position(self) -> int:
-        """This is the position of the round's first new token."""
+        """The position of the round's first new token."""
         return self.settings.num_prompt_tokens + len(self.output)
 
     @property
     def position(self) -> int:
-        """This is the position of the token to be sampled."""
+        """The position of the token to be sampled."""
         return self.round_position + len(self.path)
 
     def after(self, tokens: Sequence[int]) -> "SamplingState":

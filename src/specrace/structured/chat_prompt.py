@@ -31,7 +31,7 @@ class _Attempt(NamedTuple):
     messages: list[Message]
     caps: TemplateCaps
     convention: Convention = FALLBACK
-    tools: Tools = ()  # These are left to the template.
+    tools: Tools = ()  # The tools that are left to the template.
 
 
 def render_chat(template: ChatTemplate, chat: object, tools: Tools, template_kwargs: object) -> ChatPrompt:

@@ -42,7 +42,7 @@ grammar = sys.stdin.buffer.read().decode()
 signal.setitimer(signal.ITIMER_PROF, {_TRIAL_LIMIT_S})
 LLMatcher(LLTokenizer("byte"), grammar, log_level=0).compute_bitmask()
 """
-_SPECIAL = b"\xff"  # This is llguidance's mark for a token that is not text. UTF-8 never has this byte.
+_SPECIAL = b"\xff"  # llguidance's mark for a token that is not text. UTF-8 never has this byte.
 
 
 class Matcher:
@@ -57,7 +57,7 @@ class Matcher:
         self._eos_tokens = frozenset(tokenizer.eos_tokens)
         self._matcher = compiled.deep_copy()
         self._tokens: list[int] = []  # The matcher has consumed these.
-        self._num_committed = 0  # This many of them are output, and the rest are guesses.
+        self._num_committed = 0  # So many of the tokens are output, and the rest are guesses.
 
     @functools.cached_property
     def for_drafting(self) -> "Matcher":

@@ -88,7 +88,7 @@ class OutputParser:
         self._starts_line = self._starts_answer = True
         self._has_called = False
         self._new = Parts()
-        self._may_decide: Callable[[str], bool] | None = None  # This is set while a possible call is in doubt.
+        self._may_decide: Callable[[str], bool] | None = None  # Set while a possible call is in doubt.
         # Each state is a method, which returns True if it has moved to another state that should run at once.
         self._state: Callable[[], bool] = self._answer
         if spec.thinking is not None:
@@ -96,7 +96,7 @@ class OutputParser:
 
     @property
     def is_complete(self) -> bool:
-        """This is True once the reply has made the only call that it may."""
+        """Whether the reply has made the only call that it may."""
         return self._has_called and self._spec.one_call
 
     @property
@@ -105,7 +105,7 @@ class OutputParser:
 
     @property
     def num_chars_held(self) -> int:
-        """This many of the last characters are in no part yet or, after a stop, were cut off."""
+        """How many of the last characters are in no part yet or, after a stop, were cut off."""
         return len(self._buffer)
 
     def push(self, text: str, *, is_last: bool = False) -> Parts:

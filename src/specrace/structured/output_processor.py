@@ -13,7 +13,7 @@ from specrace.structured.output_spec import OutputSpec
 from specrace.tokenizer import TextStream
 from specrace.tokenizer.vocabulary import Vocabulary
 
-_Segment = tuple[str, bool]  # This is some of the parser's input, and whether it is a part of the reply's text too.
+_Segment = tuple[str, bool]  # Some of the parser's input, and whether it is a part of the reply's text too.
 
 
 class OutputProcessor:
@@ -30,11 +30,11 @@ class OutputProcessor:
             self._parser = OutputParser(spec, self._stops)
         self._may_stop = bool(stops)  # If so, the text waits for the parser, since a stop may cut it short.
         self._markers = {token: marker for marker, token in spec.marker_ids.items()}
-        self._pending: deque[tuple[int, str]] = deque()  # These markers await the parser, at these text offsets.
+        self._pending: deque[tuple[int, str]] = deque()  # Markers that await the parser, with their offsets.
         self._num_chars = 0
         self._unshown: deque[_Segment] = deque()
         self._num_unshown = 0
-        self._pieces: list[str] = []  # This and the next have an entry for each token.
+        self._pieces: list[str] = []  # The pieces and the parts have an entry for each token.
         self._parts: list[Parts] = []
 
     @property
@@ -43,7 +43,7 @@ class OutputProcessor:
 
     @property
     def is_complete(self) -> bool:
-        """This is True once the reply has met a stop, or has made the only call that it may."""
+        """Whether the reply has met a stop, or has made the only call that it may."""
         return (
             self._stream.stopped or self._stops.has_stopped or (self._parser is not None and self._parser.is_complete)
         )

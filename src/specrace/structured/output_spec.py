@@ -19,7 +19,7 @@ class Thinking(NamedTuple):
     has_begun: bool = False  # The prompt has opened the thought. Otherwise the reply may open one at its start.
     has_ended: bool = False  # The prompt has gone past the place for a thought, so a grammar allows none.
     channel: str = ""  # If this name follows `start`, the thought is a channel, which may also open in mid-reply.
-    stray_tags: tuple[str, ...] = ()  # These are dropped from the content.
+    stray_tags: tuple[str, ...] = ()  # Tags that are dropped from the content.
 
     @property
     def opening(self) -> str:
@@ -46,12 +46,12 @@ class OutputSpec:
     schema: Mapping[str, Any] | None = None  # The content must fit this JSON schema.
     is_strict: bool = False  # The grammar must enforce all of `schema`, or the request is refused.
     is_checked: bool = False  # The finished content must fit `schema`, or the request fails.
-    functions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # These may be called.
+    functions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # The functions that may be called.
     convention: Convention = FALLBACK
     must_call: bool = False
     one_call: bool = False  # If so, the reply may have at most one call.
-    markers: Sequence[str] = ()  # These set the reply's parts apart.
-    marker_ids: Mapping[str, int] = field(default_factory=dict)  # These markers are special tokens.
+    markers: Sequence[str] = ()  # The strings that set the reply's parts apart.
+    marker_ids: Mapping[str, int] = field(default_factory=dict)  # The markers that are special tokens.
 
     @property
     def has_fixed_form(self) -> bool:

@@ -49,7 +49,7 @@ _BASIC_NEEDS: list[tuple[dict[str, Any], list[Rewrite]]] = [
     ({}, []),
     ({"tools": []}, []),
     ({}, [history.with_content_parts]),
-    ({"functions": "[]", "datetime": "unknown"}, []),  # These are FireFunction's.
+    ({"functions": "[]", "datetime": "unknown"}, []),  # FireFunction's variables.
 ]
 # A template needs at most one rewrite from each row to show a call at all.
 _CALL_FORMS: list[list[Rewrite | None]] = [
@@ -100,7 +100,7 @@ class TemplateCaps:
     """What a template can show, and what a chat needs before it is rendered. The defaults leave a chat as it is."""
 
     shows_calls: bool = True  # If so, earlier calls and their results appear in the prompt.
-    convention: Convention | None = None  # It is None if the template shows no tools, or we cannot parse its calls.
+    convention: Convention | None = None  # None if the template shows no tools, or we cannot parse its calls.
     rewrites: Sequence[Rewrite] = ()
     variables: Mapping[str, Any] = field(default_factory=dict)  # The user's own take precedence.
     tool_route: ToolRoute = _in_tools

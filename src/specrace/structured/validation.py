@@ -8,19 +8,23 @@ import datetime
 import difflib
 import functools
 import json
+import re
+import subprocess
+import sys
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from fractions import Fraction
 from typing import Any
 
 from jsonschema import Draft202012Validator, FormatChecker, ValidationError, validators
 from jsonschema.exceptions import best_match
+from llguidance import LLMatcher, LLTokenizer
 
 from specrace.errors import SpecraceError
 from specrace.outputs import ToolCall
 from specrace.sampling.grammar import GrammarError
 from specrace.structured.output_spec import OutputSpec
-from specrace.structured.patterns import PatternMatcher
 from specrace.structured.schema_facts import Schema, assertions, resolve
 
 _HOLD_ONE_SCHEMA = {
@@ -42,7 +46,21 @@ _UNCHECKED = "unchecked"  # In a copy, this keyword takes the place of those tha
 _FAIL_IF_TOO_MUCH_FITS = {"not", "if", "oneOf", "contains"}
 _META_SCHEMA = Draft202012Validator(Draft202012Validator.META_SCHEMA)
 _FORMATS = FormatChecker(["date", "email", "ipv4", "ipv6", "uuid"])
-_SECONDS, _SECONDS_PER_CHAR = 0.5, 1e-5  # This is processor time, so a busy machine refuses no more than an idle one.
+_SECONDS, _SECONDS_PER_CHAR = 0.5, 1e-5  # Processor time, so a busy machine refuses no more than an idle one.
+
+_BYTES = LLTokenizer("byte")
+# Compiling cannot be interrupted, and llguidance takes 10 ms to ignore the case of each wide class, such as \S.
+_IGNORES_CASE = re.compile(r"\(\?[A-Za-z]*i")
+_MAX_CHARS, _MAX_CHARS_IF_IGNORING_CASE = 10_000, 100
+_SEARCH_PROGRAM = """
+import json, re, signal, sys
+signal.setitimer(signal.ITIMER_PROF, float(sys.argv[1]))
+for line in sys.stdin:
+    try:
+        print(json.dumps(bool(re.search(*json.loads(line)))), flush=True)
+    except (re.error, OverflowError, RecursionError):
+        print("null", flush=True)
+"""
 
 _Faults = Iterator[ValidationError]
 
@@ -52,6 +70,61 @@ def _starts_with_a_real_date(value: object) -> object:
 
 
 _FORMATS.checks("date-time", raises=ValueError)(_starts_with_a_real_date)
+
+
+class _PatternMatcher:
+    """Matches a caller's regular expressions and formats, within one allowance of processor time.
+
+    llguidance matches those that it can, so that they mean the same to the check as to the grammar. The rest, such as
+    look-arounds, go to Python's matcher in a child process, which has as much time again: that matcher can backtrack
+    for hours, and no thread can be interrupted.
+    """
+
+    def __init__(self, max_seconds: float) -> None:
+        self._command = [sys.executable, "-I", "-S", "-W", "ignore", "-c", _SEARCH_PROGRAM, str(max_seconds)]
+        self._process: subprocess.Popen[bytes] | None = None
+        self._deadline_s = time.thread_time() + max_seconds
+
+    def check_time(self) -> None:
+        if time.thread_time() > self._deadline_s:
+            raise TimeoutError
+
+    def fits_grammar(self, keyword: str, value: str, text: str) -> bool | None:
+        """Return whether a grammar with this `pattern` or `format` allows the text, or None if it cannot tell."""
+        self.check_time()
+        if len(value) > (_MAX_CHARS_IF_IGNORING_CASE if _IGNORES_CASE.search(value) else _MAX_CHARS):
+            return None
+        matcher = _compiled(keyword, value).deep_copy()
+        spelt = json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f").encode(errors="replace")
+        num_allowed = matcher.try_consume_tokens(list(spelt))
+        return None if matcher.is_error() else num_allowed == len(spelt)
+
+    def search(self, pattern: str, text: str) -> bool | None:
+        """Return None for a pattern that neither matcher can read. Raise TimeoutError once the allowance is spent."""
+        if (fits := self.fits_grammar("pattern", pattern, text)) is not None:
+            return fits
+        if self._process is None:
+            # In a session of its own, it does not get the Ctrl-C that is meant for its parent.
+            pipe = subprocess.PIPE
+            self._process = subprocess.Popen(self._command, stdin=pipe, stdout=pipe, start_new_session=True)
+        assert self._process.stdin is not None and self._process.stdout is not None
+        with suppress(BrokenPipeError):
+            self._process.stdin.write(json.dumps([pattern, text]).encode() + b"\n")
+            self._process.stdin.flush()
+        if not (answer := self._process.stdout.readline()):
+            raise TimeoutError
+        is_found: bool | None = json.loads(answer)
+        return is_found
+
+    def close(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            self._process.communicate()
+
+
+@functools.lru_cache(256)
+def _compiled(keyword: str, value: str) -> LLMatcher:
+    return LLMatcher(_BYTES, f"start: %json {json.dumps({'type': 'string', keyword: value})}", log_level=0)
 
 
 class ReplyChecker:
@@ -90,7 +163,7 @@ class _Validator:
         """Raise a GrammarError unless the text is JSON that fits the schema."""
         max_seconds = _SECONDS + _SECONDS_PER_CHAR * len(text)
         try:
-            with closing(PatternMatcher(max_seconds)) as patterns:
+            with closing(_PatternMatcher(max_seconds)) as patterns:
                 faults = _limited_class(patterns)(self._schema).iter_errors(json.loads(text, parse_float=_number))
                 fault = best_match([first]) if (first := next(faults, None)) else None
         except (TimeoutError, RecursionError):
@@ -112,7 +185,7 @@ def _arguments_validator(function: Mapping[str, Any]) -> _Validator:
 @functools.lru_cache(64)
 def _checkable(schema: str, subject: str, may_skip: bool) -> Any:
     try:
-        with closing(PatternMatcher(2 * _SECONDS)) as patterns:
+        with closing(_PatternMatcher(2 * _SECONDS)) as patterns:
             return _Copier(json.loads(schema), subject, patterns, may_skip).copy_all()
     except (TimeoutError, RecursionError):
         raise SpecraceError(f"{subject} is too complex to check a reply against; simplify the schema") from None
@@ -121,7 +194,7 @@ def _checkable(schema: str, subject: str, may_skip: bool) -> Any:
 class _Copier:
     """Restates a schema in draft 2020-12, with only well-formed keywords, and with references only to its own $defs."""
 
-    def __init__(self, root: Schema, subject: str, patterns: PatternMatcher, may_skip: bool) -> None:
+    def __init__(self, root: Schema, subject: str, patterns: _PatternMatcher, may_skip: bool) -> None:
         self._root, self._subject, self._patterns, self._may_skip = root, subject, patterns, may_skip
         self._numbers: dict[str, int] = {}
         self._targets: list[str] = []
@@ -219,7 +292,7 @@ def _number(text: str) -> float:
     return int(value) if (value := float(text)).is_integer() else value
 
 
-def _limited_class(patterns: PatternMatcher) -> Any:
+def _limited_class(patterns: _PatternMatcher) -> Any:
     """Return a validator's class that raises TimeoutError at the deadline, and whose keywords are each quick."""
     num_unchecked = 0
 

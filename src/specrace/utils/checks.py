@@ -89,7 +89,7 @@ class JsonObject(BaseModel, json_schema_extra=_document_ignored_fields):
             if given.get(name, neutral[0]) not in neutral:
                 raise _unsupported(name, f" with this value; drop it, or set it to {json.dumps(neutral[0])}")
         known = {field.alias or name for name, field in cls.model_fields.items()} | ignored
-        for name in (name for name in given if name not in known):
+        for name in (str(name) for name in given if name not in known):
             meant = difflib.get_close_matches(name[:100].lower(), known - given.keys(), n=1, cutoff=0.8)
             remedy = cls.remedies.get(name, f"did you mean {meant[0]}?" if meant else None)
             if remedy or cls.model_config["extra"] == "forbid":

@@ -11,10 +11,8 @@ from specrace.entrypoints.batch.input_file import Row, endpoint_of
 from specrace.entrypoints.batch.job_settings import RowDefaults
 from specrace.entrypoints.server.api_errors import ApiError, api_error_for
 from specrace.entrypoints.server.dialects.completions import replies_for
-from specrace.entrypoints.server.parsing import parse_body
 from specrace.entrypoints.server.preparation import prepare
-from specrace.entrypoints.server.protocol import Body, ChatBody, CompletionBody
-from specrace.entrypoints.server.replies import Json
+from specrace.entrypoints.server.protocol import Body, ChatBody, CompletionBody, Json, parse_body
 from specrace.errors import SpecraceError
 from specrace.outputs import Chunk
 from specrace.utils.checks import invalid_value

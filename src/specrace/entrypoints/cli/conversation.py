@@ -49,7 +49,7 @@ class ReplyPrinter:
     """
 
     def __init__(self, core: "EngineCore", *, show_drafts: bool, raw: bool = False) -> None:
-        from specrace.structured.thinking import hides_thinking_tags  # The import brings in NumPy.
+        from specrace.structured.output_spec import hides_thinking_tags  # The import brings in NumPy.
 
         self.text = ""
         self.message = {"role": "assistant", "content": ""}  # The message grows with the reply, for a chat's history.

@@ -47,7 +47,7 @@ class ApiError(SpecraceError):
 
     @property
     def body(self) -> dict[str, Any]:
-        """This is OpenAI's error object."""
+        """The error as OpenAI's API reports it."""
         kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 

@@ -26,14 +26,13 @@ from specrace.entrypoints.server.api_errors import ApiError, api_error_for
 from specrace.entrypoints.server.dialects import messages, responses
 from specrace.entrypoints.server.dialects.completions import replies_for
 from specrace.entrypoints.server.dialects.responses_store import ResponseStore
-from specrace.entrypoints.server.metrics import Metrics
 from specrace.entrypoints.server.middleware import ACCOUNT_KEY, STATS_KEY, Access, DrainDeadline
 from specrace.entrypoints.server.model_card import model_card, model_list
 from specrace.entrypoints.server.preparation import PreparedRequest, prepare, prompt_tokens, prompts_of
 from specrace.entrypoints.server.protocol import ChatBody, CompletionBody, Json, parse_body, parse_json
 from specrace.entrypoints.server.replies import Translation, encode_large
 from specrace.entrypoints.server.streaming import SendBuffers, StreamingResponse, reply_size
-from specrace.entrypoints.server.worker import Job, Worker
+from specrace.entrypoints.server.worker import Job, Metrics, Worker
 from specrace.errors import SpecraceError
 from specrace.utils.checks import JsonObject
 from specrace.utils.hub_urls import without_hub_url
@@ -62,7 +61,7 @@ class ServerConfig:
     max_queue: int
     max_reply_bytes: int
     timeout_s: float  # A client has this long to send a body.
-    log: Callable[[str], None]  # It gets a line for each request, and must not block.
+    log: Callable[[str], None]  # The function gets a line for each request, and must not block.
 
 
 class _Service:

@@ -123,7 +123,7 @@ class AdmissionMiddleware:
         self._access = access
         self._timeout_s = timeout_s
         self._deadline = deadline
-        self._num_body_bytes = 0  # This counts the bodies of all open requests.
+        self._num_body_bytes = 0  # The bodies of all open requests.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

@@ -27,7 +27,7 @@ def model_card(name: str, core: EngineCore) -> Json:
     card |= {"type": "model", "display_name": name, "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", now)}
     card |= {
         "lifecycle": "active",
-        # These are the names of vLLM, OpenRouter and Anthropic. A prompt and its reply share one limit.
+        # The names are vLLM's, OpenRouter's and Anthropic's. A prompt and its reply share one limit.
         **dict.fromkeys(["max_model_len", "context_length", "max_input_tokens", "max_tokens"], core.max_length),
         "drafter": _kinds_of_drafters(core.models),
         "keeps_text": core.verifier.is_drafter_invariant,

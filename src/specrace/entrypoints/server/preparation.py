@@ -29,7 +29,7 @@ class PreparedRequest(NamedTuple):
     prompts: list[Prompt]
     requests: list[Request]  # There is one for each choice, and each prompt's n choices are in a row.
     num_predicted: int
-    prediction: Prediction  # It is indexed here, so that the engine's thread does not have to do it.
+    prediction: Prediction  # The prediction is indexed here, so that the engine's thread does not have to do it.
 
 
 def prompts_of(body: Body) -> list[Prompt]:
@@ -113,7 +113,7 @@ def _sampling_params(
         fields["seed"] = secrets.randbits(32)
     if fields["top_k"] == -1:
         fields["top_k"] = 0
-    if is_greedy := fields["top_p"] == 0:  # This keeps only the likeliest token.
+    if is_greedy := fields["top_p"] == 0:  # A top-p of 0 keeps only the likeliest token.
         fields["top_p"] = None
     fields["stop"] = [stop for stop in ([body.stop] if isinstance(body.stop, str) else body.stop) if stop]
     fields["logit_bias"] = _logit_bias(body, tokenizer)

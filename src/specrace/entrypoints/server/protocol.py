@@ -31,26 +31,26 @@ _ATTACHMENT = re.compile(
     r'("(?:data|url|image_url|audio_url|file_data|result)": ?")(?:data:[^",\\]{0,100},)?[A-Za-z0-9+/=]{1024,}+"'
 )
 
-# These are accepted with any value.
+# Fields that are accepted with any value.
 _HINTS = (
-    # These go into a provider's records.
+    # Notes for a provider's records.
     *("user", "safety_identifier", "metadata", "store", "request_id", "session_id"),
-    # These concern caching, scheduling and the pace of a stream.
+    # Wishes about caching, scheduling and the pace of a stream.
     *("service_tier", "priority", "keep_alive", "id_slot", "n_keep", "cache_prompt", "n_cache_reuse"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "stream_interval", "sse_ping_interval"),
     *("timings_per_token", "return_progress", "speculative.n_max", "speculative.n_min", "speculative.p_min"),
-    # This is only a hint, which no model has to follow.
+    # A hint, which no model has to follow.
     "verbosity",
-    # This configures spoken replies, which `modalities` keeps switched off.
+    # Settings of spoken replies, which `modalities` keeps switched off.
     "audio",
-    # These configure features that _NEUTRAL_VALUES keeps switched off.
+    # Settings of features that _NEUTRAL_VALUES keeps switched off.
     *("mirostat_tau", "mirostat_eta", "dynatemp_exponent", "xtc_threshold", "adaptive_decay"),
     *("dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers", "spaces_between_special_tokens"),
 )
 
-# These are accepted only with a value that asks for what the server does anyway.
+# Fields that are accepted only with a value that asks for what the server does anyway.
 _NEUTRAL_VALUES: dict[str, list[Any]] = {
-    # These are llama.cpp's.
+    # llama.cpp's fields.
     "typical_p": [1],
     "tfs_z": [1],
     "top_n_sigma": [-1, 0],
@@ -70,7 +70,7 @@ _NEUTRAL_VALUES: dict[str, list[Any]] = {
     "lora": [[]],
     "reasoning_format": ["auto", "deepseek"],
     "thinking_budget_tokens": [-1],
-    # These are vLLM's.
+    # vLLM's fields.
     "use_beam_search": [False],
     "length_penalty": [1],
     "bad_words": [[]],
@@ -79,7 +79,7 @@ _NEUTRAL_VALUES: dict[str, list[Any]] = {
     "return_tokens_as_token_ids": [False],
     "include_reasoning": [True],
     "thinking_token_budget": [-1],
-    # These are OpenAI's.
+    # OpenAI's fields.
     "functions": [[]],
     "function_call": ["none", "auto"],
 }
@@ -121,13 +121,13 @@ Tools = Annotated[list[Json], Field(max_length=limits.TOOLS)]
 
 _Bias = float | Literal[False]  # A bias of false bans the token.
 _BiasById = dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], _Bias]
-_BiasPairs = list[Annotated[tuple[int | ShortText, _Bias], pydantic.Strict(False)]]  # This is llama.cpp's form.
+_BiasPairs = list[Annotated[tuple[int | ShortText, _Bias], pydantic.Strict(False)]]  # llama.cpp's form.
 
 
 class StreamOptions(JsonObject):
     include_usage: bool = False
     continuous_usage_stats: bool = False  # With include_usage, each chunk has its choice's counts so far, as in vLLM.
-    include_obfuscation: bool = False  # This asks for padding of chunks, which is no part of the output.
+    include_obfuscation: bool = False  # Padding of chunks is no part of the output.
 
 
 class _ModerationRule(JsonObject):
@@ -190,7 +190,7 @@ class GenerationBody(_SamplingFields):
     speculative: bool = True
     reuse: bool = True
     trace: bool = False
-    cache_salt: Annotated[str, Field(min_length=1, max_length=limits.SALT_CHARS)] | None = None  # This is vLLM's.
+    cache_salt: Annotated[str, Field(min_length=1, max_length=limits.SALT_CHARS)] | None = None  # As in vLLM.
 
 
 class Body(GenerationBody):
@@ -206,13 +206,13 @@ class Body(GenerationBody):
     response_format: Json | None = None
     prediction: Prediction | None = None
 
-    # These are vLLM's.
+    # vLLM's fields.
     stop_token_ids: Annotated[list[int], Field(max_length=limits.BIASES)] = []
     return_token_ids: bool = False
     structured_outputs: StructuredOutputs | None = None
     guided_json: Json | None = None
 
-    # These are llama.cpp's.
+    # llama.cpp's fields.
     n_predict: _Limit | None = None
     repeat_penalty: float | None = None
     repeat_last_n: _Limit = -1
@@ -224,7 +224,7 @@ class Body(GenerationBody):
 
     @property
     def token_limit(self) -> int | None:
-        """This is the most tokens that a choice may have, under whichever of its three names the limit was given."""
+        """The most tokens that a choice may have, under whichever of its three names the limit was given."""
         given = (self.n_predict, self.max_completion_tokens, self.max_tokens)
         return next((limit for limit in given if limit not in (None, -1)), None)
 
@@ -256,7 +256,7 @@ class ChatBody(Body):
     reasoning_effort: ShortText | None = None
     modalities: Annotated[list[Literal["text"]], Field(max_length=1)] = ["text"]
 
-    # These are vLLM's.
+    # vLLM's fields.
     chat_template_kwargs: Json = {}
     documents: Annotated[list[Json], Field(max_length=limits.MESSAGES)] = []
     continue_final_message: bool | None = None

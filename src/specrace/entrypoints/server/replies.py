@@ -13,8 +13,7 @@ from typing import Literal, NamedTuple
 
 from specrace.entrypoints.server.api_errors import JSON_ENCODER, ApiError
 from specrace.entrypoints.server.preparation import PreparedRequest
-from specrace.entrypoints.server.protocol import Body
-from specrace.entrypoints.server.protocol import Json as Json  # MOVED
+from specrace.entrypoints.server.protocol import Body, Json
 from specrace.entrypoints.server.traces import trace_of
 from specrace.outputs import Chunk, Completion
 from specrace.tokenizer import Tokenizer
@@ -166,7 +165,7 @@ class Translation(NamedTuple):
 
     body: Body
     make_replies: Callable[[PreparedRequest, str, Tokenizer], Replies]  # The string is the model's name.
-    field_names: Mapping[str, str] = {}  # This has the dialect's name for each field that it calls otherwise.
+    field_names: Mapping[str, str] = {}  # The dialect's name for each field that it calls otherwise.
     strict_by_default: bool = False  # OpenAI's APIs give a schema a best effort unless it says `strict`.
 
 

@@ -241,7 +241,7 @@ class StreamingResponse(Response):
             self._close(error)
 
     def _close(self, error: ApiError | None) -> None:
-        if self._is_stream:  # It is too late for a status code.
+        if self._is_stream:  # The status code has already been sent.
             self._buffer.close(self._framing.ending(error))
         elif error is None:
             self._buffer.close()

@@ -20,7 +20,7 @@ class TokenizeBody(JsonObject):
 
     model: str | None = None
 
-    # These are vLLM's.
+    # vLLM's fields.
     prompt: str | None = None
     add_special_tokens: bool = True
     return_token_strs: bool = False
@@ -30,7 +30,7 @@ class TokenizeBody(JsonObject):
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] = {}
 
-    # These are llama.cpp's.
+    # llama.cpp's fields.
     content: str | None = None
     add_special: bool = False
     with_pieces: bool = False

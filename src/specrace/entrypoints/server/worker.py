@@ -1,4 +1,4 @@
-"""The one thread that steps the engine's core, and its queues to and from the event loop.
+"""The one thread that steps the engine's core, its queues to and from the event loop, and the metrics that it keeps.
 
 It never waits for a client. It posts a reply's chunks to its job and goes on, so a slow client holds neither a place
 in the batch nor any KV cache.
@@ -12,13 +12,59 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 
+import prometheus_client as prometheus
+
 from specrace.engine.core import EngineCore
 from specrace.engine.request import Request
 from specrace.engine.scheduler import Caller
-from specrace.entrypoints.server.metrics import Metrics
 from specrace.outputs import Chunk
 
-Event = tuple[int, list[Chunk]] | Exception  # This is a choice's index with its new chunks, or the job's failure.
+Event = tuple[int, list[Chunk]] | Exception  # A choice's index with its new chunks, or the job's failure.
+_SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500)
+_DEEPEST = 16  # Deeper guesses are not counted, which bounds the number of labels.
+
+
+class Metrics:
+    """What /metrics reports. A reply is one choice of a request, and is counted when it ends."""
+
+    def __init__(self) -> None:
+        registry = self.registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> prometheus.Counter:
+            return prometheus.Counter(f"specrace_{name}", meaning, labels, registry=registry)
+
+        def gauge(name: str, meaning: str) -> prometheus.Gauge:
+            return prometheus.Gauge(f"specrace_{name}", meaning, registry=registry)
+
+        def histogram(name: str, meaning: str, buckets: tuple[float, ...] = _SECONDS) -> prometheus.Histogram:
+            return prometheus.Histogram(f"specrace_{name}", meaning, buckets=buckets, registry=registry)
+
+        self.running = gauge("replies_running", "Replies in the batch.")
+        self.waiting = gauge("replies_waiting", "Replies in the queue.")
+        self.unread = gauge("unread_bytes", "Bytes of replies that wait for their readers.")
+        self.turned_away = counter("requests_turned_away", "Requests that met a full queue.")
+        self.first_token_s = histogram("first_token_seconds", "From a request's arrival to a reply's first token.")
+        self._reply_s = histogram("reply_seconds", "From a request's arrival to a reply's end.")
+        self._per_call = histogram("tokens_per_target_call", "A reply's gain from a call.", (1, 2, 3, 4, 6, 8, 12, 16))
+        self._replies = counter("replies", "Replies, by how they ended.", "outcome")
+        self._tokens = counter("tokens", "Tokens of prompts, those of them that were cached, and new ones.", "kind")
+        self._guessed = counter("rounds_guessed", "Rounds whose tree had a guess at this depth.", "depth")
+        self._accepted = counter("rounds_accepted", "Rounds that accepted a guess at this depth.", "depth")
+
+    def count(self, request: Request, outcome: str, elapsed_s: float) -> None:
+        stats = request.stats
+        self._replies.labels(outcome).inc()
+        if request.completion is not None:
+            self._reply_s.observe(elapsed_s)
+        for kind, count in ("prompt", stats.prompt_tokens), ("cached", stats.cached_tokens), ("new", stats.new_tokens):
+            self._tokens.labels(kind).inc(count)
+        for (tree_depth, num_tokens), num_rounds in request.rounds.items():
+            for _ in range(num_rounds):
+                self._per_call.observe(num_tokens)
+            for depth in range(1, min(tree_depth, _DEEPEST) + 1):
+                self._guessed.labels(depth).inc(num_rounds)
+                self._accepted.labels(depth).inc(num_rounds * (num_tokens > depth))
 
 
 class Job:
@@ -61,7 +107,7 @@ class Worker(threading.Thread):
         self._metrics = metrics
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._owners: dict[Request, tuple[Job, int]] = {}
-        # These count replies by account. Only one thread writes each, so they need no lock.
+        # The counts of replies are by account. Only one thread writes each, so they need no lock.
         self._num_submitted, self._num_retired = Counter[str](), Counter[str]()
         metrics.running.set_function(lambda: len(core.scheduler.running))
         metrics.waiting.set_function(lambda: len(core.scheduler.waiting))

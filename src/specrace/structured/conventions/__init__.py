@@ -20,5 +20,5 @@ NATIVE_CONVENTIONS: list[Convention] = [
     MarkedList("<|/tool|>", is_closed=True),  # Phi-4-mini
     MarkedList("<|tool_call|>", is_closed=False),  # Granite 3
 ]
-HARMONY = Harmony()  # It goes with the format of the whole chat.
+HARMONY = Harmony()  # Harmony goes with the format of the whole chat.
 FALLBACK = Fallback()

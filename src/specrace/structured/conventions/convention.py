@@ -9,14 +9,14 @@ from specrace.structured.cursor import Cursor
 from specrace.structured.lark import LarkWriter
 from specrace.tokenizer.messages import Message
 
-Functions = Mapping[str, Mapping[str, Any]]  # These are OpenAI's function objects, by name.
+Functions = Mapping[str, Mapping[str, Any]]  # OpenAI's function objects, by name.
 
 
 class Convention(ABC):
     """One family's way to write tool calls. `read_calls` must read whatever `grammar` allows."""
 
     signature: str  # A template that writes no calls itself uses this convention if its source contains this text.
-    markers: tuple[str, ...]  # These strings may be special tokens, which a reply's text leaves out.
+    markers: tuple[str, ...]  # The strings that may be special tokens, which a reply's text leaves out.
     first_chars: str  # A call, even a sloppy one, starts with one of these characters.
 
     @abstractmethod

@@ -153,7 +153,7 @@ def _value_rules(lark: LarkWriter, schema: Schema, root: Schema, *, is_quoted: b
     """Return the alternatives for a value of a schema that is no union, from the line break to the closing tag."""
     types, rules = types_of(schema, root), []
     if (listed := listed_values(schema)) is not None:
-        texts = (each if isinstance(each, str) else to_json(each) for each in listed if type_of(each) in types)
+        texts = (value if isinstance(value, str) else to_json(value) for value in listed if type_of(value) in types)
         return [rf'"\n" {literal(text + _END_VALUE)}' for text in texts]
     if "string" in types and not is_quoted:
         rules.append(lark.lines_until(_END_VALUE, schema.get("minLength", 0), schema.get("maxLength")))

@@ -60,9 +60,9 @@ def serve(
     if not all(key.strip() == key != "" and key.isascii() and key.isprintable() for key in api_keys):
         raise SpecraceError("the API key could not be sent in a header; use printable ASCII, with no space at an end")
     with interrupts.exiting_at_once():
-        from specrace.entrypoints.server import access, http_server, middleware, routes, service
+        from specrace.entrypoints.server import app, http_server, middleware
     for allowed in allow_host:
-        if not access.host_name(allowed):
+        if not middleware.host_name(allowed):
             raise invalid_value("--allow-host", allowed, "the name or the address of a host")
 
     with http_server.bound_socket(host, port) as bound:
@@ -71,17 +71,17 @@ def serve(
         if not api_keys and not is_loopback:
             console.say(f"Anyone who can reach this machine can use the server; set --api-key or {_KEY_VARIABLE}")
         hosts = [host, *allow_host] if is_loopback else ["*"]
-        config = service.ServerConfig(
+        config = app.ServerConfig(
             name=name,
             other_name=None if served_model_name else engine.model,
-            access=access.Access(api_keys, hosts, allow_origin),
+            access=middleware.Access(api_keys, hosts, allow_origin),
             max_queue=max_queue,
             max_reply_bytes=buffer_mb * 10**6,
             timeout_s=client_timeout,
             log=console.say_unless_blocked,
         )
         deadline = middleware.DrainDeadline()
-        served = routes.make_app(core, config, deadline)
+        served = app.make_app(core, config, deadline)
         http_server.run(served, bound, name, deadline=deadline, drain_s=drain_seconds, timeout_s=client_timeout)
 
 

@@ -1,13 +1,20 @@
-"""The replies of /v1/chat/completions and /v1/completions. A whole one is made by the same code as a stream's piece."""
+"""The replies of /v1/chat/completions and /v1/completions. A whole one is made by the same code as a stream's piece.
 
+Among a completion's log-probabilities, a token's `text_offset` is the index of the character that holds its first byte,
+so the tokens that share a character share an offset. A token that adds no text, such as EOS, has the offset of whatever
+follows it.
+"""
+
+import codecs
 import secrets
 import time
 from abc import abstractmethod
+from collections import deque
 from collections.abc import Sequence
+from itertools import accumulate
 
 from specrace.entrypoints.server.dialects.chat import custom_names
 from specrace.entrypoints.server.dialects.entries import custom_input
-from specrace.entrypoints.server.dialects.logprobs import DecodedOffsets, LogprobTable, encoded_offsets, finite
 from specrace.entrypoints.server.preparation import PreparedRequest
 from specrace.entrypoints.server.protocol import ChatBody, CompletionBody, Json
 from specrace.entrypoints.server.replies import Framing, Replies, server_sent_event
@@ -16,16 +23,119 @@ from specrace.outputs import Chunk, Logprob, ToolCall
 from specrace.speculation.drafters.prediction import Place, Prediction
 from specrace.tokenizer import TextStream, Tokenizer
 
+_LEAST_LOGPROB = -9999.0  # OpenAI writes this for minus infinity, which JSON lacks.
+
+
+def _finite(logprob: Logprob) -> float:
+    return max(logprob.logprob, _LEAST_LOGPROB)
+
+
+def _encoded_offsets(text: str, tokenizer: Tokenizer, *, add_special_tokens: bool) -> list[int]:
+    """Return the offsets of the tokens that `text` is encoded to. Decoding them need not give the text back."""
+    offsets, previous_end = [], 0
+    for (start, end), is_inserted in tokenizer.spans(text, add_special_tokens=add_special_tokens):
+        # An inserted token such as BOS has no span, and some tokenizers leave leading spaces out of a token's span.
+        follows_on = is_inserted or (start > previous_end and not text[previous_end:start].strip(" "))
+        offsets.append(previous_end if follows_on else start)
+        previous_end = max(previous_end, end)
+    return offsets
+
+
+class _DecodedOffsets:
+    """Finds, one token at a time, the offsets of tokens in the text that they decode to after `previous_ids`."""
+
+    def __init__(self, tokenizer: Tokenizer, previous_ids: Sequence[int], start: int) -> None:
+        """The text begins at index `start`."""
+        self._vocabulary = tokenizer.vocabulary
+        self._stream = TextStream(tokenizer, previous_ids, [], continues_prompt=True)
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._num_chars = start
+        self._waiting: list[bytes] = []  # The bytes of each token whose offset depends on later tokens.
+
+    def push(self, token_id: int) -> list[int]:
+        """Return the offsets that this token settles: its own and those of waiting tokens, or none yet."""
+        token, data = self._vocabulary.visible_token(token_id), self._vocabulary.token_bytes(token_id) or b""
+        piece = self._stream.push(token_id)
+        if token is None or self._vocabulary.fallback_byte(token) is not None:
+            self._waiting.append(data)
+            return []
+        if self._vocabulary.is_byte_level:
+            # The token's first byte either completes the last character that it yields, or starts an unfinished one.
+            num_complete = len(self._utf8.decode(data[:1]))
+            num_before = num_complete if self._utf8.getstate()[0] else num_complete - 1
+            self._utf8.decode(data[1:])
+        else:
+            num_before = max(len(piece) - len(data.decode()), 0)  # The waiting byte tokens' characters.
+        offsets = [*self._settle(num_before), self._num_chars + num_before]
+        self._num_chars += len(piece)
+        return offsets
+
+    def flush(self) -> list[int]:
+        """Return the offsets of the tokens that still wait at the end of the text."""
+        return self._settle(len(self._stream.flush()))
+
+    def _settle(self, num_chars: int) -> list[int]:
+        """Return the offsets of the waiting tokens, which together gave this many characters."""
+        run, self._waiting = self._waiting, []
+        data = b"".join(run)
+        try:
+            num_dropped = len(data.decode()) - num_chars  # SentencePiece drops the space that starts a text.
+            num_begun = accumulate(int(byte & 0xC0 != 0x80) for byte in data)  # Continuation bytes begin nothing.
+            char_of_byte = [max(count - 1 - num_dropped, 0) for count in num_begun]
+        except UnicodeDecodeError:  # Each byte of the run then decodes to U+FFFD.
+            char_of_byte = list(range(len(data)))
+        char_of_byte.append(num_chars)
+        starts = list(accumulate(map(len, run), initial=0))[:-1]
+        return [self._num_chars + char_of_byte[start] for start in starts]
+
+
+class _LogprobTable:
+    """Builds the `logprobs` of one choice, in parts that add up to the same table however a stream cuts them.
+
+    A token's row waits until the text has reached its offset. Until then, a stop string may still cut the text short.
+    """
+
+    def __init__(self, finder: _DecodedOffsets, num_chars: int) -> None:
+        self._finder = finder
+        self._num_chars = num_chars  # The client has been sent this much text.
+        self._rows: deque[tuple[str, Logprob | None]] = deque()
+        self._offsets: deque[int] = deque()  # The last rows may have none yet.
+
+    def add_prompt(self, first_token: str, logprobs: Sequence[Logprob], offsets: Sequence[int]) -> None:
+        """A text's first token has no probability."""
+        self._rows.extend([(first_token, None), *((logprob.text, logprob) for logprob in logprobs)])
+        self._offsets.extend(offsets)
+
+    def next_part(self, chunks: Sequence[Chunk], *, is_last: bool) -> Json:
+        for chunk in chunks:
+            assert chunk.logprob is not None
+            self._rows.append((chunk.logprob.text, chunk.logprob))
+            self._offsets.extend(self._finder.push(chunk.token_id))
+            self._num_chars += len(chunk.text)
+        if is_last:
+            self._offsets.extend(self._finder.flush())
+        offsets = []
+        while self._offsets and (is_last or self._offsets[0] <= self._num_chars):
+            offsets.append(min(self._offsets.popleft(), self._num_chars))
+        rows = [self._rows.popleft() for _ in offsets]
+        return {
+            "tokens": [token for token, _ in rows],
+            "token_logprobs": [own and _finite(own) for _, own in rows],
+            # Tokens that are parts of characters have the same text. The likeliest comes last, and so is kept.
+            "top_logprobs": [own and {top.text: _finite(top) for top in (own, *own.top[::-1])} for _, own in rows],
+            "text_offset": offsets,
+        }
+
 
 class _ChoiceReplies(Replies):
     _id_prefix: str
-    _objects: tuple[str, str]  # These are the "object" of a whole response, and that of a piece of a stream.
+    _objects: tuple[str, str]  # The "object" of a whole response, and that of a piece of a stream.
 
     def __init__(self, prepared: PreparedRequest, model_name: str, tokenizer: Tokenizer) -> None:
         super().__init__(prepared, tokenizer, Framing())
-        self._num_streamed = [0] * len(prepared.requests)  # This and the next two have an entry for each choice.
+        self._num_streamed = [0] * len(prepared.requests)  # The counts and the tables are by choice.
         self._num_calls = [0] * len(prepared.requests)
-        self._tables: dict[int, LogprobTable] = {}
+        self._tables: dict[int, _LogprobTable] = {}
         self._head: Json = {
             "id": f"{self._id_prefix}-{secrets.token_hex(12)}",
             "object": self._objects[self.body.stream],
@@ -66,10 +176,10 @@ class _ChoiceReplies(Replies):
     def _fields(self, index: int, chunks: Sequence[Chunk], is_first: bool) -> Json: ...
 
     def _usage(self) -> Json:
-        requests, num_predicted = self._prepared.requests, self._prepared.num_predicted
+        _, _, requests, num_predicted, prediction = self._prepared
         firsts = [request.stats for request in requests[:: self.body.n]]  # A prompt counts once.
         num_new = sum(request.stats.new_tokens for request in requests) if self.body.token_limit != 0 else 0
-        num_accepted = sum(_num_followed(self._prepared.prediction, each.output) for each in requests if num_predicted)
+        num_accepted = sum(_num_followed(prediction, request.output) for request in requests if num_predicted)
         return _counts(sum(stats.prompt_tokens for stats in firsts), num_new) | {
             "prompt_tokens_details": {"cached_tokens": sum(stats.cached_tokens for stats in firsts)},
             "completion_tokens_details": {
@@ -98,7 +208,7 @@ class _ChatReplies(_ChoiceReplies):
             message["content"] = content or (None if "tool_calls" in message else "")
 
         logprobs = [
-            self._entry(chunk.logprob) | {"top_logprobs": [self._entry(each) for each in chunk.logprob.top]}
+            self._entry(chunk.logprob) | {"top_logprobs": list(map(self._entry, chunk.logprob.top))}
             for chunk in chunks
             if chunk.logprob is not None
         ]
@@ -114,7 +224,7 @@ class _ChatReplies(_ChoiceReplies):
 
     def _entry(self, logprob: Logprob) -> Json:
         data = self._tokenizer.vocabulary.token_bytes(logprob.token_id) or logprob.text.encode()
-        return {"token": logprob.text, "logprob": finite(logprob), "bytes": list(data)}
+        return {"token": logprob.text, "logprob": _finite(logprob), "bytes": list(data)}
 
 
 class _CompletionReplies(_ChoiceReplies):
@@ -135,15 +245,15 @@ class _CompletionReplies(_ChoiceReplies):
             self._tables[index] = self._new_table(index, echoed)
         return fields | {"text": echoed + text, "logprobs": self._tables[index].next_part(chunks, is_last=is_last)}
 
-    def _new_table(self, index: int, echoed: str) -> LogprobTable:
+    def _new_table(self, index: int, echoed: str) -> _LogprobTable:
         prompt, request = self._prepared.prompts[index // self.body.n], self._prepared.requests[index]
         prompt_ids = request.tokens[: request.stats.prompt_tokens]
-        table = LogprobTable(DecodedOffsets(self._tokenizer, prompt_ids, len(echoed)), len(echoed))
+        table = _LogprobTable(_DecodedOffsets(self._tokenizer, prompt_ids, len(echoed)), len(echoed))
         if self.body.echo:
             if isinstance(prompt, str):
-                offsets = encoded_offsets(prompt, self._tokenizer, add_special_tokens=self.body.add_special_tokens)
+                offsets = _encoded_offsets(prompt, self._tokenizer, add_special_tokens=self.body.add_special_tokens)
             else:
-                finder = DecodedOffsets(self._tokenizer, [], 0)
+                finder = _DecodedOffsets(self._tokenizer, [], 0)
                 offsets = [offset for token in prompt_ids for offset in finder.push(token)] + finder.flush()
             table.add_prompt(self._tokenizer.token_text(prompt_ids[0]), request.prompt_logprobs or [], offsets)
         return table

@@ -32,12 +32,15 @@ _PARAMETERS = {"type": "object", "properties": {"input": _INPUT}, "required": ["
 _Value = TypeVar("_Value")
 
 
-def _as_list(value: object) -> object:
-    return [] if value is None else [{"type": "text", "text": value}] if isinstance(value, str) else value
+def _as_tuple(value: object) -> object:
+    if isinstance(value, str):
+        return ({"type": "text", "text": value},)
+    return () if value is None else tuple(value) if isinstance(value, list) else value
 
 
-# A list that may be absent, or a string, which stands for one part of type text.
-Entries = Annotated[list[_Value], FAIL_FAST, BeforeValidator(_as_list)]
+# A list that may be absent, or a string, which stands for one part of type text. It becomes a tuple, since pydantic
+# would copy a list that is a default for every entry.
+Entries = Annotated[tuple[_Value, ...], FAIL_FAST, BeforeValidator(_as_tuple)]
 
 
 class Entry(BaseModel, strict=True):

@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -35,7 +35,7 @@ class Thinking(JsonObject):
     hints = ("block_binding",)
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: Count | None = None  # This and the next are hints, with no effect.
+    budget_tokens: Count | None = None  # The budget and `display` are hints, with no effect.
     display: str | None = None
 
 
@@ -79,7 +79,7 @@ class MessagesBody(GenerationBody):
     hints = (
         *("metadata", "service_tier", "speed", "inference_geo", "billing_policy", "server_timeout_minutes"),
         *("cache_control", "diagnostics", "context_management"),
-        *("fallbacks", "fallback_credit_token"),  # These concern replies that Anthropic's policy stops.
+        *("fallbacks", "fallback_credit_token"),  # Settings for replies that Anthropic's policy stops.
         "safeguards",  # Claude Code notices that no verdict comes back, and then checks the calls by itself.
     )
     neutral_values = {"mcp_servers": [[]]}
@@ -97,7 +97,7 @@ class MessagesBody(GenerationBody):
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
-    output_format: OutputFormat | None = None  # This is the older place of `output_config.format`.
+    output_format: OutputFormat | None = None  # The older place of `output_config.format`.
 
 
 class _Tool(TypedEntry):
@@ -114,12 +114,15 @@ class _Tool(TypedEntry):
     definition: "_Tool | None" = None
 
 
+_NO_TOOL = _Tool(type="")
+
+
 class _Source(TypedEntry):
     fields_by_type = dict.fromkeys(["text", "content"], ("data", "content"))
 
     type: str = ""
-    data: Entries[Part] = []
-    content: Entries[Part] = []
+    data: Entries[Part] = ()
+    content: Entries[Part] = ()
 
 
 class _ContentBlock(Part):
@@ -137,22 +140,22 @@ class _ContentBlock(Part):
     thinking: str = ""
     id: str = ""
     name: str = ""
-    input: Json = {}
+    input: Json = Field(default_factory=dict)
     tool_use_id: str = ""
-    content: Entries["_ContentBlock"] = []
+    content: Entries["_ContentBlock"] = ()
     is_error: bool | None = None
     status: Any = None
     tool_name: str = ""
-    title: Entries[Part] = []
-    context: Entries[Part] = []
+    title: Entries[Part] = ()
+    context: Entries[Part] = ()
     source: _Source | str | None = None
-    tool_changes: Entries["_ContentBlock"] = []
-    tool: _Tool = _Tool(type="")
+    tool_changes: Entries["_ContentBlock"] = ()
+    tool: _Tool = Field(default_factory=lambda: _NO_TOOL)  # A plain default would be copied for every block.
 
 
 class _Message(Entry):
     role: Literal["user", "assistant", "system"]
-    content: Entries[_ContentBlock] = []
+    content: Entries[_ContentBlock] = ()
     clear_at: Any = None
     output_config: Effort | None = None  # A system message within the chat may change the effort.
 
@@ -190,7 +193,7 @@ def translate(body: MessagesBody) -> Translation:
     return Translation(chat, _MessageReplies, _FIELD_NAMES, strict_by_default=True)
 
 
-def _effort(body: MessagesBody, given: list[_Message]) -> str | None:
+def _effort(body: MessagesBody, given: Sequence[_Message]) -> str | None:
     effort = body.output_config.effort
     for message in given:
         effort = (message.output_config and message.output_config.effort) or effort
@@ -199,7 +202,7 @@ def _effort(body: MessagesBody, given: list[_Message]) -> str | None:
     return "none" if body.thinking.type == "disabled" else effort or "medium"
 
 
-def _check_latest(given: list[_Message]) -> None:
+def _check_latest(given: Sequence[_Message]) -> None:
     """A message with a tool's result is the agent's, and so are the attachments beside that result."""
     roles = ["tool" if "tool_result" in (block.type for block in turn.content) else turn.role for turn in given]
     if (latest := entries.latest_from_user(roles)) is None:
@@ -211,7 +214,7 @@ def _check_latest(given: list[_Message]) -> None:
                 raise ApiError.unsupported(f"{opening}: {error}", path) if opening else error
 
 
-def _system_message(blocks: list[_ContentBlock]) -> list[Json]:
+def _system_message(blocks: Sequence[_ContentBlock]) -> list[Json]:
     texts = (entries.without_billing_line(_text(block)) for block in blocks if block.type not in _TOOL_CHANGES)
     return [{"role": "system", "content": text}] if (text := "\n\n".join(filter(None, texts))) else []
 
@@ -265,7 +268,7 @@ def _unpacked(block: _ContentBlock, path: str = "") -> dict[str, Part]:
     return {place: part for name in fields for place, part in by_path(fields[name], f"{path}.{name}").items()}
 
 
-def _functions(body: MessagesBody, given: list[_Message]) -> list[Json]:
+def _functions(body: MessagesBody, given: Sequence[_Message]) -> list[Json]:
     """Return the tools that have a schema, and are on offer at the end of the chat, whose blocks may change them.
 
     The other tools are hosted by Anthropic, or known to its models. They are left out, so the model never calls them.

@@ -5,7 +5,7 @@ its models without a schema. Agents declare those by default, so they are left o
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -39,15 +39,15 @@ _LOGPROBS = "message.output_text.logprobs"
 # A response repeats these fields of its request.
 _ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id", "reasoning"}
 _ECHOED |= {"store", "text", "tool_choice", "tools"}
-_NO_MESSAGES = ("additional_tools", "configuration_update")  # These items change the request's settings.
+_NO_MESSAGES = ("additional_tools", "configuration_update")  # Items that change the request's settings.
 _SEARCH = "tool_search"  # The model calls the client's search for tools by this name.
 _ROLES: Any = Literal["user", "assistant", "system", "developer"]
-# These are OpenAI's limits.
+# The limits are OpenAI's.
 _Metadata = Annotated[dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]], at_most(16)]
 
 
 class Reasoning(JsonObject):
-    hints = ("mode", "experimental")  # These allow OpenAI's models more time.
+    hints = ("mode", "experimental")  # Both allow OpenAI's models more time.
 
     effort: ShortText | None = None
     # The reasoning is always returned whole, so these have no effect.
@@ -58,7 +58,7 @@ class Reasoning(JsonObject):
 
 class Text(JsonObject):
     format: dict[str, Any] = {"type": "text"}
-    verbosity: ShortText | None = None  # This is a hint, with no effect.
+    verbosity: ShortText | None = None  # A hint, with no effect.
 
 
 class ResponsesBody(GenerationBody):
@@ -67,7 +67,7 @@ class ResponsesBody(GenerationBody):
         *("access_programs", "storage_routing", "background_options", "image"),
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
         *("truncation", "context_management"),  # An input that is too long is refused, and never cut.
-        "max_tool_calls",  # This counts only calls of hosted tools.
+        "max_tool_calls",  # The limit counts only calls of hosted tools.
     )
     neutral_values = {"background": [False], "top_logprobs": [0]}
     remedies = {
@@ -106,7 +106,7 @@ class _Tool(entries.CustomTool):
     namespace: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
-    tools: Entries["_Tool"] = []
+    tools: Entries["_Tool"] = ()
     execution: Any = None
     mode: str | None = None
 
@@ -132,15 +132,15 @@ class _Item(TypedEntry):
 
     type: str = "message"
     role: str | None = None
-    content: Entries[_Part] = []
-    summary: Entries[_Part] = []
+    content: Entries[_Part] = ()
+    summary: Entries[_Part] = ()
     call_id: str | None = None
     namespace: str | None = None
     name: str = ""
     arguments: Any = None
     input: str = ""
-    output: Entries[_Part] = []
-    tools: Entries[_Tool] = []
+    output: Entries[_Part] = ()
+    tools: Entries[_Tool] = ()
 
 
 class _Addition(Entry):
@@ -156,8 +156,8 @@ class _Addition(Entry):
 
 class _ToolChanges(Entry):
     replace: Entries[_Addition] | None = None
-    remove: Entries[_Tool] = []
-    add: Entries[_Addition] = []
+    remove: Entries[_Tool] = ()
+    add: Entries[_Addition] = ()
 
 
 class _NewText(Entry):
@@ -302,7 +302,7 @@ def _chat_messages(items: dict[str, _Item]) -> list[Json]:
     return messages
 
 
-def _text(parts: list[_Part]) -> str:
+def _text(parts: Sequence[_Part]) -> str:
     return "".join(part.shown for part in parts)
 
 
@@ -337,7 +337,7 @@ class _Toolbox:
     def offered(self) -> dict[str, _Offer]:
         return {name: tool for name, tool in self._known.items() if name not in self._removed}
 
-    def add(self, tools: list[_Tool]) -> None:
+    def add(self, tools: Sequence[_Tool]) -> None:
         for tool in _offers(tools):
             self._known[tool.function["name"]] = tool
             self._removed.discard(tool.function["name"])
@@ -346,7 +346,7 @@ class _Toolbox:
         if changes.replace is not None:
             self._removed = set(self._known)
         self._removed.update(self._named(changes.remove))
-        additions = (changes.replace or []) + changes.add
+        additions = (changes.replace or ()) + changes.add
         self.add([entry.definition for entry in additions if entry.definition])
         self._removed.difference_update(self._named([entry.reference for entry in additions if entry.reference]))
 
@@ -361,7 +361,7 @@ class _Toolbox:
         allowed = list(map(named_function, self._named(choice.tools)))
         return {"type": "allowed_tools", "allowed_tools": {"mode": choice.mode, "tools": allowed}}
 
-    def _named(self, references: list[_Tool]) -> list[str]:
+    def _named(self, references: Sequence[_Tool]) -> list[str]:
         names = [_full_name(tool.namespace, tool.name) for tool in references if tool.type in ("function", "custom")]
         if spaces := {tool.name for tool in references if tool.type == "namespace"}:
             names += [name for name, tool in self._known.items() if tool.call.get("namespace") in spaces]
@@ -373,7 +373,7 @@ def _full_name(namespace: str | None, name: str) -> str:
     return f"{namespace}__{name}" if namespace and namespace != "functions" else name
 
 
-def _offers(tools: list[_Tool], namespace: str | None = None) -> Iterator[_Offer]:
+def _offers(tools: Sequence[_Tool], namespace: str | None = None) -> Iterator[_Offer]:
     for tool in tools:
         function = {
             "name": _SEARCH,

@@ -15,7 +15,7 @@ from specrace.tokenizer import Tokenizer
 from specrace.utils.user_files import to_strict_json
 
 _PARTS = {"text": "output_text", "reasoning": "reasoning_text"}
-# These name the events of an item's text, and the field that has it at the end. A search for tools has no such events.
+# The name of an item's text events, and the field that has it at the end. A search for tools has no such events.
 _EVENTS = {"message": ("output_text", "text"), "reasoning": ("reasoning_text", "text")}
 _EVENTS |= {"function_call": ("function_call_arguments", "arguments")}
 _EVENTS |= {"custom_tool_call": ("custom_tool_call_input", "input")}
@@ -25,7 +25,7 @@ _ID_PREFIXES |= {"custom_tool_call": "ctc", "tool_search_call": "tsc"}
 
 class _ResponseFraming(NamedEvents):
     def __init__(self, unfinished: Json) -> None:
-        self._unfinished = unfinished  # This is the response before it has any output.
+        self._unfinished = unfinished  # The response before it has any output.
         self._numbers = itertools.count()
 
     def encode(self, events: Iterable[Json]) -> bytes:

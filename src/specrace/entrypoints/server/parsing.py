@@ -1,1 +1,0 @@
-from specrace.entrypoints.server.protocol import parse_body as parse_body  # MOVED

@@ -1,1 +1,0 @@
-from specrace.entrypoints.server.app import make_app as make_app  # MOVED

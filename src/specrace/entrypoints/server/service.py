@@ -1,1 +1,0 @@
-from specrace.entrypoints.server.app import ServerConfig as ServerConfig  # MOVED
