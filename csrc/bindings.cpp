@@ -99,7 +99,7 @@ void bind_blocks(nb::module_& m) {
   using Optional = std::optional<Matrix>;
   nb::class_<RmsNorm>(m, "RmsNorm").def(nb::init<Floats, float>());
   nb::class_<Rope>(m, "Rope").def(nb::init<Floats, float>());
-  nb::class_<ActivationFunction>(m, "Activation").def(nb::init<float, float, float, float>());
+  nb::class_<ActivationFunction>(m, "ActivationFunction").def(nb::init<float, float, float, float>());
   nb::class_<Attention>(m, "Attention")
       .def(nb::init<Matrix, Optional, Optional, Matrix, RmsNorm, RmsNorm, Rope, int, int, float>(), "query"_a,
            "key"_a.none(), "value"_a.none(), "output"_a, "query_norm"_a, "key_norm"_a, "rope"_a, "head_dim"_a,

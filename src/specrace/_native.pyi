@@ -61,7 +61,7 @@ class RmsNorm:
 class Rope:
     def __init__(self, frequencies: Sequence[float], scale: float, /) -> None: ...
 
-class Activation:
+class ActivationFunction:
     def __init__(self, linear: float, cubic: float, limit: float, up_offset: float, /) -> None: ...
 
 class Attention:
@@ -108,7 +108,7 @@ class GatedDelta:
     ) -> None: ...
 
 class Mlp:
-    activation: Activation
+    activation: ActivationFunction
     def __init__(self, gate: Matrix, up: Matrix, down: Matrix, /) -> None: ...
 
 class Moe:
@@ -129,7 +129,7 @@ class PerLayerEmbedding:
     def __init__(self, table: Matrix, projection: Matrix, norm: RmsNorm, /) -> None: ...
 
 class PerLayerInput:
-    def __init__(self, gate: Matrix, down: Matrix, activation: Activation, output_norm: RmsNorm, /) -> None: ...
+    def __init__(self, gate: Matrix, down: Matrix, activation: ActivationFunction, output_norm: RmsNorm, /) -> None: ...
 
 class Layer:
     mixer_output_norm: RmsNorm

@@ -75,7 +75,7 @@ def with_a_layer_on_disk(folder):
 def of_family(family, drafts):
     model = pytest.importorskip("support.families").tiny_model(family)
     backend = backend_of(model)
-    assert backend.drafts == drafts
+    assert backend.draft_support == drafts
     return Subject(backend, reference_of(model), 1e-4)
 
 
@@ -168,9 +168,9 @@ def check(backend, taps, *inputs_and_paths):
         for index, path in enumerate(paths):
             expected_logits, expected_hidden = plain(backend, path, taps)
             if index in rows:
-                assert_close(rows[index], expected_logits, backend.rounding)
+                assert_close(rows[index], expected_logits, backend.logit_tolerance)
             if taps:
-                assert_close(hidden[index], expected_hidden, backend.rounding)
+                assert_close(hidden[index], expected_hidden, backend.logit_tolerance)
 
 
 def continuing(cache, text, tokens, logits_indices=None):
@@ -256,7 +256,7 @@ def test_the_inputs_of_a_batch_do_not_affect_each_other(backend, taps):
 def test_logits_are_cut_to_the_vocabulary_asked_for(backend, vocab_size):
     expected = plain(backend, TEXT)[0][:vocab_size]
     ((logits, _),) = backend.forward([chain(backend.new_cache(), TEXT, [13])], vocab_size)
-    assert_close(logits.row(0), expected, backend.rounding)
+    assert_close(logits.row(0), expected, backend.logit_tolerance)
     assert logits.top_k(0, 1)[0] == [expected.argmax()]
 
 

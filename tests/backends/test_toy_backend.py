@@ -57,7 +57,7 @@ class ToyCache(list):
 
 
 class ToyBackend:
-    drafts, rounding = "trees", 0
+    draft_support, logit_tolerance = "trees", 0
 
     def __init__(self, config, weights):
         self._weights, self._config = weights, config
@@ -66,7 +66,7 @@ class ToyBackend:
         self.weight_bytes = sum(values.nbytes for values in weights.values())
         self.cache_size = CacheSize(8 * self.num_layers * self.hidden_size)
 
-    def relative_traffic(self, num_rows):
+    def relative_weight_reads(self, num_rows):
         return 1
 
     def new_cache(self):

@@ -72,7 +72,7 @@ def test_a_restored_cache_gives_the_same_logits(model, folder):
     num_reused(model, folder)
     text = [*PROMPT, *some_tokens(40, seed=1)]
     restored, _ = core_of(engine_of(model, cache_dir=folder)).scheduler.prefix_cache.fork_for(text)
-    length = len(restored.committed)
+    length = len(restored.computed)
     assert length == (256 if model.backend.cache_size.fixed else STORED)
     assert_same_bits(score(model.backend, restored.cache, text[length:]), score_text(model.backend, text)[length:])
 

@@ -108,7 +108,7 @@ def test_preemption_changes_no_text(models, monkeypatch):
 def test_the_budget_covers_a_cache_with_its_snapshots(models):
     backend, text = models[0].backend, some_tokens(1500)
     cache = TokenCache(backend)
-    while len(cache.committed) < len(text) - 1:
+    while len(cache.computed) < len(text) - 1:
         backend.forward([cache.prefill_input(text)])
         cache.commit(text)
     size = backend.cache_size

@@ -42,7 +42,7 @@ def test_a_right_guess_at_the_next_token_costs_both_models_what_a_wrong_one_does
         guess = core_of(engine).make_request([*secret[:num_known], token, 1, 1, 1], SOME)
         core_of(engine).scheduler._start(guess)
         (draft_state,) = guess.sequence.sources.values()
-        outcomes.add((guess.stats.cached_tokens, len(draft_state.cache.committed)))
+        outcomes.add((guess.stats.cached_tokens, len(draft_state.cache.computed)))
     ((num_reused, _),) = outcomes
     assert num_reused == (70 if num_known >= 70 else num_known // 32 * 32)
 
@@ -110,7 +110,7 @@ def test_shared_pages_count_once_and_the_rest_is_bounded(make):
         engine.generate(prompt, ONE)
     engine.generate([1], ONE)
     # Beside the opening, each takes its 30 tokens and two pages, so that 4,000 tokens hold 21 of them.
-    kept = [sequence.target.committed for sequence in core_of(engine).scheduler.prefix_cache.finished]
+    kept = [sequence.target.computed for sequence in core_of(engine).scheduler.prefix_cache.finished]
     assert [each for each in kept if len(each) > 1] == prompts[-21:]
 
 

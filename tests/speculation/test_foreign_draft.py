@@ -131,7 +131,7 @@ def test_a_text_may_outgrow_the_drafts_context(wordy, target, rule, caplog):
 
 def test_a_chain_stays_a_chain(wordy, target):
     class ChainsOnly(TableBackend):
-        drafts = "chains"
+        draft_support = "chains"
 
         def forward(self, feeds, vocab_size=None, *, taps=()):
             for cache, tokens, parents, *_ in feeds:
@@ -139,7 +139,7 @@ def test_a_chain_stays_a_chain(wordy, target):
             return super().forward(feeds, vocab_size)
 
     draft = translated(ChainsOnly(hashed(64)), wordy, target.tokenizer)
-    assert draft.drafts == "chains"
+    assert draft.draft_support == "chains"
     assert engine_of(wordy, draft, tree="chain:3").generate(PROMPT, SAMPLING).stats.drafted_tokens
 
 

@@ -125,7 +125,7 @@ def test_with_experts_it_verifies_only_the_trees_that_pay_for_their_first_rows(t
     def decode_s(lookup):
         clock.now, model = 0.0, table_model(logits)
         costing(model.backend, clock, lambda rows: 0.03 * expert_traffic(rows) + 0.001 * rows)
-        model.backend.relative_traffic = expert_traffic
+        model.backend.relative_weight_reads = expert_traffic
         params = SamplingParams(temperature=0, max_tokens=600, ignore_eos=True)
         return engine_of(model, lookup=lookup).generate([1], params).stats.decode_s
 

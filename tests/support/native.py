@@ -48,11 +48,11 @@ def tiny_backend(folder, format="f32", isa=ISAS[0], threads=1, **changes):
     return load(write_model(folder, dtype=dtype, **changes), weights, isa, threads)
 
 
-def make_input(cache, tokens, parents=None, logits_indices=None, num_final=0):
+def make_input(cache, tokens, parents=None, logits_indices=None, num_committed=0):
     """By default, the tokens are a chain that continues from the last slot, and all of them get logits."""
     parents = range(len(cache) - 1, len(cache) - 1 + len(tokens)) if parents is None else parents
     logits_indices = range(len(tokens)) if logits_indices is None else logits_indices
-    return ForwardInput(cache, list(tokens), list(parents), list(logits_indices), num_final)
+    return ForwardInput(cache, list(tokens), list(parents), list(logits_indices), num_committed)
 
 
 def score_together(backend, inputs):

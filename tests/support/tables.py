@@ -36,8 +36,8 @@ class TableCache:
 
 
 class TableBackend:
-    drafts = "trees"
-    rounding = weight_bytes = 0
+    draft_support = "trees"
+    logit_tolerance = weight_bytes = 0
     num_layers, hidden_size = 2, 3
     cache_size = CacheSize(1)
 
@@ -49,7 +49,7 @@ class TableBackend:
         self.rows_per_call = []
         self._kernels = sampler_kernels(chosen_isa())
 
-    def relative_traffic(self, num_rows):
+    def relative_weight_reads(self, num_rows):
         return 1
 
     def new_cache(self):

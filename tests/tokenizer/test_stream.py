@@ -7,8 +7,7 @@ import pytest
 
 from specrace.errors import SpecraceError
 from specrace.structured.output_processor import OutputProcessor
-from specrace.structured.output_spec import OutputSpec
-from specrace.structured.thinking import Thinking
+from specrace.structured.output_spec import OutputSpec, Thinking
 from specrace.tokenizer import TextStream
 from specrace.tokenizer.stream import StopScanner
 

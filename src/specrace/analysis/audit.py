@@ -183,16 +183,16 @@ class _Checker:
         self.losers: dict[int, Fault] = {}  # By seed, this is a text's first token that loses by more than rounding.
 
     def check(self, text: _Text) -> None:
-        vocab_size, rounding = self._target.vocab_size, self._target.rounding
+        vocab_size, tolerance = self._target.vocab_size, self._target.logit_tolerance
         steps = self._replay(self._target, text.prompt, text.output[:-1], text.params)
         distributions = [along(text) for along in self._drafts.values()] if self.tests else []
         for position, (token, step) in enumerate(zip(text.output, steps, strict=True)):
             target, drafts = step.probabilities(vocab_size), [next(along, None) for along in distributions]
-            winner = step.logits.race(step.row, step.state) if rounding and self.expects_same_text else token
-            if winner != token and not _could_win(step, token, winner, rounding):
+            winner = step.logits.race(step.row, step.state) if tolerance and self.expects_same_text else token
+            if winner != token and not _could_win(step, token, winner, tolerance):
                 self.losers.setdefault(text.completion.seed, text.fork(position, step, winner))
             if target[token] == 0:
-                if step.logits.probabilities(step.row, _favouring(step, {token: rounding}))[token]:
+                if step.logits.probabilities(step.row, _favouring(step, {token: tolerance}))[token]:
                     continue  # Rounding moved the edge of a truncation, and the tests have no place for this token.
                 self.impossible.append(text.fault(position))
             if self.tests:
@@ -232,7 +232,9 @@ def _forks(core: EngineCore, texts: Sequence[_Text], losers: Mapping[int, Fault]
             if token != plain:
                 before, rules = text.output[:position], core.target.logit_rules
                 *_, step = replay(target, text.prompt, before, text.params, target.vocab_size, rules=rules)
-                is_close = all(_could_win(step, *order, target.rounding) for order in [(token, plain), (plain, token)])
+                is_close = all(
+                    _could_win(step, *order, target.logit_tolerance) for order in [(token, plain), (plain, token)]
+                )
                 (rounding_forks if is_close else forks).append(text.fork(position, step, plain))
                 break
         else:
@@ -243,8 +245,8 @@ def _forks(core: EngineCore, texts: Sequence[_Text], losers: Mapping[int, Fault]
     return forks + [fault for seed, fault in losers.items() if seed not in faulty_seeds], rounding_forks
 
 
-def _could_win(step: Step, token: int, rival: int, rounding: float) -> bool:
-    return step.logits.race(step.row, _favouring(step, {token: rounding / 2, rival: -rounding / 2})) == token
+def _could_win(step: Step, token: int, rival: int, tolerance: float) -> bool:
+    return step.logits.race(step.row, _favouring(step, {token: tolerance / 2, rival: -tolerance / 2})) == token
 
 
 def _favouring(step: Step, shifts: Mapping[int, float]) -> SamplingState:

@@ -42,7 +42,7 @@ def check_replayable(params: SamplingParams, command: str) -> None:
 def prefill(backend: Backend, text: Sequence[int], prefix_cache: PrefixCache | None = None) -> TokenCache:
     """Return a new cache that holds all of the text but its last token."""
     kv_cache = TokenCache(backend) if prefix_cache is None else prefix_cache.fork_for(text)[0]
-    while len(kv_cache.committed) < len(text) - 1:
+    while len(kv_cache.computed) < len(text) - 1:
         backend.forward([kv_cache.prefill_input(text[:-1])._replace(logits_indices=[])])
         kv_cache.commit(text)
     return kv_cache

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from specrace.sampling.state import SamplingState
 
-Drafts = Literal["trees", "chains", "none"]
+DraftSupport = Literal["trees", "chains", "none"]
 
 
 class Cache(Protocol):
@@ -66,7 +66,7 @@ class ForwardInput(NamedTuple):
     tokens: Sequence[int]
     parents: Sequence[int]  # Each token's parent is a slot. The parent of slot 0 is -1.
     logits_indices: Sequence[int]  # Ascending indexes into `tokens`, for the tokens whose logits are needed.
-    num_final: int = 0  # The number of first tokens that continue the text, and will not be rolled back.
+    num_committed: int = 0  # The number of first tokens that continue the text, and will not be rolled back.
 
 
 class Logits(Protocol):
@@ -148,12 +148,12 @@ class Backend(Protocol):
     num_layers: int
     hidden_size: int
     max_positions: int
-    drafts: Drafts  # What the back end can verify in one call, and roll back cheaply.
-    rounding: float  # Logits vary with the rest of a call by this share of a row's largest. 0 is batch-invariant.
+    draft_support: DraftSupport  # What the back end can verify in one call, and roll back cheaply.
+    logit_tolerance: float  # The rest of a call moves logits by this share of the largest. 0 is batch-invariant.
     weight_bytes: int
     cache_size: CacheSize
 
-    def relative_traffic(self, num_rows: int) -> float:
+    def relative_weight_reads(self, num_rows: int) -> float:
         """Return how many times as many bytes of weights a call reads as one of a single row. Only experts add any."""
 
     def new_cache(self) -> Cache:

@@ -20,7 +20,7 @@ class Model:
     """A back end, with what the model's files say about its text.
 
     Raw text ends at `eos_token_ids`. A chat also ends at `other_eos_token_ids`, which the other configs name.
-    `limitation` says why the back end takes no trees. `device` holds the KV cache. Under tensor parallelism, every
+    `why_no_trees` says why the back end takes no trees. `device` holds the KV cache. Under tensor parallelism, every
     rank but the first has `follow`, which repeats the first rank's calls.
     `prepare_taps` is told which hidden states an engine will ask for, so that a compiled model can get ready.
     """
@@ -30,7 +30,7 @@ class Model:
     tokenizer: Tokenizer
     generation_config: Mapping[str, Any]
     eos_token_ids: frozenset[int]
-    limitation: str = ""
+    why_no_trees: str = ""
     follow: Callable[[], None] | None = None
     device: Device = HOST
     other_eos_token_ids: frozenset[int] = frozenset()

@@ -46,14 +46,14 @@ def common_prefix_length(first: list[int], second: list[int]) -> int:
 
 
 class TokenCache:
-    """The cache holds the `committed` tokens, and after them any branches of guesses that may yet be rejected."""
+    """The cache holds the `computed` tokens, and after them any branches of guesses that may yet be rejected."""
 
-    def __init__(self, backend: Backend, cache: Cache | None = None, committed: Sequence[int] = ()) -> None:
+    def __init__(self, backend: Backend, cache: Cache | None = None, computed: Sequence[int] = ()) -> None:
         self.cache = backend.new_cache() if cache is None else cache
-        self.committed = list(committed)
+        self.computed = list(computed)
         self._backend = backend
         self._branches: dict[tuple[int, int], int] = {}  # The child's slot, by its parent's slot and its token.
-        self._snapshots: list[Cache] = []  # Each holds a prefix of the committed tokens, and the shortest comes first.
+        self._snapshots: list[Cache] = []  # Each holds a prefix of the computed tokens, and the shortest comes first.
         self._fork_points: set[int] = set()  # Other texts are likely to part from this one after so many tokens.
         self._is_prefilling = False
 
@@ -71,10 +71,10 @@ class TokenCache:
 
     def num_reusable(self, prefix: list[int]) -> int:
         """Return how many tokens of `prefix` a fork of this cache would already hold."""
-        count, drafts = common_prefix_length(self.committed, prefix), self._backend.drafts
+        count, drafts = common_prefix_length(self.computed, prefix), self._backend.draft_support
         # A model that takes only chains cannot roll back far, so it can reuse only all of a text.
         if drafts != "trees":
-            return count if drafts == "chains" and count == len(self.committed) else 0
+            return count if drafts == "chains" and count == len(self.computed) else 0
         return max(_reach(cache, count) for cache in [self.cache, *self._snapshots])
 
     def fork_for(self, text: Sequence[int]) -> "TokenCache":
@@ -90,16 +90,16 @@ class TokenCache:
 
     def keep_snapshot_at(self, length: int) -> None:
         """Take a snapshot when the prefill gets to this length, and keep it in preference to others."""
-        if self._backend.cache_size.is_sliding_or_recurrent and length >= max(len(self.committed), 1):
+        if self._backend.cache_size.is_sliding_or_recurrent and length >= max(len(self.computed), 1):
             self._fork_points.add(length)
-            if length == len(self.committed) and length not in map(len, self._snapshots):
+            if length == len(self.computed) and length not in map(len, self._snapshots):
                 self._take_snapshot()
 
     def forks(self) -> list[Cache]:
-        """Return forks of the snapshots and of the cache. Each holds a prefix of the committed tokens, and no more."""
-        forks = [cache.fork() for cache in [*self._snapshots, self.cache] if _reach(cache, len(self.committed))]
+        """Return forks of the snapshots and of the cache. Each holds a prefix of the computed tokens, and no more."""
+        forks = [cache.fork() for cache in [*self._snapshots, self.cache] if _reach(cache, len(self.computed))]
         for fork in forks:
-            fork.trim(min(len(fork), len(self.committed)))
+            fork.trim(min(len(fork), len(self.computed)))
         return forks
 
     def input_for(self, tokens: Sequence[int], parents: Sequence[int], logits_indices: Sequence[int]) -> ForwardInput:
@@ -114,18 +114,18 @@ class TokenCache:
 
     def prefill_input(self, text: Sequence[int], max_tokens: int = PREFILL_CHUNK_TOKENS) -> ForwardInput:
         """Return the next uncomputed tokens of `text`. The last chunk asks for the logits of the text's last token."""
-        start, commit_end = len(self.committed), whole_pages(len(text) - UNCOMMITTED_TOKENS)
+        start, commit_end = len(self.computed), whole_pages(len(text) - UNCOMMITTED_TOKENS)
         end = min(start + max_tokens, len(text), *(point for point in self._fork_points if start < point < commit_end))
         logits_indices = [end - start - 1] if end == len(text) else []
         chunk = self.input_for(text[start:end], range(start - 1, end - 1), logits_indices)
         self._is_prefilling = True
         expect_length(self.cache, len(text))
-        return chunk._replace(num_final=max(0, min(whole_pages(end), commit_end) - start))
+        return chunk._replace(num_committed=max(0, min(whole_pages(end), commit_end) - start))
 
     def commit(self, text: Sequence[int]) -> None:
         """Keep the branch that `text` took, and drop the others. Its last token stays out, as it is the next root."""
-        slot, path = len(self.committed) - 1, []
-        for position in range(len(self.committed), len(text) - 1):
+        slot, path = len(self.computed) - 1, []
+        for position in range(len(self.computed), len(text) - 1):
             child = self._branches.get((slot, text[position]))
             if child is None:
                 break
@@ -136,8 +136,8 @@ class TokenCache:
         if path and not needs_snapshot:
             self.cache.keep(slot)
         else:  # A prompt lies in place already, and keeping it would commit tokens that may still be rolled back.
-            self.cache.trim(len(self.committed) + len(path))
-        self.committed += path  # Only after the move, so that Ctrl-C cannot leave tokens that the cache lacks.
+            self.cache.trim(len(self.computed) + len(path))
+        self.computed += path  # Only after the move, so that Ctrl-C cannot leave tokens that the cache lacks.
         if needs_snapshot:
             self._take_snapshot()
         self._is_prefilling = False

@@ -184,8 +184,8 @@ class TranslatedCache:
             self._slots.append(_Slot(parent_slot, parent.position + 1, is_computed, tip, length, start + len(tokens)))
         wanted = [self._slots[first_slot + index] for index in outer.logits_indices]
         rows = [slot.tip - start for slot in wanted] if all(slot.is_computed for slot in wanted) else []
-        num_final = outer.num_final and self._slots[first_slot + outer.num_final - 1].end - start
-        return ForwardInput(self.inner, tokens, parents, rows, num_final)
+        num_committed = outer.num_committed and self._slots[first_slot + outer.num_committed - 1].end - start
+        return ForwardInput(self.inner, tokens, parents, rows, num_committed)
 
     def _slot(self, slot: int) -> _Slot:
         return _ROOT_PARENT if slot < 0 else self._slots[slot]
@@ -199,11 +199,11 @@ class TranslatedBackend:
         self.vocab_size = vocab_size
         self.num_layers, self.hidden_size = inner.num_layers, inner.hidden_size
         self.max_positions = inner.max_positions  # An upper bound, as the inner text is the longer one.
-        self.drafts = inner.drafts
-        self.rounding = inner.rounding
+        self.draft_support = inner.draft_support
+        self.logit_tolerance = inner.logit_tolerance
         self.weight_bytes = inner.weight_bytes
         self.cache_size = inner.cache_size
-        self.relative_traffic = inner.relative_traffic
+        self.relative_weight_reads = inner.relative_weight_reads
         self._inner = inner
         draft, target = _TokenIndex(tokenizer, inner.vocab_size), _TokenIndex(target_tokenizer, vocab_size)
         self._translation = _Translation(draft, target)

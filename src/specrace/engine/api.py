@@ -130,13 +130,13 @@ class Engine:
 
 
 def core_of(engine: Engine) -> EngineCore:
-    return engine._core
+    return engine._core  # noqa: SLF001
 
 
 def engine_over(core: EngineCore) -> Engine:
     """Return the public interface for a core, as when several engines are made from one loaded target."""
     engine = Engine.__new__(Engine)
-    engine._core = core
+    engine._core = core  # noqa: SLF001
     return engine
 
 

@@ -71,8 +71,8 @@ def load_models(config: EngineConfig, drafts: Sequence[object], progress: Progre
         # For a loaded model, `model.generate` refuses or applies the other settings.
         if not is_loaded(config.model) and (names := unapplied_settings(target.generation_config)):
             _log.warning("The files of %s set %s, which is not applied", target.name, ", ".join(names))
-        if target.backend.drafts == "none" and any(parts != [Keyword.NONE] for parts in all_parts):
-            _log.warning("Decoding %s plainly: %s", target.name, target.limitation)
+        if target.backend.draft_support == "none" and any(parts != [Keyword.NONE] for parts in all_parts):
+            _log.warning("Decoding %s plainly: %s", target.name, target.why_no_trees)
             return [LoadedModels(target)] * len(drafts)
         return [loader.load(target) for loader in loaders]
 
@@ -262,8 +262,8 @@ def _with_model(models: LoadedModels, backend: Backend) -> LoadedModels:
 
 
 def _draft_backend(target: Model, draft: Model) -> Backend:
-    if draft.backend.drafts == "none":
-        raise SpecraceError(f"{draft.name} cannot draft: {draft.limitation}; use another draft, or lookup")
+    if draft.backend.draft_support == "none":
+        raise SpecraceError(f"{draft.name} cannot draft: {draft.why_no_trees}; use another draft, or lookup")
     if not (mismatch := target.tokenizer.mismatch(draft.tokenizer)):
         return draft.backend
     translated = TranslatedBackend(draft.backend, draft.tokenizer, target.tokenizer, target.backend.vocab_size)

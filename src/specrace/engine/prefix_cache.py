@@ -107,7 +107,7 @@ class PrefixCache:
                 return stored, Match()
         if match.sequence is None or not match.num_shown:
             return TokenCache(self._target), Match()
-        if match.sequence in self.finished and 2 * match.num_reusable > len(match.sequence.target.committed):
+        if match.sequence in self.finished and 2 * match.num_reusable > len(match.sequence.target.computed):
             self.finished[match.sequence] = self._clock
         fork = match.sequence.target.fork_for(text[: match.num_reusable + 1])
         _, num_shown, deepest = max(matches, key=lambda match: match.num_shown)
@@ -135,19 +135,19 @@ class PrefixCache:
         self._running.append(sequence)
 
     def finish(self, sequence: SequenceState) -> None:
-        """Keep a sequence for reuse. Even if its request failed, its committed tokens are sound."""
+        """Keep a sequence for reuse. Even if its request failed, its computed tokens are sound."""
         if sequence not in self._running:
             return
         self._running.remove(sequence)
-        cache, text, scope = sequence.target, sequence.target.committed, sequence.scope
+        cache, text, scope = sequence.target, sequence.target.computed, sequence.scope
         assert scope is not None
         sequence.ends = {min(end, len(text)) for end in sequence.ends} | {len(text)}
         if (held_twice := self._target.cache_size.held_twice) and len(text) >= held_twice.start:
             sequence.pages = []  # Under LongRoPE it may have computed the pages that it inherited anew.
         sequence.first_pages(len(text))
         for earlier in self._finished_like(text, scope, sequence.ends):
-            length = len(earlier.target.committed)
-            if cache.num_reusable(earlier.target.committed) == length <= num_ready(cache.cache, length):
+            length = len(earlier.target.computed)
+            if cache.num_reusable(earlier.target.computed) == length <= num_ready(cache.cache, length):
                 sequence.ends |= earlier.ends
                 self._drop(earlier)
         self.num_bytes += self._own_bytes(sequence) + self._page_bytes * len(set(sequence.pages) - self._pages)
@@ -166,7 +166,7 @@ class PrefixCache:
 
         def priority(sequence: SequenceState) -> int:
             num_shared_pages = bisect.bisect_left(sequence.pages, True, key=lambda page: num_holders[page] == 1)
-            return self.finished[sequence] + len(sequence.target.committed) - PAGE_TOKENS * num_shared_pages
+            return self.finished[sequence] + len(sequence.target.computed) - PAGE_TOKENS * num_shared_pages
 
         if not is_too_large():
             return
@@ -189,7 +189,7 @@ class PrefixCache:
         self._pages = set(+num_holders)
 
     def _match(self, sequence: SequenceState, text: list[int]) -> Match:
-        num_shown = sequence.num_shown(common_prefix_length(sequence.target.committed, text))
+        num_shown = sequence.num_shown(common_prefix_length(sequence.target.computed, text))
         num_usable = min(num_shown, len(text) - 1, num_ready(sequence.target.cache, len(text)))
         num_wanted = self._drafter.max_reuse(sequence.sources, num_usable)
         return Match(sequence.target.num_reusable(text[:num_wanted]), num_shown, sequence)
@@ -202,7 +202,7 @@ class PrefixCache:
         return [other for other in dict.fromkeys(itertools.chain.from_iterable(latest)) if other.scope == scope]
 
     def _drop(self, sequence: SequenceState) -> None:
-        for key in _keys(sequence.target.committed, sequence.scope, sequence.ends):
+        for key in _keys(sequence.target.computed, sequence.scope, sequence.ends):
             self._by_prefix.setdefault(key, {}).pop(sequence, None)
             if not self._by_prefix[key]:
                 del self._by_prefix[key]

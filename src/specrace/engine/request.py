@@ -20,8 +20,7 @@ from specrace.sampling.grammar import Grammar
 from specrace.sampling.params import SamplingParams, with_defaults
 from specrace.sampling.state import SamplingSettings, SamplingState
 from specrace.speculation.drafters.source import RequestView
-from specrace.speculation.tree import TokenTree
-from specrace.speculation.trees.builder import Shape
+from specrace.speculation.tree import Shape, TokenTree
 from specrace.structured.output_processor import OutputProcessor
 from specrace.structured.output_spec import OutputSpec, output_spec
 from specrace.tokenizer import TextStream
@@ -127,7 +126,7 @@ class Request:
     @property
     def is_decoding(self) -> bool:
         """A request is not decoding while it prefills its prompt, or recomputes its text after preemption."""
-        is_computed = self.sequence is not None and len(self.sequence.target.committed) == len(self.tokens) - 1
+        is_computed = self.sequence is not None and len(self.sequence.target.computed) == len(self.tokens) - 1
         return is_computed and self.stats.new_tokens > 0
 
     def view(self) -> RequestView:

@@ -115,7 +115,7 @@ class Scheduler:
         backend = target.backend
         self.prefix_cache = PrefixCache(backend, drafter, budget.bytes_for, target.chat_eos_token_ids, disk)
         self._reuse = reuse
-        self._shares_running_prefixes = backend.drafts == "trees"
+        self._shares_running_prefixes = backend.draft_support == "trees"
         self._drafter = drafter
         self._max_batch = max_batch
         self._budget = budget
@@ -248,7 +248,7 @@ class Scheduler:
                 self._start(request)
                 num_needed[request] = _num_uncomputed(request)
             else:
-                num_left = len(request.tokens) - len(leader.running_sequence.target.committed)
+                num_left = len(request.tokens) - len(leader.running_sequence.target.computed)
                 num_needed[leader] = min(num_needed[leader], num_left)
         return num_needed
 
@@ -260,7 +260,7 @@ class Scheduler:
         for other in others:
             if (sequence := other.sequence) is None or sequence.scope != scope or other.is_decoding:
                 continue
-            num_computed = len(sequence.target.committed)
+            num_computed = len(sequence.target.computed)
             if request.tokens[num_computed : num_computed + 1] == [other.tokens[num_computed]]:
                 num_shown = sequence.num_shown(common_prefix_length(other.tokens, request.tokens))
                 if num_shown > num_computed and num_shown - whole_pages(num_computed) >= _WORTH_WAITING_TOKENS:
@@ -274,7 +274,7 @@ class Scheduler:
         if self.prefix_cache.disk is not None:
             request.stats.prefill_s += time.perf_counter() - started_s
         if not request.stats.new_tokens:
-            request.stats.cached_tokens = len(target.committed)
+            request.stats.cached_tokens = len(target.computed)
         view = request.view()._replace(max_reused=match.num_shown)
         earlier_states = {} if match.sequence is None else match.sequence.sources
         states = self._drafter.open(view, earlier_states) if request.is_speculative else {}
@@ -288,4 +288,4 @@ class Scheduler:
 
 def _num_uncomputed(request: Request) -> int:
     """A request that was preempted recomputes all but its last token, which is the root of its next round."""
-    return len(request.tokens) - len(request.running_sequence.target.committed) - (request.stats.new_tokens > 0)
+    return len(request.tokens) - len(request.running_sequence.target.computed) - (request.stats.new_tokens > 0)

@@ -80,7 +80,7 @@ class StepRunner:
         chunk = sequence.target.prefill_input(request.tokens, num_tokens)
         if request.prompt_logprobs is not None and not request.stats.new_tokens:
             chunk = chunk._replace(logits_indices=range(len(chunk.tokens)))
-        return _Work(request, sequence, len(sequence.target.committed), chunk)
+        return _Work(request, sequence, len(sequence.target.computed), chunk)
 
     def _plan_and_draft(self, requests: list[Request], num_prompt_rows: int) -> dict[Request, DraftTree]:
         def is_copying() -> bool:

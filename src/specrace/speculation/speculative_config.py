@@ -46,7 +46,7 @@ class LoadedModels(NamedTuple):
 
     @property
     def takes_trees(self) -> bool:
-        return all(backend.drafts == "trees" for backend in self.backends)
+        return all(backend.draft_support == "trees" for backend in self.backends)
 
 
 class SpeculativeConfig:
@@ -86,11 +86,11 @@ class SpeculativeConfig:
     def make_planner(self, models: LoadedModels) -> Planner:
         shape, reason = self._shape, f"{self._tree_name.removeprefix('tree ')} was asked for"
         if not models.has_drafter:
-            cannot_draft = models.target.backend.drafts == "none"
-            return FixedPlanner(None, models.target.limitation if cannot_draft else "there is no drafter")
+            cannot_draft = models.target.backend.draft_support == "none"
+            return FixedPlanner(None, models.target.why_no_trees if cannot_draft else "there is no drafter")
         if shape is not None and not models.takes_trees:
             shape = _as_chain(shape)
-            reason += f", and a model here takes only chains ({models.target.limitation or 'the draft'})"
+            reason += f", and a model here takes only chains ({models.target.why_no_trees or 'the draft'})"
         if isinstance(shape, Optimal):
             if self._acceptance is None:
                 return FixedPlanner(None, reason)  # Each request brings the shape that was calibrated for it.
@@ -99,7 +99,7 @@ class SpeculativeConfig:
             return FixedPlanner(shape, reason)
         if not self.verifier.is_drafter_invariant:
             return FixedPlanner(chain(4), "this rule keeps to chain:4, so that a seed repeats")
-        return MeasuringPlanner(CallCosts(models.target.backend.relative_traffic), branches=models.takes_trees)
+        return MeasuringPlanner(CallCosts(models.target.backend.relative_weight_reads), branches=models.takes_trees)
 
     def size_to_calibrate(self, models: LoadedModels) -> int:
         """Return K if the tree is `optimal:K` and its acceptance distribution must be measured, and otherwise 0."""
@@ -107,7 +107,9 @@ class SpeculativeConfig:
         return self._shape.size if isinstance(self._shape, Optimal) and is_needed else 0
 
     def takes_predictions(self, models: LoadedModels) -> bool:
-        cannot_draft = models.target.backend.drafts == "none"  # The user has been told, and can do nothing about it.
+        cannot_draft = (
+            models.target.backend.draft_support == "none"
+        )  # The user has been told, and can do nothing about it.
         return models.user_drafter is not None or "lookup" in self._source_names(models) or cannot_draft
 
     def _conflict(self) -> str | None:

@@ -187,8 +187,8 @@ Model build_hybrid(const Kernels& kernels, const Case& test, Random& random) {
     return random_matrix(kernels, test, outputs, inputs, -2, true, random);
   };
   const auto norm = [&](int size = kHidden) { return RmsNorm{random.floats(size, 1), 0x1p-16f}; };
-  const Activation gelu{1.6f, 0.07f}, clamped{1.7f, 0, 0.75f, 1};
-  const auto mlp = [&](int size, Activation activation) {
+  const ActivationFunction gelu{1.6f, 0.07f}, clamped{1.7f, 0, 0.75f, 1};
+  const auto mlp = [&](int size, ActivationFunction activation) {
     return Mlp{linear(size), linear(size), linear(kHidden, size), activation};
   };
   const auto moe = [&](bool renormalizes) {

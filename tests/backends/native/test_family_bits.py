@@ -40,9 +40,9 @@ def test_chunks_of_any_size_on_any_kernels_equal_rows_alone(model, isa):
     cache, text = alone.new_cache(), TEXT[:70] if isa != "portable" else TEXT[:20]
     expected = np.concatenate([score(alone, cache, [token]) for token in text])
     cache, found = backend.new_cache(), []
-    for size, num_final in [(1, 1), (2, 0), (3, 2), (14, 14), (33, 30), (17, 0)]:
+    for size, num_committed in [(1, 1), (2, 0), (3, 2), (14, 14), (33, 30), (17, 0)]:
         if chunk := text[len(cache) : len(cache) + size]:
-            found += score_together(backend, [make_input(cache, chunk, num_final=num_final)])
+            found += score_together(backend, [make_input(cache, chunk, num_committed=num_committed)])
     assert_same_bits(np.concatenate(found), expected)
 
 
@@ -106,7 +106,7 @@ def test_mixed_types_differ_from_their_values_only_by_the_rounding_of_activation
 def test_a_cache_refuses_to_go_back_to_what_it_has_forgotten(tmp_path, name):
     backend = load(write_family(tmp_path, name))
     cache = backend.new_cache()
-    score_together(backend, [make_input(cache, TEXT[:100], num_final=90)])
+    score_together(backend, [make_input(cache, TEXT[:100], num_committed=90)])
     least = cache.min_slots
     assert least == (90 if name == "qwen3_5" else 72)  # Slot 64 starts the oldest page, and the window is 9.
     for go_back in (
@@ -133,7 +133,7 @@ def test_sliding_layers_free_their_old_pages(tmp_path):
 def test_a_recurrent_cache_holds_one_state_and_a_few_records(tmp_path):
     backend = load(write_family(tmp_path, "qwen3_5"))
     size, cache = backend.cache_size, backend.new_cache()
-    score_together(backend, [make_input(cache, some_tokens(320), logits_indices=[], num_final=320 - 47)])
+    score_together(backend, [make_input(cache, some_tokens(320), logits_indices=[], num_committed=320 - 47)])
     assert size.fixed / 2 < cache.num_bytes - 320 * size.per_token <= size.fixed
 
 

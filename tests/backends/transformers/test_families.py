@@ -31,7 +31,7 @@ def outputs(engine, params):
 def test_plain_decoding_equals_generate(family):
     model = tiny_model(family)
     engine = Engine(model, "none")
-    assert core_of(engine).target.backend.drafts == FAMILIES[family][2]
+    assert core_of(engine).target.backend.draft_support == FAMILIES[family][2]
     expected = [greedy_tokens(model, prompt, 28) for prompt in PROMPTS]
     assert len({token for text in expected for token in text}) > 8
     assert outputs(engine, GREEDY) == expected
@@ -123,13 +123,13 @@ def test_a_model_that_mishandles_trees_without_an_error_gets_chains():
 
     model.register_forward_pre_hook(by_slot, with_kwargs=True)
     target = core_of(Engine(model, "none")).target
-    assert (target.backend.drafts, target.limitation) == ("chains", "its logits came out wrong in a trial")
+    assert (target.backend.draft_support, target.why_no_trees) == ("chains", "its logits came out wrong in a trial")
 
 
 def test_a_window_that_the_architecture_ignores_is_left_to_the_model():
     model = tiny_model("llama", sliding_window=8)
     engine = Engine(model, "none")
-    assert "sliding window that its masks do not apply" in core_of(engine).target.limitation
+    assert "sliding window that its masks do not apply" in core_of(engine).target.why_no_trees
     assert engine.generate(PROMPTS[2], GREEDY).token_ids == greedy_tokens(model, PROMPTS[2], 28)
 
 
@@ -137,13 +137,15 @@ def test_a_window_that_the_architecture_ignores_is_left_to_the_model():
 def test_a_subclass_in_another_module_keeps_its_window_and_its_trees(window):
     model = tiny_model("mistral", sliding_window=window)
     model.model.__class__ = type("Decoder", (type(model.model),), {"__module__": "support.families"})
-    assert core_of(Engine(model, "none")).target.backend.drafts == "trees" and model.config.sliding_window == window
+    assert (
+        core_of(Engine(model, "none")).target.backend.draft_support == "trees" and model.config.sliding_window == window
+    )
 
 
 def test_a_window_that_varies_by_layer_is_left_to_the_model():
     model = tiny_model("llama", sliding_window=16, per_layer_config={0: {"sliding_window": 12}})
     target = core_of(Engine(model, "none")).target
-    assert target.backend.drafts == "chains" and "per-layer attribute" in target.limitation
+    assert target.backend.draft_support == "chains" and "per-layer attribute" in target.why_no_trees
 
 
 def test_hidden_states_with_several_vectors_for_each_token_are_refused():

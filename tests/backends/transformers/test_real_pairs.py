@@ -11,7 +11,7 @@ from specrace.analysis.audit import _margin
 from specrace.analysis.replay import replay
 from specrace.engine.api import core_of
 from specrace.sampling.params import with_defaults
-from specrace.speculation.rules.race import Race
+from specrace.speculation.rules.verifier import Race
 
 DISTILGPT2 = "distilbert/distilgpt2"
 

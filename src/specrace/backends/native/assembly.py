@@ -74,7 +74,7 @@ class _Blocks:
         self, spec: ModelSpec, tensors: TensorMap, formats: Formats, loader: WeightLoader, layer: int | None
     ) -> None:
         self._spec, self._tensors, self._formats, self._loader, self._layer = spec, tensors, formats, loader, layer
-        self._activation = _native.Activation(*spec.activation)
+        self._activation = _native.ActivationFunction(*spec.activation)
         self._matrices: dict[tuple[str, int], _native.Matrix] = {}
 
     def layer(self, *, keeps_pages: bool, is_short: bool = False) -> _native.Layer:

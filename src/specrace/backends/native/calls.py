@@ -23,12 +23,12 @@ def split_into_calls(inputs: Sequence[ForwardInput]) -> Iterator[list[ForwardInp
     room = MAX_ROWS
     for given in inputs:
         while len(given.tokens) > room:
-            cache, tokens, parents, indices, num_final = given
+            cache, tokens, parents, indices, num_committed = given
             first, rest = [row for row in indices if row < room], [row - room for row in indices if row >= room]
             if room:
-                call.append(ForwardInput(cache, tokens[:room], parents[:room], first, min(num_final, room)))
+                call.append(ForwardInput(cache, tokens[:room], parents[:room], first, min(num_committed, room)))
             yield call
-            given = ForwardInput(cache, tokens[room:], parents[room:], rest, max(num_final - room, 0))
+            given = ForwardInput(cache, tokens[room:], parents[room:], rest, max(num_committed - room, 0))
             call, room = [], MAX_ROWS
         call.append(given)
         room -= len(given.tokens)

@@ -69,12 +69,12 @@ class NativeDiskCache:
     def save(self, tokens: TokenCache, scope: str) -> None:
         """Store a text in the background, after those that wait. The interpreter waits for that before it exits."""
         earlier = _writers()
-        if len(tokens.committed) < PAGE_TOKENS or len(earlier) >= _MAX_WAITING_TEXTS or sys.is_finalizing():
+        if len(tokens.computed) < PAGE_TOKENS or len(earlier) >= _MAX_WAITING_TEXTS or sys.is_finalizing():
             return
         lengths = [len(part) for part in _sides(tokens.cache)]
         side = lengths.index(max(lengths))
         parts = [_sides(fork)[side] for fork in tokens.forks()]
-        arguments = list(tokens.committed), scope, side, parts, earlier
+        arguments = list(tokens.computed), scope, side, parts, earlier
         with suppress(RuntimeError):  # No thread can be started.
             threading.Thread(target=self._save_after, args=arguments, name=_WRITER, daemon=False).start()
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specrace import _native
-from specrace.backends.base import Cache, CacheSize, Drafts, ForwardInput, ForwardOutput
+from specrace.backends.base import Cache, CacheSize, DraftSupport, ForwardInput, ForwardOutput
 from specrace.backends.head_ops import PANEL_SIZE, HeadOps
 from specrace.backends.long_rope import LongRope, Side, with_both_sides
 from specrace.backends.native.calls import reporting_out_of_memory, split_into_calls
@@ -33,8 +33,8 @@ class Runtime(NamedTuple):
 class NativeBackend:
     """A `Backend` with all the optional protocols. Hidden states are fp32 arrays, and batch-invariant like logits."""
 
-    drafts: Drafts = "trees"
-    rounding = 0.0
+    draft_support: DraftSupport = "trees"
+    logit_tolerance = 0.0
     identity: str | None = None  # A hash of all that decides the bits of a cache, if the loader is sure of that.
 
     def __init__(self, spec: ModelSpec, runtime: Runtime, matrix_bytes: Mapping[Place, int]) -> None:
@@ -59,7 +59,7 @@ class NativeBackend:
             self._decoders = [short, self._decoder]
             self.cache_size = with_both_sides(self.cache_size, spec.long_rope_start)
 
-    def relative_traffic(self, num_rows: int) -> float:
+    def relative_weight_reads(self, num_rows: int) -> float:
         def bytes_read(rows: int) -> float:
             return sum(size * share_read(self.spec, place, rows) for place, size in self._matrix_bytes.items())
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from specrace.backends.base import Cache, Drafts, ForwardInput
+from specrace.backends.base import Cache, DraftSupport, ForwardInput
 from specrace.backends.transformers.chains import ChainRunner
 from specrace.backends.transformers.compiled import CompiledTreeRunner
 from specrace.backends.transformers.internals import has_own_attention_code
@@ -29,8 +29,8 @@ _Script = Callable[[ModelRunner, list[int], list[int]], Iterator[Tensor]]
 
 class RunnerChoice(NamedTuple):
     runner: ModelRunner
-    drafts: Drafts
-    limitation: str = ""  # Why the model takes no trees.
+    draft_support: DraftSupport
+    why_no_trees: str = ""  # Why the model takes no trees.
 
 
 @reporting_out_of_memory("use a smaller model, or --device-map auto")
@@ -53,29 +53,29 @@ def choose_runner(model: WrappedModel, name: str, *, compile: bool) -> RunnerCho
             logits = torch.cat(list(script(runner, text, wrong)))
         except Exception as error:  # A model may fail in any way.
             return cause_of_fallback(error)
-        is_right = _relative_error(logits, expected) <= min(20 * model.rounding, 0.2)
+        is_right = _relative_error(logits, expected) <= min(20 * model.logit_tolerance, 0.2)
         return runner if is_right else "its logits came out wrong in a trial"
 
-    known_limitation, start = _why_no_trees(model, text), model.long_rope_start
+    known_reason, start = _why_no_trees(model, text), model.long_rope_start
     if compile:
-        compiled = known_limitation or (start and "it uses LongRoPE") or trial(lambda: CompiledTreeRunner(model), _tree)
+        compiled = known_reason or (start and "it uses LongRoPE") or trial(lambda: CompiledTreeRunner(model), _tree)
         if not isinstance(compiled, str):
             return RunnerChoice(compiled, "trees")
         _log.warning("Running %s without compiling it: %s", name, compiled)
 
-    trees = known_limitation or trial(lambda: LongRopeRunner(model, start) if start else TreeRunner(model), _tree)
+    trees = known_reason or trial(lambda: LongRopeRunner(model, start) if start else TreeRunner(model), _tree)
     if not isinstance(trees, str):
         return RunnerChoice(trees, "trees")
-    _log.log(logging.INFO if known_limitation else logging.WARNING, "Running %s without draft trees: %s", name, trees)
+    _log.log(logging.INFO if known_reason else logging.WARNING, "Running %s without draft trees: %s", name, trees)
 
     if not isinstance(chains := trial(lambda: ChainRunner(model, "rollback"), _chain), str):
         return RunnerChoice(chains, "chains", trees)
-    limitation = f"its state cannot be rolled back ({chains})"  # Whoever asks for a drafter is warned of this.
+    reason = f"its state cannot be rolled back ({chains})"  # Whoever asks for a drafter is warned of this.
 
     if not isinstance(steps := trial(lambda: ChainRunner(model, "steps"), _steps), str):
-        return RunnerChoice(steps, "none", limitation)
+        return RunnerChoice(steps, "none", reason)
     _log.warning("Running %s without a cache, so it computes the whole text for each token: %s", name, steps)
-    return RunnerChoice(ChainRunner(model, "none"), "none", limitation)
+    return RunnerChoice(ChainRunner(model, "none"), "none", reason)
 
 
 def cause_of_fallback(error: Exception) -> str:
@@ -116,7 +116,7 @@ def _applies_its_window(model: WrappedModel, text: list[int]) -> bool:
         usual, window = _plain_logits(model, text), model.config.sliding_window
         model.config.sliding_window = 2 if window != 2 else len(text)
         try:
-            return _relative_error(_plain_logits(model, text), usual) > model.rounding
+            return _relative_error(_plain_logits(model, text), usual) > model.logit_tolerance
         finally:
             model.config.sliding_window = window
 

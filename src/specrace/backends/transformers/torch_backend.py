@@ -44,17 +44,17 @@ class TransformersBackend:
 
     def __init__(self, model: WrappedModel, choice: RunnerChoice, *, compile: bool) -> None:
         self._model = model
-        self._runner, self.drafts, _ = choice
+        self._runner, self.draft_support, _ = choice
         self.vocab_size = model.vocab_size
         self.num_layers: int = model.config.num_hidden_layers
         self.hidden_size: int = model.config.hidden_size
         self.max_positions = model.max_positions
         self.cache_size = CacheSize(model.cache_bytes_per_token)
-        if (threshold := model.long_rope_start) and self.drafts == "trees":
+        if (threshold := model.long_rope_start) and self.draft_support == "trees":
             self.cache_size = with_both_sides(self.cache_size, threshold)
         elif threshold:  # Only the tree runner can cross LongRoPE's threshold.
             self.max_positions = threshold
-        self.rounding = model.rounding
+        self.logit_tolerance = model.logit_tolerance
         self.weight_bytes = sum(weights.nbytes for weights in model.module.parameters())
         try:
             self.logits_of = sampler_for(model.device, compile=compile)
@@ -64,7 +64,7 @@ class TransformersBackend:
             _log.warning("Sampling without compiling: %s", cause_of_fallback(error))
             self.logits_of = sampler_for(model.device, compile=False)
 
-    def relative_traffic(self, num_rows: int) -> float:
+    def relative_weight_reads(self, num_rows: int) -> float:
         return 1  # The planner learns the cost of any experts from the clock.
 
     def new_cache(self) -> Cache:

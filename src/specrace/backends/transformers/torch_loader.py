@@ -68,7 +68,7 @@ class _TorchLoader:
             tokenizer,
             generation_config,
             eos_token_ids(name, tokenizer, generation_config, config),
-            choice.limitation,
+            choice.why_no_trees,
             follow,
             _memory_of(wrapped.device),
             named_eos_token_ids(all_configs),

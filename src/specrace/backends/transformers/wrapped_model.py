@@ -89,7 +89,7 @@ class WrappedModel:
         return int(2 * self.config.num_hidden_layers * num_kv_heads * head_dim * self.dtype.itemsize)
 
     @property
-    def rounding(self) -> float:
+    def logit_tolerance(self) -> float:
         """Between calls of different shapes, two logits may move against each other by this share of the largest."""
         if self.dtype == torch.float32 and torch.get_float32_matmul_precision() == "highest":
             return 1e-4

@@ -47,7 +47,7 @@ class DraftModel(ModelSource):
         if prefix is not None:
             reusable = text if request.max_reused is None else text[: request.max_reused + 1]
             fork = prefix.cache.fork_for(prefix.seen(reusable))
-            if not prefix.num_skipped or len(fork.committed) > _OPENING + _ENDING // 2:
+            if not prefix.num_skipped or len(fork.computed) > _OPENING + _ENDING // 2:
                 state = _State(fork, prefix.num_skipped)
         if self._may_skip and self.num_uncomputed(state, text) > _MAX_PREFILL:
             return _State(TokenCache(self._backend), len(text) - _OPENING - _ENDING)
@@ -61,7 +61,7 @@ class DraftModel(ModelSource):
         return state
 
     def num_uncomputed(self, state: _State, text: Sequence[int]) -> int:
-        return len(state.seen(text)) - len(state.cache.committed)
+        return len(state.seen(text)) - len(state.cache.computed)
 
     def prefill(self, state: _State, text: Sequence[int], num_tokens: int) -> None:
         self._backend.forward([state.cache.prefill_input(state.seen(text), num_tokens)])

@@ -56,7 +56,7 @@ def check_tokenizer(target_name: str, target: Tokenizer, draft_name: str, draft:
 
 def load_pard(target: Model, draft: Model, config: Mapping[str, Any]) -> Head:
     check_tokenizer(target.name, target.tokenizer, draft.name, draft.tokenizer)
-    if (backend := draft.backend).drafts != "trees":
+    if (backend := draft.backend).draft_support != "trees":
         raise SpecraceError(f"{draft.name} cannot draft, as it cannot take back its mask tokens")
     mask_token = check_int(f"pard_token of {draft.name}", config["pard_token"], 0, backend.vocab_size - 1)
     vocab_size = target.backend.vocab_size

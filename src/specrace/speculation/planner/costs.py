@@ -37,12 +37,12 @@ class CallCosts:
     without being mistaken for a cost of the rows that happened to be tried.
     """
 
-    def __init__(self, relative_traffic: Callable[[int], float] = lambda _: 1) -> None:
+    def __init__(self, relative_weight_reads: Callable[[int], float] = lambda _: 1) -> None:
         """In a mixture of experts, more rows read more weights. That makes the curve steep from the first row on."""
         self.most_rows = 0  # No call so far has had more.
         self._saw_slow_call = False
         self._mean = _PRIOR.copy()
-        traffic_slopes = np.diff(np.log([relative_traffic(rows) for rows in _KNOTS.tolist()])) / _LOG_LENGTHS
+        traffic_slopes = np.diff(np.log([relative_weight_reads(rows) for rows in _KNOTS.tolist()])) / _LOG_LENGTHS
         self._mean[_SLOPES] += (1 - _PRIOR[_SLOPES]) * traffic_slopes
         correlation, segments = np.eye(len(_PRIOR)), np.arange(len(_LOG_STARTS))
         correlation[_SLOPES, _SLOPES] = _NEIGHBOUR_CORRELATION ** abs(segments[:, None] - segments)

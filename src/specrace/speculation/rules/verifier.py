@@ -26,7 +26,6 @@ class Candidates(NamedTuple):
 class Verifier(Protocol):
     name: str
     is_drafter_invariant: bool  # A seed gives one text whatever is drafted, so trees may be merged and pruned at will.
-    keeps_text: bool  # MOVED
     chains_only: bool
     with_replacement: bool
     lossy: bool
@@ -55,7 +54,6 @@ class Race:
 
     name = "race"
     is_drafter_invariant = True
-    keeps_text = True  # MOVED
     chains_only = with_replacement = lossy = reads_draft_logits = False
 
     def candidates(
@@ -82,7 +80,6 @@ class RuleVerifier:
     """Runs a `Rule`: it samples the guesses from the draft model, and checks that the rule's output fits the tree."""
 
     is_drafter_invariant = False
-    keeps_text = False  # MOVED
 
     def __init__(self, rule: Rule, name: str, *, reads_draft_logits: bool = False) -> None:
         self.name = name

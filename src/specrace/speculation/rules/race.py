@@ -1,1 +1,0 @@
-from specrace.speculation.rules.verifier import Race as Race  # MOVED

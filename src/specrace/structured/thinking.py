@@ -1,1 +1,0 @@
-from specrace.structured.output_spec import Thinking as Thinking  # MOVED
