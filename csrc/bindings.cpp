@@ -143,7 +143,15 @@ void bind_blocks(nb::module_& m) {
 }
 
 void bind_decoder(nb::module_& m) {
-  nb::class_<ThreadPool>(m, "ThreadPool").def(nb::init<int>()).def_prop_ro("size", &ThreadPool::size);
+  nb::class_<TracedJob>(m, "TracedJob")
+      .def_ro("name", &TracedJob::name)
+      .def_ro("num_threads", &TracedJob::num_threads)
+      .def_ro("item_seconds", &TracedJob::item_seconds);
+  nb::class_<ThreadPool>(m, "ThreadPool")
+      .def(nb::init<int>())
+      .def_prop_ro("size", &ThreadPool::size)
+      .def("start_trace", &ThreadPool::start_trace)
+      .def("stop_trace", &ThreadPool::stop_trace);
   nb::class_<CacheLayout>(m, "CacheLayout")
       .def_prop_ro("full_bytes", [](const CacheLayout& self) { return self.full.page_bytes / kBlock; })
       .def_prop_ro("sliding_bytes", [](const CacheLayout& self) { return self.sliding.page_bytes / kBlock; })
@@ -256,6 +264,7 @@ void bind_sampler(nb::module_& m) {
 
 NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // An engine that lives until the interpreter exits is not a leak.
+  m.attr("ARITHMETIC_VERSION") = kArithmeticVersion;
   m.def("supported_isas", [] {
     std::vector<std::string> names;
     for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);

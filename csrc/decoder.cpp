@@ -36,7 +36,8 @@ void Decoder::write_logits(Rows hidden, float* logits, std::span<const int> pane
   const bool is_scaled = model_.logit_scale != 1 || model_.logit_cap > 0;
   if (!panels.empty()) std::fill_n(logits, size_t(out.count) * out.stride, -INFINITY);
   const int num_panels = panels.empty() ? head.num_panels() : int(panels.size());
-  work_.parallel_for(num_panels, out.count * kBlock, [&](int item, float* sums) {
+  const double work = product_work(head, out.count) * num_panels / head.num_panels();
+  work_.parallel_for({"logits", num_panels, work, size_t(out.count) * kBlock}, [&](int item, float* sums) {
     const int panel = panels.empty() ? item : panels[item];
     head.multiply(work_.kernels, panel, inputs.of(head), sums);
     if (is_scaled) work_.kernels.scale_logits(sums, out.count * kBlock, model_.logit_scale, model_.logit_cap);

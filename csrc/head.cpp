@@ -59,7 +59,8 @@ void RowOperations::multiply(const Matrix& matrix, Array in, std::span<const int
   for (const int panel : panels) require(0 <= panel && panel < matrix.num_panels(), "a panel is out of range");
   const FlushDenormals flush;
   const Inputs inputs = work_.inputs_for({&matrix}, in.rows());
-  work_.parallel_for(int(panels.size()), in.num_rows * kBlock, [&](int item, float* sums) {
+  const double work = product_work(matrix, in.num_rows) * panels.size() / matrix.num_panels();
+  work_.parallel_for({"logits", int(panels.size()), work, size_t(in.num_rows) * kBlock}, [&](int item, float* sums) {
     matrix.multiply(work_.kernels, panels[item], inputs.of(matrix), sums);
     if (scale != 1 || cap > 0) work_.kernels.scale_logits(sums, in.num_rows * kBlock, scale, cap);
     for (int row = 0; row < in.num_rows; ++row)

@@ -15,7 +15,7 @@ void LayerStack::run_layer(int index, Rows in, Rows out, Rows per_layer_vectors)
   });
   if (layer.per_layer_input) layer.per_layer_input->run(per_layer_vectors, index, out, work_);
   if (layer.output_scale == 1) return;
-  work_.for_each_row(out.count, 0, [&](int row, float*) {
+  work_.for_each_row(out.count, hidden_size_, [&](int row, float*) {
     for (float& value : std::span(out[row], hidden_size_)) value *= layer.output_scale;
   });
 }

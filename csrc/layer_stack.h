@@ -65,13 +65,14 @@ class LayerStack {
   Rows start_rows(int shift, const Fill& fill) {
     const Rows hidden = rows_in(residual_, int(batch_.tokens.size()), hidden_size_);
     for (size_t i = 0; i < ropes_.size(); ++i) work_.rope_angles[i].reserve(hidden.count * ropes_[i].size());
-    work_.parallel_for(hidden.count, 0, [&](int row, float*) {
-      fill(row, hidden[row]);
-      for (size_t i = 0; i < ropes_.size(); ++i) {
-        ropes_[i].write_angles(batch_.tokens[row].position + shift,
-                               work_.rope_angles[i].data() + row * ropes_[i].size());
-      }
-    });
+    work_.parallel_for({"embedding", hidden.count, 8 * kWorkPerFloat * hidden.count * hidden_size_},
+                       [&](int row, float*) {
+                         fill(row, hidden[row]);
+                         for (size_t i = 0; i < ropes_.size(); ++i) {
+                           ropes_[i].write_angles(batch_.tokens[row].position + shift,
+                                                  work_.rope_angles[i].data() + row * ropes_[i].size());
+                         }
+                       });
     return hidden;
   }
 

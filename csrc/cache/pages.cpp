@@ -14,7 +14,8 @@ int PageLayout::add_heads(int count, int head_dim) {
 }
 
 CachedHead Pages::head(int index) const {
-  return {layout_.format, addresses_.data(), layout_.heads[index].offset, layout_.heads[index].num_blocks};
+  return {layout_.format, addresses_.data(), int(addresses_.size()), layout_.heads[index].offset,
+          layout_.heads[index].num_blocks};
 }
 
 void Pages::make_writable(int first_slot, int end_slot) {

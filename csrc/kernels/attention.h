@@ -3,6 +3,11 @@
 // A query's result must not depend on which slots hold its ancestors. So scores are computed by slot, moved to the
 // place of their position, and from there on everything is summed by position: the softmax in lane position % 32,
 // the values in position order. Keys that a query cannot see take no part, not even with weight zero.
+//
+// Each segment of positions has a softmax of its own, so that any thread can compute it. The segments are then folded
+// in order. They follow the position and never the call, so the bits do not depend on who computed what.
+
+INLINE float* sums_of(const PartialAttention& partial) { return (float*)(&partial + 1); }
 
 // The scores lie as [page][query][32 slots]. They are the sums of the first product and the inputs of the second.
 struct Scores {
@@ -45,7 +50,6 @@ struct Softmax {
       sum.parts[v] += part;
     }
   }
-  INLINE float total(float sink) const { return sum.total() + exp(sink - maxima)[0]; }
 };
 
 template <class F>
@@ -87,7 +91,7 @@ struct Head {
     }
   }
 
-  void attend(const Query* queries, int num_queries, int head_dim, float* scratch) const {
+  void attend(const Query* queries, int num_queries, float* scratch) const {
     // Pages [first_page, last_page] hold a key of some query. Pages [shared_begin, shared_end) are seen whole by all.
     int first_page = INT32_MAX, last_page = 0, shared_begin = 0, shared_end = INT32_MAX;
     for (int q = 0; q < num_queries; ++q) {
@@ -95,7 +99,7 @@ struct Head {
       first_page = smaller(first_page, span.first / kBlock);
       last_page = larger(last_page, slot_of(span, span.last) / kBlock);
       shared_begin = larger(shared_begin, (span.first + kBlock - 1) / kBlock);
-      shared_end = smaller(shared_end, span.trunk / kBlock);
+      shared_end = smaller(shared_end, smaller(span.trunk, span.last + 1) / kBlock);
     }
     if (shared_begin >= shared_end) shared_begin = shared_end = 0;
 
@@ -107,20 +111,25 @@ struct Head {
       for (int q = 0; q < num_queries; ++q) F::store_input(queries[q].vector + b * kBlock, inputs[b * num_queries + q]);
     }
 
-    // Pages lie far apart, so each product prefetches a later page. The last keys prefetch the first values.
+    // Pages lie far apart, so each product prefetches a later page. The last keys prefetch the first values, and the
+    // last values the next segment's keys.
     constexpr int kPagesAhead = 2;
-    const auto upcoming = [&](int page, int block) {
-      const bool keys_done = page > last_page;
-      if (keys_done) page = smaller(first_page + page - last_page - 1, last_page);
-      return reinterpret_cast<uintptr_t>(keys_done ? values(page, block) : keys(page));
+    const auto upcoming_keys = [&](int page) {
+      return reinterpret_cast<uintptr_t>(
+          page <= last_page ? keys(page) : values(smaller(first_page + page - last_page - 1, last_page), 0));
+    };
+    const auto upcoming_values = [&](int page, int block) {
+      const bool is_next_segment = page > last_page && page < cache.num_pages;
+      return reinterpret_cast<uintptr_t>(is_next_segment ? keys(page) + block * kBytes
+                                                         : values(smaller(page, last_page), block));
     };
     const Tiling tiling(num_queries);
     Softmax softmaxes[kMaxQueries];
-    for (int q = 0; q < num_queries; ++q) softmaxes[q] = {splat(queries[q].sink), LaneSum{}};
+    for (int q = 0; q < num_queries; ++q) softmaxes[q] = {splat(-kInfinity), LaneSum{}};
     for (int page = first_page; page <= last_page; ++page) {
       for (int i = 0; i < page_floats; i += kLanes) store(scores.page(page, 0) + i, F32{});
       const KBlock<F> k_block{keys(page), num_blocks, inputs, num_queries, scores.page(page, 0)};
-      tiling.add(k_block, upcoming(page + kPagesAhead, 0));
+      tiling.add(k_block, upcoming_keys(page + kPagesAhead));
       if (page < shared_begin || page >= shared_end) continue;
       for (int q = 0; q < num_queries; ++q) softmaxes[q].observe(scores.page(page, q));
     }
@@ -147,16 +156,15 @@ struct Head {
       for (int q = 0; q < num_queries; ++q) softmaxes[q].weigh(scores.page(page, q), inputs[q].values);
       for (int b = 0; b < num_blocks; ++b) {
         const KBlock<F> k_block{values(page, b), 1, inputs, num_queries, sums + b * page_floats};
-        tiling.add(k_block, reinterpret_cast<uintptr_t>(values(smaller(page + kPagesAhead, last_page), b)));
+        tiling.add(k_block, upcoming_values(page + kPagesAhead, b));
       }
     }
     for (int q = 0; q < num_queries; ++q) {
       const AttentionSpan& span = queries[q].span;
       add_own_positions(q, larger(span.first, shared_end * kBlock), span.last + 1);
-      const float scale = 1 / softmaxes[q].total(queries[q].sink);
-      for (int i = 0; i < head_dim; i += kLanes) {
-        const F32 sum = load<F32>(sums + i / kBlock * page_floats + q * kBlock + i % kBlock);
-        store_within(queries[q].result, i, head_dim, sum * scale);
+      *queries[q].result = {softmaxes[q].maxima[0], softmaxes[q].sum.total()};
+      for (int i = 0; i < num_blocks * kBlock; i += kLanes) {
+        store(sums_of(*queries[q].result) + i, load<F32>(sums + i / kBlock * page_floats + q * kBlock + i % kBlock));
       }
     }
   }
@@ -167,9 +175,19 @@ void store_kv(const CachedHead& cache, int slot, const float* key, const float* 
   Head<FloatFormat<Format::f16>>{cache}.store_kv(slot, key, value);
 }
 
-void attend(const CachedHead& cache, const Query* queries, int num_queries, int head_dim, float* scratch) {
-  if (cache.format == Format::f32) {
-    return Head<FloatFormat<Format::f32>>{cache}.attend(queries, num_queries, head_dim, scratch);
+void attend(const CachedHead& cache, const Query* queries, int num_queries, float* scratch) {
+  if (cache.format == Format::f32) return Head<FloatFormat<Format::f32>>{cache}.attend(queries, num_queries, scratch);
+  Head<FloatFormat<Format::f16>>{cache}.attend(queries, num_queries, scratch);
+}
+
+// Both results are rescaled to the larger of their maxima, as in an online softmax.
+void fold_attention(PartialAttention& earlier, const PartialAttention& segment, int head_dim) {
+  const float max_score = larger(earlier.max_score, segment.max_score);
+  const F32 kept = exp_without_cap(splat(earlier.max_score - max_score));
+  const F32 added = exp_without_cap(splat(segment.max_score - max_score));
+  const auto fold = [&](F32 before, F32 after) { return fma(after, added, before * kept); };
+  earlier = {max_score, fold(splat(earlier.total_weight), splat(segment.total_weight))[0]};
+  for (int i = 0; i < padded(head_dim); i += kLanes) {
+    store(sums_of(earlier) + i, fold(load<F32>(sums_of(earlier) + i), load<F32>(sums_of(segment) + i)));
   }
-  Head<FloatFormat<Format::f16>>{cache}.attend(queries, num_queries, head_dim, scratch);
 }

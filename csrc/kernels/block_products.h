@@ -3,7 +3,8 @@
 // Every output is summed in this order:
 //   f32, f16   one fused multiply-add per input, in input order
 //   bf16       the same, but the odd input of each pair goes first, as in vdpbf16ps
-//   quantised  run by run: the exact integer sum times (scale * input scale), then the minimum times the inputs' sum
+//   quantised  run by run: the exact integer sum times (scale * input scale), then the minimum times the inputs' scaled
+//   sum
 //
 // `add_block<R, V>` and `add_group<R, V>` work on R rows and V vectors of outputs, starting at output `column`.
 
@@ -30,7 +31,14 @@ struct KBlock {
   const typename F::Input* inputs;
   int num_rows;
   float* sums;
+  int stride = num_rows;  // The inputs of successive blocks lie this far apart.
 };
+
+// Returns the first row's input for a block.
+template <class F>
+INLINE typename F::Input* inputs_at(const Activations& inputs, int block) {
+  return static_cast<typename F::Input*>(inputs.data) + block * inputs.stride + inputs.first_row;
+}
 
 // Compilers like to unroll a whole block and hoist its loads, and then run out of registers.
 #define NO_UNROLL _Pragma("GCC unroll 1")

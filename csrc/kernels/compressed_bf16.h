@@ -117,10 +117,10 @@ void add_compressed_tile(const Panel& panel, const Activations& inputs, float* s
   NO_UNROLL for (int column = 0; column < kBlock; column += 2 * kLanes) {
     F32 tile[R][2];
     load_tile(tile, sums + column);
-    const auto* x = static_cast<const Bf16Format::Input*>(inputs.data);
+    const auto* x = inputs_at<Bf16Format>(inputs, 0);
     BlockReader reader(panel);
     Prefetcher ahead{reinterpret_cast<uintptr_t>(reader.block) + kPrefetchBytes, 64};
-    for (int b = 0; b < panel.num_blocks; ++b, x += R, reader.advance()) {
+    for (int b = 0; b < panel.num_blocks; ++b, x += inputs.stride, reader.advance()) {
       if (reader.is_plain()) {
         Bf16Format::add_block(tile, reader.block, column, x, ahead);
         continue;
@@ -149,8 +149,9 @@ void multiply_compressed(const Panel& panel, const Activations& inputs, float* s
   for (int first = 0; first < panel.num_blocks; first += kCopiedBlocks) {
     const int count = smaller(kCopiedBlocks, panel.num_blocks - first);
     for (int b = 0; b < count; ++b, reader.advance()) reader.expand(plain + b * kPlainBytes);
-    const auto* x = static_cast<const Bf16Format::Input*>(inputs.data) + first * inputs.num_rows;
-    tiling.add(KBlock<Bf16Format>{plain, count, x, inputs.num_rows, sums}, reinterpret_cast<uintptr_t>(reader.block));
+    const KBlock<Bf16Format> k_block{plain,           count, inputs_at<Bf16Format>(inputs, first),
+                                     inputs.num_rows, sums,  inputs.stride};
+    tiling.add(k_block, reinterpret_cast<uintptr_t>(reader.block));
   }
 }
 

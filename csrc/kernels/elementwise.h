@@ -48,6 +48,21 @@ void scale_logits(float* logits, int size, float scale, float cap) {
   }
 }
 
+float softmax_terms(const float* values, int size, float* terms) {
+  F32 maxima = splat(-kInfinity);
+  for (int i = 0; i < size; i += kLanes) maxima = larger(maxima, load_within(values, i, size, -kInfinity));
+  const float max_value = largest_lane(maxima);
+  LaneSum sum;
+  for (int start = 0; start < size; start += kBlock) {
+    UNROLL for (int v = 0; v < kBlockVectors; ++v) {
+      const F32 term = exp_without_cap(load_within(values, start + v * kLanes, size, -kInfinity) - max_value);
+      store_within(terms, start + v * kLanes, size, term);
+      sum.parts[v] += term;
+    }
+  }
+  return sum.total();
+}
+
 // In the rotary position embedding, dimension i turns together with dimension i + rotary_dim / 2.
 void apply_rope(float* head, const float* angles, int rotary_dim, int head_dim, float scale) {
   const int half = rotary_dim / 2;

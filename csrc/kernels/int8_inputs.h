@@ -4,7 +4,7 @@
 struct Int8Input {
   int8_t values[kBlock];
   float scale;
-  float sums[3];  // These sum all the values, their first half, and their second half.
+  float scaled_sums[3];  // The scale times the sums of all the values, of their first half, and of their second half.
   // Quants are unsigned, so a product must take off zero * sum. For the commonest zeros that is ready here, and an
   // integer sum that starts from it needs no correction. See `zero_term`.
   uint32_t halves_times_32[2], whole_times_16, whole_times_128;
@@ -24,7 +24,7 @@ INLINE PairSums sum_pairs(const int8_t* values) {
   return {int32_t(folded & 0xffff) - 8 * 128, int32_t(folded >> 16) - 8 * 128};
 }
 
-// Returns -zero * sum as one lane of `dot_nibbles`.
+// Returns -zero * sum as one lane of `dot_small`.
 INLINE uint32_t zero_term(int zero, PairSums sums) {
   if (!kHasNarrowSums) return -zero * (sums.first + sums.last);
   return uint16_t(-zero * sums.first) | uint32_t(-zero * sums.last) << 16;
@@ -43,9 +43,9 @@ INLINE void quantize_to_int8(const float* values, Int8Input& input) {
 
   const PairSums pairs[2] = {sum_pairs(rounded), sum_pairs(rounded + kBlock / 2)};
   const int32_t first = pairs[0].first + pairs[0].last, second = pairs[1].first + pairs[1].last;
-  input.sums[0] = float(first + second);
-  input.sums[1] = float(first);
-  input.sums[2] = float(second);
+  input.scaled_sums[0] = input.scale * float(first + second);
+  input.scaled_sums[1] = input.scale * float(first);
+  input.scaled_sums[2] = input.scale * float(second);
   for (int half = 0; half < 2; ++half) input.halves_times_32[half] = zero_term(32, pairs[half]);
   input.whole_times_16 = zero_term(16, {pairs[0].first + pairs[1].first, pairs[0].last + pairs[1].last});
   input.whole_times_128 = -128 * (first + second);

@@ -13,6 +13,9 @@
 
 namespace specrace {
 
+// docs/arithmetic.md states this version of the arithmetic. Any change to the bits of a logit needs a new one.
+constexpr int kArithmeticVersion = 2;
+
 struct Panel {
   Format format;
   std::byte* data;
@@ -29,8 +32,9 @@ struct StoredRows {
 // The inputs of a product lie as [block][row], rounded or quantised to suit weights of the given format.
 struct Activations {
   Format format;
-  void* data;  // It has room for 32 floats per block and row.
+  void* data;  // There is room for 32 floats per block and row.
   int num_rows;
+  int first_row = 0, stride = num_rows;  // A product may take a slice of the `stride` rows that are stored.
 };
 
 // This is one key-value head of one layer in a sequence's cache. A page holds 32 slots, and for each head
@@ -38,6 +42,7 @@ struct Activations {
 struct CachedHead {
   Format format;  // f16 or f32
   std::byte* const* pages;
+  int num_pages;
   size_t offset;   // The head starts at this byte of each page.
   int num_blocks;  // This is the head's size in blocks.
 };
@@ -49,11 +54,22 @@ struct AttentionSpan {
   const int* branch_slots;  // [position - trunk]
 };
 
+// Attention is summed in segments of this many positions, counted from the start of the text.
+constexpr int kSegment = 256;
+
+// A partial result covers some of a query's positions. It lies in memory as this header, and then the sums of the
+// weighted values, padded to whole blocks. A weight is exp(score - max_score).
+struct alignas(64) PartialAttention {
+  float max_score, total_weight;
+};
+static constexpr int partial_floats(int head_dim) {
+  return sizeof(PartialAttention) / sizeof(float) + padded(head_dim);
+}
+
 struct Query {
-  const float* vector;  // It is rotated, scaled and padded to whole blocks.
-  float* result;        // [head_dim]
-  AttentionSpan span;
-  float sink;  // This score joins the softmax without a value. It is -infinity if there is none.
+  const float* vector;  // The query is rotated, scaled and padded to whole blocks.
+  AttentionSpan span;   // The span lies within one segment.
+  PartialAttention* result;
 };
 constexpr int kMaxQueries = 48;      // Up to this many queries share one read of the cache.
 constexpr int kUnpackedOutputs = 4;  // `multiply_unpacked` takes this many rows of weights at a time.
@@ -96,19 +112,24 @@ struct Kernels {
   void (*add_scaled)(float* totals, const float* values, int size, float scale);
   void (*scale_logits)(float* logits, int size, float scale, float cap);
 
+  // Writes exp(value - largest value) for each of `size` values, and returns their sum.
+  float (*softmax_terms)(const float* values, int size, float* terms);
+
   // Writes silu(sum of inputs * weights over the taps) for `size` channels from `first` on, padded to whole blocks.
   void (*convolve)(const float* const* inputs, const float* const* weights, int num_taps, int first, int size,
                    float* result);
   // Turns a token's raw betas and decays, which are padded to whole blocks, into the factors of the delta rule.
   void (*delta_gates)(float* betas, float* decays, const float* decay_rates, const float* step_biases, int size);
-  // The states are [key_dim][32], and may be the same. `key_dim` is a multiple of 32.
+  // The states are [key_dim][32], and may be the same, as may `result` and the value. `key_dim` is a multiple of 32.
   void (*delta_step)(const DeltaToken&, int key_dim, const float* state, float* next_state, float* result);
 
   // `angles` has the cosines and then the sines. The dimensions from `rotary_dim` on are only scaled.
   void (*apply_rope)(float* head, const float* angles, int rotary_dim, int head_dim, float scale);
   void (*store_kv)(const CachedHead&, int slot, const float* key, const float* value);
   // For each query, `scratch` needs 32 floats per page and 64 per block of the head.
-  void (*attend)(const CachedHead&, const Query*, int num_queries, int head_dim, float* scratch);
+  void (*attend)(const CachedHead&, const Query*, int num_queries, float* scratch);
+  // Adds a segment's result to that of the positions before it.
+  void (*fold_attention)(PartialAttention& earlier, const PartialAttention& segment, int head_dim);
 
   // Writes the noise of the given tokens, or of the first `size` tokens if `tokens` is null.
   void (*gumbel)(uint64_t key, uint32_t position, const int* tokens, int size, float* noise);

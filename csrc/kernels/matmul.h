@@ -17,19 +17,19 @@ template <class F, int R>
 __attribute__((noinline)) void add_tile(const KBlock<F>& k_block, int row, Prefetcher& prefetcher) {
   constexpr int V = tile_vectors(R);
   constexpr size_t kBytes = block_bytes(F::kFormat);
-  const auto [weights, num_blocks, inputs, num_rows, all_sums] = k_block;
+  const auto [weights, num_blocks, inputs, num_rows, all_sums, stride] = k_block;
   float* sums = all_sums + row * kBlock;
   Prefetcher ahead = prefetcher;
   NO_UNROLL for (int column = 0; column < kBlock; column += V * kLanes) {
     if constexpr (is_quantized(F::kFormat)) {
       for (int b = 0; b < num_blocks; b += blocks_per_group(F::kFormat)) {
-        F::template add_group<R, V>(sums, weights + b * kBytes, column, inputs + b * num_rows + row, num_rows, ahead);
+        F::template add_group<R, V>(sums, weights + b * kBytes, column, inputs + b * stride + row, stride, ahead);
       }
     } else {
       F32 tile[R][V];
       load_tile(tile, sums + column);
       for (int b = 0; b < num_blocks; ++b) {
-        F::add_block(tile, weights + b * kBytes, column, inputs + b * num_rows + row, ahead);
+        F::add_block(tile, weights + b * kBytes, column, inputs + b * stride + row, ahead);
       }
       store_tile(tile, sums + column);
     }
@@ -87,8 +87,8 @@ void multiply_panel(const Panel& panel, const Activations& inputs, float* sums) 
   const size_t lead = one_pass ? kPrefetchBytes : kPrefetchBytes + kKBlockBytes;
   for (int b = 0; b < panel.num_blocks; b += step) {
     const std::byte* weights = panel.data + b * kBytes;
-    const auto* x = reinterpret_cast<const typename F::Input*>(inputs.data) + b * inputs.num_rows;
-    const KBlock<F> k_block{weights, smaller(step, panel.num_blocks - b), x, inputs.num_rows, sums};
+    const int num_blocks = smaller(step, panel.num_blocks - b);
+    const KBlock<F> k_block{weights, num_blocks, inputs_at<F>(inputs, b), inputs.num_rows, sums, inputs.stride};
     tiling.add(k_block, reinterpret_cast<uintptr_t>(weights) + lead);
   }
 }
@@ -99,17 +99,15 @@ void multiply(const Panel& panel, const Activations& inputs, float* sums) {
 
 void quantize_activations(const float* values, int first_block, int num_blocks, const Activations& inputs, int row) {
   with_format(inputs.format, [&]<class F>(F) {
-    auto* blocks = reinterpret_cast<typename F::Input*>(inputs.data) + first_block * inputs.num_rows + row;
-    for (int b = 0; b < num_blocks; ++b) F::store_input(values + b * kBlock, blocks[b * inputs.num_rows]);
+    for (int b = 0; b < num_blocks; ++b)
+      F::store_input(values + b * kBlock, inputs_at<F>(inputs, first_block + b)[row]);
   });
 }
 
 void gather_activations(const Activations& from, const int* rows, int num_blocks, const Activations& to) {
   with_format(from.format, [&]<class F>(F) {
-    const auto* source = static_cast<const typename F::Input*>(from.data);
-    auto* target = static_cast<typename F::Input*>(to.data);
-    for (int b = 0; b < num_blocks; ++b, source += from.num_rows) {
-      for (int row = 0; row < to.num_rows; ++row) *target++ = source[rows[row]];
+    for (int b = 0; b < num_blocks; ++b) {
+      for (int row = 0; row < to.num_rows; ++row) inputs_at<F>(to, b)[row] = inputs_at<F>(from, b)[rows[row]];
     }
   });
 }

@@ -1,16 +1,19 @@
 // The products of quantised weights and 8-bit inputs. block_products.h states the order in which they are summed.
 
-// Returns four values of kBits bits in each lane, one to a byte.
-template <int kBits>
+// Returns four values of kBits bits in each lane, one to a byte, where they start at bit kLowest.
+template <int kBits, int kLowest = 0>
 INLINE U32 quad_in_plane(const std::byte* plane, unsigned quad, int column) {
-  constexpr unsigned kQuadsPerWord = 8 / kBits, kMask = 0x01010101u * ((1 << kBits) - 1);
-  return load<U32>(plane + quad / kQuadsPerWord * kWordBytes + 4 * column) >> quad % kQuadsPerWord * kBits & kMask;
+  constexpr unsigned kQuadsPerWord = 8 / kBits, kMask = 0x01010101u * ((1 << kBits) - 1) << kLowest;
+  const U32 word = load<U32>(plane + quad / kQuadsPerWord * kWordBytes + 4 * column);
+  const unsigned shift = quad % kQuadsPerWord * kBits;
+  if (!__builtin_constant_p(shift)) return word >> shift << kLowest & kMask;  // Two shifts cost less than a branch.
+  return (shift < kLowest ? word << (kLowest - shift) : word >> (shift - kLowest)) & kMask;
 }
 
 // Returns the quant that each index of a format's table stands for.
 template <Format F>
 INLINE U32 quants_for(U32 indices) {
-  // Where dot_bytes flips the top bits, flipping them in the table and again here lets the compiler drop both.
+  // Where ready_bytes flips the top bits, flipping them in the table and again here lets the compiler drop both.
   constexpr uint32_t kFlip = layout_of(F).zero == 128 ? 128 - kByteOffset : 0;
   static constexpr LookupBytes kQuants = [] {
     LookupBytes quants{};
@@ -20,6 +23,13 @@ INLINE U32 quants_for(U32 indices) {
   return look_up(kQuants.values, indices) ^ kFlip * 0x01010101u;
 }
 
+// Returns quants of kBits bits in the form that their dot product takes.
+template <int kBits>
+INLINE auto ready_quad(U32 quants) {
+  if constexpr (kBits == 8) return ready_bytes(quants);
+  else return quants;
+}
+
 // In this struct, `run` is an index from the start of a group.
 template <Format F>
 struct QuantizedFormat {
@@ -27,20 +37,21 @@ struct QuantizedFormat {
   static constexpr QuantLayout kLayout = layout_of(F);
   static constexpr int kLowBits = kLayout.low_bits, kHighBits = kLayout.high_bits;
   static constexpr bool kHasTable = kLayout.table.size > 0;
-  static constexpr int kBits = !kHasTable ? kLowBits + kHighBits : kLayout.zero == 128 ? 8 : 7;  // A quant fits these.
+  static constexpr int kBits = !kHasTable ? kLowBits + kHighBits : kLayout.zero == 128 ? 8 : 5;  // A quant fits these.
   static constexpr unsigned kRunsPerBlock = kLayout.runs_per_block;
   static constexpr unsigned kRunsPerGroup = kRunsPerBlock * kLayout.blocks_per_group;
   static constexpr unsigned kQuadsPerRun = kBlock / 4 / kRunsPerBlock;
   static constexpr bool kHasMinimum = kLayout.num_terms == 2;
   enum Term { kScale, kMinimum };
   using Input = Int8Input;
+  using Quad = decltype(ready_quad<kBits>(U32{}));
 
   static INLINE void store_input(const float* values, Input& input) { quantize_to_int8(values, input); }
 
   static INLINE U32 quants(const std::byte* planes, unsigned quad, int column) {
     U32 result = quad_in_plane<kLowBits>(planes, quad, column);
     if constexpr (kHighBits > 0) {
-      result |= quad_in_plane<kHighBits>(planes + kLowBits * kWordBytes, quad, column) << kLowBits;
+      result |= quad_in_plane<kHighBits, kLowBits>(planes + kLowBits * kWordBytes, quad, column);
     }
     if constexpr (kHasTable) result = quants_for<F>(result);
     return result;
@@ -51,9 +62,8 @@ struct QuantizedFormat {
     const std::byte* factors = group + 2 * (which * kBlock + column);
     const F32 factor = kLayout.has_bf16_factors ? load_bf16(factors) : load_half(factors);
     if (num_multipliers(kLayout) == 0) return factor;
-    const unsigned index = which * kRunsPerGroup + run;
-    const U32 quad = quad_in_plane<8>(group + multipliers_at(kLayout), index / 4, column);
-    return factor * to_float((I32)(quad << (24 - 8 * (index % 4))) >> 24);
+    return factor *
+           to_float(load_bytes(group + multipliers_at(kLayout) + (which * kRunsPerGroup + run) * kBlock + column));
   }
 
   // Returns the weights that input k of a group has for a vector of outputs, as real numbers.
@@ -64,25 +74,35 @@ struct QuantizedFormat {
     return kHasMinimum ? scaled + term(kMinimum, group, run, column) : scaled;
   }
 
-  // Where products are summed in 16 bits first, a run of nibbles fits those. So does a run of Q5_0 or Q6_K, once its
-  // zero is taken off: the sums start from that term and may wrap on the way, but end within 256 * 127.
-  static constexpr bool kIsNarrow = kBits <= 4 || F == Format::q5_0 || F == Format::q6_k;
-
-  // The products take the quants as unsigned, so the zero times the inputs' sum must come off, before or after.
-  static constexpr int kZero = kBits == 8 ? kByteOffset : kLayout.zero;
-  static constexpr bool kStartsFromZeroTerm = F == Format::q5_0 || F == Format::q6_k || kZero == 128;
+  // The products take the quants as unsigned, so a run's sum starts from -centre times the sum of its inputs. The
+  // centre is the format's zero, except that 16-bit sums need 5-bit quants centred even where the zero is 0. Such sums
+  // may wrap on the way, but end within 256 * 127.
+  static constexpr int kCentre = kBits == 8 ? kByteOffset : kBits == 5 && kHasNarrowSums ? 16 : kLayout.zero;
+  static_assert(!kHasNarrowSums || kBits == 8 || ((1 << kBits) - kCentre) * kQuadsPerRun <= 128,
+                "a run does not fit 16-bit sums");
 
   static INLINE I32 first_sum(const Input& x, unsigned part) {
-    if (!kStartsFromZeroTerm) return I32{};
-    return (I32)splat_bits(kZero == 32 ? x.halves_times_32[part] : kZero == 16 ? x.whole_times_16 : x.whole_times_128);
+    if (kCentre == 0) return I32{};
+    if (kBits == 8) return (I32)splat_bits(x.whole_times_128);
+    constexpr int kStored = kRunsPerBlock == 2 ? 32 : 16, kShift = kCentre ? __builtin_ctz(kStored / kCentre) : 0;
+    static_assert(kBits == 8 || kCentre == 0 || kCentre << kShift == kStored, "the inputs have no term for this zero");
+    const U32 stored = splat_bits(kRunsPerBlock == 2 ? x.halves_times_32[part] : x.whole_times_16);
+    return kHasNarrowSums ? (I32)((I16)stored >> kShift) : (I32)stored >> kShift;
+  }
+
+  // Returns the sum of (quant - zero) * input over a run. It is below 2^24, so the float is exact.
+  static INLINE F32 run_total(I32 sum, const Input& x, unsigned part) {
+    if (kBits == 8) return to_float(sum);
+    return to_float(kCentre == kLayout.zero ? small_total(sum) : small_total(sum) - small_total(first_sum(x, part)));
   }
 
   // AVX2 has so little time to spare for a loop's counter that its runs are unrolled whole.
   static constexpr unsigned kQuadsPerWord = 8 / kLowBits;
   static constexpr bool kUnrollsRuns = kHasNarrowSums && kBits < 8;
 
-  static INLINE I32 dot(I32 sum, U32 w, U32 x) {
-    return kIsNarrow ? dot_nibbles(sum, w, x) : kBits < 8 ? dot_small(sum, w, x) : dot_bytes(sum, w, x);
+  static INLINE I32 dot(I32 sum, const Quad& w, U32 x) {
+    if constexpr (kBits == 8) return dot_bytes(sum, w, x);
+    else return dot_small(sum, w, x);
   }
 
   // A tile reads a run either as it lies in the matrix, or from a copy that was unpacked once for many tiles.
@@ -92,24 +112,25 @@ struct QuantizedFormat {
     const std::byte* group;
     unsigned run;
 
-    INLINE U32 quad(unsigned index, int column) const {
-      return quants(group + quants_at(kLayout, run / kRunsPerBlock), index, column);
+    INLINE Quad quad(unsigned index, int column) const {
+      return ready_quad<kBits>(quants(group + quants_at(kLayout, run / kRunsPerBlock), index, column));
     }
     INLINE F32 factor(Term which, int column) const { return term(which, group, run, column); }
   };
 
+  // An unpacked run has only the outputs of one tile, and counts its columns from the first of them.
   struct UnpackedRun {
     static constexpr bool kIsUnpacked = true;
-    U32 quads[kQuadsPerRun][kBlockVectors];
-    F32 factors[kLayout.num_terms][kBlockVectors];
+    Quad quads[kQuadsPerRun][kUnpackedVectors];
+    F32 factors[kLayout.num_terms][kUnpackedVectors];
 
-    INLINE UnpackedRun(const PackedRun& from, unsigned part) {
-      UNROLL for (int v = 0; v < kBlockVectors; ++v) {
-        UNROLL for (unsigned i = 0; i < kQuadsPerRun; ++i) quads[i][v] = from.quad(part * kQuadsPerRun + i, v * kLanes);
-        UNROLL for (int i = 0; i < kLayout.num_terms; ++i) factors[i][v] = from.factor(Term(i), v * kLanes);
+    INLINE void unpack(const PackedRun& from, unsigned part, int column) {
+      UNROLL for (int v = 0; v < kUnpackedVectors; ++v, column += kLanes) {
+        UNROLL for (unsigned i = 0; i < kQuadsPerRun; ++i) quads[i][v] = from.quad(part * kQuadsPerRun + i, column);
+        UNROLL for (int i = 0; i < kLayout.num_terms; ++i) factors[i][v] = from.factor(Term(i), column);
       }
     }
-    INLINE U32 quad(unsigned index, int column) const { return quads[index % kQuadsPerRun][column / kLanes]; }
+    INLINE Quad quad(unsigned index, int column) const { return quads[index % kQuadsPerRun][column / kLanes]; }
     INLINE F32 factor(Term which, int column) const { return factors[which][column / kLanes]; }
   };
 
@@ -117,8 +138,11 @@ struct QuantizedFormat {
   template <int R, int V, class Run>
   static INLINE void add_quad(I32 (&sums)[R][V], int first_row, const Run& run, unsigned quad, int column,
                               const Input* x) {
-    U32 weights[V];
-    UNROLL for (int v = 0; v < V; ++v) weights[v] = run.quad(quad, column + v * kLanes);
+    Quad weights[V];
+    UNROLL for (int v = 0; v < V; ++v) {
+      weights[v] = run.quad(quad, column + v * kLanes);
+      if constexpr (kBits < 8) keep_in_register(weights[v]);
+    }
     UNROLL for (int r = first_row; r < R; ++r) {
       const U32 input = splat_bits(load<uint32_t>(x[r].values + size_t(4) * quad));
       UNROLL for (int v = 0; v < V; ++v) {
@@ -133,12 +157,11 @@ struct QuantizedFormat {
   static INLINE void add_two_quads(I32 (&sums)[R][V], const Run& run, unsigned quad, int column, const Input* x) {
     int num_paired = 0;
 #ifdef SPECRACE_BYTE_MATRICES
-    constexpr uint32_t kFlip = kBits == 8 ? 0x80808080u : 0;
     UNROLL for (; num_paired + 1 < R; num_paired += 2) {
       const int r = num_paired;
       UNROLL for (int v = 0; v < V; ++v) {
         const U32 first = run.quad(quad, column + v * kLanes), second = run.quad(quad + 1, column + v * kLanes);
-        dot_two_rows(sums[r][v], sums[r + 1][v], first ^ kFlip, second ^ kFlip, x[r].values + size_t(4) * quad,
+        dot_two_rows(sums[r][v], sums[r + 1][v], first, second, x[r].values + size_t(4) * quad,
                      x[r + 1].values + size_t(4) * quad);
       }
     }
@@ -165,7 +188,7 @@ struct QuantizedFormat {
     UNROLL for (int r = 0; r < R; ++r) { UNROLL for (int v = 0; v < V; ++v) exact[r][v] = first_sum(x[r], part); }
     interleave_rows(exact);
     // One row waits for memory, and measures faster with the shorter code.
-    constexpr bool kIsOneStep = (kUnrollsRuns && R > 1) || Run::kIsUnpacked;
+    constexpr bool kIsOneStep = (kUnrollsRuns && R > 1) || kRunsPerBlock > 1 || Run::kIsUnpacked;
     constexpr unsigned kQuadsPerStep = kIsOneStep ? kQuadsPerRun : kQuadsPerWord < 2 ? 2 : kQuadsPerWord;
     NO_UNROLL for (unsigned step = 0; step < kQuadsPerRun / kQuadsPerStep; ++step) {
       UNROLL for (unsigned i = 0; i < kQuadsPerStep; i += 2) {
@@ -176,17 +199,17 @@ struct QuantizedFormat {
     interleave_rows(exact);
     if (ahead) ahead->lines(2 * kHighBits / kRunsPerBlock);
 
+    F32 scales[V], minima[V];
     UNROLL for (int v = 0; v < V; ++v) {
-      const int at = column + v * kLanes;
-      const F32 scale = run.factor(kScale, at), minimum = kHasMinimum ? run.factor(kMinimum, at) : F32{};
-      UNROLL for (int r = 0; r < R; ++r) {
-        const float x_scale = x[r].scale, input_sum = x[r].sums[kRunsPerBlock - 1 + part];
-        F32 total = to_float(kIsNarrow ? nibble_total(exact[r][v]) : exact[r][v]);
-        // Every number here is below 2^24, so floats are exact.
-        if (kZero != 0 && !kStartsFromZeroTerm) total = fma(splat(-kZero), splat(input_sum), total);
-        F32 sum = fma(total, scale * x_scale, load<F32>(sums + r * kBlock + at));
-        if (kHasMinimum) sum = fma(minimum * x_scale, splat(input_sum), sum);
-        store(sums + r * kBlock + at, sum);
+      scales[v] = run.factor(kScale, column + v * kLanes);
+      if (kHasMinimum) minima[v] = run.factor(kMinimum, column + v * kLanes);
+    }
+    UNROLL for (int r = 0; r < R; ++r) {
+      const F32 input_scale = splat(x[r].scale), input_sum = splat(x[r].scaled_sums[kRunsPerBlock - 1 + part]);
+      UNROLL for (int v = 0; v < V; ++v) {
+        float* at = sums + r * kBlock + column + v * kLanes;
+        const F32 sum = fma(run_total(exact[r][v], x[r], part), scales[v] * input_scale, load<F32>(at));
+        store(at, kHasMinimum ? fma(minima[v], input_sum, sum) : sum);
       }
     }
   }
@@ -196,16 +219,9 @@ struct QuantizedFormat {
   static INLINE void add_group(float* sums, const std::byte* group, int column, const Input* x, int stride,
                                Prefetcher& ahead) {
     ahead.lines(quants_at(kLayout, 0) / 64);
-    if constexpr (kUnrollsRuns && kRunsPerBlock > 1) {  // Constant parts make constant shifts.
-      NO_UNROLL for (unsigned run = 0; run < kRunsPerGroup; run += kRunsPerBlock, x += stride) {
-        UNROLL for (unsigned part = 0; part < kRunsPerBlock; ++part) {
-          add_run<R, V>(sums, PackedRun{group, run + part}, part, column, x, &ahead);
-        }
-      }
-    } else {
-      NO_UNROLL for (unsigned run = 0; run < kRunsPerGroup; ++run) {
-        add_run<R, V>(sums, PackedRun{group, run}, run % kRunsPerBlock, column, x + run / kRunsPerBlock * stride,
-                      &ahead);
+    NO_UNROLL for (unsigned run = 0; run < kRunsPerGroup; run += kRunsPerBlock, x += stride) {
+      UNROLL for (unsigned part = 0; part < kRunsPerBlock; ++part) {  // Constant parts make constant shifts.
+        add_run<R, V>(sums, PackedRun{group, run + part}, part, column, x, &ahead);
       }
     }
   }

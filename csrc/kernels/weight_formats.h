@@ -26,13 +26,13 @@ constexpr LookupTable kFp4Table = {16, {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, 
 // A quantised weight is (quant - zero) * scale, plus a minimum if there are two terms. The scale and the minimum hold
 // for a run of inputs. Each is an fp16 factor, times a signed byte where several blocks share the factor.
 //
-// With a table, the quant is table[index] + zero, where the zero is 128 or else keeps all quants from 0 to 127.
+// With a table, the quant is table[index] + zero, where the zero is 128, or 16 if that keeps all quants below 32.
 // MXFP4's scales run from 2^-128 to 2^127, so its factors are bf16. The two smallest are denormals, which are flushed
 // like any other, so the weights of such a block (all below 10^-37) count as zero.
 //
 // The blocks that share a factor form a group (ggml's super-block), which lies in memory as
 //   factors      [term][32 outputs] fp16 or bf16
-//   multipliers  a plane of 8 bits: [term][run], or nothing if the group is one block
+//   multipliers  [term][run][32 outputs] signed bytes, or nothing if the group is one block
 //   quants       for each block, a plane of their low bits, then one of their high bits; or a plane of indices
 // A plane of n bits is [word][32 outputs][4 bytes]. Each byte holds n bits of 8 / n successive quads of values, so
 // one shift and one mask leave a quad in every lane, ready for a dot product.
@@ -61,7 +61,7 @@ struct QuantLayout {
   ROW(q6_k, 0, {4, 2,  32, 1, 2, 8})                                            \
   ROW(iq4_nl, 0, {4, 0, 128, 1, 1, 1, kIq4Table})                               \
   ROW(iq4_xs, 0, {4, 0, 128, 1, 1, 8, kIq4Table})                               \
-  ROW(mxfp4,  0, {4, 0,  12, 1, 1, 1, kFp4Table, true})
+  ROW(mxfp4,  0, {4, 0,  16, 1, 1, 1, kFp4Table, true})
 // clang-format on
 
 #define SPECRACE_ENUMERATOR(name, ...) name,

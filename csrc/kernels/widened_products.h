@@ -40,13 +40,13 @@ INLINE void add_widened_tile(int height, const float* weights, int num_blocks, c
 }
 
 __attribute__((noinline)) void add_widened_rows(const float* weights, int num_blocks, const float* inputs, int num_rows,
-                                                float* sums, uintptr_t upcoming) {
+                                                int stride, float* sums, uintptr_t upcoming) {
   const int num_tiles = (num_rows + kWidenedRows - 1) / kWidenedRows;
   const int num_passes = num_tiles * kBlockVectors / kWidenedVectors;
   Prefetcher ahead{upcoming, unsigned(kWordBytes + num_passes - 1) / num_passes};
   for (int tile = 0, row = 0; tile < num_tiles; ++tile) {
     const int rows = num_rows / num_tiles + (tile < num_rows % num_tiles), at = row * kBlock;
-    add_widened_tile(rows, weights, num_blocks, inputs + at, num_rows * kBlock, sums + at, ahead);
+    add_widened_tile(rows, weights, num_blocks, inputs + at, stride * kBlock, sums + at, ahead);
     row += rows;
   }
 }
@@ -55,7 +55,7 @@ __attribute__((noinline)) void add_widened_rows(const float* weights, int num_bl
 template <class F>
 void add_widened(const KBlock<F>& k_block, uintptr_t upcoming) {
   constexpr size_t kBytes = block_bytes(F::kFormat);
-  const auto [weights, num_blocks, inputs, num_rows, sums] = k_block;
+  const auto [weights, num_blocks, inputs, num_rows, sums, stride] = k_block;
   alignas(64) float widened[kWidenedBlocks * kBlock * kBlock];
   for (int first = 0; first < num_blocks; first += kWidenedBlocks) {
     const int count = smaller(kWidenedBlocks, num_blocks - first);
@@ -64,6 +64,6 @@ void add_widened(const KBlock<F>& k_block, uintptr_t upcoming) {
       UNROLL for (int i = 0; i < 2 * kBlock; i += kLanes)
           store(widened + at + i, F::widened(pair, i / kBlock, i % kBlock));
     }
-    add_widened_rows(widened, count, inputs[first * num_rows].values, num_rows, sums, upcoming + first * kBytes);
+    add_widened_rows(widened, count, inputs[first * stride].values, num_rows, stride, sums, upcoming + first * kBytes);
   }
 }

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "layers/segmented_attention.h"
+
 namespace specrace {
 
 void Attention::run(const RmsNorm& norm, Rows in, Rows out, const Batch& batch, Workspace& work) const {
@@ -13,29 +15,63 @@ void Attention::run(const RmsNorm& norm, Rows in, Rows out, const Batch& batch, 
     const Rows kv{qkv.data + padded(query.num_outputs), qkv.stride, qkv.count, qkv.indices};
     work.store_products({&*key, or_null(value)}, in, norm, kv);
   }
-  if (key) store_kv(qkv, batch, work);
+  const Rows queries = out.count > 0 ? rows_like(out, work.temporary[2], num_heads() * padded(head_dim)) : out;
+  rotate(qkv, queries, batch, work);
   if (out.count == 0) return;
   const Rows attended = rows_like(out, work.temporary[1], output.num_inputs);
-  attend(qkv, attended, batch, work);
+  attend(qkv, queries, attended, batch, work);
   work.add_product(output, attended, out);
 }
 
-void Attention::store_kv(Rows qkv, const Batch& batch, Workspace& work) const {
-  const int keys_at = padded(query.num_outputs), values_at = keys_at + (value ? padded(key->num_outputs) : 0);
-  const int size = padded(head_dim), rotary_dim = int(rope.size());
-  const float* angles = work.rope_angles[rope_index].data();
-  work.parallel_for(int(batch.sequences.size()) * num_kv_heads, 2 * size, [&](int item, float* scratch) {
-    const Batch::Sequence& sequence = batch.sequences[item / num_kv_heads];
-    const int head = item % num_kv_heads;
-    const CachedHead cached = sequence.cache->head(frees_old_pages, first_cache_head + head);
-    float *new_key = scratch, *new_value = scratch + size;
-    for (int row = sequence.begin_row; row < sequence.end_row; ++row) {
-      key_norm.run(work.kernels, qkv[row] + keys_at + head * head_dim, head_dim, new_key, size);
-      value_norm.run(work.kernels, qkv[row] + values_at + head * head_dim, head_dim, new_value, size);
-      work.kernels.apply_rope(new_key, angles + row * rotary_dim, rotary_dim, head_dim, 1);
-      work.kernels.store_kv(cached, batch.tokens[row].slot, new_key, new_value);
+// One job rotates the queries, and stores the keys and values. An item is a row of queries, or one head of one page.
+void Attention::rotate(Rows qkv, Rows queries, const Batch& batch, Workspace& work) const {
+  std::vector<std::pair<const Batch::Sequence*, int>> pages;
+  for (const Batch::Sequence& sequence : key ? std::span(batch.sequences) : std::span<const Batch::Sequence>()) {
+    const int end_slot = sequence.first_slot + sequence.end_row - sequence.begin_row;
+    for (int page = sequence.first_slot / kBlock; page < blocks_for(end_slot); ++page)
+      pages.push_back({&sequence, page});
+  }
+  const int num_stores = int(pages.size()) * num_kv_heads;
+  const double num_heads_moved = queries.count * num_heads() + (key ? 8.0 * qkv.count * num_kv_heads : 0);
+  const Job job{"rotation", num_stores + queries.count, kWorkPerFloat * num_heads_moved * head_dim,
+                size_t(2) * padded(head_dim)};
+  work.parallel_for(job, [&](int item, float* scratch) {
+    if (item < num_stores) {
+      const auto [sequence, page] = pages[item / num_kv_heads];
+      store_kv(qkv, *sequence, item % num_kv_heads, page, batch, work, scratch);
+    } else {
+      const int row = queries.index(item - num_stores);
+      rotate_queries(qkv.at(row), row, batch, work, queries.at(row));
     }
   });
+}
+
+void Attention::store_kv(Rows qkv, const Batch::Sequence& sequence, int head, int page, const Batch& batch,
+                         const Workspace& work, float* scratch) const {
+  const int keys_at = padded(query.num_outputs), values_at = keys_at + (value ? padded(key->num_outputs) : 0);
+  const int size = padded(head_dim), rotary_dim = int(rope.size());
+  const CachedHead cached = sequence.cache->head(frees_old_pages, first_cache_head + head);
+  const int page_row = sequence.begin_row + page * kBlock - sequence.first_slot;
+  float *new_key = scratch, *new_value = scratch + size;
+  for (int row = std::max(sequence.begin_row, page_row); row < std::min(sequence.end_row, page_row + kBlock); ++row) {
+    key_norm.run(work.kernels, qkv[row] + keys_at + head * head_dim, head_dim, new_key, size);
+    value_norm.run(work.kernels, qkv[row] + values_at + head * head_dim, head_dim, new_value, size);
+    work.kernels.apply_rope(new_key, work.rope_angles[rope_index].data() + row * rotary_dim, rotary_dim, head_dim, 1);
+    work.kernels.store_kv(cached, batch.tokens[row].slot, new_key, new_value);
+  }
+}
+
+// Writes one row's queries, each padded to whole blocks.
+void Attention::rotate_queries(const float* projected, int row, const Batch& batch, const Workspace& work,
+                               float* queries) const {
+  const int size = padded(head_dim), rotary_dim = int(rope.size());
+  const int num_periods = batch.tokens[row].position / scale_period;
+  const float growth = scale_growth == 0 ? 1 : 1 + scale_growth * work.kernels.log(float(1 + num_periods));
+  const float* angles = work.rope_angles[rope_index].data() + row * rotary_dim;
+  for (int head = 0; head < num_heads(); ++head) {
+    query_norm.run(work.kernels, projected + head * head_dim * (1 + is_gated), head_dim, queries + head * size, size);
+    work.kernels.apply_rope(queries + head * size, angles, rotary_dim, head_dim, scale * growth);
+  }
 }
 
 AttentionSpan Attention::span_of(int row, const Batch::Sequence& sequence, const Batch& batch) const {
@@ -49,53 +85,26 @@ AttentionSpan Attention::span_of(int row, const Batch::Sequence& sequence, const
   return span;
 }
 
-// Queries that share a key-value head read it together, in runs that are short enough to give every thread some.
-// Within one key-value head, queries are numbered by their row of `attended` and then by their place in its group.
-void Attention::attend(Rows qkv, Rows attended, const Batch& batch, Workspace& work) const {
-  struct Run {
-    const Batch::Sequence* sequence;
-    CachedHead cached;
-    int kv_head, first, count;
-  };
-  const int group_size = num_heads() / num_kv_heads, size = padded(head_dim), rotary_dim = int(rope.size());
-  const int num_pairs = int(batch.sequences.size()) * num_kv_heads;
-  const int min_runs = (work.num_threads() + num_pairs - 1) / num_pairs;
-  std::vector<Run> runs;
-  for (int row = 0; const Batch::Sequence& sequence : batch.sequences) {
-    const int begin = row * group_size;
-    while (row < attended.count && attended.index(row) < sequence.end_row) ++row;
-    const int end = row * group_size, length = std::min(kMaxQueries, (end - begin + min_runs - 1) / min_runs);
-    for (int head = 0; head < num_kv_heads; ++head) {
-      const CachedHead cached = sequence.cache->head(frees_old_pages, first_cache_head + head);
-      for (int at = begin; at < end; at += length)
-        runs.push_back({&sequence, cached, head, at, std::min(length, end - at)});
+void Attention::attend(Rows qkv, Rows queries, Rows attended, const Batch& batch, Workspace& work) const {
+  SegmentedAttention attention(head_dim, work);
+  const int group_size = num_heads() / num_kv_heads;
+  for (int end = 0; const Batch::Sequence& sequence : batch.sequences) {
+    const int begin = end;
+    while (end < attended.count && attended.index(end) < sequence.end_row) ++end;
+    for (int kv_head = 0; kv_head < num_kv_heads && begin < end; ++kv_head) {
+      attention.start_head(sequence.cache->head(frees_old_pages, first_cache_head + kv_head));
+      for (int index = begin; index < end; ++index) {
+        const int row = attended.index(index);
+        const AttentionSpan span = span_of(row, sequence, batch);
+        for (int head = kv_head * group_size; head < (kv_head + 1) * group_size; ++head) {
+          attention.add({queries.at(row) + head * padded(head_dim), span, sinks.empty() ? -INFINITY : sinks[head],
+                         is_gated ? qkv.at(row) + (2 * head + 1) * head_dim : nullptr,
+                         attended.at(row) + head * head_dim});
+        }
+      }
     }
   }
-  const Kernels& kernels = work.kernels;
-  const float* angles = work.rope_angles[rope_index].data();
-  // The scratch holds the query vectors, and after them what the kernel needs.
-  const size_t num_floats = kMaxQueries * (3 * size + size_t(batch.max_pages) * kBlock);
-  work.parallel_for(int(runs.size()), num_floats, [&](int item, float* scratch) {
-    const Run& run = runs[item];
-    Query queries[kMaxQueries];
-    const float* projected[kMaxQueries];
-    for (int i = 0; i < run.count; ++i) {
-      const int row = attended.index((run.first + i) / group_size);
-      const int head = run.kv_head * group_size + (run.first + i) % group_size;
-      const int num_periods = batch.tokens[row].position / scale_period;
-      const float growth = scale_growth == 0 ? 1 : 1 + scale_growth * kernels.log(float(1 + num_periods));
-      float* vector = scratch + i * size;
-      projected[i] = qkv.at(row) + head * head_dim * (1 + is_gated);
-      query_norm.run(kernels, projected[i], head_dim, vector, size);
-      kernels.apply_rope(vector, angles + row * rotary_dim, rotary_dim, head_dim, scale * growth);
-      const float sink = sinks.empty() ? -INFINITY : sinks[head];
-      queries[i] = {vector, attended.at(row) + head * head_dim, span_of(row, *run.sequence, batch), sink};
-    }
-    kernels.attend(run.cached, queries, run.count, head_dim, scratch + kMaxQueries * size);
-    for (int i = 0; is_gated && i < run.count; ++i) {
-      kernels.sigmoid_gate(queries[i].result, projected[i] + head_dim, head_dim);
-    }
-  });
+  attention.run(batch.max_pages);
 }
 
 void Attention::prepare(int hidden_size, const Attention* source, CacheLayout& layout) {

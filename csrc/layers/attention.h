@@ -42,8 +42,11 @@ struct Attention {
  private:
   int num_heads() const { return output.num_inputs / head_dim; }
   AttentionSpan span_of(int row, const Batch::Sequence& sequence, const Batch& batch) const;
-  void store_kv(Rows qkv, const Batch& batch, Workspace& work) const;
-  void attend(Rows qkv, Rows attended, const Batch& batch, Workspace& work) const;
+  void rotate(Rows qkv, Rows queries, const Batch& batch, Workspace& work) const;
+  void store_kv(Rows qkv, const Batch::Sequence& sequence, int head, int page, const Batch& batch,
+                const Workspace& work, float* scratch) const;
+  void rotate_queries(const float* projected, int row, const Batch& batch, const Workspace& work, float* queries) const;
+  void attend(Rows qkv, Rows queries, Rows attended, const Batch& batch, Workspace& work) const;
 };
 
 }  // namespace specrace

@@ -4,88 +4,136 @@
 
 namespace specrace {
 
-void GatedDelta::run(const RmsNorm& norm, Rows in, Rows out, const Batch& batch, Workspace& work) const {
-  const Rows projected = rows_in(work.temporary[0], in.count, record_size() + gate.num_outputs);
-  work.store_products({&qkv, &beta, &decay, &gate}, in, norm, projected);
-  size_t num_floats = 0;
-  for (const Batch::Sequence& sequence : batch.sequences) {
-    work.for_each_row(sequence.end_row - sequence.begin_row, 0, [&](int index, float*) {
-      float *row = projected[sequence.begin_row + index],
-            *record = sequence.cache->recurrent().record(sequence.first_slot + index);
-      work.kernels.delta_gates(row + betas_at(), row + decays_at(), decay_rates.data(), step_biases.data(),
-                               num_value_heads());
-      if (record) std::copy_n(row, record_size(), record + record_offset);
-    });
-    const size_t step_floats = 2 * (padded(key_dim) + padded(value_dim)), strip_floats = padded(key_dim) * kBlock;
-    num_floats = std::max(num_floats, sequence.steps.size() * step_floats + sequence.num_scratch_states * strip_floats);
-  }
-  const Rows mixed = rows_in(work.temporary[1], in.count, output.num_inputs);
-  work.parallel_for(int(batch.sequences.size()) * num_key_heads, num_floats, [&](int item, float* scratch) {
-    run_key_head(work.kernels, batch.sequences[item / num_key_heads], item % num_key_heads, projected, mixed, scratch);
-  });
-  if (out.count > 0) work.add_product(output, mixed, out);
-}
+// Only the recurrence must take the steps in order. The convolutions come before it and the output norm after it, as
+// jobs of their own, so that it can be split by strips of 32 columns of a state, which are independent.
+struct GatedDelta::Pass {
+  const GatedDelta& block;
+  const Batch& batch;
+  Workspace& work;
+  const Rows projected;
+  const int key_size = padded(block.key_dim), value_size = padded(block.value_dim);
+  const int group_size = block.num_value_heads() / block.num_key_heads;
 
-// Takes all of a sequence's steps for the value heads that share one key head.
-void GatedDelta::run_key_head(const Kernels& kernels, const Batch::Sequence& sequence, int key_head, Rows projected,
-                              Rows mixed, float* scratch) const {
-  const KvCache& cache = *sequence.cache;
-  const int key_size = padded(key_dim), value_size = padded(value_dim), num_steps = int(sequence.steps.size());
-  const auto row_of = [&](int slot) { return sequence.begin_row + slot - sequence.first_slot; };
-  const auto record_of = [&](int slot) -> const float* {
-    return slot < sequence.first_slot ? cache.recurrent().record(slot) + record_offset : projected[row_of(slot)];
+  struct Step {
+    const Batch::Sequence* sequence;
+    int slot;
   };
-  const auto convolve = [&](int slot, int first_channel, int size, float* result) {
-    const float *inputs[kMaxConvolutionTaps], *weights[kMaxConvolutionTaps];
-    int num_taps = 0;
-    for (auto tap = convolution.rbegin(); tap != convolution.rend() && slot >= 0; ++tap, slot = cache.parent(slot)) {
-      inputs[num_taps] = record_of(slot);
-      weights[num_taps++] = tap->data();
-    }
-    kernels.convolve(inputs, weights, num_taps, first_channel, size, result);
-  };
-  // The scratch holds these four vectors for each step, and then one strip of each scratch state.
-  const auto query = [&](int step) { return scratch + size_t(step) * 2 * (key_size + value_size); };
-  const auto key = [&](int step) { return query(step) + key_size; };
-  const auto value = [&](int step) { return key(step) + key_size; };
-  const auto result = [&](int step) { return value(step) + value_size; };
+  std::vector<Step> steps = {};       // The steps of all sequences.
+  std::vector<int> first_steps = {};  // [sequence]
+  std::vector<int> step_of_row = std::vector<int>(projected.count);
+  float* vectors = nullptr;
 
-  for (int step = 0; step < num_steps; ++step) {
-    convolve(sequence.steps[step].slot, key_head * key_dim, key_dim, query(step));
-    convolve(sequence.steps[step].slot, (num_key_heads + key_head) * key_dim, key_dim, key(step));
-    query_norm.run(kernels, query(step), key_dim, query(step), key_size);
-    key_norm.run(kernels, key(step), key_dim, key(step), key_size);
+  // The vectors lie as [key head][step][query, key], and then as [value head][step][value]. Results replace the values.
+  float* query(int key_head, int step) const { return vectors + (key_head * steps.size() + step) * 2 * key_size; }
+  float* value(int head, int step) const {
+    return query(block.num_key_heads, 0) + (head * steps.size() + step) * value_size;
   }
-  const int group_size = num_value_heads() / num_key_heads;
-  for (int member = 0; member < group_size; ++member) {
-    const int head = has_tiled_heads ? member * num_key_heads + key_head : key_head * group_size + member;
-    for (int step = 0; step < num_steps; ++step) {
-      convolve(sequence.steps[step].slot, 2 * num_key_heads * key_dim + head * value_dim, value_dim, value(step));
-    }
-    // A state lies in strips of 32 columns. They are independent, and one stays in the L1 cache for all the steps.
-    for (int column = 0; column < value_size; column += kBlock) {
-      float* own = cache.recurrent().state() + state_offset + size_t(head * value_size + column) * key_size;
-      const auto strip = [&](int state) {
-        return state == 0 ? own : query(num_steps) + (state - 1) * key_size * kBlock;
-      };
-      for (int step = 0; step < num_steps; ++step) {
-        const auto [slot, from, to] = sequence.steps[step];
-        const float* record = record_of(slot);
-        const DeltaToken token{query(step), key(step), value(step) + column, record[betas_at() + head],
-                               record[decays_at() + head]};
-        kernels.delta_step(token, key_size, strip(from), strip(to), result(step) + column);
+  int head_in_group(int key_head, int member) const {
+    return block.has_tiled_heads ? member * block.num_key_heads + key_head : key_head * group_size + member;
+  }
+  float* record_of(const Batch::Sequence& sequence, int slot) const {
+    if (slot < sequence.first_slot) return sequence.cache->recurrent().record(slot) + block.record_offset;
+    return projected[sequence.begin_row + slot - sequence.first_slot];
+  }
+
+  void list_steps() {
+    for (const Batch::Sequence& sequence : batch.sequences) {
+      first_steps.push_back(int(steps.size()));
+      for (const auto [slot, from, to] : sequence.steps) {
+        if (slot >= sequence.first_slot)
+          step_of_row[sequence.begin_row + slot - sequence.first_slot] = int(steps.size());
+        steps.push_back({&sequence, slot});
       }
     }
-    for (int step = 0; step < num_steps; ++step) {
-      const int row = row_of(sequence.steps[step].slot);
-      if (row < sequence.begin_row) continue;
-      float* gated = value(step);
-      RmsNorm().run(kernels, projected[row] + record_size() + head * value_dim, value_dim, gated, value_size);
-      output_norm.run(kernels, result(step), value_dim, result(step), value_size);
-      kernels.activate({}, gated, result(step), value_size);
-      std::copy_n(gated, value_dim, mixed[row] + head * value_dim);
+    vectors = work.temporary[1].reserve(steps.size() * block.num_key_heads * (2 * key_size + group_size * value_size));
+  }
+
+  // Turns a new token's betas and decays into factors, and keeps its record if the cache wants one.
+  void record(const Batch::Sequence& sequence, int slot) const {
+    float *row = record_of(sequence, slot), *kept = sequence.cache->recurrent().record(slot);
+    work.kernels.delta_gates(row + block.betas_at(), row + block.decays_at(), block.decay_rates.data(),
+                             block.step_biases.data(), block.num_value_heads());
+    if (kept) std::copy_n(row, block.record_size(), kept + block.record_offset);
+  }
+
+  void convolve(int step, int key_head) const {
+    const auto [sequence, own_slot] = steps[step];
+    if (key_head == 0 && own_slot >= sequence->first_slot) record(*sequence, own_slot);
+    const float *inputs[kMaxConvolutionTaps], *weights[kMaxConvolutionTaps];
+    int num_taps = 0, slot = own_slot;
+    for (auto tap = block.convolution.rbegin(); tap != block.convolution.rend() && slot >= 0;
+         ++tap, slot = sequence->cache->parent(slot)) {
+      inputs[num_taps] = record_of(*sequence, slot);
+      weights[num_taps++] = tap->data();
+    }
+    const Kernels& kernels = work.kernels;
+    const int key_dim = block.key_dim, keys_at = block.num_key_heads * key_dim;
+    float *own_query = query(key_head, step), *own_key = own_query + key_size;
+    kernels.convolve(inputs, weights, num_taps, key_head * key_dim, key_dim, own_query);
+    kernels.convolve(inputs, weights, num_taps, keys_at + key_head * key_dim, key_dim, own_key);
+    block.query_norm.run(kernels, own_query, key_dim, own_query, key_size);
+    block.key_norm.run(kernels, own_key, key_dim, own_key, key_size);
+    for (int member = 0; member < group_size; ++member) {
+      const int head = head_in_group(key_head, member);
+      kernels.convolve(inputs, weights, num_taps, 2 * keys_at + head * block.value_dim, block.value_dim,
+                       value(head, step));
     }
   }
+
+  // A strip stays in the L1 cache for all the steps. `scratch` holds one strip of each scratch state.
+  void advance(int sequence_index, int key_head, int member, int column, float* scratch) const {
+    const Batch::Sequence& sequence = batch.sequences[sequence_index];
+    const int head = head_in_group(key_head, member);
+    float* own =
+        sequence.cache->recurrent().state() + block.state_offset + size_t(head * value_size + column) * key_size;
+    const auto strip = [&](int state) { return state == 0 ? own : scratch + size_t(state - 1) * key_size * kBlock; };
+    for (int step = first_steps[sequence_index]; const auto [slot, from, to] : sequence.steps) {
+      const float *record = record_of(sequence, slot), *own_query = query(key_head, step);
+      float* own_value = value(head, step++) + column;
+      const DeltaToken token{own_query, own_query + key_size, own_value, record[block.betas_at() + head],
+                             record[block.decays_at() + head]};
+      work.kernels.delta_step(token, key_size, strip(from), strip(to), own_value);
+    }
+  }
+
+  // Writes a row's inputs of the output matrix.
+  void gate(int row, float* values) const {
+    const int value_dim = block.value_dim, size = block.output.num_inputs;
+    for (int head = 0; head < block.num_value_heads(); ++head) {
+      float *result = value(head, step_of_row[row]), gated[kMaxDeltaHeadSize];
+      RmsNorm().run(work.kernels, projected[row] + block.record_size() + head * value_dim, value_dim, gated,
+                    value_size);
+      block.output_norm.run(work.kernels, result, value_dim, result, value_size);
+      work.kernels.activate({}, gated, result, value_size);
+      std::copy_n(gated, value_dim, values + head * value_dim);
+    }
+    std::fill(values + size, values + padded(size), 0.f);
+  }
+};
+
+void GatedDelta::run(const RmsNorm& norm, Rows in, Rows out, const Batch& batch, Workspace& work) const {
+  Pass pass{*this, batch, work, rows_in(work.temporary[0], in.count, record_size() + gate.num_outputs)};
+  work.store_products({&qkv, &beta, &decay, &gate}, in, norm, pass.projected);
+  pass.list_steps();
+  const int num_steps = int(pass.steps.size());
+  const Job convolution_job{"convolution", num_steps * num_key_heads, 2 * kWorkPerFloat * num_steps * qkv.num_outputs};
+  work.parallel_for(convolution_job,
+                    [&](int item, float*) { pass.convolve(item / num_key_heads, item % num_key_heads); });
+
+  const int num_strips = blocks_for(value_dim), per_key_head = pass.group_size * num_strips,
+            per_sequence = num_key_heads * per_key_head;
+  Job job{"delta rule", int(batch.sequences.size()) * per_sequence,
+          12.0 * (num_steps + 3) * key_dim * gate.num_outputs};
+  for (const Batch::Sequence& sequence : batch.sequences) {
+    job.scratch_floats = std::max(job.scratch_floats, size_t(sequence.num_scratch_states) * pass.key_size * kBlock);
+  }
+  work.parallel_for(job, [&](int item, float* scratch) {
+    pass.advance(item / per_sequence, item % per_sequence / per_key_head, item % per_key_head / num_strips,
+                 item % num_strips * kBlock, scratch);
+  });
+  if (out.count == 0) return;
+  const auto fill = [&](int row, float* values) { pass.gate(out.index(row), values); };
+  work.add_product(output, work.inputs_from({&output}, out.count, fill).of(output), out);
 }
 
 void GatedDelta::prepare(int hidden_size, CacheLayout& layout) {
@@ -93,7 +141,7 @@ void GatedDelta::prepare(int hidden_size, CacheLayout& layout) {
   require(num_key_heads > 0 && num_heads % num_key_heads == 0, "heads must form equal groups");
   value_dim = gate.num_outputs / num_heads;
   key_dim = (qkv.num_outputs - gate.num_outputs) / (2 * num_key_heads);
-  require(0 < std::min(key_dim, value_dim) && std::max(key_dim, value_dim) <= 512,
+  require(0 < std::min(key_dim, value_dim) && std::max(key_dim, value_dim) <= kMaxDeltaHeadSize,
           "a head's size must be from 1 to 512");
   qkv.require_shape(2 * num_key_heads * key_dim + num_heads * value_dim, hidden_size);
   for (const Matrix* matrix : {&beta, &decay}) matrix->require_shape(num_heads, hidden_size);

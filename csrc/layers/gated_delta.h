@@ -11,7 +11,7 @@
 
 namespace specrace {
 
-constexpr int kMaxConvolutionTaps = 8;
+constexpr int kMaxConvolutionTaps = 8, kMaxDeltaHeadSize = 512;
 
 struct GatedDelta {
   Matrix qkv, beta, decay, gate, output;
@@ -41,8 +41,7 @@ struct GatedDelta {
   int decays_at() const { return betas_at() + padded(num_value_heads()); }
   int record_size() const { return decays_at() + padded(num_value_heads()); }
 
-  void run_key_head(const Kernels& kernels, const Batch::Sequence& sequence, int key_head, Rows projected, Rows mixed,
-                    float* scratch) const;
+  struct Pass;  // One call's buffers, and its three jobs.
 };
 
 }  // namespace specrace

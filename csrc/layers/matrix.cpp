@@ -109,8 +109,8 @@ void Matrix::fill(int first_output, const QuantizedRows& rows) {
       for (int term = 0; term < layout.num_terms; ++term, ++factors) {
         std::memcpy(group + 2 * (term * kBlock + column), factors, 2);
       }
-      for (int word = 0; word < num_multipliers(layout) / 4; ++word, multipliers += 4) {
-        std::memcpy(group + multipliers_at(layout) + word * kWordBytes + 4 * column, multipliers, 4);
+      for (int index = 0; index < num_multipliers(layout); ++index) {
+        group[multipliers_at(layout) + index * kBlock + column] = std::byte(*multipliers++);
       }
       for (int block = 0; block < layout.blocks_per_group; ++block, quants += kBlock) {
         store_quants(layout, quants, group + quants_at(layout, block) + 4 * column);

@@ -17,23 +17,23 @@ struct Mlp {
 
   // Adds the block's output for norm(in) to `out`, which may be the same rows.
   void run(const RmsNorm& norm, Rows in, Rows out, Workspace& work) const {
-    const size_t panel_floats = in.count * kBlock;
     const Inputs inputs = work.inputs_for({&gate, &up}, in, norm);
-    const Activations gated{down.format, work.temporary[0].reserve(panel_floats * gate.num_panels()), in.count};
-    work.parallel_for(gate.num_panels(), 2 * panel_floats,
-                      [&](int panel, float* sums) { gate_panel(work.kernels, panel, inputs, gated, sums); });
+    const Activations gated{down.format, work.temporary[0].reserve(size_t(in.count) * padded(gate.num_outputs)),
+                            in.count};
+    const Job job{"gate and up", gate.num_panels(), 2 * product_work(gate, in.count), 2 * kBlock};
+    work.for_each_tile(job, in.count,
+                       [&](Tile tile, float* sums) { gate_tile(work.kernels, tile, inputs, gated, sums); });
     work.add_product(down, gated, out);
   }
 
   // A panel of `gate` and `up` yields exactly one block of `gated`, the inputs of `down`. `sums` is [2][row][32].
-  void gate_panel(const Kernels& kernels, int panel, const Inputs& inputs, const Activations& gated,
-                  float* sums) const {
-    const int panel_floats = gated.num_rows * kBlock;
-    gate.multiply(kernels, panel, inputs.of(gate), sums);
-    up.multiply(kernels, panel, inputs.of(up), sums + panel_floats);
+  void gate_tile(const Kernels& kernels, Tile tile, const Inputs& inputs, const Activations& gated, float* sums) const {
+    const int panel_floats = tile.num_rows * kBlock;
+    gate.multiply(kernels, tile.panel, tile.of(inputs.of(gate)), sums);
+    up.multiply(kernels, tile.panel, tile.of(inputs.of(up)), sums + panel_floats);
     kernels.activate(activation, sums, sums + panel_floats, panel_floats);
-    for (int row = 0; row < gated.num_rows; ++row) {
-      kernels.quantize_activations(sums + row * kBlock, panel, 1, gated, row);
+    for (int row = 0; row < tile.num_rows; ++row) {
+      kernels.quantize_activations(sums + row * kBlock, tile.panel, 1, gated, tile.first_row + row);
     }
   }
 };

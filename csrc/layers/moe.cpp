@@ -25,18 +25,18 @@ struct Choice {
 // This overwrites `scores`. A NaN among them reaches every weight.
 void choose_experts(const Moe& moe, const Kernels& kernels, float* scores, float* terms, std::span<Choice> choices) {
   const int num_experts = int(moe.experts.size());
-  double total = kernels.sum_exp(scores, num_experts, kernels.max_value(scores, num_experts), 1, terms);
+  float total = kernels.softmax_terms(scores, num_experts, terms);
   for (Choice& choice : choices) {
     const int best = int(std::max_element(scores, scores + num_experts) - scores);  // The first of equals wins.
     choice = {best, terms[best]};
     scores[best] = -INFINITY;
   }
-  if (moe.renormalizes) {
+  if (moe.renormalizes && !std::isnan(total)) {
     total = 0;
     for (const Choice& choice : choices) total += choice.weight;
   }
   for (auto& [expert, weight] : choices) {
-    weight = float(weight / total) * (moe.expert_scales.empty() ? 1 : moe.expert_scales[expert]);
+    weight = weight / total * (moe.expert_scales.empty() ? 1 : moe.expert_scales[expert]);
   }
 }
 
@@ -44,10 +44,12 @@ void choose_experts(const Moe& moe, const Kernels& kernels, float* scores, float
 std::vector<Group> route(const Moe& moe, Rows scores, Workspace& work) {
   const size_t per_row = moe.experts_per_token;
   std::vector<Choice> choices(scores.count * per_row);
-  work.for_each_row(scores.count, moe.experts.size(), [&](int row, float* terms) {
+  const size_t num_experts = moe.experts.size();
+  const Job job{"routing", scores.count, kWorkPerFloat * double(choices.size() * num_experts), num_experts};
+  work.parallel_for(job, [&](int row, float* terms) {
     choose_experts(moe, work.kernels, scores[row], terms, {&choices[row * per_row], per_row});
   });
-  std::vector<Group> groups(moe.experts.size() + 1);
+  std::vector<Group> groups(num_experts + 1);
   const auto send = [&](int row, Group& group, const Mlp& expert, float weight) {
     if (group.size() > 0 && group.rows.back() == row) return;  // Only scores that are not finite repeat a choice.
     group.expert = &expert;
@@ -88,7 +90,7 @@ void gather(std::span<Group> groups, const Inputs& inputs, Workspace& work) {
     }
     partial.push_back(&group);
   }
-  work.parallel_for(int(partial.size()), 0, [&](int item, float*) {
+  work.parallel_for({"gathering", int(partial.size()), 4.0 * num_floats}, [&](int item, float*) {
     const Group& group = *partial[item];
     for (const Activations& form : std::span(group.inputs.forms, group.inputs.num_forms)) {
       work.kernels.gather_activations(*inputs.find(form.format), group.rows.data(), size / kBlock, form);
@@ -96,31 +98,49 @@ void gather(std::span<Group> groups, const Inputs& inputs, Workspace& work) {
   });
 }
 
+double down_work(std::span<const Group> groups) {
+  double total = 0;
+  for (const Group& group : groups) total += product_work(group.expert->down, group.size());
+  return total;
+}
+
 void gate_all(std::span<const Group> groups, int num_rows, Workspace& work) {
   // Only the last group, the shared expert, may have another number of panels.
   const int last = int(groups.size()) - 1, panels_each = groups[0].expert->gate.num_panels();
   const int num_panels = last * panels_each + groups[last].expert->gate.num_panels();
-  work.parallel_for(num_panels, 2 * num_rows * kBlock, [&](int item, float* sums) {
+  const Job job{"experts' gate and up", num_panels, 2 * down_work(groups), size_t(2) * num_rows * kBlock};
+  work.parallel_for(job, [&](int item, float* sums) {
     const int index = std::min(item / panels_each, last);
     const Group& group = groups[index];
-    group.expert->gate_panel(work.kernels, item - index * panels_each, group.inputs, group.gated, sums);
+    group.expert->gate_tile(work.kernels, {item - index * panels_each, 0, group.size()}, group.inputs, group.gated,
+                            sums);
   });
 }
 
-// A work item owns a range of the outputs, and goes through all experts for it. That fixes the order of each sum.
+// A work item owns a range of the outputs for a slice of the rows, and goes through all experts for it. That fixes the
+// order of each sum.
 void add_outputs(std::span<const Group> groups, Rows out, Workspace& work) {
+  constexpr int kItemsPerThread = 2;  // Slices leave each expert few rows, so they are a last resort.
   const int num_panels = blocks_for(work.hidden_size);
-  const int panels_each = std::clamp(num_panels / (2 * work.num_threads()), 1, 8);
-  work.parallel_for((num_panels + panels_each - 1) / panels_each, out.count * kBlock, [&](int item, float* sums) {
+  const int panels_each = std::clamp(num_panels / (kItemsPerThread * work.num_threads()), 1, 8);
+  const Job job{"experts' down", (num_panels + panels_each - 1) / panels_each, down_work(groups), kBlock};
+  const auto add_range = [&](Tile range, float* sums) {
+    const int begin = range.panel * panels_each, end = std::min(begin + panels_each, num_panels);
     for (const Group& group : groups) {
-      for (int panel = item * panels_each; panel < std::min((item + 1) * panels_each, num_panels); ++panel) {
-        group.expert->down.multiply(work.kernels, panel, group.gated, sums);
-        for (int i = 0; i < group.size(); ++i) {
-          work.kernels.add_scaled(out[group.rows[i]] + panel * kBlock, sums + i * kBlock, kBlock, group.weights[i]);
+      const auto index_of = [&](int row) {
+        return int(std::lower_bound(group.rows.begin(), group.rows.end(), row) - group.rows.begin());
+      };
+      const int first = index_of(range.first_row), count = index_of(range.first_row + range.num_rows) - first;
+      for (Tile tile{begin, first, count}; count > 0 && tile.panel < end; ++tile.panel) {
+        group.expert->down.multiply(work.kernels, tile.panel, tile.of(group.gated), sums);
+        for (int i = 0; i < count; ++i) {
+          float* totals = out[group.rows[first + i]] + tile.panel * kBlock;
+          work.kernels.add_scaled(totals, sums + i * kBlock, kBlock, group.weights[first + i]);
         }
       }
     }
-  });
+  };
+  work.for_each_tile(job, out.count, add_range, kItemsPerThread);
 }
 
 }  // namespace

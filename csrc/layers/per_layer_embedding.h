@@ -26,7 +26,9 @@ struct PerLayerEmbedding {
     const Rows vectors = rows_in(scratch, embedded.count, table.num_inputs);
     work.store_products({&projection}, embedded, {}, vectors);
     const float projection_scale = 1 / std::sqrt(float(work.hidden_size)), table_scale = std::sqrt(float(size()));
-    work.parallel_for(vectors.count, padded(table.num_inputs), [&](int row, float* looked_up) {
+    const Job job{"embedding", vectors.count, 8 * kWorkPerFloat * vectors.count * table.num_inputs,
+                  size_t(padded(table.num_inputs))};
+    work.parallel_for(job, [&](int row, float* looked_up) {
       float* values = vectors[row];
       table.unpack_row(work.kernels, batch.tokens[row].id, looked_up);
       for (int i = 0; i < table.num_inputs; ++i) values[i] *= projection_scale;
@@ -55,11 +57,13 @@ struct PerLayerInput {
     const int size = gate.num_outputs;
     const Rows gated = rows_like(hidden, work.temporary[0], size);
     work.store_products({&gate}, hidden, {}, gated);
-    work.for_each_row(hidden.count, padded(size), [&](int row, float* vector) {
-      RmsNorm().run(work.kernels, vectors.at(hidden.index(row)) + layer * size, size, vector, padded(size));
-      work.kernels.activate(activation, gated[row], vector, padded(size));
+    const Inputs inputs = work.inputs_from({&down}, hidden.count, [&](int row, float* values) {
+      RmsNorm().run(work.kernels, vectors.at(hidden.index(row)) + layer * size, size, values, padded(size));
+      work.kernels.activate(activation, gated[row], values, padded(size));
+      RmsNorm().run(work.kernels, gated[row], size, values, padded(size));
     });
-    work.add_normed(output_norm, 1, hidden, work.block_output, [&](Rows to) { work.add_product(down, gated, to); });
+    work.add_normed(output_norm, 1, hidden, work.block_output,
+                    [&](Rows to) { work.add_product(down, inputs.of(down), to); });
   }
 };
 

@@ -63,15 +63,28 @@ void ThreadPool::wake() {
   workers_->wakeup.notify_all();
 }
 
-void ThreadPool::run(int num_items, const void* task, Call call) {
-  if (size() == 1 || num_items <= 1) {
+void ThreadPool::run_traced(TracedJob job, int num_items, const void* task, Call call) {
+  job.item_seconds.resize(num_items);
+  auto start = std::chrono::steady_clock::now();
+  for (int item = 0; item < num_items; ++item) {
+    call(task, item, 0);
+    const auto end = std::chrono::steady_clock::now();
+    job.item_seconds[item] = std::chrono::duration<double>(end - std::exchange(start, end)).count();
+  }
+  trace_->push_back(std::move(job));
+}
+
+void ThreadPool::run(const char* name, int num_items, int num_threads, const void* task, Call call) {
+  if (num_threads <= 1) {
     for (int item = 0; item < num_items; ++item) call(task, item, 0);
     return;
   }
-  for (int thread = 0; thread < size(); ++thread) {
-    shares_[thread].next.store(int(int64_t(num_items) * thread / size()), std::memory_order_relaxed);
-    shares_[thread].end = int(int64_t(num_items) * (thread + 1) / size());
+  if (trace_) return run_traced({name, num_threads}, num_items, task, call);
+  for (int thread = 0; thread < num_threads; ++thread) {
+    shares_[thread].next.store(int(int64_t(num_items) * thread / num_threads), std::memory_order_relaxed);
+    shares_[thread].end = int(int64_t(num_items) * (thread + 1) / num_threads);
   }
+  num_wanted_.store(num_threads, std::memory_order_relaxed);
   task_ = task;
   call_ = call;
   ++job_;
@@ -90,8 +103,9 @@ void ThreadPool::run(int num_items, const void* task, Call call) {
 }
 
 void ThreadPool::take_items(int thread) {
-  for (int offset = 0; offset < size(); ++offset) {
-    Share& share = shares_[(thread + offset) % size()];
+  const int num_shares = num_wanted_.load(std::memory_order_relaxed);
+  for (int offset = 0; offset < num_shares; ++offset) {
+    Share& share = shares_[(thread + offset) % num_shares];
     while (share.next.load(std::memory_order_relaxed) < share.end) {
       const int item = share.next.fetch_add(1, std::memory_order_relaxed);
       if (item < share.end) call_(task_, item, thread);
@@ -122,6 +136,7 @@ uint64_t ThreadPool::await_job(uint64_t last_job) {
 void ThreadPool::worker_loop(int thread) {
   const FlushDenormals flush;
   for (uint64_t job = await_job(0); !stopping_; job = await_job(job)) {
+    if (thread >= num_wanted_.load(std::memory_order_relaxed)) continue;
     ++num_joined_;
     if (job_ == job) take_items(thread);  // The job is still open, so run() will wait for this thread.
     --num_joined_;

@@ -1,6 +1,6 @@
 // AVX-512 with VNNI: Cascade Lake, Ice Lake and later.
 constexpr int kLanes = 16, kSumRegisters = 24, kTileRows = 12, kByteOffset = 128;
-constexpr int kPackedRows = 8, kUnpackedRows = 4, kUnpackedVectors = 2;
+constexpr int kPackedRows = 8, kUnpackedRows = 4, kUnpackedVectors = 2, kUnpackedBlocks = 1;
 constexpr bool kHasNarrowSums = false;
 #include "vector.h"
 
@@ -12,6 +12,7 @@ INLINE void store_half(void* to, F32 values) {
 INLINE F32 load_bf16(const void* from) {
   return (F32)((U32)_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(from)) << 16);
 }
+INLINE I32 load_bytes(const void* from) { return (I32)_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from)); }
 
 INLINE U32 look_up(const uint8_t* table, U32 indices) {
   return (U32)_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(table)), (__m512i)indices);
@@ -23,7 +24,7 @@ INLINE void zip_bytes(U32& a, U32& b) {
   a = first;
 }
 
+INLINE U32 ready_bytes(U32 quants) { return quants; }
 INLINE I32 dot_bytes(I32 sum, U32 w, U32 x) { return (I32)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x); }
 INLINE I32 dot_small(I32 sum, U32 w, U32 x) { return dot_bytes(sum, w, x); }
-INLINE I32 dot_nibbles(I32 sum, U32 w, U32 x) { return dot_bytes(sum, w, x); }
-INLINE I32 nibble_total(I32 sum) { return sum; }
+INLINE I32 small_total(I32 sum) { return sum; }

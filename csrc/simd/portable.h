@@ -1,6 +1,6 @@
 // This runs on any processor. It is slow, and it spells out what the other instruction sets must compute.
 constexpr int kLanes = 4, kSumRegisters = 8, kTileRows = 4, kByteOffset = 128;
-constexpr int kPackedRows = 2, kUnpackedRows = 2, kUnpackedVectors = 2;
+constexpr int kPackedRows = 2, kUnpackedRows = 2, kUnpackedVectors = 2, kUnpackedBlocks = 8;
 constexpr bool kHasNarrowSums = false;
 #include "vector.h"
 
@@ -34,6 +34,12 @@ INLINE F32 load_bf16(const void* from) {
   return (F32)(bits << 16);
 }
 
+INLINE I32 load_bytes(const void* from) {
+  I32 values;
+  for (int i = 0; i < kLanes; ++i) values[i] = static_cast<const int8_t*>(from)[i];
+  return values;
+}
+
 INLINE U32 look_up(const uint8_t* table, U32 indices) {
   uint8_t bytes[sizeof indices];
   store(bytes, indices);
@@ -49,10 +55,10 @@ INLINE void zip_bytes(U32& a, U32& b) {
   b = load<U32>(zipped + 16);
 }
 
+INLINE U32 ready_bytes(U32 quants) { return quants; }
 INLINE I32 dot_bytes(I32 sum, U32 w, U32 x) {
   UNROLL for (int shift = 0; shift < 32; shift += 8) sum += (I32)(w >> shift & 255) * ((I32)(x << (24 - shift)) >> 24);
   return sum;
 }
 INLINE I32 dot_small(I32 sum, U32 w, U32 x) { return dot_bytes(sum, w, x); }
-INLINE I32 dot_nibbles(I32 sum, U32 w, U32 x) { return dot_bytes(sum, w, x); }
-INLINE I32 nibble_total(I32 sum) { return sum; }
+INLINE I32 small_total(I32 sum) { return sum; }

@@ -4,20 +4,23 @@
 //   fma(a, b, c)             a * b + c, rounded once
 //   load_half, store_half    fp16 conversions, to nearest even
 //   load_bf16                widens bf16 to floats
+//   load_bytes               widens signed bytes to lanes
 //   look_up(table, indices)  replaces each byte, which is below 16, by that entry of a table of 16 bytes
 //   zip_bytes(a, b)          interleaves the bytes of a and b within every 16; a gets the first halves, b the second
-//   dot_bytes(sum, w, x)     adds four (w - 128 + kByteOffset) * x to each lane; w is unsigned, x signed
-//   dot_small(sum, w, x)     adds four w * x for w in 0..127
-//   dot_nibbles(sum, w, x)   adds four w * x for w in 0..15, in a form that nibble_total reads after up to 8 calls
+//   ready_bytes(quants)      puts unsigned 8-bit quants into the form that dot_bytes takes
+//   dot_bytes(sum, w, x)     adds four (quant - 128 + kByteOffset) * x to each lane, where x is signed
+//   dot_small(sum, w, x)     adds four w * x for w in 0..127, in a form that small_total turns into the lane's sum
 //   dot_pairs(sum, w, x)     where SPECRACE_BF16_PAIRS is defined: two bf16 fused multiply-adds, the odd one first
 //   dot_two_rows             where SPECRACE_BYTE_MATRICES is defined: see i8mm.h
-//   kHasNarrowSums           whether dot_nibbles sums in 16 bits, each for two bytes of a lane; w may then be up to 63
+//   kHasNarrowSums           whether dot_small sums in 16 bits, each for two bytes of a lane
 //   kSumRegisters, kTileRows how many sums fit in registers, and the most rows to work on at once
 //   kPackedRows              the most rows that read quants as they are stored; more rows unpack them first
 //   kUnpackedRows, kUnpackedVectors  the size of a tile that reads unpacked quants
+//   kUnpackedBlocks          how many blocks are unpacked at a time
 
 using F32 = float __attribute__((vector_size(4 * kLanes)));
 using I32 = int32_t __attribute__((vector_size(4 * kLanes)));
+using I16 = int16_t __attribute__((vector_size(4 * kLanes)));
 using U32 = uint32_t __attribute__((vector_size(4 * kLanes)));
 
 struct LookupBytes {
@@ -45,10 +48,11 @@ INLINE To bits_as(From value) {
   return load<To>(&value);
 }
 
-// Compilers would otherwise reorder a long integer sum, and run out of registers.
-INLINE void keep_in_register([[maybe_unused]] I32& value) {
+// Compilers would otherwise reorder a long integer sum, or load its weights again for each row.
+template <class Vector>
+INLINE void keep_in_register([[maybe_unused]] Vector& value) {
 #if defined(__AVX2__)
-  if constexpr (kHasNarrowSums) asm("" : "+v"(value));
+  if constexpr (kHasNarrowSums) asm volatile("" : "+v"(value));
 #endif
 }
 

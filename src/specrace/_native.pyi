@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 _Inputs = Sequence[tuple[Any, Sequence[int], Sequence[int], Sequence[int], int]]
 _Rows = NDArray[np.float32]
 
+ARITHMETIC_VERSION: int  # docs/arithmetic.md states this version.
+
 def supported_isas() -> list[str]: ...
 def block_bytes(format: Format, /) -> int: ...
 def multiply_unpacked(
@@ -27,10 +29,18 @@ class Format(enum.Enum):
     q8_0 = ...
     mxfp4 = ...
 
+class TracedJob:
+    name: str
+    num_threads: int
+    item_seconds: list[float]
+
 class ThreadPool:
     def __init__(self, num_threads: int, /) -> None: ...
     @property
     def size(self) -> int: ...
+    def start_trace(self) -> None:
+        """Do every job on the calling thread from now on, split as for the whole pool, and time its items."""
+    def stop_trace(self) -> list[TracedJob]: ...
 
 class Arena:
     """Lays a model's matrices end to end in memory."""

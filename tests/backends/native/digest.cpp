@@ -67,6 +67,7 @@ struct Case {
   Format stored, format;
   Sizes sizes;
   uint64_t known;
+  int chunk_size = 118;  // With 504, the trees cross the end of attention's second segment.
   bool is_compressed = false;
 };
 constexpr Case kCases[] = {
@@ -94,26 +95,29 @@ constexpr Case kCases[] = {
     {"q8_0, vanishing activations", bf16, q8_0, {.final_norm = -100}, 0x2268edf4b03dff00},
     {"pre-quantised q8_0", q8_0, q8_0, {}, 0x47e75d228c8e5d5e},
     {"pre-quantised q4_0", q4_0, q4_0, {}, 0x09b6902ff879dbd5},
-    {"pre-quantised q4_1", q4_1, q4_1, {}, 0x734f2794c2d85dc2},
+    {"pre-quantised q4_1", q4_1, q4_1, {}, 0xbb0c70382d3c7363},
     {"pre-quantised q5_0", q5_0, q5_0, {}, 0xf5f8d471d96d74e4},
-    {"pre-quantised q5_1", q5_1, q5_1, {}, 0x1edb6ceee088a5f5},
-    {"pre-quantised q2_k", q2_k, q2_k, {}, 0x718cb3148521626f},
+    {"pre-quantised q5_1", q5_1, q5_1, {}, 0xa991b5fbece22b50},
+    {"pre-quantised q2_k", q2_k, q2_k, {}, 0x5a5a7214322abc54},
     {"pre-quantised q3_k", q3_k, q3_k, {}, 0xe060aa8501645b2c},
-    {"pre-quantised q4_k", q4_k, q4_k, {}, 0x6ab2cc28625910ee},
-    {"pre-quantised q5_k", q5_k, q5_k, {}, 0xaffe5c68b8607b18},
+    {"pre-quantised q4_k", q4_k, q4_k, {}, 0x261b9c9d1fff2eeb},
+    {"pre-quantised q5_k", q5_k, q5_k, {}, 0xd5b79a4046409a55},
     {"pre-quantised q6_k", q6_k, q6_k, {}, 0x0fcdbaebf61ecac4},
     {"pre-quantised iq4_nl", iq4_nl, iq4_nl, {}, 0xbf809d0f993eb864},
     {"pre-quantised iq4_xs", iq4_xs, iq4_xs, {}, 0xe3d250a8349fd23a},
     {"pre-quantised mxfp4", mxfp4, mxfp4, {}, 0xaec1e277b0989331},
     {"mxfp4, scales beyond fp16", mxfp4, mxfp4, {.final_norm = -60, .head = 60}, 0xaec1e277b0989331},
     {"mxfp4, denormal scales", mxfp4, mxfp4, {.final_norm = 100, .head = -120}, 0xb9c2dc4688b48be5},
+    {"f32, long", f32, f32, {}, 0x73a8dc9612db84a2, 504},
+    {"bf16, long", bf16, bf16, {}, 0xd285f68860723e13, 504},
 };
 constexpr Case kHybridCases[] = {
-    {"hybrid f32", f32, f32, {}, 0x46a08316927341d6},
+    {"hybrid f32", f32, f32, {}, 0xf25a3d7c21d02b6f},
     {"hybrid bf16", bf16, bf16, {}, 0x4a95d76c0ce5fc51},
-    {"hybrid q4_0", bf16, q4_0, {}, 0x2c027a9427c4c5f0},
+    {"hybrid q4_0", bf16, q4_0, {}, 0xd1a70b0288b003f0},
+    {"hybrid f32, long", f32, f32, {}, 0x823f9af208998cb2, 504},
 };
-constexpr uint64_t kKnownSampler = 0x68ede74b86275bfe, kKnownExtremes = 0xce5c3bde32729c79;
+constexpr uint64_t kKnownSampler = 0x68ede74b86275bfe, kKnownExtremes = 0x1c599d3b349c3927;
 
 // Every quant and every multiplier occurs. The factors keep the weights below 2^exponent.
 void fill_with_quants(Matrix& matrix, int exponent, Random& random) {
@@ -245,7 +249,7 @@ Model build_hybrid(const Kernels& kernels, const Case& test, Random& random) {
 }
 
 // Runs prompt chunks, and then rounds in which a tree grows over two calls beside a fork, and one path is kept.
-void run_model(Decoder& decoder, int vocab_size, Random& random, Digest& digest) {
+void run_model(Decoder& decoder, int vocab_size, int chunk_size, Random& random, Digest& digest) {
   const auto input = [&](KvCache& cache, int count, int root, int logits_every) {
     ForwardInput result{&cache, {}, {}, {}};
     for (int i = 0, slot = cache.size(); i < count; ++i, ++slot) {
@@ -267,7 +271,7 @@ void run_model(Decoder& decoder, int vocab_size, Random& random, Digest& digest)
   KvCache cache = decoder.new_cache();
   forward({input(cache, 1, -1, 1)});
   forward({input(cache, 2, -1, 3)});
-  forward({input(cache, 118, -1, 9)});
+  forward({input(cache, chunk_size, -1, 9)});
   KvCache fork = cache;
   fork.trim(60);
   for (const int count : {12, 5, 7}) {
@@ -318,7 +322,7 @@ uint64_t digest_models(const Kernels& kernels, const Case& test, const std::shar
   Digest digest;
   for (const Shape& shape : is_quantized(test.stored) ? std::span(&kWholeGroups, 1) : std::span<const Shape>(kShapes)) {
     Decoder decoder(build_model(kernels, test, shape, random), kernels, pool);
-    run_model(decoder, shape.vocab_size, random, digest);
+    run_model(decoder, shape.vocab_size, test.chunk_size, random, digest);
   }
   return digest.value;
 }
@@ -327,7 +331,7 @@ uint64_t digest_hybrid(const Kernels& kernels, const Case& test, const std::shar
   Random random;
   Digest digest;
   Decoder decoder(build_hybrid(kernels, test, random), kernels, pool);
-  run_model(decoder, kVocab, random, digest);
+  run_model(decoder, kVocab, test.chunk_size, random, digest);
   return digest.value;
 }
 
