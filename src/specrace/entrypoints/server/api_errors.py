@@ -5,6 +5,7 @@ import logging
 import re
 import traceback
 from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from starlette.datastructures import Headers
@@ -21,21 +22,19 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit
 _ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
 
 
+@dataclass(eq=False)
 class ApiError(SpecraceError):
-    """An HTTP status with a message. `param` names the request's field that is at fault."""
+    """An HTTP status with a message."""
 
-    def __init__(
-        self,
-        status: int,
-        message: str,
-        *,
-        param: str | None = None,
-        code: str | None = None,
-        headers: Mapping[str, str] | None = None,
-    ) -> None:
-        super().__init__(message)
-        self.status, self.param, self.code = status, param, code
-        self._headers = headers
+    status: int
+    message: str
+    _: KW_ONLY
+    param: str | None = None  # The request's field that is at fault.
+    code: str | None = None
+    headers: Mapping[str, str] | None = None
+
+    def __post_init__(self) -> None:
+        super().__init__(self.message)
 
     @classmethod
     def busy(cls, cause: str) -> "ApiError":
@@ -68,20 +67,20 @@ class ApiError(SpecraceError):
         (path, space, rest), param = str(self).partition(" "), self.param
         for own, other in names.items():
             path, param = path.replace(own, other), param and param.replace(own, other)
-        return ApiError(self.status, path + space + rest, param=param, code=self.code, headers=self._headers)
+        return replace(self, message=path + space + rest, param=param)
 
     def without(self, paths: Iterable[str], name: str) -> "ApiError":
         """Return the error with a name in place of each of these paths on the server."""
         message = str(self)
         for path in sorted(paths, key=len, reverse=True):
             message = message.replace(path, name)
-        return ApiError(self.status, message, param=self.param, code=self.code, headers=self._headers)
+        return replace(self, message=message)
 
     def response(self, scope: Scope) -> Response:
         """Return the error in the dialect of this request."""
         is_anthropic = scope["path"].startswith("/v1/messages") or "anthropic-version" in Headers(scope=scope)
         body = self.anthropic_body if is_anthropic else self.body
-        return Response(JSON_ENCODER.encode(body), self.status, self._headers, "application/json")
+        return Response(JSON_ENCODER.encode(body), self.status, self.headers, "application/json")
 
 
 def api_error_for(error: Exception) -> ApiError:

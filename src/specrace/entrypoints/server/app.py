@@ -26,7 +26,7 @@ from specrace.entrypoints.server.api_errors import ApiError, api_error_for
 from specrace.entrypoints.server.dialects import messages, responses
 from specrace.entrypoints.server.dialects.completions import replies_for
 from specrace.entrypoints.server.dialects.responses_store import ResponseStore
-from specrace.entrypoints.server.middleware import ACCOUNT_KEY, STATS_KEY, Access, DrainDeadline
+from specrace.entrypoints.server.middleware import ACCOUNT_KEY, BODY_KEY, STATS_KEY, Access, DrainDeadline
 from specrace.entrypoints.server.model_card import model_card, model_list
 from specrace.entrypoints.server.preparation import PreparedRequest, prepare, prompt_tokens, prompts_of
 from specrace.entrypoints.server.protocol import ChatBody, CompletionBody, Json, parse_body, parse_json
@@ -165,7 +165,7 @@ class _Service:
     @asynccontextmanager
     async def _parsed(self, request: Request, kind: type[_Kind]) -> AsyncIterator[_Kind]:
         """Give the block the checked body, within the deadline. Whatever fails becomes an ApiError."""
-        data = await request.body()
+        data = request.scope[BODY_KEY]
         turn = self._large_body_turn if len(data) > limits.LARGE_BODY_BYTES else nullcontext()
         try:
             async with self._deadline.enforced(), turn:

@@ -12,7 +12,7 @@ import threading
 import time
 from contextlib import suppress
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -73,7 +73,7 @@ class _Server(uvicorn.Server):
         self._deadline = deadline
         self._drain_s = drain_s
         self._timeout_s = timeout_s
-        self._connections: set[Connection] = set()
+        self._connections = cast(set[Connection], self.server_state.connections)  # uvicorn keeps the set up to date.
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -106,9 +106,7 @@ class _Server(uvicorn.Server):
         while True:
             try:
                 client, _ = await loop.sock_accept(self._listener)
-                await loop.connect_accepted_socket(
-                    lambda: Connection(connections, self._timeout_s, **arguments), client
-                )
+                await loop.connect_accepted_socket(lambda: Connection(self._timeout_s, **arguments), client)
             except OSError:  # The client has left already, or the descriptors have run out after all.
                 await asyncio.sleep(_RETRY_S)
             while len(connections) > most:
@@ -133,10 +131,9 @@ class _Server(uvicorn.Server):
 class Connection(H11Protocol):
     """Extends uvicorn's HTTP/1.1 protocol with time-outs for a client's headers, and for its reading of a response."""
 
-    def __init__(self, open_connections: set["Connection"], timeout_s: float, **uvicorn_arguments: Any) -> None:
+    def __init__(self, timeout_s: float, **uvicorn_arguments: Any) -> None:
         super().__init__(**uvicorn_arguments)
         self.awaited_since: float | None = None  # It is None once the request has arrived in full.
-        self._open_connections = open_connections
         self._timeout_s = timeout_s
         self._read_by = 0.0  # By this time, a client at the slowest pace will have read all that it was sent.
         self._num_requests = 0  # With pipelining, one may start just before the previous one returns.
@@ -146,14 +143,12 @@ class Connection(H11Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._open_connections.add(self)
         self.limit_unsent_bytes(_UNSENT_BYTES)
         transport.set_write_buffer_limits(0)  # Writing is then paused exactly while the kernel takes no more.
         self._await_request()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._open_connections.discard(self)
         _cancel(self._headers_timer)
         _cancel(self._reader_timer)
 

@@ -8,9 +8,11 @@ import re
 import time
 from collections.abc import AsyncIterator, Callable, Container, Sequence
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
 from urllib.parse import quote, urlsplit
 
 from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from specrace.entrypoints.server import limits
@@ -18,6 +20,7 @@ from specrace.entrypoints.server.api_errors import ApiError
 from specrace.outputs import Stats
 
 ACCOUNT_KEY = "specrace.account"  # Under this key of its scope, a request has the account of its API key.
+BODY_KEY = "specrace.body"  # Under this key of its scope, a request has its whole body.
 STATS_KEY = "specrace.stats"  # Under this key of its scope, a request for text leaves the Stats of each choice.
 _CHAT_PATHS = ("/v1/chat/completions", "/v1/responses", "/v1/messages", "/tokenize")
 
@@ -111,89 +114,69 @@ class DrainDeadline:
                 timeout.reschedule(0)
 
 
+@dataclass
 class AdmissionMiddleware:
     """Checks who is asking, and reads the whole body within the limits on its size and time."""
 
-    def __init__(
-        self, app: ASGIApp, access: Access, open_paths: Container[str], timeout_s: float, deadline: DrainDeadline
-    ) -> None:
-        """The `open_paths` need no key."""
-        self._app = app
-        self._open_paths = open_paths
-        self._access = access
-        self._timeout_s = timeout_s
-        self._deadline = deadline
-        self._num_body_bytes = 0  # The bodies of all open requests.
+    app: ASGIApp
+    access: Access
+    open_paths: Container[str]  # These paths need no key.
+    timeout_s: float
+    deadline: DrainDeadline
+    _num_body_bytes: int = field(default=0, init=False)  # The bodies of all open requests.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            return await self._app(scope, receive, send)
-        headers = Headers(scope=scope)
-        unread: list[Message] = []
-        num_bytes = 0
-
-        async def receive_again() -> Message:
-            return unread.pop() if unread else await receive()
-
-        async def receive_counted() -> Message:
-            nonlocal num_bytes
-            message = await receive()
-            num_bytes += (size := len(message.get("body", b"")))
-            self._num_body_bytes += size
-            if size and self._num_body_bytes > limits.ALL_BODIES_BYTES:
-                raise ApiError.busy("the bodies of open requests have reached the server's memory limit")
-            return message
-
+            return await self.app(scope, receive, send)
+        request = Request(scope, receive)
+        body = scope[BODY_KEY] = bytearray()
         try:
-            self._access.check_site(headers)
-            if scope["path"] not in self._open_paths:
-                scope[ACCOUNT_KEY] = self._access.account(headers)
-            max_bytes = limits.BODY_WITH_MEDIA_BYTES if scope["path"].startswith(_CHAT_PATHS) else limits.BODY_BYTES
-            async with self._deadline.enforced():
-                unread.append(await self._read_body(headers, receive_counted, max_bytes))
+            self.access.check_site(request.headers)
+            if scope["path"] not in self.open_paths:
+                scope[ACCOUNT_KEY] = self.access.account(request.headers)
+            async with self.deadline.enforced():
+                await self._read_into(body, request)
+        except ClientDisconnect:
+            return None
         except ApiError as error:
             await error.response(scope)(scope, receive, send)
         else:
-            if unread[0]["type"] == "http.request":
-                await self._app(scope, receive_again, send)
+            await self.app(scope, receive, send)
         finally:
-            self._num_body_bytes -= num_bytes
-        return None
+            self._num_body_bytes -= len(body)
+            body.clear()  # An idle connection keeps the scope of its last request.
 
-    async def _read_body(self, headers: Headers, receive: Receive, max_bytes: int) -> Message:
-        """Return one message with the whole body, or the message that the client has left."""
+    async def _read_into(self, body: bytearray, request: Request) -> None:
+        max_bytes = limits.BODY_WITH_MEDIA_BYTES if request.scope["path"].startswith(_CHAT_PATHS) else limits.BODY_BYTES
         too_large = f"the body is larger than {max_bytes} bytes; send less"
-        if int(headers.get("content-length", 0)) > max_bytes:
+        if int(request.headers.get("content-length", 0)) > max_bytes:
             raise ApiError(413, too_large)
-        body, has_more = bytearray(), True
         try:
-            async with asyncio.timeout(self._timeout_s):
-                while has_more:
-                    message = await receive()
-                    if message["type"] == "http.disconnect":
-                        return message
-                    body += message.get("body", b"")
-                    has_more = message.get("more_body", False)
+            async with asyncio.timeout(self.timeout_s):
+                async for piece in request.stream():
+                    body += piece
+                    self._num_body_bytes += len(piece)
+                    if piece and self._num_body_bytes > limits.ALL_BODIES_BYTES:
+                        raise ApiError.busy("the bodies of open requests have reached the server's memory limit")
                     if len(body) > max_bytes:
                         raise ApiError(413, too_large)
         except TimeoutError:
-            raise ApiError(408, f"the body took over {self._timeout_s:g} seconds to arrive; send it again") from None
+            raise ApiError(408, f"the body took over {self.timeout_s:g} seconds to arrive; send it again") from None
         # A browser lets any web page post some other types to a local server, with no CORS preflight.
-        if body and headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        if body and request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise ApiError(415, "the body is not marked as JSON; send Content-Type: application/json")
-        return {"type": "http.request", "body": bytes(body)}
 
 
+@dataclass
 class AccessLogMiddleware:
     """Writes a line for each request once it has ended, never with a prompt, a reply, a key or a query string."""
 
-    def __init__(self, app: ASGIApp, write: Callable[[str], None]) -> None:
-        self._app = app
-        self._write = write
+    app: ASGIApp
+    write: Callable[[str], None]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            return await self._app(scope, receive, send)
+            return await self.app(scope, receive, send)
         started_s, status, is_whole = time.monotonic(), "-", False
 
         async def send_watched(message: Message) -> None:
@@ -203,15 +186,14 @@ class AccessLogMiddleware:
             await send(message)
 
         try:
-            await self._app(scope, receive, send_watched)
+            await self.app(scope, receive, send_watched)
         finally:
             # Whoever knows the id of a stored response may be able to read it, so that is left out.
             path = re.sub(r"resp_\w+", "ID", quote(scope["path"][:100], errors="replace"))
             client = (scope.get("client") or ["-"])[0]
             line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {client} {scope['method'][:20]} {path} {status}"
             outcome = f"{'in' if is_whole else 'broken off after'} {time.monotonic() - started_s:.3f} s"
-            self._write(f"{line} {outcome}{_token_counts(scope.get(STATS_KEY, ()))}")
-        return None
+            self.write(f"{line} {outcome}{_token_counts(scope.get(STATS_KEY, ()))}")
 
 
 def _token_counts(all_stats: Sequence[Stats]) -> str:

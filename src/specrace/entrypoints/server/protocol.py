@@ -265,7 +265,7 @@ class ChatBody(Body):
     echo: Literal[False] = False
 
 
-def parse_json(body: bytes) -> object:
+def parse_json(body: bytearray) -> object:
     """Count the brackets first, which bounds the time and memory of parsing.
 
     Python's parser holds the interpreter's lock until it is done, so a thread alone would not keep the event loop free.

@@ -11,6 +11,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 import prometheus_client as prometheus
 
@@ -21,6 +22,7 @@ from specrace.outputs import Chunk
 
 Event = tuple[int, list[Chunk]] | Exception  # A choice's index with its new chunks, or the job's failure.
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500)
+_GAINS = (1, 2, 3, 4, 6, 8, 12, 16)
 _DEEPEST = 16  # Deeper guesses are not counted, which bounds the number of labels.
 
 
@@ -30,15 +32,9 @@ class Metrics:
     def __init__(self) -> None:
         registry = self.registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
-
-        def counter(name: str, meaning: str, *labels: str) -> prometheus.Counter:
-            return prometheus.Counter(f"specrace_{name}", meaning, labels, registry=registry)
-
-        def gauge(name: str, meaning: str) -> prometheus.Gauge:
-            return prometheus.Gauge(f"specrace_{name}", meaning, registry=registry)
-
-        def histogram(name: str, meaning: str, buckets: tuple[float, ...] = _SECONDS) -> prometheus.Histogram:
-            return prometheus.Histogram(f"specrace_{name}", meaning, buckets=buckets, registry=registry)
+        counter = partial(prometheus.Counter, namespace="specrace", registry=registry)
+        gauge = partial(prometheus.Gauge, namespace="specrace", registry=registry)
+        histogram = partial(prometheus.Histogram, namespace="specrace", registry=registry, buckets=_SECONDS)
 
         self.running = gauge("replies_running", "Replies in the batch.")
         self.waiting = gauge("replies_waiting", "Replies in the queue.")
@@ -46,11 +42,11 @@ class Metrics:
         self.turned_away = counter("requests_turned_away", "Requests that met a full queue.")
         self.first_token_s = histogram("first_token_seconds", "From a request's arrival to a reply's first token.")
         self._reply_s = histogram("reply_seconds", "From a request's arrival to a reply's end.")
-        self._per_call = histogram("tokens_per_target_call", "A reply's gain from a call.", (1, 2, 3, 4, 6, 8, 12, 16))
-        self._replies = counter("replies", "Replies, by how they ended.", "outcome")
-        self._tokens = counter("tokens", "Tokens of prompts, those of them that were cached, and new ones.", "kind")
-        self._guessed = counter("rounds_guessed", "Rounds whose tree had a guess at this depth.", "depth")
-        self._accepted = counter("rounds_accepted", "Rounds that accepted a guess at this depth.", "depth")
+        self._per_call = histogram("tokens_per_target_call", "A reply's gain from a call.", buckets=_GAINS)
+        self._replies = counter("replies", "Replies, by how they ended.", ["outcome"])
+        self._tokens = counter("tokens", "Tokens of prompts, those of them that were cached, and new ones.", ["kind"])
+        self._guessed = counter("rounds_guessed", "Rounds whose tree had a guess at this depth.", ["depth"])
+        self._accepted = counter("rounds_accepted", "Rounds that accepted a guess at this depth.", ["depth"])
 
     def count(self, request: Request, outcome: str, elapsed_s: float) -> None:
         stats = request.stats
