@@ -21,8 +21,14 @@ from specrace.tokenizer import Tokenizer
 BlockKind = Literal["reasoning", "text", "call"]
 
 
+@dataclass
 class Framing:
-    """Writes what surrounds a reply, here as for a chat. It holds none of the reply, so a slow reader may keep it."""
+    """Writes a dialect's events and errors. A framing holds none of the reply, so a slow reader may keep it."""
+
+    end_mark: bytes = b""  # Every stream ends with these bytes, even one that failed.
+
+    def encode(self, events: Iterable[Json]) -> bytes:
+        return b"".join(map(server_sent_event, events))
 
     def error_body(self, error: ApiError) -> Json:
         return error.body
@@ -31,22 +37,9 @@ class Framing:
         """Return an event that tells a client to go on waiting, if the dialect has one."""
         return b""
 
-    def ending(self, error: ApiError | None) -> bytes:
-        """Return the last bytes of a stream, with the error if it failed."""
-        return (server_sent_event(error.body) if error else b"") + b"data: [DONE]\n\n"
-
-
-class NamedEvents(Framing):
-    """The framing of a dialect whose events have names, and whose streams need no mark at the end."""
-
-    def encode(self, events: Iterable[Json]) -> bytes:
-        return b"".join(server_sent_event(event, is_named=True) for event in events)
-
-    def ending(self, error: ApiError | None) -> bytes:
-        return b"" if error is None else self.encode(self._failure_events(error))
-
-    def _failure_events(self, error: ApiError) -> list[Json]:
-        return [self.error_body(error)]
+    def failure(self, error: ApiError) -> bytes:
+        """Return the events that report an error within a stream."""
+        return self.encode([self.error_body(error)])
 
 
 class Replies(ABC):
@@ -88,9 +81,7 @@ class Block:
 
 
 class BlockReplies(Replies):
-    framing: NamedEvents
-
-    def __init__(self, prepared: PreparedRequest, tokenizer: Tokenizer, framing: NamedEvents) -> None:
+    def __init__(self, prepared: PreparedRequest, tokenizer: Tokenizer, framing: Framing) -> None:
         super().__init__(prepared, tokenizer, framing)
         (self._request,) = prepared.requests
         self._chunks: list[Chunk] = []
@@ -176,7 +167,7 @@ def encode_large(value: Json) -> bytes:
     return buffer.getvalue()
 
 
-def server_sent_event(value: Json, *, is_named: bool = False, is_large: bool = False) -> bytes:
-    """A named event also has its `type` on a line of its own."""
-    name = f"event: {value['type']}\n".encode() if is_named else b""
+def server_sent_event(value: Json, *, is_large: bool = False) -> bytes:
+    """An event that has a `type`, as those of Responses and Messages do, is named after it on a line of its own."""
+    name = f"event: {value['type']}\n".encode() if "type" in value else b""
     return name + b"data: " + (encode_large(value) if is_large else JSON_ENCODER.encode(value).encode()) + b"\n\n"

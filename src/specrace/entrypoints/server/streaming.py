@@ -7,7 +7,6 @@ The same limit covers what a response holds while it is being made.
 
 import asyncio
 import time
-from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -83,12 +82,11 @@ class _SendBuffer:
         """`on_overflow` is called if this response must be given up, and must clear the buffer."""
         self.num_unread = 0
         self.num_held = 0  # The response holds this much beside the buffer, until it has been made.
-        self.is_closed = False
+        self.closed = asyncio.Event()
         self.last_put_s = time.monotonic()
         self._on_overflow = on_overflow
         self._all = all_buffers
-        self._pieces: deque[bytes] = deque()
-        self._has_changed = asyncio.Event()
+        self._pieces = asyncio.Queue[bytes]()
 
     @property
     def num_bytes(self) -> int:
@@ -96,14 +94,14 @@ class _SendBuffer:
 
     def put(self, data: bytes) -> None:
         """Add data, unless the response has ended."""
-        if data and not self.is_closed:
+        if data and not self.closed.is_set():
             self.last_put_s = time.monotonic()
             self._append(data)
             self._keep_within_limit()
 
     def hold(self, num_bytes: int) -> None:
         """Count more memory for the making of the response, unless it has ended."""
-        if not self.is_closed:
+        if not self.closed.is_set():
             self._count(held=num_bytes)
             self._keep_within_limit()
 
@@ -114,32 +112,24 @@ class _SendBuffer:
         """End the response. `last_data` is a short ending, which may exceed the limit."""
         self.release()
         self._append(last_data)
-        self.is_closed = True
+        self._pieces.put_nowait(b"")  # The empty piece wakes a sender that has taken all the others.
+        self.closed.set()
 
     def clear(self) -> None:
-        self._pieces.clear()
+        while not self._pieces.empty():
+            self._pieces.get_nowait()
         self._count(unread=-self.num_unread, held=-self.num_held)
-
-    async def wait_until_closed(self) -> None:
-        while not self.is_closed:
-            await self._next_change()
 
     async def take(self) -> bytes:
         """Wait for the next piece. It is empty if the response has ended."""
-        while not self._pieces and not self.is_closed:
-            await self._next_change()
-        piece = self._pieces.popleft() if self._pieces else b""
+        piece = await self._pieces.get()
         self._count(unread=-len(piece))
         return piece
 
-    async def _next_change(self) -> None:
-        self._has_changed.clear()
-        await self._has_changed.wait()
-
     def _append(self, data: bytes) -> None:
-        self._pieces.extend(data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES))
+        for start in range(0, len(data), _PIECE_BYTES):
+            self._pieces.put_nowait(data[start : start + _PIECE_BYTES])
         self._count(unread=len(data))
-        self._has_changed.set()
 
     def _keep_within_limit(self) -> None:
         # The largest buffer holds at least what was just added, so giving up one is enough.
@@ -237,12 +227,12 @@ class StreamingResponse(Response):
         self._buffer.put(await asyncio.to_thread(replies.closing_events))
 
     def _end(self, error: ApiError | None) -> None:
-        if not self._buffer.is_closed:
+        if not self._buffer.closed.is_set():
             self._close(error)
 
     def _close(self, error: ApiError | None) -> None:
         if self._is_stream:  # The status code has already been sent.
-            self._buffer.close(self._framing.ending(error))
+            self._buffer.close((self._framing.failure(error) if error else b"") + self._framing.end_mark)
         elif error is None:
             self._buffer.close()
         else:
@@ -266,7 +256,7 @@ class StreamingResponse(Response):
     async def _send(self, send: Send) -> None:
         buffer, headers = self._buffer, _EVENT_HEADERS
         if not self._is_stream:
-            await buffer.wait_until_closed()
+            await buffer.closed.wait()
             headers = {"content-type": "application/json", "content-length": str(buffer.num_unread)}
             self._is_mid_message = True
         pairs = [(name.encode(), value.encode()) for name, value in headers.items()]
@@ -275,5 +265,5 @@ class StreamingResponse(Response):
         while has_more:
             piece = await buffer.take()
             self._is_mid_message = not piece.endswith(b"\n\n")
-            has_more = buffer.num_unread > 0 or not buffer.is_closed
+            has_more = buffer.num_unread > 0 or not buffer.closed.is_set()
             await send({"type": "http.response.body", "body": piece, "more_body": has_more})

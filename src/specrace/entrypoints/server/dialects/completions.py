@@ -132,7 +132,7 @@ class _ChoiceReplies(Replies):
     _objects: tuple[str, str]  # The "object" of a whole response, and that of a piece of a stream.
 
     def __init__(self, prepared: PreparedRequest, model_name: str, tokenizer: Tokenizer) -> None:
-        super().__init__(prepared, tokenizer, Framing())
+        super().__init__(prepared, tokenizer, Framing(end_mark=b"data: [DONE]\n\n"))
         self._num_streamed = [0] * len(prepared.requests)  # The counts and the tables are by choice.
         self._num_calls = [0] * len(prepared.requests)
         self._tables: dict[int, _LogprobTable] = {}

@@ -14,7 +14,7 @@ from specrace.entrypoints.server.dialects.chat import chat_for
 from specrace.entrypoints.server.dialects.entries import Effort, Entries, Entry, Part, TypedEntry, by_path, read
 from specrace.entrypoints.server.preparation import PreparedRequest
 from specrace.entrypoints.server.protocol import Count, GenerationBody, Json, Messages, ShortText, Tools, served_for
-from specrace.entrypoints.server.replies import Block, BlockReplies, NamedEvents, Translation
+from specrace.entrypoints.server.replies import Block, BlockReplies, Framing, Translation
 from specrace.sampling.reply_forms import named_function
 from specrace.tokenizer import Tokenizer
 from specrace.utils.checks import JsonObject, without_nulls
@@ -289,7 +289,7 @@ def _functions(body: MessagesBody, given: Sequence[_Message]) -> list[Json]:
     ]
 
 
-class _MessageFraming(NamedEvents):
+class _MessageFraming(Framing):
     def error_body(self, error: ApiError) -> Json:
         return error.anthropic_body
 

@@ -10,7 +10,7 @@ from specrace.entrypoints.server.api_errors import ApiError
 from specrace.entrypoints.server.dialects.entries import custom_input
 from specrace.entrypoints.server.preparation import PreparedRequest
 from specrace.entrypoints.server.protocol import Json
-from specrace.entrypoints.server.replies import Block, BlockReplies, NamedEvents
+from specrace.entrypoints.server.replies import Block, BlockReplies, Framing
 from specrace.tokenizer import Tokenizer
 from specrace.utils.user_files import to_strict_json
 
@@ -23,7 +23,7 @@ _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
 _ID_PREFIXES |= {"custom_tool_call": "ctc", "tool_search_call": "tsc"}
 
 
-class _ResponseFraming(NamedEvents):
+class _ResponseFraming(Framing):
     def __init__(self, unfinished: Json) -> None:
         self._unfinished = unfinished  # The response before it has any output.
         self._numbers = itertools.count()
@@ -34,11 +34,11 @@ class _ResponseFraming(NamedEvents):
     def keep_alive(self) -> bytes:
         return self.encode([{"type": "response.in_progress", "response": self._unfinished}])
 
-    def _failure_events(self, error: ApiError) -> list[Json]:
+    def failure(self, error: ApiError) -> bytes:
         """Some clients heed only the first of these events, and some only the second."""
         failed = self._unfinished | {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
         details = {"type": "error", "code": error.code, "message": str(error), "param": error.param}
-        return [details | error.body, {"type": "response.failed", "response": failed}]
+        return self.encode([details | error.body, {"type": "response.failed", "response": failed}])
 
 
 class ResponseReplies(BlockReplies):
