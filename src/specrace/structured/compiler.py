@@ -9,7 +9,7 @@ import re
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -130,23 +130,47 @@ def _cause_of(error: str) -> str:
 
 
 class _Compiler:
+    """Makes the matchers for one model, and for one set of tokens that end a reply."""
+
     def __init__(self, model: Model, eos_token_ids: frozenset[int]) -> None:
         table = _TokenTable(model.tokenizer, model.backend.vocab_size, eos_token_ids)
-        self.tokenizer = LLTokenizer(TokenizerWrapper(table), eos_token=table.eos_token_ids)
+        self._tokenizer = LLTokenizer(TokenizerWrapper(table), eos_token=table.eos_token_ids)
         # Clients send the same schema again and again. A cached matcher is never changed, only copied.
-        self.compile = functools.lru_cache(_CACHE_SIZE)(functools.partial(_compile, self.tokenizer))
+        self._compile = functools.lru_cache(_CACHE_SIZE)(functools.partial(_compile, self._tokenizer))
+        self.warn_once = functools.lru_cache(_CACHE_SIZE)(_log.warning)
+
+    def new_matcher(self, spec: OutputSpec) -> Matcher:
+        is_given = {"response_format": spec.schema is not None, "tools": bool(spec.functions)}
+        subject = " or ".join(name for name in is_given if is_given[name])
+        grammar, unenforced = _write_grammar(spec)
+        if len(grammar) > _MAX_GRAMMAR_CHARS:
+            cause = f"its grammar has {len(grammar)} characters, and the limit is {_MAX_GRAMMAR_CHARS}"
+            raise SpecraceError(f"{subject} is too large: {cause}; use a smaller schema")
+        if not _compiles_in_time(_write_grammar(dataclasses.replace(spec, marker_ids={}))[0]):
+            raise SpecraceError(f"{subject} is too complex to compile in time; simplify the schema")
+        compiled = self._compile(grammar)
+        if fault := compiled.get_error() or "".join(compiled.get_grammar_warnings()[:1]):
+            raise SpecraceError(f"{subject} is not supported ({_cause_of(fault)}); correct or simplify the schema")
+        if unenforced:
+            listed = ", ".join(map(repr, sorted(unenforced)[:10]))
+            self.warn_once(f"In {subject}, the grammar does not enforce {listed}; set strict to refuse such a schema")
+        return Matcher(compiled, self._tokenizer)
 
 
 # The keys are a model's back end, and then the tokens that end a reply, which may differ between chats and raw text.
 _compilers: WeakKeyDictionary[Backend, dict[frozenset[int], _Compiler]] = WeakKeyDictionary()
-_warners: WeakKeyDictionary[Backend, Callable[[str], None]] = WeakKeyDictionary()
 _lock = threading.Lock()
 
 
 def compile_spec(spec: OutputSpec, model: Model, eos_token_ids: frozenset[int]) -> Matcher:
     """Return a new matcher for one request. The model's vocabulary and recent grammars are cached."""
+    with _lock:
+        compilers = _compilers.setdefault(model.backend, {})
+        if eos_token_ids not in compilers:
+            compilers[eos_token_ids] = _Compiler(model, eos_token_ids)
+        compiler = compilers[eos_token_ids]
     try:
-        return _new_matcher(spec, model, eos_token_ids)
+        return compiler.new_matcher(spec)
     except SpecraceError as error:
         # A function that is not strict gets a best effort, so its schema must not fail the request.
         loose = {
@@ -154,40 +178,9 @@ def compile_spec(spec: OutputSpec, model: Model, eos_token_ids: frozenset[int]) 
         }
         if not spec.must_call or not loose:
             raise
-        matcher = _new_matcher(dataclasses.replace(spec, functions={**spec.functions, **loose}), model, eos_token_ids)
-        _warn_once(model, f"The functions that are not strict may get any arguments, because {error}")
+        matcher = compiler.new_matcher(dataclasses.replace(spec, functions={**spec.functions, **loose}))
+        compiler.warn_once(f"The functions that are not strict may get any arguments, because {error}")
         return matcher
-
-
-def _new_matcher(spec: OutputSpec, model: Model, eos_token_ids: frozenset[int]) -> Matcher:
-    is_given = {"response_format": spec.schema is not None, "tools": bool(spec.functions)}
-    subject = " or ".join(name for name in is_given if is_given[name])
-    grammar, unenforced = _write_grammar(spec)
-    if len(grammar) > _MAX_GRAMMAR_CHARS:
-        raise SpecraceError(
-            f"{subject} is too large: its grammar has {len(grammar)} characters, and the limit is "
-            f"{_MAX_GRAMMAR_CHARS}; use a smaller schema"
-        )
-    if not _compiles_in_time(_write_grammar(dataclasses.replace(spec, marker_ids={}))[0]):
-        raise SpecraceError(f"{subject} is too complex to compile in time; simplify the schema")
-    with _lock:
-        compilers = _compilers.setdefault(model.backend, {})
-        if eos_token_ids not in compilers:
-            compilers[eos_token_ids] = _Compiler(model, eos_token_ids)
-        compiler = compilers[eos_token_ids]
-    compiled = compiler.compile(grammar)
-    if fault := compiled.get_error() or "".join(compiled.get_grammar_warnings()[:1]):
-        raise SpecraceError(f"{subject} is not supported ({_cause_of(fault)}); correct or simplify the schema")
-    if unenforced:
-        keywords = ", ".join(map(repr, sorted(unenforced)[:10]))
-        _warn_once(model, f"In {subject}, the grammar does not enforce {keywords}; set strict to refuse such a schema")
-    return Matcher(compiled, compiler.tokenizer)
-
-
-def _warn_once(model: Model, message: str) -> None:
-    with _lock:
-        warn = _warners.setdefault(model.backend, functools.lru_cache(_CACHE_SIZE)(_log.warning))
-    warn(message)
 
 
 def _write_grammar(spec: OutputSpec) -> tuple[str, set[str]]:

@@ -12,7 +12,7 @@ __all__ = ["FALLBACK", "HARMONY", "NATIVE_CONVENTIONS", "Convention"]
 NATIVE_CONVENTIONS: list[Convention] = [
     QwenXml(),
     Hermes(),
-    Mistral(has_ids=False),
+    Mistral(),
     Mistral(has_ids=True),
     MistralList(),
     Llama(),

@@ -10,7 +10,6 @@ series.
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from specrace.outputs import ToolCall
 from specrace.structured.conventions.convention import Convention, Functions
@@ -22,16 +21,11 @@ START, CHANNEL, CONSTRAIN, MESSAGE, END = "<|start|>", "<|channel|>", "<|constra
 _NAMESPACE = "functions."
 
 
-class Header(NamedTuple):
-    channel: str
-    recipient: str  # It is empty unless the message is a call.
-
-
-def parse_header(text: str) -> Header:
-    """The last channel counts, as the model sometimes starts a header over."""
+def parse_header(text: str) -> tuple[str, str]:
+    """Return the channel and, for a call, the recipient. The last of each counts, as a header may start over."""
     channels = re.findall(rf"{re.escape(CHANNEL)}\s*(\w+)", text)
     recipients = [name for name in re.findall(r"\bto=([^\s<]+)", text) if name != "assistant"]
-    return Header(channels[-1] if channels else "", recipients[-1] if recipients else "")
+    return channels[-1] if channels else "", recipients[-1] if recipients else ""
 
 
 class Harmony(Convention):
@@ -41,8 +35,8 @@ class Harmony(Convention):
 
     def read_calls(self, cursor: Cursor, functions: Functions) -> list[ToolCall]:
         """The cursor is at the start of a header."""
-        name = parse_header(cursor.read_until(MESSAGE)).recipient.removeprefix(_NAMESPACE)
-        if name not in functions:
+        _, recipient = parse_header(cursor.read_until(MESSAGE))
+        if (name := recipient.removeprefix(_NAMESPACE)) not in functions:
             raise Mismatch
         cursor.expect(MESSAGE)
         is_empty = cursor.is_at_end() or cursor.is_at(END)

@@ -192,7 +192,7 @@ class Mistral(Convention):
     markers = (TOOL_CALLS, CALL_ID, ARGS)
     first_chars = "[{`"
 
-    def __init__(self, *, has_ids: bool) -> None:
+    def __init__(self, *, has_ids: bool = False) -> None:
         self._has_ids = has_ids
 
     def read_calls(self, cursor: Cursor, functions: Functions) -> list[ToolCall]:
@@ -226,9 +226,6 @@ class MistralList(Mistral):
     """The first generation, of Mistral 7B and Nemo."""
 
     signature = TOOL_CALLS
-
-    def __init__(self) -> None:
-        super().__init__(has_ids=True)
 
     def grammar(self, lark: LarkWriter, functions: Functions, *, one_call: bool) -> None:
         call = json_call_rule(lark, functions, ending=rf'(", \"id\": \"" {_ID} "\"")? "}}"')
