@@ -7,8 +7,8 @@ pickles, second copies of the weights in other formats) is never fetched or open
 import hashlib
 import json
 import os
-from collections.abc import Collection, Iterable
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
@@ -137,9 +137,8 @@ def file_identity(paths: Iterable[Path]) -> str:
 
 def read_json_object(path: Path) -> dict[str, Any]:
     try:
-        value = json.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise unreadable(path, error) from None
+        with reporting_unreadable(path):
+            value = json.loads(path.read_text(encoding="utf-8-sig"))
     except (ValueError, RecursionError) as error:
         raise SpecraceError(f"{path} is not valid JSON ({error}); repair it or download it again") from None
     if not isinstance(value, dict):
@@ -151,8 +150,14 @@ def no_weights(name: str) -> SpecraceError:
     return SpecraceError(f"{name} has neither {WEIGHTS} nor {INDEX}; give a model with weights under those names")
 
 
-def unreadable(path: Path | str, error: OSError) -> SpecraceError:
-    return SpecraceError(f"cannot read {path} ({error.strerror or error}); check the path and its permissions")
+@contextmanager
+def reporting_unreadable(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Reword the system's errors. One that names no file of its own is taken to be about `path`."""
+    try:
+        yield
+    except OSError as error:
+        cause = f"cannot read {error.filename or path} ({error.strerror or error})"
+        raise SpecraceError(f"{cause}; check the path and its permissions") from None
 
 
 def _is_shard_name(shard: object) -> bool:

@@ -12,8 +12,8 @@ finds the files. Neither downloads any weights.
 
 import os
 import re
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -79,7 +79,7 @@ def with_default_gguf(name: Name, other_weights: Collection[str] = ()) -> Name:
 
 def gguf_files(name: Name) -> GgufFiles:
     text = os.fspath(name)
-    with _reporting_unreadable(text):
+    with layout.reporting_unreadable(text):
         if (path := layout.expanded(text).absolute()).is_file():
             return GgufFiles(Folder(text, path.parent, ()), choices.parts_of(path.name))
         if (split := _PLACE_AND_CHOICE.fullmatch(text)) is None:
@@ -144,7 +144,7 @@ def _open_place(
 
     `is_usable` says whether a cached revision has enough to run. `check` may refuse the files before any download.
     """
-    with _reporting_unreadable(name):
+    with layout.reporting_unreadable(name):
         folder = _local_folder(name)
         if folder is None and _is_hub_id(name):
             repo_id = os.fspath(name)
@@ -262,11 +262,3 @@ def _check_formats(folder: Folder) -> None:
         raise SpecraceError(f"{name} has no {layout.CONFIG}; give a model in the layout of transformers")
     if folder.on_hub([layout.WEIGHTS]) and not folder.has_model_weights:
         raise layout.no_weights(name)
-
-
-@contextmanager
-def _reporting_unreadable(name: Name) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise layout.unreadable(error.filename or os.fspath(name), error) from None

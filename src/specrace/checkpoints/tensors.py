@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from specrace.checkpoints.gguf.blocks import BLOCK_DECODERS, Bytes, QuantizedRows, mxfp4_rows
-from specrace.checkpoints.layout import unreadable
+from specrace.checkpoints.layout import reporting_unreadable
 from specrace.errors import SpecraceError
 
 NUMPY_DTYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
@@ -85,12 +85,9 @@ class StoredTensor:
         return array
 
     def _read_into(self, array: NDArray[Any], first_byte: int) -> None:
-        try:
-            with self.path.open("rb") as file:
-                file.seek(self.offset_bytes + first_byte)
-                num_bytes = file.readinto(array.reshape(-1).data)
-        except OSError as error:
-            raise unreadable(self.path, error) from None
+        with reporting_unreadable(self.path), self.path.open("rb") as file:
+            file.seek(self.offset_bytes + first_byte)
+            num_bytes = file.readinto(array.reshape(-1).data)
         if num_bytes != array.nbytes:
             raise damaged(self.path, f"it ends inside {self.name}")
 
@@ -115,7 +112,7 @@ def from_floats(values: NDArray[np.float32], dtype: str) -> NDArray[Any]:
 def list_tensors(path: Path) -> dict[str, StoredTensor]:
     """Check a safetensors file's header against its size, and say where each tensor lies."""
     try:
-        with path.open("rb") as file:
+        with reporting_unreadable(path), path.open("rb") as file:
             refuse_lfs_pointer(path, file.read(len(_LFS_POINTER_START)))
             # Opening is the check: the tensors must match their shapes and fill the file with no gap or overlap.
             with safe_open(path, framework="numpy"):
@@ -124,8 +121,6 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
                 header = json.loads(file.read(header_bytes), object_pairs_hook=unique_keys)
     except (SafetensorError, ValueError) as error:
         raise damaged(path, str(error)) from None
-    except OSError as error:
-        raise unreadable(path, error) from None
     data_start = _LENGTH_BYTES + header_bytes
     return {
         name: StoredTensor(name, entry["dtype"], tuple(entry["shape"]), path, data_start + entry["data_offsets"][0])

@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from specrace.checkpoints.checkpoint import BaseCheckpoint
 from specrace.checkpoints.gguf.blocks import BLOCK_DECODERS, Bytes, QuantizedRows
 from specrace.checkpoints.gguf.metadata import ROPE_TENSORS, GgufLayout, generation_config, model_config
-from specrace.checkpoints.layout import Folder, unreadable
+from specrace.checkpoints.layout import Folder, reporting_unreadable
 from specrace.checkpoints.resolve import GGUF_MAGIC, gguf_files, other_quantisations
 from specrace.checkpoints.tensors import NUMPY_DTYPES, StoredTensor, damaged, refuse_lfs_pointer, unique_keys
 from specrace.errors import SpecraceError
@@ -156,9 +156,8 @@ class Header(NamedTuple):
 def read_header(folder: Folder, file: str) -> Header:
     """Return a file's metadata as plain Python values, and its tensors, all of which lie apart within the file."""
     try:
-        return _Parser(folder, file).header()
-    except OSError as error:
-        raise unreadable(folder.path / file, error) from None
+        with reporting_unreadable(folder.path / file):
+            return _Parser(folder, file).header()
     except (EOFError, struct.error, ValueError) as error:
         cause = str(error) if isinstance(error, ValueError) else "it is shorter than its header says"
         if folder.on_hub([file]):
