@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jinja2 import Template, TemplateSyntaxError, meta, nodes
@@ -33,21 +33,17 @@ class TemplateFailure(SpecraceError):
     """The template cannot render this chat, though it might render the same chat in another form."""
 
 
+@dataclass(eq=False)
 class ChatTemplate:
-    def __init__(
-        self,
-        model_name: str,
-        sources: Mapping[str, str],
-        tokens_by_role: Mapping[str, str],
-        vocabulary: Vocabulary,
-        clock: Clock,
-    ) -> None:
-        self._model_name = model_name
-        self._sources = {name: sources[name] for name in ("default", "tool_use") if name in sources}
-        self._tokens_by_role = tokens_by_role
-        self._vocabulary = vocabulary
-        self._clock = clock
-        self._environment = LimitedEnvironment(clock)
+    model_name: str
+    sources: Mapping[str, str]  # Of these, only "default" and "tool_use" are kept.
+    tokens_by_role: Mapping[str, str]
+    vocabulary: Vocabulary
+    clock: Clock
+
+    def __post_init__(self) -> None:
+        self.sources = {name: self.sources[name] for name in ("default", "tool_use") if name in self.sources}
+        self._environment = LimitedEnvironment(self.clock)
         self._compiled: dict[tuple[str, bool], Template] = {}  # The keys say whether its tokens are marked.
 
     def with_source(self, source: str) -> "ChatTemplate":
@@ -57,30 +53,26 @@ class ChatTemplate:
         except TemplateSyntaxError as error:
             fault = f"a syntax error in line {error.lineno} ({error.message})"
             raise SpecraceError(f"the given chat template has {fault}; correct it") from None
-        return ChatTemplate(self._model_name, {"default": source}, self._tokens_by_role, self._vocabulary, self._clock)
-
-    def with_clock(self, clock: Clock) -> "ChatTemplate":
-        return ChatTemplate(self._model_name, self._sources, self._tokens_by_role, self._vocabulary, clock)
+        return replace(self, sources={"default": source})
 
     @functools.cached_property
     def variables(self) -> set[str]:
         """A template reads these variables, which is more than mentioning their names."""
         with self._explain_errors():
-            trees = map(self._environment.parse, self._sources.values())
+            trees = map(self._environment.parse, self.sources.values())
             return {variable for tree in trees for variable in meta.find_undeclared_variables(tree)}
 
     @functools.cached_property
     def control_tokens(self) -> ControlTokens:
-        texts, samples = list(self._tokens_by_role.values()), []
-        for source in self._sources.values():
+        texts, samples = list(self.tokens_by_role.values()), []
+        for source in self.sources.values():
             with suppress(TemplateSyntaxError, RecursionError):  # Whoever renders that template hears of it.
                 texts += [getattr(node, field) for node, field in _texts_in(self._environment.parse(source))]
-        for roles, tools in itertools.product(_SAMPLE_ROLES, [None, ()] if "default" in self._sources else [()]):
+        for roles, tools in itertools.product(_SAMPLE_ROLES, [None, ()] if "default" in self.sources else [()]):
+            chat = [{"role": role, "content": "a"} for role in roles.split()]
             with suppress(TemplateFailure):
-                samples.append(
-                    self.render([{"role": role, "content": "a"} for role in roles.split()], {"tools": tools})
-                )
-        return ControlTokens(self._vocabulary, "\0".join([*texts, ""]), samples)
+                samples.append(self.render(chat, {"tools": tools}))
+        return ControlTokens(self.vocabulary, "\0".join([*texts, ""]), samples)
 
     @property
     def is_harmony(self) -> bool:
@@ -89,7 +81,7 @@ class ChatTemplate:
 
     def mentions(self, text: str) -> bool:
         """Return whether the text occurs anywhere in a template's source."""
-        return any(text in source for source in self._sources.values())
+        return any(text in source for source in self.sources.values())
 
     def render(self, messages: object, template_kwargs: Mapping[str, Any]) -> str:
         """Render a chat of our own, in which nothing is escaped."""
@@ -106,21 +98,21 @@ class ChatTemplate:
     ) -> str:
         """Render messages and variables that are known to be plain JSON data."""
         variables = {
-            **self._tokens_by_role,
+            **self.tokens_by_role,
             "tools": None,
             "documents": None,
             "add_generation_prompt": True,
             **template_variables,
             "messages": messages,
         }
-        name = "tool_use" if variables["tools"] is not None and "tool_use" in self._sources else "default"
-        if name not in self._sources:
-            raise SpecraceError(f"{self._model_name} has no chat template; {_USE_RAW}, or use an instruct model")
+        name = "tool_use" if variables["tools"] is not None and "tool_use" in self.sources else "default"
+        if name not in self.sources:
+            raise SpecraceError(f"{self.model_name} has no chat template; {_USE_RAW}, or use an instruct model")
         if marks_tokens:
             variables = self.control_tokens.mark_whole(variables)
         with self._explain_errors():
             if (name, marks_tokens) not in self._compiled:
-                tree = self._environment.parse(self._sources[name])
+                tree = self._environment.parse(self.sources[name])
                 for node, field in _texts_in(tree) if marks_tokens else ():
                     setattr(node, field, self.control_tokens.mark_whole(getattr(node, field)))
                 self._compiled[name, marks_tokens] = self._environment.compile_limited(tree)
@@ -128,7 +120,7 @@ class ChatTemplate:
 
     @contextmanager
     def _explain_errors(self) -> Iterator[None]:
-        template = f"the chat template of {self._model_name}"
+        template = f"the chat template of {self.model_name}"
         try:
             yield
         except RejectedChatError as error:
@@ -168,7 +160,7 @@ def read_template(given: object) -> str:
         return given
     if not isinstance(given, str | os.PathLike) or not os.path.exists(given):  # noqa: PTH110
         raise invalid_value("chat_template", given, "a Jinja template, or the path of a file that holds one")
-    source = read_text(Path(given))
+    source = read_text(given)
     if _JSON_KEY.search(source):  # Even if it is faulty JSON, it must not be taken for the template itself.
         stored = read_json(given)
         templates = named_templates(stored.get("chat_template")) if isinstance(stored, dict) else None

@@ -53,7 +53,7 @@ class ControlTokens:
         self._starts = _starts_of(self.tokens)
 
         # A reply's text shows the tokens that are not special, so a model may have written any of those.
-        turn_tokens = self._tokens_in(samples or template_text) | set(filter(_RESULT_TAG.search, self.tokens))
+        turn_tokens = {*self._starts.findall(samples or template_text), *filter(_RESULT_TAG.search, self.tokens)}
         self._in_replies = (self.tokens - special - turn_tokens) | THOUGHT_MARKERS | CALL_MARKERS
         self._in_thoughts = self._in_replies - THOUGHT_MARKERS
 
@@ -94,9 +94,6 @@ class ControlTokens:
     def is_encoded_right(self, text: str, ids: Sequence[int]) -> bool:
         """Return False if the ids have control tokens that the text lacks, as when a normaliser has made some."""
         return sum(map(self._ids.__contains__, ids)) <= len(self._starts.findall(text))
-
-    def _tokens_in(self, text: str) -> set[str]:
-        return set(self._starts.findall(text))
 
 
 def without_marks(text: str) -> str:

@@ -51,14 +51,19 @@ class _Splitting(NamedTuple):
     prefers_whole_words: bool = False  # If so, a word that is in the vocabulary skips the merges.
     adds_bos: bool = False  # This is the default, for a file that does not say.
 
-    def pre_tokenizer(self) -> pre_tokenizers.PreTokenizer:
+    def tokenizer(self, ids: dict[str, int], merges: _Merges) -> tokenizers.Tokenizer:
+        """Return a byte-level tokenizer that splits text in this way."""
         steps: list[pre_tokenizers.PreTokenizer] = []
         if self.isolates_digits:
             steps.append(pre_tokenizers.Digits(individual_digits=True))
         if self.word is not None:
             steps.append(pre_tokenizers.Split(tokenizers.Regex(self.word), "isolated"))
         steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=self.word is None))
-        return pre_tokenizers.Sequence(steps)
+        backend = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=self.prefers_whole_words))
+        backend.normalizer = normalizers.NFC() if self.composes_accents else None
+        backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
+        backend.decoder = decoders.ByteLevel()
+        return backend
 
 
 _NAMES = {
@@ -110,15 +115,16 @@ def build_tokenizer(metadata: Mapping[str, Any], name: str) -> LoadedTokenizer:
 def _build(stored: Mapping[str, Any], splitting: _Splitting | None) -> LoadedTokenizer:
     tokens = stored["tokens"]
     types = stored.get("token_type") or [_NORMAL] * len(tokens)
-    if splitting is None and not stored.get("add_space_prefix", True):
+    adds_space = stored.get("add_space_prefix", True)
+    if splitting is None and not adds_space:
         tokens = _with_escaped_spaces(tokens)
     # The converter invents a token for each spare row of the embedding. The original tokenizer has none there.
     ids = {token: token_id for token_id, token in enumerate(tokens) if token != f"[PAD{token_id}]"}
-    if splitting is not None:
-        backend = _byte_level(ids, _listed_merges(stored), splitting)
+    if stored["model"] == "llama":
+        merges = _merges_by_score(ids, types, stored)
     else:
-        merges = _listed_merges(stored) if stored["model"] == "gemma4" else _merges_by_score(ids, types, stored)
-        backend = _sentencepiece(ids, merges, adds_space=stored.get("add_space_prefix", True))
+        merges = [(left, right) for left, right in (merge.split(" ") for merge in stored.get("merges", []))]
+    backend = splitting.tokenizer(ids, merges) if splitting else _sentencepiece(ids, merges, adds_space=adds_space)
     backend.add_tokens(_added_tokens(ids, types, stored))
 
     role_ids = {role: stored.get(f"{key}_token_id") for role, key in _ROLES.items()}
@@ -156,18 +162,6 @@ def _added_tokens(ids: dict[str, int], types: list[int], stored: Mapping[str, An
         for token, token_id in ids.items()
         if types[token_id] in (_UNKNOWN, _CONTROL, _USER_DEFINED)
     ]
-
-
-def _listed_merges(stored: Mapping[str, Any]) -> _Merges:
-    return [(left, right) for left, right in (merge.split(" ") for merge in stored.get("merges", []))]
-
-
-def _byte_level(ids: dict[str, int], merges: _Merges, splitting: _Splitting) -> tokenizers.Tokenizer:
-    backend = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.prefers_whole_words))
-    backend.normalizer = normalizers.NFC() if splitting.composes_accents else None
-    backend.pre_tokenizer = splitting.pre_tokenizer()
-    backend.decoder = decoders.ByteLevel()
-    return backend
 
 
 def _merges_by_score(ids: dict[str, int], types: list[int], stored: Mapping[str, Any]) -> _Merges:

@@ -151,26 +151,19 @@ def _token(entry: str | Mapping[str, Any], **overrides: bool) -> AddedToken:
     return AddedToken(entry["content"], **(flags | overrides))
 
 
-def _templates_in_files(files: ModelFiles) -> dict[str, str]:
+def _templates(files: ModelFiles) -> dict[str, str]:
+    """Jinja files come first. chat_template.json is where a multimodal model's processor keeps its template."""
     paths = {"default": "chat_template.jinja"}
     for path in files.folder.glob("additional_chat_templates/*.jinja"):
         paths[path.stem] = f"{path.parent.name}/{path.name}"
-    return {name: source for name, path in paths.items() if (source := files.text(path))}
-
-
-def _templates(files: ModelFiles) -> dict[str, str]:
-    """chat_template.json is where a multimodal model's processor keeps its template."""
-    return (
-        _templates_in_files(files)
-        or _templates_in_config(files, "tokenizer_config.json")
-        or _templates_in_config(files, "chat_template.json")
-    )
-
-
-def _templates_in_config(files: ModelFiles, file: str) -> dict[str, str]:
-    if (templates := named_templates(files.config(file).get("chat_template") or {})) is None:
-        raise files.broken(file, "chat_template is neither a string nor a list of named templates")
-    return templates
+    if in_files := {name: source for name, path in paths.items() if (source := files.text(path))}:
+        return in_files
+    for file in "tokenizer_config.json", "chat_template.json":
+        if stored := files.config(file).get("chat_template"):
+            if (templates := named_templates(stored)) is None:
+                raise files.broken(file, "chat_template is neither a string nor a list of named templates")
+            return templates
+    return {}
 
 
 def named_templates(stored: object) -> dict[str, str] | None:

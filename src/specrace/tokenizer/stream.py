@@ -204,55 +204,39 @@ class PieceDetokenizer:
     def __init__(self, vocabulary: Vocabulary, previous_token: str | None) -> None:
         """`previous_token` is None at the start of a text."""
         self._vocabulary = vocabulary
-        self._context: list[str] = []
-        if previous_token is not None:
-            self._context = [previous_token if vocabulary.fallback_byte(previous_token) is None else STAND_IN]
-        self._run = _ByteRun()
+        is_byte = previous_token is not None and vocabulary.fallback_byte(previous_token) is not None
+        self._start_run([] if previous_token is None else [STAND_IN if is_byte else previous_token])
 
     def push(self, token: str) -> str:
-        byte = self._vocabulary.fallback_byte(token)
-        if byte is not None:
-            self._run.append(token, byte)
-            return ""
-        text = self._decode([*self._run.tokens, token])
-        self._context, self._run = [token], _ByteRun()
-        return text
+        self._run.append(token)
+        if (byte := self._vocabulary.fallback_byte(token)) is None:  # A piece ends the run.
+            text = self._run_text()
+            self._start_run([token])
+            return text
+        try:
+            self._chars.extend(self._utf8.decode(bytes([byte])))
+        except UnicodeDecodeError:
+            self._is_valid = False
+        return ""
 
     def pending_tail(self, num_chars: int) -> str:
-        chars = self._run.last_chars(num_chars)
+        unfinished_char, _ = self._utf8.getstate()
+        if not (num_chars and self._chars and self._is_valid) or unfinished_char:
+            return ""
         # Near the run's start, ask the real decoder: it may drop a leading space.
-        return self._decode(self._run.tokens) if chars and len(self._run.chars) <= num_chars else chars
+        return self._run_text() if len(self._chars) <= num_chars else "".join(self._chars[-num_chars:])
 
     def flush(self) -> str:
-        tokens, self._run = self._run.tokens, _ByteRun()
-        text = self._decode(tokens)
-        self._context = [STAND_IN] if tokens else self._context
+        text = self._run_text()
+        self._start_run([STAND_IN] if self._run else self._context)
         return text
 
-    def _decode(self, tokens: list[str]) -> str:
+    def _start_run(self, context: list[str]) -> None:
+        self._context = context  # The run is decoded after this token, if there is one.
+        self._run: list[str] = []
+        self._chars: list[str] = []  # The run spells these characters, for as long as it is valid UTF-8.
+        self._utf8, self._is_valid = _Utf8Decoder(), True
+
+    def _run_text(self) -> str:
         shown = self._vocabulary.decode(self._context)
-        return self._vocabulary.decode(self._context + tokens)[len(shown) :]
-
-
-class _ByteRun:
-    """Consecutive byte tokens, and the characters they spell for as long as they are valid UTF-8."""
-
-    def __init__(self) -> None:
-        self.tokens: list[str] = []
-        self.chars: list[str] = []
-        self._utf8 = _Utf8Decoder()
-        self._is_invalid = False
-        self._ends_whole = False
-
-    def append(self, token: str, byte: int) -> None:
-        self.tokens.append(token)
-        try:
-            char = self._utf8.decode(bytes([byte]))
-        except UnicodeDecodeError:
-            self._is_invalid = True
-        else:
-            self.chars.extend(char)
-            self._ends_whole = char != ""
-
-    def last_chars(self, count: int) -> str:
-        return "".join(self.chars[-count:]) if count and self._ends_whole and not self._is_invalid else ""
+        return self._vocabulary.decode(self._context + self._run)[len(shown) :]

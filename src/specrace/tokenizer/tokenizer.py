@@ -4,6 +4,7 @@ import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -65,7 +66,7 @@ class Tokenizer:
 
     def use_clock(self, clock: Clock) -> None:
         """Replace the clock from which chat templates take the date."""
-        self.chat_template = self.chat_template.with_clock(clock)
+        self.chat_template = replace(self.chat_template, clock=clock)
 
     def end_of_turn_ids(self) -> frozenset[int]:
         """Return the ids that the tokenizer's files name as an end, and those that close a turn in its template."""
@@ -88,14 +89,11 @@ class Tokenizer:
         self, messages: Sequence[Mapping[str, Any]], template_kwargs: Mapping[str, Any] | None = None
     ) -> list[int]:
         """Return the ids of a chat, up to where the reply starts. `template_kwargs` become template variables."""
-        chat, variables = (
-            normalize_messages(messages),
-            check_variables({} if template_kwargs is None else template_kwargs),
-        )
+        chat = normalize_messages(messages)
+        variables = {} if template_kwargs is None else check_variables(template_kwargs)
         control = self.chat_template.control_tokens
-        return self.encode_escaped(
-            self.chat_template.render_escaped(control.escape_messages(chat), control.escape(variables))
-        )
+        text = self.chat_template.render_escaped(control.escape_messages(chat), control.escape(variables))
+        return self.encode_escaped(text)
 
     def encode_escaped(self, text: str) -> list[int]:
         """Return the ids of a rendered chat, in which escaped control tokens are text. The template writes BOS."""

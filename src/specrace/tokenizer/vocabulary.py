@@ -34,12 +34,10 @@ class Vocabulary:
 
     def token(self, token_id: int) -> str | None:
         """Return the vocabulary's spelling, such as "Ġthe", or None. Models often have more ids than tokens."""
-        token: str | None = self._backend.id_to_token(token_id) if 0 <= token_id < 2**32 else None
-        return token
+        return self._backend.id_to_token(token_id) if 0 <= token_id < 2**32 else None
 
     def token_id(self, token: str) -> int | None:
-        token_id: int | None = self._backend.token_to_id(token)
-        return token_id
+        return self._backend.token_to_id(token)
 
     def special_tokens_in(self, texts: Sequence[str]) -> dict[int, str]:
         """Return the special tokens whose whole spelling occurs in one of the texts, by id."""
@@ -67,8 +65,7 @@ class Vocabulary:
         return int(match[1], 16) if match else None
 
     def decode(self, tokens: Sequence[str]) -> str:
-        text: str = " ".join(tokens) if self._decoder is None else self._decoder.decode(tokens)
-        return text
+        return " ".join(tokens) if self._decoder is None else self._decoder.decode(tokens)
 
     def mismatch(self, draft: "Vocabulary") -> str | None:
         """Return why the ids of `draft` need translating into this vocabulary, or None if they don't."""
