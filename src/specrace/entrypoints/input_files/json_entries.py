@@ -6,9 +6,10 @@ broken one does not take the following ones with it.
 
 import json
 import re
-from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from copy import copy
+from dataclasses import dataclass
+from itertools import islice, tee
 from typing import NamedTuple
 
 from specrace.errors import SpecraceError
@@ -21,16 +22,17 @@ _BETWEEN_VALUES = re.compile(r"[ \t,\ufeff]*")
 _DECODER = json.JSONDecoder()
 
 
-def looks_like_object(line: str) -> bool:
-    return _is_meant_as_json(line, _OPENS_OBJECT)
-
-
-def looks_like_array(line: str) -> bool:
-    return _is_meant_as_json(line, _OPENS_ARRAY)
-
-
-def is_json_string(line: str) -> bool:
-    return line.startswith('"') and _is_whole_value(line)
+def looks_like_json(line: str) -> bool:
+    """Return whether the line is meant as the start of an object or an array, though it may be a broken one."""
+    if not (_OPENS_OBJECT.match(line) or _OPENS_ARRAY.match(line)):
+        return False
+    try:
+        value, end = _DECODER.raw_decode(line)
+    except (ValueError, RecursionError):
+        return True
+    # Words after a whole value make it a question about some JSON, unless the value holds a prompt itself.
+    holds_prompt = isinstance(value, dict) and ("prompt" in value or "turns" in value)
+    return holds_prompt or not re.match(r"\s*[:-]?\s*\w", line[end:])
 
 
 def json_entries(lines: Iterable[str], file: str) -> Iterator[tuple[str, object]]:
@@ -38,16 +40,17 @@ def json_entries(lines: Iterable[str], file: str) -> Iterator[tuple[str, object]
 
     In a file that starts with an array, the items are the entries, and an error anywhere in it refuses the whole file.
     """
-    queue, num_items = _LineQueue(lines), 0
-    has_arrays = any(_OPENS_ARRAY.match(line.text) for line in queue.peek(1))
-    while queue.peek(1):
-        place = f"line {queue.peek(1)[0].number}"
+    numbered = (_Line(number, len(line) - len(line.lstrip()), line.strip()) for number, line in enumerate(lines, 1))
+    [unread] = tee((line for line in numbered if line.text), 1)
+    has_arrays, num_items = any(_OPENS_ARRAY.match(line.text) for line in _peek(unread)), 0
+    while ahead := _peek(unread):
+        place = f"line {ahead[0].number}"
         try:
-            values = _take_values(queue)
+            values = _take_values(unread)
         except _ParseError as fault:
             if has_arrays:
                 raise fault.as_error(file) from None
-            yield place, _drop_broken_value(queue, fault).as_error(file)
+            yield place, _drop_broken_value(unread, fault).as_error(file)
             continue
         for value in values:
             if has_arrays and isinstance(value, list):
@@ -63,42 +66,27 @@ class _Line(NamedTuple):
     text: str  # The white space around it has been stripped.
 
 
-class _LineQueue:
-    """Holds the lines that are not blank, and lets the parser look any number of them ahead."""
-
-    def __init__(self, lines: Iterable[str]) -> None:
-        self._unread = (
-            _Line(number, len(line) - len(line.lstrip()), line.strip())
-            for number, line in enumerate(lines, 1)
-            if line.strip()
-        )
-        self._ahead: deque[_Line] = deque()
-
-    def peek(self, count: int) -> list[_Line]:
-        while len(self._ahead) < count and (line := next(self._unread, None)) is not None:
-            self._ahead.append(line)
-        return list(islice(self._ahead, count))
-
-    def pop(self) -> _Line:
-        return self._ahead.popleft()
+def _peek(unread: Iterator[_Line], count: int = 1) -> list[_Line]:
+    """Return the next lines without taking them. `unread` comes from `tee`, so a copy of it advances by itself."""
+    return list(islice(copy(unread), count))
 
 
+@dataclass(eq=False)
 class _ParseError(Exception):
-    def __init__(self, line_number: int, cause: str, *, is_unfinished: bool = False) -> None:
-        self.line_number = line_number
-        self.cause = cause
-        self.is_unfinished = is_unfinished  # If so, more lines might complete the value.
+    line_number: int
+    cause: str
+    is_unfinished: bool = False  # If so, more lines might complete the value.
 
     def as_error(self, file: str) -> SpecraceError:
         remedy = 'write each prompt as {"prompt": "..."}'
         return SpecraceError(f"line {self.line_number} of {file} is not valid JSON ({self.cause}); {remedy}")
 
 
-def _take_values(queue: _LineQueue) -> list[object]:
+def _take_values(unread: Iterator[_Line]) -> list[object]:
     """Doubling the number of lines that are tried keeps the time linear in the length of the value."""
     count = 1
     while True:
-        lines = queue.peek(count)
+        lines = _peek(unread, count)
         try:
             values, num_lines = _parse(lines)
         except _ParseError as fault:
@@ -107,7 +95,7 @@ def _take_values(queue: _LineQueue) -> list[object]:
             count *= 2
         else:
             for _ in range(num_lines):
-                queue.pop()
+                next(unread)
             return values
 
 
@@ -131,41 +119,24 @@ def _parse(lines: list[_Line]) -> tuple[list[object], int]:
         raise _ParseError(lines[0].number, "a number is too long, or the nesting too deep") from None
 
 
-def _drop_broken_value(queue: _LineQueue, fault: _ParseError) -> _ParseError:
+def _drop_broken_value(unread: Iterator[_Line], fault: _ParseError) -> _ParseError:
     """Drop the lines of the next value, and return the error to report for it."""
-    first = queue.pop()
+    first = next(unread)
 
     def is_inside(line: _Line) -> bool:
         return line.indent > first.indent or not line.text.startswith("{")
 
     def continues_first(line: _Line) -> bool:
         is_laid_out = first.text == "{" or line.indent > first.indent or _OPENS_MEMBER.match(line.text)
-        return bool(is_laid_out) and is_inside(line) and not _is_whole_value(line.text)
+        return bool(is_laid_out) and is_inside(line) and json_or(line.text, fallback=...) is ...
 
     try:
         _parse([first])
     except _ParseError as own:
-        if not (own.is_unfinished and any(map(continues_first, queue.peek(1)))):
+        if not (own.is_unfinished and any(map(continues_first, _peek(unread)))):
             return own  # It is a row of JSON Lines, and the next line is the next row.
-    while any(map(is_inside, queue.peek(1))):
-        line = queue.pop()
+    while any(map(is_inside, _peek(unread))):
+        line = next(unread)
         if line.indent <= first.indent and line.text == "}":
             break
     return fault
-
-
-def _is_whole_value(line: str) -> bool:
-    return json_or(line, fallback=...) is not ...
-
-
-def _is_meant_as_json(line: str, opening: re.Pattern[str]) -> bool:
-    if not opening.match(line):
-        return False
-    try:
-        value, end = _DECODER.raw_decode(line)
-    except (ValueError, RecursionError):
-        return True
-    # Words after a whole value make it a question about some JSON, unless the value holds a prompt itself.
-    return not re.match(r"\s*[:-]?\s*\w", line[end:]) or (
-        isinstance(value, dict) and bool({"prompt", "turns"} & {*value})
-    )

@@ -18,15 +18,10 @@ from pydantic import AfterValidator, Field
 
 from specrace.analysis import NamedPrompt
 from specrace.entrypoints.input_files.csv_entries import Header, csv_entries, find_header
-from specrace.entrypoints.input_files.json_entries import (
-    is_json_string,
-    json_entries,
-    looks_like_array,
-    looks_like_object,
-)
+from specrace.entrypoints.input_files.json_entries import json_entries, looks_like_json
 from specrace.errors import SpecraceError
 from specrace.utils.checks import MustBe, checked, without_nulls
-from specrace.utils.user_files import read_file_lines
+from specrace.utils.user_files import json_or, read_file_lines, read_text
 
 _log = logging.getLogger("specrace")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -59,7 +54,7 @@ class PromptFile:
         if self._suffix in _WORKBOOK_SUFFIXES:
             raise SpecraceError(f'{path} is a workbook; save its sheet as "CSV UTF-8"')
         if text is None and not Path(path).is_file():  # A pipe can be read only once.
-            text = "".join(read_file_lines(path))
+            text = read_text(path)
         self._text = text
         self.columns: list[str] = []  # If the file is a table, these are the names in its header.
         self._read = self._choose_reader(prefers_json)
@@ -82,16 +77,17 @@ class PromptFile:
 
     def _choose_reader(self, prefers_json: bool) -> Callable[[Iterable[str], str], Iterator[Entry]]:
         first, is_named_as_table = next(self._stripped_lines(), ""), self._suffix in _TABLE_SUFFIXES
-        if self._suffix in _JSON_SUFFIXES or looks_like_object(first) or looks_like_array(first):
+        if self._suffix in _JSON_SUFFIXES or looks_like_json(first):
             return json_entries
         if header := find_header(self._lines(), is_named_as_table=is_named_as_table):
             self.columns = [name for name in header.names if name]
             self._check(header)
             return partial(csv_entries, header=header)
-        if any(line == "[" or looks_like_object(line) for line in self._stripped_lines()):
+        if any(line == "[" or (line.startswith("{") and looks_like_json(line)) for line in self._stripped_lines()):
             return json_entries
         if not is_named_as_table:
-            return json_entries if prefers_json and all(map(is_json_string, self._stripped_lines())) else _text_entries
+            is_json = prefers_json and all(isinstance(json_or(line, None), str) for line in self._stripped_lines())
+            return json_entries if is_json else _text_entries
         if all(map(_SENTENCE.fullmatch, self._stripped_lines())):
             return _text_entries
         raise SpecraceError(
