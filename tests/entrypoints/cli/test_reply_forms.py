@@ -4,7 +4,7 @@ import pytest
 from support.forms import SCHEMA, TOOLS, json_format, tool
 
 from specrace.entrypoints.cli.app import run
-from specrace.entrypoints.cli.sampling_options import sampling_params
+from specrace.entrypoints.cli.request_options import sampling_params
 
 
 @pytest.fixture

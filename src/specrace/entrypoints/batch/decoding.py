@@ -4,16 +4,14 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from specrace.engine.core import EngineCore
+from specrace.engine.request import Request
 from specrace.entrypoints.batch.input_file import Row
 from specrace.entrypoints.batch.job_settings import RowDefaults
 from specrace.errors import SpecraceError, first_line
 from specrace.outputs import Chunk
-
-if TYPE_CHECKING:
-    from specrace.engine.core import EngineCore
-    from specrace.engine.request import Request
 
 _CUT_SHORT = 'the reply ran out of tokens before its JSON or tool call was whole; give the row a larger "max_tokens"'
 
@@ -28,16 +26,16 @@ class _Task(NamedTuple):
     """A row that is being decoded. A Batch API row may ask for several replies, and has a request for each."""
 
     row: Row
-    chunks: dict["Request", list[Chunk]]
+    chunks: dict[Request, list[Chunk]]
     output_fields: Callable[[list[list[Chunk]]], dict[str, Any]]  # Its argument has the chunks of each request.
 
 
-def decode_rows(core: "EngineCore", defaults: RowDefaults, rows: Iterable[Row]) -> Generator[Result, None, None]:
+def decode_rows(core: EngineCore, defaults: RowDefaults, rows: Iterable[Row]) -> Generator[Result, None, None]:
     """Yield the results in order of finishing. A row is read only when its turn is near."""
     unfinished: dict[Request, _Task] = {}
     refused: deque[Result] = deque()
 
-    def requests_for(row: Row) -> Sequence["Request"]:
+    def requests_for(row: Row) -> Sequence[Request]:
         try:
             task = _task_for(row, core, defaults)
         except Exception as error:  # Whatever it is, it would stop every later run at the same row.
@@ -65,7 +63,7 @@ def decode_rows(core: "EngineCore", defaults: RowDefaults, rows: Iterable[Row]) 
                     yield Result(row.id, fields, sum(map(len, chunks.values())))
 
 
-def _task_for(row: Row, core: "EngineCore", defaults: RowDefaults) -> _Task:
+def _task_for(row: Row, core: EngineCore, defaults: RowDefaults) -> _Task:
     if row.problem is not None:
         raise SpecraceError(row.problem)
     row.check_field_names()

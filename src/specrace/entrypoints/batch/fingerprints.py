@@ -14,7 +14,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from specrace.checkpoints import file_identity, is_on_disk, model_files, tokenizer_folder
+from specrace.checkpoints.layout import ADAPTER_WEIGHTS
 from specrace.errors import SpecraceError
+from specrace.speculation.drafters.corpus import list_files, read_blocks
+from specrace.speculation.drafters.registry import Corpus, Keyword, Pretrained, parse_draft
+from specrace.speculation.heads.loading import open_head
 from specrace.utils.user_code import UserCode
 
 _TOKENIZER_FILES = ("tokenizer*", "*tokens*.json", "chat_template*", "additional_chat_templates/*")
@@ -34,8 +39,6 @@ def fingerprints(options: Mapping[str, Any], loaded_draft: str | None = None) ->
 
     `loaded_draft` is the name of the drafter that the engine uses, once there is an engine.
     """
-    from specrace.speculation.drafters.registry import Corpus, Keyword, parse_draft
-
     found = {}
     for option, name in options.items():
         # After an error, the files are still on the hub, or loading will say what is wrong with them.
@@ -52,15 +55,11 @@ def fingerprints(options: Mapping[str, Any], loaded_draft: str | None = None) ->
 
 def has_adapter(option: str, name: str | None) -> bool:
     """Return whether the option names a model that has a LoRA adapter. Ask only once the model has been loaded."""
-    from specrace.checkpoints.layout import ADAPTER_WEIGHTS
-
     return option in ("model", "draft") and any(file.name == ADAPTER_WEIGHTS for file in _files_of(option, name))
 
 
 def _corpus_digest(path: str) -> str:
     """Only the text counts, in the order of the files, so binary and ignored files may change."""
-    from specrace.speculation.drafters.corpus import list_files, read_blocks
-
     checksums = []
     for file in list_files(path):
         with suppress(OSError):  # The corpus goes without such a file.
@@ -69,10 +68,6 @@ def _corpus_digest(path: str) -> str:
 
 
 def _files_of(option: str, name: str | None) -> list[Path]:
-    from specrace.checkpoints import is_on_disk, model_files, tokenizer_folder
-    from specrace.speculation.drafters.registry import Pretrained, parse_draft
-    from specrace.speculation.heads.loading import open_head
-
     if option in ("draft", "rule", "tree"):
         match parse_draft(name) if option == "draft" else [UserCode.parse(name)]:
             case [UserCode(file)]:
@@ -81,20 +76,18 @@ def _files_of(option: str, name: str | None) -> list[Path]:
                 name = model
             case _:
                 return []
-    if name is None:
-        return []
-    if option == "acceptance":
+    if option == "acceptance" and name is not None:
         return [Path(name)]
     # Listing the files of a model that is not on disk would download it, which a finished job must not do.
-    if option in ("model", "draft") and is_on_disk(name):
-        if option == "draft" and (head := open_head(name)):
-            return head.files()
-        files = model_files(name)
-        folders = {file.parent for file in files if file.name.endswith("config.json")}
-        return files + [file for folder in folders for file in _tokenizer_files(folder, ())]
-    if option == "tokenizer" and is_on_disk(name):
+    if option not in ("model", "draft", "tokenizer") or name is None or not is_on_disk(name):
+        return []
+    if option == "tokenizer":
         return _tokenizer_files(tokenizer_folder(name), _TOKENIZER_FILES)
-    return []
+    if option == "draft" and (head := open_head(name)):
+        return head.files()
+    files = model_files(name)
+    folders = {file.parent for file in files if file.name.endswith("config.json")}
+    return files + [file for folder in folders for file in _tokenizer_files(folder, ())]
 
 
 def _tokenizer_files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
@@ -104,8 +97,6 @@ def _tokenizer_files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
 
 
 def _checksums_digest(files: list[Path]) -> str:
-    from specrace.checkpoints import file_identity
-
     return digest(sorted((file.stat().st_size, _crc(file, file_identity([file]))) for file in files))
 
 

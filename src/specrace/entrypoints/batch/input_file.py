@@ -7,7 +7,7 @@ Each value is given one spelling, whichever tool wrote it. Converters from CSV w
 import difflib
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -21,10 +21,12 @@ from specrace.utils.checks import invalid_value
 _PLAIN_FIELDS = ["id", "prompt", "messages", "chat_template_kwargs", *SAMPLING_FIELDS]
 _API_FIELDS = ["custom_id", "method", "url", "body"]
 _WORDS_OF_SETTINGS = {"system", "temp", "tokens", "penalty", "schema"}
-_WHOLE_NUMBER = re.compile(
-    r"\s*([+-]?\d{1,30})(\.0)?\s*"
-)  # It refuses 1.000, which is a thousand in much of the world.
+# The pattern refuses 1.000, which is a thousand in much of the world.
+_WHOLE_NUMBER = re.compile(r"\s*([+-]?\d{1,30})(\.0)?\s*")
 _FLAGS: dict[object, bool] = {"true": True, "false": False, "1": True, "0": False, 1: True, 0: False}
+_KINDS_OF_TYPES = {int: "whole", int | None: "whole", float: "real", float | None: "real", bool: "flag"}
+_KINDS = {name: _KINDS_OF_TYPES.get(field.type, name) for name, field in SAMPLING_FIELDS.items()}
+_KINDS |= {"id": "id", "custom_id": "id", "messages": "messages", "body": "body"}
 
 
 class Row(NamedTuple):
@@ -103,9 +105,11 @@ class InputFile:
             yield Row(row_id, place, fields, digest(fields), problem, is_for_api, has_own_id)
 
     def _fields(self, value: object) -> dict[str, Any]:
+        """Return the row without its gaps, with its fields in order, and with one spelling for each value."""
         if not isinstance(value, dict):
             return {"prompt": value} if isinstance(value, str) else {}
-        return _normalized({name: field for name, field in value.items() if name not in self.unused_columns})
+        names = [name for name in sorted(value) if name not in self.unused_columns and not _is_gap(name, value[name])]
+        return {name: _respelt(_KINDS.get(name), value[name]) for name in names}
 
 
 def _id_name(fields: Mapping[str, Any]) -> str:
@@ -137,73 +141,33 @@ def _most_similar(name: str, known: Sequence[str]) -> str | None:
     return next(iter(difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.7)), None)
 
 
-def _normalized(row: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the row without its gaps, with its fields in order, and with one spelling for each value."""
-    names = [name for name in sorted(row) if not _is_gap(name, row[name])]
-    return {name: normalize(row[name]) if (normalize := _NORMALIZERS.get(name)) else row[name] for name in names}
-
-
 def _is_gap(name: str, value: object) -> bool:
     is_empty_cell = value == "" and name != "prompt"
     return value is None or is_empty_cell or (isinstance(value, float) and math.isnan(value))
 
 
-def _without_point(value: Any) -> object:
-    is_exact = isinstance(value, float) and value.is_integer() and abs(value) < 2**53  # Above, digits may be lost.
-    return int(value) if is_exact else value
-
-
-def _whole(value: object) -> object:
-    match = _WHOLE_NUMBER.fullmatch(value) if isinstance(value, str) else None
-    return int(match[1]) if match else _without_point(value)
-
-
-def _real(value: object) -> object:
-    if isinstance(value, str | int) and not isinstance(value, bool):
-        with suppress(ValueError, OverflowError):
-            return float(value)
+def _respelt(kind: str | None, value: object) -> object:
+    """Return the one spelling of a value of this kind. A value that no case fits, such as the id "007", stays."""
+    match kind, value:
+        case "whole", str(text) if number := _WHOLE_NUMBER.fullmatch(text):
+            return int(number[1])
+        case "whole" | "id", float(real) if real.is_integer() and abs(real) < 2**53:  # Above, digits may be lost.
+            return int(real)
+        case "real", str() | int() as given if not isinstance(given, bool):
+            with suppress(ValueError, OverflowError):
+                return float(given)
+        case "flag", str() | int() | float():
+            return _FLAGS.get(value.strip().lower() if isinstance(value, str) else value, value)
+        case "stop_token_ids", list(tokens):
+            return [_respelt("whole", token) for token in tokens]
+        case "logit_bias", dict(biases):
+            return {_respelt("whole", token): _respelt("real", biases[token]) for token in sorted(biases)}
+        case "body", dict(body):  # The server's code checks the other values of a body, as they were written.
+            return {key: _respelt(key, body[key]) if key == "messages" else body[key] for key in sorted(body)}
+        case "messages", list(chat) if all(isinstance(message, dict) for message in chat):
+            return [_respelt("message", message) for message in chat]
+        case "message", dict(message):
+            return {key: _respelt(key, message[key]) if key == "role" else message[key] for key in sorted(message)}
+        case "role", str(role):  # A template would write a padded role into the prompt as it is.
+            return role.strip()
     return value
-
-
-def _flag(value: object) -> object:
-    if isinstance(value, str):
-        return _FLAGS.get(value.strip().lower(), value)
-    return _FLAGS.get(value, value) if isinstance(value, int | float) else value
-
-
-def _token_ids(value: object) -> object:
-    return [_whole(token) for token in value] if isinstance(value, list) else value
-
-
-def _bias(value: object) -> object:
-    return {_whole(token): _real(value[token]) for token in sorted(value)} if isinstance(value, dict) else value
-
-
-def _messages(value: object) -> object:
-    if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
-        return value
-    # A template would write a padded role into the prompt as it is.
-    return [{key: _unpadded(each[key]) if key == "role" else each[key] for key in sorted(each)} for each in value]
-
-
-def _body(value: object) -> object:
-    """Only the order of its fields is normalised. Their values are checked as the server checks them."""
-    if not isinstance(value, dict):
-        return value
-    return {name: _messages(value[name]) if name == "messages" else value[name] for name in sorted(value)}
-
-
-def _unpadded(value: object) -> object:
-    return value.strip() if isinstance(value, str) else value
-
-
-_BY_TYPE = {int: _whole, int | None: _whole, float: _real, float | None: _real, bool: _flag}
-_NORMALIZERS: dict[str, Callable[[object], object] | None] = {
-    **{name: _BY_TYPE.get(field.type) for name, field in SAMPLING_FIELDS.items()},
-    "id": _without_point,  # "007" stays as it is.
-    "custom_id": _without_point,
-    "messages": _messages,
-    "body": _body,
-    "logit_bias": _bias,
-    "stop_token_ids": _token_ids,
-}

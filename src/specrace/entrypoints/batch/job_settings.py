@@ -7,19 +7,18 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
+from specrace.engine.core import EngineCore
 from specrace.entrypoints.batch.fingerprints import digest, fingerprints, has_adapter, sampled_digest
 from specrace.entrypoints.batch.input_file import Row
 from specrace.entrypoints.input_files.prompt_files import SOME_TEXT
 from specrace.errors import SpecraceError
 from specrace.sampling.params import SAMPLING_FIELDS, SamplingParams
+from specrace.tokenizer.chat_template import read_template
 from specrace.utils.checks import MustBe, checked
-
-if TYPE_CHECKING:
-    from specrace.engine.core import EngineCore
 
 _TARGET_OPTIONS = ("model", "weights", "tokenizer", "dtype", "rule", "max_model_len")
 _DRAFT_OPTIONS = ("draft", "draft_weights", "tree", "acceptance")  # Under the race rule, these change no text.
@@ -84,7 +83,7 @@ class LoadedSettings(NamedTuple):
     options_with_adapters: tuple[str, ...]  # "model" and "draft" are here if they have a LoRA adapter.
 
     @classmethod
-    def of(cls, core: "EngineCore", options: Mapping[str, Any], defaults: RowDefaults) -> "LoadedSettings":
+    def of(cls, core: EngineCore, options: Mapping[str, Any], defaults: RowDefaults) -> "LoadedSettings":
         values: dict[str, Any] = {} if core.budget_length is None else {"max_length": core.budget_length}
         if core.target.tokenizer.chat_template.mentions("strftime_now"):
             values["template_time"] = defaults.template_time.isoformat()
@@ -100,8 +99,6 @@ def record_settings(options: Mapping[str, Any], defaults: RowDefaults) -> dict[s
     settings |= {f"{name}_digest": sampled_digest(settings[name]) for name in _SAMPLED if settings.get(name)}
     settings |= _files_digests(options) | {"cache_gb": options["cache_gb"]} | defaults.given()
     if options.get("chat_template") is not None:
-        from specrace.tokenizer.chat_template import read_template
-
         settings["chat_template"] = f"digest:{digest(read_template(options['chat_template']))}"
     settings |= {name: settings[name] or None for name in PENALTIES if name in settings}
     settings["raw"] = defaults.raw or None

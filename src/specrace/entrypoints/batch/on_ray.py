@@ -13,22 +13,20 @@ import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow  # type: ignore[import-untyped]
 import ray
 import ray.data
 from ray.exceptions import RayError
 
+from specrace.engine.core import EngineCore
 from specrace.entrypoints.batch.decoding import Result, decode_rows
 from specrace.entrypoints.batch.job import Job
 from specrace.entrypoints.batch.job_settings import LoadedSettings, RowDefaults
 from specrace.errors import SpecraceError, first_line
 
-if TYPE_CHECKING:
-    from specrace.engine.core import EngineCore
-
-_LoadEngine = Callable[[], tuple["EngineCore", LoadedSettings]]
+_LoadEngine = Callable[[], tuple[EngineCore, LoadedSettings]]
 _BATCHES_PER_BLOCK = 4  # The batch thins out at the end of a block, but a worker's death loses its whole block.
 
 

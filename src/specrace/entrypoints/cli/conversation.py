@@ -131,18 +131,10 @@ class Conversation:
 
     def answer(self, line: str) -> bool:
         """Print the reply to a message, and keep both. If that fails or falls short, say why and return False."""
-        try:
-            return self._take_turn({"role": "user", "content": console.typed_text(line, "the message")})
-        except console.OutputError:
-            raise
-        except SpecraceError as error:
-            console.error(f"{error}. The chat is as it was before this message; /clear starts again")
-            return False
-
-    def _take_turn(self, question: Message) -> bool:
         core = self.core
         reply = ReplyPrinter(core, show_drafts=self.show_drafts)
         try:
+            question = {"role": "user", "content": console.typed_text(line, "the message")}
             params = for_conversation(self.params, core.target.generation_config)
             request = core.make_request([*self.messages, question], params, self.variables)
             reply.print(core.stream([request]))
@@ -151,5 +143,10 @@ class Conversation:
             console.say("Stopped")
             self.messages += [question, reply.message] if reply.text else []
             return True
+        except console.OutputError:
+            raise
+        except SpecraceError as error:
+            console.error(f"{error}. The chat is as it was before this message; /clear starts again")
+            return False
         self.messages += [question, reply.message]
         return not request.is_cut_short

@@ -13,6 +13,7 @@ from click.types import OptionHelpExtra
 
 from specrace.entrypoints.cli import console
 from specrace.errors import InvalidValueError, SpecraceError
+from specrace.utils.checks import Real, Whole, checked
 
 Flags = Mapping[str, Any]
 _TYPES = {"N": int, "X": float}
@@ -21,13 +22,14 @@ _TYPES = {"N": int, "X": float}
 class Flag(click.Option):
     """As in the docs, the metavar N is a whole number and X any number. A flag without a metavar is a switch.
 
+    A `Whole` or a `Real` in place of the metavar stands for N or X, and gives the bounds of the value.
     `unset` tells the help what happens without the flag. `pick` gets the flag and all its values, and returns one.
     """
 
     def __init__(
         self,
         names: str,
-        metavar: str | None,
+        metavar: str | Whole | Real | None,
         help: str,
         *,
         section: str = "Options",
@@ -35,6 +37,9 @@ class Flag(click.Option):
         pick: Callable[[str, Sequence[str]], str] | None = None,
         **settings: Any,
     ) -> None:
+        if isinstance(metavar, Whole | Real):
+            bounds, metavar = metavar, "N" if isinstance(metavar, Whole) else "X"
+            settings["callback"] = lambda _, __, value: None if value is None else checked(bounds, value, names)
         settings |= {"is_flag": True} if metavar is None else {"metavar": metavar, "type": _TYPES.get(metavar, str)}
         if pick is not None:  # Otherwise click keeps the last value, and says nothing.
             settings |= {"multiple": True, "callback": lambda _, __, values: pick(names, values) if values else None}

@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Any
 from specrace.analysis import BUILT_IN_PROMPTS, NamedPrompt
 from specrace.entrypoints.cli import console, result_files
 from specrace.entrypoints.cli.flags import Flag, Flags, last_file
-from specrace.entrypoints.cli.prompt_options import PROMPT_FLAGS, PromptFormat
-from specrace.entrypoints.cli.sampling_options import sampling_flags, sampling_params
+from specrace.entrypoints.cli.request_options import PROMPT_FLAGS, PromptFormat, sampling_flags, sampling_params
 from specrace.entrypoints.input_files.prompt_files import read_prompts
-from specrace.utils.checks import check_int
+from specrace.utils.checks import Whole
 from specrace.utils.user_files import to_strict_json
 
 if TYPE_CHECKING:
@@ -19,8 +18,8 @@ if TYPE_CHECKING:
 WORKLOAD_DEFAULTS = {"max_tokens": 128, "seed": 0}
 WORKLOAD_FLAGS = [
     Flag("--prompts", "FILE", "JSON Lines, JSON, CSV, TSV, or a prompt a line.", unset="14 built in", pick=last_file),
-    Flag("--limit", "N", "Take only the first N prompts."),
-    Flag("--per-category", "N", "Take only the first N of a category."),
+    Flag("--limit", Whole(1), "Take only the first N prompts."),
+    Flag("--per-category", Whole(1), "Take only the first N of a category."),
     *sampling_flags(),
     *PROMPT_FLAGS,
     Flag("--json as_json", None, "Print one JSON object instead of the summary."),
@@ -56,9 +55,6 @@ class Workload:
 
 
 def _chosen_prompts(prompts: str | None, limit: int | None, per_category: int | None) -> list[NamedPrompt]:
-    for name, value in ("limit", limit), ("per_category", per_category):
-        if value is not None:
-            check_int(name, value, 1)
     if prompts is None and console.input_is_waiting():
         console.say(f"The text on {console.STDIN} is not read; if it holds the prompts, add --prompts /dev/stdin")
     chosen, counts = [], Counter[str]()

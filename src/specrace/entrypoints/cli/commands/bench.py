@@ -16,7 +16,7 @@ from specrace.entrypoints.cli import console, engine_options, interrupts, summar
 from specrace.entrypoints.cli.flags import Command, Flag
 from specrace.entrypoints.cli.workload import OUTPUT_FLAG, WORKLOAD_DEFAULTS, WORKLOAD_FLAGS, Workload
 from specrace.errors import SpecraceError
-from specrace.utils.checks import check_int
+from specrace.utils.checks import Whole
 from specrace.utils.user_code import UserCode
 
 if TYPE_CHECKING:
@@ -38,8 +38,8 @@ _BENCH_FLAGS = [
     *engine_options.MODEL_FLAGS,
     engine_options.ACCEPTANCE_FLAG,
     *engine_options.SCHEDULER_FLAGS,
-    Flag("--repeats", "N", "How often to time each prompt with each method.", default=2),
-    Flag("--turns", "N", "Take only the first N turns of each prompt."),
+    Flag("--repeats", Whole(1), "How often to time each prompt with each method.", default=2),
+    Flag("--turns", Whole(1), "Take only the first N turns of each prompt."),
     *WORKLOAD_FLAGS,
     OUTPUT_FLAG,
 ]
@@ -50,7 +50,6 @@ def bench(method: tuple[str, ...], turns: int | None, repeats: int, **flags: Any
     """Time one or more speculative methods against plain decoding."""
     compared = {part: flags.pop(part) for part in _PARTS}
     common = engine_options.engine_config(flags)
-    check_int("--repeats", repeats, 1)
     work = Workload(flags)
     prompts = _with_turns(work, turns)
     with interrupts.exiting_at_once():
@@ -92,7 +91,7 @@ def bench(method: tuple[str, ...], turns: int | None, repeats: int, **flags: Any
 
 
 def _with_turns(work: Workload, turns: int | None) -> list[NamedPrompt]:
-    num_later = None if turns is None else check_int("--turns", turns, 1) - 1
+    num_later = None if turns is None else turns - 1
     if work.format.raw and any(prompt.later_turns[:num_later] for prompt in work.prompts):
         console.say("Only the first turns are used, since --raw skips the chat template")
         num_later = 0

@@ -25,8 +25,14 @@ from specrace.entrypoints.cli.conversation import (
 )
 from specrace.entrypoints.cli.engine_options import ENGINE_FLAGS, MODEL_ARGUMENT, engine_config, load_engine
 from specrace.entrypoints.cli.flags import Command, Flag, Flags, first_given
-from specrace.entrypoints.cli.prompt_options import PROMPT_FLAGS, TEMPLATE_FLAGS, PromptFormat
-from specrace.entrypoints.cli.sampling_options import REPLY_FLAGS, sampling_flags, sampling_params
+from specrace.entrypoints.cli.request_options import (
+    PROMPT_FLAGS,
+    REPLY_FLAGS,
+    TEMPLATE_FLAGS,
+    PromptFormat,
+    sampling_flags,
+    sampling_params,
+)
 from specrace.errors import SpecraceError
 from specrace.utils.user_files import decode_text, read_lines, read_text
 
@@ -176,11 +182,9 @@ def _joined_prompt(argument: str | None, files: Sequence[str], other_files: Iter
 def _texts(argument: str | None, files: Sequence[str]) -> list[tuple[str, str]]:
     """Return each source's name and text."""
     texts = []
-    if argument is not None:
-        texts.append(
-            (STDIN, _read_stdin()) if argument == "-" else ("the argument", console.typed_text(argument, "the prompt"))
-        )
-    for file in files:
+    if argument is not None and argument != "-":
+        texts.append(("the argument", console.typed_text(argument, "the prompt")))
+    for file in ["-", *files] if argument == "-" else files:
         texts.append((STDIN, _read_stdin()) if file in ("-", *_STDIN_PATHS) else (file, read_text(file)))
     return texts
 

@@ -12,22 +12,23 @@ from specrace.entrypoints.cli import console, interrupts
 from specrace.entrypoints.cli.engine_options import ENGINE_FLAGS, MODEL_ARGUMENT, engine_config, load_engine
 from specrace.entrypoints.cli.flags import Command, Flag
 from specrace.errors import SpecraceError
-from specrace.utils.checks import check_float, check_int, invalid_value
+from specrace.utils.checks import Real, Whole, invalid_value
 from specrace.utils.extras import require_extra
 
 _KEY_VARIABLE = "SPECRACE_API_KEY"
+_TIMEOUT_HELP = "The seconds that a client may take to send, or pause in reading."
 _server = partial(Flag, section="Server")
 _SERVER_FLAGS = [
     Flag("--host", "ADDRESS", "Where to listen; 0.0.0.0 is all.", default="127.0.0.1"),
-    Flag("--port", "N", "The port; 0 picks a free one.", default=8000),
+    Flag("--port", Whole(0, 65535), "The port; 0 picks a free one.", default=8000),
     Flag("--api-key", "KEY", f"A key that clients may send, or {_KEY_VARIABLE}. Repeatable.", multiple=True),
     _server("--served-model-name", "NAME", "What clients call the model.", unset="its own name"),
     _server("--allow-host", "NAME", "Answer to this name without a key, or * for all. Repeatable.", multiple=True),
     _server("--allow-origin", "URL", "Let pages from there call it (CORS), or * for all. Repeatable.", multiple=True),
-    _server("--max-queue", "N", "The most replies that may wait, for each key.", default=256),
-    _server("--drain-seconds", "N", "How long open requests get after SIGTERM.", default=600),
-    _server("--client-timeout", "X", "The seconds that a client may take to send, or pause in reading.", default=60),
-    _server("--buffer-mb", "N", "Memory for replies, until clients have read them.", default=256),
+    _server("--max-queue", Whole(0), "The most replies that may wait, for each key.", default=256),
+    _server("--drain-seconds", Whole(0), "How long open requests get after SIGTERM.", default=600),
+    _server("--client-timeout", Real(0, above=True), _TIMEOUT_HELP, default=60),
+    _server("--buffer-mb", Whole(1), "Memory for replies, until clients have read them.", default=256),
 ]
 
 
@@ -49,11 +50,6 @@ def serve(
     engine = engine_config(flags)
     for package in ("fastapi", "uvicorn", "prometheus_client", "llguidance"):
         require_extra("serve", package, "serve")
-    check_int("--port", port, 0, 65535)
-    check_int("--max-queue", max_queue, 0)
-    check_int("--drain-seconds", drain_seconds, 0)
-    check_float("--client-timeout", client_timeout, 0, above=True)
-    check_int("--buffer-mb", buffer_mb, 1)
     if engine.tree.startswith("optimal:") and engine.acceptance is None:
         raise SpecraceError("calibrating optimal:K for each new temperature would stall all clients; add --acceptance")
     api_keys = api_key or os.environ.get(_KEY_VARIABLE, "").splitlines()

@@ -9,7 +9,7 @@ from specrace.entrypoints.cli import console, engine_options, interrupts, result
 from specrace.entrypoints.cli.flags import Command, Flag
 from specrace.entrypoints.cli.workload import OUTPUT_FLAG, WORKLOAD_DEFAULTS, WORKLOAD_FLAGS, Workload
 from specrace.errors import SpecraceError, errors_about
-from specrace.utils.checks import check_float, check_int
+from specrace.utils.checks import Whole, check_float, check_int
 from specrace.utils.extras import require_extra
 from specrace.utils.user_code import UserCode
 
@@ -27,7 +27,7 @@ _ANALYZE_FLAGS = [
 _AUDIT_FLAGS = [
     engine_options.MODEL_ARGUMENT,
     *engine_options.ENGINE_FLAGS,
-    Flag("--tokens", "N", "Tokens to check. More find smaller faults.", default=2048),
+    Flag("--tokens", Whole(2), "Tokens to check. More find smaller faults.", default=2048),
     Flag("--false-alarm-rate", "X", "How often a correct engine may fail.", default=0.001),
     *WORKLOAD_FLAGS,
 ]
@@ -52,9 +52,8 @@ def analyze(draft: tuple[str, ...], max_k: int, report: str | None, **flags: Any
     drafts = {name: parse_draft(name) for name in draft}
     if [Keyword.NONE] in drafts.values():
         raise SpecraceError("with --draft none there is nothing to analyze; name a drafter")
-    result_files.check(
-        "--report", report, result_files.HTML, in_use={"--prompts": flags["prompts"], "--output": output}
-    )
+    in_use = {"--prompts": flags["prompts"], "--output": output}
+    result_files.check("--report", report, result_files.HTML, in_use=in_use)
     work = Workload(flags)
     prompts = [(prompt.id, work.format.as_prompt(prompt.text)) for prompt in work.prompts]
 
@@ -91,7 +90,6 @@ def audit(tokens: int, false_alarm_rate: float, **flags: Any) -> None:
         from specrace.analysis import audit as auditor
         from specrace.engine.api import engine_over
 
-    check_int("--tokens", tokens, 2)
     check_float("--false-alarm-rate", false_alarm_rate, *auditor.FALSE_ALARM_RATES)
     work = Workload(flags)
     prompts = [work.format.as_prompt(prompt.text) for prompt in work.prompts]
