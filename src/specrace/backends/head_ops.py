@@ -20,6 +20,12 @@ Rows = Any
 PANEL_SIZE = 32
 
 
+def outputs_of(panels: NDArray[np.int32], num_outputs: int) -> NDArray[np.int64]:
+    """Return the indexes of the outputs that lie in these ascending panels."""
+    outputs = (panels[:, None] * PANEL_SIZE + np.arange(PANEL_SIZE, dtype=np.int64)).ravel()
+    return outputs[: outputs.searchsorted(num_outputs)]
+
+
 class Linear(Protocol):
     """A matrix with its bias, if any. Its outputs form *panels* of PANEL_SIZE, of which the last may be short."""
 

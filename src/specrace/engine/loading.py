@@ -80,7 +80,7 @@ def load_models(config: EngineConfig, drafts: Sequence[object], progress: Progre
 def pull_model(name: str, *, with_draft: bool) -> Iterator[str]:
     """Yield the name of each model once it is on the disk. One that could not run is refused before its weights."""
     if (head := open_head(name)) is not None:
-        head.download()
+        head.tensors()  # Listing them downloads them.
         yield name
         return
     pending = PendingModel(name, LoadConfig())

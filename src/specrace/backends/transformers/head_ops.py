@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from specrace.backends.base import CacheSize, ForwardInput, Logits
-from specrace.backends.head_ops import PANEL_SIZE, HeadLayers, Linear
+from specrace.backends.head_ops import PANEL_SIZE, HeadLayers, Linear, outputs_of
 from specrace.backends.transformers.kernels import fast_product, grouped_attention, without_cudnn_attention
 from specrace.backends.transformers.memory import reporting_out_of_memory, upload
 from specrace.backends.transformers.trees import KVPool, PoolCache, groups_of
@@ -57,7 +57,7 @@ class Matrix:
     def _multiply_panels(self, rows: Tensor, panels: NDArray[np.int32]) -> Tensor:
         """Most panels are the matrix's first ones, which are read in place. The others' weights are gathered."""
         num_first = int(np.count_nonzero(panels == np.arange(len(panels))))
-        others = _outputs_of(panels[num_first:], self.num_outputs)
+        others = outputs_of(panels[num_first:], self.num_outputs)
         parts = [self.multiply(rows, slice(num_first * PANEL_SIZE))] if num_first else []
         parts += [self.multiply(rows, upload(others, rows.device))] if len(others) else []
         return torch.cat(parts, 1)
@@ -75,7 +75,7 @@ class _Module:
     ) -> Tensor:
         if self._is_embedding:
             raise SpecraceError("this model's embedding can only be looked up")
-        outputs = slice(self.num_outputs) if panels is None else self._upload(_outputs_of(panels, self.num_outputs))
+        outputs = slice(self.num_outputs) if panels is None else self._upload(outputs_of(panels, self.num_outputs))
         return _as_logits(self._forward(rows)[:, outputs], scale, cap)
 
     def look_up(self, indices: Sequence[int]) -> Tensor:
@@ -111,11 +111,6 @@ def shared_matrix(model: WrappedModel, module: Any, like: Tensor) -> Linear:
         return _Module(model, module, like)
     bias, size = getattr(module, "bias", None), model.vocab_size
     return Matrix(weight.detach()[:size], None if bias is None else bias.detach()[:size], like)
-
-
-def _outputs_of(panels: NDArray[np.int32], num_outputs: int) -> NDArray[np.int64]:
-    outputs = (panels[:, None] * PANEL_SIZE + np.arange(PANEL_SIZE, dtype=np.int64)).ravel()
-    return outputs[outputs < num_outputs]
 
 
 def _as_logits(scores: Tensor, scale: float, cap: float) -> Tensor:

@@ -17,9 +17,9 @@ from specrace.errors import SpecraceError
 from specrace.models import gemma4
 from specrace.models.dense import flag, size
 from specrace.models.spec import MAX_SIZE, AttentionSpec, LayerSpec, ModelSpec, Shapes
-from specrace.speculation.drafters.source import Frontier, SourceSetup
+from specrace.speculation.drafters.source import Frontier
 from specrace.speculation.heads.context import LastStateHead, Level, last_states
-from specrace.speculation.heads.head import HeadNetwork
+from specrace.speculation.heads.head import HeadSource
 from specrace.speculation.heads.spec import HeadSpec, TargetShape, require_equal
 from specrace.utils.checks import invalid_value
 
@@ -72,27 +72,17 @@ def _reading(layer: LayerSpec, target: ModelSpec) -> LayerSpec:
     raise SpecraceError("it has sliding layers, and the target has none")
 
 
-class AssistantNetwork(HeadNetwork):
-    def _load_parts(self) -> None:
-        self.pre_projection, self.post_projection = self.linear("fc"), self.linear("post_projection")
-        self.final_norm = self.norm("final_norm")
-        self.output = self.own_or_shared("lm_head") if self.token_ids is None else _Clusters(self, self.token_ids)
-
-    def make_source(self, setup: SourceSetup) -> "AssistantSource":
-        return AssistantSource(self, setup)
-
-
 class _Clusters:
     """An output layer that scores only the tokens of a state's best clusters. Each cluster gets panels of its own."""
 
-    def __init__(self, network: HeadNetwork, token_order: NDArray[np.intp]) -> None:
-        self._ops, self._count = network.ops, network.spec.clusters_per_step
-        self._centroids = network.linear("centroids", is_output=True)
+    def __init__(self, head: HeadSource, token_order: NDArray[np.intp]) -> None:
+        self._ops, self._count = head.ops, head.spec.clusters_per_step
+        self._centroids = head.linear("centroids", is_output=True)
         clusters = token_order.reshape(self._centroids.num_outputs, -1)
         num_panels = math.ceil(clusters.shape[1] / PANEL_SIZE)
         self._tokens = np.pad(clusters, [(0, 0), (0, num_panels * PANEL_SIZE - clusters.shape[1])], "edge")
         self._panels = np.arange(len(clusters) * num_panels, dtype=np.int32).reshape(-1, num_panels)
-        self._lm_head = self._ops.linear(shuffled_rows(network.tensor("lm_head"), self._tokens.ravel()), is_output=True)
+        self._lm_head = self._ops.linear(shuffled_rows(head.tensor("lm_head"), self._tokens.ravel()), is_output=True)
 
     def logits(self, states: Rows) -> Logits:
         """The rows are scored together, and each then loses the clusters that only the others chose."""
@@ -104,22 +94,25 @@ class _Clusters:
         return self._ops.logits(scores.reshape(len(states), -1), self._tokens[chosen].ravel())
 
 
-class AssistantSource(LastStateHead):
-    _network: AssistantNetwork
+class AssistantHead(LastStateHead):
+    def _load_parts(self) -> None:
+        self._pre_projection, self._post_projection = self.linear("fc"), self.linear("post_projection")
+        self._final_norm = self.norm("final_norm")
+        self._output = self.own_or_shared("lm_head") if self.token_ids is None else _Clusters(self, self.token_ids)
 
     def expand(self, frontiers: Sequence[Frontier]) -> Sequence[Logits]:
-        output, states = self._network.output, last_states(frontiers, self._step)
+        output, states = self._output, last_states(frontiers, self._step)
         if not isinstance(output, _Clusters):
-            return self._vocabulary.score(output, frontiers, states)
-        return [output.logits(self._ops.join(rows)) if rows else self._vocabulary.empty for rows in states]
+            return self._score(output, frontiers, states)
+        return [output.logits(self.ops.join(rows)) if rows else self._no_logits for rows in states]
 
     def _step(self, levels: list[Level]) -> tuple[Rows, Rows]:
-        network, ops, inputs, hidden = self._network, self._ops, [], []
+        ops, inputs, hidden = self.ops, [], []
         for level in levels:
             state, count = level.frontier.state, len(level.nodes)
             inputs.append(ForwardInput(state.target_cache, level.tokens, [0] * count, range(count)))
             hidden += [state.hidden] if level.nodes == [0] else [state.by_node[node] for node in level.parents]
         embeddings = ops.embedding.look_up([token for level in levels for token in level.tokens])
-        joined = ops.join([embeddings * network.spec.model.embedding_scale, ops.join(hidden)], 1)
-        states = network.final_norm(network.layers.run(inputs, network.pre_projection(joined)))
-        return states, network.post_projection(states)
+        joined = ops.join([embeddings * self.spec.model.embedding_scale, ops.join(hidden)], 1)
+        states = self._final_norm(self._layers.run(inputs, self._pre_projection(joined)))
+        return states, self._post_projection(states)

@@ -3,7 +3,6 @@
 Only the target can compute those. A token's hidden state is here all its taps, side by side.
 """
 
-import itertools
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -11,29 +10,11 @@ from typing import NamedTuple
 
 from specrace.backends.base import Cache, ForwardInput
 from specrace.backends.head_ops import Rows
-from specrace.speculation.drafters.source import Frontier, ModelSource, RequestView, SourceSetup, TargetStep
-from specrace.speculation.heads.head import DraftVocabulary, HeadNetwork
+from specrace.speculation.drafters.source import Frontier, RequestView, TargetStep
+from specrace.speculation.heads.head import MAX_STEPS, HeadSource
 
 _MAX_WAITING = 16  # A hidden state takes more memory than its keys and values.
 _FRESH_TOKENS = 128  # A head that has no record of a cached text reads at least this many of its last tokens.
-_MAX_STEPS = 8  # Heads are trained for about this many steps, and a longer copy is better left to lookup.
-
-
-class HeadSource(ModelSource):
-    def __init__(self, network: HeadNetwork, setup: SourceSetup) -> None:
-        super().__init__()
-        self.name, self.taps = network.spec.method, network.spec.taps
-        self.max_positions = setup.target.backend.max_positions
-        self._network, self._ops, self._setup = network, network.ops, setup
-        self._vocabulary = DraftVocabulary(network, setup)
-        self._max_depth = network.spec.num_depths or _MAX_STEPS
-
-    def rows(self, frontier: Frontier) -> Sequence[int | None]:
-        rows = itertools.count()
-        return [next(rows) if frontier.tree.depths[node] < self._max_depth else None for node in frontier.nodes]
-
-    def _nodes_with_rows(self, frontier: Frontier) -> list[int]:
-        return [node for node in frontier.nodes if frontier.tree.depths[node] < self._max_depth]
 
 
 @dataclass
@@ -100,25 +81,25 @@ class CachingHead(HeadSource):
     def max_reuse(self, prefix: Context | None, num_shared: int) -> int:
         if prefix is None or num_shared <= prefix.first:
             # A head that starts late makes guesses that depend on what was cached.
-            return max(num_shared - _FRESH_TOKENS, 0) if self._setup.may_remember else 0
+            return max(num_shared - _FRESH_TOKENS, 0) if self._may_remember else 0
         if num_shared > prefix.num_stored:
             return min(num_shared, prefix.num_stored + len(prefix.waiting))
         return max(num_shared - 1, 0)
 
     def open(self, request: RequestView, prefix: Context | None) -> Context:
         if prefix is None:
-            return Context(self._network.layers.new_cache())
+            return Context(self._layers.new_cache())
         return Context(prefix.cache.fork(), prefix.num_stored, prefix.waiting, prefix.first)
 
     def observe(self, state: Context, step: TargetStep) -> None:
         state.cut(step.start)
         if rows := step.kept_rows:
             hidden = step.output.hidden[rows].reshape(len(rows), -1)
-            state.waiting = self._ops.join([state.waiting, hidden]) if len(state.waiting) else hidden
+            state.waiting = self.ops.join([state.waiting, hidden]) if len(state.waiting) else hidden
         if len(state.waiting) >= _MAX_WAITING:
             self._store(state, state.waiting[:-1], step.request.tokens)
             state.mark_stored()
-            state.waiting = self._ops.join([state.waiting])  # A copy lets the other rows go.
+            state.waiting = self.ops.join([state.waiting])  # A copy lets the other rows go.
 
     def close(self, state: Context, request: RequestView) -> Context:
         return Context(state.cache, state.num_stored, state.waiting, state.first)
@@ -158,5 +139,5 @@ def last_states(frontiers: Sequence[Frontier], step: Callable[[list[Level]], tup
 
 def _ready(frontier: Frontier) -> list[int]:
     done, tree = frontier.state.by_node, frontier.tree
-    wanted = [node for node in frontier.nodes if node not in done and tree.depths[node] < _MAX_STEPS]
+    wanted = [node for node in frontier.nodes if node not in done and tree.depths[node] < MAX_STEPS]
     return [node for node in wanted if node == 0 or tree.parents[node] in done]

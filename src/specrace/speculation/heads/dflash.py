@@ -12,14 +12,12 @@ from specrace.backends.base import Logits
 from specrace.backends.head_ops import Rows
 from specrace.models.dense import factor, flag, size, with_attention
 from specrace.models.spec import MAX_SIZE, AttentionSpec, ModelSpec
-from specrace.speculation.drafters.source import Frontier, SourceSetup
+from specrace.speculation.drafters.source import Frontier
 from specrace.speculation.heads.context import CachingHead, Context
-from specrace.speculation.heads.head import HeadNetwork
 from specrace.speculation.heads.spec import (
     HeadSpec,
     TargetShape,
     llama_layers,
-    read_raw_taps,
     read_taps,
     require_equal,
     vocabulary_parts,
@@ -79,32 +77,21 @@ def _with_block_attention(model: ModelSpec, config: dict[str, Any]) -> ModelSpec
 
 
 def _taps(config: dict[str, Any], target: TargetShape, num_layers: int) -> tuple[int, ...]:
-    if config.get("aux_hidden_state_layer_ids") is not None:
-        return read_raw_taps(config, "aux_hidden_state_layer_ids", target)
-    if config.get("target_layer_ids") is None:
+    if (ids := config.get("aux_hidden_state_layer_ids")) is not None:
+        return read_taps("aux_hidden_state_layer_ids", ids, target)
+    if (ids := config.get("target_layer_ids")) is None:
         spread = [round(1 + index * (target.num_layers - 4) / max(num_layers - 1, 1)) for index in range(num_layers)]
-        config = {"target_layer_ids": spread if num_layers > 1 else [target.num_layers // 2]}
-    return read_taps(config, "target_layer_ids", target, shift=1)
+        ids = spread if num_layers > 1 else [target.num_layers // 2]
+    return read_taps("target_layer_ids", ids, target, shift=1, allows_last=True)
 
 
-class DFlashNetwork(HeadNetwork):
+class DFlashHead(CachingHead):
     def _load_parts(self) -> None:
-        self.fc, self.hidden_norm = self.linear("fc"), self.norm("hidden_norm")
-        self.embedding, self.final_norm = self.own_or_shared("embedding"), self.norm("final_norm")
-        self.lm_head = self.own_or_shared("lm_head")
-        roles = ["markov_embedding", "markov_output"] if self.has("markov_output") else []
-        self.markov = [self.linear(role, is_output=True) for role in roles]
-
-    def make_source(self, setup: SourceSetup) -> "DFlashSource":
-        return DFlashSource(self, setup)
-
-
-class DFlashSource(CachingHead):
-    _network: DFlashNetwork
-
-    def __init__(self, network: DFlashNetwork, setup: SourceSetup) -> None:
-        super().__init__(network, setup)
-        self.block_size = network.spec.num_depths
+        self.block_size = self.spec.num_depths
+        self._fc, self._hidden_norm = self.linear("fc"), self.norm("hidden_norm")
+        self._embedding, self._final_norm = self.own_or_shared("embedding"), self.norm("final_norm")
+        self._lm_head = self.own_or_shared("lm_head")
+        self._markov = [self.linear(role, is_output=True) for role in self.spec.parts if role.startswith("markov")]
 
     def expand(self, frontiers: Sequence[Frontier]) -> Sequence[Logits]:
         if frontiers[0].nodes[0] == 0:
@@ -116,30 +103,30 @@ class DFlashSource(CachingHead):
 
     def _store_all(self, states: Sequence[Context], hidden: Rows, counts: Sequence[int]) -> None:
         inputs = [state.chain([0] * count) for state, count in zip(states, counts, strict=True)]
-        self._network.layers.store(inputs, self._network.hidden_norm(self._network.fc(hidden)))
+        self._layers.store(inputs, self._hidden_norm(self._fc(hidden)))
 
     def _guess_blocks(self, frontiers: Sequence[Frontier]) -> None:
         """Note the scores for each depth in `by_node[0]`."""
-        network, spec, states = self._network, self._network.spec, [frontier.state for frontier in frontiers]
+        spec, states = self.spec, [frontier.state for frontier in frontiers]
         for frontier in frontiers:
             frontier.state.cut(len(frontier.text) - 1)
         waiting = [state.waiting for state in states]
-        self._store_all(states, self._ops.join(waiting), list(map(len, waiting)))
+        self._store_all(states, self.ops.join(waiting), list(map(len, waiting)))
         masks, rows = [spec.mask_token] * (spec.block_size - 1), range(spec.first_guessing_row, spec.block_size)
         inputs = [frontier.state.chain([frontier.text[-1], *masks], rows) for frontier in frontiers]
-        embeddings = network.embedding.look_up([token for entry in inputs for token in entry.tokens])
-        hidden = network.final_norm(network.layers.run(inputs, embeddings * spec.model.embedding_scale))
+        embeddings = self._embedding.look_up([token for entry in inputs for token in entry.tokens])
+        hidden = self._final_norm(self._layers.run(inputs, embeddings * spec.model.embedding_scale))
         for index, frontier in enumerate(frontiers):
             frontier.state.mark_stored()
-            block, panels = hidden[index * len(rows) : (index + 1) * len(rows)], self._vocabulary.panels_for([frontier])
-            frontier.state.by_node[0] = network.lm_head(block, panels, spec.model.logit_scale, spec.model.logit_cap)
+            block, panels = hidden[index * len(rows) : (index + 1) * len(rows)], self._panels_for([frontier])
+            frontier.state.by_node[0] = self._lm_head(block, panels, spec.model.logit_scale, spec.model.logit_cap)
 
     def _logits(self, frontier: Frontier) -> Logits:
         if not (nodes := self._nodes_with_rows(frontier)):
-            return self._vocabulary.empty
-        tree, panels = frontier.tree, self._vocabulary.panels_for([frontier])
+            return self._no_logits
+        tree, panels = frontier.tree, self._panels_for([frontier])
         scores = frontier.state.by_node[0][[tree.depths[node] for node in nodes]]
-        if self._network.markov:
-            embedding, output = self._network.markov
+        if self._markov:
+            embedding, output = self._markov
             scores = scores + output(embedding.look_up([tree.tokens[node] for node in nodes]), panels)
-        return self._vocabulary.logits(scores, panels)
+        return self._as_logits(scores, panels)

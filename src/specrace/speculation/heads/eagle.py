@@ -11,14 +11,12 @@ from specrace.backends.base import ForwardInput, Logits
 from specrace.backends.head_ops import Rows
 from specrace.models.dense import flag, size, with_attention
 from specrace.models.spec import AttentionSpec, ModelSpec, Shapes
-from specrace.speculation.drafters.source import Frontier, SourceSetup
+from specrace.speculation.drafters.source import Frontier
 from specrace.speculation.heads.context import CachingHead, Context, Level, last_states
-from specrace.speculation.heads.head import HeadNetwork
 from specrace.speculation.heads.spec import (
     HeadSpec,
     TargetShape,
     llama_layers,
-    read_raw_taps,
     read_taps,
     require_equal,
     vocabulary_parts,
@@ -94,12 +92,12 @@ def read_eagle3(config: dict[str, Any], target: TargetShape) -> HeadSpec:
 def _taps(config: dict[str, Any], target: TargetShape) -> tuple[int, ...]:
     """The dialects differ in whether an id names a layer's input or its output."""
     usual = [2, target.num_layers // 2, target.num_layers - 3]
-    if config.get("target_layer_ids") is not None:
-        return read_taps(config, "target_layer_ids", target, shift=1)
+    if (ids := config.get("target_layer_ids")) is not None:
+        return read_taps("target_layer_ids", ids, target, shift=1, allows_last=True)
     # Some configs in SpecForge's form name the usual layers by their inputs.
     if config.get(_AUX_LAYERS) in (None, usual):
-        return read_raw_taps({"the usual layers": usual}, "the usual layers", target)
-    return read_raw_taps(config, _AUX_LAYERS, target, shift="speculators_model_type" not in config)
+        return read_taps("the usual layers", usual, target)
+    return read_taps(_AUX_LAYERS, config[_AUX_LAYERS], target, shift="speculators_model_type" not in config)
 
 
 def read_mtp(target: ModelSpec) -> HeadSpec:
@@ -117,29 +115,44 @@ def read_mtp(target: ModelSpec) -> HeadSpec:
     return HeadSpec("mtp", model, parts, (len(target.layers),), optional=("embedding", "lm_head"))
 
 
-class EagleNetwork(HeadNetwork):
+class EagleHead(CachingHead):
     """EAGLE and MTP merge a row's embedding and hidden state with one matrix. MTP norms both first."""
 
     def _load_parts(self) -> None:
-        self.final_norm, self.lm_head = self.norm("final_norm"), self.own_or_shared("lm_head")
+        self._final_norm, self._lm_head = self.norm("final_norm"), self.own_or_shared("lm_head")
         self._fc, self._embedding = self.linear("fc"), self.own_or_shared("embedding")
         self._embedding_norm, self._hidden_norm = self.norm("embedding_norm"), self.norm("hidden_norm")
 
-    def make_source(self, setup: SourceSetup) -> "EagleSource":
-        return EagleSource(self, setup)
+    def expand(self, frontiers: Sequence[Frontier]) -> Sequence[Logits]:
+        return self._score(self._lm_head, frontiers, last_states(frontiers, self._step))
 
-    def from_target(self, hidden: Rows) -> Rows:
+    def _store(self, state: Context, hidden: Rows, text: Sequence[int]) -> None:
+        next_tokens = text[state.num_stored + 1 : state.num_stored + 1 + len(hidden)]
+        self._run([state.chain(next_tokens)], self._from_target(hidden))
+
+    def _step(self, levels: list[Level]) -> tuple[Rows, Rows]:
+        """All trees have their roots expanded in the same step."""
+        are_roots = levels[0].nodes == [0]
+        inputs, parts = zip(*map(_root_input if are_roots else _guess_input, levels), strict=True)
+        hidden = self.ops.join([rows for part in parts for rows in part])
+        states = self._run(inputs, self._from_target(hidden) if are_roots else hidden)
+        for level in levels if are_roots else ():
+            level.frontier.state.mark_stored()
+        normed = self._final_norm(states)
+        return normed, normed if self.spec.passes_normed else states
+
+    def _from_target(self, hidden: Rows) -> Rows:
         return hidden
 
-    def run(self, inputs: Sequence[ForwardInput], hidden: Rows) -> Rows:
-        return self.layers.run(inputs, self._fc(self._side_by_side(inputs, self._hidden_norm(hidden))))
+    def _run(self, inputs: Sequence[ForwardInput], hidden: Rows) -> Rows:
+        return self._layers.run(inputs, self._fc(self._side_by_side(inputs, self._hidden_norm(hidden))))
 
     def _side_by_side(self, inputs: Sequence[ForwardInput], normed_hidden: Rows) -> Rows:
         embeddings = self._embedding.look_up([token for entry in inputs for token in entry.tokens])
         return self.ops.join([self._embedding_norm(embeddings), normed_hidden], 1)
 
 
-class Eagle3Network(EagleNetwork):
+class Eagle3Head(EagleHead):
     """EAGLE-3's matrix merges the taps. Its first attention reads the normed embedding and hidden state together."""
 
     def _load_parts(self) -> None:
@@ -147,36 +160,14 @@ class Eagle3Network(EagleNetwork):
         self._joined_norm = self.norm("joined_norm")
         self._tap_norms = [self.norm(f"tap_norm_{index}") for index in range(len(self.spec.taps))]
 
-    def from_target(self, hidden: Rows) -> Rows:
+    def _from_target(self, hidden: Rows) -> Rows:
         taps = self._joined_norm(hidden).reshape(len(hidden), len(self._tap_norms), -1)
         return self._fc(self.ops.join([norm(taps[:, index]) for index, norm in enumerate(self._tap_norms)], 1))
 
-    def run(self, inputs: Sequence[ForwardInput], hidden: Rows) -> Rows:
+    def _run(self, inputs: Sequence[ForwardInput], hidden: Rows) -> Rows:
         normed = self._hidden_norm(hidden)
         residual = normed if self.spec.normed_residual else hidden
-        return self.layers.run(inputs, residual, self._side_by_side(inputs, normed))
-
-
-class EagleSource(CachingHead):
-    _network: EagleNetwork
-
-    def expand(self, frontiers: Sequence[Frontier]) -> Sequence[Logits]:
-        return self._vocabulary.score(self._network.lm_head, frontiers, last_states(frontiers, self._step))
-
-    def _store(self, state: Context, hidden: Rows, text: Sequence[int]) -> None:
-        next_tokens = text[state.num_stored + 1 : state.num_stored + 1 + len(hidden)]
-        self._network.run([state.chain(next_tokens)], self._network.from_target(hidden))
-
-    def _step(self, levels: list[Level]) -> tuple[Rows, Rows]:
-        """All trees have their roots expanded in the same step."""
-        are_roots = levels[0].nodes == [0]
-        inputs, parts = zip(*map(_root_input if are_roots else _guess_input, levels), strict=True)
-        hidden = self._ops.join([rows for part in parts for rows in part])
-        states = self._network.run(inputs, self._network.from_target(hidden) if are_roots else hidden)
-        for level in levels if are_roots else ():
-            level.frontier.state.mark_stored()
-        normed = self._network.final_norm(states)
-        return normed, normed if self._network.spec.passes_normed else states
+        return self._layers.run(inputs, residual, self._side_by_side(inputs, normed))
 
 
 def _root_input(level: Level) -> tuple[ForwardInput, list[Rows]]:

@@ -11,26 +11,32 @@ from numpy.typing import NDArray
 
 from specrace.backends.head_ops import HeadOps, head_ops_of
 from specrace.backends.model import Model
-from specrace.checkpoints import Checkpoint, StoredTensor
-from specrace.errors import SpecraceError, errors_about
+from specrace.checkpoints import Checkpoint, StoredTensor, file_identity, layout
+from specrace.checkpoints.checkpoint import BaseCheckpoint
+from specrace.checkpoints.resolve import is_gguf, model_folder, with_default_gguf
+from specrace.checkpoints.tensors import list_tensors, refuse_lfs_pointer
+from specrace.errors import SpecraceError, errors_about, first_line
 from specrace.models.families import read_spec, text_config
 from specrace.models.spec import ModelSpec, TensorMap
 from specrace.models.tensor_map import map_tensors
 from specrace.speculation.heads import assistant, dflash, eagle, medusa, pard
-from specrace.speculation.heads.checkpoint import HeadCheckpoint
-from specrace.speculation.heads.head import Head, HeadNetwork
+from specrace.speculation.heads.head import Head, HeadSource
 from specrace.speculation.heads.spec import HeadSpec, TargetShape, flattened
+from specrace.utils.extras import require_extra
+from specrace.utils.temporary_files import replace_file
 
 if TYPE_CHECKING:  # The gguf package is slow to import.
     from specrace.checkpoints.gguf.gguf_checkpoint import GgufCheckpoint
 
-_NETWORKS: dict[str, type[HeadNetwork]] = {
-    **dict.fromkeys(["mtp", "eagle"], eagle.EagleNetwork),
-    "eagle3": eagle.Eagle3Network,
-    **dict.fromkeys(["dflash", "dspark"], dflash.DFlashNetwork),
-    "assistant": assistant.AssistantNetwork,
-    "medusa": medusa.MedusaNetwork,
+_CLASSES: dict[str, type[HeadSource]] = {
+    **dict.fromkeys(["mtp", "eagle"], eagle.EagleHead),
+    "eagle3": eagle.Eagle3Head,
+    **dict.fromkeys(["dflash", "dspark"], dflash.DFlashHead),
+    "assistant": assistant.AssistantHead,
+    "medusa": medusa.MedusaHead,
 }
+_WEIGHT_FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt", layout.WEIGHTS, "pytorch_model.bin")
+_VERSION = "1"  # The version of the converted copies.
 # Only training needs `t2d`. The acceptance model learns from the text what DSpark's confidence head estimates.
 _UNNEEDED = ("t2d", "d2t", "masked_embedding.token_ordering", "confidence_head.")
 
@@ -73,47 +79,59 @@ def read_head_spec(
     raise SpecraceError(f"its method, {method}, is unsupported in this form")
 
 
-class SeparateHead:
-    """A head with files of its own."""
+class SeparateHead(BaseCheckpoint):
+    """A head with files of its own, in a folder or on the hub. Unlike a model's, its weights may be a pickle."""
 
-    def __init__(self, checkpoint: HeadCheckpoint, method: str) -> None:
-        self.name, self._checkpoint, self._method = checkpoint.name, checkpoint, method
+    def __init__(self, folder: layout.Folder, config: dict[str, Any], method: str) -> None:
+        self.name, self.config, self._folder, self._method = folder.name, config, folder, method
+
+    @property
+    def _weight_files(self) -> list[str]:
+        return self._folder.shards() or [file for file in _WEIGHT_FILES if file in self._folder.files][:1]
 
     def files(self) -> list[Path]:
-        return self._checkpoint.files()
+        """Return the config and the weights as they are stored, without downloading anything."""
+        return [self._folder.path / file for file in (layout.CONFIG, *self._weight_files)]
 
-    def download(self) -> None:
-        self._checkpoint.tensors()
+    def tensors(self) -> dict[str, StoredTensor]:
+        """Return the tensors by name, downloading and converting them if need be."""
+        if not self._weight_files:
+            raise SpecraceError(f"{self.name} has no weights; it needs one of {', '.join(_WEIGHT_FILES)}")
+        self._folder.download(self._weight_files)
+        paths = [_converted(path) if path.suffix in layout.PICKLE_SUFFIXES else path for path in self.files()[1:]]
+        return {name: tensor for path in paths for name, tensor in list_tensors(path).items()}
 
     def check(self, target_name: str, target: ModelSpec) -> None:
         """Refuse a head that does not fit, before any weights are read."""
         shape = TargetShape(target.vocab_size, target.hidden_size, len(target.layers), target)
         with errors_about(f"{self.name} cannot draft for {target_name}"):
-            read_head_spec(self._method, self._checkpoint.config, shape)
+            read_head_spec(self._method, self.config, shape)
 
     def load(self, target: Model, weights: str) -> Head:
         backend, subject = target.backend, f"{self.name} cannot draft for {target.name}"
         with errors_about(subject):
             ops = head_ops_of(backend, weights)
             shape = TargetShape(backend.vocab_size, backend.hidden_size, backend.num_layers, ops.target_spec)
-            read_head_spec(self._method, self._checkpoint.config, shape)
-        stored = self._checkpoint.tensors()
-        spec = read_head_spec(self._method, self._checkpoint.config, shape, stored)
+            read_head_spec(self._method, self.config, shape)
+        stored = self.tensors()
+        spec = read_head_spec(self._method, self.config, shape, stored)
         floats = {name: tensor for name, tensor in stored.items() if not name.startswith(_UNNEEDED)}
         if spec.method == "assistant" and "lm_head.weight" in floats:
             floats.pop("model.embed_tokens.weight", None)
         with errors_about(subject):
-            tensors = map_tensors(self._checkpoint, spec.model, floats, spec.shapes, spec.optional)
+            tensors = map_tensors(self, spec.model, floats, spec.shapes, spec.optional)
             return _load(spec, tensors, _token_ids(spec, stored), ops)
 
 
 def open_head(name: object) -> SeparateHead | None:
     """Return None for a whole model, which a PARD draft is too. The model's loader then reports any error."""
-    if isinstance(name, str | os.PathLike):
-        with contextlib.suppress(SpecraceError):
-            if checkpoint := HeadCheckpoint.open(name):
-                method = method_of(checkpoint.config, has_tokenizer=checkpoint.has_tokenizer)
-                return SeparateHead(checkpoint, method) if method and method != "pard" else None
+    with contextlib.suppress(SpecraceError):
+        if isinstance(name, str | os.PathLike) and not is_gguf(with_default_gguf(name, _WEIGHT_FILES)):
+            folder = model_folder(name, _WEIGHT_FILES)
+            config = folder.settings(layout.CONFIG)
+            has_tokenizer = any(file.startswith(("tokenizer", "vocab")) for file in folder.files)
+            if (method := method_of(config, has_tokenizer=has_tokenizer)) and method != "pard":
+                return SeparateHead(folder, config, method)
     return None
 
 
@@ -150,8 +168,8 @@ class MtpHead:
 
 
 def _load(spec: HeadSpec, tensors: TensorMap, token_ids: NDArray[np.intp] | None, ops: HeadOps) -> Head:
-    network = _NETWORKS[spec.method](spec, tensors, token_ids, ops)
-    return Head(network.make_source, ops.weight_bytes, network.cache_size)
+    head = _CLASSES[spec.method](spec, tensors, token_ids, ops)
+    return Head(head.for_engine, ops.weight_bytes, head.cache_size)
 
 
 def _token_ids(spec: HeadSpec, stored: dict[str, StoredTensor]) -> NDArray[np.intp] | None:
@@ -165,3 +183,34 @@ def _token_ids(spec: HeadSpec, stored: dict[str, StoredTensor]) -> NDArray[np.in
     if token_ids.min() < 0 or token_ids.max() >= spec.model.vocab_size:
         raise SpecraceError(f"its tensor {name} lists tokens that the target does not have")
     return token_ids
+
+
+def _converted(pickle: Path) -> Path:
+    """Return a safetensors copy in the hub's cache of assets, which is made once for each state of the file."""
+    from huggingface_hub import cached_assets_path, constants
+
+    try:
+        folder = cached_assets_path("specrace", "heads", _VERSION, assets_dir=constants.HF_ASSETS_CACHE)
+        copy = folder / f"{file_identity([pickle])}.safetensors"
+        if not copy.exists():
+            os.close(replace_file(copy, [_as_safetensors(pickle)]))
+    except OSError as error:
+        cause = f"{error.strerror}: {error.filename}"
+        raise SpecraceError(f"cannot convert {pickle} ({cause}); check the file, and the room in HF_HOME") from None
+    return copy
+
+
+def _as_safetensors(pickle: Path) -> bytes:
+    """torch's restricted loader builds only tensors and plain containers, so none of the file's code is run."""
+    with pickle.open("rb") as file:
+        refuse_lfs_pointer(pickle, file.read(64))
+    require_extra(f"converting {pickle}", "torch", "torch")
+    import safetensors.torch
+    import torch
+
+    try:
+        tensors = torch.load(pickle, map_location="cpu", weights_only=True)
+        return safetensors.torch.save({name: tensor.contiguous().clone() for name, tensor in tensors.items()})
+    except Exception as error:  # A damaged pickle can fail in any way.
+        cause = "it has objects other than tensors" if "weights_only" in str(error) else first_line(error)
+        raise SpecraceError(f"{pickle} is damaged or unsafe to load ({cause}); use another copy") from None

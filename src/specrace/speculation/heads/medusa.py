@@ -10,9 +10,8 @@ from specrace.backends.base import Logits
 from specrace.backends.head_ops import Linear, Rows
 from specrace.models.dense import size
 from specrace.models.spec import ModelSpec, Shapes
-from specrace.speculation.drafters.source import Frontier, SourceSetup
+from specrace.speculation.drafters.source import Frontier
 from specrace.speculation.heads.context import LastStateHead
-from specrace.speculation.heads.head import HeadNetwork
 from specrace.speculation.heads.spec import HeadSpec, TargetShape
 
 
@@ -28,22 +27,13 @@ def read_medusa(config: dict[str, Any], target: TargetShape, tensor_names: Colle
     return HeadSpec("medusa", model, parts, (target.num_layers,), block_size=num_heads)
 
 
-class MedusaNetwork(HeadNetwork):
-    """Each of `heads` lists its residual blocks, and then its output layer."""
+class MedusaHead(LastStateHead):
+    """Each of `_heads` lists its residual blocks, and then its output layer. It runs once its depth is asked for."""
 
     def _load_parts(self) -> None:
-        self.heads: list[list[Linear]] = [[] for _ in range(self.spec.block_size)]
+        self._heads: list[list[Linear]] = [[] for _ in range(self.spec.block_size)]
         for role in self.spec.parts:
-            self.heads[int(role.partition(".")[0])].append(self.linear(role, is_output="linear" not in role))
-
-    def make_source(self, setup: SourceSetup) -> "MedusaSource":
-        return MedusaSource(self, setup)
-
-
-class MedusaSource(LastStateHead):
-    """A head runs only once its depth is asked for."""
-
-    _network: MedusaNetwork
+            self._heads[int(role.partition(".")[0])].append(self.linear(role, is_output="linear" not in role))
 
     def expand(self, frontiers: Sequence[Frontier]) -> Sequence[Logits]:
         return list(map(self._logits, frontiers))
@@ -53,11 +43,11 @@ class MedusaSource(LastStateHead):
         if frontier.nodes[0] == 0:
             by_depth.clear()
         if not (depths := [frontier.tree.depths[node] for node in self._nodes_with_rows(frontier)]):
-            return self._vocabulary.empty
-        panels = self._vocabulary.panels_for([frontier])
+            return self._no_logits
+        panels = self._panels_for([frontier])
         for depth in set(depths) - by_depth.keys():
-            hidden, (*blocks, output) = frontier.state.hidden, self._network.heads[depth]
+            hidden, (*blocks, output) = frontier.state.hidden, self._heads[depth]
             for block in blocks:
-                hidden = hidden + self._ops.silu(block(hidden))
+                hidden = hidden + self.ops.silu(block(hidden))
             by_depth[depth] = output(hidden, panels)
-        return self._vocabulary.logits(self._ops.join([by_depth[depth] for depth in depths]), panels)
+        return self._as_logits(self.ops.join([by_depth[depth] for depth in depths]), panels)

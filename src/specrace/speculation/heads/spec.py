@@ -85,19 +85,19 @@ def vocabulary_parts(config: Mapping[str, Any], spec: ModelSpec) -> tuple[Shapes
     return parts, count if count < spec.vocab_size else 0
 
 
-def read_taps(config: Mapping[str, Any], key: str, target: TargetShape, *, shift: int = 0) -> tuple[int, ...]:
-    """`shift` is 1 if the ids name the layers whose outputs are meant, and 0 if they name their inputs."""
-    ids = config[key]
+def read_taps(
+    key: str, ids: object, target: TargetShape, *, shift: int = 0, allows_last: bool = False
+) -> tuple[int, ...]:
+    """`shift` is 1 if the ids name the layers whose outputs are meant, and 0 if they name their inputs.
+
+    Only some trainers read the last layer's output after the final norm, which is where a back end has its tap.
+    """
     if not isinstance(ids, Sequence) or not 0 < len(ids) <= 64:
         raise invalid_value(key, ids, "a list of layers")
     name = f"for a target of {target.num_layers} layers, each of {key}"
-    return tuple(check_int(name, layer, -shift, target.num_layers - shift) + shift for layer in ids)
-
-
-def read_raw_taps(config: Mapping[str, Any], key: str, target: TargetShape, *, shift: int = 0) -> tuple[int, ...]:
-    """Some trainers read the last layer's output before the final norm, where a back end has no tap."""
-    if target.num_layers in (taps := read_taps(config, key, target, shift=shift)):
-        raise invalid_value(key, config[key], "a list without the last layer's output")
+    taps = tuple(check_int(name, layer, -shift, target.num_layers - shift) + shift for layer in ids)
+    if target.num_layers in taps and not allows_last:
+        raise invalid_value(key, ids, "a list without the last layer's output")
     return taps
 
 
