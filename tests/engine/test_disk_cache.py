@@ -17,7 +17,7 @@ from support.native import assert_same_bits, score, score_text, some_tokens
 from support.tiny import write_model
 
 from specrace import Engine, SamplingParams, SpecraceError
-from specrace.backends.native import cache_files
+from specrace.backends.native import disk_cache
 from specrace.backends.native.disk_cache import wait_for_writes
 from specrace.engine.api import core_of
 
@@ -100,15 +100,15 @@ def test_a_chat_writes_only_what_is_new(model, folder, monkeypatch):
     engine, text = engine_of(model, cache_dir=folder), some_tokens(1500)
     text += engine.generate(text, PARAMS).token_ids
     wait_for_writes()
-    written, write = [], cache_files.CacheFolder.write
-    monkeypatch.setattr(cache_files.CacheFolder, "write", lambda *args: (written.append(args[1]), write(*args)))
-    monkeypatch.setattr(cache_files.CacheFolder, "read", None)  # The earlier turns are in memory.
+    written, write = [], disk_cache.CacheFolder.write
+    monkeypatch.setattr(disk_cache.CacheFolder, "write", lambda *args: (written.append(args[1]), write(*args)))
+    monkeypatch.setattr(disk_cache.CacheFolder, "read", None)  # The earlier turns are in memory.
     for turn in range(8):
         text += some_tokens(20, seed=turn)
         text += engine.generate(text, PARAMS).token_ids
     wait_for_writes()
     monkeypatch.undo()
-    assert len(set(written)) == len(written) and min(map(cache_files.end_of, written)) > 1450
+    assert len(set(written)) == len(written) and min(map(disk_cache.end_of, written)) > 1450
     assert len(written) <= (20 if model.backend.cache_size.fixed else 50)
     assert num_reused(model, folder, text) > 1650
 
@@ -229,15 +229,15 @@ def test_a_disk_that_takes_no_more_gives_one_notice_and_is_still_read(llama, fol
 
     num_reused(llama, folder)
     files = set(folder.iterdir())
-    monkeypatch.setattr(cache_files.Path, "replace", refuse)
+    monkeypatch.setattr(disk_cache.Path, "replace", refuse)
     assert num_reused(llama, folder, PROMPT * 2) == STORED
     assert [os.strerror(code) in message for message in caplog.messages] == [True]
     assert set(folder.iterdir()) == files
 
 
 def test_a_slow_disk_delays_no_reply(llama, folder, monkeypatch):
-    may_write, write = threading.Event(), cache_files.CacheFolder.write
-    monkeypatch.setattr(cache_files.CacheFolder, "write", lambda *args: may_write.wait(60) and write(*args))
+    may_write, write = threading.Event(), disk_cache.CacheFolder.write
+    monkeypatch.setattr(disk_cache.CacheFolder, "write", lambda *args: may_write.wait(60) and write(*args))
     engine = engine_of(llama, cache_dir=folder)
     for prompt in PROMPT, [*PROMPT[:100], *[7] * 99]:  # The second writes into a page that waits to be stored.
         engine.generate(prompt, PARAMS)

@@ -170,6 +170,21 @@ class Backend(Protocol):
         """
 
 
+class RunnerOutput(NamedTuple):
+    """A `ForwardOutput` in the back end's own arrays or tensors. It lasts at least until that runner's next call."""
+
+    logits: Any  # The shape is [row, token], with a row for each of the input's `logits_indices`.
+    hidden: Any = None
+
+
+class ModelRunner(Protocol):
+    """Within a back end, one way of running its model."""
+
+    def new_cache(self) -> Cache: ...
+
+    def forward(self, inputs: Sequence[ForwardInput], taps: Sequence[int] = ()) -> list[RunnerOutput]: ...
+
+
 @runtime_checkable
 class EarlyExitBackend(Protocol):
     def first_layers(self, count: int) -> Backend:

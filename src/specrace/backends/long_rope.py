@@ -8,10 +8,10 @@ position lies.
 A side computes only when it is needed, and is emptied when it is not. The tokens are kept, so either can catch up.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol, Self
+from collections.abc import Sequence
+from typing import Any, Self
 
-from specrace.backends.base import Cache, CacheSize, ForwardInput
+from specrace.backends.base import Cache, CacheSize, ForwardInput, ModelRunner, RunnerOutput
 from specrace.backends.slot_table import SlotTable
 from specrace.backends.token_cache import PREFILL_CHUNK_TOKENS
 
@@ -19,18 +19,6 @@ SHORT, LONG = 0, 1
 # As a reply nears the threshold, the long side catches up by this many tokens for each new one. Computing the whole
 # text in one step would hold up every other request.
 _CATCH_UP_RATE = 64
-# The logits as [row, token], and the hidden states of each token or None. They are NumPy arrays or torch tensors.
-_Output = tuple[Any, Any]
-
-
-class Side(Protocol):
-    """A model with one of the two tables of frequencies. A result lasts until that side's next call."""
-
-    def new_cache(self) -> Cache: ...
-
-    @property
-    def forward(self) -> Callable[..., Sequence[_Output]]:
-        """Return a method that takes the inputs, the taps, and any options of the back end."""
 
 
 class LongRopeCache(SlotTable):
@@ -76,14 +64,14 @@ class LongRopeCache(SlotTable):
 class LongRope:
     """Runs both sides as one model. `threshold` is the first position that takes the long frequencies."""
 
-    def __init__(self, short: Side, long: Side, threshold: int) -> None:
+    def __init__(self, short: ModelRunner, long: ModelRunner, threshold: int) -> None:
         self._sides = short, long
         self._threshold = threshold
 
     def new_cache(self) -> LongRopeCache:
         return LongRopeCache([side.new_cache() for side in self._sides], self._threshold)
 
-    def forward(self, inputs: Sequence[ForwardInput], taps: Sequence[int], /, *options: Any) -> list[_Output]:
+    def forward(self, inputs: Sequence[ForwardInput], taps: Sequence[int] = (), **options: Any) -> list[RunnerOutput]:
         """`options` go to the sides as they are. A failure leaves the caches with the slots that they had."""
         starts = [len(given.cache) for given in inputs]
         try:
@@ -91,7 +79,7 @@ class LongRope:
             results = []
             for side, runner in enumerate(self._sides):
                 own = [parts[side] for parts, _ in divided if side in parts]
-                results.append(iter(runner.forward(own, taps, *options) if own else ()))
+                results.append(iter(runner.forward(own, taps, **options) if own else ()))
         except BaseException:
             for given, start in zip(inputs, starts, strict=True):
                 given.cache.trim(start)
@@ -104,7 +92,7 @@ class LongRope:
                 logits[rows] = short_logits[rows]
                 if taps:
                     hidden[sorted(short_indices)] = short_hidden[sorted(short_indices)]
-            outputs.append((logits, hidden))
+            outputs.append(RunnerOutput(logits, hidden))
         return outputs
 
     def _divide(self, given: ForwardInput, *, has_taps: bool) -> tuple[dict[int, ForwardInput], set[int]]:

@@ -2,7 +2,7 @@
 
 import math
 from decimal import Context, Decimal
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,36 +24,26 @@ from specrace.models.spec import (
 _EXACT = Context(prec=30, traps=[])  # The C library's exp differs in the last bit between systems.
 
 
+class Runtime(NamedTuple):
+    """A model's weights, and what they run on."""
+
+    model: _native.Model
+    isa: str
+    pool: _native.ThreadPool
+    short_model: _native.Model | None = None  # Under LongRoPE, `model` is for long texts and this one for short ones.
+
+
 def assemble(spec: ModelSpec, tensors: TensorMap, formats: Formats, loader: WeightLoader) -> list[_native.Model]:
     """Return the model, which must not be used until the loader has filled its matrices.
 
     Under LongRoPE, a second one follows. It has the same matrices, and the frequencies for short texts.
     """
-    layers = [_Blocks(spec, tensors, formats, loader, index) for index in range(len(spec.layers))]
+    layers = [Blocks(spec, tensors, formats, loader, index) for index in range(len(spec.layers))]
     sides = [False, True] if spec.long_rope_start else [False]
     keeps_pages = bool(spec.long_rope_start)  # LongRoPE's caches go back to any length.
     stacks = [[blocks.layer(keeps_pages=keeps_pages, is_short=is_short) for blocks in layers] for is_short in sides]
-    blocks, is_tied = _Blocks(spec, tensors, formats, loader, None), _is_tied(spec, tensors)
-    return [_model(spec, blocks, stack, is_tied=is_tied) for stack in stacks]
-
-
-def _model(spec: ModelSpec, blocks: "_Blocks", layers: list[_native.Layer], *, is_tied: bool) -> _native.Model:
-    embedding = blocks.matrix("embedding")
-    lm_head = embedding if is_tied else blocks.matrix("lm_head")
-    model = _native.Model(embedding, layers, blocks.norm("final_norm"), lm_head)
-    model.embedding_scale, model.logit_scale, model.logit_cap = spec.embedding_scale, spec.logit_scale, spec.logit_cap
-    if spec.per_layer_size:
-        table, projection = blocks.matrix("per_layer_embedding"), blocks.matrix("per_layer_projection")
-        model.per_layer_embedding = _native.PerLayerEmbedding(table, projection, blocks.norm("per_layer_norm"))
-    return model
-
-
-def assemble_layers(
-    spec: ModelSpec, tensors: TensorMap, formats: Formats, loader: WeightLoader, *, keeps_pages: bool = True
-) -> list[_native.Layer]:
-    """Return a draft head's layers. With `keeps_pages`, even a sliding layer can be cut back to any prefix."""
-    layers = [_Blocks(spec, tensors, formats, loader, index) for index in range(len(spec.layers))]
-    return [blocks.layer(keeps_pages=keeps_pages) for blocks in layers]
+    outer, is_tied = Blocks(spec, tensors, formats, loader, None), _is_tied(spec, tensors)
+    return [outer.model(stack, is_tied=is_tied) for stack in stacks]
 
 
 def _is_tied(spec: ModelSpec, tensors: TensorMap) -> bool:
@@ -67,7 +57,7 @@ def _is_tied(spec: ModelSpec, tensors: TensorMap) -> bool:
     )
 
 
-class _Blocks:
+class Blocks:
     """Makes the blocks of one layer, or with no layer those of the whole model. Tensors go by their roles."""
 
     def __init__(
@@ -77,7 +67,19 @@ class _Blocks:
         self._activation = _native.ActivationFunction(*spec.activation)
         self._matrices: dict[tuple[str, int], _native.Matrix] = {}
 
+    def model(self, layers: list[_native.Layer], *, is_tied: bool) -> _native.Model:
+        spec, embedding = self._spec, self.matrix("embedding")
+        lm_head = embedding if is_tied else self.matrix("lm_head")
+        model = _native.Model(embedding, layers, self.norm("final_norm"), lm_head)
+        model.embedding_scale = spec.embedding_scale
+        model.logit_scale, model.logit_cap = spec.logit_scale, spec.logit_cap
+        if spec.per_layer_size:
+            table, projection = self.matrix("per_layer_embedding"), self.matrix("per_layer_projection")
+            model.per_layer_embedding = _native.PerLayerEmbedding(table, projection, self.norm("per_layer_norm"))
+        return model
+
     def layer(self, *, keeps_pages: bool, is_short: bool = False) -> _native.Layer:
+        """With `keeps_pages`, even a sliding layer can be cut back to any prefix."""
         assert self._layer is not None
         spec = self._spec.layers[self._layer]
         mixer = (

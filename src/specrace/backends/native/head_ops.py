@@ -1,5 +1,6 @@
 """The `HeadOps` of the native back end. Its rows are fp32 NumPy arrays, and every result is batch-invariant."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,9 +12,9 @@ from specrace import _native
 from specrace.backends.base import Cache, CacheSize, ForwardInput, Logits
 from specrace.backends.head_ops import PANEL_SIZE, HeadLayers, Linear
 from specrace.backends.loader import WORKING_BYTES
-from specrace.backends.native.assembly import assemble_layers
+from specrace.backends.native.assembly import Blocks, Runtime
 from specrace.backends.native.calls import MAX_ROWS, reporting_out_of_memory
-from specrace.backends.native.weights import EXACT_FORMATS, WeightLoader, bytes_of, choose_formats, shrunk
+from specrace.backends.native.weights import EXACT_FORMATS, WeightLoader, choose_formats, shrunk
 from specrace.backends.resources import HOST, RESOURCES, room_beside
 from specrace.checkpoints import StoredTensor
 from specrace.models.spec import AttentionSpec, ModelSpec, TensorMap
@@ -25,15 +26,8 @@ _A_HEAD = "its weights; try --draft-weights q4, or another draft"
 
 
 class NativeHeadOps:
-    def __init__(
-        self,
-        spec: ModelSpec,
-        model: _native.Model,
-        decoder: _native.Decoder,
-        isa: str,
-        pool: _native.ThreadPool,
-        weights: str,
-    ) -> None:
+    def __init__(self, spec: ModelSpec, runtime: Runtime, decoder: _native.Decoder, weights: str) -> None:
+        model, isa, pool, _ = runtime
         self.target_spec: ModelSpec | None = spec
         self._decoder, self._isa, self._pool, self._weights = decoder, isa, pool, weights
         self._operations = _native.RowOperations(isa, pool)
@@ -47,7 +41,7 @@ class NativeHeadOps:
     def linear(self, weight: StoredTensor, bias: StoredTensor | None = None, *, is_output: bool = False) -> Linear:
         format = shrunk(EXACT_FORMATS[weight.dtype], self._weights, is_sensitive=is_output)
         matrix = self._loader.matrix(weight, format, [] if bias is None else bias.read_floats().tolist())
-        self._fill(bytes_of(math.prod(weight.shape), format))
+        self._fill()
         return _Linear(matrix, self._operations)
 
     def norm(self, weights: NDArray[np.float32], epsilon: float) -> Callable[[Rows], Rows]:
@@ -61,13 +55,10 @@ class NativeHeadOps:
 
     @reporting_out_of_memory(_A_HEAD)
     def layers(self, spec: ModelSpec, tensors: TensorMap) -> HeadLayers:
-        matrices = {
-            place: found for place, found in tensors.items() if place.layer is not None and len(found[0].shape) == 2
-        }
-        stored = {place: EXACT_FORMATS[found[0].dtype] for place, found in matrices.items()}
-        formats = choose_formats(stored, self._weights)
-        layers = assemble_layers(spec, tensors, formats, self._loader, keeps_pages=True)
-        self._fill(sum(bytes_of(math.prod(t.shape), formats[place]) for place in matrices for t in matrices[place]))
+        stored = {place: EXACT_FORMATS[first.dtype] for place, (first, *_) in tensors.items() if len(first.shape) == 2}
+        blocks = functools.partial(Blocks, spec, tensors, choose_formats(stored, self._weights), self._loader)
+        layers = [blocks(index).layer(keeps_pages=True) for index in range(len(spec.layers))]
+        self._fill()
         reads_target = any(
             isinstance(mixer, AttentionSpec) and mixer.kv_source is not None for mixer, *_ in spec.layers
         )
@@ -94,9 +85,10 @@ class NativeHeadOps:
             row[token_ids] = values
         return HostLogits(rows, self._sampler)
 
-    def _fill(self, num_bytes: int) -> None:
+    def _fill(self) -> None:
         """Memory is only taken when it is written to, and the system would then kill the process."""
-        if (room := room_beside(RESOURCES.reservations(HOST), HOST)) is not None and num_bytes + WORKING_BYTES > room:
+        num_bytes, room = self._loader.num_unfilled_bytes, room_beside(RESOURCES.reservations(HOST), HOST)
+        if room is not None and num_bytes + WORKING_BYTES > room:
             raise MemoryError
         self._loader.fill(self._isa, self._pool.size, lambda share: None)
         self.weight_bytes += num_bytes

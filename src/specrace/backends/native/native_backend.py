@@ -2,32 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from specrace import _native
-from specrace.backends.base import Cache, CacheSize, DraftSupport, ForwardInput, ForwardOutput
+from specrace.backends.base import Cache, CacheSize, DraftSupport, ForwardInput, ForwardOutput, RunnerOutput
 from specrace.backends.head_ops import PANEL_SIZE, HeadOps
-from specrace.backends.long_rope import LongRope, Side, with_both_sides
+from specrace.backends.long_rope import LongRope, with_both_sides
+from specrace.backends.native.assembly import Runtime
 from specrace.backends.native.calls import reporting_out_of_memory, split_into_calls
 from specrace.backends.native.disk_cache import NativeDiskCache
-from specrace.backends.native.head_ops import NativeHeadOps, Rows
+from specrace.backends.native.head_ops import NativeHeadOps
 from specrace.models.spec import ModelSpec, Place, share_read
 from specrace.sampling.host_logits import HostLogits
 from specrace.utils.isa import sampler_kernels
 
 _USUAL_RECORDS = 52  # Beside its state, a recurrent cache has a record for each of its last few slots.
-
-
-class Runtime(NamedTuple):
-    """A model's weights, and what they run on."""
-
-    model: _native.Model
-    isa: str
-    pool: _native.ThreadPool
-    short_model: _native.Model | None = None  # Under LongRoPE, `model` is for long texts and this one for short ones.
 
 
 class NativeBackend:
@@ -51,7 +42,7 @@ class NativeBackend:
         fixed = layout.state_bytes + _USUAL_RECORDS * layout.record_bytes
         self.cache_size = CacheSize(layout.full_bytes, layout.sliding_bytes, layout.window, fixed)
         self._kernels = sampler_kernels(runtime.isa)
-        self._runner: Side = _DecoderRunner(self._decoder, spec.hidden_size)
+        self._runner: _DecoderRunner | LongRope = _DecoderRunner(self._decoder, spec.hidden_size)
         self._decoders = [self._decoder]
         if runtime.short_model is not None:
             short = _native.Decoder(runtime.short_model, runtime.isa, runtime.pool, self.num_layers)
@@ -74,8 +65,7 @@ class NativeBackend:
         return NativeDiskCache(self, self._decoders, self.identity, folder, max_bytes, self.num_threads)
 
     def head_ops(self, weights: str) -> HeadOps:
-        model, isa, pool, _ = self._runtime
-        return NativeHeadOps(self.spec, model, self._decoder, isa, pool, weights)
+        return NativeHeadOps(self.spec, self._runtime, self._decoder, weights)
 
     def first_layers(self, count: int) -> "NativeBackend":
         read = {place: size for place, size in self._matrix_bytes.items() if (place.layer or 0) < count}
@@ -84,25 +74,17 @@ class NativeBackend:
     def forward(
         self, inputs: Sequence[ForwardInput], vocab_size: int | None = None, *, taps: Sequence[int] = ()
     ) -> Sequence[ForwardOutput]:
-        return self._forward(inputs, vocab_size, taps, None)
+        return self._with_sampler(self._runner.forward(inputs, taps), vocab_size)
 
     def forward_panels(
         self, inputs: Sequence[ForwardInput], vocab_size: int, panels: NDArray[np.int32]
     ) -> Sequence[ForwardOutput]:
-        return self._forward(inputs, vocab_size, (), panels[panels * PANEL_SIZE < self.vocab_size])
+        own_panels = panels[panels * PANEL_SIZE < self.vocab_size]
+        return self._with_sampler(self._runner.forward(inputs, panels=own_panels), vocab_size)
 
-    def _forward(
-        self,
-        inputs: Sequence[ForwardInput],
-        vocab_size: int | None,
-        taps: Sequence[int],
-        panels: NDArray[np.int32] | None,
-    ) -> Sequence[ForwardOutput]:
+    def _with_sampler(self, outputs: list[RunnerOutput], vocab_size: int | None) -> list[ForwardOutput]:
         num_columns = min(vocab_size or self.vocab_size, self.vocab_size)
-        return [
-            ForwardOutput(HostLogits(logits[:, :num_columns], self._kernels), hidden)
-            for logits, hidden in self._runner.forward(inputs, taps, panels)
-        ]
+        return [ForwardOutput(HostLogits(logits[:, :num_columns], self._kernels), hidden) for logits, hidden in outputs]
 
 
 class _DecoderRunner:
@@ -116,8 +98,8 @@ class _DecoderRunner:
         return self._decoder.new_cache()
 
     def forward(
-        self, inputs: Sequence[ForwardInput], taps: Sequence[int], panels: NDArray[np.int32] | None = None
-    ) -> list[tuple[Rows, Rows | None]]:
+        self, inputs: Sequence[ForwardInput], taps: Sequence[int] = (), panels: NDArray[np.int32] | None = None
+    ) -> list[RunnerOutput]:
         num_rows = sum(len(given.logits_indices) for given in inputs)
         num_tokens = sum(len(given.tokens) for given in inputs) if taps else 0
         with reporting_out_of_memory():
@@ -133,6 +115,6 @@ class _DecoderRunner:
         outputs, row, token = [], 0, 0
         for given in inputs:
             logits = self._logits[row : row + len(given.logits_indices)]
-            outputs.append((logits, None if hidden is None else hidden[token : token + len(given.tokens)]))
+            outputs.append(RunnerOutput(logits, None if hidden is None else hidden[token : token + len(given.tokens)]))
             row, token = row + len(given.logits_indices), token + len(given.tokens)
         return outputs

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING
 from specrace import _native
 from specrace.backends.loader import LoadConfig, ModelInfo, UnreadableError, UnsuitableError
 from specrace.backends.model import Model, Progress, eos_token_ids, is_loaded, named_eos_token_ids
-from specrace.backends.native.assembly import assemble
-from specrace.backends.native.cache_files import VERSION
-from specrace.backends.native.native_backend import NativeBackend, Runtime
+from specrace.backends.native.assembly import Runtime, assemble
+from specrace.backends.native.disk_cache import VERSION
+from specrace.backends.native.native_backend import NativeBackend
 from specrace.backends.native.weights import (
     Formats,
     WeightLoader,

@@ -107,6 +107,10 @@ class WeightLoader:
             self._tasks.append(_Task(matrix, format, tensor, rows))
         return matrix
 
+    @property
+    def num_unfilled_bytes(self) -> int:
+        return sum(bytes_of(task.num_weights, task.format) for task in self._tasks)
+
     def fill(self, isa: str, num_threads: int, progress: Callable[[float], None]) -> None:
         """Read and pack every matrix. `progress` is called on this thread with the share that is done."""
         done, total = 0, sum(task.num_weights for task in self._tasks)

@@ -11,10 +11,10 @@ from typing import Any, Literal, Self
 import torch
 from transformers import DynamicCache
 
-from specrace.backends.base import ForwardInput
+from specrace.backends.base import ForwardInput, RunnerOutput
 from specrace.backends.slot_table import SlotTable
 from specrace.backends.token_cache import common_prefix_length
-from specrace.backends.transformers.wrapped_model import RunnerOutput, WrappedModel
+from specrace.backends.transformers.wrapped_model import WrappedModel
 
 # A model's cache can roll back; or takes a prompt and then single tokens, as in `generate`; or cannot be used at all.
 CacheSupport = Literal["rollback", "steps", "none"]

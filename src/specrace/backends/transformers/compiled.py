@@ -14,17 +14,18 @@ import numpy as np
 import torch
 import torch._inductor.config
 
+from specrace.backends.base import ForwardInput, RunnerOutput
 from specrace.backends.transformers.trees import (
     PADDING_COLUMN,
     Integers,
     KVPool,
+    NewRows,
     PackedBatch,
     PoolView,
     TreeMask,
     TreeRunner,
-    pack,
 )
-from specrace.backends.transformers.wrapped_model import RunnerOutput, WrappedModel
+from specrace.backends.transformers.wrapped_model import WrappedModel
 
 _ROW_COUNTS = (2, 8, 16, 32, 64)  # A single row would get a program of its own.
 _COLUMN_COUNTS = (256, 512, 1024, 2048, 4096, 8192)
@@ -82,9 +83,7 @@ class CompiledTreeRunner(TreeRunner):
         self._prepared.add(taps)
 
     def _one_token(self) -> PackedBatch:
-        slots = (cache := self.new_cache()).extend([0], [-1])
-        cache.allocate_columns()
-        return pack([(cache, slots)], self._model.windows)
+        return NewRows([ForwardInput(self.new_cache(), [0], [-1], [0])]).packed(self._model.windows)
 
     def _run(self, batch: PackedBatch, rows: Sequence[int], taps: Sequence[int]) -> RunnerOutput:
         shape = next((shape for shape in self._shapes if shape.holds(batch)), None)

@@ -18,7 +18,7 @@ from specrace.backends.base import CacheSize, ForwardInput, Logits
 from specrace.backends.head_ops import PANEL_SIZE, HeadLayers, Linear, outputs_of
 from specrace.backends.transformers.kernels import fast_product, grouped_attention, without_cudnn_attention
 from specrace.backends.transformers.memory import reporting_out_of_memory, upload
-from specrace.backends.transformers.trees import KVPool, PoolCache, groups_of
+from specrace.backends.transformers.trees import KVPool, NewRows, PoolCache, groups_of
 from specrace.backends.transformers.wrapped_model import WrappedModel, fixed_modes
 from specrace.checkpoints import StoredTensor
 from specrace.errors import SpecraceError
@@ -272,14 +272,6 @@ class _Layer:
         self.mlp_norm, self.mlp = weights.norm("mlp_norm"), Moe(weights, spec.moe) if spec.moe else mlp(weights)
 
 
-class _Part(NamedTuple):
-    """The slots that one input has added to its cache. `wanted` are the indexes of those whose results are needed."""
-
-    cache: PoolCache
-    slots: range
-    wanted: Sequence[int]
-
-
 class TorchLayers:
     """A head's decoder layers, with their keys and values in a `KVPool` of their own.
 
@@ -306,7 +298,7 @@ class TorchLayers:
 
     def store(self, inputs: Sequence[ForwardInput], rows: Tensor) -> None:
         with self._running():
-            _, columns, positions = self._append(inputs)
+            columns, positions = self._places(NewRows(inputs))
             for index in range(len(self._layers)):
                 self._store(index, rows, columns, positions)
 
@@ -316,33 +308,26 @@ class TorchLayers:
             yield
 
     def _run(self, inputs: Sequence[ForwardInput], hidden: Tensor, first_inputs: Tensor) -> Tensor:
-        parts, columns, positions = self._append(inputs)
-        attended = upload(np.concatenate([part.cache.columns for part in parts]), self._device)
+        new = NewRows(inputs)
+        columns, positions = self._places(new)
+        attended = upload(new.slot_columns(), self._device)
         for index, layer in enumerate(self._layers):
             rows = layer.attention_norm(hidden if index else first_inputs)
             self._store(index, rows, columns, positions)
             if is_last := layer is self._layers[-1]:  # Of its other rows, only the keys and values are needed.
-                wanted = self._wanted_rows(parts)
+                wanted = upload(np.array(new.wanted, np.int64), self._device)
                 hidden, rows, positions = hidden[wanted], rows[wanted], positions[wanted]
                 if not len(wanted):
                     break
             keys, values = (stored[attended] for stored in self._pool.tensors[index])
-            visible = upload(_mask(parts, layer.attention.spec, only_wanted=is_last), self._device)
+            visible = upload(_mask(new, layer.attention.spec)[new.wanted if is_last else slice(None)], self._device)
             hidden = hidden + layer.attention.attend(rows, positions, keys, values, visible)
             hidden = hidden + layer.mlp(layer.mlp_norm(hidden))
         return hidden
 
-    def _append(self, inputs: Sequence[ForwardInput]) -> tuple[list[_Part], Tensor, Tensor]:
-        """Add the inputs' slots to their caches. Return those, and each row's column and position."""
-        parts, columns, positions = [], [], []
-        for cache, tokens, parents, logits_indices, _ in inputs:
-            assert isinstance(cache, PoolCache)
-            parts.append(_Part(cache, slots := cache.extend(tokens, parents), logits_indices))
-            cache.allocate_columns()
-            columns += cache.columns[slots.start :].tolist()
-            positions += cache.positions[slots.start :]
-        both = upload(np.array([columns, positions], np.int64), self._device)
-        return parts, both[0], both[1]
+    def _places(self, new: NewRows) -> Sequence[Tensor]:
+        """Return each row's column and position, on the device."""
+        return upload(np.stack([new.columns, new.positions]), self._device).unbind()
 
     def _store(self, index: int, rows: Tensor, columns: Tensor, positions: Tensor) -> None:
         new = self._layers[index].attention.keys_and_values(rows, positions)
@@ -351,26 +336,13 @@ class TorchLayers:
         for stored, added in zip(self._pool.tensors[index], new, strict=True):
             stored.index_copy_(0, columns, added)
 
-    def _wanted_rows(self, parts: Sequence[_Part]) -> Tensor:
-        starts = np.cumsum([0, *(len(part.slots) for part in parts[:-1])])
-        rows = [start + index for start, part in zip(starts, parts, strict=True) for index in part.wanted]
-        return upload(np.array(rows, np.int64), self._device)
 
-
-def _mask(parts: Sequence[_Part], spec: AttentionSpec, *, only_wanted: bool) -> NDArray[np.bool_]:
-    """Return which row sees which slot, with the caches' slots side by side. csrc/layers/attention.h has the rules."""
-    blocks, start, num_columns = [], 0, sum(len(part.cache) for part in parts)
-    for cache, slots, wanted in parts:
-        queries = [slots[index] for index in wanted] if only_wanted else list(slots)
-        blocks.append(np.zeros((len(queries), num_columns), bool))
-        visible = blocks[-1][:, start : (start := start + len(cache))]
-        for row, slot in zip(visible, queries, strict=True):
-            trunk, branch = cache.path(slots[-1] if spec.sees_whole_block else slot)
-            row[:trunk] = row[branch] = True
-        if spec.window < len(cache):
-            positions = np.array(cache.positions)
-            if spec.has_block_window:
-                visible &= positions >= positions[slots.start] - spec.window
-            else:
-                visible &= abs(positions - positions[queries, None]) < spec.window
-    return np.concatenate(blocks)
+def _mask(new: NewRows, spec: AttentionSpec) -> NDArray[np.bool_]:
+    """Return which row sees which slot. csrc/layers/attention.h has the rules."""
+    visible = new.visible(sees_whole_block=spec.sees_whole_block)
+    if spec.window < visible.shape[1] and spec.has_block_window:
+        block_starts = np.array([cache.positions[slots.start] for cache, slots in new.parts for _ in slots])
+        visible &= new.slot_positions() >= block_starts[:, None] - spec.window
+    elif spec.window < visible.shape[1]:
+        visible &= abs(new.slot_positions() - new.positions[:, None]) < spec.window
+    return visible

@@ -18,8 +18,7 @@ import torch
 import torch.distributed as dist
 from transformers.distributed import DistributedConfig
 
-from specrace.backends.base import Cache, ForwardInput, expect_length, num_ready
-from specrace.backends.transformers.wrapped_model import ModelRunner, RunnerOutput
+from specrace.backends.base import Cache, ForwardInput, ModelRunner, RunnerOutput, expect_length, num_ready
 from specrace.errors import SpecraceError, first_line
 
 _Change = tuple[str, int, int]  # The name of an operation, the id of the cache, and the argument.

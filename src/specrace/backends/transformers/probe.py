@@ -12,13 +12,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from specrace.backends.base import Cache, DraftSupport, ForwardInput
+from specrace.backends.base import Cache, DraftSupport, ForwardInput, ModelRunner
 from specrace.backends.transformers.chains import ChainRunner
 from specrace.backends.transformers.compiled import CompiledTreeRunner
 from specrace.backends.transformers.internals import has_own_attention_code
 from specrace.backends.transformers.memory import is_out_of_memory, reporting_out_of_memory
-from specrace.backends.transformers.trees import CHUNKED, SLIDING, LongRopeRunner, TreeRunner
-from specrace.backends.transformers.wrapped_model import ModelRunner, WrappedModel
+from specrace.backends.transformers.trees import CHUNKED, SLIDING, TreeRunner, long_rope_runner
+from specrace.backends.transformers.wrapped_model import WrappedModel
 from specrace.errors import NonFiniteLogitsError, SpecraceError, first_line
 
 _log = logging.getLogger("specrace")
@@ -63,7 +63,7 @@ def choose_runner(model: WrappedModel, name: str, *, compile: bool) -> RunnerCho
             return RunnerChoice(compiled, "trees")
         _log.warning("Running %s without compiling it: %s", name, compiled)
 
-    trees = known_reason or trial(lambda: LongRopeRunner(model, start) if start else TreeRunner(model), _tree)
+    trees = known_reason or trial(lambda: long_rope_runner(model, start) if start else TreeRunner(model), _tree)
     if not isinstance(trees, str):
         return RunnerChoice(trees, "trees")
     _log.log(logging.INFO if known_reason else logging.WARNING, "Running %s without draft trees: %s", name, trees)
@@ -137,7 +137,8 @@ def _relative_error(logits: Tensor, expected: Tensor) -> float:
 def _append(runner: ModelRunner, cache: Cache, tokens: list[int], logits_indices: Sequence[int] = (0,)) -> Tensor:
     """Run a chain of tokens that follows the cache's last slot, and return its logits."""
     parents = range(len(cache) - 1, len(cache) - 1 + len(tokens))
-    return runner.forward([ForwardInput(cache, tokens, parents, logits_indices)])[0].logits
+    logits: Tensor = runner.forward([ForwardInput(cache, tokens, parents, logits_indices)])[0].logits
+    return logits
 
 
 def _tree(runner: ModelRunner, text: list[int], wrong: list[int]) -> Iterator[Tensor]:

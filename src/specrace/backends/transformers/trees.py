@@ -20,10 +20,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from specrace.backends.base import Cache, ForwardInput
+from specrace.backends.base import ForwardInput, RunnerOutput
 from specrace.backends.long_rope import LongRope
 from specrace.backends.slot_table import SlotTable
-from specrace.backends.transformers.wrapped_model import RunnerOutput, WrappedModel
+from specrace.backends.transformers.wrapped_model import WrappedModel
 
 PADDING_COLUMN = 0  # Rows that only pad a call write their keys and values here.
 Integers = NDArray[np.int64]
@@ -151,29 +151,55 @@ class PackedBatch(NamedTuple):
         return PackedBatch(np.pad(self.tokens, (0, extra)), positions, columns, masks)
 
 
-def pack(parts: Sequence[tuple[PoolCache, range]], windows: Mapping[str, int | None]) -> PackedBatch:
-    """Pack the new slots of each cache. `windows` has the window of each layer type, or None for full attention."""
-    all_columns = np.concatenate([cache.columns for cache, _ in parts])
-    all_positions = np.concatenate([cache.positions for cache, _ in parts])
-    visible = np.zeros((sum(len(slots) for _, slots in parts), len(all_columns)), bool)
-    tokens, own, start = [], list[int](), 0  # `own` has each row's index into `all_columns`.
-    for cache, slots in parts:
-        for slot in slots:
-            row, (trunk, branch) = visible[len(own), start:], cache.path(slot)
-            row[:trunk] = row[branch] = True
-            own.append(start + slot)
-        tokens += cache.tokens[slots.start :]
-        start += len(cache)
+class NewRows:
+    """Making one appends the inputs to their caches. Each new slot is a row of one call of the model.
 
-    positions, masks = all_positions[own], {}
-    for layer_type, window in windows.items():
-        within = visible
-        if window is not None:
-            first = positions // window * window if layer_type == CHUNKED else positions - window + 1
-            within = visible & (all_positions >= first[:, None])
-        is_attended = within.any(axis=0)
-        masks[layer_type] = TreeMask(all_columns[is_attended], within[:, is_attended])
-    return PackedBatch(np.array(tokens, np.int64), positions, all_columns[own], masks)
+    The rows attend to the slots of all those caches, which lie side by side.
+    """
+
+    def __init__(self, inputs: Sequence[ForwardInput]) -> None:
+        self.parts: list[tuple[PoolCache, range]] = []  # Each cache has its new slots.
+        self.wanted: list[int] = []  # The rows whose results are needed.
+        tokens, positions, columns = list[int](), list[int](), list[int]()
+        for given in inputs:
+            cache = given.cache
+            assert isinstance(cache, PoolCache)
+            self.parts.append((cache, slots := cache.extend(given.tokens, given.parents)))
+            cache.allocate_columns()
+            self.wanted += [len(tokens) + index for index in given.logits_indices]
+            tokens += given.tokens
+            positions += cache.positions[slots.start :]
+            columns += cache.columns[slots.start :].tolist()
+        self.tokens, self.positions, self.columns = np.array([tokens, positions, columns], np.int64)
+
+    def slot_columns(self) -> Integers:
+        return np.concatenate([cache.columns for cache, _ in self.parts])
+
+    def slot_positions(self) -> Integers:
+        return np.concatenate([cache.positions for cache, _ in self.parts])
+
+    def visible(self, *, sees_whole_block: bool = False) -> NDArray[np.bool_]:
+        """Return which row sees which slot. A row sees its own path, or else that of its input's last row."""
+        visible = np.zeros((len(self.tokens), sum(len(cache) for cache, _ in self.parts)), bool)
+        rows, start = iter(visible), 0
+        for cache, slots in self.parts:
+            for slot in slots:
+                row, (trunk, branch) = next(rows)[start:], cache.path(slots[-1] if sees_whole_block else slot)
+                row[:trunk] = row[branch] = True
+            start += len(cache)
+        return visible
+
+    def packed(self, windows: Mapping[str, int | None]) -> PackedBatch:
+        """`windows` has the window of each layer type, or None for full attention."""
+        visible, columns, positions, masks = self.visible(), self.slot_columns(), self.positions, {}
+        for layer_type, window in windows.items():
+            within = visible
+            if window is not None:
+                first = positions // window * window if layer_type == CHUNKED else positions - window + 1
+                within = visible & (self.slot_positions() >= first[:, None])
+            is_attended = within.any(axis=0)
+            masks[layer_type] = TreeMask(columns[is_attended], within[:, is_attended])
+        return PackedBatch(self.tokens, positions, self.columns, masks)
 
 
 class TreeRunner:
@@ -190,15 +216,10 @@ class TreeRunner:
             return [output for group in groups_of(inputs) for output in self._forward_together(group, taps)]
 
     def _forward_together(self, inputs: Sequence[ForwardInput], taps: Sequence[int]) -> Iterator[RunnerOutput]:
-        parts, rows, num_rows = [], list[int](), 0
-        for cache, tokens, parents, logits_indices, _ in inputs:
-            assert isinstance(cache, PoolCache)
-            parts.append((cache, cache.extend(tokens, parents)))
-            cache.allocate_columns()
-            rows += [num_rows + index for index in logits_indices]
-            num_rows += len(tokens)
-        logits, hidden = self._run(pack(parts, self._model.windows), rows or [num_rows - 1], taps)
-        all_logits = logits[: len(rows)].split_with_sizes([len(part.logits_indices) for part in inputs])
+        new = NewRows(inputs)
+        num_rows = len(new.tokens)
+        logits, hidden = self._run(new.packed(self._model.windows), new.wanted or [num_rows - 1], taps)
+        all_logits = logits[: len(new.wanted)].split_with_sizes([len(part.logits_indices) for part in inputs])
         if hidden is None:
             return map(RunnerOutput, all_logits)
         return map(RunnerOutput, all_logits, hidden[:num_rows].split_with_sizes([len(part.tokens) for part in inputs]))
@@ -268,15 +289,5 @@ class _OneSide(TreeRunner):
         return super()._run(batch._replace(positions=np.minimum(batch.positions, self._threshold - 1)), rows, taps)
 
 
-class LongRopeRunner:
-    """Runs a LongRoPE model. backends/long_rope.py decides which of the two sides a token needs."""
-
-    def __init__(self, model: WrappedModel, threshold: int) -> None:
-        short, long = (_OneSide(model, threshold, is_long=is_long) for is_long in (False, True))
-        self._both = LongRope(short, long, threshold)
-
-    def new_cache(self) -> Cache:
-        return self._both.new_cache()
-
-    def forward(self, inputs: Sequence[ForwardInput], taps: Sequence[int] = ()) -> list[RunnerOutput]:
-        return list(map(RunnerOutput._make, self._both.forward(inputs, taps)))
+def long_rope_runner(model: WrappedModel, threshold: int) -> LongRope:
+    return LongRope(_OneSide(model, threshold, is_long=False), _OneSide(model, threshold, is_long=True), threshold)

@@ -1,18 +1,16 @@
-"""A transformers model, with what its config and signature say about calling it, and the contract of its runners."""
+"""A transformers model, with what its config and signature say about calling it."""
 
 import inspect
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import torch
-from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.cache_utils import get_layer_types_and_kwargs
 
-from specrace.backends.base import Cache, ForwardInput
 from specrace.backends.transformers.internals import using_attention
 from specrace.backends.transformers.kernels import TREE_ATTENTION, FastLinears, without_cudnn_attention
 from specrace.errors import SpecraceError
@@ -21,21 +19,6 @@ from specrace.models.rope import yarn_context_length
 _NO_LIMIT = 2**24 - 1  # A model without position embeddings, such as one with ALiBi, gets this context length.
 # A call changes some of the model's settings while it runs, so engines that share a model take turns.
 _locks: "weakref.WeakKeyDictionary[PreTrainedModel, threading.RLock]" = weakref.WeakKeyDictionary()
-
-
-class RunnerOutput(NamedTuple):
-    """The result for one input. No later call overwrites it."""
-
-    logits: Tensor  # The shape is [row, token], with a row for each of the input's `logits_indices`.
-    hidden: Tensor | None = None  # If taps were asked for, this is [input token, tap, hidden_size].
-
-
-class ModelRunner(Protocol):
-    """One way of running a model. It follows the back-end contract, with tensors in place of `Logits`."""
-
-    def new_cache(self) -> Cache: ...
-
-    def forward(self, inputs: Sequence[ForwardInput], taps: Sequence[int] = ()) -> list[RunnerOutput]: ...
 
 
 def input_device(model: PreTrainedModel) -> torch.device:
