@@ -7,7 +7,8 @@ from support.engines import engine_of
 from support.tables import TableBackend, random_table
 
 from specrace import SamplingParams
-from specrace.speculation.drafters import token_recycling, tree_drafter
+from specrace.speculation.drafters import token_recycling
+from specrace.speculation.drafters.source import RequestView
 
 TARGET = random_table(24, seed=0, spread=1.5)
 BLUR = random_table(24, seed=1, spread=0.3)
@@ -25,7 +26,7 @@ def run(table_model, scale):
 
 def test_a_draft_that_is_too_sharp_is_corrected(table_model):
     tokens_per_call, ratio = run(table_model, scale=3)
-    with mock.patch.object(tree_drafter, "centred_noise", return_value={}):
+    with mock.patch.object(RequestView, "centred_noise", return_value={}):
         without, _ = run(table_model, scale=3)
     assert ratio == pytest.approx(3, rel=0.3) and tokens_per_call > 1.15 * without
 

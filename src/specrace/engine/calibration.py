@@ -4,6 +4,7 @@ The engine decodes a few prompts with a wide and shallow tree, and the ranks of 
 suits any rule and drafter. The prompts and the seed are fixed, so the tree repeats, and a seed's text with it.
 """
 
+import functools
 import logging
 from collections.abc import Callable
 
@@ -38,19 +39,15 @@ class Calibration:
         self._num_ranks = min(size, max(8, size // 8))
         self._model = model
         self._decode = decode
-        self._shapes: dict[SamplingParams, FixedShape] = {}
+        self._measured_shape = functools.lru_cache(_MAX_SHAPES)(self._measure)
 
     def shape_for(self, params: SamplingParams) -> FixedShape:
         settings = {name: getattr(params, name) for name in _SETTINGS}
-        key = SamplingParams(**settings, seed=0, max_tokens=_TOKENS_PER_PROMPT, ignore_eos=True, trace=True)
-        if key not in self._shapes:
-            if len(self._shapes) == _MAX_SHAPES:
-                self._shapes.clear()
-            _log.info("Measuring how often guesses are accepted, for tree optimal:%d", self._size)
-            self._shapes[key] = optimal(self._size, self.acceptance(key))
-        return self._shapes[key]
+        own = SamplingParams(**settings, seed=0, max_tokens=_TOKENS_PER_PROMPT, ignore_eos=True, trace=True)
+        return self._measured_shape(own)
 
-    def acceptance(self, params: SamplingParams) -> list[float]:
+    def _measure(self, params: SamplingParams) -> FixedShape:
+        _log.info("Measuring how often guesses are accepted, for tree optimal:%d", self._size)
         requests = self._decode(f"batch:{self._num_ranks}", list(map(self._encoded, _PROMPTS)), params)
         # A text's last round may have had no room for guesses.
         rounds = [traced for request in requests for traced in (request.trace or [])[:-1]]
@@ -58,7 +55,7 @@ class Calibration:
         for traced in rounds:
             if traced.output[0] in traced.tokens[1 : 1 + self._num_ranks]:
                 wins[traced.tokens.index(traced.output[0], 1) - 1] += 1
-        return [count / (len(rounds) + self._num_ranks) for count in wins]
+        return optimal(self._size, [count / (len(rounds) + self._num_ranks) for count in wins])
 
     def _encoded(self, text: str) -> list[int]:
         tokenizer, chat = self._model.tokenizer, [{"role": "user", "content": text}]

@@ -57,8 +57,7 @@ class EngineCore:
         self._drafter = speculative.make_drafter(models, budget.max_draft_length)
         models.target.prepare_taps(self._drafter.taps)
         self._runner = StepRunner(backend, self._drafter, self.verifier, speculative.make_planner(models))
-        disk = open_disk_cache(config, models.target)
-        self.scheduler = Scheduler(self.target, self._drafter, config.max_batch, budget, reuse=config.reuse, disk=disk)
+        self.scheduler = Scheduler(self.target, self._drafter, config, budget, open_disk_cache(config, self.target))
         size = speculative.size_to_calibrate(models)
         self._calibration = Calibration(size, self.target, self._generate_with_tree) if size else None
 

@@ -1,8 +1,8 @@
 """What the engine has computed for a text, and its reuse by other requests that start with the same tokens.
 
 A client can see how much of its prompt was reused, from the count or from the time. If each matching token counted, it
-could find another client's text by trying one token after another. So a request is credited only with the whole pages
-that it shares with a text, or with all of that text's prompt or reply. Requests of different scopes share nothing.
+could find another client's text by trying one token after another. So a request reuses only the whole pages that it
+shares with a text, or all of that text's prompt or reply. Requests of different scopes share nothing.
 
 Eviction follows GreedyDual (Young 1994). A text's priority is the number of tokens that only it holds, plus the value
 of a clock at its last use. The lowest goes first, and the clock advances to that priority. So a long text outlasts many
@@ -13,11 +13,12 @@ import bisect
 import heapq
 import itertools
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from specrace.backends.base import Backend, num_ready
+from specrace.backends.base import num_ready
+from specrace.backends.model import Model
 from specrace.backends.token_cache import (
     PAGE_TOKENS,
     UNCOMMITTED_TOKENS,
@@ -26,6 +27,7 @@ from specrace.backends.token_cache import (
     common_prefix_length,
     whole_pages,
 )
+from specrace.engine.budget import CacheBudget
 from specrace.speculation.drafters.source import SourceStates
 from specrace.speculation.drafters.tree_drafter import TreeDrafter
 
@@ -45,7 +47,7 @@ class SequenceState:
     pages: list[object] = field(default_factory=list)  # Sequences that share a page have the same object for it.
 
     def num_shown(self, num_shared: int) -> int:
-        """Return how many tokens a request is credited with, if it starts with this many of the sequence's."""
+        """Return how many tokens a request may reuse, if it starts with this many of the sequence's."""
         return max([whole_pages(num_shared), *(end for end in self.ends if end <= num_shared)])
 
     def first_pages(self, num_tokens: int) -> list[object]:
@@ -63,25 +65,17 @@ class PrefixCache:
     """A new sequence starts as a fork of the one that saves it the most work.
 
     That may be a running sequence, as when one prompt gets several replies, or one that has finished. The drafter says
-    how many of the shared tokens its sources can do without, and `bytes_for` how much memory a sequence of some
-    length takes. If there is a `disk`, finished texts are stored there too, and it is asked when memory holds too
-    little of a text.
+    how many of the shared tokens its sources can do without. If there is a `disk`, finished texts are stored there too,
+    and it is asked when memory holds too little of a text.
     """
 
-    def __init__(
-        self,
-        target: Backend,
-        drafter: TreeDrafter,
-        bytes_for: Callable[[int], int],
-        end_of_turn_ids: Collection[int],
-        disk: DiskCache | None,
-    ) -> None:
+    def __init__(self, target: Model, drafter: TreeDrafter, budget: CacheBudget, disk: DiskCache | None) -> None:
         self.disk = disk
-        self._target = target
+        self._target = target.backend
         self._drafter = drafter
-        self._bytes_for = bytes_for
-        self._end_of_turn_ids = end_of_turn_ids
-        self._page_bytes = PAGE_TOKENS * target.cache_size.per_token
+        self._bytes_for = budget.bytes_for
+        self._end_of_turn_ids = target.chat_eos_token_ids
+        self._page_bytes = PAGE_TOKENS * target.backend.cache_size.per_token
         self.clear()
 
     def clear(self) -> None:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from specrace.backends.model import Model
 from specrace.backends.token_cache import PREFILL_CHUNK_TOKENS, DiskCache, common_prefix_length, whole_pages
+from specrace.config import EngineConfig
 from specrace.engine.budget import SPARE_TOKENS, CacheBudget
 from specrace.engine.prefix_cache import PrefixCache, SequenceState
 from specrace.engine.request import Request
@@ -101,23 +102,15 @@ class Scheduler:
     """Only the thread that holds the engine's step lock may use it."""
 
     def __init__(
-        self,
-        target: Model,
-        drafter: TreeDrafter,
-        max_batch: int,
-        budget: CacheBudget,
-        *,
-        reuse: bool,
-        disk: DiskCache | None,
+        self, target: Model, drafter: TreeDrafter, config: EngineConfig, budget: CacheBudget, disk: DiskCache | None
     ) -> None:
         self.running: list[Request] = []  # The requests with a place in the batch.
         self.callers = Callers()
-        backend = target.backend
-        self.prefix_cache = PrefixCache(backend, drafter, budget.bytes_for, target.chat_eos_token_ids, disk)
-        self._reuse = reuse
-        self._shares_running_prefixes = backend.draft_support == "trees"
+        self.prefix_cache = PrefixCache(target, drafter, budget, disk)
+        self._reuse = config.reuse
+        self._shares_running_prefixes = target.backend.draft_support == "trees"
         self._drafter = drafter
-        self._max_batch = max_batch
+        self._max_batch = config.max_batch
         self._budget = budget
         self._admitted: dict[Request, int] = {}  # Each has its size in bytes, and the newest comes last.
         self._ranks: dict[Request, tuple[int, int]] = {}

@@ -47,7 +47,7 @@ class StepRunner:
 
     def run(self, batch: Batch) -> None:
         """Advance the batch by one target call. If this raises, its requests must give up their caches."""
-        watch = _Stopwatch()
+        started_s = time.perf_counter()
         prefills = [self._prefill(request, size) for request, size in batch.prefilling.items() if size]
         speculative = [request for request in batch.decoding if request.is_speculative]
         # To the planner, the row of a request that wants no drafts is like a prompt's: it is there in any case.
@@ -55,16 +55,17 @@ class StepRunner:
         drafts = self._plan_and_draft(speculative, num_prompt_rows=num_fixed_rows)
         rounds = [self._round(request, drafts.get(request)) for request in batch.decoding]
         work = prefills + rounds
-        watch.lap("draft")
+        drafted_s = time.perf_counter()
+
         outputs = self._target.forward([part.input for part in work], taps=self._drafter.taps) if work else []
-        watch.lap("forward")
+        computed_s = time.perf_counter()
         for part, output in zip(work, outputs, strict=True):
             self._verify(part, output.logits)
             part.sequence.target.commit(part.request.tokens)
-        watch.lap("verify")
+        verified_s = time.perf_counter()
         self._inform_drafter(work, outputs, len(batch.decoding) + len(batch.prefilling))
-        watch.lap("draft")
-        self._record(batch, rounds, watch.laps_s)
+        draft_s = drafted_s - started_s + time.perf_counter() - verified_s
+        self._record(batch, rounds, draft_s, forward_s=computed_s - drafted_s, verify_s=verified_s - computed_s)
 
     def explain(self, request: Request) -> str:
         """Return the text of `Stats.plan`."""
@@ -155,13 +156,13 @@ class StepRunner:
                 step = TargetStep(view, part.start, tokens, part.tree, part.was_drafted, output, cache)
                 self._drafter.observe(part.sequence.sources, step, will_draft=self._planner.may_draft(batch_size))
 
-    def _record(self, batch: Batch, rounds: list[_Work], laps_s: dict[str, float]) -> None:
+    def _record(self, batch: Batch, rounds: list[_Work], draft_s: float, forward_s: float, verify_s: float) -> None:
         """Give the step's times to the planner and to the requests' statistics."""
         if planned := [part for part in rounds if part.request.is_speculative]:
             num_rows = sum(len(part.input.tokens) for part in planned)
             num_tokens = sum(len(part.request.tokens) - part.start - 1 for part in planned)
-            self._planner.observe(Round(num_rows, num_tokens, laps_s["draft"], laps_s["forward"] + laps_s["verify"]))
-        elapsed_s = sum(laps_s.values())
+            self._planner.observe(Round(num_rows, num_tokens, draft_s, forward_s + verify_s))
+        elapsed_s = draft_s + forward_s + verify_s
         for request in (requests := [*batch.prefilling, *batch.decoding]):
             request.stats.shared_calls += len(requests) > 1
         for request in batch.prefilling:
@@ -169,15 +170,4 @@ class StepRunner:
         for part in rounds:
             assert part.tree is not None
             traced = part.traced_tree or part.tree
-            part.request.count_round(part.tree, traced, part.start + 1, elapsed_s, laps_s["draft"], laps_s["forward"])
-
-
-class _Stopwatch:
-    def __init__(self) -> None:
-        self.laps_s: dict[str, float] = {}
-        self._last_s = time.perf_counter()
-
-    def lap(self, stage: str) -> None:
-        """Add the time since the last lap to a stage."""
-        before_s, self._last_s = self._last_s, time.perf_counter()
-        self.laps_s[stage] = self.laps_s.get(stage, 0.0) + self._last_s - before_s
+            part.request.count_round(part.tree, traced, part.start + 1, elapsed_s, draft_s, forward_s)

@@ -1,6 +1,5 @@
 """From the user's `draft`, `rule` and `tree` to a drafter, a verifier and a planner that work together."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 from specrace.backends.base import Backend
@@ -16,7 +15,7 @@ from specrace.speculation.drafters.user_drafter import Drafter, UserDrafterSourc
 from specrace.speculation.drafters.vocabulary_subset import WHOLE_FOR_MODELS, subset_for
 from specrace.speculation.heads.head import Head
 from specrace.speculation.planner.costs import CallCosts
-from specrace.speculation.planner.planner import FixedPlanner, MeasuringPlanner, Planner
+from specrace.speculation.planner.planner import MeasuringPlanner, Planner
 from specrace.speculation.rules.verifier import verifier_for
 from specrace.speculation.tree import Shape
 from specrace.speculation.trees.dynamic import DynamicShape
@@ -87,18 +86,18 @@ class SpeculativeConfig:
         shape, reason = self._shape, f"{self._tree_name.removeprefix('tree ')} was asked for"
         if not models.has_drafter:
             cannot_draft = models.target.backend.draft_support == "none"
-            return FixedPlanner(None, models.target.why_no_trees if cannot_draft else "there is no drafter")
+            return Planner(None, models.target.why_no_trees if cannot_draft else "there is no drafter")
         if shape is not None and not models.takes_trees:
             shape = _as_chain(shape)
             reason += f", and a model here takes only chains ({models.target.why_no_trees or 'the draft'})"
         if isinstance(shape, Optimal):
             if self._acceptance is None:
-                return FixedPlanner(None, reason)  # Each request brings the shape that was calibrated for it.
+                return Planner(None, reason)  # Each request brings the shape that was calibrated for it.
             shape = optimal(shape.size, self._acceptance.of(models.draft_name))
         if shape is not None:
-            return FixedPlanner(shape, reason)
+            return Planner(shape, reason)
         if not self.verifier.is_drafter_invariant:
-            return FixedPlanner(chain(4), "this rule keeps to chain:4, so that a seed repeats")
+            return Planner(chain(4), "this rule keeps to chain:4, so that a seed repeats")
         return MeasuringPlanner(CallCosts(models.target.backend.relative_weight_reads), branches=models.takes_trees)
 
     def size_to_calibrate(self, models: LoadedModels) -> int:
@@ -107,9 +106,7 @@ class SpeculativeConfig:
         return self._shape.size if isinstance(self._shape, Optimal) and is_needed else 0
 
     def takes_predictions(self, models: LoadedModels) -> bool:
-        cannot_draft = (
-            models.target.backend.draft_support == "none"
-        )  # The user has been told, and can do nothing about it.
+        cannot_draft = models.target.backend.draft_support == "none"  # The user knows, and can do nothing about it.
         return models.user_drafter is not None or "lookup" in self._source_names(models) or cannot_draft
 
     def _conflict(self) -> str | None:
@@ -135,5 +132,5 @@ class SpeculativeConfig:
 
 def _as_chain(shape: Shape | Optimal) -> Shape:
     if isinstance(shape, DynamicShape):
-        return replace(shape, branches=False)
+        return DynamicShape(shape.row_costs, branches=False)
     return chain(max(map(len, shape.nodes), default=0) if isinstance(shape, FixedShape) else shape.size)

@@ -1,8 +1,9 @@
 """A tree of guesses about how a text goes on, and the contract of the shapes in trees/ that grow one."""
 
 import operator
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -126,34 +127,30 @@ class DraftCall(NamedTuple):
     cost: float  # The call's time, in tokens that the engine would otherwise have produced.
 
 
-class TreeBuilder(Protocol):
+class TreeBuilder:
     """One tree while it is drafted. The drafter calls `frontier`, then `extend` for each node, until that is empty."""
 
-    tree: DraftTree  # The tree holds all the candidates so far.
+    def __init__(self, tree: DraftTree) -> None:
+        self.tree = tree  # The tree holds all the candidates so far.
 
     def frontier(self, call: DraftCall) -> Sequence[tuple[int, int]]:
         """Return the nodes to expand next, each with the number of children to give it. Ancestors come first."""
+        return []
 
     def extend(self, node: int, tokens: Sequence[int], chances: Sequence[float]) -> None:
         """Take a node's candidates, the best first. There may be fewer than were asked for."""
 
     def result(self) -> DraftTree:
         """Return the tree to verify."""
+        return self.tree
 
 
-class Shape(Protocol):
+class Shape(ABC):
     """A way to choose which of the drafter's candidates to pursue."""
 
-    @property
-    def size(self) -> int:
-        """A tree holds at most this many guesses."""
+    size: int  # A tree holds at most this many guesses.
+    adaptive = False  # Whether the shape looks at the candidates' chances. Only races stay exact if it does.
+    tokens_per_s: float | None = None  # The rate that converts the drafter's time into tokens, if time is weighed.
 
-    @property
-    def adaptive(self) -> bool:
-        """Whether the shape looks at the candidates' chances. Only races stay exact if it does."""
-
-    @property
-    def tokens_per_s(self) -> float | None:
-        """The rate that converts the drafter's time into tokens, or None if time is not to be weighed."""
-
+    @abstractmethod
     def builder(self, root_token: int, max_depth: int, peek: Peek | None = None) -> TreeBuilder: ...

@@ -108,7 +108,7 @@ def plain(models, prompts, params):
 @pytest.mark.parametrize("kind", SUPPORTED)
 def test_draft_logits_equal_the_reference_implementations(models_of, monkeypatch, kind, device):
     models = models_of(kind, device)
-    monkeypatch.setattr(models.target.backend, "drafts", "trees")  # Qwen3.5 gets them right, with a call per branch.
+    monkeypatch.setattr(models.target.backend, "draft_support", "trees")  # Qwen3.5 then takes a call per branch.
     assert_matches_reference(engine_with(models, tree=TREE), kind)
 
 

@@ -20,7 +20,7 @@ from specrace.engine.budget import CacheBudget
 from specrace.engine.core import EngineCore
 from specrace.engine.scheduler import Scheduler
 from specrace.speculation.drafters import vocabulary_subset
-from specrace.speculation.planner.planner import FixedPlanner
+from specrace.speculation.planner.planner import Planner
 from specrace.speculation.speculative_config import LoadedModels
 
 KINDS = ["mtp_moe_gguf", "assistant_ordered", "eagle3_specforge", "dflash_sliding", "dspark", "medusa", "pard"]
@@ -96,11 +96,11 @@ def test_a_batch_with_lookup_in_its_trees_changes_no_guess(models):
 
 
 def test_plain_rounds_change_no_guess(models, monkeypatch):
-    turns, plan = itertools.cycle([True, True, *[False] * 19, True, False]), FixedPlanner.plan
+    turns, plan = itertools.cycle([True, True, *[False] * 19, True, False]), Planner.plan
     engine = engine_with(models, tree="chain:3")
     recorded = record_roots(engine)
     with monkeypatch.context() as patch:
-        patch.setattr(FixedPlanner, "plan", lambda *args: plan(*args) if next(turns) else None)
+        patch.setattr(Planner, "plan", lambda *args: plan(*args) if next(turns) else None)
         assert engine.generate(PROMPTS[1], dataclasses.replace(PARAMS, max_tokens=90)).stats.plain_calls > 40
     assert_as_if_fresh(models, recorded)
 

@@ -22,7 +22,7 @@ from specrace.sampling.params import SamplingParams
 from specrace.sampling.state import SamplingState
 from specrace.speculation.rules.verifier import Race
 from specrace.speculation.speculative_config import LoadedModels
-from specrace.speculation.tree import DraftCall, DraftTree, Peek
+from specrace.speculation.tree import DraftCall, DraftTree, Peek, Shape, TreeBuilder
 
 _DEPTHS_PER_CALL = 8
 _TIMED_TOKENS = 16
@@ -93,11 +93,8 @@ class _Dictation(Race):
         yield 0, self.text[min(len(state.output), len(self.text) - 1)]
 
 
-class _AlongText:
+class _AlongText(Shape, TreeBuilder):
     """A shape, and its builder, whose tree is the true text. It notes the ranks, and gives nothing to verify."""
-
-    adaptive = False
-    tokens_per_s = None
 
     def __init__(self, request: Request, text: Sequence[int], size: int) -> None:
         self.size = size

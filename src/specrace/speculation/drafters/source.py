@@ -44,18 +44,17 @@ class RequestView(NamedTuple):
     # `open` may use only this many tokens of its `prefix`, or a client could find the others by timing its requests.
     max_reused: int | None = None
 
+    def centred_noise(self, depth: int, tokens: Sequence[int]) -> dict[int, float]:
+        """Return each token's Gumbel noise less its mean, in the race after a node of this depth, or none if greedy.
 
-def centred_noise(request: RequestView, depth: int, tokens: Sequence[int]) -> dict[int, float]:
-    """Return each token's Gumbel noise less its mean, in the race after a node of this depth. Greedy decoding has none.
-
-    A race's score is a logit plus noise. As a feature of its own, the noise can get another weight than the logit, and
-    so the acceptance model corrects a source whose probabilities are too sharp or too flat.
-    """
-    settings = request.sampling_state.settings
-    if settings.greedy or not tokens:
-        return {}
-    noise = _kernels().gumbel_of(settings.noise.key, len(request.tokens) + depth, tokens)
-    return {token: value - np.euler_gamma for token, value in zip(tokens, noise, strict=True)}
+        A race's score is a logit plus noise. As a feature of its own, the noise can get another weight than the logit,
+        and so the acceptance model corrects a source whose probabilities are too sharp or too flat.
+        """
+        settings = self.sampling_state.settings
+        if settings.greedy or not tokens:
+            return {}
+        noise = _kernels().gumbel_of(settings.noise.key, len(self.tokens) + depth, tokens)
+        return {token: value - np.euler_gamma for token, value in zip(tokens, noise, strict=True)}
 
 
 class TargetStep(NamedTuple):

@@ -11,14 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from specrace.errors import NonFiniteLogitsError
-from specrace.speculation.drafters.source import (
-    DraftNode,
-    LookupSource,
-    RequestView,
-    SourceSetup,
-    TargetStep,
-    centred_noise,
-)
+from specrace.speculation.drafters.source import DraftNode, LookupSource, RequestView, SourceSetup, TargetStep
 from specrace.speculation.planner.acceptance_model import Evidence, Feature, log_odds
 
 _TOP_K = 6
@@ -78,7 +71,7 @@ class TokenRecycling(LookupSource):
         if (entry := _entry_for(state, node)) is None:
             return
         tokens, scale = entry.tokens, min(node.request.sampling_state.settings.scale, _MAX_SCALE)
-        noise = centred_noise(node.request, node.tree.depths[node.id], tokens)
+        noise = node.request.centred_noise(node.tree.depths[node.id], tokens)
         for token, score in zip(tokens, log_odds(entry.probabilities), strict=True):
             features = evidence.setdefault(token, [])
             if noise:

@@ -28,7 +28,6 @@ from specrace.speculation.drafters.source import (
     SourceStates,
     TargetStep,
     TreeRequest,
-    centred_noise,
 )
 from specrace.speculation.planner.acceptance_model import AcceptanceModel, Evidence, Feature, log_odds
 from specrace.speculation.planner.costs import DraftCosts
@@ -201,7 +200,7 @@ class GrowingTree:
             for token, score in zip(candidates.tokens, log_odds(candidates.chances), strict=True):
                 others = [pair for pair in evidence.get(token, ()) if pair[0] is not NO_MODEL_PROPOSES]
                 evidence[token] = [*others, (model.proposes, 1), (model.log_odds, score)]
-            for token, noise in centred_noise(self.request, self.tree.depths[node], candidates.tokens).items():
+            for token, noise in self.request.centred_noise(self.tree.depths[node], candidates.tokens).items():
                 evidence[token].append((model.noise, noise))
         return evidence
 
@@ -313,9 +312,8 @@ class TreeDrafter:
     def observe(self, states: SourceStates, step: TargetStep, *, will_draft: bool) -> None:
         """Tell the sources about a forward pass of the target. Models follow its prefill if they will be used."""
         tree = self._awaiting_outcome.pop(step.request.id, None)
-        if (
-            tree is not None and self._verifier.is_drafter_invariant
-        ):  # Otherwise, learning would change later requests' texts.
+        # Under the other rules, learning would change later requests' texts.
+        if tree is not None and self._verifier.is_drafter_invariant:
             for was_right in tree.learn(step.request.tokens[step.start + 1 :]):
                 self._costs.observe_outcome(was_right=was_right)
         for source, state in states.items():

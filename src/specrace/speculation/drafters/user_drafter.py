@@ -13,14 +13,7 @@ from specrace.backends.base import Backend
 from specrace.errors import SpecraceError
 from specrace.sampling.noise import Noise
 from specrace.sampling.state import SamplingSettings
-from specrace.speculation.drafters.source import (
-    DraftNode,
-    LookupSource,
-    RequestView,
-    TargetStep,
-    TreeRequest,
-    centred_noise,
-)
+from specrace.speculation.drafters.source import DraftNode, LookupSource, RequestView, TargetStep, TreeRequest
 from specrace.speculation.planner.acceptance_model import Evidence, Feature, log_odds
 from specrace.speculation.rules.rule import checked_logits
 from specrace.speculation.tree import DraftTree, TokenTree
@@ -197,7 +190,7 @@ class UserDrafterSource(LookupSource):
             else:
                 place = _IS_LATER if rank else _IS_FIRST
                 features += (place, 1), (_LOG_RANK, rank.bit_length() // 2), (_FOLLOWS_A_GUESS, parent > 0)
-        for token, noise in centred_noise(node.request, state.depths[parent], list(children)).items():
+        for token, noise in node.request.centred_noise(state.depths[parent], list(children)).items():
             evidence[token].append((_NOISE, noise))
 
     def origin(self, state: DraftTree, node: DraftNode, token: int) -> str:

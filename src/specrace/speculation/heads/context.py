@@ -110,14 +110,8 @@ class Level(NamedTuple):
 
     frontier: Frontier
     nodes: list[int]
-
-    @property
-    def tokens(self) -> list[int]:
-        return [self.frontier.tree.tokens[node] for node in self.nodes]
-
-    @property
-    def parents(self) -> list[int]:
-        return [self.frontier.tree.parents[node] for node in self.nodes]
+    tokens: list[int]
+    parents: list[int]
 
 
 def last_states(frontiers: Sequence[Frontier], step: Callable[[list[Level]], tuple[Rows, Rows]]) -> list[list[Rows]]:
@@ -130,14 +124,15 @@ def last_states(frontiers: Sequence[Frontier], step: Callable[[list[Level]], tup
     for frontier in frontiers:
         if frontier.nodes[0] == 0:
             frontier.state.by_node.clear()
-    while levels := [Level(frontier, nodes) for frontier in frontiers if (nodes := _ready(frontier))]:
+    while levels := [level for level in map(_next_level, frontiers) if level.nodes]:
         own, passed = step(levels)
         for row, (state, node) in enumerate((level.frontier.state, node) for level in levels for node in level.nodes):
             states[id(state), node], state.by_node[node] = own[row : row + 1], passed[row : row + 1]
     return [[states[key] for node in nodes if (key := (id(state), node)) in states] for state, _, _, nodes in frontiers]
 
 
-def _ready(frontier: Frontier) -> list[int]:
+def _next_level(frontier: Frontier) -> Level:
     done, tree = frontier.state.by_node, frontier.tree
     wanted = [node for node in frontier.nodes if node not in done and tree.depths[node] < MAX_STEPS]
-    return [node for node in wanted if node == 0 or tree.parents[node] in done]
+    ready = [node for node in wanted if node == 0 or tree.parents[node] in done]
+    return Level(frontier, ready, [tree.tokens[node] for node in ready], [tree.parents[node] for node in ready])

@@ -12,7 +12,6 @@ import bisect
 import itertools
 import math
 import statistics
-from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -41,39 +40,33 @@ class Round(NamedTuple):
     target_s: float  # The time of everything that is not drafting.
 
 
-class Planner(ABC):
+class Planner:
+    """Plans the same shape for every round, whatever the rounds have cost."""
+
+    def __init__(self, shape: Shape | None, reason: str) -> None:
+        self._shape = shape
+        self._reason = reason
+
     def may_draft(self, num_requests: int) -> bool:
         """Return whether it is worth getting the drafter ready for a batch of this size."""
         return True
 
-    @abstractmethod
     def plan(self, lengths: Sequence[int], num_prompt_rows: int, is_copying: Callable[[], bool]) -> Shape | None:
         """Return the shape for each request, given the lengths of their texts. None makes it a plain round.
 
         `is_copying` says whether lookup has a long match for some request.
         """
+        return self._shape
 
     def prune(self, trees: Sequence[DraftTree]) -> Sequence[DraftTree]:
         """Return the parts of the drafted trees that are worth verifying."""
         return trees
 
-    def observe(self, done: Round) -> None:  # noqa: B027
+    def observe(self, done: Round) -> None:
         """Learn from the round that was just planned."""
 
-    @abstractmethod
     def explain(self) -> str:
         """Return the reason for its current choice, in words for the user."""
-
-
-class FixedPlanner(Planner):
-    def __init__(self, shape: Shape | None, reason: str) -> None:
-        self._shape = shape
-        self._reason = reason
-
-    def plan(self, lengths: Sequence[int], num_prompt_rows: int, is_copying: Callable[[], bool]) -> Shape | None:
-        return self._shape
-
-    def explain(self) -> str:
         return self._reason
 
 
@@ -139,6 +132,7 @@ class MeasuringPlanner(Planner):
     """The choices depend on the clock, so this planner suits only drafter-invariant rules."""
 
     def __init__(self, costs: CallCosts | None = None, *, branches: bool = True) -> None:
+        super().__init__(None, "the first round measures the target")
         self._branches = branches
         self._costs = costs or CallCosts()
         self._gates = dict[int, SpeculationGate]()
@@ -214,7 +208,7 @@ class MeasuringPlanner(Planner):
 
     def explain(self) -> str:
         if not self._spent:
-            return "the first round measures the target"
+            return super().explain()
         if not self.may_draft(self._num_requests):
             return "drafts cost more time than they saved, so it decodes plainly and tries them now and then"
         wide_s = self._costs.call_s(self._num_requests, self._num_requests + 11, self._mean_length)

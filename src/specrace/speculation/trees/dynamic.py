@@ -8,25 +8,21 @@ Kobus & Gündüz's priority-queue construction, with each node's own chances in 
 
 import heapq
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from specrace.speculation.tree import DraftCall, DraftTree, Peek
+from specrace.speculation.tree import DraftCall, DraftTree, Peek, Shape, TreeBuilder
 
 _NODES_PER_CALL = 6  # A draft model takes hardly longer for a few rows than for one.
 _CHILDREN_PER_NODE = 8
 _LOOKAHEAD_BONUS = 1.3  # Children are worth more than their weight, because they can be expanded in turn.
 
 
-@dataclass(frozen=True)
-class DynamicShape:
-    row_costs: Sequence[float]  # The costs of successive guesses in tokens, which never fall.
-    tokens_per_s: float | None = None
-    branches: bool = True  # If False, the tree is a chain of whatever length pays.
+class DynamicShape(Shape):
     adaptive = True
 
-    @property
-    def size(self) -> int:
-        return len(self.row_costs)
+    def __init__(self, row_costs: Sequence[float], tokens_per_s: float | None = None, branches: bool = True) -> None:
+        self.row_costs, self.size = row_costs, len(row_costs)  # Successive guesses' costs in tokens, which never fall.
+        self.tokens_per_s = tokens_per_s
+        self.branches = branches  # If False, the tree is a chain of whatever length pays.
 
     def builder(self, root_token: int, max_depth: int, peek: Peek | None = None) -> "_DynamicBuilder":
         return _DynamicBuilder(self, root_token, max_depth, peek)
@@ -37,9 +33,9 @@ def dynamic(size: int) -> DynamicShape:
     return DynamicShape([0.0] * size)
 
 
-class _DynamicBuilder:
+class _DynamicBuilder(TreeBuilder):
     def __init__(self, shape: DynamicShape, root_token: int, max_depth: int, peek: Peek | None) -> None:
-        self.tree = DraftTree(root_token)
+        super().__init__(DraftTree(root_token))
         self._row_costs = shape.row_costs
         self._branches = shape.branches
         self._max_depth = max_depth

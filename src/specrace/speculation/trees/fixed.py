@@ -7,15 +7,12 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from specrace.speculation.tree import DraftCall, DraftTree, Peek
+from specrace.speculation.tree import DraftCall, DraftTree, Peek, Shape, TreeBuilder
 
 Ranks = tuple[int, ...]
 
 
-class FixedShape:
-    adaptive = False
-    tokens_per_s = None
-
+class FixedShape(Shape):
     def __init__(self, nodes: Iterable[Ranks]) -> None:
         """If `nodes` holds a node, it must also hold its earlier siblings, and its parent unless that is the root."""
         self.nodes = list(nodes)
@@ -43,12 +40,12 @@ def batch(size: int) -> FixedShape:
     return fanout([size])
 
 
-class _FixedBuilder:
+class _FixedBuilder(TreeBuilder):
     """Guesses drawn with replacement may agree. Their node then stands for several of the shape's, with all their
     children."""
 
     def __init__(self, num_children: Counter[Ranks], root_token: int, max_depth: int) -> None:
-        self.tree = DraftTree(root_token)
+        super().__init__(DraftTree(root_token))
         self._num_children = num_children
         self._max_depth = max_depth
         self._newest: dict[int, list[Ranks]] = {0: [()]}
@@ -67,21 +64,13 @@ class _FixedBuilder:
         for token, name in zip(tokens, self._vacancies[node], strict=False):
             self._newest.setdefault(self.tree.add(node, token), []).append(name)
 
-    def result(self) -> DraftTree:
-        return self.tree
 
-
-class GivenBuilder:
+class GivenBuilder(TreeBuilder):
     """Keeps a tree that is complete already, and only gives it the weights that the planner prunes by."""
 
     def __init__(self, tree: DraftTree, peek: Peek) -> None:
-        self.tree, self._peek = tree, peek
-
-    def frontier(self, call: DraftCall) -> Sequence[tuple[int, int]]:
-        return []
-
-    def extend(self, node: int, tokens: Sequence[int], chances: Sequence[float]) -> None:
-        """No node is ever on the frontier."""
+        super().__init__(tree)
+        self._peek = peek
 
     def result(self) -> DraftTree:
         weights = self.tree.weights = [1.0] + [0.0] * (len(self.tree) - 1)
