@@ -5,6 +5,7 @@ downloaded. A back end is imported only when it is tried, as torch takes seconds
 """
 
 import gc
+import importlib.util
 import logging
 import os
 import pkgutil
@@ -14,7 +15,6 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 from specrace.backends.base import Backend
-from specrace.backends.foreign_formats import refuse_foreign_format
 from specrace.backends.model import Model, Progress, is_loaded
 from specrace.backends.resources import RESOURCES, Device, Reservation, Resources, room_beside
 from specrace.checkpoints import Checkpoint, is_gguf, with_default_gguf
@@ -39,6 +39,14 @@ _MEMORY_PER_FILE_BYTE = 1.2  # No type of GGUF file takes more than this in our 
 _WEIGHTS = ("stored", "q8", "q4")
 _DTYPES = ("auto", "float32", "float16", "bfloat16")
 _DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+# The transformers back end can run these other engines' formats if it has these packages.
+_PACKAGES = {
+    "AWQ": ("torch", "transformers", "accelerate", "gptqmodel"),
+    "GPTQ": ("torch", "transformers", "optimum", "gptqmodel"),
+    "bitsandbytes": ("torch", "transformers", "accelerate", "bitsandbytes"),
+    "compressed-tensors": ("torch", "transformers", "compressed_tensors"),  # Many repositories named AWQ hold this.
+}
+_INSTEAD = "use a GGUF file of the model, or its 16-bit original with --weights q8 or q4"
 _log = logging.getLogger("specrace")
 
 
@@ -224,8 +232,39 @@ def _open_source(model: object, config: LoadConfig) -> object:
         return GgufCheckpoint(model, gguf_layouts())
     checkpoint = Checkpoint.open(model)
     if checkpoint.adapter is None:  # No package helps an adapter on a quantised base.
-        refuse_foreign_format(checkpoint.name, checkpoint.config, config.backend)
+        _refuse_foreign_format(checkpoint.name, checkpoint.config, config.backend)
     return checkpoint
+
+
+def _refuse_foreign_format(name: str, config: Mapping[str, Any], backend: str) -> None:
+    """Raise SpecraceError for MLX weights, and for those in `_PACKAGES` unless transformers can run them."""
+    format = _format_of(config)
+    if format is None:
+        return
+    stored = f"{name} is quantised in the {format} format"
+    if format not in _PACKAGES:
+        raise SpecraceError(f"{stored}, which is unsupported; {_INSTEAD}")
+    if backend not in ("auto", "transformers"):
+        raise SpecraceError(f"{stored}, which the {backend} back end cannot run; {_INSTEAD}")
+    if missing := [package for package in _PACKAGES[format] if importlib.util.find_spec(package) is None]:
+        raise SpecraceError(
+            f"{stored}, which runs only on the transformers back end, after pip install {' '.join(missing)}; "
+            f"do that, or {_INSTEAD}"
+        )
+
+
+def _format_of(config: Mapping[str, Any]) -> str | None:
+    text = _section(config, "text_config")
+    settings = _section(config, "quantization_config") or _section(text, "quantization_config")
+    method = str(settings.get("quant_method", "")).upper()
+    # MLX names no method, and may keep the settings of the model that it converted. "metal" is transformers' own.
+    if method != "METAL" and "group_size" in _section(config, "quantization"):
+        return "MLX"
+    return next((format for format in _PACKAGES if format.upper() == method), None)
+
+
+def _section(config: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    return section if isinstance(section := config.get(key), Mapping) else {}
 
 
 def load_configs(config: EngineConfig) -> tuple[LoadConfig, LoadConfig]:

@@ -112,11 +112,11 @@ def _layer_configs(config: dict[str, Any], kinds: list[str]) -> list[dict[str, A
             full["num_key_value_heads"] = config["num_global_key_value_heads"]
         return [config | (full if kind == FULL else {}) for kind in kinds]
     if not isinstance(stated, Mapping) or not all(
-        str(index).isdecimal() and isinstance(each, Mapping) and each.keys() <= _PER_LAYER_KEYS
-        for index, each in stated.items()
+        str(index).isdecimal() and isinstance(own, Mapping) and own.keys() <= _PER_LAYER_KEYS
+        for index, own in stated.items()
     ):
         raise invalid_value("per_layer_config", stated, "a mapping from layers to the sizes of their heads")
-    by_index = {int(index): dict(each) for index, each in stated.items()}
+    by_index = {int(index): dict(own) for index, own in stated.items()}
     return [config | by_index.get(index, {}) for index in range(len(kinds))]
 
 

@@ -65,6 +65,6 @@ def read_spec(config: dict[str, Any]) -> ModelSpec:
     )
     kinds = layer_types(config, "linear_attention", "full_attention_interval", 4)
     layers = [
-        each if kind == FULL else each._replace(mixer=delta) for each, kind in zip(spec.layers, kinds, strict=True)
+        layer if kind == FULL else layer._replace(mixer=delta) for layer, kind in zip(spec.layers, kinds, strict=True)
     ]
     return spec._replace(layers=tuple(layers), norm_offset=0 if from_gguf else 1)

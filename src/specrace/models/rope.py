@@ -88,13 +88,13 @@ def read_rope(config: Mapping[str, Any], head_dim: int) -> Rope:
     plain = [float(_EXACT.exp(Decimal(-log_base * pair / head_dim))) for pair in range(0, head_dim, 2)]
     if kind == "proportional":  # The whole head is paired up, and only the fastest pairs turn.
         num_turning = int(number("partial_rotary_factor", 1) * head_dim // 2)
-        return Rope([each / number("factor", 1) * (pair < num_turning) for pair, each in enumerate(plain)], 1.0)
+        return Rope([speed / number("factor", 1) * (pair < num_turning) for pair, speed in enumerate(plain)], 1.0)
     if kind == "listed":  # GGUF files list each frequency's factor, and not the rule behind it.
         factors = scaling.get("factors")
         if not isinstance(factors, list) or len(factors) != len(plain):
             raise invalid_value("the RoPE factors", factors, f"a list of {len(plain)} numbers")
         factors = [check_float("a RoPE factor", factor, 1e-12) for factor in factors]
-        return Rope([each / factor for each, factor in zip(plain, factors, strict=True)], 1.0)
+        return Rope([frequency / factor for frequency, factor in zip(plain, factors, strict=True)], 1.0)
     if kind in ("default", "dynamic"):  # Dynamic scaling starts only past the model's context, where we stop.
         return Rope(plain, 1.0)
 
@@ -110,7 +110,7 @@ def read_rope(config: Mapping[str, Any], head_dim: int) -> Rope:
         else:
             scale = _yarn_scale(factor, 1)
         scale = number("attention_factor", scale)
-    return Rope([each * (1 - share + share / factor) for each, share in zip(plain, shares, strict=True)], scale)
+    return Rope([speed * (1 - share + share / factor) for speed, share in zip(plain, shares, strict=True)], scale)
 
 
 def yarn_context_length(max_positions: int, rope: object) -> int:
@@ -126,8 +126,8 @@ def yarn_context_length(max_positions: int, rope: object) -> int:
 
 
 def _llama3_shares(frequencies: list[float], number: Callable[..., float]) -> list[float]:
-    turns = [each * number(_ORIGINAL_LENGTH) / math.tau for each in frequencies]
-    return [1 - _ramp(each, number("low_freq_factor"), number("high_freq_factor")) for each in turns]
+    turns = [frequency * number(_ORIGINAL_LENGTH) / math.tau for frequency in frequencies]
+    return [1 - _ramp(count, number("low_freq_factor"), number("high_freq_factor")) for count in turns]
 
 
 def _yarn_shares(head_dim: int, log_base: float, number: Callable[..., float], whole_pairs: bool) -> list[float]:

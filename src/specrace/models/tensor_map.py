@@ -97,10 +97,8 @@ class _Mapper:
                 if "{}" in name and name.format(0) in self._tensors:
                     return [self._take(name.format(expert), whole) for expert in range(count)]
                 if name in self._tensors and count:
-                    stack, starts = (
-                        unstacked(self._take(name, (count, *whole))),
-                        range(first, count * whole[0], whole[0]),
-                    )
+                    stack = unstacked(self._take(name, (count, *whole)))
+                    starts = range(first, count * whole[0], whole[0])
                     return [rows_of(stack, range(start, start + shape[0])) for start in starts]
                 if name in self._tensors:
                     tensor = self._take(name, whole, may_squeeze=place.role in _SQUEEZED_ROLES)

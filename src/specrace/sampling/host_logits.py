@@ -80,7 +80,7 @@ class HostLogits:
         logits = self.row(row)
         top = self._kernels.race(logits, _NO_NOISE, 1.0, min(num_top, len(logits)), 0.0)[0] if num_top else []
         total = self._kernels.log_sum_exp(logits)
-        return [(each, float(logits[each]) - total) for each in [token, *top]]
+        return [(listed, float(logits[listed]) - total) for listed in [token, *top]]
 
     @_needs_finite_logits
     def top_k(self, row: int, count: int) -> tuple[list[int], list[float]]:

@@ -35,7 +35,7 @@ def decode(
 
 
 def code_rank(draft: Step, token: int, vocab_size: int) -> int:
-    return next(rank for rank, each in enumerate(_finishing_order(draft, vocab_size), 1) if each == token)
+    return next(rank for rank, other in enumerate(_finishing_order(draft, vocab_size), 1) if other == token)
 
 
 def _finishing_order(draft: Step, vocab_size: int) -> Iterator[int]:

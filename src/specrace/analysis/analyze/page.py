@@ -124,6 +124,6 @@ def _styled(axes: Axes) -> Axes:
 
 
 def _band(axes: Axes, sizes: Sequence[int], estimates: Sequence[Estimate], shape: str) -> None:
-    axes.plot(sizes, [each.value for each in estimates], ".-", color=_COLOURS[shape], label=shape, markersize=3)
-    low, high = ([each.value + sign * (each.margin or math.nan) for each in estimates] for sign in (-1, 1))
+    axes.plot(sizes, [point.value for point in estimates], ".-", color=_COLOURS[shape], label=shape, markersize=3)
+    low, high = ([point.value + sign * (point.margin or math.nan) for point in estimates] for sign in (-1, 1))
     axes.fill_between(sizes, low, high, color=_COLOURS[shape], alpha=0.15, linewidth=0)

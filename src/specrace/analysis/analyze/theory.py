@@ -11,20 +11,18 @@ where ranks are certain.
 import math
 
 import numpy as np
+from scipy import special
 
 from specrace.speculation.rules.rule import Weights
 
 
 def entropy(distribution: Weights) -> float:
-    possible = distribution[distribution > 0]
-    return abs(float(possible @ np.log2(possible)))
+    return abs(float(special.entr(distribution).sum())) / math.log(2)
 
 
 def kl_divergence(target: Weights, draft: Weights) -> float:
     """It is infinite if the target allows a token that the draft does not."""
-    possible = target > 0
-    with np.errstate(divide="ignore"):
-        return float(target[possible] @ np.log2(target[possible] / draft[possible]))
+    return float(special.rel_entr(target, draft).sum()) / math.log(2)
 
 
 def total_variation(target: Weights, draft: Weights) -> float:

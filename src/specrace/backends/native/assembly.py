@@ -8,18 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specrace import _native
-from specrace.backends.native.weights import Formats, WeightLoader
-from specrace.models.spec import (
-    EMBEDDING,
-    LM_HEAD,
-    AttentionSpec,
-    DeltaSpec,
-    LayerSpec,
-    ModelSpec,
-    MoeSpec,
-    Place,
-    TensorMap,
-)
+from specrace.backends.native.weights import Formats, WeightLoader, has_tied_embeddings
+from specrace.models.spec import AttentionSpec, DeltaSpec, LayerSpec, ModelSpec, MoeSpec, Place, TensorMap
 
 _EXACT = Context(prec=30, traps=[])  # The C library's exp differs in the last bit between systems.
 
@@ -42,19 +32,8 @@ def assemble(spec: ModelSpec, tensors: TensorMap, formats: Formats, loader: Weig
     sides = [False, True] if spec.long_rope_start else [False]
     keeps_pages = bool(spec.long_rope_start)  # LongRoPE's caches go back to any length.
     stacks = [[blocks.layer(keeps_pages=keeps_pages, is_short=is_short) for blocks in layers] for is_short in sides]
-    outer, is_tied = Blocks(spec, tensors, formats, loader, None), _is_tied(spec, tensors)
+    outer, is_tied = Blocks(spec, tensors, formats, loader, None), has_tied_embeddings(spec, tensors)
     return [outer.model(stack, is_tied=is_tied) for stack in stacks]
-
-
-def _is_tied(spec: ModelSpec, tensors: TensorMap) -> bool:
-    """Some tied checkpoints store a copy as the output layer, and some fine-tunes store a different matrix."""
-    if not spec.ties_embeddings or LM_HEAD not in tensors:
-        return spec.ties_embeddings
-    read_head, read_embedding = tensors[LM_HEAD][0].row_reader(), tensors[EMBEDDING][0].row_reader()
-    return all(
-        np.array_equal(read_head(row, row + 1024), read_embedding(row, row + 1024))
-        for row in range(0, spec.vocab_size, 1024)
-    )
 
 
 class Blocks:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from specrace import _native
 from specrace._native import Format
 from specrace.checkpoints import StoredTensor
@@ -71,6 +73,17 @@ def matrix_bytes(spec: ModelSpec, formats: Formats, bf16_share: float = 1) -> di
         place: round(bytes_of(size, formats[place]) * (bf16_share if formats[place] == Format.bf16 else 1))
         for place, size in matrix_sizes(spec).items()
     }
+
+
+def has_tied_embeddings(spec: ModelSpec, tensors: TensorMap) -> bool:
+    """Some tied checkpoints store a copy as the output layer, and some fine-tunes store a different matrix."""
+    if not spec.ties_embeddings or LM_HEAD not in tensors:
+        return spec.ties_embeddings
+    read_head, read_embedding = tensors[LM_HEAD][0].row_reader(), tensors[EMBEDDING][0].row_reader()
+    return all(
+        np.array_equal(read_head(row, row + 1024), read_embedding(row, row + 1024))
+        for row in range(0, spec.vocab_size, 1024)
+    )
 
 
 def _common_format(dtypes: set[str]) -> Format:

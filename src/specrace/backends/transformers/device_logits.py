@@ -265,7 +265,7 @@ def _require_finite(value: float) -> None:
 
 
 def _compiled_if(compile: bool, function: _Function) -> _Function:
-    """Dynamo allows each function only a few programs. Isolation keeps models from using up each other's allowance."""
+    """Dynamo allows each function only a few programs. Isolation keeps models from using up each other's share."""
     options: dict[str, Any] = {"fullgraph": True, "dynamic": True, "isolate_recompiles": True}
     return cast(_Function, torch.compile(function, **options)) if compile else function
 

@@ -14,14 +14,7 @@ from specrace.models.dense import factor, flag, size, with_attention
 from specrace.models.spec import MAX_SIZE, AttentionSpec, ModelSpec
 from specrace.speculation.drafters.source import Frontier
 from specrace.speculation.heads.context import CachingHead, Context
-from specrace.speculation.heads.spec import (
-    HeadSpec,
-    TargetShape,
-    llama_layers,
-    read_taps,
-    require_equal,
-    vocabulary_parts,
-)
+from specrace.speculation.heads.spec import HeadSpec, TargetShape, llama_layers, require_equal, vocabulary_parts
 from specrace.utils.checks import check_choice, check_int
 
 _NAMES = {
@@ -78,11 +71,11 @@ def _with_block_attention(model: ModelSpec, config: dict[str, Any]) -> ModelSpec
 
 def _taps(config: dict[str, Any], target: TargetShape, num_layers: int) -> tuple[int, ...]:
     if (ids := config.get("aux_hidden_state_layer_ids")) is not None:
-        return read_taps("aux_hidden_state_layer_ids", ids, target)
+        return target.taps("aux_hidden_state_layer_ids", ids)
     if (ids := config.get("target_layer_ids")) is None:
         spread = [round(1 + index * (target.num_layers - 4) / max(num_layers - 1, 1)) for index in range(num_layers)]
         ids = spread if num_layers > 1 else [target.num_layers // 2]
-    return read_taps("target_layer_ids", ids, target, shift=1, allows_last=True)
+    return target.taps("target_layer_ids", ids, shift=1, allows_last=True)
 
 
 class DFlashHead(CachingHead):

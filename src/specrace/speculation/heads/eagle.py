@@ -13,14 +13,7 @@ from specrace.models.dense import flag, size, with_attention
 from specrace.models.spec import AttentionSpec, ModelSpec, Shapes
 from specrace.speculation.drafters.source import Frontier
 from specrace.speculation.heads.context import CachingHead, Context, Level, last_states
-from specrace.speculation.heads.spec import (
-    HeadSpec,
-    TargetShape,
-    llama_layers,
-    read_taps,
-    require_equal,
-    vocabulary_parts,
-)
+from specrace.speculation.heads.spec import HeadSpec, TargetShape, llama_layers, require_equal, vocabulary_parts
 
 _AUX_LAYERS = "eagle_aux_hidden_state_layer_ids"
 _EAGLE3_NAMES = {
@@ -93,11 +86,11 @@ def _taps(config: dict[str, Any], target: TargetShape) -> tuple[int, ...]:
     """The dialects differ in whether an id names a layer's input or its output."""
     usual = [2, target.num_layers // 2, target.num_layers - 3]
     if (ids := config.get("target_layer_ids")) is not None:
-        return read_taps("target_layer_ids", ids, target, shift=1, allows_last=True)
+        return target.taps("target_layer_ids", ids, shift=1, allows_last=True)
     # Some configs in SpecForge's form name the usual layers by their inputs.
     if config.get(_AUX_LAYERS) in (None, usual):
-        return read_taps("the usual layers", usual, target)
-    return read_taps(_AUX_LAYERS, config[_AUX_LAYERS], target, shift="speculators_model_type" not in config)
+        return target.taps("the usual layers", usual)
+    return target.taps(_AUX_LAYERS, config[_AUX_LAYERS], shift="speculators_model_type" not in config)
 
 
 def read_mtp(target: ModelSpec) -> HeadSpec:

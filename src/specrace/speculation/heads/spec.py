@@ -16,6 +16,19 @@ class TargetShape(NamedTuple):
     num_layers: int
     spec: ModelSpec | None = None  # Only a head that reads the target's KV cache needs it.
 
+    def taps(self, key: str, ids: object, *, shift: int = 0, allows_last: bool = False) -> tuple[int, ...]:
+        """`shift` is 1 if the ids name the layers whose outputs are meant, and 0 if they name their inputs.
+
+        A back end taps the last layer's output after the final norm, where only some trainers read it.
+        """
+        if not isinstance(ids, Sequence) or not 0 < len(ids) <= 64:
+            raise invalid_value(key, ids, "a list of layers")
+        name = f"for a target of {self.num_layers} layers, each of {key}"
+        taps = tuple(check_int(name, layer, -shift, self.num_layers - shift) + shift for layer in ids)
+        if self.num_layers in taps and not allows_last:
+            raise invalid_value(key, ids, "a list without the last layer's output")
+        return taps
+
 
 class HeadSpec(NamedTuple):
     """`model` has the head's layers and all its tensor names, and `parts` the shapes of the tensors around the layers.
@@ -83,22 +96,6 @@ def vocabulary_parts(config: Mapping[str, Any], spec: ModelSpec) -> tuple[Shapes
     count = size(config, "draft_vocab_size", spec.vocab_size, spec.vocab_size)
     parts: Shapes = {"embedding": (spec.vocab_size, spec.hidden_size), "lm_head": (count, spec.hidden_size)}
     return parts, count if count < spec.vocab_size else 0
-
-
-def read_taps(
-    key: str, ids: object, target: TargetShape, *, shift: int = 0, allows_last: bool = False
-) -> tuple[int, ...]:
-    """`shift` is 1 if the ids name the layers whose outputs are meant, and 0 if they name their inputs.
-
-    Only some trainers read the last layer's output after the final norm, which is where a back end has its tap.
-    """
-    if not isinstance(ids, Sequence) or not 0 < len(ids) <= 64:
-        raise invalid_value(key, ids, "a list of layers")
-    name = f"for a target of {target.num_layers} layers, each of {key}"
-    taps = tuple(check_int(name, layer, -shift, target.num_layers - shift) + shift for layer in ids)
-    if target.num_layers in taps and not allows_last:
-        raise invalid_value(key, ids, "a list without the last layer's output")
-    return taps
 
 
 def require_equal(what: str, own: object, targets: int) -> None:
