@@ -24,6 +24,7 @@ from specrace.engine.request import Request
 from specrace.engine.scheduler import Caller, Scheduler
 from specrace.engine.step import StepRunner
 from specrace.errors import ContextLengthError, SpecraceError
+from specrace.models.spec import MAX_SIZE
 from specrace.outputs import Chunk
 from specrace.sampling.params import SamplingParams
 from specrace.speculation.drafters.registry import parse_draft
@@ -76,7 +77,7 @@ class EngineCore:
         SpeculativeConfig(config)  # A bad rule or tree is refused before any weights are read.
         (models,) = load_models(config, [config.draft], progress)
         core = cls(models, config)
-        if config.cache_gb is None and core.max_length < (context := models.target.backend.max_positions):
+        if config.cache_gb is None and core.max_length < (context := models.target.backend.max_positions) < MAX_SIZE:
             notice = "Half of the free memory holds only %d of the context's %d tokens; set --cache-gb for more"
             _log.info(notice, core.max_length, context)
         return core

@@ -15,8 +15,9 @@ from specrace.backends.transformers.internals import using_attention
 from specrace.backends.transformers.kernels import TREE_ATTENTION, FastLinears, without_cudnn_attention
 from specrace.errors import SpecraceError
 from specrace.models.rope import yarn_context_length
+from specrace.models.spec import MAX_SIZE
 
-_NO_LIMIT = 2**24 - 1  # A model without position embeddings, such as one with ALiBi, gets this context length.
+_NO_LIMIT = MAX_SIZE  # A model without position embeddings, such as one with ALiBi, gets this context length.
 # A call changes some of the model's settings while it runs, so engines that share a model take turns.
 _locks: "weakref.WeakKeyDictionary[PreTrainedModel, threading.RLock]" = weakref.WeakKeyDictionary()
 
