@@ -24,6 +24,7 @@ from specrace.engine.request import Request
 from specrace.engine.scheduler import Caller, Scheduler
 from specrace.engine.step import StepRunner
 from specrace.errors import ContextLengthError, SpecraceError
+from specrace.models.spec import MAX_SIZE
 from specrace.outputs import Chunk
 from specrace.sampling.params import SamplingParams
 from specrace.speculation.drafters.registry import parse_draft
@@ -57,8 +58,7 @@ class EngineCore:
         self._drafter = speculative.make_drafter(models, budget.max_draft_length)
         models.target.prepare_taps(self._drafter.taps)
         self._runner = StepRunner(backend, self._drafter, self.verifier, speculative.make_planner(models))
-        disk = open_disk_cache(config, models.target)
-        self.scheduler = Scheduler(self.target, self._drafter, config.max_batch, budget, reuse=config.reuse, disk=disk)
+        self.scheduler = Scheduler(self.target, self._drafter, config, budget, open_disk_cache(config, self.target))
         size = speculative.size_to_calibrate(models)
         self._calibration = Calibration(size, self.target, self._generate_with_tree) if size else None
 
@@ -77,7 +77,7 @@ class EngineCore:
         SpeculativeConfig(config)  # A bad rule or tree is refused before any weights are read.
         (models,) = load_models(config, [config.draft], progress)
         core = cls(models, config)
-        if config.cache_gb is None and core.max_length < (context := models.target.backend.max_positions):
+        if config.cache_gb is None and core.max_length < (context := models.target.backend.max_positions) < MAX_SIZE:
             notice = "Half of the free memory holds only %d of the context's %d tokens; set --cache-gb for more"
             _log.info(notice, core.max_length, context)
         return core

@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from specrace import _native
 from specrace._native import Format
 from specrace.checkpoints import StoredTensor
@@ -73,6 +75,17 @@ def matrix_bytes(spec: ModelSpec, formats: Formats, bf16_share: float = 1) -> di
     }
 
 
+def has_tied_embeddings(spec: ModelSpec, tensors: TensorMap) -> bool:
+    """Some tied checkpoints store a copy as the output layer, and some fine-tunes store a different matrix."""
+    if not spec.ties_embeddings or LM_HEAD not in tensors:
+        return spec.ties_embeddings
+    read_head, read_embedding = tensors[LM_HEAD][0].row_reader(), tensors[EMBEDDING][0].row_reader()
+    return all(
+        np.array_equal(read_head(row, row + 1024), read_embedding(row, row + 1024))
+        for row in range(0, spec.vocab_size, 1024)
+    )
+
+
 def _common_format(dtypes: set[str]) -> Format:
     return EXACT_FORMATS[dtypes.pop()] if len(dtypes) == 1 else Format.f32
 
@@ -106,6 +119,10 @@ class WeightLoader:
             rows = range(first, min(first + step * _SLICES_PER_TASK, num_rows), step)
             self._tasks.append(_Task(matrix, format, tensor, rows))
         return matrix
+
+    @property
+    def num_unfilled_bytes(self) -> int:
+        return sum(bytes_of(task.num_weights, task.format) for task in self._tasks)
 
     def fill(self, isa: str, num_threads: int, progress: Callable[[float], None]) -> None:
         """Read and pack every matrix. `progress` is called on this thread with the share that is done."""
