@@ -1,15 +1,17 @@
-"""Write a bf16 GGUF with random weights in a published model's shapes, to time a model without downloading it.
+"""Write a GGUF file with random weights in a published model's shapes, to time a model without downloading it.
 
-    PYTHONPATH=tests python benchmarks/random_model.py tests/models/published/Qwen--Qwen3.5-2B.json qwen-bf16.gguf \\
+    PYTHONPATH=tests python benchmarks/random_model.py tests/models/published/Qwen--Qwen3.5-2B.json qwen-Q4_K_M.gguf \\
         --vocabulary llama.cpp/models/ggml-vocab-qwen35.gguf --template TEMPLATE.jinja
-    llama-quantize qwen-bf16.gguf qwen-Q4_K_M.gguf Q4_K_M
 
+Its types are about those of Q4_K_M: Q6_K for the embeddings and for every other layer's values and `down`, else Q4_K.
 Its text is nonsense, so it shows what a call costs, and nothing about drafts. The layout is that of the tests' tiny
 models, so the config must state its sizes and not leave them to transformers' defaults.
 """
 
 import argparse
 import json
+import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 from support import family_gguf, family_metadata, family_models  # type: ignore[import-not-found]
 
-CHUNK_SIZE = 2**22
+Type = gguf.GGMLQuantizationType
 
 
 def tokenizer_metadata(path: Path, vocab_size: int) -> dict[str, Any]:
@@ -33,14 +35,22 @@ def tokenizer_metadata(path: Path, vocab_size: int) -> dict[str, Any]:
     return metadata
 
 
-def random_bf16(shape: tuple[int, ...], rng: np.random.Generator) -> NDArray[np.uint16]:
-    """The bits of a matrix that keeps its input's variance. It is made in chunks, since some take gigabytes."""
-    bits = np.empty(shape, np.uint16)
-    for start in range(0, bits.size, CHUNK_SIZE):
-        chunk = bits.reshape(-1)[start : start + CHUNK_SIZE]
-        values = (rng.random(chunk.size, np.float32) - 0.5) * (12 / shape[-1]) ** 0.5
-        chunk[:] = values.view(np.uint32) >> 16
-    return bits
+def type_of(name: str, shape: tuple[int, ...]) -> Type:
+    if family_gguf.stays_f32(name, shape) or shape[-1] % 256:
+        return Type.F32
+    is_sensitive = re.search(r"token_embd|^output|[02468]\.(attn_v|ffn_down)", name)
+    return Type.Q6_K if is_sensitive else Type.Q4_K
+
+
+def random_blocks(shape: tuple[int, ...], kind: Type, rng: np.random.Generator) -> NDArray[np.uint8]:
+    """Return random quants and multipliers, with factors that about keep the variance of the matrix's input."""
+    blocks = rng.integers(256, size=(math.prod(shape) // 256, gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)
+    deviation = shape[-1] ** -0.5
+    if kind == Type.Q4_K:
+        blocks[:, :4] = np.array([deviation / 260, 7.5 * deviation / 260], np.float16).view(np.uint8)
+    else:
+        blocks[:, -2:] = np.array([deviation / 1400], np.float16).view(np.uint8)
+    return blocks.reshape(*shape[:-1], -1)
 
 
 def main() -> None:
@@ -72,12 +82,9 @@ def main() -> None:
             tensors[name] = np.broadcast_to(np.int8(0), shape)
     tensors = family_gguf.rope_tensors(text) | family_gguf.lay_out(text, architecture, tensors, joined=True)
     for name, values in tensors.items():
-        if family_gguf.stays_f32(name, values.shape):
-            out.add_tensor_info(name, values.shape, np.dtype(np.float32), 4 * values.size)
-        else:
-            out.add_tensor_info(
-                name, values.shape, np.dtype(np.uint16), 2 * values.size, gguf.GGMLQuantizationType.BF16
-            )
+        kind = type_of(name, values.shape)
+        block_size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+        out.add_tensor_info(name, values.shape, np.dtype(np.float32), values.size // block_size * block_bytes, kind)
     out.write_header_to_file()
     out.write_kv_data_to_file()
     out.write_ti_data_to_file()
@@ -86,10 +93,10 @@ def main() -> None:
     for name, values in tensors.items():
         if values.ndim == 1:
             out.write_tensor_data(values.astype(np.float32))
-        elif family_gguf.stays_f32(name, values.shape):
+        elif (kind := type_of(name, values.shape)) == Type.F32:
             out.write_tensor_data(rng.normal(0, values.shape[-1] ** -0.5, values.shape).astype(np.float32))
         else:
-            out.write_tensor_data(random_bf16(values.shape, rng))
+            out.write_tensor_data(random_blocks(values.shape, kind, rng))
     out.close()
 
 

@@ -146,6 +146,7 @@ void bind_decoder(nb::module_& m) {
   nb::class_<TracedJob>(m, "TracedJob")
       .def_ro("name", &TracedJob::name)
       .def_ro("num_threads", &TracedJob::num_threads)
+      .def_ro("serial_seconds", &TracedJob::serial_seconds)
       .def_ro("item_seconds", &TracedJob::item_seconds);
   nb::class_<ThreadPool>(m, "ThreadPool")
       .def(nb::init<int>())

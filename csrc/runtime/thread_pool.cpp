@@ -63,23 +63,32 @@ void ThreadPool::wake() {
   workers_->wakeup.notify_all();
 }
 
+void ThreadPool::start_trace() {
+  trace_.emplace();
+  last_traced_ = std::chrono::steady_clock::now();
+}
+
 void ThreadPool::run_traced(TracedJob job, int num_items, const void* task, Call call) {
+  const auto lap = [this] {
+    const auto now = std::chrono::steady_clock::now();
+    return std::chrono::duration<double>(now - std::exchange(last_traced_, now)).count();
+  };
+  job.serial_seconds = lap();
   job.item_seconds.resize(num_items);
-  auto start = std::chrono::steady_clock::now();
+  std::vector<double>& seconds = trace_->emplace_back(std::move(job)).item_seconds;
+  lap();
   for (int item = 0; item < num_items; ++item) {
     call(task, item, 0);
-    const auto end = std::chrono::steady_clock::now();
-    job.item_seconds[item] = std::chrono::duration<double>(end - std::exchange(start, end)).count();
+    seconds[item] = lap();
   }
-  trace_->push_back(std::move(job));
 }
 
 void ThreadPool::run(const char* name, int num_items, int num_threads, const void* task, Call call) {
+  if (trace_) return run_traced({name, num_threads}, num_items, task, call);
   if (num_threads <= 1) {
     for (int item = 0; item < num_items; ++item) call(task, item, 0);
     return;
   }
-  if (trace_) return run_traced({name, num_threads}, num_items, task, call);
   for (int thread = 0; thread < num_threads; ++thread) {
     shares_[thread].next.store(int(int64_t(num_items) * thread / num_threads), std::memory_order_relaxed);
     shares_[thread].end = int(int64_t(num_items) * (thread + 1) / num_threads);

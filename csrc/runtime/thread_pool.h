@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <memory>
 #include <mutex>
@@ -22,6 +23,7 @@ namespace specrace {
 struct TracedJob {
   const char* name;
   int num_threads;
+  double serial_seconds = 0;  // The time between the previous job and this one.
   std::vector<double> item_seconds = {};
 };
 
@@ -42,7 +44,7 @@ class ThreadPool {
 
   // Between these two calls, the calling thread does every job alone and times its items. The work is split as for the
   // pool's whole size, so a small machine can show how well it would fill a large one.
-  void start_trace() { trace_.emplace(); }
+  void start_trace();
   std::vector<TracedJob> stop_trace() { return std::exchange(trace_, std::nullopt).value_or(std::vector<TracedJob>()); }
 
   std::mutex in_use;
@@ -71,6 +73,7 @@ class ThreadPool {
   std::unique_ptr<Workers> workers_;
   const pid_t owner_;
   std::optional<std::vector<TracedJob>> trace_;
+  std::chrono::steady_clock::time_point last_traced_;
 
   alignas(128) std::atomic<uint64_t> job_{0};  // This counter is odd while a job is open.
   std::atomic<int> num_wanted_{0};             // Only the threads below this number take part in the job.

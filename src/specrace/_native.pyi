@@ -32,6 +32,7 @@ class Format(enum.Enum):
 class TracedJob:
     name: str
     num_threads: int
+    serial_seconds: float
     item_seconds: list[float]
 
 class ThreadPool:

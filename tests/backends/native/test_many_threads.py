@@ -86,4 +86,4 @@ def test_a_small_job_takes_only_the_threads_that_repay_their_joining(tmp_path):
     backend = load(write_model(tmp_path, dtype="BF16", **ODD), threads=16)
     one, many = (traced_jobs(backend, backend.new_cache(), TEXT[:count]) for count in (1, 200))
     assert max(job.num_threads for job in one) < 16 == max(job.num_threads for job in many)
-    assert len(one) < len(many)
+    assert sum(job.num_threads > 1 for job in one) < sum(job.num_threads > 1 for job in many)
