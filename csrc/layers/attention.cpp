@@ -86,7 +86,7 @@ AttentionSpan Attention::span_of(int row, const Batch::Sequence& sequence, const
 }
 
 void Attention::attend(Rows qkv, Rows queries, Rows attended, const Batch& batch, Workspace& work) const {
-  SegmentedAttention attention(head_dim, work);
+  SegmentedAttention attention(head_dim, size_t(attended.count) * num_heads(), work);
   const int group_size = num_heads() / num_kv_heads;
   for (int end = 0; const Batch::Sequence& sequence : batch.sequences) {
     const int begin = end;

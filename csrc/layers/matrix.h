@@ -41,6 +41,13 @@ class Matrix {
     (compressed_ ? kernels.unpack_compressed : kernels.unpack)(panel(output / kBlock), output % kBlock, weights);
   }
 
+  // A product prefetches only what lies ahead of it in memory. So whoever jumps to another matrix calls this
+  // beforehand.
+  void prefetch(int panel_index) const {
+    const std::byte* data = panel(panel_index).data;
+    for (size_t at = 0; at < std::min<size_t>(panel_bytes() / 2, 2048); at += 64) __builtin_prefetch(data + at);
+  }
+
   // Sets sums[row][32] to one panel's bias plus its weights times the inputs.
   void multiply(const Kernels& kernels, int panel_index, const Activations& inputs, float* sums) const;
 

@@ -1,20 +1,29 @@
 #include "layers/moe.h"
 
+#include <cfloat>
 #include <cmath>
 #include <utility>
 
 namespace specrace {
 namespace {
 
-// These rows go to one expert.
+// The rows that go to one expert, in ascending order, and their weights.
 struct Group {
-  const Mlp* expert = nullptr;
-  std::vector<int> rows;
-  std::vector<float> weights;
-  Inputs inputs;
-  Activations gated;
+  const Mlp* expert;
+  std::span<int> rows;
+  std::span<float> weights;
+  Inputs inputs = {};
+  Activations gated = {};
 
   int size() const { return int(rows.size()); }
+  int num_rows_before(int row) const { return int(std::lower_bound(rows.begin(), rows.end(), row) - rows.begin()); }
+};
+
+// The groups that have rows lie in the order of their experts' ids, with the shared expert last.
+struct Routing {
+  std::vector<Group> groups;
+  std::vector<int> rows;  // The groups' spans lie end to end in these two.
+  std::vector<float> weights;
 };
 
 struct Choice {
@@ -22,10 +31,11 @@ struct Choice {
   float weight;
 };
 
-// This overwrites `scores`. A NaN among them reaches every weight.
+// Overwrites `scores`, and chooses distinct experts even if they are not finite. A NaN among them reaches every weight.
 void choose_experts(const Moe& moe, const Kernels& kernels, float* scores, float* terms, std::span<Choice> choices) {
   const int num_experts = int(moe.experts.size());
   float total = kernels.softmax_terms(scores, num_experts, terms);
+  for (float& score : std::span(scores, num_experts)) score = score > -FLT_MAX ? score : -FLT_MAX;
   for (Choice& choice : choices) {
     const int best = int(std::max_element(scores, scores + num_experts) - scores);  // The first of equals wins.
     choice = {best, terms[best]};
@@ -40,32 +50,35 @@ void choose_experts(const Moe& moe, const Kernels& kernels, float* scores, float
   }
 }
 
-// Returns the groups that have rows, in the order of their experts' ids and with the shared expert last.
-std::vector<Group> route(const Moe& moe, Rows scores, Workspace& work) {
-  const size_t per_row = moe.experts_per_token;
-  std::vector<Choice> choices(scores.count * per_row);
-  const size_t num_experts = moe.experts.size();
-  const Job job{"routing", scores.count, kWorkPerFloat * double(choices.size() * num_experts), num_experts};
+Routing route(const Moe& moe, Rows scores, Workspace& work) {
+  const int num_experts = int(moe.experts.size()), per_row = moe.experts_per_token + bool(moe.shared_expert);
+  std::vector<Choice> choices(size_t(scores.count) * per_row);
+  const Job job{"routing", scores.count, kWorkPerFloat * double(choices.size()) * num_experts, size_t(num_experts)};
   work.parallel_for(job, [&](int row, float* terms) {
-    choose_experts(moe, work.kernels, scores[row], terms, {&choices[row * per_row], per_row});
+    const std::span<Choice> own(&choices[size_t(row) * per_row], per_row);
+    own.back() = {num_experts, 1};  // The shared expert's choice, which is overwritten if there is none.
+    if (moe.shared_gate) work.kernels.sigmoid_gate(&own.back().weight, scores[row] + padded(num_experts), 1);
+    choose_experts(moe, work.kernels, scores[row], terms, own.first(moe.experts_per_token));
   });
-  std::vector<Group> groups(num_experts + 1);
-  const auto send = [&](int row, Group& group, const Mlp& expert, float weight) {
-    if (group.size() > 0 && group.rows.back() == row) return;  // Only scores that are not finite repeat a choice.
-    group.expert = &expert;
-    group.rows.push_back(row);
-    group.weights.push_back(weight);
-  };
-  for (int row = 0; row < scores.count; ++row) {
-    for (const auto [expert, weight] : std::span(&choices[row * per_row], per_row)) {
-      send(row, groups[expert], moe.experts[expert], weight);
-    }
-    float weight = 1;
-    if (moe.shared_gate) work.kernels.sigmoid_gate(&weight, scores[row] + padded(moe.router.num_outputs), 1);
-    if (moe.shared_expert) send(row, groups.back(), *moe.shared_expert, weight);
+
+  // A counting sort groups the choices by expert.
+  Routing routing{{}, std::vector<int>(choices.size()), std::vector<float>(choices.size())};
+  std::vector<size_t> next(num_experts + 1);
+  for (const Choice& choice : choices) ++next[choice.expert];
+  routing.groups.reserve(std::min(next.size(), choices.size()));
+  for (size_t id = 0, start = 0; id < next.size(); ++id) {
+    const size_t count = std::exchange(next[id], start);
+    if (count == 0) continue;
+    const Mlp* expert = id < moe.experts.size() ? &moe.experts[id] : &*moe.shared_expert;
+    routing.groups.push_back({expert, {&routing.rows[start], count}, {&routing.weights[start], count}});
+    start += count;
   }
-  std::erase_if(groups, [](const Group& group) { return group.rows.empty(); });
-  return groups;
+  for (size_t index = 0; index < choices.size(); ++index) {
+    const size_t at = next[choices[index].expert]++;
+    routing.rows[at] = int(index / per_row);
+    routing.weights[at] = choices[index].weight;
+  }
+  return routing;
 }
 
 // Gives each group its own rows of the inputs, and room for the inputs of its `down`.
@@ -81,17 +94,16 @@ void gather(std::span<Group> groups, const Inputs& inputs, Workspace& work) {
   const auto take = [&](Format format, int count, int row_size) {
     return Activations{format, std::exchange(room, room + size_t(count) * row_size), count};
   };
-  std::vector<Group*> partial;
   for (Group& group : groups) {
     group.gated = take(group.expert->down.format, group.size(), padded(group.expert->down.num_inputs));
     if (group.size() == num_rows) continue;
     for (Activations& form : std::span(group.inputs.forms, group.inputs.num_forms)) {
       form = take(form.format, group.size(), size);
     }
-    partial.push_back(&group);
   }
-  work.parallel_for({"gathering", int(partial.size()), 4.0 * num_floats}, [&](int item, float*) {
-    const Group& group = *partial[item];
+  work.parallel_for({"gathering", int(groups.size()), num_rows > 1 ? 4.0 * num_floats : 0}, [&](int item, float*) {
+    const Group& group = groups[item];
+    if (group.size() == num_rows) return;
     for (const Activations& form : std::span(group.inputs.forms, group.inputs.num_forms)) {
       work.kernels.gather_activations(*inputs.find(form.format), group.rows.data(), size / kBlock, form);
     }
@@ -127,10 +139,9 @@ void add_outputs(std::span<const Group> groups, Rows out, Workspace& work) {
   const auto add_range = [&](Tile range, float* sums) {
     const int begin = range.panel * panels_each, end = std::min(begin + panels_each, num_panels);
     for (const Group& group : groups) {
-      const auto index_of = [&](int row) {
-        return int(std::lower_bound(group.rows.begin(), group.rows.end(), row) - group.rows.begin());
-      };
-      const int first = index_of(range.first_row), count = index_of(range.first_row + range.num_rows) - first;
+      const int first = group.num_rows_before(range.first_row);
+      const int count = group.num_rows_before(range.first_row + range.num_rows) - first;
+      if (&group != &groups.back()) (&group + 1)->expert->down.prefetch(begin);
       for (Tile tile{begin, first, count}; count > 0 && tile.panel < end; ++tile.panel) {
         group.expert->down.multiply(work.kernels, tile.panel, tile.of(group.gated), sums);
         for (int i = 0; i < count; ++i) {
@@ -154,10 +165,10 @@ void Moe::run(const RmsNorm& norm, Rows in, Rows out, Workspace& work) const {
       work.inputs_for({&first.gate, &first.up, &shared.gate, &shared.up, &router, or_null(shared_gate)}, in, norm);
   if (router_norm.is_absent()) work.store_products(routers, inputs, scores);
 
-  std::vector<Group> groups = route(*this, scores, work);
-  gather(groups, inputs, work);
-  gate_all(groups, in.count, work);
-  add_outputs(groups, out, work);
+  Routing routing = route(*this, scores, work);
+  gather(routing.groups, inputs, work);
+  gate_all(routing.groups, in.count, work);
+  add_outputs(routing.groups, out, work);
 }
 
 void Moe::check(int hidden_size) const {

@@ -21,8 +21,7 @@ void SegmentedAttention::run(int max_pages) {
   std::vector<Run> runs = cut_into_runs(std::clamp(num_requests / num_wanted, kLeastEfficientRun, kMaxQueries));
   const size_t num_floats =
       (runs.back().first_partial + size_t(runs.back().count) * runs.back().num_segments) * partial_floats(head_dim_);
-  const bool is_long = std::any_of(runs.begin(), runs.end(), [](const Run& run) { return run.num_segments > 1; });
-  const bool splits = int(runs.size()) < num_wanted && is_long && num_floats <= kMaxPartialFloats;
+  const bool splits = int(runs.size()) < num_wanted && most_segments_in(runs) > 1 && num_floats <= kMaxPartialFloats;
   if (!splits && int(runs.size()) < work_.num_threads())
     runs = cut_into_runs(std::clamp(num_requests / work_.num_threads(), 1, kMaxQueries));
 
@@ -54,6 +53,12 @@ std::vector<SegmentedAttention::Run> SegmentedAttention::cut_into_runs(int max_l
   return runs;
 }
 
+int SegmentedAttention::most_segments_in(const std::vector<Run>& runs) {
+  int most = 0;
+  for (const Run& run : runs) most = std::max(most, run.num_segments);
+  return most;
+}
+
 void SegmentedAttention::run_whole(const std::vector<Run>& runs, const Job& job) {
   const size_t stride = partial_floats(head_dim_), run_floats = kMaxQueries * stride;
   work_.parallel_for(
@@ -75,19 +80,19 @@ void SegmentedAttention::run_whole(const std::vector<Run>& runs, const Job& job)
 
 void SegmentedAttention::run_split(const std::vector<Run>& runs, const Job& job, float* partials) {
   const size_t size = partial_floats(head_dim_);
-  std::vector<std::pair<const Run*, int>> segments;
-  std::vector<const Run*> run_of_request;
-  for (const Run& run : runs) {
-    for (int i = 0; i < run.num_segments; ++i) segments.push_back({&run, i});
-    run_of_request.insert(run_of_request.end(), run.count, &run);
-  }
-  work_.parallel_for({job.name, int(segments.size()), job.work, job.scratch_floats}, [&](int item, float* scratch) {
-    const auto [run, index] = segments[item];
-    attend_segment(*run, run->first_segment + index, partials + (run->first_partial + index) * size,
-                   run->num_segments * size, scratch);
-  });
+  // Every run gets as many items as the longest has segments, and does nothing in those that it lacks.
+  const int most_segments = most_segments_in(runs);
+  work_.parallel_for({job.name, int(runs.size()) * most_segments, job.work, job.scratch_floats},
+                     [&](int item, float* scratch) {
+                       const Run* run = &runs[item / most_segments];
+                       const int index = item % most_segments;
+                       if (index >= run->num_segments) return;
+                       attend_segment(*run, run->first_segment + index, partials + (run->first_partial + index) * size,
+                                      run->num_segments * size, scratch);
+                     });
   work_.parallel_for({"folding", int(requests_.size()), job.work / kSegment * 4, size}, [&](int item, float* total) {
-    const Run& run = *run_of_request[item];
+    const Run& run =
+        *std::partition_point(runs.begin(), runs.end(), [&](const Run& run) { return run.first + run.count <= item; });
     const Request& request = requests_[item];
     float* partial = partials + (run.first_partial + size_t(item - run.first) * run.num_segments) * size;
     start(request, total);

@@ -19,7 +19,9 @@ class SegmentedAttention {
     float* result;
   };
 
-  SegmentedAttention(int head_dim, Workspace& work) : head_dim_(head_dim), work_(work) {}
+  SegmentedAttention(int head_dim, size_t num_requests, Workspace& work) : head_dim_(head_dim), work_(work) {
+    requests_.reserve(num_requests);
+  }
 
   void start_head(const CachedHead& cached) { heads_.push_back({cached, int(requests_.size()), 0}); }
   void add(const Request& request) {
@@ -37,6 +39,7 @@ class SegmentedAttention {
   };
 
   std::vector<Run> cut_into_runs(int max_length) const;
+  static int most_segments_in(const std::vector<Run>& runs);
   void run_whole(const std::vector<Run>& runs, const Job& job);
   void run_split(const std::vector<Run>& runs, const Job& job, float* partials);
   void attend_segment(const Run& run, int segment, float* partials, size_t stride, float* scratch) const;

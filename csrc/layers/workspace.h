@@ -81,8 +81,9 @@ struct Job {
   size_t scratch_floats = 0;  // Each thread gets this many floats.
 };
 constexpr double kWorkPerFloat = 32;  // A norm or an activation costs about this much for each value.
-constexpr double kLeastShare =
-    1 << 17;  // A thread needs a microsecond of work to repay the time that it takes to join.
+// Starting a job and waiting for its end take a few microseconds, and each further thread adds a little. So less work
+// than this is done by one thread, and a thread is called in only for a share of at least that size.
+constexpr double kLeastParallelWork = 3 << 17, kLeastShare = 1 << 16;
 
 // A product of a few rows waits for memory, which takes as long as about three more rows.
 inline double product_work(const Matrix& matrix, int num_rows) {
@@ -111,7 +112,8 @@ class Workspace {
   // Calls task(item, scratch) for each item, and waits for them all.
   template <class Task>
   void parallel_for(const Job& job, const Task& task) {
-    const int num_helpful = int(std::clamp<double>(job.work / kLeastShare, 1, num_threads()));
+    const int num_helpful =
+        job.work < kLeastParallelWork ? 1 : int(std::min<double>(job.work / kLeastShare, num_threads()));
     for (int thread = 0; thread < num_helpful; ++thread) per_thread_[thread].reserve(job.scratch_floats);
     pool_.run(job.name, job.num_items, num_helpful,
               [&](int item, int thread) { task(item, per_thread_[thread].data()); });
