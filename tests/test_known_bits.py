@@ -1,5 +1,6 @@
 """Bits that every machine, compiler and instruction set must reproduce. A change here changes what seeds give.
 
+docs/arithmetic.md states how they come about, and backends/native/test_twin.py gets the same digests from that page.
 Built wheels run this file, so it needs only pytest and the core package.
 """
 
@@ -8,13 +9,16 @@ import hashlib
 import numpy as np
 import pytest
 from support.clock import where_drafting_pays
+from support.family_configs import FULL, SLIDING
 from support.family_models import FAMILY_CONFIGS, write_family
-from support.native import FORMATS, ISAS, ODD, forcing, load, score_text, tiny_backend
+from support.gguf_models import WHOLE_BLOCKS, write_gguf
+from support.native import FORMATS, ISAS, ODD, forcing, load, score_text
 from support.tiny import write_model
 
 from specrace import Engine, SamplingParams, _native
 from specrace.sampling.noise import Noise
 
+ARITHMETIC_VERSION = 2  # It must rise if any digest here changes.
 KEYS = {  # by seed, prompt and choice
     (0, (1,), 0): 0x189EDCA580EBA9E6,
     (0, (1,), 1): 0xA685D48596952C02,
@@ -64,6 +68,39 @@ FAMILY_LOGITS = {  # in bf16, and in q4
     "mistral3": ("ee9e233a350e1308", "fc9908a5ba1ccc33"),
     "mistral3_ministral3": ("a5daebe506cb2730", "54da960d1b71a8ab"),
 }
+GGUF_LOGITS = {  # by the file's type and the `weights` option
+    ("Q8_0", "stored"): "dbb6083a99c14fe9",
+    ("Q4_0", "stored"): "0274e1095c3fe2ba",
+    ("Q4_1", "stored"): "ec932f7cd2ead049",
+    ("Q5_0", "stored"): "2a06df025df2923d",
+    ("Q5_1", "stored"): "13cb555311d531c2",
+    ("Q2_K", "stored"): "39a6bdcab7832295",
+    ("Q3_K", "stored"): "c81dc6f92a79243c",
+    ("Q4_K", "stored"): "79ef1b26650759bb",
+    ("Q5_K", "stored"): "1fbbb01cce7fadb9",
+    ("Q6_K", "stored"): "f35d3285a182fecf",
+    ("IQ4_NL", "stored"): "21e036d508200a1f",
+    ("IQ4_XS", "stored"): "46f2c63fb451cc25",
+    ("MXFP4", "stored"): "0241df548cc27d19",
+    ("Q5_K", "q4"): "8101012217194b03",
+}
+LONG_LOGITS = {  # by family and dtype; only gpt_oss has sinks
+    ("gpt_oss", "F32"): "afd1d5e8bbb14349",
+    ("ministral", "BF16"): "fa60c079a84b0161",
+}
+# Each multiplies the tensors whose names hold a key by that power of two, which makes many of those values denormal.
+DENORMALS = {
+    "weights": {"lm_head": -123, "model.norm": 100},
+    "sums": {"model.norm": -110, "lm_head": -12},
+    "scales of runs": {"model.norm": -101, "lm_head": -11},
+    "fp16 scales and cache": {"v_proj": -14, "o_proj": 14},
+}
+DENORMAL_LOGITS = {  # by what is denormal, and format
+    ("weights", "f32"): "e91afa9d5dc03389",
+    ("sums", "bf16"): "51967d0440949838",
+    ("scales of runs", "q8"): "76c8cfb6384a8765",
+    ("fp16 scales and cache", "q4"): "43a96b331141aa73",
+}
 TEXTS = {
     "race": [42, 22, 45, 5, 29, 16, 18, 63, 40, 31, 5, 5, 28, 4, 16, 50, 37, 42, 56, 37, 23, 11, 20, 34],
     "rejection": [10, 10, 46, 63, 60, 60, 35, 16, 33, 3, 26, 56, 58, 50, 12, 35, 40, 42, 9, 60, 45, 56, 29, 20],
@@ -77,6 +114,51 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 def digest(values):
     assert np.isfinite(values).all()
     return hashlib.sha256(values.astype("<f4").tobytes()).hexdigest()[:16]
+
+
+def squares(count, vocab_size=77):
+    return [index * index % vocab_size for index in range(count)]
+
+
+# Each of these writes a model, and returns its path, the `weights` option and a text.
+
+
+def format_case(folder, format):
+    dtype, weights = FORMATS[format]
+    return write_model(folder, dtype=dtype, rope_scaling=YARN, **ODD), weights, squares(80)
+
+
+def family_case(folder, name, weights):
+    return write_family(folder, name, "BF16"), weights, squares(48)
+
+
+def gguf_case(folder, dtype, weights):
+    write_gguf(folder / "model.gguf", dtype, **WHOLE_BLOCKS)
+    return folder / "model.gguf", weights, squares(14)
+
+
+def long_case(folder, name, dtype):
+    """The text has three segments of attention, and the window lies in one, two or all three."""
+    layers = {"num_hidden_layers": 2, "layer_types": [SLIDING, FULL], "sliding_window": 300}
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    return write_family(folder, name, dtype, max_position_embeddings=1024, **layers, **sizes), "stored", squares(600)
+
+
+def denormal_case(folder, where, format):
+    def scale(tensors):
+        for part, power in DENORMALS[where].items():
+            tensors.update({name: values * 2.0**power for name, values in tensors.items() if part in name})
+
+    dtype, weights = FORMATS[format]
+    return write_model(folder, dtype=dtype, edit=scale), weights, squares(14, 64)
+
+
+def native_digest(isa, path, weights, text):
+    return digest(score_text(load(path, weights, isa, 2), text))
+
+
+def test_the_digests_are_those_of_this_version_of_the_arithmetic():
+    assert _native.ARITHMETIC_VERSION == ARITHMETIC_VERSION
 
 
 def test_requests_get_the_known_keys():
@@ -98,16 +180,33 @@ def test_a_key_gives_the_known_gumbels(isa):
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("isa", ISAS)
 def test_a_tiny_model_gives_the_known_logits(tmp_path, isa, format):
-    backend = tiny_backend(tmp_path, format, isa, 2, rope_scaling=YARN, **ODD)
-    assert digest(score_text(backend, [index * index % 77 for index in range(80)])) == LOGITS[format]
+    assert native_digest(isa, *format_case(tmp_path, format)) == LOGITS[format]
 
 
 @pytest.mark.parametrize("name", FAMILY_CONFIGS)
 def test_each_family_gives_the_known_logits(tmp_path, name):
-    folder, text = write_family(tmp_path, name, "BF16"), [index * index % 77 for index in range(48)]
+    cases = [family_case(tmp_path, name, weights) for weights in ("stored", "q4")]
     for isa in ISAS:
-        found = tuple(digest(score_text(load(folder, weights, isa, 2), text)) for weights in ("stored", "q4"))
-        assert found == FAMILY_LOGITS[name]
+        assert tuple(native_digest(isa, *case) for case in cases) == FAMILY_LOGITS[name]
+
+
+@pytest.mark.parametrize(("dtype", "weights"), GGUF_LOGITS)
+def test_each_type_of_gguf_file_gives_the_known_logits(tmp_path, dtype, weights):
+    case = gguf_case(tmp_path, dtype, weights)
+    for isa in ISAS:
+        assert native_digest(isa, *case) == GGUF_LOGITS[dtype, weights], isa
+
+
+@pytest.mark.parametrize(("name", "dtype"), LONG_LOGITS)
+@pytest.mark.parametrize("isa", ISAS)
+def test_a_long_text_gives_the_known_logits(tmp_path, isa, name, dtype):
+    assert native_digest(isa, *long_case(tmp_path, name, dtype)) == LONG_LOGITS[name, dtype]
+
+
+@pytest.mark.parametrize(("where", "format"), DENORMAL_LOGITS)
+@pytest.mark.parametrize("isa", ISAS)
+def test_denormals_give_the_known_logits(tmp_path, isa, where, format):
+    assert native_digest(isa, *denormal_case(tmp_path, where, format)) == DENORMAL_LOGITS[where, format]
 
 
 @pytest.mark.parametrize(
