@@ -16,7 +16,7 @@ struct Model {
   std::optional<PerLayerEmbedding> per_layer_embedding = {};
 };
 
-// These hidden states are asked for. Tap i is the input of layer i, and the last is the output of the final norm.
+// The hidden states that are asked for. Tap i is the input of layer i, and the last is the output of the final norm.
 struct Taps {
   std::span<const int> indices;
   std::span<float> hidden;  // [input token][tap][hidden_size]

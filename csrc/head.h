@@ -6,7 +6,7 @@
 
 namespace specrace {
 
-// This is a caller's array of [row][column], without padding.
+// A caller's array of [row][column], without padding.
 struct Array {
   float* data = nullptr;
   int num_rows = 0, num_columns = 0;
@@ -17,7 +17,7 @@ struct Array {
   }
 };
 
-// These layers take hidden states in place of tokens.
+// A head's layers take hidden states in place of tokens.
 class HeadLayers : public LayerStack {
  public:
   HeadLayers(std::vector<Layer> layers, int hidden_size, const Kernels& kernels, std::shared_ptr<ThreadPool> pool,
@@ -37,7 +37,7 @@ class HeadLayers : public LayerStack {
   const bool borrows_cache_;
 };
 
-// These work on each row alone.
+// A head's operations that work on each row alone.
 class RowOperations {
  public:
   RowOperations(const Kernels& kernels, std::shared_ptr<ThreadPool> pool) : pool_(pool), work_(kernels, *pool, 1024) {}

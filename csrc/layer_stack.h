@@ -24,9 +24,9 @@ struct Layer {
   FeedForward feed_forward;
 
   RmsNorm mixer_output_norm = {}, feed_forward_output_norm = {};
-  float residual_scale = 1;  // It multiplies both outputs before they are added.
+  float residual_scale = 1;  // The factor for both outputs before they are added.
   std::optional<PerLayerInput> per_layer_input = {};
-  float output_scale = 1;  // It multiplies the residual stream at the layer's end.
+  float output_scale = 1;  // The factor for the residual stream at the layer's end.
 };
 
 class LayerStack {

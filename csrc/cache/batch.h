@@ -8,7 +8,7 @@
 
 namespace specrace {
 
-// These new tokens of one sequence take its cache's next slots. backends/base.py describes the fields.
+// The new tokens of one sequence take its cache's next slots. backends/base.py describes the fields.
 struct ForwardInput {
   KvCache* cache;
   std::vector<int> tokens, parents, logits_indices;
@@ -19,7 +19,7 @@ struct ForwardInput {
 struct Batch {
   struct Token {
     int id, slot, position;
-    int branch_begin, branch_end;  // This range of `branch_slots` is the part of its path that lies off the trunk.
+    int branch_begin, branch_end;  // The range of `branch_slots` with the part of its path that lies off the trunk.
   };
   struct Sequence {
     KvCache* cache;

@@ -24,11 +24,11 @@ class KvCache {
  public:
   explicit KvCache(std::shared_ptr<const CacheLayout> layout)
       : layout(layout), full_(layout->full), sliding_(layout->sliding), recurrent_(layout->recurrent) {}
-  // This one has a text of that many committed slots, whose `buffers` the caller must fill.
+  // Makes a cache with a text of that many committed slots, whose `buffers` the caller must fill.
   KvCache(std::shared_ptr<const CacheLayout> layout, int num_slots);
 
   int size() const { return int(parents_.size()); }
-  // It cannot be cut back to fewer slots than this, except to none.
+  // The cache cannot be cut back to fewer slots than this, except to none.
   int min_slots() const;
   size_t num_bytes() const { return full_.num_bytes() + sliding_.num_bytes() + recurrent_.num_bytes(); }
   int parent(int slot) const { return parents_[slot]; }
@@ -53,7 +53,7 @@ class KvCache {
   void trim(int num_slots);
 
   // Returns all that is needed to continue the text: the full pages, the window's pages, and the recurrent state.
-  // They hold only numbers, so no content can make a pass read or write out of bounds.
+  // The buffers hold only numbers, so no content can make a pass read or write out of bounds.
   std::tuple<std::vector<Buffer>, std::vector<Buffer>, std::vector<Buffer>> buffers();
 
   const std::shared_ptr<const CacheLayout> layout;

@@ -8,7 +8,7 @@
 
 namespace specrace {
 
-// This says where each key-value head of those layers lies in a page. Heads may differ in size.
+// A layout says where each key-value head of those layers lies in a page. Heads may differ in size.
 struct PageLayout {
   struct Head {
     size_t offset;
@@ -17,7 +17,7 @@ struct PageLayout {
   Format format = Format::f16;  // f16 or f32
   std::vector<Head> heads;
   size_t page_bytes = 0;
-  std::shared_ptr<PagePool> pool;  // It is made once all heads have been added.
+  std::shared_ptr<PagePool> pool;  // The pool is made once all heads have been added.
 
   // Adds a layer's heads, and returns the index of the first.
   int add_heads(int count, int head_dim);

@@ -12,11 +12,11 @@
 
 namespace specrace {
 
-// These sizes cover all recurrent layers. Each layer has its own part of the state, and of every record.
+// The sizes cover all recurrent layers. Each layer has its own part of the state, and of every record.
 struct RecurrentLayout {
   size_t state_floats = 0, record_floats = 0;
   int lookback = 0;                // A convolution also reads the records of this many ancestors.
-  std::shared_ptr<PagePool> pool;  // It holds the records, and is made once all layers have been added.
+  std::shared_ptr<PagePool> pool;  // The pool of records is made once all layers have been added.
 };
 
 // A step takes one slot into a state. State 0 is the sequence's own, and the others are scratch.
@@ -32,7 +32,7 @@ class RecurrentState {
   int num_absorbed() const { return num_absorbed_; }  // The state has taken in this many slots.
   size_t num_bytes() const;
   float* state() const { return reinterpret_cast<float*>(state_.get()); }
-  float* record(int slot) const { return reinterpret_cast<float*>(records_[slot].get()); }  // It may be null.
+  float* record(int slot) const { return reinterpret_cast<float*>(records_[slot].get()); }  // A slot may have none.
 
   // Makes room for a forward pass that grows the cache to `num_slots`, of which the first `num_committed` are
   // committed.

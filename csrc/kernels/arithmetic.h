@@ -42,7 +42,7 @@ INLINE F32 log(F32 x) {
   return fma(to_float(exponent), splat(kLn2High), fma(to_float(exponent), splat(kLn2Low), near_one));
 }
 
-// This sums over 32 lanes on every instruction set. Term i goes to lane i % 32, and the lanes then fold in halves.
+// A sum runs over 32 lanes on every instruction set. Term i goes to lane i % 32, and the lanes then fold in halves.
 struct LaneSum {
   F32 parts[kBlockVectors] = {};
 

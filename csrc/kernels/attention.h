@@ -31,7 +31,7 @@ void order_by_position(const Scores& scores, int query, const AttentionSpan& spa
   for (int i = span.last % kBlock + 1; i < kBlock; ++i) scores.page(span.last / kBlock, query)[i] = -kInfinity;
 }
 
-// This is one query's softmax, taken a page at a time so that each step finds its scores in the L1 cache.
+// One query's softmax is taken a page at a time so that each step finds its scores in the L1 cache.
 // Every page must go through `observe`, in any order, before any goes through `weigh`, in the order of positions.
 struct Softmax {
   F32 maxima;

@@ -12,8 +12,8 @@ constexpr size_t kPrefetchBytes = 4096;
 
 // Asks memory for weights well before they are used, at the pace at which the tiles work.
 struct Prefetcher {
-  uintptr_t next;   // This is not a pointer, because it runs past the matrix's end.
-  unsigned stride;  // This is a cache line, or a part of one when several tiles read the same weights.
+  uintptr_t next;   // The address is an integer, because it runs past the matrix's end.
+  unsigned stride;  // A step is a cache line, or a part of one when several tiles read the same weights.
 
   INLINE void lines(int count) {
     UNROLL for (int i = 0; i < count; ++i) {
@@ -43,7 +43,7 @@ INLINE typename F::Input* inputs_at(const Activations& inputs, int block) {
 // Compilers like to unroll a whole block and hoist its loads, and then run out of registers.
 #define NO_UNROLL _Pragma("GCC unroll 1")
 
-// These move a tile between registers and `sums`, which lie as [row][32].
+// The next two functions move a tile between registers and `sums`, which lie as [row][32].
 template <int R, int V>
 INLINE void load_tile(F32 (&tile)[R][V], const float* sums) {
   UNROLL for (int r = 0; r < R; ++r) {
@@ -162,7 +162,7 @@ struct Bf16Format {
     F32 weights[V];
     UNROLL for (int v = 0; v < V; ++v) weights[v] = (F32)(load<U32>(pairs + v * sizeof(U32)) & 0xffff0000);
     multiply_add(sums, weights, reinterpret_cast<const float*>(x) + k);
-    asm("" : "+r"(pairs));  // This forces a second load, because AVX2 has no registers to keep the pairs in.
+    asm("" : "+r"(pairs));  // The barrier forces a second load, because AVX2 has no registers to keep the pairs in.
     UNROLL for (int v = 0; v < V; ++v) weights[v] = (F32)(load<U32>(pairs + v * sizeof(U32)) << 16);
     multiply_add(sums, weights, reinterpret_cast<const float*>(x) + k + 1);
   }

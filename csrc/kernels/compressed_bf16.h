@@ -13,9 +13,9 @@
 constexpr uint8_t kPlainBlock = 255;
 constexpr int kMaxBase = 127 - 7;
 constexpr size_t kPlainBytes = block_bytes(Format::bf16), kCompressedBytes = kPlainBytes * 3 / 4;
-constexpr size_t kPlaneBytes = 2 * kBlock;  // It has a byte for each output and each of two inputs.
+constexpr size_t kPlaneBytes = 2 * kBlock;  // A plane has a byte for each output and each of two inputs.
 
-// These give the high byte for each base and code.
+// The tables give the high byte for each base and code.
 struct HighBytes {
   LookupBytes by_base[kMaxBase + 1];
 };

@@ -10,7 +10,7 @@ struct Int8Input {
   uint32_t halves_times_32[2], whole_times_16, whole_times_128;
 };
 
-// These sum the first two and the last two values of some quads, which a narrow lane keeps apart.
+// The sums of the first two and the last two values of some quads, which a narrow lane keeps apart.
 struct PairSums {
   int32_t first, last;
 };
@@ -18,7 +18,7 @@ struct PairSums {
 // Sums 16 values within 64-bit words, which is far quicker than what compilers make of a loop.
 INLINE PairSums sum_pairs(const int8_t* values) {
   constexpr uint64_t kEvenBytes = 0x00ff00ff00ff00ff, kSigns = 0x8080808080808080;
-  const uint64_t a = load<uint64_t>(values) ^ kSigns, b = load<uint64_t>(values + 8) ^ kSigns;  // This adds 128.
+  const uint64_t a = load<uint64_t>(values) ^ kSigns, b = load<uint64_t>(values + 8) ^ kSigns;  // The flip adds 128.
   const uint64_t sums = (a & kEvenBytes) + (a >> 8 & kEvenBytes) + (b & kEvenBytes) + (b >> 8 & kEvenBytes);
   const uint32_t folded = uint32_t(sums + (sums >> 32));
   return {int32_t(folded & 0xffff) - 8 * 128, int32_t(folded >> 16) - 8 * 128};

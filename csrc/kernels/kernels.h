@@ -22,7 +22,7 @@ struct Panel {
   int num_blocks;
 };
 
-// These are up to 32 rows of a checkpoint's matrix, in f32, f16 or bf16.
+// Up to 32 rows of a checkpoint's matrix, in f32, f16 or bf16.
 struct StoredRows {
   Format format;
   const std::byte* data;
@@ -37,14 +37,14 @@ struct Activations {
   int first_row = 0, stride = num_rows;  // A product may take a slice of the `stride` rows that are stored.
 };
 
-// This is one key-value head of one layer in a sequence's cache. A page holds 32 slots, and for each head
+// One key-value head of one layer in a sequence's cache. A page holds 32 slots, and for each head
 // the keys as one panel (slots are its outputs), then the values as one block per 32 dimensions (slots are inputs).
 struct CachedHead {
   Format format;  // f16 or f32
   std::byte* const* pages;
   int num_pages;
   size_t offset;   // The head starts at this byte of each page.
-  int num_blocks;  // This is the head's size in blocks.
+  int num_blocks;  // The head's size in blocks.
 };
 
 // A query attends to the positions from `first` to `last`. Those before `trunk` lie in the slot of the same number.
@@ -80,7 +80,7 @@ struct ActivationFunction {
   float linear = 1, cubic = 0, limit = __builtin_inff(), up_offset = 0;
 };
 
-// This is one token's part in the delta rule, for 32 columns of one head's state.
+// One token's part in the delta rule, for 32 columns of one head's state.
 struct DeltaToken {
   const float *query, *key, *value;
   float beta, decay;
@@ -91,8 +91,8 @@ struct Kernels {
 
   void (*pack)(const StoredRows&, const Panel&);
   void (*unpack)(const Panel&, int output, float* weights);
-  // These are for bf16 panels in the form of compressed_bf16.h. Packing needs room for a header and a plain panel, and
-  // returns how many bytes it took.
+  // The next three are for bf16 panels in the form of compressed_bf16.h. Packing needs room for a header and a plain
+  // panel, and returns how many bytes it took.
   size_t (*pack_compressed)(const StoredRows&, const Panel&);
   void (*unpack_compressed)(const Panel&, int output, float* weights);
   void (*multiply_compressed)(const Panel&, const Activations&, float* sums);
@@ -100,13 +100,13 @@ struct Kernels {
   void (*rms_norm)(const float* values, const float* weight, int size, float epsilon, float* result);
   void (*quantize_activations)(const float* values, int first_block, int num_blocks, const Activations&, int row);
   void (*gather_activations)(const Activations& from, const int* rows, int num_blocks, const Activations& to);
-  void (*multiply)(const Panel&, const Activations&, float* sums);  // It adds to sums[row][32].
-  // These set results[row][0..3] to widened inputs times four rows of bf16 weights. `size` is a multiple of 32.
+  void (*multiply)(const Panel&, const Activations&, float* sums);  // The products are added to sums[row][32].
+  // The next two set results[row][0..3] to widened inputs times four rows of bf16 weights. `size` is a multiple of 32.
   void (*widen)(const uint16_t* values, size_t size, float* result);
   void (*multiply_unpacked)(const uint16_t* weights, const float* inputs, int num_rows, size_t size, float* results,
                             size_t stride);
 
-  // These overwrite their first array. `size` is a multiple of 32, except for `sigmoid_gate`.
+  // The next four overwrite their first array. `size` is a multiple of 32, except for `sigmoid_gate`.
   void (*activate)(const ActivationFunction&, float* gates, const float* ups, int size);
   void (*sigmoid_gate)(float* values, const float* gates, int size);
   void (*add_scaled)(float* totals, const float* values, int size, float scale);
@@ -133,7 +133,7 @@ struct Kernels {
 
   // Writes the noise of the given tokens, or of the first `size` tokens if `tokens` is null.
   void (*gumbel)(uint64_t key, uint32_t position, const int* tokens, int size, float* noise);
-  float (*max_value)(const float* values, int size);  // It returns NaN if any value is NaN.
+  float (*max_value)(const float* values, int size);  // The result is NaN if any value is NaN.
   // Writes (logits - max_value) * scale + noise, or -infinity where the first term is below `cutoff`.
   void (*race_scores)(const float* logits, const float* noise, int size, float max_value, float scale, float cutoff,
                       float* result);

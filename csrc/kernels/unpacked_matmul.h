@@ -35,7 +35,7 @@ INLINE void unpacked_tile(const uint16_t* weights, const float* inputs, size_t s
       __builtin_prefetch(reinterpret_cast<const void*>(next + 2 * kUnpackedOutputs * k + 64 * line));
     }
     add_half<0>(sums, weights + k, inputs + k, size);
-    asm("" : "+r"(weights));  // This forces a second load, because there are no registers to keep them in.
+    asm("" : "+r"(weights));  // The barrier forces a second load, because there are no registers to keep them in.
     add_half<1>(sums, weights + k, inputs + k, size);
   }
   UNROLL for (int r = 0; r < R; ++r) {

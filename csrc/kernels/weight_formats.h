@@ -86,7 +86,7 @@ static constexpr int num_multipliers(QuantLayout q) {
   return q.blocks_per_group == 1 ? 0 : q.num_terms * q.runs_per_block * q.blocks_per_group;
 }
 
-// These return offsets within a group, in bytes.
+// The next two functions return offsets within a group, in bytes.
 static constexpr size_t multipliers_at(QuantLayout q) { return q.num_terms * 2 * kBlock; }
 static constexpr size_t quants_at(QuantLayout q, int block) {
   return multipliers_at(q) + num_multipliers(q) * kBlock + block * (q.low_bits + q.high_bits) * kWordBytes;

@@ -59,7 +59,7 @@ void add_widened(const KBlock<F>& k_block, uintptr_t upcoming) {
   alignas(64) float widened[kWidenedBlocks * kBlock * kBlock];
   for (int first = 0; first < num_blocks; first += kWidenedBlocks) {
     const int count = smaller(kWidenedBlocks, num_blocks - first);
-    NO_UNROLL for (int at = 0; at < count * kBlock * kBlock; at += 2 * kBlock) {  // This takes two inputs at a time.
+    NO_UNROLL for (int at = 0; at < count * kBlock * kBlock; at += 2 * kBlock) {  // A step takes two inputs at a time.
       const std::byte* pair = weights + first * kBytes + 2 * at;
       UNROLL for (int i = 0; i < 2 * kBlock; i += kLanes)
           store(widened + at + i, F::widened(pair, i / kBlock, i % kBlock));

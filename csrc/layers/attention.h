@@ -12,11 +12,11 @@ struct Attention {
   std::optional<Matrix> key;    // Without it, the block attends to the cache of the layer `kv_source`.
   std::optional<Matrix> value;  // Without it, the values are the keys before their norm and RoPE.
   Matrix output;
-  RmsNorm query_norm, key_norm;  // They apply to each head, and may be absent.
-  Rope rope;                     // It turns the first dimensions of a head, which may be all or none.
+  RmsNorm query_norm, key_norm;  // The norms apply to each head, and may be absent.
+  Rope rope;                     // RoPE turns the first dimensions of a head, which may be all or none.
   int head_dim;
   int window;   // A token attends to this many positions, including its own.
-  float scale;  // It multiplies the scores before the softmax.
+  float scale;  // The factor for the scores before the softmax.
 
   bool frees_old_pages = false;  // The cache drops the keys and values that have left the window.
   RmsNorm value_norm = {};
@@ -26,7 +26,7 @@ struct Attention {
   // The scores are also multiplied by 1 + growth * log(1 + floor(position / period)).
   float scale_growth = 0;
   int scale_period = 1;
-  // These are for a draft head whose inputs are blocks: chains that directly follow the text.
+  // The next two are for a draft head whose inputs are blocks: chains that directly follow the text.
   bool sees_whole_block = false;  // A token also attends to the later ones of its block, within the window.
   bool has_block_window = false;  // The window ends where the block begins, and is the same for all its tokens.
 

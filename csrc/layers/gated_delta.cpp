@@ -153,7 +153,7 @@ void GatedDelta::prepare(int hidden_size, CacheLayout& layout) {
   require(!convolution.empty() && convolution.size() <= kMaxConvolutionTaps, "a convolution needs from 1 to 8 taps");
   for (const auto& tap : convolution) require(int(tap.size()) == qkv.num_outputs, "a tap has the wrong size");
 
-  // These RMS norms scale a key to length 1, and a query to 1 / sqrt(key_dim).
+  // The two RMS norms scale a key to length 1, and a query to 1 / sqrt(key_dim).
   key_norm = {std::vector<float>(key_dim, 1 / std::sqrt(float(key_dim))), 1e-6f / key_dim};
   query_norm = {std::vector<float>(key_dim, 1.f / key_dim), key_norm.epsilon};
   RecurrentLayout& shared = layout.recurrent;

@@ -18,7 +18,7 @@ struct GatedDelta {
   std::vector<std::vector<float>> convolution;  // [tap][output of qkv], with the oldest tap first
   // For each value head, the decay is exp(rate * softplus(its output of `decay` + step bias)). Rates are negative.
   std::vector<float> decay_rates, step_biases;
-  RmsNorm output_norm;  // It applies to each value head, before the gate.
+  RmsNorm output_norm;  // The norm applies to each value head, before the gate.
   int num_key_heads;
   bool has_tiled_heads;  // Value head h uses key head h % num_key_heads. Otherwise neighbours share a key head.
 

@@ -11,7 +11,7 @@
 
 namespace specrace {
 
-// These rows are quantised already, in the parts that QuantLayout names.
+// Rows that are quantised already, in the parts that QuantLayout names.
 struct QuantizedRows {
   std::span<const uint8_t> quants;      // [row][input]
   std::span<const uint16_t> factors;    // [row][group][term], the bits of fp16 or bf16
@@ -72,7 +72,7 @@ class Matrix {
 
   Memory memory_;
   std::shared_ptr<CompressedPanels> compressed_;
-  std::vector<float> bias_;  // It is padded to whole blocks, or empty.
+  std::vector<float> bias_;  // A bias is padded to whole blocks, or empty.
 };
 
 }  // namespace specrace

@@ -13,7 +13,7 @@ struct Moe {
   std::vector<Mlp> experts;
   int experts_per_token;
   bool renormalizes;  // The weights are a softmax over the chosen experts, and otherwise over all of them.
-  std::optional<Mlp> shared_expert = {};   // It takes every row.
+  std::optional<Mlp> shared_expert = {};   // A shared expert takes every row.
   std::optional<Matrix> shared_gate = {};  // The sigmoid of its one output is the shared expert's weight.
   RmsNorm router_norm = {};                // The router reads its input through this, in place of the block's norm.
   std::vector<float> expert_scales = {};   // If they are given, they multiply the weights.

@@ -11,7 +11,7 @@ namespace specrace {
 // A layer's vector mixes a part of the token's row of `table` with a part of the projection of its main embedding.
 struct PerLayerEmbedding {
   Matrix table, projection;
-  RmsNorm norm;  // It applies to each layer's part of the projection.
+  RmsNorm norm;  // The norm applies to each layer's part of the projection.
 
   int size() const { return int(norm.weight.size()); }
 

@@ -9,7 +9,7 @@ struct CosineSine {
   double cosine, sine;
 };
 
-// This is written out because libm's last bit differs between systems. It is accurate for any position's angle.
+// The series is written out because libm's last bit differs between systems. It is accurate for any position's angle.
 inline CosineSine cosine_sine(double angle) {
   // 2 pi is split so that products are exact.
   constexpr double kTurnHigh = 0x1.921fb5p2, kTurnLow = 0x1.110b4611a6263p-24;
@@ -30,7 +30,7 @@ inline CosineSine cosine_sine(double angle) {
 
 struct Rope {
   std::vector<float> frequencies;  // There is one for each pair of dimensions that turns, in radians per position.
-  float scale;                     // It multiplies the cosines and sines.
+  float scale;                     // The factor for the cosines and sines.
 
   bool operator==(const Rope&) const = default;
   size_t size() const { return 2 * frequencies.size(); }

@@ -49,7 +49,7 @@ std::vector<float> Sampler::gumbel_of(uint64_t key, uint32_t position, const std
   return noise;
 }
 
-// This takes one pass. It collects the values above a cutoff, which rises whenever twice `count` have come in.
+// A single pass collects the values above a cutoff, which rises whenever twice `count` have come in.
 std::vector<int> Sampler::best_tokens(Row values, int count) const {
   require(count > 0, "count must be positive");
   const FlushDenormals flush;
@@ -96,7 +96,7 @@ void Sampler::apply_top_p(std::span<float> logits, float max_value, float scale,
     tokens.push_back(token);
   }
   double missing = wanted - mass_above_high;
-  if (tokens.empty()) return;  // This means that top_p is within rounding of 1.
+  if (tokens.empty()) return;  // Then top_p is within rounding of 1.
 
   std::sort(tokens.begin(), tokens.end(), ranking(logits));
   auto last = tokens.begin();

@@ -45,7 +45,7 @@ class PagePool : public std::enable_shared_from_this<PagePool> {
   std::vector<Memory> spare_;
 };
 
-// This work buffer only grows, and loses its contents when it does.
+// A work buffer only grows, and loses its contents when it does.
 class Scratch {
  public:
   float* reserve(size_t count);

@@ -1,4 +1,4 @@
-// This runs on any processor. It is slow, and it spells out what the other instruction sets must compute.
+// The portable kernels run on any processor. They are slow, and spell out what the other instruction sets must compute.
 constexpr int kLanes = 4, kSumRegisters = 8, kTileRows = 4, kByteOffset = 128;
 constexpr int kPackedRows = 2, kUnpackedRows = 2, kUnpackedVectors = 2, kUnpackedBlocks = 8;
 constexpr bool kHasNarrowSums = false;

@@ -60,7 +60,7 @@ INLINE F32 splat(float value) { return value - F32{}; }
 INLINE U32 splat_bits(uint32_t value) { return value + U32{}; }
 INLINE F32 to_float(I32 values) { return __builtin_convertvector(values, F32); }
 
-// These keep a NaN in their first argument.
+// `larger` and `smaller` keep a NaN in their first argument.
 template <class T>
 INLINE T larger(T a, T b) {
   return b > a ? b : a;
