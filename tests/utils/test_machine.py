@@ -1,4 +1,5 @@
 import os
+import platform
 import subprocess
 import sys
 
@@ -78,6 +79,72 @@ def test_a_v1_quota_is_found_when_the_container_is_told_the_hosts_path(linux, qu
         f"{CGROUP}/cpu/other/cpu.cfs_period_us": 100000,
     }
     assert usable_cores(linux(files)) == expected
+
+
+@pytest.fixture
+def processor(linux, monkeypatch):
+    """Each core is given as its number of hyperthreads and its capacity. CPUs are numbered in that order."""
+
+    def count(machine, cores, files, mask=None):
+        monkeypatch.setattr(platform, "machine", lambda: machine)
+        files, first = dict(files), 0
+        for num_threads, capacity in cores:
+            for cpu in range(first, first + num_threads):
+                siblings = f"{first}-{first + 1}" if num_threads == 2 else first
+                files[f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"] = siblings
+                files[f"sys/devices/system/cpu/cpu{cpu}/cpu_capacity"] = capacity
+            first += num_threads
+        return usable_cores(linux(files, mask or range(first)))
+
+    return count
+
+
+@pytest.mark.parametrize(
+    ("num_fast", "num_slow", "listed", "mask", "expected"),
+    [
+        (8, 16, "0-15", None, 8),
+        (4, 8, "0-7", None, 4),
+        (2, 8, "0-3", None, 10),
+        (8, 16, "0-15", range(8, 32), 4),
+        (8, 16, "0-15", range(10, 20), 7),
+        (8, 16, "0-15", range(16, 32), 16),
+        (8, 16, "0,2,4-7,10", [0, 2, 4, 5, 6, 7, 10, *range(16, 32)], 5),  # Some CPUs are offline.
+        (8, 16, "", None, 24),
+    ],
+)
+def test_intels_efficiency_cores_count_only_beside_few_others(processor, num_fast, num_slow, listed, mask, expected):
+    cores = [(2, 1024)] * num_fast + [(1, 1024)] * num_slow
+    assert processor("x86_64", cores, {"sys/devices/cpu_core/cpus": listed}, mask) == expected
+
+
+@pytest.mark.parametrize(("quota", "expected"), [(2, 2), (6, 6), (12, 8)])
+def test_a_quota_caps_the_fast_cores(processor, quota, expected):
+    files = {"sys/devices/cpu_core/cpus": "0-15", "proc/self/cgroup": "0::/", f"{CGROUP}/cpu.max": f"{quota}000 1000"}
+    assert processor("x86_64", [(2, 1024)] * 8 + [(1, 1024)] * 16, files) == expected
+
+
+def test_x86_cores_of_one_kind_all_count_whatever_their_capacities(processor):
+    assert processor("x86_64", [(2, 1024)] * 4 + [(2, 660)] * 8, {}) == 12
+    favoured = [(1, 1024)] * 2 + [(1, 1005)] * 6 + [(1, 850)] * 16
+    assert processor("x86_64", favoured, {"sys/devices/cpu_core/cpus": "0-7"}) == 8
+
+
+@pytest.mark.parametrize(
+    ("capacities", "mask", "expected"),
+    [
+        pytest.param([414] * 4 + [1024] * 4, None, 4, id="big and little"),
+        pytest.param([446] * 4 + [1024] * 2, None, 6, id="only two big"),
+        pytest.param([261] * 4 + [871] * 3 + [1024], None, 4, id="Snapdragon 855"),
+        pytest.param([280] * 3 + [855] * 4 + [1024], None, 5, id="a prime core and four big"),
+        pytest.param([160] * 4 + [498] * 2 + [1024] * 2, None, 4, id="the middle tier makes four"),
+        pytest.param([718] * 5 + [997] * 5 + [731] * 5 + [1017] * 4 + [1024], None, 10, id="GB10"),
+        pytest.param([414] * 4 + [1024] * 4, range(6), 6, id="two big in the mask"),
+        pytest.param([1024] * 64, None, 64, id="all alike"),
+        pytest.param([""] * 8, None, 8, id="no capacities"),
+    ],
+)
+def test_arms_tiers_count_from_the_fastest_until_there_are_four_cores(processor, capacities, mask, expected):
+    assert processor("aarch64", [(1, capacity) for capacity in capacities], {}, mask) == expected
 
 
 def test_the_tightest_enclosing_group_decides(linux):

@@ -6,10 +6,15 @@ where the limit of every enclosing group applies too. `root` is where /proc and 
 """
 
 import os
+import platform
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
+
+_FEWEST_CORES = 4  # With fewer fast cores than this, slower ones add more than they cost.
+_FULL_SPEED = 0.8  # Arm's middle cores have about 0.85 of the fastest one's capacity, and efficiency cores 0.7 or less.
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -17,7 +22,7 @@ def usable_cores(root: Path = Path("/")) -> int:
     if sys.platform == "darwin":
         num_cores = _sysctl("hw.perflevel0.physicalcpu") or _sysctl("hw.physicalcpu")
     else:
-        num_cores = min([_num_physical_cores(root), *_cpu_quotas(root)])
+        num_cores = min([_num_fast_cores(root), *_cpu_quotas(root)])
     return max(1, (os.cpu_count() or 1) if num_cores is None else num_cores)
 
 
@@ -38,10 +43,25 @@ def total_memory_bytes(root: Path = Path("/")) -> int | None:
     return 1024 * _read_table(root / "proc/meminfo").get("MemTotal:", 0) or None
 
 
-def _num_physical_cores(root: Path) -> int:
+def _num_fast_cores(root: Path) -> int:
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     # Hyperthreads of one core give the same list of siblings. A CPU that gives none counts as a core.
-    return len({_read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus})
+    cores = {_read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu: cpu for cpu in cpus}
+    speeds = sorted((_speed(root, cpu) for cpu in cores.values()), reverse=True)
+    return sum(speed >= _FULL_SPEED * min(speeds[:_FEWEST_CORES]) for speed in speeds)
+
+
+def _speed(root: Path, cpu: int) -> int:
+    """Return a CPU's speed relative to the others, or 0 if the kernel does not say.
+
+    On x86, capacities are all equal while hyperthreads are on, and clock rates differ among cores of one kind. So only
+    the kind counts there: Intel's hybrids list the CPUs of their performance cores, as in "0-7,12".
+    """
+    if platform.machine() == "x86_64":
+        spans = re.findall(r"(\d+)(?:-(\d+))?", _read(root / "sys/devices/cpu_core/cpus"))
+        return any(int(first) <= cpu <= int(last or first) for first, last in spans)
+    capacity = _read(root / f"sys/devices/system/cpu/cpu{cpu}/cpu_capacity")
+    return int(capacity) if capacity.isdecimal() else 0
 
 
 def _cpu_quotas(root: Path) -> Iterator[int]:
