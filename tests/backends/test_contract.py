@@ -16,6 +16,7 @@ from support.tiny import LETTERS, random_values, write_model, write_tokenizer
 
 from specrace import Engine, SamplingParams
 from specrace.backends.base import ForwardInput
+from specrace.backends.native.native_backend import NativeBackend
 from specrace.backends.translated import TranslatedBackend
 from specrace.engine.api import core_of
 from specrace.speculation.drafters.registry import NAMED_SOURCES
@@ -130,6 +131,10 @@ def backend(subject):
 def taps(request, backend):
     """The taps come in any order, and may repeat. A translated back end only drafts, so it has none."""
     return [2, 0, 1, 2] if request.param and not isinstance(backend, TranslatedBackend) else []
+
+
+def test_only_our_own_arithmetic_has_a_version(backend):
+    assert backend.arithmetic_version == (2 if isinstance(backend, NativeBackend) else None)
 
 
 def chain(cache, tokens, logits_indices=None):

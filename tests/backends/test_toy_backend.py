@@ -57,7 +57,7 @@ class ToyCache(list):
 
 
 class ToyBackend:
-    draft_support, logit_tolerance = "trees", 0
+    draft_support, logit_tolerance, arithmetic_version = "trees", 0, None
 
     def __init__(self, config, weights):
         self._weights, self._config = weights, config

@@ -19,6 +19,7 @@ from support.tiny import write_model
 from specrace import Engine, SamplingParams, SpecraceError
 from specrace.backends.native import disk_cache
 from specrace.backends.native.disk_cache import wait_for_writes
+from specrace.backends.native.native_backend import NativeBackend
 from specrace.engine.api import core_of
 
 PARAMS = SamplingParams(seed=3, temperature=0.7, max_tokens=12, ignore_eos=True, logprobs=5)
@@ -201,6 +202,13 @@ def test_whatever_changes_the_bits_has_files_of_its_own(tmp_path, folder):
         for choice in choices:
             engine = Engine(draft="none", threads=1, cache_dir=folder, **choice)
             assert engine.generate(PROMPT[:34], PARAMS).stats.cached_tokens == expected, choice
+
+
+def test_other_arithmetic_has_files_of_its_own(tmp_path, folder, monkeypatch):
+    model = write_model(tmp_path / "model", **LONG)
+    for version, expected in (2, 0), (3, 0), (2, STORED):
+        monkeypatch.setattr(NativeBackend, "arithmetic_version", version)
+        assert num_reused(load(model), folder) == expected
 
 
 def test_the_least_recently_used_text_goes_first_and_from_its_end(llama, folder):

@@ -38,6 +38,7 @@ class TableCache:
 class TableBackend:
     draft_support = "trees"
     logit_tolerance = weight_bytes = 0
+    arithmetic_version = None
     num_layers, hidden_size = 2, 3
     cache_size = CacheSize(1)
 

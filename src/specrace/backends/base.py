@@ -150,6 +150,7 @@ class Backend(Protocol):
     max_positions: int
     draft_support: DraftSupport  # What the back end can verify in one call, and roll back cheaply.
     logit_tolerance: float  # The rest of a call moves logits by this share of the largest. 0 is batch-invariant.
+    arithmetic_version: int | None  # Back ends with one version give the same bits. None promises no particular bits.
     weight_bytes: int
     cache_size: CacheSize
 

@@ -200,7 +200,7 @@ class TranslatedBackend:
         self.num_layers, self.hidden_size = inner.num_layers, inner.hidden_size
         self.max_positions = inner.max_positions  # An upper bound, as the inner text is the longer one.
         self.draft_support = inner.draft_support
-        self.logit_tolerance = inner.logit_tolerance
+        self.logit_tolerance, self.arithmetic_version = inner.logit_tolerance, inner.arithmetic_version
         self.weight_bytes = inner.weight_bytes
         self.cache_size = inner.cache_size
         self.relative_weight_reads = inner.relative_weight_reads

@@ -135,6 +135,16 @@ def file_identity(paths: Iterable[Path]) -> str:
     return hashlib.sha256(json.dumps(sorted(versions)).encode()).hexdigest()[:32]
 
 
+def sampled_hash(file: Path) -> tuple[int, str]:
+    """Return a file's size, and a hash of about 1 MB from all over it. Batch outputs store this, so it must stay."""
+    size, hashed = file.stat().st_size, hashlib.sha256()
+    with file.open("rb") as stream:
+        for offset in range(0, size, max(4096, size // 256)):
+            stream.seek(offset)
+            hashed.update(stream.read(4096))
+    return size, hashed.hexdigest()
+
+
 def read_json_object(path: Path) -> dict[str, Any]:
     try:
         with reporting_unreadable(path):

@@ -4,6 +4,7 @@ There is no engine thread. Whoever needs a token runs the next step, and that st
 outputs are kept until their owners collect them. So threads and open streams share forward passes.
 """
 
+import functools
 import gc
 import itertools
 import logging
@@ -18,6 +19,7 @@ from specrace.backends.model import Model, Progress
 from specrace.config import EngineConfig
 from specrace.engine.budget import CacheBudget
 from specrace.engine.calibration import Calibration
+from specrace.engine.fingerprint import system_fingerprint
 from specrace.engine.loading import load_models, open_disk_cache
 from specrace.engine.prompts import Prompt, encode_prompt
 from specrace.engine.request import Request
@@ -96,6 +98,11 @@ class EngineCore:
     def max_length(self) -> int:
         """A prompt and its reply may have this many tokens together."""
         return min(self.target.backend.max_positions, self._budget.max_length)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """The first use reads from the model's files, so it should come before they can be replaced."""
+        return system_fingerprint(self.models, self.config, is_drafter_invariant=self.verifier.is_drafter_invariant)
 
     def make_request(self, prompt: Prompt, params: object, template_kwargs: Mapping[str, Any] | None = None) -> Request:
         """Check and encode a prompt. The request does not run until it is added."""

@@ -41,6 +41,14 @@ class Folder:
     def forget_last_reply(self):
         self.output.write_bytes(b"".join(self.output.read_bytes().splitlines(keepends=True)[:-1]))
 
+    def keep_as_an_earlier_release(self, num_rows):
+        """Cut the output to its first rows, without the field that releases 0.1.0 and 0.2.0 did not write."""
+        lines = self.output.read_bytes().splitlines(keepends=True)[:num_rows]
+        self.output.write_bytes(re.sub(rb', "arithmetic_version": \w+', b"", b"".join(lines)))
+
+    def arithmetic_versions(self):
+        return [row.get("arithmetic_version", "absent") for row in self.rows().values()]
+
     def arguments(self, *flags, seed=1):
         """Later flags replace earlier ones."""
         sampling = ["--max-tokens", "8", *([] if seed is None else ["--seed", str(seed)])]

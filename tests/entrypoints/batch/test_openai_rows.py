@@ -10,6 +10,7 @@ from openai.types.chat import ChatCompletion
 from support.tiny import write_model
 
 from specrace import Engine, SamplingParams
+from specrace.engine.api import core_of
 
 HELLO = [{"role": "user", "content": "hello"}]
 
@@ -35,6 +36,8 @@ def test_the_client_parses_the_replies_and_they_are_the_engines(job, target):
     rows, engine = job.rows(), Engine(target, "none", threads=1)
     for row in rows.values():
         assert (row["error"], row["response"]["status_code"]) == (None, 200)
+        assert row["arithmetic_version"] == 2
+        assert row["response"]["body"]["system_fingerprint"] == core_of(engine).fingerprint
     assert len({*(row["id"] for row in rows.values()), *(row["response"]["request_id"] for row in rows.values())}) == 4
 
     reply = ChatCompletion.model_validate(rows["c"]["response"]["body"])

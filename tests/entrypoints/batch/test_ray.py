@@ -103,6 +103,14 @@ def test_a_job_resumes_on_ray_and_outlives_a_killed_worker(job, on_ray):
     assert job.replies() == job.replies_of_a_clean_run()
 
 
+def test_a_job_of_an_earlier_release_resumes_with_one_notice(job, on_ray):
+    job.run()
+    job.keep_as_an_earlier_release(2)
+    status, err = on_ray(job.arguments("--ray", "--ray-workers", 2))
+    assert status == 0 and err.count("keeps its rows from arithmetic 1") == 1, err
+    assert job.arithmetic_versions() == [1, 1, 2, 2, 2]
+
+
 def test_workers_print_the_date_of_the_job(job, on_ray):
     Path("dated.jinja").write_text("{{ strftime_now('%Y %S %f') }}:{{ messages[-1].content }}")
     dated = "--chat-template", "dated.jinja"

@@ -49,8 +49,9 @@ def test_version_1_still_resumes(job):
 
     status, err = job.run(*flags)
     assert status == 4 and "Resuming after 3 of 4 rows" in err
-    assert job.output.read_bytes().startswith(b"".join(lines[:-1]))
+    assert job.output.read_bytes().startswith(b"".join(lines[:-1]).replace(b"}\n", b', "arithmetic_version": 1}\n'))
     last = json.loads(lines[-1])["id"]
+    assert job.rows()[last]["arithmetic_version"] == 2 and err.count("keeps its rows from arithmetic 1") == 1
     for field in "seed", "token_ids", "input_digest":
         assert job.rows()[last][field] == stored[last][field]
 
@@ -78,7 +79,8 @@ def test_outputs_with_checksums_of_their_models_still_resume(job, name, flags):
     status, err = job.run_exactly(command.split())
     assert status == 4 and "Resuming after 2 of 3 rows" in err
     resumed = job.rows()
-    assert [resumed["bad"], resumed["api"]] == [stored["bad"], stored["api"]]
+    assert all(resumed[kept] == stored[kept] | {"arithmetic_version": 1} for kept in ("bad", "api"))
+    assert resumed[1]["arithmetic_version"] == 2 and err.count("keeps its rows from arithmetic 1") == 1
     for field in "seed", "input_digest", "settings":
         assert resumed[1][field] == stored[1][field]
 

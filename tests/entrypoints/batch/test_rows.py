@@ -52,7 +52,7 @@ def test_each_row_gets_the_reply_that_it_would_get_alone(job, target):
         params = SamplingParams(**{"top_k": 9, "max_tokens": 8, "seed": rows[row_id]["seed"]} | own)
         alone = engine.generate(messages, params, chat_template_kwargs={"enable_thinking": thinks})
         assert (rows[row_id]["text"], rows[row_id]["token_ids"]) == (alone.text, alone.token_ids)
-    ours = {"format_version", "id", "input_digest", "settings"}
+    ours = {"format_version", "id", "arithmetic_version", "input_digest", "settings"}
     assert set(rows["plain"]) == ours | {field.name for field in dataclasses.fields(Completion)}
 
 

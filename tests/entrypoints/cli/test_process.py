@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -122,6 +123,12 @@ def test_piped_text_beside_a_prompt_is_pointed_out_and_left_unread(spawn):
 def test_help_and_version(capsys, args, expected):
     assert run(args) == 0
     assert expected in capsys.readouterr().out
+
+
+def test_the_version_names_the_arithmetic_without_the_engines_imports():
+    program = "import sys, specrace.entrypoints.cli.app as app; app.run(['--version']); print('numpy' in sys.modules)"
+    out = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert out == f"specrace {metadata.version('specrace')} (arithmetic 2)\nFalse\n"
 
 
 def test_help_does_not_wait_for_the_engines_imports():

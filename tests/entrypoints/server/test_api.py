@@ -8,6 +8,7 @@ import pytest
 from support.serving import serving
 
 from specrace import SamplingParams
+from specrace.engine.api import core_of
 from specrace.entrypoints.server import limits
 
 CHAT = [{"role": "user", "content": "hello there"}]
@@ -60,6 +61,13 @@ def test_a_drawn_seed_is_reported_and_repeats_all_choices(server):
     first = server.client.chat.completions.create(model="m", messages=CHAT, n=3, max_tokens=20)
     again = server.client.chat.completions.create(model="m", messages=CHAT, n=3, max_tokens=20, seed=first.seed)
     assert first.choices == again.choices and len({choice.message.content for choice in first.choices}) == 3
+
+
+def test_every_response_and_chunk_has_the_fingerprint(server, plain):
+    streamed = {"stream": True, "stream_options": {"include_usage": True}}
+    for path, prompt in ("/v1/chat/completions", {"messages": CHAT}), ("/v1/completions", {"prompt": "a"}):
+        replies = [server.post(path, SEEDED | prompt), *server.post(path, SEEDED | prompt | streamed)]
+        assert {reply["system_fingerprint"] for reply in replies} == {core_of(plain).fingerprint}
 
 
 def test_a_stream_adds_up_to_the_whole_reply(server):

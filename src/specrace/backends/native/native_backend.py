@@ -26,6 +26,7 @@ class NativeBackend:
 
     draft_support: DraftSupport = "trees"
     logit_tolerance = 0.0
+    arithmetic_version: int | None = _native.ARITHMETIC_VERSION
     identity: str | None = None  # A hash of all that decides the bits of a cache, if the loader is sure of that.
 
     def __init__(self, spec: ModelSpec, runtime: Runtime, matrix_bytes: Mapping[Place, int]) -> None:

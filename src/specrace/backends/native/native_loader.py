@@ -146,7 +146,7 @@ def _own_tokenizer(checkpoint: "Checkpoint | GgufCheckpoint") -> Tokenizer:
 
 def _cache_identity(files: str, spec: ModelSpec, formats: Formats) -> str:
     """The spec has what options decide, such as RoPE's table. The compiled extension decides the layout of a page."""
-    build = file_identity([Path(_native.__file__)])
+    build = NativeBackend.arithmetic_version, file_identity([Path(_native.__file__)])
     facts = VERSION, os.geteuid(), build, files, spec._replace(tensor_names={}), sorted(map(str, formats.items()))
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=_as_json).encode()).hexdigest()[:16]
 

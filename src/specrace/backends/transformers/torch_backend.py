@@ -42,6 +42,8 @@ class TransformersBackend:
     start with the first layer's output and not with its input.
     """
 
+    arithmetic_version: int | None = None
+
     def __init__(self, model: WrappedModel, choice: RunnerChoice, *, compile: bool) -> None:
         self._model = model
         self._runner, self.draft_support, _ = choice

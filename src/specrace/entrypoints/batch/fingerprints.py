@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from specrace.checkpoints import file_identity, is_on_disk, model_files, tokenizer_folder
-from specrace.checkpoints.layout import ADAPTER_WEIGHTS
+from specrace.checkpoints.layout import ADAPTER_WEIGHTS, sampled_hash
 from specrace.errors import SpecraceError
 from specrace.speculation.drafters.corpus import list_files, read_blocks
 from specrace.speculation.drafters.registry import Corpus, Keyword, Pretrained, parse_draft
@@ -26,7 +26,6 @@ _TOKENIZER_FILES = ("tokenizer*", "*tokens*.json", "chat_template*", "additional
 _VOCABULARY_FILES = ("vocab*", "merges.txt", "*.model")  # The tokenizer of a folder without tokenizer.json.
 _BLOCK_BYTES = 1 << 20
 _MODEL_FILES = ("config.json", "generation_config.json", "tokenizer*.json", "*.jinja", "*.safetensors", "*.gguf")
-_NUM_SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
 def digest(value: object) -> str:
@@ -121,15 +120,6 @@ def sampled_digest(name: str) -> str | None:
     path = Path(name).expanduser()
     try:
         files = [path] if path.is_file() else sorted(file for pattern in _MODEL_FILES for file in path.glob(pattern))
-        return digest([_sampled(file) for file in files]) if files else None
+        return digest([sampled_hash(file) for file in files]) if files else None
     except OSError:  # Loading it will say what is wrong.
         return None
-
-
-def _sampled(file: Path) -> tuple[int, str]:
-    size, hashed = file.stat().st_size, hashlib.sha256()
-    with file.open("rb") as stream:
-        for offset in range(0, size, max(_SAMPLE_BYTES, size // _NUM_SAMPLES)):
-            stream.seek(offset)
-            hashed.update(stream.read(_SAMPLE_BYTES))
-    return size, hashed.hexdigest()

@@ -4,6 +4,7 @@ A reply is never removed or replaced: if it does not belong to this input and th
 error row holds no usable reply, so it is dropped as soon as another try might end differently.
 """
 
+import logging
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -13,8 +14,10 @@ from typing import Any
 from specrace.entrypoints.batch.decoding import Result
 from specrace.entrypoints.batch.input_file import InputFile, Row
 from specrace.entrypoints.batch.job_settings import PENALTIES, LoadedSettings, RowDefaults, differences, shown
-from specrace.entrypoints.batch.output_file import OutputFile, StoredRow, encode_row, error_in
+from specrace.entrypoints.batch.output_file import UNSTATED, OutputFile, StoredRow, encode_row, error_in
 from specrace.errors import SpecraceError
+
+_log = logging.getLogger("specrace")
 
 
 class Job:
@@ -26,6 +29,8 @@ class Job:
         self._settings = dict(settings)
         self._earlier_settings: list[Mapping[str, Any]] = []  # The distinct settings of the stored replies.
         self._longest_with_other_cache: StoredRow | None = None
+        self._arithmetic: int | None = None  # The version of the engine that was confirmed last.
+        self._arithmetics: set[int | None] = set()  # The versions of all stored rows and confirmed engines.
         self._pending = set(source.summaries)
         self.num_rows = len(source.summaries)
         self.errors: list[str] = []  # The errors of this run and of earlier ones.
@@ -90,11 +95,13 @@ class Job:
                 "put the same files everywhere, and run it again"
             )
         self._settings = settings
+        self._use_arithmetic(loaded.arithmetic_version)
 
     def store(self, result: Result) -> None:
         if str(result.id) in self._pending:  # A cluster may decode a row twice, if it took a worker for dead.
             input_digest = self._source.summaries[str(result.id)].digest
-            self._output.append(encode_row(result.id, result.fields, input_digest, self._settings))
+            fields = result.fields | {"arithmetic_version": self._arithmetic}
+            self._output.append(encode_row(result.id, fields, input_digest, self._settings))
             self._count(result.id, error_in(result.fields))
 
     def finish(self) -> None:
@@ -102,13 +109,32 @@ class Job:
         if self._pending:
             raise SpecraceError(f"{self._source.name} was edited during the job; run the same command again")
 
+    def _use_arithmetic(self, version: int | None) -> None:
+        """Make the stored rows name their arithmetic, and tell the user if this one is new to the output."""
+        name = self._output.name
+        if UNSTATED in self._arithmetics:
+            # Such rows do not say which back end made them. The same command takes the same one as it did then.
+            earlier = None if version is None else 1
+            self._arithmetics = self._arithmetics - {UNSTATED} | {earlier}
+            try:
+                self._output.state_arithmetic(earlier)
+            except OSError as error:  # The job can go on without the copy, and the next run tries again.
+                _log.warning("Cannot copy %s (%s), so its earlier rows get no arithmetic_version", name, error.strerror)
+        if self._arithmetics and version not in self._arithmetics:
+            before = " and ".join(sorted(map(_arithmetic_name, self._arithmetics)))
+            notice = "%s keeps its rows from %s. The remaining rows are made by %s, which may give a seed another text"
+            _log.warning(notice, name, before, _arithmetic_name(version))
+        self._arithmetic = version
+        self._arithmetics.add(version)
+
     def _count(self, row_id: int | str, error: str | None) -> None:
         self._pending.remove(str(row_id))
         if error is not None:
             self.errors.append(error)
 
     def _remember(self, stored: StoredRow) -> None:
-        """Keep what `confirm` needs to know about a reply."""
+        """Keep what `confirm` needs to know about a row."""
+        self._arithmetics.add(stored.arithmetic_version)
         if stored.error is None and stored.settings not in self._earlier_settings:
             self._earlier_settings.append(stored.settings)
         longest = self._longest_with_other_cache
@@ -142,3 +168,7 @@ class Job:
         if str(stored.id) not in self._pending:
             return f"{reply} repeats an earlier line's id; delete one of them"
         return None
+
+
+def _arithmetic_name(version: int | None) -> str:
+    return "a back end with its own arithmetic" if version is None else f"arithmetic {version}"

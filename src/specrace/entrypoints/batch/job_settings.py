@@ -81,6 +81,7 @@ class LoadedSettings(NamedTuple):
 
     values: dict[str, Any]
     options_with_adapters: tuple[str, ...]  # "model" and "draft" are here if they have a LoRA adapter.
+    arithmetic_version: int | None
 
     @classmethod
     def of(cls, core: EngineCore, options: Mapping[str, Any], defaults: RowDefaults) -> "LoadedSettings":
@@ -91,7 +92,8 @@ class LoadedSettings(NamedTuple):
         if penalties := {name: value for name in unset if (value := core.target.generation_config.get(name))}:
             values["model_penalties"] = penalties
         adapted = tuple(name for name, value in _deciding_options(options).items() if has_adapter(name, value))
-        return cls(_files_digests(options, core.models.draft_name) | values, adapted)
+        values = _files_digests(options, core.models.draft_name) | values
+        return cls(values, adapted, core.target.backend.arithmetic_version)
 
 
 def record_settings(options: Mapping[str, Any], defaults: RowDefaults) -> dict[str, Any]:

@@ -1,11 +1,12 @@
 """A job's output file, and the format of its rows. Later releases must go on reading every version of that format.
 
 The file is locked for one run, and stays valid wherever that run is killed. Rows are appended without buffering, so a
-failure leaves at worst the start of one row at the end. To take rows out, a complete copy replaces the file.
+failure leaves at worst the start of one row at the end. To change stored rows, a whole copy replaces the file.
 """
 
+import json
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from specrace.utils.user_files import json_or, to_strict_json
 
 FORMAT_VERSION = 1
 _OPENING = b'{"format_version": %d, "id": ' % FORMAT_VERSION
+UNSTATED = 0  # This stands for the `arithmetic_version` that the rows of releases 0.1.0 and 0.2.0 lack.
 
 
 class StoredRow(NamedTuple):
@@ -26,6 +28,7 @@ class StoredRow(NamedTuple):
     settings: dict[str, Any]
     error: str | None
     num_tokens: int  # This counts the prompt and the reply together.
+    arithmetic_version: int | None
 
 
 class OutputFile:
@@ -54,9 +57,7 @@ class OutputFile:
         """Remove these lines and any half-written one. Call this only once `rows` has shown that the file is ours."""
         with self._writing():
             if unwanted_lines:
-                kept = (line for number, line in self._lines() if number not in unwanted_lines)
-                replaced, self._descriptor = self._descriptor, replace_file(self._path, kept)
-                os.close(replaced)
+                self._replace(line for number, line in self._lines() if number not in unwanted_lines)
             size = os.fstat(self._descriptor).st_size
             if size and os.pread(self._descriptor, 1, size - 1) != b"\n":
                 last = next(line for _, line in self._lines() if not line.endswith(b"\n"))
@@ -64,6 +65,17 @@ class OutputFile:
                     os.ftruncate(self._descriptor, size - len(last))
                 else:
                     os.write(self._descriptor, b"\n")
+
+    def state_arithmetic(self, version: int | None) -> None:
+        """Give the version to the rows that lack one, or raise OSError and change nothing. Call it after `repair`."""
+
+        def stated(line: bytes) -> bytes:
+            row = json_or(line, None)
+            if row is None or "arithmetic_version" in row:
+                return line
+            return line.rstrip().removesuffix(b"}") + b', "arithmetic_version": %s}\n' % json.dumps(version).encode()
+
+        self._replace(stated(line) for _, line in self._lines())
 
     def append(self, line: bytes) -> None:
         with self._writing():
@@ -83,6 +95,10 @@ class OutputFile:
 
     def close(self) -> None:
         os.close(self._descriptor)
+
+    def _replace(self, lines: Iterable[bytes]) -> None:
+        replaced, self._descriptor = self._descriptor, replace_file(self._path, lines)
+        os.close(replaced)
 
     def _lines(self) -> Iterator[tuple[int, bytes]]:
         with os.fdopen(self._descriptor, "rb", closefd=False) as stream:
@@ -112,7 +128,8 @@ def _decode_row(line: bytes, where: str) -> StoredRow:
             )
         case {"format_version": 1, "id": int() | str(), "input_digest": str(), "settings": dict()} as row:
             row_id = row.get("custom_id", row["id"])  # In the Batch API's shape, "id" is the response's own.
-            return StoredRow(row_id, row["input_digest"], row["settings"], error_in(row), _num_tokens(row))
+            if isinstance(made_by := row.get("arithmetic_version", UNSTATED), int | None):
+                return StoredRow(row_id, row["input_digest"], row["settings"], error_in(row), _num_tokens(row), made_by)
     raise SpecraceError(f"{where} is not a row that specrace batch wrote; choose another --output")
 
 

@@ -8,6 +8,7 @@ import click
 from specrace.entrypoints.cli import console
 from specrace.entrypoints.cli.commands import batch, bench, generate, models, serve, study
 from specrace.errors import SpecraceError
+from specrace.utils.extras import release
 
 _COMMANDS = [generate.run, generate.chat, generate.generate, serve.serve, batch.batch, models.models]
 _COMMANDS += [bench.bench, study.analyze, study.audit]
@@ -16,13 +17,9 @@ _COMMANDS += [bench.bench, study.analyze, study.audit]
 def _show_version(context: click.Context, flag: click.Parameter, is_wanted: bool) -> None:
     if not is_wanted:
         return
-    from importlib import metadata
+    from specrace import _native
 
-    try:
-        version = metadata.version("specrace")
-    except metadata.PackageNotFoundError:
-        version = "(not installed, so of no known version)"
-    console.write(f"specrace {version}\n")
+    console.write(f"specrace {release()} (arithmetic {_native.ARITHMETIC_VERSION})\n")
     context.exit()
 
 

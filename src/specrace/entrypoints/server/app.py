@@ -82,6 +82,7 @@ class _Service:
         self._stores = defaultdict[str, ResponseStore](ResponseStore)  # Each account has its own.
         self._card = model_card(self._name, core)
         self._listing = model_list(self._card, core)
+        self._replies_for = partial(replies_for, fingerprint=core.fingerprint)
 
     @asynccontextmanager
     async def lifespan(self, app: FastAPI) -> AsyncIterator[None]:
@@ -90,10 +91,10 @@ class _Service:
         await run_in_threadpool(self._worker.stop)
 
     async def chat(self, request: Request) -> Response:
-        return await self._generate(request, ChatBody, lambda body: Translation(body, replies_for))
+        return await self._generate(request, ChatBody, lambda body: Translation(body, self._replies_for))
 
     async def complete(self, request: Request) -> Response:
-        return await self._generate(request, CompletionBody, lambda body: Translation(body, replies_for))
+        return await self._generate(request, CompletionBody, lambda body: Translation(body, self._replies_for))
 
     async def respond(self, request: Request) -> Response:
         store = self._stores[request.scope[ACCOUNT_KEY]]

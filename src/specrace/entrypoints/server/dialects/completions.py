@@ -131,7 +131,7 @@ class _ChoiceReplies(Replies):
     _id_prefix: str
     _objects: tuple[str, str]  # The "object" of a whole response, and that of a piece of a stream.
 
-    def __init__(self, prepared: PreparedRequest, model_name: str, tokenizer: Tokenizer) -> None:
+    def __init__(self, prepared: PreparedRequest, model_name: str, tokenizer: Tokenizer, fingerprint: str) -> None:
         super().__init__(prepared, tokenizer, Framing(end_mark=b"data: [DONE]\n\n"))
         self._num_streamed = [0] * len(prepared.requests)  # The counts and the tables are by choice.
         self._num_calls = [0] * len(prepared.requests)
@@ -141,6 +141,7 @@ class _ChoiceReplies(Replies):
             "object": self._objects[self.body.stream],
             "created": int(time.time()),
             "model": model_name,
+            "system_fingerprint": fingerprint,
             "seed": prepared.requests[0].params.seed,
         }
 
@@ -266,9 +267,9 @@ class _CompletionReplies(_ChoiceReplies):
         return "".join(map(stream.push, request.tokens[: request.stats.prompt_tokens])) + stream.flush()
 
 
-def replies_for(prepared: PreparedRequest, model_name: str, tokenizer: Tokenizer) -> Replies:
+def replies_for(prepared: PreparedRequest, model_name: str, tokenizer: Tokenizer, fingerprint: str) -> Replies:
     kind = _ChatReplies if isinstance(prepared.body, ChatBody) else _CompletionReplies
-    return kind(prepared, model_name, tokenizer)
+    return kind(prepared, model_name, tokenizer, fingerprint)
 
 
 def _counts(num_prompt: int, num_new: int) -> Json:
