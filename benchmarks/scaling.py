@@ -125,7 +125,9 @@ def main() -> None:
             can_run = 1 < cores <= usable_cores()
             measured = f"{min(bench.seconds(rows) for _ in range(args.repeats)) * 1e3:.1f}" if can_run else ""
             efficiency = sum(alone.values()) / cores / total_s
-            print(f"{rows:4} {cores:5} {num_joins:5} {total_s * 1e3:12.1f} {efficiency:11.0%} {measured:>11}   {causes}")
+            print(
+                f"{rows:4} {cores:5} {num_joins:5} {total_s * 1e3:12.1f} {efficiency:11.0%} {measured:>11}   {causes}"
+            )
 
 
 if __name__ == "__main__":
