@@ -119,7 +119,7 @@ def test_the_budget_covers_a_cache_with_its_snapshots(models):
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "gemma3_text"])
-def test_a_forgetful_draft_with_another_tokenizer_changes_no_text(tmp_path, name):
+def test_a_sliding_or_recurrent_draft_with_another_tokenizer_changes_no_text(tmp_path, name):
     target, draft = write_model(tmp_path / "target"), write_family(tmp_path / "draft", name)
     write_tokenizer(draft, LETTERS[::-1])
     engine, first = Engine(target, draft, tree="fanout:2x2", threads=1), some_tokens(300)
