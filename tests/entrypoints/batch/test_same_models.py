@@ -141,6 +141,21 @@ def test_a_rule_of_ones_own(job):
     check_binds(job, ["--rule", f"rule.py:{name}", "--draft", "self", "--tree", "chain:2"], "rule.py", "--rule")
 
 
+@pytest.mark.parametrize("padding", ["", "x" * 200], ids=["short", "long"])
+@pytest.mark.parametrize("flag", ["--rule", "--draft", "--tree"])
+def test_the_name_and_the_arguments_of_ones_own_code(job, flag, padding):
+    made = {"--rule": "'rejection'", "--draft": "'lookup'", "--tree": "[(1,)]"}[flag]
+    for file in "own.py", "moved.py":
+        Path(file).write_text(f"def one(n, note):\n    return {made}\nother = one\n")
+    flags = [f"{name}={value}" for name, value in [("--rule", "rejection"), ("--draft", "lookup")] if name != flag]
+    flags, given = [*flags, flag], f"own.py:one(n=1, note='{padding}')"
+    assert job.run(*flags, given).status == 0
+    job.forget_last_reply()
+    for changed in given.replace("n=1", "n=2"), given.replace("one", "other"):
+        assert f"{flag} was " in job.refusal(*flags, changed)
+    assert job.run(*flags, given if padding else 'moved.py:one(note="",n=1)').status == 0
+
+
 @pytest.fixture
 def cache_revision(job, monkeypatch):
     """Put a revision of owner/model in the hub's cache, as `hf download` would."""

@@ -42,19 +42,28 @@ def fingerprints(options: Mapping[str, Any], loaded_draft: str | None = None) ->
     for option, name in options.items():
         # After an error, the files are still on the hub, or loading will say what is wrong with them.
         with suppress(SpecraceError, OSError):
-            match parse_draft(name) if option == "draft" else None:
-                case [Corpus(path)]:
+            match part := _parsed(option, name):
+                case Corpus(path):
                     found[option] = _corpus_digest(path)
-                case [Keyword.AUTO] if loaded_draft is not None:
-                    found[option] = _checksums_digest(_files_of(option, loaded_draft))
-                case _ if files := _files_of(option, name):
+                case Keyword.AUTO if loaded_draft is not None:
+                    found[option] = _checksums_digest(_files_of(option, _parsed(option, loaded_draft)))
+                case _ if files := _files_of(option, part):
                     found[option] = _checksums_digest(files)
     return found
 
 
 def has_adapter(option: str, name: str | None) -> bool:
     """Return whether the option names a model that has a LoRA adapter. Ask only once the model has been loaded."""
-    return option in ("model", "draft") and any(file.name == ADAPTER_WEIGHTS for file in _files_of(option, name))
+    files = _files_of(option, _parsed(option, name)) if option in ("model", "draft") else []
+    return any(file.name == ADAPTER_WEIGHTS for file in files)
+
+
+def _parsed(option: str, name: str | None) -> object:
+    """Return the one thing that an option names, which is a string if it is a model or a file."""
+    if option != "draft":
+        return UserCode.parse(name) if option in ("rule", "tree") else name
+    part, *others = parse_draft(name)
+    return None if others else part.model if isinstance(part, Pretrained) else part
 
 
 def _corpus_digest(path: str) -> str:
@@ -66,19 +75,15 @@ def _corpus_digest(path: str) -> str:
     return digest(list(filter(None, checksums)))
 
 
-def _files_of(option: str, name: str | None) -> list[Path]:
-    if option in ("draft", "rule", "tree"):
-        match parse_draft(name) if option == "draft" else [UserCode.parse(name)]:
-            case [UserCode(file)]:
-                return [Path(file)]
-            case [Pretrained(model)]:
-                name = model
-            case _:
-                return []
-    if option == "acceptance" and name is not None:
+def _files_of(option: str, name: Any) -> list[Path]:
+    if isinstance(name, UserCode):
+        return [Path(name.file)]
+    if isinstance(name, Keyword) or not isinstance(name, str):
+        return []
+    if option == "acceptance":
         return [Path(name)]
     # Listing the files of a model that is not on disk would download it, which a finished job must not do.
-    if option not in ("model", "draft", "tokenizer") or name is None or not is_on_disk(name):
+    if option not in ("model", "draft", "tokenizer") or not is_on_disk(name):
         return []
     if option == "tokenizer":
         return _tokenizer_files(tokenizer_folder(name), _TOKENIZER_FILES)

@@ -3,6 +3,7 @@
 The record holds only what is set, so an option that a later release adds makes no difference to an older output.
 """
 
+import ast
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from specrace.errors import SpecraceError
 from specrace.sampling.params import SAMPLING_FIELDS, SamplingParams
 from specrace.tokenizer.chat_template import read_template
 from specrace.utils.checks import MustBe, checked
+from specrace.utils.user_code import UserCode
 
 _TARGET_OPTIONS = ("model", "weights", "tokenizer", "dtype", "rule", "max_model_len")
 _DRAFT_OPTIONS = ("draft", "draft_weights", "tree", "acceptance")  # Under the race rule, these change no text.
@@ -119,11 +121,21 @@ def differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[s
         # Files count by their content, by the best digest that both sides have, and otherwise by their name.
         digests = (f"{name}_files_digest", f"{name}_digest")
         key = next((key for key in digests if key in stored and key in current), name)
-        if stored.get(key) != current.get(key):
+        if stored.get(key) != current.get(key) or _call(stored, name) != _call(current, name):
             flag = _FLAGS.get(name, "--" + name.replace("_", "-"))
             change = "had other files than it has now" if before == now else f"was {shown(before)}, not {shown(now)}"
             found.append(f"{flag} {change}")
     return found
+
+
+def _call(settings: Mapping[str, Any], name: str) -> object:
+    """Return the NAME and the arguments of a FILE.py:NAME(ARGS), however they are spelt. No file's digest has them."""
+    if name not in ("draft", "rule", "tree") or f"{name}_digest" in settings:  # Only a model has that digest.
+        return None
+    text = str(settings.get(name))
+    if (code := UserCode.parse(text)) and (call := code.call()):
+        return code.name, list(map(ast.dump, call.args)), sorted(map(ast.dump, call.keywords))
+    return text if text.startswith("digest:") else None  # A long value can only be compared whole.
 
 
 def _deciding_options(options: Mapping[str, Any]) -> dict[str, Any]:
