@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
+from pydantic import SkipValidation
+
 from specrace.utils.checks import Real, Whole, check_fields, invalid_value
 from specrace.utils.hub_urls import model_name
 
@@ -23,11 +25,11 @@ class EngineConfig:
     threads: Annotated[int, Whole(1, 1024)] | None = None
     max_model_len: Annotated[int, Whole(2)] | None = None
 
-    # For the target's `LoadConfig` and the draft's.
-    weights: str = "stored"
-    draft_weights: str = "q8"
-    backend: str = "auto"
-    draft_backend: str | None = None
+    # For the target's `LoadConfig` and the draft's, which know the choices.
+    weights: SkipValidation[str] = "stored"
+    draft_weights: SkipValidation[str] = "q8"
+    backend: SkipValidation[str] = "auto"
+    draft_backend: SkipValidation[str | None] = None
     device: Any = None
     draft_device: Any = None
     dtype: Any = None

@@ -5,8 +5,9 @@ from typing import Annotated
 
 import numpy as np
 import pytest
+from pydantic import Field
 
-from specrace import SamplingParams, SpecraceError
+from specrace import Engine, SamplingParams, SpecraceError
 from specrace.utils.checks import JsonObject, Whole, check_choice, check_float, check_int, checked
 
 
@@ -62,3 +63,23 @@ def test_what_is_no_number_in_range_is_refused(check, value):
 def test_a_wrong_choice_lists_the_right_ones(value):
     with pytest.raises(SpecraceError, match=r"it must be one of a, b$"):
         check_choice("kind", value, {"a": 1, "b": 2})
+
+
+@pytest.mark.parametrize(
+    ("call", "ending"),
+    [
+        (lambda: SamplingParams(stop="a\ud800"), "none of them empty or with a lone surrogate"),
+        (lambda: SamplingParams(logit_bias={1: 1e7}), "it must be a number from -1000000 to 1000000, or -inf"),
+        (
+            lambda: checked(Annotated[str, Field(max_length=9)], "\ud800"),
+            "be valid Unicode text, without a lone surrogate",
+        ),
+        (lambda: Engine("model", cache_gb=1e7), "above 0 and at most 1000000"),
+        (lambda: Engine("model", weights=None), "it must be one of stored, q8, q4"),
+        (lambda: Engine("model", backend=None), "it must be one of auto, native, transformers"),
+    ],
+)
+def test_a_refusal_says_what_is_allowed(call, ending):
+    with pytest.raises(SpecraceError) as caught:
+        call()
+    assert str(caught.value).endswith(ending)

@@ -13,12 +13,15 @@ from specrace.sampling import reply_forms as forms
 from specrace.utils.checks import MustBe, Real, Whole, check_fields, checked, invalid_value
 
 _TokenId = Annotated[int, Whole(0)]
-_Bias = Annotated[float, Real(-1e6, 1e6)] | Annotated[float, Field(le=-math.inf), MustBe("-inf")]
+_Bias = Annotated[
+    Annotated[float, Real(-1e6, 1e6)] | Annotated[float, Field(le=-math.inf)],
+    MustBe("a number from -1000000 to 1000000, or -inf"),
+]
 _TokenIds = Annotated[tuple[_TokenId, ...], Field(strict=False), MustBe("a list of token ids, from 0 up")]
 _Stop = Annotated[str, Field(min_length=1)]
 _Stops = Annotated[
     Annotated[_Stop, AfterValidator(lambda stop: (stop,))] | Annotated[tuple[_Stop, ...], Field(strict=False)],
-    MustBe("a list of strings, none of them empty"),
+    MustBe("a list of strings, none of them empty or with a lone surrogate"),
 ]
 _Json = Mapping[str, Any]
 

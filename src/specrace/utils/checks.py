@@ -24,6 +24,7 @@ FAIL_FAST = Field(fail_fast=True)  # An annotation that stops a list's check at 
 _MAX_FIELDS = 256
 _PLAINER_DEMANDS = {"bool_type": "be true or false", "int_type": "be a whole number", "tuple_type": "be a list"}
 _PLAINER_DEMANDS |= dict.fromkeys(["dict_type", "model_type"], "be an object (a dict)")
+_PLAINER_DEMANDS["string_unicode"] = "be valid Unicode text, without a lone surrogate"
 
 
 class MustBe(NamedTuple):
@@ -58,7 +59,7 @@ class Real(NamedTuple):
         excluded = self.least if self.above else None
         number = core_schema.float_schema(gt=excluded, ge=self.least, le=self.most, allow_inf_nan=False, strict=True)
         expected = f"a finite number, {'above' if self.above else 'at least'} {self.least:g}"
-        expected += "" if self.most == math.inf else f" and at most {self.most:g}"
+        expected += "" if self.most == math.inf else f" and at most {self.most:.15g}"
         return _described(core_schema.no_info_before_validator_function(_plain_number, number), expected)
 
 

@@ -107,3 +107,9 @@ def test_help_starts_with_the_model_and_shows_no_python_types(command, capsys, m
     assert flags[0] == "--model" and not re.search(r"INTEGER|FLOAT|BOOLEAN|None", text)
     assert max(map(len, text.splitlines())) <= 80
     assert ("--logprobs" in flags) == (command in ("run", "generate", "batch"))
+
+
+def test_advice_replaces_the_guess_of_a_similar_flag(capsys):
+    assert run(["--model", "name"]) == 2
+    error = capsys.readouterr().err
+    assert "; the command comes first" in error and "?" not in error

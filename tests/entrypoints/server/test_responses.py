@@ -137,3 +137,14 @@ def test_what_cannot_be_honoured_is_refused_by_name(server, fields, param, words
     error = server.error(PATH, {"input": "hello"} | fields)
     assert (error["type"], error["param"]) == ("invalid_request_error", param)
     assert words in error["message"]
+
+
+def test_content_may_be_a_string_and_a_summary_is_read_only_without_content(server):
+    def ask(item):
+        return server.client.responses.create(**ASK | {"input": [item, {"role": "user", "content": "hello"}]})
+
+    with pytest.raises(openai.BadRequestError, match="content is 1; it must be a string or a list"):
+        ask({"role": "user", "content": 1})
+    with pytest.raises(openai.BadRequestError, match=r"input\[0\]\.summary is 1"):
+        ask({"type": "reasoning", "summary": 1})
+    assert ask({"type": "reasoning", "summary": 1, "content": "a thought"}).output_text

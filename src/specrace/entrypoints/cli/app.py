@@ -1,5 +1,6 @@
 """The list of commands, and what each way of failing looks like to the user."""
 
+import re
 import signal
 from collections.abc import Sequence
 
@@ -55,7 +56,9 @@ def run(args: Sequence[str]) -> int:
         return early.exit_code
     except click.UsageError as error:
         message = error.format_message()
-        console.error(f"{message.removesuffix('.')}{_usage_hint(args[0], message)} (see --help)")
+        if hint := _usage_hint(args[0], message):  # It replaces click's guess.
+            message = re.sub(r" \(?(Did you mean|Possible options).*", "", message)
+        console.error(f"{message.removesuffix('.')}{hint} (see --help)")
         return error.exit_code
     except BrokenPipeError:
         return 128 + signal.SIGPIPE

@@ -10,6 +10,7 @@ import click
 from specrace.config import EngineConfig
 from specrace.entrypoints.cli import console, interrupts
 from specrace.entrypoints.cli.flags import Flag, Flags, first_given, last_method
+from specrace.errors import SpecraceError
 from specrace.utils.user_code import UserCode
 
 if TYPE_CHECKING:
@@ -103,8 +104,17 @@ def with_user_code(config: EngineConfig) -> EngineConfig:
     return replace(config, draft=loaded_draft(config.draft), **objects)
 
 
-def loaded_draft(draft: str) -> list["DraftPart"]:
+def loaded_draft(draft: object) -> list["DraftPart"]:
     """Return the parts of a --draft, with the user's object in place of any FILE.py:NAME."""
     from specrace.speculation.drafters.registry import parse_draft
 
-    return [part.load("--draft") if isinstance(part, UserCode) else part for part in parse_draft(draft)]
+    return [_load_drafter(part) if isinstance(part, UserCode) else part for part in parse_draft(draft)]
+
+
+def _load_drafter(code: UserCode) -> Any:
+    from specrace.backends.model import is_loaded
+    from specrace.speculation.drafters.user_drafter import Drafter
+
+    if isinstance(named := code.load("--draft"), Drafter | str | os.PathLike | list | tuple) or is_loaded(named):
+        return named
+    raise SpecraceError(f"--draft names {code}, which is of type {type(named).__name__}; name a Drafter")

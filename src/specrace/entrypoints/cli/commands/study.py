@@ -57,7 +57,7 @@ def analyze(draft: tuple[str, ...], max_k: int, report: str | None, **flags: Any
     work = Workload(flags)
     prompts = [(prompt.id, work.format.as_prompt(prompt.text)) for prompt in work.prompts]
 
-    loaded = engine_options.load_models(config, list(map(engine_options.loaded_draft, drafts)))
+    loaded = engine_options.load_models(config, list(map(engine_options.loaded_draft, drafts.values())))
     for index, (name, parts) in enumerate(drafts.items()):
         if parts == [Keyword.AUTO] and (without_lookup := loaded[index]._replace(source_names=())).has_drafter:
             loaded[index] = without_lookup

@@ -38,9 +38,16 @@ def _as_tuple(value: object) -> object:
     return () if value is None else tuple(value) if isinstance(value, list) else value
 
 
+def _string_or_list(value: object) -> object:
+    if not isinstance(value, str | list | tuple | None):
+        raise ValueError("be a string or a list")
+    return value
+
+
 # A list that may be absent, or a string, which stands for one part of type text. It becomes a tuple, since pydantic
 # would copy a list that is a default for every entry.
 Entries = Annotated[tuple[_Value, ...], FAIL_FAST, BeforeValidator(_as_tuple)]
+Parts = Annotated[Entries[_Value], BeforeValidator(_string_or_list)]
 
 
 class Entry(BaseModel, strict=True):

@@ -11,7 +11,7 @@ from specrace.entrypoints.server import limits
 from specrace.entrypoints.server.api_errors import ApiError
 from specrace.entrypoints.server.dialects import entries
 from specrace.entrypoints.server.dialects.chat import chat_for
-from specrace.entrypoints.server.dialects.entries import Effort, Entries, Entry, Part, TypedEntry, by_path, read
+from specrace.entrypoints.server.dialects.entries import Effort, Entries, Entry, Part, Parts, TypedEntry, by_path, read
 from specrace.entrypoints.server.preparation import PreparedRequest
 from specrace.entrypoints.server.protocol import Count, GenerationBody, Json, Messages, ShortText, Tools, served_for
 from specrace.entrypoints.server.replies import Block, BlockReplies, Framing, Translation
@@ -121,8 +121,8 @@ class _Source(TypedEntry):
     fields_by_type = dict.fromkeys(["text", "content"], ("data", "content"))
 
     type: str = ""
-    data: Entries[Part] = ()
-    content: Entries[Part] = ()
+    data: Parts[Part] = ()
+    content: Parts[Part] = ()
 
 
 class _ContentBlock(Part):
@@ -142,12 +142,12 @@ class _ContentBlock(Part):
     name: str = ""
     input: Json = Field(default_factory=dict)
     tool_use_id: str = ""
-    content: Entries["_ContentBlock"] = ()
+    content: Parts["_ContentBlock"] = ()
     is_error: bool | None = None
     status: Any = None
     tool_name: str = ""
-    title: Entries[Part] = ()
-    context: Entries[Part] = ()
+    title: Parts[Part] = ()
+    context: Parts[Part] = ()
     source: _Source | str | None = None
     tool_changes: Entries["_ContentBlock"] = ()
     tool: _Tool = Field(default_factory=lambda: _NO_TOOL)  # A plain default would be copied for every block.
@@ -155,7 +155,7 @@ class _ContentBlock(Part):
 
 class _Message(Entry):
     role: Literal["user", "assistant", "system"]
-    content: Entries[_ContentBlock] = ()
+    content: Parts[_ContentBlock] = ()
     clear_at: Any = None
     output_config: Effort | None = None  # A system message within the chat may change the effort.
 
@@ -163,7 +163,7 @@ class _Message(Entry):
 def translate(body: MessagesBody) -> Translation:
     given = read(Entries[_Message], body.messages, "messages")
     _check_latest(given)
-    messages = _system_message(read(Entries[_ContentBlock], body.system, "system"))
+    messages = _system_message(read(Parts[_ContentBlock], body.system, "system"))
     last_from_user = max((index for index, message in enumerate(given) if message.role == "user"), default=0)
     for index, message in enumerate(given):
         if message.role != "system":

@@ -15,7 +15,7 @@ from specrace.entrypoints.server import limits
 from specrace.entrypoints.server.api_errors import ApiError
 from specrace.entrypoints.server.dialects import entries
 from specrace.entrypoints.server.dialects.chat import chat_for
-from specrace.entrypoints.server.dialects.entries import Entries, Entry, Part, TypedEntry, by_path, read
+from specrace.entrypoints.server.dialects.entries import Entries, Entry, Part, Parts, TypedEntry, by_path, read
 from specrace.entrypoints.server.dialects.responses_replies import ResponseReplies
 from specrace.entrypoints.server.dialects.responses_store import ResponseStore
 from specrace.entrypoints.server.protocol import (
@@ -132,14 +132,14 @@ class _Item(TypedEntry):
 
     type: str = "message"
     role: str | None = None
-    content: Entries[_Part] = ()
-    summary: Entries[_Part] = ()
+    content: Parts[_Part] = ()
+    summary: Any = None  # It is read only if there is no content.
     call_id: str | None = None
     namespace: str | None = None
     name: str = ""
     arguments: Any = None
     input: str = ""
-    output: Entries[_Part] = ()
+    output: Parts[_Part] = ()
     tools: Entries[_Tool] = ()
 
 
@@ -282,7 +282,7 @@ def _chat_messages(items: dict[str, _Item]) -> list[Json]:
             case "agent_message":
                 messages.append({"role": "user", "content": "".join(map(_agents_text, item.content))})
             case "reasoning":
-                if text := _text(item.content) or _text(item.summary):
+                if text := _text(item.content) or _text(read(Parts[_Part], item.summary, f"{path}.summary")):
                     turn_without("reasoning_content", "content", "tool_calls")["reasoning_content"] = text
             case "function_call":
                 add_call(item, item.name, read(str, item.arguments, f"{path}.arguments"))
