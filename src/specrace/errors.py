@@ -55,6 +55,10 @@ class ContextLengthError(SpecraceError):
         )
 
 
+class UnreadableError(SpecraceError):
+    """The files may be sound, and another back end may read them, as with a tokenizer in an older form."""
+
+
 class OutOfMemoryError(SpecraceError):
     """The machine is at fault and not the request, so a server answers with status 500."""
 

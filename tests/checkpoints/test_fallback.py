@@ -10,6 +10,7 @@ from support.tiny import LETTERS, write_model, write_tokenizer
 
 from specrace import Engine, SamplingParams, SpecraceError
 from specrace.engine.api import core_of
+from specrace.engine.loading import pull_model
 
 families = pytest.importorskip("support.families", reason="there is no torch for Intel Macs")
 
@@ -68,10 +69,65 @@ def test_tensors_that_are_seen_only_after_the_download(mixtral, hub):
     assert hub.downloads.count("model.safetensors") == 1
 
 
-@pytest.mark.parametrize("options", [{"backend": "native"}, {"weights": "q8"}])
-def test_an_option_for_the_native_back_end_keeps_its_error(mixtral, options):
+@pytest.mark.parametrize(
+    "options",
+    [{"backend": "native"}, {"weights": "q8"}, {"cache_dir": "cache"}, {"draft": "self"}, {"draft": "layers:1"}],
+)
+@pytest.mark.parametrize("is_on_hub", [False, True])
+def test_an_option_for_the_native_back_end_keeps_its_error(mixtral, hub, monkeypatch, options, is_on_hub):
+    hub.publish({path.name: path.read_bytes() for path in mixtral.iterdir()})
+    monkeypatch.delattr("specrace.backends.transformers.torch_loader.NamedModelLoader.load")
     with pytest.raises(SpecraceError, match=r"lacks the tensor .*block_sparse_moe"):
-        Engine(mixtral, "none", **options)
+        Engine(MODEL if is_on_hub else mixtral, **{"draft": "none"} | options)
+
+
+def truncate(file):
+    file.write_bytes(file.read_bytes()[:-100])
+
+
+@pytest.mark.parametrize(
+    ("changes", "truncated", "cause"),
+    [
+        ({}, "model.safetensors", "is truncated or corrupt"),
+        ({}, "tokenizer.json", r"tokenizer\.json"),
+        ({"edit": lambda tensors: tensors.pop("model.norm.weight")}, None, "lacks the tensor model.norm.weight"),
+        ({"edit": lambda tensors: tensors.update(extra=[1.0])}, None, "has the tensor extra"),
+        ({"edit": lambda tensors: tensors.update({"model.norm.weight": [1.0]})}, None, "has the shape"),
+    ],
+)
+def test_a_damaged_model_never_reaches_transformers(tmp_path, monkeypatch, changes, truncated, cause):
+    monkeypatch.delattr("specrace.backends.transformers.open_loader")
+    write_model(tmp_path, **changes)
+    if truncated:
+        truncate(tmp_path / truncated)
+    with pytest.raises(SpecraceError, match=cause):
+        list(pull_model(str(tmp_path), with_draft=False))
+    with pytest.raises(SpecraceError, match=cause):
+        Engine(tmp_path, "self")
+
+
+def test_a_truncated_model_of_another_family_is_not_ready(tmp_path):
+    families.tiny_model("gpt2").save_pretrained(tmp_path)
+    write_tokenizer(tmp_path)
+    truncate(tmp_path / "model.safetensors")
+    with pytest.raises(SpecraceError, match="is truncated or corrupt"):
+        list(pull_model(str(tmp_path), with_draft=False))
+
+
+@pytest.mark.parametrize("backend", ["auto", "transformers"])
+def test_a_mistyped_tokenizer_never_reaches_transformers(mixtral, monkeypatch, backend):
+    monkeypatch.delattr("specrace.backends.transformers.open_loader")
+    with pytest.raises(SpecraceError, match="nope"):
+        Engine(mixtral, "none", tokenizer=mixtral / "nope", backend=backend)
+
+
+def test_running_out_of_memory_in_transformers_is_reported(mixtral, monkeypatch):
+    def fail(*args, **options):
+        raise MemoryError
+
+    monkeypatch.setattr("transformers.AutoModelForCausalLM.from_pretrained", fail)
+    with pytest.raises(SpecraceError, match="out of memory while loading"):
+        Engine(mixtral, "none")
 
 
 def test_a_model_that_both_refuse_keeps_the_native_error(tmp_path):

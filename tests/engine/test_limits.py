@@ -34,7 +34,7 @@ def test_the_default_budget_bounds_a_single_request(target):
     engine = engine_of(dataclasses.replace(target, device=Device("small", lambda: 2 * 300 * TARGET_BYTES_PER_TOKEN)))
     done = engine.generate([1] * 10, FOREVER)
     assert (10 + len(done.token_ids), done.finish_reason) == (204, "length")
-    with pytest.raises(SpecraceError, match="maximum context length is 204 tokens within cache_gb"):
+    with pytest.raises(SpecraceError, match="maximum context length is 204 tokens in its share of the free memory"):
         engine.generate([1] * 204)
     with pytest.raises(SpecraceError, match="leaves no memory for its KV cache"):
         engine_of(dataclasses.replace(target, device=Device("full", lambda: 0)))

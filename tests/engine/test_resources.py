@@ -2,6 +2,7 @@
 
 import gc
 import json
+import signal
 import threading
 import weakref
 
@@ -10,7 +11,7 @@ from support.engines import pretend_free_memory
 from support.tiny import write_model
 
 from specrace import Drafter, Engine, SamplingParams, SpecraceError, TokenTree
-from specrace.backends.resources import HOST, RESOURCES, room_beside
+from specrace.backends.resources import HOST, RESOURCES, free_bytes
 from specrace.engine.api import core_of
 
 PARAMS = SamplingParams(seed=1, max_tokens=40, ignore_eos=True)
@@ -27,12 +28,21 @@ def make(folders):
     return lambda draft="none", **options: Engine(folders["target"], draft, backend="native", threads=1, **options)
 
 
+class Calling(Drafter):
+    def __init__(self, function):
+        self.function = function
+
+    def propose(self, requests, budgets):
+        self.function()
+        return [TokenTree(request.tokens[-1]) for request in requests]
+
+
 def budget_of(engine):
     return core_of(engine)._budget.num_bytes
 
 
 def room():
-    return room_beside(RESOURCES.reservations(HOST), HOST)
+    return free_bytes(HOST)
 
 
 def test_default_budgets_share_half_of_the_free_memory(make):
@@ -53,22 +63,87 @@ def test_the_longest_text_follows_the_share(make, monkeypatch):
     assert core_of(first).max_length == 600 - 96
 
 
-def test_a_budget_is_promised_until_its_cache_fills(make):
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_default_budget_leaves_room_for_a_limit_until_its_engine_closes(make, is_first):
+    default, limited = (make(), make(cache_gb=0.6)) if is_first else reversed([make(cache_gb=0.6), make()])
+    assert (budget_of(default), budget_of(limited)) == (0.2e9, 0.6e9)
+    limited.close()
+    assert budget_of(default) == FREE / 2
+
+
+def test_what_a_cache_holds_does_not_count_twice(make, monkeypatch):
     engine = make(cache_gb=0.6)
-    assert budget_of(make()) == 0.2e9
-    assert room() == 0.4e9
     engine.generate("hello", PARAMS)
-    assert room() > 0.4e9  # What a cache holds is missing from the system's figure, and must not count twice.
-    engine.clear_cache()
-    assert room() == 0.4e9
+    used = core_of(engine).scheduler.used_bytes
+    assert used > 0
+    monkeypatch.setattr("specrace.backends.resources.usable_memory_bytes", lambda: FREE - used)
+    assert budget_of(make()) == 0.2e9
 
 
-def test_weights_must_fit_beside_another_engines_budget(make):
-    engine = make(cache_gb=0.9)
-    with pytest.raises(SpecraceError, match=r"is free beside 0\.9 GB for other models and other engines' cache_gb"):
-        make()
-    engine.close()
-    assert make().generate("hello", PARAMS).stats.new_tokens == 40
+def test_a_generous_limit_stops_no_other_engine(make):
+    generous, limited, default = make(cache_gb=100), make(cache_gb=0.1), make()
+    assert list(map(budget_of, [generous, limited, default])) == [100e9, 0.1e9, FREE / 10]
+    assert default.generate("hello", PARAMS).stats.new_tokens == 40
+
+
+def test_a_newcomer_that_shortens_texts_says_so_and_draft_models_give_way_sooner(make, folders, monkeypatch, caplog):
+    monkeypatch.setattr("specrace.backends.loader.WORKING_BYTES", 0)
+    pretend_free_memory(monkeypatch, 2 * core_of(make(folders["good"]))._budget.bytes_for(400))
+    first = make(folders["good"], tree="chain:2")
+
+    def drafted_length():
+        done = first.generate([1], SamplingParams(seed=1, ignore_eos=True, trace=True))
+        first.clear_cache()
+        return max(each.position for each in done.trace if len(each.tokens) > 1)
+
+    assert drafted_length() > 290 and "Another engine" not in caplog.text
+    with make():
+        assert f"a cache for only {core_of(first).max_length} tokens" in caplog.text
+        assert drafted_length() <= 200 - 96
+    assert drafted_length() > 290
+
+
+def test_a_failed_load_keeps_nothing_although_its_traceback_lives(make):
+    class Bad(Calling):
+        target_layers = (99,)
+
+    with pytest.raises(SpecraceError) as refusal:
+        make(Bad(None), cache_gb=0.9)
+    assert refusal.traceback and RESOURCES.reservations(HOST) == []
+
+
+def test_a_dropped_engine_with_a_calibrated_tree_needs_no_collector(make, folders):
+    first = make()
+    gc.disable()
+    try:
+        make(folders["good"], tree="optimal:4").generate("hello", PARAMS)
+        assert budget_of(first) == FREE / 2
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("kind", [ValueError, KeyboardInterrupt])
+def test_an_error_that_leaves_the_block_keeps_the_users_variables_but_no_weights(make, folders, kind):
+    def fail():
+        clue = "mine"
+        raise kind(clue)
+
+    with pytest.raises(kind) as caught, make([folders["good"], Calling(fail)], tree="chain:2") as engine:
+        held = list(map(weakref.ref, core_of(engine).models.backends))
+        engine.generate("hello", PARAMS)
+    assert [reference() for reference in held] == [None] * 2
+    assert caught.traceback[-1].locals["clue"] == "mine"
+
+
+def test_a_signal_handler_closes_the_engine_at_the_end_of_the_step(make):
+    engine = make(Calling(lambda: signal.raise_signal(signal.SIGUSR1)), tree="chain:2")
+    earlier = signal.signal(signal.SIGUSR1, lambda *args: engine.close())
+    try:
+        with pytest.raises(SpecraceError, match="this engine is closed"):
+            engine.generate("hello", PARAMS)
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)
+    assert core_of(engine)._budget not in RESOURCES.reservations(HOST)
 
 
 def test_a_target_and_its_draft_must_fit_together_and_a_refusal_keeps_no_memory(tmp_path):
@@ -82,7 +157,7 @@ def test_a_target_and_its_draft_must_fit_together_and_a_refusal_keeps_no_memory(
 
 def test_an_engine_that_is_collected_gives_its_share_back(make, folders):
     make(folders["good"], cache_gb=0.5).generate("hello", PARAMS)
-    assert room() == FREE
+    assert budget_of(make()) == FREE / 2
     gc.collect()
     assert RESOURCES.reservations(HOST) == []
 

@@ -9,18 +9,18 @@ import importlib.util
 import logging
 import os
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 from specrace.backends.base import Backend
 from specrace.backends.model import Model, Progress, is_loaded
-from specrace.backends.resources import RESOURCES, Device, Reservation, Resources, room_beside
+from specrace.backends.resources import RESOURCES, Device, Reservation, Resources, free_bytes
 from specrace.checkpoints import Checkpoint, is_gguf, with_default_gguf
-from specrace.checkpoints.resolve import largest_within
+from specrace.checkpoints.resolve import largest_within, tokenizer_folder
 from specrace.config import EngineConfig
-from specrace.errors import SpecraceError
+from specrace.errors import SpecraceError, UnreadableError
 from specrace.models.families import gguf_layouts
 from specrace.models.spec import ModelSpec
 from specrace.tokenizer import Tokenizer
@@ -125,10 +125,6 @@ class UnsuitableError(Exception):
     """A back end does not take these options or this kind of model. The message is a clause that says why."""
 
 
-class UnreadableError(SpecraceError):
-    """A back end cannot read files that another may, such as a tokenizer in an older form."""
-
-
 class PendingModel:
     """A model whose back end has been chosen, and whose weights have not been read."""
 
@@ -136,7 +132,10 @@ class PendingModel:
         if isinstance(model, str | os.PathLike) and (chosen := with_default_gguf(model)) != model:
             _log.info("%s has only GGUF weights, so using %s; to choose, end the name like :Q8_0", model, chosen)
             model = chosen
+        if isinstance(config.tokenizer, str | os.PathLike) and not is_gguf(config.tokenizer):
+            tokenizer_folder(config.tokenizer)  # No back end helps with a mistyped name.
         self.model, self.config = model, config
+        self._needs: dict[str, Callable[[Loader], bool]] = {}
         self._reserved = ExitStack()
         self._choose_backend()
 
@@ -155,23 +154,28 @@ class PendingModel:
     def __exit__(self, *error: object) -> None:
         self._reserved.close()
 
+    def require(self, is_able: Callable[[Loader], bool], refusal: str) -> None:
+        """Refuse a back end that lacks an ability, now or after the download. A reason for falling back comes first."""
+        self._needs[refusal] = is_able
+        if not is_able(self.loader):
+            raise self._refusal or SpecraceError(refusal)
+
     def download(self) -> None:
         if (checkpoint := self.info.checkpoint) is not None and checkpoint.needs_download:
             _log.info("Downloading %s", self.info.name)
             checkpoint.download()
             self._choose_backend()  # Only now can a back end see the tensors, and it may pass them on.
+            for refusal, is_able in self._needs.items():
+                self.require(is_able, refusal)
 
     def load(self, progress: Progress | None) -> Model:
         self.download()
         self._reserved.close()  # The size may have been an estimate, and the free memory may have changed.
         with self:
-            try:
-                model = self.loader.load(RESOURCES, progress or (lambda name, share: None))
-            except SpecraceError as error:
-                raise self._refusal or error from error.__cause__
+            if self._refusal is not None:
+                _log.warning("Using the slower %s back end: %s", self.backend_name, self._refusal)
+            model = self.loader.load(RESOURCES, progress or (lambda name, share: None))
             RESOURCES.reserve(Reservation(model.device, used_bytes=model.backend.weight_bytes), model.backend)
-        if self._refusal is not None:
-            _log.warning("Using the slower %s back end: %s", self.backend_name, self._refusal)
         return model
 
     def _choose_backend(self) -> None:
@@ -195,10 +199,10 @@ class PendingModel:
         raise self._refusal or SpecraceError(unsuitable)
 
     def _check_fits(self, device: Device, needed: int) -> None:
-        room = room_beside(RESOURCES.reservations(device), device)
+        room = free_bytes(device)
         if room is not None and room < needed + WORKING_BYTES:
-            gc.collect()  # An engine that nobody can reach may still hold its share.
-            room = room_beside(RESOURCES.reservations(device), device)
+            gc.collect()  # An engine that nobody can reach may still hold its weights.
+            room = free_bytes(device)
         if room is None or needed + WORKING_BYTES <= room:
             return
         name, room = self.info.name, max(0, room - WORKING_BYTES)
@@ -210,8 +214,8 @@ class PendingModel:
             if (smaller := loader.num_bytes_as(largest)) < needed:
                 option = f"{self.config.weights_flag} {largest} needs {smaller / 1e9:.1f} GB"
                 remedy = option if smaller <= room else f"even {option}, so {remedy}"
-        promised = sum(reservation.num_bytes for reservation in RESOURCES.reservations(device))
-        beside = f" beside {promised / 1e9:.1f} GB for other models and other engines' cache_gb" if promised else ""
+        promised = sum(reservation.promised_bytes for reservation in RESOURCES.reservations(device))
+        beside = f" beside {promised / 1e9:.1f} GB for other models" if promised else ""
         raise SpecraceError(
             f"{name} needs {needed / 1e9:.1f} GB of memory and {room / 1e9:.1f} GB is free{beside}; {remedy}"
         )

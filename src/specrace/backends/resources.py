@@ -1,14 +1,13 @@
 """What all the engines of one process share: thread pools, and one account of each device's memory.
 
 The system reports only memory that has been written to. The account adds what has been promised: weights that are about
-to be read, and the part of a cache budget that is still empty. Nothing here takes a lock, so a fork or the garbage
-collector may come at any time.
+to be read. Nothing here takes a lock, so a fork or the garbage collector may come at any time.
 """
 
 import math
 import os
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -33,7 +32,7 @@ HOST = Device("cpu", lambda: usable_memory_bytes(), total_memory_bytes)
 @dataclass(eq=False)
 class Reservation:
     device: Device
-    num_bytes: float = 0
+    promised_bytes: float = 0
     used_bytes: float = 0
 
 
@@ -58,14 +57,14 @@ class Resources:
         return [reservation for reservation in self._reservations.copy() if reservation.device == device]
 
 
-def room_beside(reservations: Iterable[Reservation], device: Device) -> float | None:
+RESOURCES = Resources()
+
+
+def free_bytes(device: Device) -> float | None:
     """Return the bytes that are neither in use nor promised, or None if the device does not tell."""
     if (room := device.free_bytes()) is None:
         return None
-    amounts = [(reservation.num_bytes, reservation.used_bytes) for reservation in reservations]
-    unused = sum(max(0, promised - used) for promised, used in amounts)
+    promised = sum(reservation.promised_bytes for reservation in RESOURCES.reservations(device))
+    used = sum(reservation.used_bytes for reservation in RESOURCES.reservations(device))
     # The second bound matters on macOS, where the free memory does not fall by what is in use.
-    return max(0, min(room - unused, (device.total_bytes() or math.inf) - sum(map(max, amounts))))
-
-
-RESOURCES = Resources()
+    return max(0, min(room, (device.total_bytes() or math.inf) - used) - promised)

@@ -15,7 +15,7 @@ from specrace.checkpoints.adapter import Adapter
 from specrace.checkpoints.layout import Folder
 from specrace.checkpoints.resolve import gguf_files, is_gguf, model_folder, with_default_gguf
 from specrace.checkpoints.tensors import StoredTensor, list_tensors
-from specrace.errors import SpecraceError
+from specrace.errors import SpecraceError, UnreadableError
 
 # Trainers save a config.json beside an adapter. These keys describe the weights as they were held in training.
 _KEYS_OF_THE_WEIGHTS = ("quantization_config", "dtype", "torch_dtype", "vocab_size")
@@ -54,7 +54,7 @@ class BaseCheckpoint:
 
     def check_type(self, tensor: StoredTensor) -> None:
         if not tensor.has_supported_type:
-            raise SpecraceError(f"{self.name} stores {tensor.name} as {tensor.dtype}; use a bf16, fp16 or fp32 copy")
+            raise UnreadableError(f"{self.name} stores {tensor.name} as {tensor.dtype}; use a bf16, fp16 or fp32 copy")
 
 
 class Checkpoint(BaseCheckpoint):

@@ -1,8 +1,10 @@
 """The library's entry point, which is a thin facade over `EngineCore`."""
 
 import os
+import traceback
 from collections import deque
 from collections.abc import Generator, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
 
 from specrace.backends.model import Progress
@@ -64,7 +66,11 @@ class Engine:
     ) -> None:
         """Load the models. `progress` is called with a model's name and the share of it that is loaded."""
         options = {name: value for name, value in locals().items() if name not in ("self", "progress")}
-        self._core = EngineCore.load(EngineConfig(**options), progress)
+        try:
+            self._core = EngineCore.load(EngineConfig(**options), progress)
+        except BaseException as error:
+            _clear_own_frames(error)
+            raise
 
     @property
     def draft(self) -> str:
@@ -125,8 +131,21 @@ class Engine:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        _clear_own_frames(error)
         self.close()
+
+
+def _clear_own_frames(error: BaseException | None) -> None:
+    """Drop the variables of specrace's frames, which would keep the weights as long as a traceback lives."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if frame.f_globals.get("__name__", "").startswith("specrace."):
+                with suppress(RuntimeError):  # The frame is still running.
+                    frame.clear()
+        error = error.__context__
 
 
 def core_of(engine: Engine) -> EngineCore:

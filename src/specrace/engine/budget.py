@@ -2,10 +2,11 @@
 
 import bisect
 import functools
-from dataclasses import dataclass
+import logging
+from collections.abc import Callable
 
 from specrace.backends.base import CacheSize
-from specrace.backends.resources import RESOURCES, Reservation, room_beside
+from specrace.backends.resources import RESOURCES, Reservation, free_bytes
 from specrace.backends.token_cache import PAGE_TOKENS, cache_bytes
 from specrace.errors import SpecraceError
 from specrace.speculation.speculative_config import LoadedModels
@@ -13,60 +14,78 @@ from specrace.utils.checks import invalid_value
 
 SPARE_TOKENS = 64 + PAGE_TOKENS  # Beside its text, a request holds a round's guesses and a part of a page.
 _BYTES_IF_UNKNOWN = 8 * 10**9
+_log = logging.getLogger("specrace")
 
 
-@dataclass(eq=False, kw_only=True)
-class _CacheReservation(Reservation):
-    """A default budget promises no bytes, since it shrinks when another engine arrives."""
+class CacheBudget(Reservation):
+    """A budget is a limit, so it promises nothing in the account of memory, where only its `used_bytes` count.
 
-    target_id: int  # Cores that share a target never run at the same time, so they count as one engine.
-    half_of_room: float
-
-
-class CacheBudget:
-    """The engines without `cache_gb` have equal shares of half the memory that was free once the newest was loaded.
+    `cache_gb` never changes. The engines without it have equal shares of half the free memory that the others' limits
+    leave, or of a tenth of the free memory if that is more. It is measured when a model or an engine comes or goes.
 
     `max_length` counts the target alone, so that no drafter changes where `cache_gb` ends a text. A text that outgrows
     `max_draft_length` goes on without the draft models.
     """
 
     def __init__(self, models: LoadedModels, cache_gb: float | None) -> None:
-        device, target_id = models.target.device, id(models.target.backend)
-        self._sizes = (*(model.cache_size for model in models.backends), *(head.cache_size for head in models.heads))
-        self.page_bytes = PAGE_TOKENS * sum(size.per_token + size.per_window_token for size in self._sizes)
-        others = [other for other in RESOURCES.reservations(device) if getattr(other, "target_id", 0) != target_id]
-        room = room_beside(others, device)
-        half = (_BYTES_IF_UNKNOWN if room is None else room) / 2
-        self._least_bytes = cache_bytes(self._sizes[0], SPARE_TOKENS + 2)
-        if cache_gb is None and half < self._least_bytes:
+        super().__init__(models.target.device)
+        self.name, self.context = models.target.name, models.target.backend.max_positions
+        self.target_id = id(models.target.backend)  # Cores that share a target never run together, so count as one.
+        self.sizes = (*(model.cache_size for model in models.backends), *(head.cache_size for head in models.heads))
+        self.page_bytes = PAGE_TOKENS * sum(size.per_token + size.per_window_token for size in self.sizes)
+        self._least_bytes = cache_bytes(self.sizes[0], SPARE_TOKENS + 2)
+        self.limit_bytes = self.share_bytes = (cache_gb or 0) * 1e9
+        self._measured_beside: list[Reservation] | None = None
+        if cache_gb is None and self._free_bytes() / 2 < self._least_bytes:
             raise SpecraceError("the model leaves no memory for its KV cache; free some, or use a smaller model")
-        if cache_gb is not None and cache_gb * 1e9 < self._least_bytes:
+        if self.num_bytes < self._least_bytes:
             raise invalid_value(
                 "cache_gb", cache_gb, f"at least {self._least_bytes / 1e9:.2g}, or no request could run"
             )
-        self.reservation = _CacheReservation(device, (cache_gb or 0) * 1e9, target_id=target_id, half_of_room=half)
-        self.release = RESOURCES.reserve(self.reservation, self)
+
+    def enter(self, owner: object) -> Callable[[], object]:
+        """Count this budget until its owner is collected or the result is called, and say whose texts that shortens."""
+        lengths = {other: _longest_text(other.sizes[:1], other.share_bytes) for other in self._budgets()}
+        release = RESOURCES.reserve(self, owner)
+        for other, before in lengths.items():
+            if other.max_length < min(before, other.context):
+                notice = "Another engine leaves %s a cache for only %d tokens; close one, or set cache_gb for more"
+                _log.warning(notice, other.name, other.max_length)
+        return release
 
     @property
     def num_bytes(self) -> float:
-        if self.reservation.num_bytes:
-            return self.reservation.num_bytes
-        entered = [self.reservation, *RESOURCES.reservations(self.reservation.device)]
-        caches = [cache for cache in entered if isinstance(cache, _CacheReservation)]
-        num_sharing = len({cache.target_id for cache in caches if not cache.num_bytes})
-        return max(caches[-1].half_of_room / num_sharing, self._least_bytes)
+        if self.limit_bytes:
+            return self.limit_bytes
+        own_id = self.target_id
+        beside = [other for other in RESOURCES.reservations(self.device) if getattr(other, "target_id", 0) != own_id]
+        if beside != self._measured_beside:
+            others = sorted(self._budgets(), key=lambda other: other.limit_bytes)  # A target's largest limit counts.
+            limits = list(({other.target_id: other.limit_bytes for other in others} | {own_id: 0}).values())
+            free = self._free_bytes()
+            self.share_bytes = max(max((free - sum(limits)) / 2, free / 10) / limits.count(0), self._least_bytes)
+            self._measured_beside = beside
+        return self.share_bytes
 
     @property
     def max_length(self) -> int:
-        return _longest_text(self._sizes[:1], self.num_bytes)
+        return _longest_text(self.sizes[:1], self.num_bytes)
 
     @property
     def max_draft_length(self) -> int:
-        return _longest_text(self._sizes, self.num_bytes)
+        return _longest_text(self.sizes, self.num_bytes)
 
     def bytes_for(self, num_tokens: int) -> int:
         """Return what one sequence of this length takes in all the models' caches."""
-        return _total_bytes(self._sizes, num_tokens)
+        return _total_bytes(self.sizes, num_tokens)
+
+    def _budgets(self) -> list["CacheBudget"]:
+        return [other for other in RESOURCES.reservations(self.device) if isinstance(other, CacheBudget)]
+
+    def _free_bytes(self) -> float:
+        """Return the memory that would be free if all caches were empty."""
+        room = free_bytes(self.device)
+        return _BYTES_IF_UNKNOWN if room is None else room + sum(budget.used_bytes for budget in self._budgets())
 
 
 def _total_bytes(sizes: tuple[CacheSize, ...], num_tokens: int) -> int:

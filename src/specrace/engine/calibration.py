@@ -33,31 +33,32 @@ _MAX_SHAPES = 64
 Decode = Callable[[str, list[list[int]], SamplingParams], list[Request]]
 
 
-class Calibration:
-    def __init__(self, size: int, model: Model, decode: Decode) -> None:
-        self._size = size
-        self._num_ranks = min(size, max(8, size // 8))
-        self._model = model
-        self._decode = decode
-        self._measured_shape = functools.lru_cache(_MAX_SHAPES)(self._measure)
+def calibration(size: int, model: Model, decode: Decode) -> Callable[[SamplingParams], FixedShape]:
+    """Return a function that gives a request's shape. It measures once for each setting of the sampler."""
+    measured_shape = functools.lru_cache(_MAX_SHAPES)(functools.partial(_measure, size, model, decode))
 
-    def shape_for(self, params: SamplingParams) -> FixedShape:
+    def shape_for(params: SamplingParams) -> FixedShape:
         settings = {name: getattr(params, name) for name in _SETTINGS}
         own = SamplingParams(**settings, seed=0, max_tokens=_TOKENS_PER_PROMPT, ignore_eos=True, trace=True)
-        return self._measured_shape(own)
+        return measured_shape(own)
 
-    def _measure(self, params: SamplingParams) -> FixedShape:
-        _log.info("Measuring how often guesses are accepted, for tree optimal:%d", self._size)
-        requests = self._decode(f"batch:{self._num_ranks}", list(map(self._encoded, _PROMPTS)), params)
-        # A text's last round may have had no room for guesses.
-        rounds = [traced for request in requests for traced in (request.trace or [])[:-1]]
-        wins = [1 / rank for rank in range(1, self._num_ranks + 1)]  # The prior keeps any rank from being written off.
-        for traced in rounds:
-            if traced.output[0] in traced.tokens[1 : 1 + self._num_ranks]:
-                wins[traced.tokens.index(traced.output[0], 1) - 1] += 1
-        return optimal(self._size, [count / (len(rounds) + self._num_ranks) for count in wins])
+    return shape_for
 
-    def _encoded(self, text: str) -> list[int]:
-        tokenizer, chat = self._model.tokenizer, [{"role": "user", "content": text}]
-        tokens = tokenizer.encode_chat(chat) if tokenizer.has_chat_template else tokenizer.encode(text)
-        return tokens[-(self._model.backend.max_positions // 2) :]
+
+def _measure(size: int, model: Model, decode: Decode, params: SamplingParams) -> FixedShape:
+    _log.info("Measuring how often guesses are accepted, for tree optimal:%d", size)
+    num_ranks = min(size, max(8, size // 8))
+    requests = decode(f"batch:{num_ranks}", [_encoded(model, text) for text in _PROMPTS], params)
+    # A text's last round may have had no room for guesses.
+    rounds = [traced for request in requests for traced in (request.trace or [])[:-1]]
+    wins = [1 / rank for rank in range(1, num_ranks + 1)]  # The prior keeps any rank from being written off.
+    for traced in rounds:
+        if traced.output[0] in traced.tokens[1 : 1 + num_ranks]:
+            wins[traced.tokens.index(traced.output[0], 1) - 1] += 1
+    return optimal(size, [count / (len(rounds) + num_ranks) for count in wins])
+
+
+def _encoded(model: Model, text: str) -> list[int]:
+    tokenizer, chat = model.tokenizer, [{"role": "user", "content": text}]
+    tokens = tokenizer.encode_chat(chat) if tokenizer.has_chat_template else tokenizer.encode(text)
+    return tokens[-(model.backend.max_positions // 2) :]

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from specrace.backends.model import Model, Progress
 from specrace.config import EngineConfig
 from specrace.engine.budget import CacheBudget
-from specrace.engine.calibration import Calibration
+from specrace.engine.calibration import calibration
 from specrace.engine.fingerprint import system_fingerprint
 from specrace.engine.loading import load_models, open_disk_cache
 from specrace.engine.prompts import Prompt, encode_prompt
@@ -62,7 +62,8 @@ class EngineCore:
         self._runner = StepRunner(backend, self._drafter, self.verifier, speculative.make_planner(models))
         self.scheduler = Scheduler(self.target, self._drafter, config, budget, open_disk_cache(config, self.target))
         size = speculative.size_to_calibrate(models)
-        self._calibration = Calibration(size, self.target, self._generate_with_tree) if size else None
+        decode = functools.partial(_generate_with_tree, models, config)  # A method would make a reference cycle.
+        self._shape_for = calibration(size, self.target, decode) if size else None
 
         # The step lock is a thread's id under a condition, so that a caller can wait for the lock or for its outputs.
         self._changed = threading.Condition()  # Guards the next three, and is never held during a step.
@@ -72,6 +73,8 @@ class EngineCore:
         self._added: deque[tuple[Request, Caller]] = deque()
         self._aborted: deque[Request] = deque()
         self._logged_errors: set[type[Exception]] = set()
+        self._closing_thread: int | None = None  # It called `close` within its own step, as a signal handler may.
+        self._release_budget = budget.enter(self)  # This comes last, so that an engine that fails takes no share.
 
     @classmethod
     def load(cls, config: EngineConfig, progress: Progress | None = None) -> "EngineCore":
@@ -80,7 +83,7 @@ class EngineCore:
         (models,) = load_models(config, [config.draft], progress)
         core = cls(models, config)
         if config.cache_gb is None and core.max_length < (context := models.target.backend.max_positions) < MAX_SIZE:
-            notice = "Half of the free memory holds only %d of the context's %d tokens; set --cache-gb for more"
+            notice = "The default cache budget holds only %d of the context's %d tokens; set --cache-gb for more"
             _log.info(notice, core.max_length, context)
         return core
 
@@ -119,13 +122,14 @@ class EngineCore:
             raise SpecraceError("a prediction needs lookup; use draft lookup, or draft auto with rule race")
         encoded = encode_prompt(prompt, params, self.target, template_kwargs)
         if len(encoded.tokens) >= self.max_length:
-            raise ContextLengthError.of(f"{len(encoded.tokens)} tokens", self.max_length, " within cache_gb")
+            why = " within cache_gb" if self.config.cache_gb else " in its share of the free memory"
+            raise ContextLengthError.of(f"{len(encoded.tokens)} tokens", self.max_length, why)
         requests = [Request(encoded, params, self.target, self.max_length, choice) for choice in range(count)]
-        if (calibration := self._calibration) is not None:
+        if (shape_for := self._shape_for) is not None:
 
             def set_shapes() -> None:
                 for request in requests:
-                    request.shape = calibration.shape_for(request.params)
+                    request.shape = shape_for(request.params)
 
             self._with_step_lock(set_shapes)
         return requests
@@ -200,9 +204,12 @@ class EngineCore:
 
     def close(self) -> None:
         """Wait for the current step, abort all requests, and give the memory back. Their owners get an error."""
+        if self._lock_owner == threading.get_ident():
+            self._closing_thread = self._lock_owner
+            return
         self._with_step_lock(self._release_models)
         gc.collect()  # A reference cycle would keep gigabytes until some later time.
-        self._budget.reservation.device.empty_cache()
+        self._budget.device.empty_cache()
 
     def _release_models(self) -> None:
         if self._models is None:
@@ -211,16 +218,17 @@ class EngineCore:
         self._take_in_changes()  # Drafters hear that the requests have ended, and the disk cache gets their texts.
         if (disk := self.scheduler.prefix_cache.disk) is not None:
             disk.flush()
-        self._models = self._calibration = None
+        self._models = self._shape_for = None
         del self.scheduler, self._runner, self._drafter
         self.config = replace(self.config, model=None, draft=None)  # Either may be a loaded PyTorch model.
-        self._budget.release()
+        self._release_budget()
         with self._changed:
             self._outputs.clear()
 
     def _step(self) -> None:
         _ = self.models  # Raises if the engine is closed.
         self._take_in_changes()
+        self._drafter._max_draft_length = self._budget.max_draft_length  # noqa: SLF001
         requests = self.scheduler.schedule()
         try:
             self._runner.run(self.scheduler.make_batch(requests))
@@ -286,6 +294,9 @@ class EngineCore:
                             self._release(thread)
         finally:
             self._release(thread)  # Ctrl-C may have cut the block above short, and a lost lock would stop the engine.
+            if self._closing_thread == thread:
+                self._closing_thread = None
+                self.close()
 
     def _acquire(self, thread: int, unless: Callable[[], object] | None) -> bool:
         with self._changed:
@@ -319,11 +330,14 @@ class EngineCore:
                 self._retire(request := self._aborted.popleft())
                 with self._changed:
                     self._outputs.pop(request, None)
-        self._budget.reservation.used_bytes = self.scheduler.used_bytes
+        self._budget.used_bytes = self.scheduler.used_bytes
 
-    def _generate_with_tree(self, tree: str, prompts: list[list[int]], params: SamplingParams) -> list[Request]:
-        config = replace(self.config, cache_gb=None, cache_dir=None, cache_dir_gb=None)
-        core = EngineCore(self.models, replace(config, tree=tree, max_batch=len(prompts)))
-        requests = [core.make_request(prompt, params) for prompt in prompts]
-        deque(core.stream(requests), maxlen=0)
-        return requests
+
+def _generate_with_tree(
+    models: LoadedModels, config: EngineConfig, tree: str, prompts: list[list[int]], params: SamplingParams
+) -> list[Request]:
+    config = replace(config, cache_gb=None, cache_dir=None, cache_dir_gb=None)
+    core = EngineCore(models, replace(config, tree=tree, max_batch=len(prompts)))
+    requests = [core.make_request(prompt, params) for prompt in prompts]
+    deque(core.stream(requests), maxlen=0)
+    return requests

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 from specrace.backends.base import Backend, EarlyExitBackend
 from specrace.backends.loader import LoadConfig, PendingModel, QuantizingLoader, load_configs, needs_native
@@ -55,8 +55,9 @@ def load_models(config: EngineConfig, drafts: Sequence[object], progress: Progre
     pending = PendingModel(config.model, target_config)
     if template is not None:
         pending.info.tokenizer.use_template(template)
-    if config.cache_dir is not None and not issubclass(pending.loader.backend_class, DiskCacheBackend):
-        raise needs_native("cache_dir", pending.info.name)
+    if config.cache_dir is not None:
+        refusal = str(needs_native("cache_dir", pending.info.name))
+        pending.require(lambda loader: issubclass(loader.backend_class, DiskCacheBackend), refusal)
     if pending.info.is_follower:
         return [LoadedModels(pending.load(progress))] * len(drafts)
     with ExitStack() as reservations:
@@ -199,8 +200,9 @@ class _DraftLoader:
 
     def _quantised_copy(self) -> _OpenedPart:
         target = self._target
-        if not isinstance(loader := target.loader, QuantizingLoader):
-            raise SpecraceError("draft self is a q4 copy of the target, which only the native back end can make")
+        refusal = "draft self is a q4 copy of the target, which only the native back end can make"
+        target.require(lambda loader: isinstance(loader, QuantizingLoader), refusal)
+        loader = cast(QuantizingLoader, target.loader)
         if loader.num_bytes_as("q4") > 0.95 * loader.num_bytes_as(target.config.weights):
             raise SpecraceError("draft self is a q4 copy of the target, which is q4 already; use draft lookup")
         config = replace(target.config, backend=target.backend_name, weights="q4")
@@ -209,15 +211,13 @@ class _DraftLoader:
     def _first_layers(self, part: FirstLayers) -> _OpenedPart:
         """LayerSkip's early exit (Elhoushi et al. 2024)."""
         refusal = "draft layers:N shares the target's weights, which only the native back end can do"
-        spec = self._target.info.spec
-        if spec is None or not issubclass(self._target.loader.backend_class, EarlyExitBackend):
+        self._target.require(lambda loader: issubclass(loader.backend_class, EarlyExitBackend), refusal)
+        if (spec := self._target.info.spec) is None:
             raise SpecraceError(refusal)
         check_int("N in draft layers:N", part.count, 1, len(spec.layers) - 1)
 
         def add(models: LoadedModels) -> LoadedModels:
-            if not isinstance(backend := models.target.backend, EarlyExitBackend):  # Another back end has taken over.
-                raise SpecraceError(refusal)
-            return _with_model(models, backend.first_layers(part.count))
+            return _with_model(models, cast(EarlyExitBackend, models.target.backend).first_layers(part.count))
 
         return _OpenedPart(str(part), add, "shared")
 

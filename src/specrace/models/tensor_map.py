@@ -16,7 +16,7 @@ from specrace.checkpoints import StoredTensor
 from specrace.checkpoints.adapter import Adapter, Lora
 from specrace.checkpoints.checkpoint import BaseCheckpoint, is_harmless, refuse_unused
 from specrace.checkpoints.tensors import NUMPY_DTYPES, View, from_floats, like, rows_of, to_floats, unstacked
-from specrace.errors import SpecraceError
+from specrace.errors import SpecraceError, UnreadableError
 from specrace.models.spec import EMBEDDING, LM_HEAD, AttentionSpec, ModelSpec, Place, TensorMap, Tensors, tensor_shapes
 
 _T = TypeVar("_T")
@@ -52,6 +52,7 @@ class _Mapper:
         self._is_gguf = checkpoint.is_gguf
         self._usual_places = tensor_shapes(spec).keys()
         self._unused = set(tensors)
+        self._missing: list[str] = []
         self._keys_by_role: dict[str, list[str]] = {}
         for key in spec.tensor_names:
             for role in key.split("+"):
@@ -76,6 +77,10 @@ class _Mapper:
             if isinstance(layer.mixer, AttentionSpec) and layer.mixer.kv_source is not None:
                 for role in "key", "value", "key_norm":  # Gemma 4 is published with these, and never reads them.
                     self._unused.difference_update(self._names(role, index, "weight"))
+        if self._missing:
+            error = self._mismatch(f"it lacks the tensor {self._missing[0]}")
+            # If others are left over, the files may only have names that another back end knows.
+            raise error if all(map(is_harmless, self._unused)) else UnreadableError(str(error))
         if self._is_gguf and self._unused:
             unsupported = f"{self._checkpoint.name} has the unsupported tensor {min(self._unused)}"
             raise SpecraceError(f"{unsupported}; use the model's safetensors files")
@@ -104,10 +109,10 @@ class _Mapper:
                     tensor = self._take(name, whole, may_squeeze=place.role in _SQUEEZED_ROLES)
                     part = tensor if len(roles) == 1 else rows_of(tensor, range(first, first + shape[0]))
                     return [self._in_order(place, part)]
-        if not is_needed:
-            return []
-        names = self._spec.tensor_names[self._keys_by_role[place.role][0]]
-        raise self._mismatch(f"it lacks the tensor {names[-self._is_gguf].format(place.layer, 0)}.{kind}")
+        if is_needed:
+            names = self._spec.tensor_names[self._keys_by_role[place.role][0]]
+            self._missing.append(f"{names[-self._is_gguf].format(place.layer, 0)}.{kind}")
+        return []
 
     def _names(self, key: str, layer: int | None, kind: str) -> Iterator[str]:
         """Yield the names to look for. Those of an expert's own tensors still have {} for its index."""
@@ -184,7 +189,10 @@ def merged_tensors(adapter: Adapter, base: Mapping[str, StoredTensor], spec: Mod
         shape = None if tensor is None else tensor.shape
         if shape and vocab_size and name in (embedding, head) and change.replacement is not None:
             shape = (vocab_size, *shape[1:])
-        adapter.check_fits(name, change, shape)
+        try:
+            adapter.check_fits(name, change, shape)
+        except SpecraceError as error:  # Another back end may know the base's tensor by that name.
+            raise (UnreadableError(str(error)) if tensor is None else error) from None
         assert tensor is not None
         if tensor.dtype in NUMPY_DTYPES:  # The loader refuses any other dtype.
             source = change.replacement or tensor

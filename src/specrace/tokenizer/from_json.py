@@ -13,7 +13,7 @@ import tokenizers
 from tokenizers import AddedToken
 
 from specrace.checkpoints.layout import read_json_object
-from specrace.errors import SpecraceError
+from specrace.errors import SpecraceError, UnreadableError
 
 # If the vocabulary lacks these tokens, they get new ids in this order.
 _STANDARD_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
@@ -102,7 +102,7 @@ def _roles_in_model_config(
 def _read_tokenizer_json(files: ModelFiles) -> tokenizers.Tokenizer:
     text = files.text("tokenizer.json")
     if text is None:
-        raise SpecraceError(
+        raise UnreadableError(
             f"{files.model_name} has no tokenizer.json; use a model that has one, or write one with transformers' "
             "AutoTokenizer.save_pretrained"
         )

@@ -130,7 +130,7 @@ def test_a_head_cannot_be_placed_apart_from_its_target(tmp_path, option, value):
 
 
 def test_a_head_that_is_too_big_for_memory(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("specrace.backends.native.head_ops.room_beside", lambda *_: 1000)
+    monkeypatch.setattr("specrace.backends.native.head_ops.free_bytes", lambda *_: 1000)
     with pytest.raises(SpecraceError, match=r"head cannot draft for .*out of memory for its weights"):
         Engine(*write_pair(tmp_path, "dflash"))
     assert Engine(write_pair(tmp_path / "mtp", "mtp")[0]).draft == "lookup" and "out of memory" in caplog.text

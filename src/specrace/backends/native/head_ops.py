@@ -15,7 +15,7 @@ from specrace.backends.loader import WORKING_BYTES
 from specrace.backends.native.assembly import Blocks, Runtime
 from specrace.backends.native.calls import MAX_ROWS, reporting_out_of_memory
 from specrace.backends.native.weights import EXACT_FORMATS, WeightLoader, choose_formats, shrunk
-from specrace.backends.resources import HOST, RESOURCES, room_beside
+from specrace.backends.resources import HOST, free_bytes
 from specrace.checkpoints import StoredTensor
 from specrace.models.spec import AttentionSpec, ModelSpec, TensorMap
 from specrace.sampling.host_logits import HostLogits
@@ -87,7 +87,7 @@ class NativeHeadOps:
 
     def _fill(self) -> None:
         """Memory is only taken when it is written to, and the system would then kill the process."""
-        num_bytes, room = self._loader.num_unfilled_bytes, room_beside(RESOURCES.reservations(HOST), HOST)
+        num_bytes, room = self._loader.num_unfilled_bytes, free_bytes(HOST)
         if room is not None and num_bytes + WORKING_BYTES > room:
             raise MemoryError
         self._loader.fill(self._isa, self._pool.size, lambda share: None)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from specrace import _native
-from specrace.backends.loader import LoadConfig, ModelInfo, UnreadableError, UnsuitableError
+from specrace.backends.loader import LoadConfig, ModelInfo, UnsuitableError
 from specrace.backends.model import Model, Progress, eos_token_ids, is_loaded, named_eos_token_ids
 from specrace.backends.native.assembly import Runtime, assemble
 from specrace.backends.native.disk_cache import VERSION
@@ -57,13 +57,10 @@ class NativeLoader:
         self._file_identity = file_identity(checkpoint.files())
         self._spec = spec = self._read_spec()
         text = text_config(checkpoint.config)
-        try:
-            tokenizer = _own_tokenizer(checkpoint) if config.tokenizer is None else open_tokenizer(config.tokenizer)
-            # A GGUF header describes every tensor.
-            has_tensors = not isinstance(checkpoint, Checkpoint) or checkpoint.has_weights
-            self._stored = self._found[1] if has_tensors else estimated_formats(spec, text)
-        except SpecraceError as error:
-            raise UnreadableError(str(error)) from None
+        # A GGUF header describes every tensor. They come first, as their damage ends the search for a back end.
+        has_tensors = not isinstance(checkpoint, Checkpoint) or checkpoint.has_weights
+        self._stored = self._found[1] if has_tensors else estimated_formats(spec, text)
+        tokenizer = _own_tokenizer(checkpoint) if config.tokenizer is None else open_tokenizer(config.tokenizer)
         self._eos_token_ids = eos_token_ids(name, tokenizer, checkpoint.generation_config, checkpoint.config, text)
         if config.tokenizer is not None:
             tokenizer.check_fits(spec.vocab_size, name)

@@ -103,6 +103,8 @@ class NamedModelLoader(_TorchLoader):
             if checkpoint.config.get("quantization_config"):
                 raise checkpoint.adapter.merge_error(f"its base model {checkpoint.base.name} is stored quantised")
             checkpoint.adapter.changes()  # A damaged adapter is refused before its base is downloaded.
+        if checkpoint.has_weights:
+            checkpoint.tensors()  # A truncated file is refused now, also by `models pull`.
         if load_config.tensor_parallel:
             parallel.check_shardable(self.name, config)
         is_follower = load_config.tensor_parallel and parallel.rank() > 0
