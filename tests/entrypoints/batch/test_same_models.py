@@ -147,7 +147,8 @@ def test_the_name_and_the_arguments_of_ones_own_code(job, flag, padding):
     made = {"--rule": "'rejection'", "--draft": "'lookup'", "--tree": "[(1,)]"}[flag]
     for file in "own.py", "moved.py":
         Path(file).write_text(f"def one(n, note):\n    return {made}\nother = one\n")
-    flags = [f"{name}={value}" for name, value in [("--rule", "rejection"), ("--draft", "lookup")] if name != flag]
+    flags = [] if flag == "--rule" else ["--rule", "rejection"]
+    flags += [] if flag == "--draft" else ["--draft", "lookup"]
     flags, given = [*flags, flag], f"own.py:one(n=1, note='{padding}')"
     assert job.run(*flags, given).status == 0
     job.forget_last_reply()
