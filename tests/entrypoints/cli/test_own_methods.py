@@ -60,4 +60,7 @@ def test_the_closing_line_says_that_a_rule_is_lossy(cli, draft, rule):
 
 def test_what_is_no_drafter_is_named_as_it_was_given(cli, tmp_path):
     (own := tmp_path / "own.py").write_text("number = 3")
-    assert "own.py:number, which is of type int; name a Drafter" in cli("generate", *ASK, f"--draft={own}:number").err
+    assert (
+        "own.py:number, which is of type int; name a model or a Drafter"
+        in cli("generate", *ASK, f"--draft={own}:number").err
+    )

@@ -117,4 +117,4 @@ def _load_drafter(code: UserCode) -> Any:
 
     if isinstance(named := code.load("--draft"), Drafter | str | os.PathLike | list | tuple) or is_loaded(named):
         return named
-    raise SpecraceError(f"--draft names {code}, which is of type {type(named).__name__}; name a Drafter")
+    raise SpecraceError(f"--draft names {code}, which is of type {type(named).__name__}; name a model or a Drafter")
