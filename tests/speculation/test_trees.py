@@ -7,6 +7,7 @@ import random
 import pytest
 
 from specrace.speculation.tree import DraftCall, DraftTree
+from specrace.speculation.trees.dynamic import DynamicShape
 from specrace.speculation.trees.shape_names import shape_for
 
 
@@ -107,3 +108,9 @@ def test_a_dynamic_tree_holds_the_heaviest_nodes(seed):
     assert max(tree.depths) <= max_depth
     assert sum(map(weight, paths(tree))) == pytest.approx(best)
     assert tree.weights[1:] == pytest.approx(list(map(weight, paths(tree))))
+
+
+@pytest.mark.parametrize(("chances", "is_called"), [([0.3, 0.25, 0.2], True), ([0.5], True), ([0.97], False)])
+def test_only_a_likely_guess_of_lookup_saves_a_draft_call(chances, is_called):
+    builder = DynamicShape([0.3] * 4).builder(7, 1, lambda node: (range(len(chances)), chances))
+    assert bool(builder.frontier(DraftCall(coverage=0.8, cost=0.25))) == is_called

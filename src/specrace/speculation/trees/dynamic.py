@@ -52,9 +52,10 @@ class _DynamicBuilder(TreeBuilder):
         gains = []
         for node, weight in weights.items():
             if node not in self._expanded and self.tree.depths[node] < self._max_depth:
-                # What a peek has covered already, a draft call cannot add.
-                covered = sum(self._candidates[node][1][: None if self._branches else 1])
-                gain = weight * (1 - covered) * call.coverage - threshold
+                # A draft call cannot add what a peek's guesses gain already, which is their weight beyond their price.
+                chances = self._candidates[node][1][: None if self._branches else 1]
+                covered = sum(max(weight * chance - threshold, 0) for chance in chances)
+                gain = (weight - covered) * call.coverage - threshold
                 if gain > 0:
                     gains.append((gain, node))
         gains = heapq.nlargest(max(_NODES_PER_CALL, size // 8), gains)
