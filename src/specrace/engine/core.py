@@ -228,7 +228,7 @@ class EngineCore:
     def _step(self) -> None:
         _ = self.models  # Raises if the engine is closed.
         self._take_in_changes()
-        self._drafter._max_draft_length = self._budget.max_draft_length  # noqa: SLF001
+        self._drafter.max_draft_length = self._budget.max_draft_length
         requests = self.scheduler.schedule()
         try:
             self._runner.run(self.scheduler.make_batch(requests))

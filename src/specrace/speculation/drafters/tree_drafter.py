@@ -218,7 +218,7 @@ class TreeDrafter:
         self._lookups = [source for source in sources if isinstance(source, LookupSource)]
         self._verifier = verifier
         self._vocab_size = vocab_size
-        self._max_draft_length = max_draft_length
+        self.max_draft_length = max_draft_length
         self._costs = DraftCosts(max((model.block_size for model in self._models), default=1))
         self._awaiting_outcome: dict[int, GrowingTree] = {}
         features = [NO_MODEL_PROPOSES, *(feature for source in sources for feature in source.features)]
@@ -327,7 +327,7 @@ class TreeDrafter:
 
     def _room_in_models(self, request: RequestView, states: SourceStates) -> int:
         """Return how deep the models can guess. If the text has outgrown the cache budget, drop their states."""
-        if len(request.tokens) >= self._max_draft_length:
+        if len(request.tokens) >= self.max_draft_length:
             for model in self._models:
                 states.pop(model, None)
         limits = [model.max_positions if model in states else 0 for model in self._models]
