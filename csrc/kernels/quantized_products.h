@@ -188,7 +188,7 @@ struct QuantizedFormat {
     UNROLL for (int r = 0; r < R; ++r) { UNROLL for (int v = 0; v < V; ++v) exact[r][v] = first_sum(x[r], part); }
     interleave_rows(exact);
     // One row waits for memory, and measures faster with the shorter code.
-    constexpr bool kIsOneStep = (kUnrollsRuns && R > 1) || kRunsPerBlock > 1 || Run::kIsUnpacked;
+    constexpr bool kIsOneStep = Run::kIsUnpacked || (kUnrollsRuns ? R > 1 : kRunsPerBlock > 1);
     constexpr unsigned kQuadsPerStep = kIsOneStep ? kQuadsPerRun : kQuadsPerWord < 2 ? 2 : kQuadsPerWord;
     NO_UNROLL for (unsigned step = 0; step < kQuadsPerRun / kQuadsPerStep; ++step) {
       UNROLL for (unsigned i = 0; i < kQuadsPerStep; i += 2) {

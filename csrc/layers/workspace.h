@@ -1,6 +1,8 @@
 // What every block of the decoder works with: buffers, and parallel jobs that are cut to suit the number of threads.
 #pragma once
 
+#include <cstring>
+
 #include "layers/rows.h"
 #include "runtime/thread_pool.h"
 
@@ -112,7 +114,7 @@ class Workspace {
       for (; panel >= panels_of(*matrix); ++matrix) panel -= panels_of(*matrix);
       (*matrix)->multiply(kernels, panel, tile.of(inputs.of(**matrix)), sums);
       for (int row = 0; row < tile.num_rows; ++row) {
-        std::copy_n(sums + row * kBlock, kBlock, out[tile.first_row + row] + tile.panel * kBlock);
+        std::memcpy(out[tile.first_row + row] + tile.panel * kBlock, sums + row * kBlock, sizeof(float) * kBlock);
       }
     });
   }
