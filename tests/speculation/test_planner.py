@@ -297,3 +297,16 @@ def test_it_learns_while_prompts_are_being_read(table_model, clock, kind, least_
         done = engine.generate_many(prompts, [SamplingParams(temperature=0, max_tokens=190), *[one_token] * 200])
         times_s.append(done[0].stats.decode_s)
     assert times_s[0] / times_s[1] > least_speed_up
+
+
+def test_a_likely_tree_that_turns_out_wrong_does_not_shut_out_a_good_draft_model(table_model, clock):
+    def logits(text):
+        """Every 200 tokens, 60 repeat an earlier passage. Lookup's last and longest tree runs far past its end."""
+        return 9.0 * np.eye(VOCAB)[text[-70]] if len(text) % 200 >= 140 else scrambled(text)
+
+    model = table_model(logits)
+    costing(model.backend, clock, lambda rows: 0.022 + 0.009 * rows)
+    draft = TableBackend(near)
+    engine = engine_of(model, costing(draft, clock, lambda rows: 0.0045), lookup=True)
+    params = SamplingParams(temperature=0, max_tokens=900, ignore_eos=True)
+    assert sum(engine.generate([first], params).stats.plain_calls for first in range(3)) < 300  # of 2,700 tokens
