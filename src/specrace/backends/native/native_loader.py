@@ -57,10 +57,13 @@ class NativeLoader:
         self._file_identity = file_identity(checkpoint.files())
         self._spec = spec = self._read_spec()
         text = text_config(checkpoint.config)
-        # A GGUF header describes every tensor. They come first, as their damage ends the search for a back end.
-        has_tensors = not isinstance(checkpoint, Checkpoint) or checkpoint.has_weights
-        self._stored = self._found[1] if has_tensors else estimated_formats(spec, text)
+        # A fault that nothing mends is named first: a folder's damaged tensors, which transformers cannot read either,
+        # and a GGUF file's tokenizer, which is the same in every quantisation.
+        has_weights = isinstance(checkpoint, Checkpoint) and checkpoint.has_weights
+        self._stored = self._found[1] if has_weights else estimated_formats(spec, text)
         tokenizer = _own_tokenizer(checkpoint) if config.tokenizer is None else open_tokenizer(config.tokenizer)
+        if checkpoint.is_gguf:  # Its header describes every tensor.
+            self._stored = self._found[1]
         self._eos_token_ids = eos_token_ids(name, tokenizer, checkpoint.generation_config, checkpoint.config, text)
         if config.tokenizer is not None:
             tokenizer.check_fits(spec.vocab_size, name)

@@ -54,6 +54,9 @@ class Flag(click.Option):
 
 
 class Command(click.Command):
+    def get_help_option_names(self, ctx: click.Context) -> list[str]:
+        return ["-h", "--help"]  # click keeps the names from a command's first context, which may have no parent.
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections: dict[str, list[tuple[str, str]]] = {"Options": []}
         for flag in self.get_params(ctx):

@@ -123,8 +123,8 @@ class SpeculationGate:
         """A round that found no guess worth a row is a plain call, so only its drafting counts as a loss."""
         loss = spent * (_NOISE_MARGIN if has_guesses else 1) - gained
         if self.is_winning and self.speed_up > _CLEAR_WIN:
-            # A winning streak's trees have no limit, and its gains are capped. So the wrong tree that ends it counts only
-            # as a trial, or it would close the gate on a good drafter for hundreds of rounds.
+            # A winning streak's trees have no limit, and its gains are capped. So the wrong tree that ends it counts
+            # only as a trial, or it would close the gate on a good drafter for hundreds of rounds.
             loss = min(loss, _LEAST_TRIAL_COST)
         self.measured_gain = min(self.measured_gain - loss - spent_once, _MAX_GAIN)
         self.was_closed, self.is_winning = False, gained > _CLEAR_WIN * spent
