@@ -8,17 +8,14 @@ that script's `generate`. Contestants with the same command share a process. Rat
 The peers' settings won short sweeps of drafts, draft lengths and thresholds. The TOML files expect a folder
 `peers` with:
 
-  ik, ik-avx2, llama      a folder each with a `llama-server`: ik_llama.cpp's, the same limited to AVX2, and llama.cpp's
-  llama-python            a virtual environment with llama-cpp-python, for the random models and for perplexity
+  ik, ik-avx2             a folder each with ik_llama.cpp's `llama-server`, of which the second is limited to AVX2
+  llama-python            a virtual environment with llama-cpp-python
   1.7B-bf16.gguf, 1.7B-Q4_K_M.gguf, 360M-bf16.gguf, 135M-Q8_0.gguf
                           the SmolLM2 Instruct models, quantised by `llama-quantize`
   granite-bf16.gguf, granite-Q4_K_M.gguf
                           the same for granite-3.1-1b-a400m-instruct
   qwen3.5-Q4_K_M.gguf, gemma4-Q4_K_M.gguf
                           random weights, from benchmarks/random_model.py
-
-For the figures in docs/performance.md, the peers' files outside the kernels, samplers and decoding loop were compiled
-without optimisation, which cost ik_llama.cpp 1% on five prompts.
 """
 
 import argparse
