@@ -14,7 +14,7 @@ int PageLayout::add_heads(int count, int head_dim) {
 }
 
 CachedHead Pages::head(int index) const {
-  return {layout_.format, addresses_.data(), int(addresses_.size()), layout_.heads[index].offset,
+  return {layout_.format, addresses_.data(), int(pages_.size()), layout_.heads[index].offset,
           layout_.heads[index].num_blocks};
 }
 

@@ -3,8 +3,7 @@
 // Every output is summed in this order:
 //   f32, f16   one fused multiply-add per input, in input order
 //   bf16       the same, but the odd input of each pair goes first, as in vdpbf16ps
-//   quantised  run by run: the exact integer sum times (scale * input scale), then the minimum times the inputs' scaled
-//   sum
+//   quantised  run by run: the exact integer sum times (scale * input scale), then minimum * (input scale * input sum)
 //
 // `add_block<R, V>` and `add_group<R, V>` work on R rows and V vectors of outputs, starting at output `column`.
 

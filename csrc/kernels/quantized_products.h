@@ -82,12 +82,16 @@ struct QuantizedFormat {
                 "a run does not fit 16-bit sums");
 
   static INLINE I32 first_sum(const Input& x, unsigned part) {
-    if (kCentre == 0) return I32{};
-    if (kBits == 8) return (I32)splat_bits(x.whole_times_128);
-    constexpr int kStored = kRunsPerBlock == 2 ? 32 : 16, kShift = kCentre ? __builtin_ctz(kStored / kCentre) : 0;
-    static_assert(kBits == 8 || kCentre == 0 || kCentre << kShift == kStored, "the inputs have no term for this zero");
-    const U32 stored = splat_bits(kRunsPerBlock == 2 ? x.halves_times_32[part] : x.whole_times_16);
-    return kHasNarrowSums ? (I32)((I16)stored >> kShift) : (I32)stored >> kShift;
+    if constexpr (kCentre == 0) {
+      return I32{};
+    } else if constexpr (kBits == 8) {
+      return (I32)splat_bits(x.whole_times_128);
+    } else {
+      constexpr int kStored = kRunsPerBlock == 2 ? 32 : 16, kShift = __builtin_ctz(kStored / kCentre);
+      static_assert(kCentre << kShift == kStored, "the inputs have no term for this zero");
+      const U32 stored = splat_bits(kRunsPerBlock == 2 ? x.halves_times_32[part] : x.whole_times_16);
+      return kHasNarrowSums ? (I32)((I16)stored >> kShift) : (I32)stored >> kShift;
+    }
   }
 
   // Returns the sum of (quant - zero) * input over a run. It is below 2^24, so the float is exact.

@@ -62,7 +62,7 @@ const T* or_null(const std::optional<T>& part) {
 // The inputs of some matrices, once in each form that their formats take.
 struct Inputs {
   static constexpr int kMaxForms = 4;  // f32, f16, bf16 and int8
-  Activations forms[kMaxForms];
+  Activations forms[kMaxForms] = {};
   int num_forms = 0;
 
   const Activations* find(Format format) const {

@@ -64,8 +64,14 @@ void ThreadPool::wake() {
 }
 
 void ThreadPool::start_trace() {
+  const std::lock_guard lock(in_use);
   trace_.emplace();
   last_traced_ = std::chrono::steady_clock::now();
+}
+
+std::vector<TracedJob> ThreadPool::stop_trace() {
+  const std::lock_guard lock(in_use);
+  return std::exchange(trace_, std::nullopt).value_or(std::vector<TracedJob>());
 }
 
 void ThreadPool::run_traced(TracedJob job, int num_items, const void* task, Call call) {

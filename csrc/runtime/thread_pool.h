@@ -45,7 +45,7 @@ class ThreadPool {
   // Between these two calls, the calling thread does every job alone and times its items. The work is split as for the
   // pool's whole size, so a small machine can show how well it would fill a large one.
   void start_trace();
-  std::vector<TracedJob> stop_trace() { return std::exchange(trace_, std::nullopt).value_or(std::vector<TracedJob>()); }
+  std::vector<TracedJob> stop_trace();
 
   std::mutex in_use;
 
