@@ -5,7 +5,8 @@ READY := .ready-$(VERSION)
 ifeq ($(VERSION),)
 $(error $(PYTHON) is missing or older than 3.11; name another, as in make PYTHON=python3.12)
 endif
-CXX_FILES := $(wildcard csrc/*.* csrc/*/*.*)
+KERNELS := src/specrace/backends/gpu/kernels
+CXX_FILES := $(wildcard csrc/*.* csrc/*/*.*) $(KERNELS)/batch.h
 NATIVE := pyproject.toml CMakeLists.txt $(CXX_FILES)
 
 MAKEFLAGS += --no-print-directory
@@ -33,7 +34,7 @@ test-long: .venv/$(READY)
 lint: .venv/$(READY)
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
-	.venv/bin/clang-format --dry-run --Werror $(CXX_FILES) tests/backends/native/digest.cpp
+	.venv/bin/clang-format --dry-run --Werror $(CXX_FILES) $(wildcard $(KERNELS)/*) tests/backends/native/digest.cpp
 	.venv/bin/mypy
 	.venv/bin/lint-imports --no-logo --no-cache
 

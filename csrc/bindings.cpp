@@ -1,6 +1,7 @@
 // The Python module specrace._native. Its contract is in src/specrace/_native.pyi.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -9,6 +10,7 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include "cache/device_caches.h"
 #include "decoder.h"
 #include "head.h"
 #include "layers/sampler.h"
@@ -82,11 +84,20 @@ void bind_matrices(nb::module_& m) {
   nb::enum_<Format> formats(m, "Format");
   for (const FormatInfo& row : kFormats) formats.value(row.name, row.format);
   m.def("block_bytes", block_bytes);
+  m.def("layout_of", [](Format format) {
+    const QuantLayout q = layout_of(format);
+    return std::tuple(Ints{float_bytes(format), q.low_bits, q.high_bits, q.zero, q.num_terms, q.runs_per_block,
+                           q.blocks_per_group, q.has_bf16_factors || format == Format::bf16},
+                      Ints(q.table.values, q.table.values + q.table.size));
+  });
   nb::class_<Arena>(m, "Arena").def(nb::init<>());
   nb::class_<Matrix>(m, "Matrix")
       .def(nb::init<Arena&, Format, int, int, Floats, bool>(), "arena"_a, "format"_a, "num_outputs"_a, "num_inputs"_a,
            "bias"_a, "is_compressed"_a = false)
       .def_prop_ro("num_bytes", &Matrix::num_bytes)
+      .def_prop_ro("bytes", &Matrix::bytes)
+      .def_prop_ro("bias", &Matrix::bias)
+      .def_ro("format", &Matrix::format)
       .def_ro("num_outputs", &Matrix::num_outputs)
       .def_ro("num_inputs", &Matrix::num_inputs)
       .def("fill", fill)
@@ -98,7 +109,17 @@ void bind_matrices(nb::module_& m) {
 void bind_blocks(nb::module_& m) {
   using Optional = std::optional<Matrix>;
   nb::class_<RmsNorm>(m, "RmsNorm").def(nb::init<Floats, float>());
-  nb::class_<Rope>(m, "Rope").def(nb::init<Floats, float>());
+  nb::class_<Rope>(m, "Rope")
+      .def(nb::init<Floats, float>())
+      .def(
+          "write_angles",
+          [](const Rope& self, const Ints& positions, const OutRow& angles) {
+            require(angles.size() == positions.size() * self.size(), "an array has the wrong shape");
+            const FlushDenormals flush;
+            for (size_t row = 0; row < positions.size(); ++row)
+              self.write_angles(positions[row], angles.data() + row * self.size());
+          },
+          "positions"_a, "angles"_a.noconvert());
   nb::class_<ActivationFunction>(m, "ActivationFunction").def(nb::init<float, float, float, float>());
   nb::class_<Attention>(m, "Attention")
       .def(nb::init<Matrix, Optional, Optional, Matrix, RmsNorm, RmsNorm, Rope, int, int, float>(), "query"_a,
@@ -125,10 +146,10 @@ void bind_blocks(nb::module_& m) {
   nb::class_<MlpBesideMoe>(m, "MlpBesideMoe").def(nb::init<Mlp, RmsNorm, RmsNorm, Moe, RmsNorm>());
   nb::class_<PerLayerEmbedding>(m, "PerLayerEmbedding").def(nb::init<Matrix, Matrix, RmsNorm>());
   nb::class_<PerLayerInput>(m, "PerLayerInput").def(nb::init<Matrix, Matrix, ActivationFunction, RmsNorm>());
+  nb::class_<FeedForward>(m, "FeedForward").def(nb::init<RmsNorm, FeedForward::Block, RmsNorm, float>());
   nb::class_<Layer>(m, "Layer")
-      .def(nb::init<RmsNorm, Layer::Mixer, RmsNorm, Layer::FeedForward>())
+      .def(nb::init<RmsNorm, Layer::Mixer, FeedForward>())
       .def_rw("mixer_output_norm", &Layer::mixer_output_norm)
-      .def_rw("feed_forward_output_norm", &Layer::feed_forward_output_norm)
       .def_rw("residual_scale", &Layer::residual_scale)
       .def_rw("per_layer_input", &Layer::per_layer_input)
       .def_rw("output_scale", &Layer::output_scale);
@@ -140,6 +161,11 @@ void bind_blocks(nb::module_& m) {
       .def_rw("logit_scale", &Model::logit_scale)
       .def_rw("logit_cap", &Model::logit_cap)
       .def_rw("per_layer_embedding", &Model::per_layer_embedding);
+}
+
+template <class Owner>
+KvCache blank_cache(const Owner& owner, int num_slots) {
+  return KvCache(owner.new_cache().layout, num_slots);
 }
 
 void bind_decoder(nb::module_& m) {
@@ -160,7 +186,7 @@ void bind_decoder(nb::module_& m) {
       .def_prop_ro("state_bytes", [](const CacheLayout& self) { return sizeof(float) * self.recurrent.state_floats; })
       .def_prop_ro("record_bytes",
                    [](const CacheLayout& self) { return sizeof(float) * self.recurrent.record_floats; });
-  nb::class_<Buffer>(m, "Buffer").def_prop_ro("array", [](const Buffer& self) {
+  nb::class_<Buffer>(m, "Buffer").def_ro("num_bytes", &Buffer::num_bytes).def_prop_ro("array", [](const Buffer& self) {
     return nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>(self.memory.get(), {self.num_bytes});
   });
   nb::class_<KvCache>(m, "Cache")
@@ -174,7 +200,7 @@ void bind_decoder(nb::module_& m) {
   nb::class_<LayerStack>(m, "LayerStack")
       .def_prop_ro("cache_layout", &LayerStack::cache_layout)
       .def("new_cache", &LayerStack::new_cache)
-      .def("blank_cache", [](const LayerStack& self, int size) { return KvCache(self.new_cache().layout, size); });
+      .def("blank_cache", blank_cache<LayerStack>);
   nb::class_<Decoder, LayerStack>(m, "Decoder")
       .def(
           "__init__",
@@ -213,18 +239,56 @@ void bind_head(nb::module_& m) {
           [](HeadLayers& self, InputTuples inputs, Rows rows) { self.store(inputs_of(inputs), array_of(rows)); },
           Unlocked());
   nb::class_<RowOperations>(m, "RowOperations")
-      .def("__init__", [](RowOperations* self, const std::string& isa,
-                          Pool pool) { new (self) RowOperations(kernels_named(isa), pool); })
+      .def("__init__", [](RowOperations* self, const std::string& isa, Pool pool,
+                          int hidden_size) { new (self) RowOperations(kernels_named(isa), pool, hidden_size); })
       .def(
           "multiply",
           [](RowOperations& self, const Matrix& matrix, Rows in, const Part<int>& panels, float scale, float cap,
              Rows out) { self.multiply(matrix, array_of(in), span(panels), scale, cap, array_of(out)); },
           Unlocked())
-      .def("look_up", [](const RowOperations& self, const Matrix& matrix, const Ints& outputs,
-                         Rows out) { self.look_up(matrix, outputs, array_of(out)); })
+      .def(
+          "look_up",
+          [](RowOperations& self, const Matrix& matrix, const Ints& outputs, float scale, Rows out) {
+            self.look_up(matrix, outputs, scale, array_of(out));
+          },
+          Unlocked())
+      .def(
+          "add_feed_forward",
+          [](RowOperations& self, const FeedForward& half, Rows rows) { self.add_feed_forward(half, array_of(rows)); },
+          Unlocked())
       .def("normalize", [](const RowOperations& self, const RmsNorm& norm, Rows in,
                            Rows out) { self.normalize(norm, array_of(in), array_of(out)); })
       .def("apply_silu", [](const RowOperations& self, Rows rows) { self.apply_silu(array_of(rows)); });
+}
+
+// An array is far quicker to make than a list, and can be copied to a device as it is.
+auto copy_as_array(const Ints& values) {
+  return nb::ndarray<nb::numpy, const int, nb::ndim<1>>(values.data(), {values.size()}).cast(nb::rv_policy::copy);
+}
+
+void bind_device_caches(nb::module_& m) {
+  using Pass = DeviceCaches::Pass;
+  using Pages = DeviceCaches::Pool;
+  nb::class_<DevicePool>(m, "DevicePool")
+      .def(nb::init<int, std::function<int()>>())
+      .def_ro("moves", &DevicePool::moves)
+      .def("forget_moves", [](DevicePool& self, size_t count) {
+        self.moves.erase(self.moves.begin(), self.moves.begin() + std::min(count, self.moves.size()));
+      });
+  nb::class_<Pass>(m, "DevicePass")
+      .def_prop_ro("table", [](const Pass& self) { return copy_as_array(self.table); })
+      .def_ro("positions", &Pass::positions)
+      .def_ro("num_steps", &Pass::num_steps)
+      .def_ro("num_scratch_states", &Pass::num_scratch_states)
+      .def_ro("most_old_slots", &Pass::most_old_slots);
+  nb::class_<DeviceCaches>(m, "DeviceCaches")
+      .def(nb::init<Pages, Pages, int, Pages, Pages, int>(), "full"_a.none(), "sliding"_a.none(), "window"_a,
+           "states"_a.none(), "records"_a.none(), "lookback"_a)
+      .def("new_cache", &DeviceCaches::new_cache)
+      .def("blank_cache", blank_cache<DeviceCaches>)
+      .def("run", [](const DeviceCaches& self, InputTuples inputs, bool only_reads, const nb::callable& launch) {
+        self.run(inputs_of(inputs), only_reads, [&](Pass pass) { launch(std::move(pass)); });
+      });
 }
 
 void bind_sampler(nb::module_& m) {
@@ -277,5 +341,6 @@ NB_MODULE(_native, m) {
   bind_blocks(m);
   bind_decoder(m);
   bind_head(m);
+  bind_device_caches(m);
   bind_sampler(m);
 }

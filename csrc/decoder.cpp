@@ -85,7 +85,7 @@ Decoder::Decoder(const Model& model, const Kernels& kernels, std::shared_ptr<Thr
     : LayerStack(first_layers(model.layers, num_layers), model.embedding.num_inputs, kernels, pool), model_(model) {
   model_.layers.clear();
   model_.lm_head.require_shape(model_.lm_head.num_outputs, hidden_size_);
-  model_.final_norm.require_size(hidden_size_);
+  model_.final_norm.require_size_if_present(hidden_size_);
   const auto& per_layer = model_.per_layer_embedding;
   if (per_layer) per_layer->check(model_.embedding.num_outputs, hidden_size_, int(model.layers.size()));
   for (const Layer& layer : layers_) {

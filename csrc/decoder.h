@@ -8,7 +8,7 @@ namespace specrace {
 struct Model {
   Matrix embedding;
   std::vector<Layer> layers;
-  RmsNorm final_norm;
+  RmsNorm final_norm;  // A model whose later layers run on a GPU has none, so its last tap is the residual stream.
   Matrix lm_head;
 
   float embedding_scale = 1, logit_scale = 1;

@@ -68,13 +68,26 @@ void RowOperations::multiply(const Matrix& matrix, Array in, std::span<const int
   });
 }
 
-void RowOperations::look_up(const Matrix& matrix, std::span<const int> outputs, Array out) const {
+void RowOperations::look_up(const Matrix& matrix, std::span<const int> outputs, float scale, Array out) {
+  const std::lock_guard lock(pool_->in_use);
   out.require_shape(outputs.size(), padded(matrix.num_inputs));
+  for (const int output : outputs) require(0 <= output && output < matrix.num_outputs, "a token id is out of range");
   const FlushDenormals flush;
-  for (int row = 0; const int output : outputs) {
-    require(0 <= output && output < matrix.num_outputs, "a token id is out of range");
-    matrix.unpack_row(work_.kernels, output, out.rows()[row++]);
-  }
+  work_.parallel_for({"embedding", out.num_rows, 8 * kWorkPerFloat * out.num_rows * out.num_columns},
+                     [&](int row, float*) {
+                       matrix.unpack_row(work_.kernels, outputs[row], out.rows()[row]);
+                       if (scale == 1) return;
+                       for (float& value : std::span(out.rows()[row], out.num_columns)) value *= scale;
+                     });
+}
+
+void RowOperations::add_feed_forward(const FeedForward& half, Array rows) {
+  const std::lock_guard lock(pool_->in_use);
+  require(0 < rows.num_rows && rows.num_rows <= kMaxRows, "there are too few or too many rows for one call");
+  rows.require_shape(rows.num_rows, padded(work_.hidden_size));
+  half.check(work_.hidden_size);
+  const FlushDenormals flush;
+  half.run(rows.rows(), work_);
 }
 
 void RowOperations::normalize(const RmsNorm& norm, Array in, Array out) const {

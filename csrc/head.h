@@ -37,15 +37,18 @@ class HeadLayers : public LayerStack {
   const bool borrows_cache_;
 };
 
-// A head's operations that work on each row alone.
+// Operations that work on each row alone, for heads and for models that run partly on a GPU.
 class RowOperations {
  public:
-  RowOperations(const Kernels& kernels, std::shared_ptr<ThreadPool> pool) : pool_(pool), work_(kernels, *pool, 1024) {}
+  RowOperations(const Kernels& kernels, std::shared_ptr<ThreadPool> pool, int hidden_size)
+      : pool_(pool), work_(kernels, *pool, hidden_size) {}
 
   // Writes the 32 outputs of each of these panels side by side. `scale` and `cap` work as they do for logits.
   void multiply(const Matrix& matrix, Array in, std::span<const int> panels, float scale, float cap, Array out);
-  // Writes the weights of these outputs, each padded to whole blocks.
-  void look_up(const Matrix& matrix, std::span<const int> outputs, Array out) const;
+  // Writes the weights of these outputs times `scale`, each padded to whole blocks.
+  void look_up(const Matrix& matrix, std::span<const int> outputs, float scale, Array out);
+  // Adds its output to rows of the residual stream, which must be padded to whole blocks.
+  void add_feed_forward(const FeedForward& half, Array rows);
   void normalize(const RmsNorm& norm, Array in, Array out) const;
   // The rows must be padded to whole blocks.
   void apply_silu(Array rows) const;

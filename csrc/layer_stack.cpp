@@ -4,40 +4,31 @@
 
 namespace specrace {
 
+void FeedForward::run(Rows hidden, Workspace& work) const {
+  work.add_normed(output_norm, residual_scale, hidden, work.block_output,
+                  [&](Rows to) { std::visit([&](const auto& own) { own.run(norm, hidden, to, work); }, block); });
+}
+
+void FeedForward::check(int hidden_size) const {
+  norm.require_size(hidden_size);
+  output_norm.require_size_if_present(hidden_size);
+  std::visit([&](const auto& own) { own.check(hidden_size); }, block);
+  require(!std::holds_alternative<MlpBesideMoe>(block) || !output_norm.is_absent(),
+          "a dense network beside experts needs a norm after their sum");
+}
+
 void LayerStack::run_layer(int index, Rows in, Rows out, Rows per_layer_vectors) {
   const Layer& layer = layers_[index];
   work_.add_normed(layer.mixer_output_norm, layer.residual_scale, out, work_.block_output, [&](Rows to) {
     std::visit([&](const auto& block) { block.run(layer.mixer_norm, in, to, batch_, work_); }, layer.mixer);
   });
   if (out.count == 0) return;
-  work_.add_normed(layer.feed_forward_output_norm, layer.residual_scale, out, work_.block_output, [&](Rows to) {
-    std::visit([&](const auto& block) { block.run(layer.feed_forward_norm, out, to, work_); }, layer.feed_forward);
-  });
+  layer.feed_forward.run(out, work_);
   if (layer.per_layer_input) layer.per_layer_input->run(per_layer_vectors, index, out, work_);
   if (layer.output_scale == 1) return;
   work_.for_each_row(out.count, hidden_size_, [&](int row, float*) {
     for (float& value : std::span(out[row], hidden_size_)) value *= layer.output_scale;
   });
-}
-
-std::pair<size_t, size_t> LayerStack::check_inputs(std::span<const ForwardInput> inputs) const {
-  size_t num_rows = 0, num_logits_rows = 0;
-  for (const ForwardInput& input : inputs) {
-    const auto& [cache, tokens, parents, logits_indices, num_committed] = input;
-    require(cache && cache->layout == cache_layout_, "the cache belongs to another model");
-    for (const auto& other : inputs) require(&other == &input || other.cache != cache, "use a cache once per call");
-    require(!tokens.empty() && tokens.size() == parents.size(), "an input needs tokens, and a parent for each");
-    require(0 <= num_committed && num_committed <= int(tokens.size()), "only an input's own tokens can be committed");
-    int previous = -1;
-    for (const int index : logits_indices) {
-      require(previous < index && index < int(tokens.size()), "logits indices must ascend within the input");
-      previous = index;
-    }
-    num_rows += tokens.size();
-    num_logits_rows += logits_indices.size();
-  }
-  require(0 < num_rows && num_rows <= kMaxRows, "there are too few or too many rows for one call");
-  return {num_rows, num_logits_rows};
 }
 
 LayerStack::LayerStack(std::vector<Layer> layers, int hidden_size, const Kernels& kernels,
@@ -53,19 +44,15 @@ LayerStack::LayerStack(std::vector<Layer> layers, int hidden_size, const Kernels
   if (target) return;
   auto& [full, sliding, window, recurrent] = *cache_layout_;
   for (PageLayout* pages : {&full, &sliding}) pages->pool = std::make_shared<PagePool>(pages->page_bytes);
-  recurrent.pool = std::make_shared<PagePool>(sizeof(float) * recurrent.record_floats);
+  recurrent.states = std::make_shared<PagePool>(sizeof(float) * recurrent.state_floats, false);
+  recurrent.records = std::make_shared<PagePool>(sizeof(float) * recurrent.record_floats);
 }
 
 // Checks a layer, and gives its mixer a place in the cache and a RoPE table.
 void LayerStack::prepare_layer(int index, const LayerStack* target) {
   Layer& layer = layers_[index];
-  layer.feed_forward_norm.require_size(hidden_size_);
-  for (const RmsNorm* norm : {&layer.mixer_norm, &layer.mixer_output_norm, &layer.feed_forward_output_norm}) {
-    norm->require_size_if_present(hidden_size_);
-  }
-  std::visit([&](const auto& block) { block.check(hidden_size_); }, layer.feed_forward);
-  require(!std::holds_alternative<MlpBesideMoe>(layer.feed_forward) || !layer.feed_forward_output_norm.is_absent(),
-          "a dense network beside experts needs a norm after their sum");
+  for (const RmsNorm* norm : {&layer.mixer_norm, &layer.mixer_output_norm}) norm->require_size_if_present(hidden_size_);
+  layer.feed_forward.check(hidden_size_);
 
   CacheLayout& layout = *cache_layout_;
   Attention* attention = std::get_if<Attention>(&layer.mixer);

@@ -12,19 +12,30 @@
 
 namespace specrace {
 
-// The mixer lets tokens see each other, and the feed-forward block works on each alone. Both read the residual stream
-// through a norm, and add their output to it.
+// The half of a layer that works on each token alone. It can stay on the CPU while the mixer runs on a GPU.
+struct FeedForward {
+  using Block = std::variant<Mlp, Moe, MlpBesideMoe>;
+
+  RmsNorm norm;
+  Block block;
+  RmsNorm output_norm = {};
+  float residual_scale = 1;
+
+  void check(int hidden_size) const;
+  void run(Rows hidden, Workspace& work) const;
+};
+
+// The mixer lets tokens see each other. Both halves read the residual stream through a norm, and add their output to
+// it.
 struct Layer {
   using Mixer = std::variant<Attention, GatedDelta>;
-  using FeedForward = std::variant<Mlp, Moe, MlpBesideMoe>;
 
   RmsNorm mixer_norm;
   Mixer mixer;
-  RmsNorm feed_forward_norm;
   FeedForward feed_forward;
 
-  RmsNorm mixer_output_norm = {}, feed_forward_output_norm = {};
-  float residual_scale = 1;  // The factor for both outputs before they are added.
+  RmsNorm mixer_output_norm = {};
+  float residual_scale = 1;  // The factor for the mixer's output before it is added.
   std::optional<PerLayerInput> per_layer_input = {};
   float output_scale = 1;  // The factor for the residual stream at the layer's end.
 };
@@ -39,24 +50,14 @@ class LayerStack {
   LayerStack(std::vector<Layer> layers, int hidden_size, const Kernels& kernels, std::shared_ptr<ThreadPool> pool,
              const LayerStack* target = nullptr);
 
-  // Returns the numbers of rows and of logits indices in all.
-  std::pair<size_t, size_t> check_inputs(std::span<const ForwardInput> inputs) const;
+  auto check_inputs(std::span<const ForwardInput> inputs) const {
+    return specrace::check_inputs(inputs, cache_layout_);
+  }
 
-  // Extends the inputs' caches, and runs `body` on the batch. If that throws, the caches are as they were, except that
-  // running out of memory halfway leaves those of a recurrent model fit only to be emptied.
   template <class Body>
   void run_pass(std::span<const ForwardInput> inputs, const Body& body) {
-    bool has_run = false;
-    try {
-      batch_.assign(inputs);
-      has_run = true;
-      const FlushDenormals flush;
-      body();
-    } catch (...) {
-      for (const Batch::Sequence& each : batch_.sequences) each.cache->abandon_pass(each.first_slot, has_run);
-      throw;
-    }
-    for (const Batch::Sequence& each : batch_.sequences) each.cache->finish_pass();
+    const FlushDenormals flush;
+    batch_.run(inputs, body);
   }
 
   // Returns the residual stream, of which fill(token index, row) writes each row. The same parallel job computes the

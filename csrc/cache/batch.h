@@ -15,6 +15,30 @@ struct ForwardInput {
   int num_committed = 0;
 };
 
+constexpr int kMaxRows = 4096;  // The limit keeps every index into the activations within an int.
+
+// Returns the numbers of rows and of logits indices in all.
+inline std::pair<size_t, size_t> check_inputs(std::span<const ForwardInput> inputs,
+                                              const std::shared_ptr<const CacheLayout>& layout) {
+  size_t num_rows = 0, num_logits_rows = 0;
+  for (const ForwardInput& input : inputs) {
+    const auto& [cache, tokens, parents, logits_indices, num_committed] = input;
+    require(cache && cache->layout == layout, "the cache belongs to another model");
+    for (const auto& other : inputs) require(&other == &input || other.cache != cache, "use a cache once per call");
+    require(!tokens.empty() && tokens.size() == parents.size(), "an input needs tokens, and a parent for each");
+    require(0 <= num_committed && num_committed <= int(tokens.size()), "only an input's own tokens can be committed");
+    int previous = -1;
+    for (const int index : logits_indices) {
+      require(previous < index && index < int(tokens.size()), "logits indices must ascend within the input");
+      previous = index;
+    }
+    num_rows += tokens.size();
+    num_logits_rows += logits_indices.size();
+  }
+  require(0 < num_rows && num_rows <= kMaxRows, "there are too few or too many rows for one call");
+  return {num_rows, num_logits_rows};
+}
+
 // The tokens of all inputs are joined, and each is one row of the activations.
 struct Batch {
   struct Token {
@@ -61,6 +85,22 @@ struct Batch {
       }
       max_pages = std::max(max_pages, blocks_for(slot));
     }
+  }
+
+  // Extends the inputs' caches, and runs `body` on the batch. If that throws, the caches are as they were, except that
+  // running out of memory halfway leaves those of a recurrent model fit only to be emptied.
+  template <class Body>
+  void run(std::span<const ForwardInput> inputs, const Body& body) {
+    bool has_run = false;
+    try {
+      assign(inputs);
+      has_run = true;
+      body();
+    } catch (...) {
+      for (const Sequence& sequence : sequences) sequence.cache->abandon_pass(sequence.first_slot, has_run);
+      throw;
+    }
+    for (const Sequence& sequence : sequences) sequence.cache->finish_pass();
   }
 
   // Starts a batch that only reads the caches. Each token sees what the last token in its cache saw.

@@ -34,6 +34,7 @@ class KvCache {
   int parent(int slot) const { return parents_[slot]; }
   int position(int slot) const { return positions_[slot]; }
   CachedHead head(bool slides, int index) const { return (slides ? sliding_ : full_).head(index); }
+  const std::vector<Memory>& pages(bool slides) const { return (slides ? sliding_ : full_).all(); }
   const RecurrentState& recurrent() const { return recurrent_; }
 
   // Adds a slot per parent, ready to be written, of which the first `num_committed` are committed. The parent of slot 0

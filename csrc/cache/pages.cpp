@@ -1,7 +1,8 @@
 #include "cache/pages.h"
 
 #include <algorithm>
-#include <cstring>
+
+#include "cache/device_caches.h"
 
 namespace specrace {
 
@@ -19,14 +20,14 @@ CachedHead Pages::head(int index) const {
 }
 
 void Pages::make_writable(int first_slot, int end_slot) {
-  if (layout_.heads.empty() || first_slot == end_slot) return;
+  if (layout_.page_bytes == 0 || first_slot == end_slot) return;
   for (int page = first_slot / kBlock; page < blocks_for(end_slot); ++page) {
     if (page == int(pages_.size())) {
       addresses_.resize(page + 1);
       pages_.push_back(layout_.pool->take());
     } else if (pages_[page].use_count() > 1) {
       Memory copy = layout_.pool->take();
-      std::memcpy(copy.get(), pages_[page].get(), layout_.page_bytes);
+      layout_.pool->copy(pages_[page].get(), copy.get());
       pages_[page] = std::move(copy);
     }
     addresses_[page] = pages_[page].get();
@@ -46,6 +47,13 @@ static void move_slot(const CachedHead& head, int from, int to) {
 }
 
 void Pages::move(const std::vector<int>& slots, int first_slot) {
+  if (auto* device = dynamic_cast<DevicePool*>(layout_.pool.get())) {
+    for (int to = first_slot; const int from : slots) {
+      device->move(addresses_[from / kBlock], from % kBlock, addresses_[to / kBlock], to % kBlock);
+      ++to;
+    }
+    return;
+  }
   const auto move_one = layout_.format == Format::f32 ? move_slot<float> : move_slot<uint16_t>;
   for (int index = 0; index < int(layout_.heads.size()); ++index) {
     for (int i = 0; i < int(slots.size()); ++i) move_one(head(index), slots[i], first_slot + i);
@@ -66,7 +74,7 @@ void Pages::trim(int num_slots) {
 }
 
 void Pages::allocate_only(int first_slot, int end_slot) {
-  if (layout_.heads.empty()) return;
+  if (layout_.page_bytes == 0) return;
   num_released_ = first_slot / kBlock;
   pages_.resize(num_released_);
   addresses_.resize(num_released_);
@@ -75,7 +83,7 @@ void Pages::allocate_only(int first_slot, int end_slot) {
 
 std::vector<Buffer> Pages::buffers(int first_slot, int end_slot) {
   std::vector<Buffer> found;
-  if (layout_.heads.empty()) return found;
+  if (layout_.page_bytes == 0) return found;
   make_writable(end_slot, padded(end_slot));
   move(std::vector(padded(end_slot) - end_slot, end_slot - 1), end_slot);
   for (int page = first_slot / kBlock; page < blocks_for(end_slot); ++page) {

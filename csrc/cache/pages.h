@@ -15,7 +15,7 @@ struct PageLayout {
     int num_blocks;
   };
   Format format = Format::f16;  // f16 or f32
-  std::vector<Head> heads;
+  std::vector<Head> heads = {};
   size_t page_bytes = 0;
   std::shared_ptr<PagePool> pool;  // The pool is made once all heads have been added.
 
@@ -29,6 +29,7 @@ class Pages {
   explicit Pages(const PageLayout& layout) : layout_(layout) {}
 
   CachedHead head(int index) const;
+  const std::vector<Memory>& all() const { return pages_; }  // Those that were released are null.
   int first_slot() const { return num_released_ * kBlock; }
   size_t num_bytes() const { return (pages_.size() - num_released_) * layout_.page_bytes; }
 

@@ -1,7 +1,6 @@
 #include "cache/recurrent_state.h"
 
 #include <algorithm>
-#include <cstring>
 
 namespace specrace {
 
@@ -13,13 +12,12 @@ size_t RecurrentState::num_bytes() const {
 void RecurrentState::extend(int num_slots, int num_committed) {
   if (layout_.state_floats == 0) return;
   if (!state_ || (num_committed > num_absorbed_ && state_.use_count() > 1)) {
-    const size_t num_bytes = sizeof(float) * layout_.state_floats;
-    Memory own = allocate(num_bytes);
-    state_ ? std::memcpy(own.get(), state_.get(), num_bytes) : std::memset(own.get(), 0, num_bytes);
+    Memory own = layout_.states->take();
+    layout_.states->copy(state_.get(), own.get());
     state_ = std::move(own);
   }
   for (int slot = int(records_.size()); slot < num_slots; ++slot) {
-    records_.push_back(slot >= num_committed - layout_.lookback ? layout_.pool->take() : nullptr);
+    records_.push_back(slot >= num_committed - layout_.lookback ? layout_.records->take() : nullptr);
   }
 }
 

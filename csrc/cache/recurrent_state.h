@@ -15,8 +15,8 @@ namespace specrace {
 // The sizes cover all recurrent layers. Each layer has its own part of the state, and of every record.
 struct RecurrentLayout {
   size_t state_floats = 0, record_floats = 0;
-  int lookback = 0;                // A convolution also reads the records of this many ancestors.
-  std::shared_ptr<PagePool> pool;  // The pool of records is made once all layers have been added.
+  int lookback = 0;                           // A convolution also reads the records of this many ancestors.
+  std::shared_ptr<PagePool> states, records;  // The pools are made once all layers have been added.
 };
 
 // A step takes one slot into a state. State 0 is the sequence's own, and the others are scratch.

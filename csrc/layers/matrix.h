@@ -36,6 +36,10 @@ class Matrix {
   int num_panels() const { return blocks_for(num_outputs); }
   size_t num_bytes() const { return compressed_ ? compressed_->num_bytes.load() : num_panels() * panel_bytes(); }
 
+  // A GPU takes a copy of these. A compressed matrix has no bytes to give.
+  Buffer bytes() const { return {memory_, memory_ ? num_bytes() : 0}; }
+  const std::vector<float>& bias() const { return bias_; }
+
   // Writes one output's weights, padded to whole blocks. That is how an embedding is looked up.
   void unpack_row(const Kernels& kernels, int output, float* weights) const {
     (compressed_ ? kernels.unpack_compressed : kernels.unpack)(panel(output / kBlock), output % kBlock, weights);

@@ -16,7 +16,8 @@ struct PerLayerEmbedding {
   int size() const { return int(norm.weight.size()); }
 
   void check(int vocab_size, int hidden_size, int num_layers) const {
-    require(table.num_inputs == int64_t(num_layers) * size(), "per-layer embeddings need a part for each layer");
+    require(size() > 0 && table.num_inputs % size() == 0 && table.num_inputs / size() >= num_layers,
+            "per-layer embeddings need a part for each layer");
     table.require_shape(vocab_size, table.num_inputs);
     projection.require_shape(table.num_inputs, hidden_size);
   }

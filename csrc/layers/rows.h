@@ -8,8 +8,6 @@
 
 namespace specrace {
 
-constexpr int kMaxRows = 4096;  // The limit keeps every index into the activations within an int.
-
 // A view of fp32 activations, with a row for each token.
 struct Rows {
   float* data;

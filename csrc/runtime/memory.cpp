@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
+#include <cstring>
 #include <new>
 
 namespace specrace {
@@ -51,8 +52,12 @@ Memory Arena::take(size_t num_bytes) const {
   return Memory(memory, memory.get() + used - num_bytes);
 }
 
-PagePool::PagePool(size_t page_bytes) : page_bytes_(page_bytes) {
-  spare_.reserve(kSpareBytes / std::max(page_bytes, kHugePage));
+PagePool::PagePool(size_t page_bytes, bool keeps_spares) : page_bytes_(page_bytes) {
+  if (keeps_spares) spare_.reserve(kSpareBytes / std::max(page_bytes, kHugePage));
+}
+
+void PagePool::copy(const std::byte* from, std::byte* to) {
+  from ? std::memcpy(to, from, page_bytes_) : std::memset(to, 0, page_bytes_);
 }
 
 Memory PagePool::take() {

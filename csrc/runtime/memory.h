@@ -36,8 +36,10 @@ class Arena {
 // Hands out pages of one size. Some freed pages are kept for reuse, because the system is slow to clear fresh ones.
 class PagePool : public std::enable_shared_from_this<PagePool> {
  public:
-  explicit PagePool(size_t page_bytes);
-  Memory take();
+  explicit PagePool(size_t page_bytes, bool keeps_spares = true);
+  virtual ~PagePool() = default;
+  virtual Memory take();
+  virtual void copy(const std::byte* from, std::byte* to);  // Copying from null clears a page.
 
  private:
   const size_t page_bytes_;

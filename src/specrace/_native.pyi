@@ -1,7 +1,7 @@
 """The compiled kernels. Arguments that break a contract raise ValueError or TypeError."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,9 @@ ARITHMETIC_VERSION: int  # docs/arithmetic.md states this version.
 
 def supported_isas() -> list[str]: ...
 def block_bytes(format: Format, /) -> int: ...
+def layout_of(format: Format, /) -> tuple[list[int], list[int]]:
+    """Return the numbers that start a Format in backends/gpu/kernels/weights.h, and any table of values."""
+
 def multiply_unpacked(
     isa: str, num_threads: int, weights: NDArray[np.uint16], inputs: NDArray[np.uint16], results: NDArray[np.float32]
 ) -> None: ...
@@ -52,6 +55,9 @@ class Matrix:
     num_outputs: int
     num_inputs: int
     num_bytes: int
+    format: Format
+    bytes: Buffer
+    bias: list[float]  # It is padded to whole panels, or empty.
     def __init__(
         self,
         arena: Arena,
@@ -71,6 +77,8 @@ class RmsNorm:
 
 class Rope:
     def __init__(self, frequencies: Sequence[float], scale: float, /) -> None: ...
+    def write_angles(self, positions: Sequence[int], angles: NDArray[np.float32]) -> None:
+        """Fill a flat array with each position's cosines and then its sines."""
 
 class ActivationFunction:
     def __init__(self, linear: float, cubic: float, limit: float, up_offset: float, /) -> None: ...
@@ -142,20 +150,17 @@ class PerLayerEmbedding:
 class PerLayerInput:
     def __init__(self, gate: Matrix, down: Matrix, activation: ActivationFunction, output_norm: RmsNorm, /) -> None: ...
 
+class FeedForward:
+    def __init__(
+        self, norm: RmsNorm, block: Mlp | Moe | MlpBesideMoe, output_norm: RmsNorm, residual_scale: float, /
+    ) -> None: ...
+
 class Layer:
     mixer_output_norm: RmsNorm
-    feed_forward_output_norm: RmsNorm
     residual_scale: float
     per_layer_input: PerLayerInput
     output_scale: float
-    def __init__(
-        self,
-        mixer_norm: RmsNorm,
-        mixer: Attention | GatedDelta,
-        feed_forward_norm: RmsNorm,
-        feed_forward: Mlp | Moe | MlpBesideMoe,
-        /,
-    ) -> None: ...
+    def __init__(self, mixer_norm: RmsNorm, mixer: Attention | GatedDelta, feed_forward: FeedForward, /) -> None: ...
 
 class Model:
     embedding: Matrix
@@ -176,6 +181,8 @@ class CacheLayout:
     record_bytes: int
 
 class Buffer:
+    @property
+    def num_bytes(self) -> int: ...
     @property
     def array(self) -> NDArray[np.uint8]:
         """A view, which keeps the memory alive. Write to it only if the cache is blank."""
@@ -229,13 +236,45 @@ class HeadLayers(LayerStack):
     def store(self, inputs: _Inputs, rows: _Rows, /) -> None: ...
 
 class RowOperations:
-    def __init__(self, isa: str, pool: ThreadPool, /) -> None: ...
+    def __init__(self, isa: str, pool: ThreadPool, hidden_size: int, /) -> None: ...
     def multiply(
         self, matrix: Matrix, rows: _Rows, panels: NDArray[np.int32], scale: float, cap: float, out: _Rows, /
     ) -> None: ...
-    def look_up(self, matrix: Matrix, outputs: Sequence[int], out: _Rows, /) -> None: ...
+    def look_up(self, matrix: Matrix, outputs: Sequence[int], scale: float, out: _Rows, /) -> None: ...
+    def add_feed_forward(self, half: FeedForward, rows: _Rows, /) -> None: ...
     def normalize(self, norm: RmsNorm, rows: _Rows, out: _Rows, /) -> None: ...
     def apply_silu(self, rows: _Rows, /) -> None: ...
+
+class DevicePool:
+    """csrc/cache/device_caches.h describes this class and the next two."""
+
+    def __init__(self, slots_per_page: int, grow: Callable[[], int], /) -> None: ...
+    @property
+    def moves(self) -> list[int]: ...
+    def forget_moves(self, num_ints: int, /) -> None: ...
+
+class DevicePass:
+    table: NDArray[np.int32]
+    positions: list[int]
+    num_steps: int
+    num_scratch_states: int
+    most_old_slots: int
+
+class DeviceCaches:
+    """Each `Buffer` of these caches holds only the number of a page, as an int32."""
+
+    def __init__(
+        self,
+        full: DevicePool | None,
+        sliding: DevicePool | None,
+        window: int,
+        states: DevicePool | None,
+        records: DevicePool | None,
+        lookback: int,
+    ) -> None: ...
+    def new_cache(self) -> Cache: ...
+    def blank_cache(self, num_slots: int, /) -> Cache: ...
+    def run(self, inputs: _Inputs, only_reads: bool, launch: Callable[[DevicePass], None], /) -> None: ...
 
 class Sampler:
     """csrc/layers/sampler.h describes these methods."""

@@ -173,8 +173,8 @@ Model build_model(const Kernels& kernels, const Case& test, const Shape& shape, 
     layers.push_back(
         {attention_norm,
          Attention{query, key, value, linear(hidden, queries), query_norm, key_norm, {}, head_dim, window, scale},
-         norm(hidden, sizes.norms),
-         Mlp{linear(intermediate, hidden), linear(intermediate, hidden), linear(hidden, intermediate)}});
+         {norm(hidden, sizes.norms),
+          Mlp{linear(intermediate, hidden), linear(intermediate, hidden), linear(hidden, intermediate)}}});
   }
   Model model{matrix(shape.vocab_size, hidden, sizes.embedding, false), layers, norm(hidden, sizes.final_norm),
               matrix(shape.vocab_size, hidden, sizes.head, false)};
@@ -236,10 +236,19 @@ Model build_hybrid(const Kernels& kernels, const Case& test, Random& random) {
   with_scales.expert_scales = random.floats(5, 1);
   const PerLayerInput per_layer{linear(kPerLayer), linear(kHidden, kPerLayer), gelu, norm()};
   const MlpBesideMoe beside{mlp(50, gelu), norm(), norm(), with_scales, norm()};
-  return {linear(kVocab),
-          {{norm(), delta, norm(), with_shared, {}, {}, 0.75f},
-           {norm(), own, norm(), beside, norm(), norm(), 1, per_layer, 0.875f},
-           {norm(), sharing, norm(), mlp(90, gelu), norm(), norm(), 1, per_layer}},
+  const Matrix embedding = linear(kVocab);
+  std::vector<Layer> layers{{norm(), delta, {norm(), with_shared, {}, 0.75f}, {}, 0.75f}};
+  const auto add_gemma_layer = [&](Layer layer, float output_scale) {
+    layer.mixer_output_norm = norm();
+    layer.feed_forward.output_norm = norm();
+    layer.per_layer_input = per_layer;
+    layer.output_scale = output_scale;
+    layers.push_back(layer);
+  };
+  add_gemma_layer({norm(), own, {norm(), beside}}, 0.875f);
+  add_gemma_layer({norm(), sharing, {norm(), mlp(90, gelu)}}, 1);
+  return {embedding,
+          layers,
           norm(),
           linear(kVocab),
           3,

@@ -78,10 +78,10 @@ def moe(**changes):
 
 def decoder(**changes):
     """Return a decoder of one layer. Each change replaces the argument of that name in one of its blocks."""
-    blocks = changed(
-        changes, attention_norm=norm(), attention=attention(**changes), mlp_norm=norm(), mlp=mlp(**changes)
-    )
-    parts = changed(changes, embedding=matrix(), layers=[_native.Layer(*blocks)], final_norm=norm(), lm_head=matrix())
+    mixer = changed(changes, attention_norm=norm(), attention=attention(**changes))
+    half = _native.FeedForward(*changed(changes, mlp_norm=norm(), mlp=mlp(**changes)), _native.RmsNorm([], 0), 1)
+    layers = [_native.Layer(*mixer, half)]
+    parts = changed(changes, embedding=matrix(), layers=layers, final_norm=norm(), lm_head=matrix())
     return _native.Decoder(_native.Model(*parts), ISAS[0], _native.ThreadPool(1))
 
 

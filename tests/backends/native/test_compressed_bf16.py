@@ -44,14 +44,16 @@ def matrix_of(weights, isa, is_compressed):
 def test_every_weight_comes_back(name, isa):
     num_rows, size = (weights := WEIGHTS[name]).shape
     found = np.empty((num_rows, -(-size // 32) * 32), np.float32)
-    _native.RowOperations(isa, _native.ThreadPool(1)).look_up(matrix_of(weights, isa, True), range(num_rows), found)
+    _native.RowOperations(isa, _native.ThreadPool(1), 32).look_up(
+        matrix_of(weights, isa, True), range(num_rows), 1, found
+    )
     np.testing.assert_array_equal(found.view(np.uint32)[:, :size], weights.astype(np.uint32) << 16)
 
 
 @pytest.mark.parametrize("isa", ISAS)
 @pytest.mark.parametrize("name", ["normal, with ragged edges", "zeros", "eight high bytes", "nine high bytes"])
 def test_products_are_those_of_the_plain_matrix_for_any_number_of_rows(name, isa):
-    weights, operations = WEIGHTS[name], _native.RowOperations(isa, _native.ThreadPool(1))
+    weights, operations = WEIGHTS[name], _native.RowOperations(isa, _native.ThreadPool(1), 32)
     matrices = [matrix_of(weights, isa, is_compressed) for is_compressed in (False, True)]
     panels = np.arange(-(-len(weights) // 32), dtype=np.int32)
     for num_rows in range(1, 27):

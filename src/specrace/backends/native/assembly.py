@@ -28,28 +28,85 @@ def assemble(spec: ModelSpec, tensors: TensorMap, formats: Formats, loader: Weig
 
     Under LongRoPE, a second one follows. It has the same matrices, and the frequencies for short texts.
     """
-    layers = [Blocks(spec, tensors, formats, loader, index) for index in range(len(spec.layers))]
-    sides = [False, True] if spec.long_rope_start else [False]
+    stacks = stacks_of(spec, tensors, formats, loader, len(spec.layers))
+    outer = Blocks(spec, tensors, formats, loader, None)
+    lm_head = outer.matrix("embedding" if has_tied_embeddings(spec, tensors) else "lm_head")
+    return [outer.model(stack, outer.norm("final_norm"), lm_head) for stack in reversed(stacks)]
+
+
+def stacks_of(
+    spec: ModelSpec, tensors: TensorMap, formats: Formats, loader: WeightLoader, num_layers: int
+) -> list[list[_native.Layer]]:
+    """Return a model's first layers once, or under LongRoPE for short texts and then for long ones."""
+    layers = [Blocks(spec, tensors, formats, loader, index) for index in range(num_layers)]
     keeps_pages = bool(spec.long_rope_start)  # LongRoPE's caches go back to any length.
-    stacks = [[blocks.layer(keeps_pages=keeps_pages, is_short=is_short) for blocks in layers] for is_short in sides]
-    outer, is_tied = Blocks(spec, tensors, formats, loader, None), has_tied_embeddings(spec, tensors)
-    return [outer.model(stack, is_tied=is_tied) for stack in stacks]
+    sides = [True, False] if spec.long_rope_start else [False]
+    return [[blocks.layer(keeps_pages=keeps_pages, is_short=is_short) for blocks in layers] for is_short in sides]
 
 
-class Blocks:
-    """Makes the blocks of one layer, or with no layer those of the whole model. Tensors go by their roles."""
+def frees_old_pages(spec: ModelSpec, attention: AttentionSpec) -> bool:
+    return attention.window < spec.max_positions
+
+
+def caches_floats(spec: ModelSpec, formats: Formats) -> bool:
+    """Keys and values are cached in fp16, unless the first key matrix runs in f32."""
+    keys = (formats[place] for index in range(len(spec.layers)) if (place := Place("key", index)) in formats)
+    return next(keys, None) == _native.Format.f32
+
+
+class Parts:
+    """The tensors of one layer, or with no layer those of the whole model, by their roles. Both back ends use it."""
+
+    def __init__(self, spec: ModelSpec, tensors: TensorMap, formats: Formats, index: int | None) -> None:
+        self.spec, self._tensors, self._formats, self.index = spec, tensors, formats, index
+
+    def has(self, role: str) -> bool:
+        return Place(role, self.index) in self._tensors
+
+    def reserve(self, loader: WeightLoader, role: str, expert: int = 0) -> _native.Matrix:
+        place, bias = Place(role, self.index), self.floats(f"{role}.bias", expert).tolist()
+        return loader.matrix(self._tensors[place][expert], self._formats[place], bias)
+
+    def floats(self, role: str, expert: int = 0) -> NDArray[np.float32]:
+        """The result is empty if the model has no such tensor."""
+        tensors = self._tensors.get(Place(role, self.index))
+        return tensors[expert].read_floats() if tensors else np.empty(0, np.float32)
+
+    def norm_weights(self, role: str) -> NDArray[np.float32]:
+        """A norm that the model lacks has no weights, and does nothing."""
+        if role == "value_norm":
+            attention = cast(AttentionSpec, self.layer_spec.mixer)
+            return np.ones(attention.head_dim * attention.value_norm, np.float32)
+        if role == "router_norm":
+            return self.floats("router_scale") / np.float32(math.sqrt(self.spec.hidden_size))
+        offset = 0 if role == "delta_norm" else self.spec.norm_offset
+        return self.floats(role) + np.float32(offset) if offset else self.floats(role)
+
+    def decay_rates(self) -> NDArray[np.float32]:
+        if not cast(DeltaSpec, self.layer_spec.mixer).has_log_rates:
+            return self.floats("delta_rates")
+        return np.array([-_EXACT.exp(Decimal(rate)) for rate in self.floats("delta_rates").tolist()], float).astype(
+            np.float32
+        )
+
+    @property
+    def layer_spec(self) -> LayerSpec:
+        assert self.index is not None
+        return self.spec.layers[self.index]
+
+
+class Blocks(Parts):
+    """Makes the compiled blocks of those parts."""
 
     def __init__(
-        self, spec: ModelSpec, tensors: TensorMap, formats: Formats, loader: WeightLoader, layer: int | None
+        self, spec: ModelSpec, tensors: TensorMap, formats: Formats, loader: WeightLoader, index: int | None
     ) -> None:
-        self._spec, self._tensors, self._formats, self._loader, self._layer = spec, tensors, formats, loader, layer
-        self._activation = _native.ActivationFunction(*spec.activation)
+        super().__init__(spec, tensors, formats, index)
+        self._loader, self._activation = loader, _native.ActivationFunction(*spec.activation)
         self._matrices: dict[tuple[str, int], _native.Matrix] = {}
 
-    def model(self, layers: list[_native.Layer], *, is_tied: bool) -> _native.Model:
-        spec, embedding = self._spec, self.matrix("embedding")
-        lm_head = embedding if is_tied else self.matrix("lm_head")
-        model = _native.Model(embedding, layers, self.norm("final_norm"), lm_head)
+    def model(self, layers: list[_native.Layer], final_norm: _native.RmsNorm, lm_head: _native.Matrix) -> _native.Model:
+        spec, model = self.spec, _native.Model(self.matrix("embedding"), layers, final_norm, lm_head)
         model.embedding_scale = spec.embedding_scale
         model.logit_scale, model.logit_cap = spec.logit_scale, spec.logit_cap
         if spec.per_layer_size:
@@ -57,47 +114,50 @@ class Blocks:
             model.per_layer_embedding = _native.PerLayerEmbedding(table, projection, self.norm("per_layer_norm"))
         return model
 
+    def first_stage(self, layers: list[_native.Layer]) -> _native.Model:
+        """Return a model whose last tap is the residual stream after these layers. Its logits mean nothing."""
+        return self.model(layers, _native.RmsNorm([], 0), self.matrix("embedding"))
+
     def layer(self, *, keeps_pages: bool, is_short: bool = False) -> _native.Layer:
         """With `keeps_pages`, even a sliding layer can be cut back to any prefix."""
-        assert self._layer is not None
-        spec = self._spec.layers[self._layer]
+        spec = self.layer_spec
         mixer = (
             self._attention(spec.mixer, keeps_pages=keeps_pages, is_short=is_short)
             if isinstance(spec.mixer, AttentionSpec)
             else self._delta(spec.mixer)
         )
-        layer = _native.Layer(self.norm("attention_norm"), mixer, self.norm("mlp_norm"), self._feed_forward(spec))
+        layer = _native.Layer(self.norm("attention_norm"), mixer, self.feed_forward())
         layer.mixer_output_norm = self.norm("attention_output_norm")
-        layer.feed_forward_output_norm = self.norm("mlp_output_norm")
-        layer.residual_scale = self._spec.residual_scale
-        if self._spec.per_layer_size:
+        layer.residual_scale = self.spec.residual_scale
+        if self.spec.per_layer_size:
             gate, down = self.matrix("per_layer_gate"), self.matrix("per_layer_down")
             layer.per_layer_input = _native.PerLayerInput(
                 gate, down, self._activation, self.norm("per_layer_output_norm")
             )
-        if self._has("output_scale"):
+        if self.has("output_scale"):
             [layer.output_scale] = self._vector("output_scale")
         return layer
 
+    def feed_forward(self) -> _native.FeedForward:
+        block, scale = self._feed_forward(self.layer_spec), self.spec.residual_scale
+        return _native.FeedForward(self.norm("mlp_norm"), block, self.norm("mlp_output_norm"), scale)
+
     def matrix(self, role: str, expert: int = 0) -> _native.Matrix:
         if (role, expert) not in self._matrices:
-            place, bias = Place(role, self._layer), self._vector(f"{role}.bias", expert)
-            self._matrices[role, expert] = self._loader.matrix(self._tensors[place][expert], self._formats[place], bias)
+            self._matrices[role, expert] = self.reserve(self._loader, role, expert)
         return self._matrices[role, expert]
 
     def norm(self, role: str) -> _native.RmsNorm:
-        """A norm that the model lacks has no weights, and does nothing."""
-        weights = self._floats(role)
-        return self._norm_of(weights + np.float32(self._spec.norm_offset) if self._spec.norm_offset else weights)
+        return _native.RmsNorm(self.norm_weights(role).tolist(), self.spec.norm_epsilon)
 
     def _attention(self, spec: AttentionSpec, *, keeps_pages: bool, is_short: bool) -> _native.Attention:
         query = self.matrix("query")
-        key, value = (self.matrix(role) if self._has(role) else None for role in ("key", "value"))
+        key, value = (self.matrix(role) if self.has(role) else None for role in ("key", "value"))
         parts = query, key, value, self.matrix("output"), self.norm("query_norm"), self.norm("key_norm")
         rope = _native.Rope(spec.rope.short_frequencies if is_short else spec.rope.frequencies, spec.rope.scale)
         attention = _native.Attention(*parts, rope, spec.head_dim, spec.window, spec.scale)
-        attention.frees_old_pages = spec.window < self._spec.max_positions and not keeps_pages
-        attention.value_norm = self._norm_of(np.ones(spec.head_dim * spec.value_norm, np.float32))
+        attention.frees_old_pages = frees_old_pages(self.spec, spec) and not keeps_pages
+        attention.value_norm = self.norm("value_norm")
         attention.kv_source = -1 if spec.kv_source is None else spec.kv_source
         attention.is_gated, attention.sinks = spec.is_gated, self._vector("sinks")
         attention.scale_growth, attention.scale_period = spec.scale_growth, spec.scale_period
@@ -108,11 +168,8 @@ class Blocks:
         qkv, beta, decay, gate, output = (
             self.matrix(f"delta_{part}") for part in ("qkv", "beta", "decay", "gate", "output")
         )
-        rates = self._vector("delta_rates")
-        if spec.has_log_rates:
-            rates = [-float(_EXACT.exp(Decimal(rate))) for rate in rates]
-        vectors = self._floats("delta_convolution").T.tolist(), rates, self._vector("delta_step_biases")
-        norm = self._norm_of(self._floats("delta_norm"))  # The delta norm has no offset.
+        taps, norm = self.floats("delta_convolution").T.tolist(), self.norm("delta_norm")
+        vectors = taps, self.decay_rates().tolist(), self._vector("delta_step_biases")
         return _native.GatedDelta(
             qkv, beta, decay, gate, output, *vectors, norm, spec.num_key_heads, spec.has_tiled_heads
         )
@@ -135,22 +192,11 @@ class Blocks:
         moe = _native.Moe(router, experts, spec.experts_per_token, spec.renormalizes)
         if spec.shared_size:
             moe.shared_expert = self._mlp("shared_")
-        if self._has("shared_weight"):
+        if self.has("shared_weight"):
             moe.shared_gate = self.matrix("shared_weight")
-        moe.router_norm = self._norm_of(self._floats("router_scale") / np.float32(math.sqrt(self._spec.hidden_size)))
+        moe.router_norm = self.norm("router_norm")
         moe.expert_scales = self._vector("per_expert_scale")
         return moe
 
-    def _norm_of(self, weights: NDArray[np.float32]) -> _native.RmsNorm:
-        return _native.RmsNorm(weights.tolist(), self._spec.norm_epsilon)
-
-    def _has(self, role: str) -> bool:
-        return Place(role, self._layer) in self._tensors
-
-    def _floats(self, role: str, expert: int = 0) -> NDArray[np.float32]:
-        """The result is empty if the model has no such tensor."""
-        tensors = self._tensors.get(Place(role, self._layer))
-        return tensors[expert].read_floats() if tensors else np.empty(0, np.float32)
-
-    def _vector(self, role: str, expert: int = 0) -> list[float]:
-        return cast(list[float], self._floats(role, expert).tolist())
+    def _vector(self, role: str) -> list[float]:
+        return cast(list[float], self.floats(role).tolist())

@@ -7,7 +7,9 @@ Processes share a folder without locks. A name stands for one content, a file ap
 may vanish at any time. Nothing is flushed to the disk, since the checksum finds what a power cut has left.
 """
 
+import functools
 import hashlib
+import itertools
 import logging
 import os
 import re
@@ -20,11 +22,12 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
-from specrace import _native
 from specrace.backends.base import Backend, Cache, CacheSize
 from specrace.backends.long_rope import LongRopeCache
 from specrace.backends.token_cache import PAGE_TOKENS, TokenCache, whole_pages
@@ -40,7 +43,30 @@ _HEADER = struct.Struct("<8sI16s")  # The magic, the version and the checksum.
 _NAME = re.compile(r"specrace-[0-9a-f]{16}-[0-9]{8}-[0-9a-f]{32}\.kv")
 _SPARE_SHARE = 0.02  # Eviction frees this much more than it must, so that a full folder is not sorted at every write.
 
-_Files = dict[str, list[_native.Buffer]]
+
+class StoredBuffer(Protocol):
+    @property
+    def num_bytes(self) -> int: ...
+
+    @property
+    def array(self) -> NDArray[np.uint8]: ...
+
+
+# What continuing a text needs: the full pages, the window's pages, and the parts of the recurrent state.
+CacheBuffers = tuple[Sequence[StoredBuffer], Sequence[StoredBuffer], Sequence[StoredBuffer]]
+_Files = dict[str, list[StoredBuffer]]
+
+
+class StorableRunner(Protocol):
+    """A runner whose caches can be stored. Any thread may call these methods."""
+
+    def blank_cache(self, num_slots: int) -> Cache:
+        """Return a cache with a text of this length, whose buffers the caller must fill and then `restore`."""
+
+    def buffers(self, cache: Cache) -> list[CacheBuffers]:
+        """Return the buffers of each device that holds a part of the cache."""
+
+    def restore(self, buffer: StoredBuffer) -> None: ...
 
 
 def end_of(name: str) -> int:
@@ -105,7 +131,7 @@ class CacheFolder:
         except OSError:
             return set()
 
-    def read(self, name: str, buffers: Sequence[_native.Buffer]) -> None:
+    def read(self, name: str, buffers: Sequence[StoredBuffer]) -> None:
         """Fill the buffers, or raise BadFileError or OSError. Only they decide how much is read, and never the file."""
         with open(self.path / name, "rb", opener=_open_without_waiting) as file:
             status = os.fstat(file.fileno())
@@ -123,7 +149,7 @@ class CacheFolder:
         if _checksum(name, buffers) != checksum:
             raise BadFileError("is damaged, or belongs to another model or text")
 
-    def write(self, name: str, buffers: Sequence[_native.Buffer]) -> None:
+    def write(self, name: str, buffers: Sequence[StoredBuffer]) -> None:
         self.path.mkdir(0o700, parents=True, exist_ok=True)
         header = _HEADER.pack(_MAGIC, VERSION, _checksum(name, buffers))
         content = [memoryview(header), *(buffer.array.data for buffer in buffers)]
@@ -162,18 +188,18 @@ class CacheFolder:
 
 
 class NativeDiskCache:
-    """`decoders` has one for each side of LongRoPE, or just one. `identity` stands for all that decides the bits."""
+    """`runners` has one for each side of LongRoPE, or just one. `identity` stands for all that decides the bits."""
 
     def __init__(
         self,
         backend: Backend,
-        decoders: Sequence[_native.Decoder],
+        runners: Sequence[StorableRunner],
         identity: str,
         path: Path,
         max_bytes: float,
         num_threads: int,
     ) -> None:
-        self._backend, self._decoders, self._identity = backend, decoders, identity
+        self._backend, self._runners, self._identity = backend, runners, identity
         self._max_bytes, self._num_threads = max_bytes, num_threads
         self._folder = CacheFolder(path)
         self._notices: set[str] = set()
@@ -191,10 +217,11 @@ class NativeDiskCache:
         text_files, present = self._files_of(text, scope, side), self._folder.names()
         with suppress(MemoryError):
             while (length := text_files.longest_in(present, max_length)) >= max(min_length, 1):
-                cache = self._decoders[side].blank_cache(length)
-                files = _files_with_buffers(text_files, cache)
+                cache = self._runners[side].blank_cache(length)
+                files = self._files(text_files, side, cache)
+                read = functools.partial(self._read, self._runners[side])
                 with ThreadPoolExecutor(self._num_threads) as threads:
-                    were_read = list(threads.map(self._read, files, files.values()))
+                    were_read = list(threads.map(read, files, files.values()))
                 if all(were_read):
                     whole = empty.holding(text[:length], side, cache) if isinstance(empty, LongRopeCache) else cache
                     return TokenCache.restored(self._backend, whole, text[:length])
@@ -216,9 +243,11 @@ class NativeDiskCache:
     def flush(self) -> None:
         wait_for_writes()
 
-    def _read(self, name: str, buffers: list[_native.Buffer]) -> bool:
+    def _read(self, runner: StorableRunner, name: str, buffers: list[StoredBuffer]) -> bool:
         try:
             self._folder.read(name, buffers)
+            for buffer in buffers:
+                runner.restore(buffer)
             return True
         except FileNotFoundError:  # Another process has just evicted it.
             pass
@@ -230,7 +259,7 @@ class NativeDiskCache:
         return False
 
     def _save_after(
-        self, text: list[int], scope: str, side: int, caches: list[_native.Cache], earlier: list[threading.Thread]
+        self, text: list[int], scope: str, side: int, caches: list[Cache], earlier: list[threading.Thread]
     ) -> None:
         for thread in earlier:
             thread.join()
@@ -240,7 +269,7 @@ class NativeDiskCache:
             cause = error.strerror if isinstance(error, OSError) else "out of memory"
             self._notify("Cannot write to %s (%s), so texts may have to be computed again after a restart", cause)
 
-    def _save(self, text: list[int], scope: str, side: int, caches: list[_native.Cache]) -> None:
+    def _save(self, text: list[int], scope: str, side: int, caches: list[Cache]) -> None:
         text_files, present = self._files_of(text, scope, side), self._folder.names()
         num_stored = text_files.longest_in(present, len(text))
         used = set(text_files.names(num_stored)) if num_stored else set()
@@ -253,7 +282,7 @@ class NativeDiskCache:
         files: _Files = {}
         for length, cache in by_length.items():
             cache.trim(length)
-            files |= _files_with_buffers(text_files, cache)
+            files |= self._files(text_files, side, cache)
         files = self._within_limit(files)
         new = [name for name in files if name not in present]
         self._folder.evict_to(self._max_bytes - sum(file_bytes(files[name]) for name in new), spared=files)
@@ -264,7 +293,7 @@ class NativeDiskCache:
             self._folder.mark_used([*used, *files])
             self._folder.evict_to(self._max_bytes)  # Another process may have written meanwhile.
 
-    def _cut(self, cache: _native.Cache) -> int:
+    def _cut(self, cache: Cache) -> int:
         """Return the length at which to store a cache. It is whole pages if it can be, and else the text's end.
 
         A length amid a prompt would tell a client that guesses the prompt when it has that much right.
@@ -281,6 +310,13 @@ class NativeDiskCache:
                 break
             kept[name] = files[name]
         return kept
+
+    def _files(self, text_files: TextFiles, side: int, cache: Cache) -> _Files:
+        """A file has the part of each device that has such pages."""
+        full, sliding, states = zip(*self._runners[side].buffers(cache), strict=True)
+        contents = [list(itertools.chain(*states))] if any(states) else []
+        contents += [list(parts) for pages in (sliding, full) for parts in zip(*filter(None, pages), strict=True)]
+        return dict(zip(text_files.names(len(cache)), contents, strict=True))
 
     def _files_of(self, text: Sequence[int], scope: str, side: int) -> TextFiles:
         """LongRoPE's two sides compute other values for the same tokens, so each has files of its own."""
@@ -305,17 +341,11 @@ def _sides(cache: Cache) -> Sequence[Cache]:
     return cache.sides if isinstance(cache, LongRopeCache) else [cache]
 
 
-def _files_with_buffers(text_files: TextFiles, cache: _native.Cache) -> _Files:
-    full, sliding, state = cache.buffers()
-    contents = ([state] if state else []) + [[page] for page in [*sliding, *full]]
-    return dict(zip(text_files.names(len(cache)), contents, strict=True))
+def file_bytes(buffers: Sequence[StoredBuffer]) -> int:
+    return _HEADER.size + sum(buffer.num_bytes for buffer in buffers)
 
 
-def file_bytes(buffers: Sequence[_native.Buffer]) -> int:
-    return _HEADER.size + sum(buffer.array.nbytes for buffer in buffers)
-
-
-def _checksum(name: str, buffers: Sequence[_native.Buffer]) -> bytes:
+def _checksum(name: str, buffers: Sequence[StoredBuffer]) -> bytes:
     """The checksum covers the name too, so that a sound file under another's name is refused."""
     hashed = xxhash.xxh3_128(name.encode())
     for buffer in buffers:

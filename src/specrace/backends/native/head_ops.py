@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,9 +12,9 @@ from specrace import _native
 from specrace.backends.base import Cache, CacheSize, ForwardInput, Logits
 from specrace.backends.head_ops import PANEL_SIZE, HeadLayers, Linear
 from specrace.backends.loader import WORKING_BYTES
-from specrace.backends.native.assembly import Blocks, Runtime
-from specrace.backends.native.calls import MAX_ROWS, reporting_out_of_memory
-from specrace.backends.native.weights import EXACT_FORMATS, WeightLoader, choose_formats, shrunk
+from specrace.backends.native.assembly import Blocks
+from specrace.backends.native.calls import MAX_ROWS, reporting_out_of_memory, whole_inputs_in_calls
+from specrace.backends.native.weights import EXACT_FORMATS, Formats, WeightLoader, choose_formats, shrunk
 from specrace.backends.resources import HOST, free_bytes
 from specrace.checkpoints import StoredTensor
 from specrace.models.spec import AttentionSpec, ModelSpec, TensorMap
@@ -22,49 +22,47 @@ from specrace.sampling.host_logits import HostLogits
 from specrace.utils.isa import sampler_kernels
 
 Rows = NDArray[np.float32]
-_A_HEAD = "its weights; try --draft-weights q4, or another draft"
+A_HEAD = "its weights; try --draft-weights q4, or another draft"
 
 
 class NativeHeadOps:
-    def __init__(self, spec: ModelSpec, runtime: Runtime, decoder: _native.Decoder, weights: str) -> None:
-        model, isa, pool, _ = runtime
+    def __init__(
+        self,
+        spec: ModelSpec,
+        embedding: _native.Matrix,
+        lm_head: _native.Matrix,
+        decoder: _native.Decoder | None,
+        isa: str,
+        pool: _native.ThreadPool,
+        weights: str,
+    ) -> None:
         self.target_spec: ModelSpec | None = spec
         self._decoder, self._isa, self._pool, self._weights = decoder, isa, pool, weights
-        self._operations = _native.RowOperations(isa, pool)
+        self._operations = _native.RowOperations(isa, pool, spec.hidden_size)
         self._sampler = sampler_kernels(isa)
         self._loader = WeightLoader()
-        self.embedding: Linear = _Linear(model.embedding, self._operations)
-        self.output_layer: Linear = _Linear(model.lm_head, self._operations)
+        self.embedding: Linear = HostLinear(embedding, self._operations)
+        self.output_layer: Linear = HostLinear(lm_head, self._operations)
         self.weight_bytes = 0
 
-    @reporting_out_of_memory(_A_HEAD)
+    @reporting_out_of_memory(A_HEAD)
     def linear(self, weight: StoredTensor, bias: StoredTensor | None = None, *, is_output: bool = False) -> Linear:
         format = shrunk(EXACT_FORMATS[weight.dtype], self._weights, is_sensitive=is_output)
         matrix = self._loader.matrix(weight, format, [] if bias is None else bias.read_floats().tolist())
-        self._fill()
-        return _Linear(matrix, self._operations)
+        self._fill(self._loader)
+        return self._linear(matrix)
 
     def norm(self, weights: NDArray[np.float32], epsilon: float) -> Callable[[Rows], Rows]:
-        norm = _native.RmsNorm(weights.tolist(), epsilon)
+        return host_norm(_native.RmsNorm(weights.tolist(), epsilon), self._operations)
 
-        def normalize(rows: Rows) -> Rows:
-            self._operations.normalize(norm, rows, result := np.empty(rows.shape, np.float32))
-            return result
-
-        return normalize
-
-    @reporting_out_of_memory(_A_HEAD)
+    @reporting_out_of_memory(A_HEAD)
     def layers(self, spec: ModelSpec, tensors: TensorMap) -> HeadLayers:
-        stored = {place: EXACT_FORMATS[first.dtype] for place, (first, *_) in tensors.items() if len(first.shape) == 2}
-        blocks = functools.partial(Blocks, spec, tensors, choose_formats(stored, self._weights), self._loader)
+        blocks = functools.partial(Blocks, spec, tensors, self._formats(tensors), self._loader)
         layers = [blocks(index).layer(keeps_pages=True) for index in range(len(spec.layers))]
-        self._fill()
-        reads_target = any(
-            isinstance(mixer, AttentionSpec) and mixer.kv_source is not None for mixer, *_ in spec.layers
-        )
-        target = self._decoder if reads_target else None
+        self._fill(self._loader)
+        target = self._decoder if kv_sources(spec) else None
         stack = _native.HeadLayers(layers, spec.hidden_size, self._isa, self._pool, target)
-        return _Layers(stack, CacheSize(0 if reads_target else stack.cache_layout.full_bytes))
+        return _Layers(stack, CacheSize(0 if target else stack.cache_layout.full_bytes))
 
     def join(self, parts: Sequence[Rows], axis: int = 0) -> Rows:
         return np.concatenate(parts, axis)
@@ -85,16 +83,37 @@ class NativeHeadOps:
             row[token_ids] = values
         return HostLogits(rows, self._sampler)
 
-    def _fill(self) -> None:
+    def _linear(self, matrix: _native.Matrix) -> Linear:
+        return HostLinear(matrix, self._operations)
+
+    def _formats(self, tensors: TensorMap) -> Formats:
+        stored = {place: EXACT_FORMATS[first.dtype] for place, (first, *_) in tensors.items() if len(first.shape) == 2}
+        return choose_formats(stored, self._weights)
+
+    def _fill(self, loader: WeightLoader) -> None:
         """Memory is only taken when it is written to, and the system would then kill the process."""
-        num_bytes, room = self._loader.num_unfilled_bytes, free_bytes(HOST)
+        num_bytes, room = loader.num_unfilled_bytes, free_bytes(HOST)
         if room is not None and num_bytes + WORKING_BYTES > room:
             raise MemoryError
-        self._loader.fill(self._isa, self._pool.size, lambda share: None)
+        loader.fill(self._isa, self._pool.size, lambda share: None)
         self.weight_bytes += num_bytes
 
 
-class _Linear:
+def kv_sources(spec: ModelSpec) -> set[int]:
+    """Return the target's layers whose caches a head's layers read."""
+    attentions = (layer.mixer for layer in spec.layers if isinstance(layer.mixer, AttentionSpec))
+    return {attention.kv_source for attention in attentions if attention.kv_source is not None}
+
+
+def host_norm(norm: _native.RmsNorm, operations: _native.RowOperations) -> Callable[[Rows], Rows]:
+    def normalize(rows: Rows) -> Rows:
+        operations.normalize(norm, rows, result := np.empty(rows.shape, np.float32))
+        return result
+
+    return normalize
+
+
+class HostLinear:
     def __init__(self, matrix: _native.Matrix, operations: _native.RowOperations) -> None:
         self.num_outputs = matrix.num_outputs
         self._matrix, self._operations = matrix, operations
@@ -112,7 +131,7 @@ class _Linear:
     def look_up(self, indices: Sequence[int]) -> Rows:
         size = self._matrix.num_inputs
         result = np.empty((len(indices), size + -size % PANEL_SIZE), np.float32)
-        self._operations.look_up(self._matrix, indices, result)
+        self._operations.look_up(self._matrix, indices, 1, result)
         return result[:, :size]
 
 
@@ -127,7 +146,7 @@ class _Layers:
     @reporting_out_of_memory()
     def run(self, inputs: Sequence[ForwardInput], hidden: Rows, attention_inputs: Rows | None = None) -> Rows:
         results = []
-        for call, part in _calls(inputs):
+        for call, part in whole_inputs_in_calls(inputs):
             results.append(np.empty((sum(len(entry.logits_indices) for entry in call), hidden.shape[1]), np.float32))
             self._stack.run(
                 call, hidden[part], None if attention_inputs is None else attention_inputs[part], results[-1]
@@ -136,17 +155,5 @@ class _Layers:
 
     @reporting_out_of_memory()
     def store(self, inputs: Sequence[ForwardInput], rows: Rows) -> None:
-        for call, part in _calls(inputs):
+        for call, part in whole_inputs_in_calls(inputs):
             self._stack.store(call, rows[part])
-
-
-def _calls(inputs: Sequence[ForwardInput]) -> Iterator[tuple[list[ForwardInput], slice]]:
-    """Yield each call with its rows. No input is divided, since the tokens of a block may see the later ones."""
-    call, first, end = list[ForwardInput](), 0, 0
-    for entry in inputs:
-        if end + len(entry.tokens) - first > MAX_ROWS:
-            yield call, slice(first, end)
-            call, first = [], end
-        call.append(entry)
-        end += len(entry.tokens)
-    yield call, slice(first, end)

@@ -1,102 +1,60 @@
 """The back-end contract on top of the compiled decoder: one call into C++ per forward pass."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from specrace import _native
-from specrace.backends.base import Cache, CacheSize, DraftSupport, ForwardInput, ForwardOutput, RunnerOutput
-from specrace.backends.head_ops import PANEL_SIZE, HeadOps
-from specrace.backends.long_rope import LongRope, with_both_sides
+from specrace.backends.base import Cache, CacheSize, ForwardInput, RunnerOutput
+from specrace.backends.head_ops import HeadOps
 from specrace.backends.native.assembly import Runtime
 from specrace.backends.native.calls import reporting_out_of_memory, split_into_calls
-from specrace.backends.native.disk_cache import NativeDiskCache
+from specrace.backends.native.disk_cache import CacheBuffers, StoredBuffer
 from specrace.backends.native.head_ops import NativeHeadOps
-from specrace.models.spec import ModelSpec, Place, share_read
-from specrace.sampling.host_logits import HostLogits
-from specrace.utils.isa import sampler_kernels
-
-_USUAL_RECORDS = 52  # Beside its state, a recurrent cache has a record for each of its last few slots.
+from specrace.backends.native.spec_backend import USUAL_RECORDS, SpecBackend, split_among
+from specrace.models.spec import ModelSpec, Place
 
 
-class NativeBackend:
-    """A `Backend` with all the optional protocols. Hidden states are fp32 arrays, and batch-invariant like logits."""
-
-    draft_support: DraftSupport = "trees"
-    logit_tolerance = 0.0
-    arithmetic_version: int | None = _native.ARITHMETIC_VERSION
-    identity: str | None = None  # A hash of all that decides the bits of a cache, if the loader is sure of that.
-
+class NativeBackend(SpecBackend):
     def __init__(self, spec: ModelSpec, runtime: Runtime, matrix_bytes: Mapping[Place, int]) -> None:
         """Only as many of the model's layers run as `spec` has."""
-        self.spec, self._runtime, self._matrix_bytes = spec, runtime, matrix_bytes
-        self.vocab_size = spec.vocab_size
-        self.num_layers = len(spec.layers)
-        self.hidden_size = spec.hidden_size
-        self.max_positions = spec.max_positions
-        self.num_threads = runtime.pool.size
-        self.weight_bytes = sum(matrix_bytes.values())
-        self._decoder = _native.Decoder(runtime.model, runtime.isa, runtime.pool, self.num_layers)
-        layout = self._decoder.cache_layout
-        fixed = layout.state_bytes + _USUAL_RECORDS * layout.record_bytes
-        self.cache_size = CacheSize(layout.full_bytes, layout.sliding_bytes, layout.window, fixed)
-        self._kernels = sampler_kernels(runtime.isa)
-        self._runner: _DecoderRunner | LongRope = _DecoderRunner(self._decoder, spec.hidden_size)
-        self._decoders = [self._decoder]
-        if runtime.short_model is not None:
-            short = _native.Decoder(runtime.short_model, runtime.isa, runtime.pool, self.num_layers)
-            self._runner = LongRope(_DecoderRunner(short, spec.hidden_size), self._runner, spec.long_rope_start)
-            self._decoders = [short, self._decoder]
-            self.cache_size = with_both_sides(self.cache_size, spec.long_rope_start)
-
-    def relative_weight_reads(self, num_rows: int) -> float:
-        def bytes_read(rows: int) -> float:
-            return sum(size * share_read(self.spec, place, rows) for place, size in self._matrix_bytes.items())
-
-        return bytes_read(num_rows) / bytes_read(1) if any(layer.moe for layer in self.spec.layers) else 1
-
-    def new_cache(self) -> Cache:
-        return self._runner.new_cache()
-
-    def open_disk_cache(self, folder: Path, max_bytes: float) -> NativeDiskCache | None:
-        if self.identity is None:
-            return None
-        return NativeDiskCache(self, self._decoders, self.identity, folder, max_bytes, self.num_threads)
+        model, isa, pool, short_model = self._runtime = runtime
+        decoders = [_native.Decoder(side, isa, pool, len(spec.layers)) for side in (short_model, model) if side]
+        super().__init__(spec, [DecoderRunner(own, spec.hidden_size) for own in decoders], matrix_bytes, isa, pool.size)
+        self._decoder = decoders[-1]
 
     def head_ops(self, weights: str) -> HeadOps:
-        return NativeHeadOps(self.spec, self._runtime, self._decoder, weights)
+        model, isa, pool, _ = self._runtime
+        return NativeHeadOps(self.spec, model.embedding, model.lm_head, self._decoder, isa, pool, weights)
 
     def first_layers(self, count: int) -> "NativeBackend":
-        read = {place: size for place, size in self._matrix_bytes.items() if (place.layer or 0) < count}
-        return NativeBackend(self.spec._replace(layers=self.spec.layers[:count]), self._runtime, read)
-
-    def forward(
-        self, inputs: Sequence[ForwardInput], vocab_size: int | None = None, *, taps: Sequence[int] = ()
-    ) -> Sequence[ForwardOutput]:
-        return self._with_sampler(self._runner.forward(inputs, taps), vocab_size)
-
-    def forward_panels(
-        self, inputs: Sequence[ForwardInput], vocab_size: int, panels: NDArray[np.int32]
-    ) -> Sequence[ForwardOutput]:
-        own_panels = panels[panels * PANEL_SIZE < self.vocab_size]
-        return self._with_sampler(self._runner.forward(inputs, panels=own_panels), vocab_size)
-
-    def _with_sampler(self, outputs: list[RunnerOutput], vocab_size: int | None) -> list[ForwardOutput]:
-        num_columns = min(vocab_size or self.vocab_size, self.vocab_size)
-        return [ForwardOutput(HostLogits(logits[:, :num_columns], self._kernels), hidden) for logits, hidden in outputs]
+        spec, matrix_bytes = self._shortened(count)
+        return NativeBackend(spec, self._runtime, matrix_bytes)
 
 
-class _DecoderRunner:
-    """Calls a compiled decoder. The logits that it returns lie in a buffer that its next call overwrites."""
+class DecoderRunner:
+    """The `SpecRunner` that calls a compiled decoder."""
 
     def __init__(self, decoder: _native.Decoder, hidden_size: int) -> None:
         self._decoder, self._hidden_size = decoder, hidden_size
         self._logits = np.empty((0, decoder.logits_stride), np.float32)
+        layout = decoder.cache_layout
+        fixed = layout.state_bytes + USUAL_RECORDS * layout.record_bytes
+        self.cache_size = CacheSize(layout.full_bytes, layout.sliding_bytes, layout.window, fixed)
 
     def new_cache(self) -> Cache:
         return self._decoder.new_cache()
+
+    def blank_cache(self, num_slots: int) -> Cache:
+        return self._decoder.blank_cache(num_slots)
+
+    def buffers(self, cache: Cache) -> list[CacheBuffers]:
+        return [cast(_native.Cache, cache).buffers()]
+
+    def restore(self, buffer: StoredBuffer) -> None:
+        """A buffer is the cache's own memory, so nothing is left to do."""
 
     def forward(
         self, inputs: Sequence[ForwardInput], taps: Sequence[int] = (), panels: NDArray[np.int32] | None = None
@@ -113,9 +71,4 @@ class _DecoderRunner:
                 self._decoder.forward(call, self._logits[row:].reshape(-1), taps, call_hidden, panels)
                 for given in call:
                     row, token = row + len(given.logits_indices), token + len(given.tokens)
-        outputs, row, token = [], 0, 0
-        for given in inputs:
-            logits = self._logits[row : row + len(given.logits_indices)]
-            outputs.append(RunnerOutput(logits, None if hidden is None else hidden[token : token + len(given.tokens)]))
-            row, token = row + len(given.logits_indices), token + len(given.tokens)
-        return outputs
+        return split_among(inputs, self._logits, hidden)

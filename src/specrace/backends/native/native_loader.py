@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from specrace import _native
+from specrace.backends.base import Backend
 from specrace.backends.loader import LoadConfig, ModelInfo, UnsuitableError
 from specrace.backends.model import Model, Progress, eos_token_ids, is_loaded, named_eos_token_ids
 from specrace.backends.native.assembly import Runtime, assemble
 from specrace.backends.native.disk_cache import VERSION
 from specrace.backends.native.native_backend import NativeBackend
+from specrace.backends.native.spec_backend import SpecBackend
 from specrace.backends.native.weights import (
     Formats,
     WeightLoader,
@@ -44,7 +46,7 @@ _GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD'
 class NativeLoader:
     """A `QuantizingLoader`."""
 
-    backend_class = NativeBackend
+    backend_class: type[Backend] = NativeBackend
 
     def __init__(self, config: LoadConfig, checkpoint: "Checkpoint | GgufCheckpoint") -> None:
         if is_loaded(checkpoint):
@@ -78,8 +80,8 @@ class NativeLoader:
         return sum(matrix_bytes(self._spec, choose_formats(self._stored, weights)).values())
 
     def load(self, resources: Resources, progress: Progress) -> Model:
-        checkpoint, spec, name, isa = self._checkpoint, self._spec, self.info.name, chosen_isa()
-        pool = _thread_pool(resources, self._config.threads or usable_cores())
+        spec, name, isa = self._spec, self.info.name, chosen_isa()
+        pool = self._thread_pool(resources)
         tensors, stored = self._found
         formats = choose_formats(stored, self._config.weights)
         loader = WeightLoader(compresses_bf16=compresses_bf16(isa))
@@ -89,17 +91,32 @@ class NativeLoader:
         except MemoryError:
             raise SpecraceError(f"out of memory while loading {name}; try {self._config.weights_flag} q4") from None
         sizes = matrix_bytes(spec, formats, loader.bf16_share)
-        backend = NativeBackend(spec, Runtime(model, isa, pool, *short_model), sizes)
+        return self._model(NativeBackend(spec, Runtime(model, isa, pool, *short_model), sizes), formats)
+
+    def _model(self, backend: SpecBackend, formats: Formats, device: Device = HOST, layout: object = None) -> Model:
+        """`layout` is whatever else decides the bytes of a cache's pages."""
+        checkpoint = self._checkpoint
         if file_identity(checkpoint.files()) == self._file_identity:  # Otherwise a file was replaced while it was read.
-            backend.identity = _cache_identity(self._file_identity, spec, formats)
+            backend.identity = _cache_identity(self._file_identity, self._spec, formats, layout)
         return Model(
-            name,
+            self.info.name,
             backend,
             self.info.tokenizer,
             checkpoint.generation_config,
             self._eos_token_ids,
+            device=device,
             other_eos_token_ids=named_eos_token_ids(checkpoint.all_configs),
         )
+
+    def _thread_pool(self, resources: Resources) -> _native.ThreadPool:
+        """Models with one number of threads take turns on one pool. A single thread is the caller's own."""
+        size = self._config.threads or usable_cores()
+        try:
+            return (
+                _native.ThreadPool(1) if size == 1 else resources.shared((_SharedPool, size), lambda: _SharedPool(size))
+            )
+        except RuntimeError as error:
+            raise SpecraceError(f"cannot start {size} threads ({error}); ask for fewer") from None
 
     def _read_spec(self) -> ModelSpec:
         checkpoint, config = self._checkpoint, self._config
@@ -130,23 +147,15 @@ class _SharedPool(_native.ThreadPool):
     """Unlike the compiled class, a subclass allows weak references."""
 
 
-def _thread_pool(resources: Resources, size: int) -> _native.ThreadPool:
-    """Models with one number of threads take turns on one pool. A single thread is the caller's own, so none waits."""
-    try:
-        return _native.ThreadPool(1) if size == 1 else resources.shared((_SharedPool, size), lambda: _SharedPool(size))
-    except RuntimeError as error:
-        raise SpecraceError(f"cannot start {size} threads ({error}); ask for fewer") from None
-
-
 def _own_tokenizer(checkpoint: "Checkpoint | GgufCheckpoint") -> Tokenizer:
     if isinstance(checkpoint, Checkpoint):
         return Tokenizer(checkpoint.folder, checkpoint.name, adapter_folder=checkpoint.adapter_folder)
     return Tokenizer(checkpoint.metadata, checkpoint.name)
 
 
-def _cache_identity(files: str, spec: ModelSpec, formats: Formats) -> str:
+def _cache_identity(files: str, spec: ModelSpec, formats: Formats, layout: object) -> str:
     """The spec has what options decide, such as RoPE's table. The compiled extension decides the layout of a page."""
-    build = NativeBackend.arithmetic_version, file_identity([Path(_native.__file__)])
+    build = NativeBackend.arithmetic_version, file_identity([Path(_native.__file__)]), layout
     facts = VERSION, os.geteuid(), build, files, spec._replace(tensor_names={}), sorted(map(str, formats.items()))
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=_as_json).encode()).hexdigest()[:16]
 

@@ -27,7 +27,6 @@ _SENSITIVE_ROLES = (EMBEDDING.role, LM_HEAD.role, PER_LAYER_EMBEDDING.role, "del
 Formats = dict[Place, Format]
 _PANEL_ROWS = 32
 _SLICE_WEIGHTS = 2**18  # A slice of this size stays in the L2 cache between reading and packing.
-_SLICES_PER_TASK = 128  # Several threads share a larger matrix, or the embeddings would leave all but one idle.
 
 
 def stored_formats(spec: ModelSpec, found: TensorMap) -> Formats:
@@ -104,9 +103,10 @@ class _Task(NamedTuple):
 class WeightLoader:
     """`matrix` only sets memory aside. `fill` then does the slow part, and no matrix may be used before that."""
 
-    def __init__(self, *, compresses_bf16: bool = False) -> None:
+    def __init__(self, *, compresses_bf16: bool = False, slices_per_task: int = 128) -> None:
+        """Several threads share a matrix of more slices, or the embeddings would leave all but one idle."""
         self.bf16_share = 1.0  # After `fill`, the bf16 matrices take this share of their plain size.
-        self._compresses_bf16 = compresses_bf16
+        self._compresses_bf16, self._slices_per_task = compresses_bf16, slices_per_task
         self._arena = _native.Arena()
         self._tasks: list[_Task] = []
 
@@ -115,8 +115,8 @@ class WeightLoader:
         is_compressed = self._compresses_bf16 and format == Format.bf16
         matrix = _native.Matrix(self._arena, format, num_rows, num_columns, bias, is_compressed)
         step = max(1, _SLICE_WEIGHTS // num_columns // _PANEL_ROWS) * _PANEL_ROWS
-        for first in range(0, num_rows, step * _SLICES_PER_TASK):
-            rows = range(first, min(first + step * _SLICES_PER_TASK, num_rows), step)
+        for first in range(0, num_rows, step * self._slices_per_task):
+            rows = range(first, min(first + step * self._slices_per_task, num_rows), step)
             self._tasks.append(_Task(matrix, format, tensor, rows))
         return matrix
 
