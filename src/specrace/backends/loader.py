@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 # An entry makes a `Loader` from a `LoadConfig` and a checkpoint or a loaded PyTorch model. "auto" tries them in order.
 BACKENDS = {
+    "gpu": "specrace.backends.gpu:open_loader",
     "native": "specrace.backends.native.native_loader:NativeLoader",
     "transformers": "specrace.backends.transformers:open_loader",
 }
