@@ -200,10 +200,10 @@ def test_it_drafts_for_another_back_end(llama, expected):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"draft": "self"}, "only the native back end"),
-        ({"draft": "layers:1"}, "only the native back end"),
-        ({"weights": "q8"}, "weights q8 needs the native back end"),
-        ({"cache_dir": "cache"}, "cache_dir needs the native back end"),
+        ({"draft": "self"}, "only the native and gpu back ends"),
+        ({"draft": "layers:1"}, "only the native and gpu back ends"),
+        ({"weights": "q8"}, "weights q8 needs the native or the gpu back end"),
+        ({"cache_dir": "cache"}, "cache_dir needs the native or the gpu back end"),
         ({"dtype": "float16"}, "backend toy was asked for, but dtype needs"),
     ],
 )

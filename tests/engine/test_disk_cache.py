@@ -293,7 +293,7 @@ def test_prompt_logprobs_are_never_read_from_the_disk(llama, folder):
         ({"cache_dir_gb": 0}, "cache_dir_gb is 0"),
         ({"cache_dir": None, "cache_dir_gb": 1}, "left out when there is no cache folder"),
         *(({"cache_dir": each}, "the path of a folder") for each in ("", 5, "a\0b", __file__, f"{__file__}/cache")),
-        ({"backend": "transformers"}, "cache_dir needs the native back end"),
+        ({"backend": "transformers"}, "cache_dir needs the native or the gpu back end"),
     ],
 )
 def test_options_that_cannot_work_are_refused(tmp_path, folder, options, message):

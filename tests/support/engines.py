@@ -38,6 +38,8 @@ def pretend_free_memory(monkeypatch, num_bytes):
 
 
 def pretend_gpu(monkeypatch, is_there):
+    """Only torch sees this GPU."""
+    monkeypatch.setattr("specrace.backends.gpu.may_have_gpu", lambda: False)
     monkeypatch.setattr("specrace.backends.native.native_loader._has_cuda", lambda: is_there)
 
 

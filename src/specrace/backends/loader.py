@@ -9,6 +9,7 @@ import importlib.util
 import logging
 import os
 import pkgutil
+import re
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -66,6 +67,7 @@ class LoadConfig:
     insists_on_weights: bool = False
     weights_flag: str = "--weights"  # Advice names this option.
     device: str | None = None
+    device_option: str = "device"  # Errors name this option.
     dtype: str | None = None
     device_map: str | Mapping[str, Any] | None = None
     compile: bool = False
@@ -75,11 +77,21 @@ class LoadConfig:
 
     @property
     def torch_option(self) -> str | None:
-        """The first option given that only the transformers back end can honour."""
+        """The first option given that a back end on the CPU cannot honour, and that transformers may."""
         if self.device not in (None, "cpu"):
             return f"device {self.device}"
         names = "dtype", "device_map", "compile", "tensor_parallel"
         return next((name for name in names if getattr(self, name)), None)
+
+    @property
+    def names_gpus(self) -> bool:
+        """Whether the device is for the gpu back end to look up. That also refuses names that mean nothing."""
+        return self.device is not None and not re.fullmatch(r"(cpu|mps)(:\d+)?", self.device)
+
+    @property
+    def names_one_cuda(self) -> bool:
+        """Both the gpu and the transformers back end know such a name."""
+        return bool(re.fullmatch(r"cuda(:\d+)?", self.device or ""))
 
     def beside(self, target: "ModelInfo") -> "LoadConfig":
         """Return a draft's options, with the device of a target that the caller has placed."""
@@ -124,6 +136,11 @@ class QuantizingLoader(Loader, Protocol):
 
 class UnsuitableError(Exception):
     """A back end does not take these options or this kind of model. The message is a clause that says why."""
+
+    def __init__(self, reason: str, *, device: str | None = None) -> None:
+        """With a `device`, the later back ends must use that one."""
+        super().__init__(reason)
+        self.device = device
 
 
 class PendingModel:
@@ -191,7 +208,7 @@ class PendingModel:
                 self.backend_name = name
                 return
             except UnsuitableError as error:
-                config = replace(config, reason=str(error))
+                config = replace(config, reason=str(error), device=error.device or config.device)
             except SpecraceError as error:
                 if self._refusal is None and not isinstance(error, UnreadableError):
                     raise
@@ -223,7 +240,7 @@ class PendingModel:
 
 
 def needs_native(option: str, model_name: str) -> SpecraceError:
-    return SpecraceError(f"{option} needs the native back end, which is not running {model_name}; omit it")
+    return SpecraceError(f"{option} needs the native or the gpu back end, and neither is running {model_name}; omit it")
 
 
 def _open_source(model: object, config: LoadConfig) -> object:
@@ -312,7 +329,9 @@ def load_configs(config: EngineConfig) -> tuple[LoadConfig, LoadConfig]:
         draft = replace(draft, backend=check_choice("draft_backend", config.draft_backend, backends))
     if config.draft_device is not None:
         draft = replace(draft, device=str(config.draft_device))
+        if config.draft_backend is None and draft.backend == ("native" if draft.names_gpus else "gpu"):
+            draft = replace(draft, backend="auto")  # The target's back end does not run on that device.
     if (target.backend, draft.backend) == ("native", "transformers"):
         target = replace(target, dtype=None, compile=False)
     draft_weights = check_choice("draft_weights", config.draft_weights, _WEIGHTS)
-    return target, replace(draft, weights=draft_weights, weights_flag="--draft-weights")
+    return target, replace(draft, weights=draft_weights, weights_flag="--draft-weights", device_option="draft_device")

@@ -84,7 +84,7 @@ def pull_model(name: str, *, with_draft: bool) -> Iterator[str]:
         head.tensors()  # Listing them downloads them.
         yield name
         return
-    pending = PendingModel(name, LoadConfig())
+    pending = PendingModel(name, LoadConfig(device="cpu"))  # A download is no reason to check a GPU.
     pending.download()
     yield pending.info.name
     if with_draft and (spec := pending.info.spec) and (sibling := _sibling_of(pending, spec.vocab_size)):
@@ -200,17 +200,20 @@ class _DraftLoader:
 
     def _quantised_copy(self) -> _OpenedPart:
         target = self._target
-        refusal = "draft self is a q4 copy of the target, which only the native back end can make"
+        refusal = "draft self is a q4 copy of the target, which only the native and gpu back ends can make"
         target.require(lambda loader: isinstance(loader, QuantizingLoader), refusal)
         loader = cast(QuantizingLoader, target.loader)
         if loader.num_bytes_as("q4") > 0.95 * loader.num_bytes_as(target.config.weights):
             raise SpecraceError("draft self is a q4 copy of the target, which is q4 already; use draft lookup")
-        config = replace(target.config, backend=target.backend_name, weights="q4")
+        # Insisting on the weights keeps the copy away from transformers, on whichever device it is.
+        config = replace(target.config, weights="q4", insists_on_weights=True)
+        if self._config.draft_device is not None:
+            config = replace(config, backend="auto", device=self._load_config.device, device_option="draft_device")
         return self._model(PendingModel(target.model, config))._replace(name="self")
 
     def _first_layers(self, part: FirstLayers) -> _OpenedPart:
         """LayerSkip's early exit (Elhoushi et al. 2024)."""
-        refusal = "draft layers:N shares the target's weights, which only the native back end can do"
+        refusal = "draft layers:N shares the target's weights, which only the native and gpu back ends can do"
         self._target.require(lambda loader: issubclass(loader.backend_class, EarlyExitBackend), refusal)
         if (spec := self._target.info.spec) is None:
             raise SpecraceError(refusal)

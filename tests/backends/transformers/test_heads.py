@@ -206,5 +206,5 @@ def test_auto_takes_the_mtp_head_if_it_fits_in_memory(trained, monkeypatch, capl
 
 
 def test_gemmas_assistant_is_refused(tmp_path):
-    with pytest.raises(SpecraceError, match="needs a Gemma 4 on the native back end"):
+    with pytest.raises(SpecraceError, match="needs a Gemma 4 on the native or the gpu back end"):
         load(*write_pair(tmp_path, "assistant_keys_as_values"))

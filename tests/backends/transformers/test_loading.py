@@ -99,8 +99,8 @@ def test_a_loaded_model_finds_its_tokenizer_or_takes_one(llama):
     ("options", "cause"),
     [
         ({"backend": "native", "dtype": "float16"}, "backend native was asked for, but dtype needs"),
-        ({"backend": "transformers", "weights": "q8"}, "weights q8 needs the native back end"),
-        ({"backend": "transformers", "draft": "self"}, "only the native back end"),
+        ({"backend": "transformers", "weights": "q8"}, "weights q8 needs the native or the gpu back end"),
+        ({"backend": "transformers", "draft": "self"}, "only the native and gpu back ends"),
         ({"device": "tpu"}, "device is 'tpu'"),
         ({"device": "cuda:99"}, "device is 'cuda:99'"),
         ({"draft_device": "gpu", "draft": "model"}, "device is 'gpu'"),

@@ -1,6 +1,7 @@
 """The `Loader` of the GPU back end. It reads a model's files just as the native one does."""
 
 import functools
+import importlib.util
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,7 +12,7 @@ from specrace.backends.gpu.assembly import assemble
 from specrace.backends.gpu.gpu_backend import GpuBackend
 from specrace.backends.gpu.placement import KEPT_FREE, Placement, device_of, plan
 from specrace.backends.gpu.stack import DeviceStack
-from specrace.backends.loader import LoadConfig
+from specrace.backends.loader import LoadConfig, UnsuitableError
 from specrace.backends.model import Model, Progress
 from specrace.backends.native.native_loader import NativeLoader
 from specrace.backends.native.weights import choose_formats, matrix_bytes
@@ -31,10 +32,25 @@ class GpuLoader(NativeLoader):
     backend_class = GpuBackend
 
     def __init__(self, config: LoadConfig, checkpoint: "Checkpoint | GgufCheckpoint") -> None:
+        """Whatever the native back end would refuse is refused before any device is checked."""
+        names = [devices.AUTO if config.backend == "auto" else devices.ANY]
+        if config.device is not None:
+            names = devices.names_in(config.device, config.device_option)
         super().__init__(replace(config, device="cpu"), checkpoint)
         self._formats = choose_formats(self._stored, config.weights)
-        self._tunings = devices.trusted_tunings(str(config.device).split(","), self._spec, self._formats)
+        suits_torch = config.backend == "auto" and not checkpoint.is_gguf and not config.insists_on_weights
+        has_other_way = suits_torch and config.names_one_cuda and importlib.util.find_spec("torch") is not None
+        self._tunings = devices.trusted_tunings(
+            names, self._spec, self._formats, self._fits_on, option=config.device_option, has_other_way=has_other_way
+        )
+        if not self._tunings:
+            raise UnsuitableError("no GPU is worth using", device="cpu")
         self._placement = Placement([])
+
+    def _fits_on(self, names: Sequence[str]) -> bool:
+        placement = plan(self._spec, self._formats, list(map(devices.open_runtime, names)), self._config.max_model_len)
+        is_split = placement.host_experts or placement.has_host_output
+        return bool(placement.stages) and placement.stages[0].layers.start == 0 and not is_split
 
     def memory(self) -> Mapping[Device, int]:
         """Each call plans anew, for the memory that is free then. The devices' figures include room for a cache."""

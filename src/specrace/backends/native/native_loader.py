@@ -51,6 +51,8 @@ class NativeLoader:
     def __init__(self, config: LoadConfig, checkpoint: "Checkpoint | GgufCheckpoint") -> None:
         if is_loaded(checkpoint):
             raise UnsuitableError("a loaded model needs transformers")
+        if config.names_gpus:  # Under auto, the gpu back end has just said why it passes the model on.
+            raise UnsuitableError(config.reason if config.backend == "auto" else f"device {config.device} is no CPU")
         if option := config.torch_option:
             raise UnsuitableError(f"{option} needs the transformers back end")
         if not isinstance(config.tokenizer, str | os.PathLike | None):
@@ -127,8 +129,10 @@ class NativeLoader:
             if has_choice:
                 raise UnsuitableError(f"{error.reason}, so it needs the transformers back end") from None
             raise
-        if has_choice and config.device is None and not config.insists_on_weights and _has_cuda():
-            raise UnsuitableError("there is a GPU")
+        if config.backend == "auto" and config.device is None:  # The gpu back end has found nothing to use.
+            if has_choice and not config.insists_on_weights and _has_cuda():
+                raise UnsuitableError("there is a GPU")
+            _suggest_gpu_extra()
         if checkpoint.adapter is not None and (vocab_size := new_vocab_size(checkpoint.adapter, spec)):
             return spec._replace(vocab_size=vocab_size)
         return spec
@@ -166,11 +170,18 @@ def _as_json(value: object) -> object:
 
 
 def _has_cuda() -> bool:
-    if not any(Path(file).exists() for file in _GPU_DRIVER_FILES):
-        return False
-    if not all(importlib.util.find_spec(package) for package in ("torch", "transformers")):
-        _log.info('Running on the CPU; for a GPU, add the torch extra with pip install ".[torch]" in the clone')
+    if not _has_gpu_driver() or not all(importlib.util.find_spec(package) for package in ("torch", "transformers")):
         return False
     import torch
 
     return torch.cuda.is_available()
+
+
+def _has_gpu_driver() -> bool:
+    return any(Path(file).exists() for file in _GPU_DRIVER_FILES)
+
+
+@functools.cache
+def _suggest_gpu_extra() -> None:
+    if _has_gpu_driver() and importlib.util.find_spec("pyopencl") is None:
+        _log.info('Running on the CPU; for a GPU, add the gpu extra with pip install ".[gpu]" in the clone')

@@ -15,7 +15,11 @@ from specrace.utils.extras import require_extra
 def open_loader(config: LoadConfig, source: Any) -> Loader:
     """Refuse what needs no torch to tell, and only then import it."""
     if not is_loaded(source) and source.is_gguf:
-        raise SpecraceError(f"GGUF files run only on the native back end, but {config.reason}; use a safetensors model")
+        cause = f"GGUF files run only on the native and gpu back ends, but {config.reason}"
+        raise SpecraceError(f"{cause}; use a safetensors model")
+    if not is_loaded(source) and ((device := config.device or "").startswith("opencl") or "," in device):
+        cause = f"device {device} needs the gpu back end, but {config.reason}"
+        raise SpecraceError(f"{cause}; set {config.device_option} to cpu or to one cuda device")
     for package in ("torch", "transformers"):
         require_extra(f"{config.reason}, which", package, "torch")
 

@@ -265,9 +265,11 @@ class _Layer:
     def __init__(self, weights: LayerWeights) -> None:
         spec = weights.spec.layers[weights.layer]
         if not isinstance(spec.mixer, AttentionSpec) or spec.mixer.kv_source is not None:
-            raise SpecraceError("its layers have no keys and values of their own, which needs the native back end")
+            raise SpecraceError(
+                "its layers have no keys and values of their own, which needs the native or the gpu back end"
+            )
         if weights.spec.activation != Activation():
-            raise SpecraceError("its activation is not SiLU, which needs the native back end")
+            raise SpecraceError("its activation is not SiLU, which needs the native or the gpu back end")
         self.attention_norm, self.attention = weights.norm("attention_norm"), Attention(weights, spec.mixer)
         self.mlp_norm, self.mlp = weights.norm("mlp_norm"), Moe(weights, spec.moe) if spec.moe else mlp(weights)
 

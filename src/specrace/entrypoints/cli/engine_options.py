@@ -26,6 +26,8 @@ _DRAFT_HELP = (
 )
 _RULE_HELP = "The acceptance rule: race, rejection, block, spectr, or FILE.py:NAME[(ARGS)]."
 _TREE_HELP = "The draft tree: auto, chain:K, batch:K, dynamic:K, optimal:K, fanout:4x2x2, or FILE.py:NAME[(ARGS)]."
+_BACKEND_HELP = "What runs the models: auto, gpu, native or transformers."
+_DEVICE_HELP = "cpu, cuda[:N], opencl[:N], a list such as cuda:0,cuda:1, or mps. `specrace devices` lists them."
 _OWN = "the model's"
 _engine, _on_torch = partial(Flag, section="Engine"), partial(Flag, section="Engine: the transformers back end")
 
@@ -36,12 +38,12 @@ MODEL_FLAGS = [
     _engine("--draft-weights", "NAME", "The draft's weights: stored, q8 or q4.", default=EngineConfig.draft_weights),
     _engine("--tokenizer", "NAME", "The hub id or folder of another tokenizer.", unset=_OWN),
     _engine("--chat-template", "FILE", "A Jinja chat template, or a file that holds one.", unset=_OWN),
-    _engine("--backend", "NAME", "What runs the models: auto, native or transformers.", default=EngineConfig.backend),
+    _engine("--backend", "NAME", _BACKEND_HELP, default=EngineConfig.backend),
     _engine("--draft-backend", "NAME", "The draft's back end.", unset="the target's"),
+    _engine("--device", "NAME", _DEVICE_HELP, unset="a GPU if one is faster"),
+    _engine("--draft-device", "NAME", "The draft's device, such as cpu or another GPU.", unset="the target's"),
     _engine("--threads", "N", "The number of CPU threads.", unset="all cores"),
     _engine("--max-model-len --ctx-size", "N", "The most tokens of a prompt and its reply together.", unset=_OWN),
-    _on_torch("--device", "NAME", "cpu, cuda, cuda:N or mps.", unset="cuda if there is one"),
-    _on_torch("--draft-device", "NAME", "The draft's device.", unset="the target's"),
     _on_torch("--dtype", "NAME", "float32, float16 or bfloat16.", unset="as stored"),
     _on_torch("--device-map", "NAME", "Spread the target's layers over devices, as auto does."),
     _on_torch("--compile", None, "Use torch.compile, with CUDA graphs."),

@@ -35,7 +35,7 @@ def read_assistant(config: dict[str, Any], target: TargetShape) -> HeadSpec:
     if not isinstance(text := config.get("text_config"), Mapping):
         raise invalid_value("text_config", text, "an object")
     if target.spec is None or "output_scale" not in target.spec.tensor_names:
-        raise SpecraceError("it needs a Gemma 4 on the native back end, whose cache it reads")
+        raise SpecraceError("it needs a Gemma 4 on the native or the gpu back end, whose cache it reads")
     model = gemma4.read_spec({**text, "model_type": "", "num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0})
     require_equal("vocabulary", model.vocab_size, target.vocab_size)
     require_equal("hidden size", config.get("backbone_hidden_size"), target.hidden_size)
