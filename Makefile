@@ -11,11 +11,21 @@ NATIVE := pyproject.toml CMakeLists.txt $(CXX_FILES)
 
 MAKEFLAGS += --no-print-directory
 
-.PHONY: demo test test-long lint sanitize check-clang check-arm check-packages clean
+.PHONY: demo gpu-check test test-long lint sanitize check-clang check-arm check-packages clean
 
 demo: .venv-demo/$(READY)
 	.venv-demo/bin/specrace generate --temperature 0 --max-tokens 200 --show-drafts \
 	  "Write a Python function that checks whether a number is prime, and explain it."
+
+# A GPU's bits and speed. ARGS=--help lists the options. Nothing is installed if PYTHON has all that it needs.
+HAS_GPU_EXTRA := import importlib.util as u, gguf, pytest, specrace.engine.api, specrace.backends.gpu.gpu_loader; \
+  assert u.find_spec("pyopencl") or u.find_spec("cuda.bindings")
+ifneq ($(filter gpu-check,$(MAKECMDGOALS)),)
+GPU_VENV := $(shell $(PYTHON) -c '$(HAS_GPU_EXTRA)' 2>/dev/null || echo .venv-gpu)
+endif
+
+gpu-check: $(GPU_VENV:%=%/$(READY))
+	PYTHONPATH="benchmarks:tests$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(GPU_VENV:%=%/bin/python),$(PYTHON)) -m gpu_check $(ARGS)
 
 # Two processes. Spinning threads of torch would starve the other one.
 PYTEST := OMP_NUM_THREADS=1 .venv/bin/pytest -q -n 2 --dist loadfile
@@ -76,6 +86,12 @@ clean:
 	$(PYTHON) -m venv $(if $(wildcard $@),,--clear) $(@D)
 	@echo "Installing specrace and compiling its kernels; this takes a minute or two."
 	$(@D)/bin/pip install -q -e .
+	touch $@
+
+.venv-gpu/$(READY): $(NATIVE)
+	$(PYTHON) -m venv $(if $(wildcard $@),,--clear) $(@D)
+	@echo "Installing specrace with the gpu extra and compiling its kernels; this takes a minute or two."
+	$(@D)/bin/pip install -q -e ".[gpu]" pytest
 	touch $@
 
 .venv/$(READY): $(NATIVE) requirements-test.txt
