@@ -59,8 +59,12 @@ class UnreadableError(SpecraceError):
     """The files may be sound, and another back end may read them, as with a tokenizer in an older form."""
 
 
-class OutOfMemoryError(SpecraceError):
+class MachineError(SpecraceError):
     """The machine is at fault and not the request, so a server answers with status 500."""
+
+
+class OutOfMemoryError(MachineError):
+    """Main memory or a device's has run out."""
 
 
 def first_line(error: BaseException) -> str:

@@ -13,7 +13,6 @@ from specrace.backends.gpu.stack import DeviceStack, Floats, Job
 from specrace.backends.head_ops import HeadOps
 from specrace.backends.native.native_backend import DecoderRunner
 from specrace.backends.native.spec_backend import SpecBackend
-from specrace.errors import SpecraceError
 from specrace.models.spec import ModelSpec, Place
 from specrace.sampling.host_logits import HostLogits
 
@@ -31,7 +30,8 @@ class Stages(NamedTuple):
 class GpuBackend(SpecBackend):
     def __init__(self, spec: ModelSpec, stages: Stages, matrix_bytes: Mapping[Place, int]) -> None:
         host, first_layers, stacks, isa, pool = self.stages = stages
-        decoders = [DecoderRunner(_native.Decoder(model, isa, pool), spec.hidden_size) for model in first_layers]
+        num_first = len(spec.layers) - sum(len(stack.layers) for stack in stacks)
+        decoders = [DecoderRunner(_native.Decoder(own, isa, pool, num_first), spec.hidden_size) for own in first_layers]
         sides = [
             StagedRunner(spec, host, decoders[side] if decoders else None, stacks, is_short=is_short)
             for side, is_short in enumerate([True, False] if spec.long_rope_start else [False])
@@ -45,22 +45,7 @@ class GpuBackend(SpecBackend):
         return GpuHeadOps(self.spec, host, stacks[-1], isa, pool, weights)
 
     def first_layers(self, count: int) -> "GpuBackend":
-        *_, last = stacks = self.stages.stacks
-        if count <= min(last.layers):
-            name = last.gpu.runtime.info.name
-            raise SpecraceError(
-                f"the model is split, so N in draft layers:N must be over {min(last.layers)}, to reach {name}"
-            )
-        own = [
-            DeviceStack(
-                stack.gpu,
-                stack.spec,
-                {index: layer for index, layer in stack.layers.items() if index < count},
-                stack.per_layer,
-                stack.output,
-            )
-            for stack in stacks
-        ]
+        own = [stack.before(count) for stack in self.stages.stacks if stack.output or min(stack.layers) < count]
         spec, matrix_bytes = self._shortened(count)
         return GpuBackend(spec, self.stages._replace(stacks=own), matrix_bytes)
 

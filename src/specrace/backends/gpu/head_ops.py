@@ -17,6 +17,7 @@ from specrace.backends.gpu import programs
 from specrace.backends.gpu.launches import NO_NORM, Launches, Workspace, bucket
 from specrace.backends.gpu.layers import Layer
 from specrace.backends.gpu.placement import room_for_weights
+from specrace.backends.gpu.programs import is_quantized
 from specrace.backends.gpu.recording import Gpu, Recording
 from specrace.backends.gpu.runner import HostParts, StagedCache, logits_rows
 from specrace.backends.gpu.stack import MAX_ROWS, DeviceStack, Floats, Job
@@ -76,6 +77,8 @@ class DeviceLinear:
         self.num_outputs, self._num_inputs = num_outputs, num_inputs
         self._matrix, self._workspace, self._runtime = matrix, Workspace(gpu), gpu.runtime
         self._recordings: dict[tuple[object, ...], Recording] = {}
+        for variant in {gpu.tuning.variant(2**power, is_quantized=is_quantized(matrix.format)) for power in range(10)}:
+            gpu.runtime.compile(programs.products(variant, matrix.format, matrix.format))  # No request should wait.
 
     @reporting_out_of_memory(_A_STEP)
     def __call__(
@@ -123,6 +126,7 @@ class DeviceLinear:
 class _Layers:
     def __init__(self, stack: DeviceStack) -> None:
         self._stack, self.cache_size = stack, stack.cache_size
+        stack.warm_up(Job("hidden"))
 
     def new_cache(self) -> Cache:
         return self._stack.new_cache()

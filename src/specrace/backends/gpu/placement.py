@@ -35,11 +35,10 @@ class Placement(NamedTuple):
 
     def describe(self, num_layers: int) -> str:
         first = self.stages[0].layers.start if self.stages else num_layers
-        parts = [f"{first} layers on the CPU"] * (first > 0)
-        parts += [
-            f"{len(stage.layers)} layers on {stage.runtime.info.name} ({stage.runtime.info.label})"
-            for stage in self.stages
-        ]
+        counts = {"the CPU": first}
+        for runtime, layers, *_ in self.stages:
+            counts[f"{runtime.info.name} ({runtime.info.label})"] = len(layers)
+        parts = [f"{count} layer{'s' * (count > 1)} on {where}" for where, count in counts.items() if count]
         parts += [f"the experts of {len(self.host_experts)} of them on the CPU"] * bool(self.host_experts)
         return ", ".join(parts + ["the output layer on the CPU"] * self.has_host_output)
 

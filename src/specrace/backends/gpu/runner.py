@@ -144,7 +144,7 @@ class StagedRunner:
             uploads = {"embedded": hidden, "looked up": self._look_up(host.per_layer_embedding, tokens, 1)}
         tapped: dict[int, Floats] = {}
         if self._first_stage:
-            end = min(self._stacks[0].layers)
+            end = len(spec.layers) - sum(len(stack.layers) for stack in self._stacks)
             own = [*(tap for tap in taps if tap < end), end]
             outputs = self._first_stage.forward([given._replace(logits_indices=()) for given in by_stage.pop(0)], own)
             tapped = dict(zip(own, np.concatenate([states for _, states in outputs]).swapaxes(0, 1), strict=True))

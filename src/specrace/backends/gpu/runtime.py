@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from specrace.errors import SpecraceError
+from specrace.errors import MachineError
 
 Buffer = Any  # A runtime's own handle of some device memory. Dropping the last reference frees the memory.
 # A buffer or None is passed as a pointer, and an int or a float in 32 bits. A tuple of numbers is passed as a struct.
@@ -22,7 +22,7 @@ Argument = Any
 _HEADERS = "dialect.h", "batch.h", "arithmetic.h", "inputs.h", "weights.h"
 
 
-class DeviceError(SpecraceError):
+class DeviceError(MachineError):
     """The device or its driver has failed."""
 
 

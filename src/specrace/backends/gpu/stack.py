@@ -73,11 +73,16 @@ class DeviceStack:
         }
         window = max((mixer.spec.window for mixer in attentions if "sliding" in mixer.slots()), default=0)
         full, sliding, states, records = (self.pools.get(name) for name in SLOTS_PER_PAGE)
-        lookback = max(layer.mixer.lookback for layer in layers.values())
+        lookback = max((layer.mixer.lookback for layer in layers.values()), default=0)
         numbers = [pool.numbers if pool else None for pool in (full, sliding, states, records)]
         self.caches = _native.DeviceCaches(numbers[0], numbers[1], window, numbers[2], numbers[3], lookback)
         sizes = [pool.slot_bytes if pool else 0 for pool in (full, sliding, states, records)]
         self.cache_size = CacheSize(sizes[0], sizes[1], window, sizes[2] + USUAL_RECORDS * sizes[3])
+
+    def before(self, end: int) -> "DeviceStack":
+        """Return a stack without the layers from `end` on. It shares the weights."""
+        layers = {index: layer for index, layer in self.layers.items() if index < end}
+        return DeviceStack(self.gpu, self.spec, layers, self.per_layer, self.output)
 
     def new_cache(self) -> Cache:
         return self.caches.new_cache()
@@ -177,7 +182,8 @@ class DeviceStack:
                 mixer_inputs = to.rows("attention inputs", layer.mixer.spec.input_size or size)
             layer.add(to, hidden, mixer_inputs, self._pages_of(index), sizes)
         if self.output:
-            add_tap(max(self.layers) + 1, self.output.norm)
+            for tap in set(job.taps) - self.layers.keys():  # Only the tap after the last layer is left.
+                add_tap(tap, self.output.norm)
             if num_logits_rows:
                 to.steps += self._list_logits(self.output, hidden, num_logits_rows, job).steps
         return to

@@ -32,10 +32,8 @@ class Norm(NamedTuple):
 
 
 def upload_matrices(gpu: Gpu, matrices: Sequence[_native.Matrix]) -> DeviceMatrix:
-    weights, offset = gpu.runtime.allocate(sum(matrix.num_bytes for matrix in matrices)), 0
-    for matrix in matrices:
-        gpu.runtime.write(weights, matrix.bytes.array, offset)
-        offset += matrix.num_bytes
+    arrays = [matrix.bytes.array for matrix in matrices]
+    weights = gpu.upload(np.concatenate(arrays) if arrays[1:] else arrays[0])
     gpu.runtime.wait()
     biases = [matrix.bias or [0.0] * padded(matrix.num_outputs) for matrix in matrices]
     bias = gpu.upload(np.concatenate(biases, dtype=np.float32)) if any(matrix.bias for matrix in matrices) else None

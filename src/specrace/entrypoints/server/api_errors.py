@@ -12,7 +12,7 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Scope
 
-from specrace.errors import ContextLengthError, InvalidValueError, NonFiniteLogitsError, OutOfMemoryError, SpecraceError
+from specrace.errors import ContextLengthError, InvalidValueError, MachineError, NonFiniteLogitsError, SpecraceError
 from specrace.sampling.params import SAMPLING_FIELDS
 
 # Responses are ASCII, as a client's lone surrogate may come back in an error, and some clients break lines at U+2028.
@@ -87,7 +87,7 @@ def api_error_for(error: Exception) -> ApiError:
     """Return what the client is told. A bug of ours is logged without its message, which might quote a prompt."""
     if isinstance(error, ApiError):
         return error
-    if isinstance(error, NonFiniteLogitsError | OutOfMemoryError):
+    if isinstance(error, NonFiniteLogitsError | MachineError):
         _log.error("A request failed: %s", error)
         return ApiError(500, str(error))
     if isinstance(error, SpecraceError):

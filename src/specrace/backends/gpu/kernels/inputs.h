@@ -21,12 +21,11 @@ FUNCTION void write_inputs(const float* values, GLOBAL float* floats, GLOBAL Qua
     sums[quad / 4] = dot_quads(bytes, 0x01010101, sums[quad / 4]);
     ((GLOBAL uint*)(quants + block))[quad] = bytes;
   }
-  float4 scales;
-  scales.x = step;
-  scales.y = step * (float)(sums[0] + sums[1]);
-  scales.z = step * (float)sums[0];
-  scales.w = step * (float)sums[1];
-  quants[block].scales = scales;
+  GLOBAL float* scales = (GLOBAL float*)&quants[block].scales;
+  scales[0] = step;
+  scales[1] = step * (float)(sums[0] + sums[1]);
+  scales[2] = step * (float)sums[0];
+  scales[3] = step * (float)sums[1];
 }
 
 FUNCTION void write_local_inputs(LOCAL const float* values, GLOBAL float* floats, GLOBAL QuantizedBlock* quants,
