@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pytest
+from support import gpu
 from support.family_models import write_family
 from support.tables import TableBackend, table_hidden_states
 from support.tiny import LETTERS, random_values, write_model, write_tokenizer
 
 from specrace import Engine, SamplingParams
 from specrace.backends.base import ForwardInput
-from specrace.backends.native.native_backend import NativeBackend
+from specrace.backends.native.spec_backend import SpecBackend
 from specrace.backends.translated import TranslatedBackend
 from specrace.engine.api import core_of
 from specrace.speculation.drafters.registry import NAMED_SOURCES
@@ -67,6 +68,10 @@ def native_long_rope(folder):
     return Subject(backend_of(folder, backend="native"), reference_of_folder(folder), 1e-4)
 
 
+def on_gpu(folder, **options):
+    return Subject(gpu.load(folder, **options), reference_of_folder(folder), 1e-4)
+
+
 def with_a_layer_on_disk(folder):
     pytest.importorskip("transformers")
     places = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
@@ -106,6 +111,9 @@ BACKENDS = {
     "native f32": lambda folder: from_folder(folder, backend="native"),
     "native q8": lambda folder: from_folder(folder, 0.05, backend="native", weights="q8"),
     "native with LongRoPE": native_long_rope,
+    "gpu": lambda folder: on_gpu(write_model(folder, dtype="F32")),
+    "gpu with LongRoPE": lambda folder: on_gpu(write_family(folder, "phi3_longrope")),
+    "gpu beside the CPU": lambda folder: on_gpu(write_model(folder, dtype="F32"), placement=gpu.split(1)),
     "transformers trees": lambda _: of_family("gemma3", "trees"),
     "transformers trees with LongRoPE": lambda _: of_family("phi3-longrope", "trees"),
     "transformers trees with a device map": with_a_layer_on_disk,
@@ -134,7 +142,7 @@ def taps(request, backend):
 
 
 def test_only_our_own_arithmetic_has_a_version(backend):
-    assert backend.arithmetic_version == (2 if isinstance(backend, NativeBackend) else None)
+    assert backend.arithmetic_version == (2 if isinstance(backend, SpecBackend) else None)
 
 
 def chain(cache, tokens, logits_indices=None):

@@ -81,6 +81,15 @@ _WHOLE_NAMES = {
 }
 # Recent converters join these matrices of a dense Qwen3.5. Files from before have them apart.
 _JOINED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
+# The types differ among matrices that share their inputs, as in Unsloth's files.
+MIXED = {"attn_k.": "BF16", "attn_v.": "Q6_K", "attn_output": "IQ4_NL", "ssm_beta": "F16", "ffn_gate_exps": "IQ4_XS"}
+MIXED |= {
+    "ffn_up_exps": "BF16",
+    "ffn_down_exps": "MXFP4",
+    "ffn_gate_shexp": "Q8_0",
+    "ffn_up.": "F16",
+    "inp_gate": "F32",
+}
 
 
 def gguf_names(name, architecture, num_layers):

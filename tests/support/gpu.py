@@ -11,7 +11,7 @@ from specrace.backends.loader import LoadConfig, PendingModel
 
 os.environ.setdefault("POCL_DEVICES", "pthread pthread")  # PoCL then offers two devices.
 DEVICE = os.environ.get("SPECRACE_TEST_DEVICE", "opencl:0")
-USUAL = Tuning({4: "relay 4x8", 8: "tile 8"}, {4: "relay 4x8", 8: "tile 8"}, 64)
+USUAL = Tuning.of("tile 8")  # PoCL takes a second or more to compile each variant for each format.
 
 
 def require_device(device=DEVICE):

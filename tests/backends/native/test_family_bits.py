@@ -1,24 +1,15 @@
 """In every family, a position's logits have the same bits however they are computed."""
 
 import functools
-import random
 
 import numpy as np
 import pytest
-from support.family_gguf import GGUF_FAMILIES, write_family_gguf
+from support.family_gguf import GGUF_FAMILIES, MIXED, write_family_gguf
 from support.family_models import FAMILY_CONFIGS, family_tensors, write_family
 from support.native import ISAS, assert_same_bits, load, make_input, score, score_text, score_together, some_tokens
+from support.random_trees import random_batches
 
 TEXT = some_tokens(110)
-# The types differ among matrices that share their inputs, as in Unsloth's files.
-MIXED = {"attn_k.": "BF16", "attn_v.": "Q6_K", "attn_output": "IQ4_NL", "ssm_beta": "F16", "ffn_gate_exps": "IQ4_XS"}
-MIXED |= {
-    "ffn_up_exps": "BF16",
-    "ffn_down_exps": "MXFP4",
-    "ffn_gate_shexp": "Q8_0",
-    "ffn_up.": "F16",
-    "inp_gate": "F32",
-}
 QUANTISED = ["granitemoeshared", "qwen3_5", "qwen3_5_moe", "gemma4_e", "gemma4_moe", "gpt_oss", "phi3"]
 CASES = [(name, "stored") for name in FAMILY_CONFIGS]
 CASES += [(name, weights) for name in QUANTISED for weights in ("q8", "q4", "mixed")]
@@ -46,52 +37,16 @@ def test_chunks_of_any_size_on_any_kernels_equal_rows_alone(model, isa):
     assert_same_bits(np.concatenate(found), expected)
 
 
-class Tracked:
-    """A cache, and the text that leads to each of its slots."""
-
-    def __init__(self, cache, texts=()):
-        self.cache, self.texts = cache, list(texts)
-
-    def grow(self, rng):
-        """Return a tree, or a chain of which a part is final. Only some of its rows get logits."""
-        tokens, parents, reach = [], [], rng.choice([1, 1, 3, 50])
-        for _ in range(rng.choice([1, 2, 7, 20, 35])):
-            size = len(self.texts)
-            tokens.append(rng.randrange(64))
-            parents.append(rng.randrange(max(0, size - reach, self.cache.min_slots - 1), size) if size else -1)
-            self.texts.append([*(self.texts[parents[-1]] if size else []), tokens[-1]])
-        wanted = sorted(rng.sample(range(len(tokens)), min(len(tokens), rng.randrange(3))))
-        return make_input(self.cache, tokens, parents, wanted, rng.randint(0, len(tokens)) if reach == 1 else 0)
-
-    def keep(self, slot):
-        self.cache.keep(slot)
-        self.texts = [self.texts[slot][: end + 1] for end in range(len(self.texts[slot]))]
-
-    def trim(self, num_slots):
-        self.cache.trim(num_slots)
-        del self.texts[num_slots:]
-
-
 def test_trees_batches_rollbacks_and_forks_equal_a_fresh_cache(model, request):
-    backend, rng = model(threads=2), random.Random(request.node.name)
-    live, num_rows = [Tracked(backend.new_cache())], 0
+    backend, num_rows = model(threads=2), 0
+    batches = random_batches(backend, request.node.name)
     while num_rows < 30:
-        growing = rng.sample(live, rng.randint(1, len(live)))
-        inputs = [each.grow(rng) for each in growing]
-        for each, given, rows in zip(growing, inputs, score_together(backend, inputs), strict=True):
+        inputs, all_texts = next(batches)
+        for texts, given, rows in zip(all_texts, inputs, score_together(backend, inputs), strict=True):
             for index, row in zip(given.logits_indices, rows, strict=True):
-                text = each.texts[index - len(given.tokens)]
+                text = texts[index - len(given.tokens)]
                 assert_same_bits(row, score(backend, backend.new_cache(), text, logits_indices=[len(text) - 1])[0])
                 num_rows += 1
-        for _ in range(rng.randrange(4)):
-            each, action = rng.choice(live), rng.choice(["keep", "keep", "keep", "trim", "fork"])
-            size, least = len(each.texts), each.cache.min_slots
-            if action == "keep" and size:
-                each.keep(rng.randrange(max(0, size - 8, least - 1), size))
-            elif action == "trim":
-                each.trim(rng.choice([rng.randint(least, size), least, size, 0]))
-            elif action == "fork":
-                live = [*live[-2:], Tracked(each.cache.fork(), each.texts)]
 
 
 @pytest.mark.parametrize("name", [name for name in QUANTISED if name in GGUF_FAMILIES])
