@@ -6,6 +6,8 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -208,6 +210,23 @@ def test_a_child_that_hangs_is_ended_and_the_next_call_gets_another(monkeypatch)
 def test_failures_that_are_not_the_devices_are_told_apart(call, cause):
     with Child() as own, pytest.raises(InconclusiveError, match=cause):
         own.call(*call)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_child_ends_with_its_parent_even_if_it_hangs():
+    script = (
+        "import os, sys, threading, time; from specrace.backends.gpu.child import Child\n"
+        "own = Child(); print(own.call(os.getpid), flush=True)\n"
+        "threading.Timer(0.2, os._exit, [0]).start(); own.call(time.sleep, 600)"
+    )
+    status = Path(f"/proc/{int(subprocess.check_output([sys.executable, '-c', script]))}/status")
+    for _ in range(600):  # Only a child that lives on takes this long.
+        with suppress(OSError):
+            if "zombie" not in status.read_text():
+                time.sleep(0.1)
+                continue
+        return
+    pytest.fail("the child lives on")
 
 
 def test_a_child_that_cannot_start_says_nothing_about_the_device(plant):

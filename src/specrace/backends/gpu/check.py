@@ -1,7 +1,7 @@
 """Shows that a device's kernels give the CPU's bits. These functions run in a child process."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import cast
 
 import numpy as np
@@ -60,14 +60,18 @@ def opened(name: str) -> Runtime:
         raise InconclusiveError(str(error)) from None
 
 
-def check_model(name: str, miniature: Miniature, tuning: Tuning) -> None:
-    """Raise DeviceError if a bit differs."""
+def check_model(name: str, miniature: Miniature, tuning: Tuning) -> Iterator[None]:
+    """Raise DeviceError if a bit differs. Yield after each step, so that a slow device does not seem to hang."""
     runtime = opened(name)
     for format in sorted(set(miniature.formats.values()), key=str):
         check_products(Gpu(runtime, tuning), format)
+        yield
     for model in miniature, miniature.unrounded():
-        if logits_of(on_device(model, runtime, tuning)).tobytes() != logits_of(on_cpu(model)).tobytes():
+        backend = on_device(model, runtime, tuning)
+        yield
+        if logits_of(backend).tobytes() != logits_of(on_cpu(model)).tobytes():
             raise DeviceError("its logits differ from the CPU's")
+        yield
 
 
 def check_products(gpu: Gpu, format: Format) -> None:

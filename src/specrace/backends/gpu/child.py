@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
@@ -16,7 +16,8 @@ from specrace.backends.gpu.runtime import DeviceError
 from specrace.errors import OutOfMemoryError, SpecraceError, first_line
 
 _T = TypeVar("_T")
-TIME_LIMIT_S = 120  # One call may have to compile a dozen programs.
+TIME_LIMIT_S = 120  # A step may have to compile several programs.
+_STILL_WORKING: Any = ...
 _FROM_OUTSIDE = signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM
 
 
@@ -42,7 +43,10 @@ class Child:
                 process.communicate(timeout=5)
 
     def call(self, function: Callable[..., _T], *arguments: object, share_of_limit: float = 1) -> _T:
-        """Raise `DeviceError` if the function does so, crashes or hangs, and `InconclusiveError` for other failures."""
+        """Raise `DeviceError` if the function does so, crashes or hangs, and `InconclusiveError` for other failures.
+
+        The time limit starts again whenever a generator yields. Its result is None.
+        """
         try:
             if self._running is None:
                 self._start()
@@ -77,9 +81,11 @@ class Child:
         process, connection = self._running
         try:
             connection.send(request)
-            if not connection.poll(limit_s):
-                raise DeviceError(f"it hung for {limit_s:g} seconds")
-            result = connection.recv()
+            result = _STILL_WORKING
+            while result is _STILL_WORKING:
+                if not connection.poll(limit_s):
+                    raise DeviceError(f"it hung for {limit_s:g} seconds")
+                result = connection.recv()
         except (EOFError, OSError):
             status = 0
             with suppress(subprocess.TimeoutExpired):
@@ -100,7 +106,10 @@ def serve(descriptor: int) -> None:
     while request := connection.recv_bytes():
         try:
             function, arguments = pickle.loads(request)
-            result = function(*arguments)
+            if isinstance(result := function(*arguments), Generator):
+                for _ in result:
+                    connection.send(_STILL_WORKING)
+                result = None
         except (MemoryError, OutOfMemoryError):
             result = InconclusiveError("too little memory is free")
         except DeviceError as error:
