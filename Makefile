@@ -11,7 +11,7 @@ NATIVE := pyproject.toml CMakeLists.txt $(CXX_FILES)
 
 MAKEFLAGS += --no-print-directory
 
-.PHONY: demo gpu-check test test-long lint sanitize check-clang check-arm check-packages clean
+.PHONY: demo gpu-check test test-long test-gpu lint sanitize check-clang check-arm check-packages clean
 
 demo: .venv-demo/$(READY)
 	.venv-demo/bin/specrace generate --temperature 0 --max-tokens 200 --show-drafts \
@@ -34,17 +34,23 @@ LONG_TESTS := $(addprefix tests/, speculation/test_distribution.py speculation/h
   analysis/test_audit.py entrypoints/batch/test_ray.py entrypoints/server/test_load.py \
   backends/native/test_transformers_real.py \
   $(addprefix backends/transformers/, test_families.py test_gpu_path.py test_real_pairs.py test_tensor_parallel.py))
+GPU_TESTS := tests/backends/gpu tests/test_gpu_check.py
 
 test: .venv/$(READY)
-	$(PYTEST) $(addprefix --ignore=,$(LONG_TESTS))
+	$(PYTEST) $(addprefix --ignore=,$(LONG_TESTS) $(GPU_TESTS))
 
 test-long: .venv/$(READY)
 	$(PYTEST) $(LONG_TESTS)
 
+# On Debian, these need pocl-opencl-icd, oclgrind and clang. SPECRACE_TEST_DEVICE=cuda:0 runs most on that GPU instead.
+test-gpu: .venv/$(READY)
+	$(PYTEST) $(GPU_TESTS)
+
 lint: .venv/$(READY)
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
-	.venv/bin/clang-format --dry-run --Werror $(CXX_FILES) $(wildcard $(KERNELS)/*) tests/backends/native/digest.cpp
+	.venv/bin/clang-format --dry-run --Werror $(CXX_FILES) $(wildcard $(KERNELS)/* tests/support/simulated_cuda/*.cpp tests/support/simulated_cuda/*.h) \
+	  tests/backends/native/digest.cpp
 	.venv/bin/mypy
 	.venv/bin/lint-imports --no-logo --no-cache
 
@@ -80,7 +86,7 @@ check-packages:
 	build/packages/bin/specrace --version
 
 clean:
-	rm -rf .venv .venv-demo .venv-sanitize build dist
+	rm -rf .venv .venv-demo .venv-gpu .venv-sanitize build dist
 
 .venv-demo/$(READY): $(NATIVE)
 	$(PYTHON) -m venv $(if $(wildcard $@),,--clear) $(@D)

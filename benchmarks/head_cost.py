@@ -32,7 +32,7 @@ DEPTH, NUM_TOKENS = 3, 40
 def write_random_head(folder: Path, config_file: Path, model: str) -> None:
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(config_file.read_text())
-    config, target = json.loads(config_file.read_text()), PendingModel(model, LoadConfig()).info.spec
+    config, target = json.loads(config_file.read_text()), PendingModel(model, LoadConfig(backend="native")).info.spec
     assert target is not None
     shape = TargetShape(target.vocab_size, target.hidden_size, len(target.layers), target)
     spec = read_head_spec(str(method_of(config, has_tokenizer=False)), config, shape)

@@ -4,9 +4,7 @@ import json
 import pickle
 import sys
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from unittest import mock
 
 from head_cost import write_random_head
 from random_model import write_random_gguf
@@ -15,7 +13,6 @@ from gpu_check import bits, speed
 from gpu_check.run import Run
 from specrace.backends.gpu.devices import open_runtime
 from specrace.backends.gpu.variants import VARIANTS
-from specrace.backends.loader import LoadConfig
 from specrace.errors import first_line
 
 
@@ -41,8 +38,7 @@ def write(run: Run, *names: str) -> None:
         unfinished = path.with_name(f"unfinished-{path.name}")
         if name == "head":
             (config := run.folder / "head.json").write_text(json.dumps(run.config(name)))
-            with mock.patch("head_cost.LoadConfig", partial(LoadConfig, backend="native")):  # It needs no device.
-                write_random_head(unfinished, config, str(run.path("8B")))
+            write_random_head(unfinished, config, str(run.path("8B")))
         else:
             write_random_gguf(unfinished, run.config(name), is_bf16=name == "1.7B")
         unfinished.rename(path)

@@ -40,10 +40,11 @@ def uncompressed(monkeypatch):
     monkeypatch.setenv("SPECRACE_COMPRESS", "0")  # The sizes of the weights are compared too.
 
 
-@pytest.mark.parametrize("weights", ["stored", "q4"])
+@pytest.mark.parametrize(("dtype", "weights"), [("F32", "stored"), ("BF16", "stored"), ("BF16", "q4")])
 @pytest.mark.parametrize("name", FAMILY_CONFIGS)
-def test_each_family(tmp_path, name, weights):
-    path = write_family(tmp_path, name, "BF16")
+def test_each_family(tmp_path, name, dtype, weights):
+    """Only f32 shows a fault in the last bit of any kernel, as the other formats round their inputs."""
+    path = write_family(tmp_path, name, dtype)
     assert_as_on_the_cpu(gpu.load(path, weights), load(path, weights), name + weights)
 
 

@@ -17,7 +17,6 @@ from specrace.backends.gpu.gpu_backend import GpuBackend
 from specrace.backends.gpu.head_ops import DeviceLinear
 from specrace.backends.gpu.miniature import MadeUp, Miniature, random_values
 from specrace.backends.gpu.placement import Placement, Stage
-from specrace.backends.gpu.programs import is_quantized
 from specrace.backends.gpu.recording import Gpu
 from specrace.backends.gpu.runtime import DeviceError, Runtime
 from specrace.backends.gpu.variants import Tuning
@@ -93,9 +92,7 @@ def digest_of_products(format: Format, multiply: Callable[[_native.Matrix, Float
     rows[4, 40], rows[5, 70] = np.inf, -np.inf
     bias = [output / 7 * (output >= 32) for output in range(_OUTPUTS)]
     matrix = MadeUp.of("pinned", format, (_OUTPUTS, _INPUTS), has_edges=True).as_matrix(bias)
-    results = multiply(matrix, rows.astype(np.float32)).copy()
-    if is_quantized(format):  # Quantising an infinity makes a NaN, whose bits decide between a NaN and an infinity.
-        results[4:6][np.isinf(results[4:6])] = np.nan
+    results = multiply(matrix, rows.astype(np.float32))
     return hashlib.sha256(np.where(np.isnan(results), 1, results.view("<u4")).tobytes()).hexdigest()[:16]
 
 

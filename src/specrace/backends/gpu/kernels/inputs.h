@@ -18,6 +18,7 @@ FUNCTION void write_inputs(const float* values, GLOBAL float* floats, GLOBAL Qua
   UNROLL for (int quad = 0; quad < 8; ++quad) {
     uint bytes = 0;
     UNROLL for (int i = 0; i < 4; ++i) bytes |= (as_uint(values[4 * quad + i] * inverse + ROUNDER) & 255) << 8 * i;
+    if (top == INFINITY) bytes = 0;  // That is the low byte of the NaN that a CPU gets here.
     sums[quad / 4] = dot_quads(bytes, 0x01010101, sums[quad / 4]);
     ((GLOBAL uint*)(quants + block))[quad] = bytes;
   }
