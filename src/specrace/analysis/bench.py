@@ -194,7 +194,7 @@ def make_report(bench: Bench, core: EngineCore, settings: Mapping[str, Any], thr
     return Report(
         settings=settings,
         drafter=core.models.draft_name,
-        machine=this_machine(threads),
+        machine=this_machine(threads, core.target.gpus),
         memory=Memory(peak_memory_bytes(), target_bytes, sum(draft_bytes)),
         lossy=lossy,
         expects_identical=core.verifier.is_drafter_invariant or (bench.params.temperature == 0 and not lossy),

@@ -5,6 +5,7 @@ import re
 import resource
 import subprocess
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,8 +24,8 @@ class Machine:
         return f"{self.processor}, {self.isa}, threads {self.threads}"
 
 
-def this_machine(threads: int | None) -> Machine:
-    return Machine(processor_name(), chosen_isa(), threads or usable_cores())
+def this_machine(threads: int | None, gpus: Sequence[str]) -> Machine:
+    return Machine(" and ".join([processor_name(), *gpus]), chosen_isa(), threads or usable_cores())
 
 
 def processor_name() -> str:

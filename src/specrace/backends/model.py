@@ -35,6 +35,7 @@ class Model:
     device: Device = HOST
     other_eos_token_ids: frozenset[int] = frozenset()
     prepare_taps: Callable[[Sequence[int]], None] = lambda taps: None
+    gpus: Sequence[str] = ()  # Reports name these beside the processor.
 
     @functools.cached_property
     def chat_eos_token_ids(self) -> frozenset[int]:

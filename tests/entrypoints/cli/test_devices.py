@@ -1,5 +1,7 @@
 """`specrace devices`, and `--device` from end to end."""
 
+import json
+
 import pytest
 from support import gpu
 from support.checking import as_a_new_process, gpu_named, keep_variants, own_verdicts, pretend_machine
@@ -67,3 +69,10 @@ def test_a_gpu_gives_the_text_of_the_cpu(cli, draft, monkeypatch):
     assert again.out == expected.out and "Checking" not in again.err and again.err.count("2 layers on") == 1
     missing = cli("generate", "hello", "--draft", draft, "--draft-device", f"{kind}:99")
     assert missing.status == 1 and f"--draft-device is '{kind}:99'; it must be one that exists" in missing.err
+
+
+def test_a_benchmark_names_the_gpu_that_it_ran_on(cli):
+    info = gpu.require_device().info
+    with gpu.trusting():
+        done = cli("bench", "--device", gpu.DEVICE, "--draft", "lookup", "--limit", "1", "--max-tokens", "4", "--json")
+    assert json.loads(done.out)["machine"]["processor"].endswith(f" and {info.name} ({info.label})")

@@ -67,7 +67,7 @@ class Analyzer:
         return Analysis(
             model=self._target.name,
             settings={**settings, "sampling": asdict(self._params)},
-            machine=this_machine(threads),
+            machine=this_machine(threads, self._target.gpus),
             num_texts=len(texts),
             num_tokens=sum(request.stats.new_tokens - 1 for request in self._requests),
             drafts=[

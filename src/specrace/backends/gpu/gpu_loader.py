@@ -77,7 +77,8 @@ class GpuLoader(NativeLoader):
             raise SpecraceError(f"out of memory while loading {name}; free some, or use --device cpu") from None
         KEPT_FREE[backend] = {stage.runtime.info.name: stage.spare_bytes for stage in placement.stages}
         layout = "gpu", [stage.layers for stage in placement.stages]
-        return self._model(backend, self._formats, _cache_device(backend, stages.stacks), layout)
+        model = self._model(backend, self._formats, _cache_device(backend, stages.stacks), layout)
+        return replace(model, gpus=[f"{runtime.info.name} ({runtime.info.label})" for runtime, *_ in placement.stages])
 
 
 def _cache_device(backend: GpuBackend, stacks: Sequence[DeviceStack]) -> Device:
