@@ -16,9 +16,9 @@ from support.native import score  # type: ignore[import-not-found]
 from gpu_check.run import Result, Run, on_cpu
 from specrace.backends.base import Backend
 from specrace.backends.gpu.devices import open_runtime
-from specrace.backends.gpu.runtime import DeviceError
 from specrace.backends.gpu.variants import PLAIN, VARIANTS, Tuning
 from specrace.backends.head_ops import head_ops_of
+from specrace.errors import DeviceError
 
 Logits = dict[str, NDArray[np.float32]]
 # Together these reach every kernel. The first two are enough for that, and the others add formats and long texts.

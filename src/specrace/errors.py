@@ -67,6 +67,10 @@ class OutOfMemoryError(MachineError):
     """Main memory or a device's has run out."""
 
 
+class DeviceError(MachineError):
+    """A GPU or its driver has failed."""
+
+
 def first_line(error: BaseException) -> str:
     """Return the first line of another library's error, for quoting."""
     return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -295,7 +295,7 @@ def load_configs(config: EngineConfig) -> tuple[LoadConfig, LoadConfig]:
     The draft follows the target's back end, device, dtype and `compile`, unless it has options of its own. If one model
     is told to be native, the options for transformers apply only to the other.
     """
-    device_map, device = config.device_map, None if config.device is None else str(config.device)
+    device_map, device = config.device_map, None if config.device in (None, "auto") else str(config.device)
     if not isinstance(device_map, str | Mapping | None):
         raise invalid_value("device_map", device_map, "a name such as auto, or a mapping from modules to devices")
     if device_map is not None and (device is not None or config.tensor_parallel):

@@ -25,7 +25,7 @@ from specrace.engine.prompts import Prompt, encode_prompt
 from specrace.engine.request import Request
 from specrace.engine.scheduler import Caller, Scheduler
 from specrace.engine.step import StepRunner
-from specrace.errors import ContextLengthError, SpecraceError
+from specrace.errors import ContextLengthError, DeviceError, SpecraceError
 from specrace.models.spec import MAX_SIZE
 from specrace.outputs import Chunk
 from specrace.sampling.params import SamplingParams
@@ -58,6 +58,7 @@ class EngineCore:
         self._budget = budget = CacheBudget(models, config.cache_gb)
         self.budget_length = None if config.cache_gb is None else budget.max_length
         self._drafter = speculative.make_drafter(models, budget.max_draft_length)
+        self.has_device_failed = False  # The latest step met a GPU's fault, which lasts as a rule.
         models.target.prepare_taps(self._drafter.taps)
         self._runner = StepRunner(backend, self._drafter, self.verifier, speculative.make_planner(models))
         self.scheduler = Scheduler(self.target, self._drafter, config, budget, open_disk_cache(config, self.target))
@@ -232,7 +233,9 @@ class EngineCore:
         requests = self.scheduler.schedule()
         try:
             self._runner.run(self.scheduler.make_batch(requests))
+            self.has_device_failed &= not requests
         except BaseException as error:
+            self.has_device_failed = isinstance(error, DeviceError)
             self.scheduler.recover(requests, error)
             if not isinstance(error, Exception):
                 raise

@@ -9,6 +9,7 @@ changes none of its text. Prompts are prefilled in chunks, in the same steps as 
 import itertools
 import math
 import time
+import traceback
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from specrace.config import EngineConfig
 from specrace.engine.budget import SPARE_TOKENS, CacheBudget
 from specrace.engine.prefix_cache import PrefixCache, SequenceState
 from specrace.engine.request import Request
+from specrace.errors import OutOfMemoryError
 from specrace.speculation.drafters.tree_drafter import TreeDrafter
 
 _SHARED_CHUNK_TOKENS = 72  # The most prefill in a step that others are waiting on for their next token.
@@ -179,14 +181,23 @@ class Scheduler:
         return Batch(decoding, chunks)
 
     def recover(self, requests: Sequence[Request], error: BaseException) -> None:
-        """A step has raised, so its caches are unsound. Blame its group or, if it had several, try each one alone."""
-        is_one_group = all(request.group is requests[0].group for request in requests)
+        """A step has raised, so its caches are unsound. Blame its group or, if it had several, try each one alone.
+
+        If memory ran out before the budget did, the prefix cache is emptied, which may earn a group one more try.
+        """
+        is_to_blame = all(request.group is requests[0].group for request in requests)
+        if isinstance(error, OutOfMemoryError) and self.prefix_cache.finished:
+            is_to_blame &= any(request in self._retried_alone for request in requests)
         for request in requests:
             self._preempt(request)
-            if isinstance(error, Exception) and is_one_group:
+            if isinstance(error, Exception) and is_to_blame:
                 request.error = error
             elif isinstance(error, Exception):
                 self._retried_alone[request] = request.stats.target_calls
+        if isinstance(error, OutOfMemoryError):
+            self.prefix_cache.evict_to(-1, bytes_if_alone=-1)
+            error.__context__ = None  # The frames hold the caches, for as long as anybody keeps the error.
+            traceback.clear_frames(error.__traceback__)
 
     def _admit(self, request: Request, *, is_crowded: bool) -> bool:
         """Find memory for a request that has none, if need be by preempting those of lower rank."""

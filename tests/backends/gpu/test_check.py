@@ -25,11 +25,10 @@ from specrace.backends.gpu import check, child, verdicts
 from specrace.backends.gpu.child import Child, InconclusiveError
 from specrace.backends.gpu.miniature import miniature_of
 from specrace.backends.gpu.recording import Gpu
-from specrace.backends.gpu.runtime import DeviceError
 from specrace.backends.gpu.variants import Tuning
 from specrace.backends.loader import LoadConfig, PendingModel
 from specrace.backends.native.head_ops import HostLinear
-from specrace.errors import SpecraceError
+from specrace.errors import DeviceError, SpecraceError
 
 EDITING = """
 from specrace.backends.gpu.runtime import Program

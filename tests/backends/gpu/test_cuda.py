@@ -13,7 +13,8 @@ from cuda.bindings import driver
 from support.simulated_cuda import simulated, variable
 
 from specrace.backends.gpu import cuda, programs
-from specrace.backends.gpu.runtime import DeviceError, Launch
+from specrace.backends.gpu.runtime import Launch
+from specrace.errors import DeviceError
 
 ADD_TO_TOTAL = 1
 

@@ -12,8 +12,9 @@ pytest.importorskip("cuda.bindings")
 
 from specrace._native import Format
 from specrace.backends.gpu import nvrtc, programs
-from specrace.backends.gpu.runtime import DeviceError, Program
+from specrace.backends.gpu.runtime import Program
 from specrace.backends.gpu.variants import VARIANTS
+from specrace.errors import DeviceError
 
 ARCHITECTURES = 75, 80, 86, 89, 90, 100, 120
 FORMATS = list(Format)

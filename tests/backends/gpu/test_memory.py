@@ -3,7 +3,6 @@
 import gc
 import json
 import logging
-import signal
 import weakref
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,8 +18,9 @@ from specrace import Engine, SamplingParams
 from specrace._native import Format
 from specrace.backends.gpu import placement
 from specrace.backends.gpu.runtime import DeviceInfo
-from specrace.backends.loader import WORKING_BYTES
+from specrace.backends.loader import WORKING_BYTES, LoadConfig, PendingModel
 from specrace.backends.native.weights import choose_formats, matrix_bytes
+from specrace.backends.resources import HOST
 from specrace.engine.api import core_of
 from specrace.errors import OutOfMemoryError
 from specrace.models.families import read_spec
@@ -113,8 +113,7 @@ def test_a_later_model_leaves_the_room_for_an_earlier_one_s_cache(tmp_path, monk
 def test_running_out_of_memory_fails_only_the_request_that_needs_more(tmp_path, monkeypatch, name):
     path = write_family(tmp_path, name, "BF16", max_position_embeddings=8192)
     engine, plain = engine_of(gpu.load_model(path), lookup=True), engine_of(load(path))
-    prompts = [some_tokens(70), some_tokens(30, seed=1)]
-    engine.generate_many(prompts, PARAMS)
+    engine.generate_many([some_tokens(70), some_tokens(30, seed=1)], PARAMS)
     runtime, allocate = gpu.require_device(), gpu.require_device().allocate
 
     def without_room_for_pages(num_bytes, is_zeroed=False):
@@ -123,12 +122,23 @@ def test_running_out_of_memory_fails_only_the_request_that_needs_more(tmp_path, 
         return allocate(num_bytes)
 
     monkeypatch.setattr(runtime, "allocate", without_room_for_pages)
-    with pytest.raises(OutOfMemoryError, match=f"out of memory for the cache on {gpu.DEVICE}; use a shorter text"):
+    with pytest.raises(OutOfMemoryError, match=f"out of memory for the cache on {gpu.DEVICE}; use a shorter") as kept:
         engine.generate(some_tokens(2100, seed=2), PARAMS)
-    monkeypatch.undo()
-    for prompt in prompts:
-        done = engine.generate([*prompt, 5], PARAMS)
-        assert visible(done) == visible(plain.generate([*prompt, 5], PARAMS)) and done.stats.cached_tokens
+    for seed in range(12):  # Together, these texts need more pages than there are.
+        prompt = some_tokens(200, seed=seed)
+        assert visible(engine.generate(prompt, PARAMS)) == visible(plain.generate(prompt, PARAMS))
+    del kept  # The error was held until now, and must not have held its pages.
+
+
+def test_memory_that_a_gpu_shares_with_the_cpu_is_counted_once(tmp_path, monkeypatch):
+    runtime, path = gpu.require_device(), write_model(tmp_path)
+    with gpu.trusting():
+        loader = PendingModel(path, LoadConfig(backend="gpu", device=gpu.DEVICE)).loader
+    on_host = []
+    for is_shared in False, True:
+        monkeypatch.setattr(runtime, "info", runtime.info._replace(shares_host_memory=is_shared))
+        on_host.append(loader.memory()[HOST])
+    assert on_host[0] < loader.num_bytes_as("stored") / 4 and on_host[1] >= loader.num_bytes_as("stored")
 
 
 def test_pages_survive_the_growth_of_their_pool_and_are_used_again(tmp_path):
@@ -144,17 +154,6 @@ def test_pages_survive_the_growth_of_their_pool_and_are_used_again(tmp_path):
         del forks, fork
     assert sizes[0] < sizes[1] == sizes[2]
     assert_same_bits(score(backend, first, text[35:]), score_text(load(tmp_path).backend, text)[35:])
-
-
-def test_ctrl_c_amid_the_moves_of_pages_corrupts_no_cache(tmp_path, monkeypatch):
-    backend, text = gpu.load(write_model(tmp_path)), some_tokens(9)
-    score(backend, cache := backend.new_cache(), [*text[:5], 63, text[5], text[6]], [-1, 0, 1, 2, 3, 4, 4, 6])
-    cache.keep(7)  # Slot 6 moves to 5, and then 7 to 6. Doing that twice would spoil slot 5.
-    mover = backend.stages.stacks[0].pools["full"]._mover
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(mover, "replay", lambda replay=mover.replay: (replay(), signal.raise_signal(signal.SIGINT)))
-        score(backend, backend.new_cache(), [1])
-    assert_same_bits(score(backend, cache, text[7:]), score_text(load(tmp_path).backend, text)[7:])
 
 
 def test_closing_an_engine_frees_every_buffer(folders, monkeypatch):

@@ -12,12 +12,11 @@ from support.tiny import write_model
 from specrace.backends import gpu
 from specrace.backends.gpu import devices, may_have_gpu, verdicts
 from specrace.backends.gpu.child import InconclusiveError
-from specrace.backends.gpu.runtime import DeviceError
 from specrace.backends.gpu.tuning import ROWS, Speed, table_from
 from specrace.backends.loader import LoadConfig, PendingModel, load_configs
 from specrace.config import EngineConfig
 from specrace.engine.loading import pull_model
-from specrace.errors import SpecraceError
+from specrace.errors import DeviceError, SpecraceError
 
 WRONG = DeviceError("its logits differ from the CPU's")
 

@@ -6,8 +6,8 @@ import pytest
 from support import gpu
 from support.checking import as_a_new_process, gpu_named, keep_variants, own_verdicts, pretend_machine
 
-from specrace.backends.gpu.runtime import DeviceError
 from specrace.entrypoints.cli.app import run
+from specrace.errors import DeviceError
 
 
 @pytest.fixture(autouse=True)
@@ -75,4 +75,5 @@ def test_a_benchmark_names_the_gpu_that_it_ran_on(cli):
     info = gpu.require_device().info
     with gpu.trusting():
         done = cli("bench", "--device", gpu.DEVICE, "--draft", "lookup", "--limit", "1", "--max-tokens", "4", "--json")
-    assert json.loads(done.out)["machine"]["processor"].endswith(f" and {info.name} ({info.label})")
+    (report,) = json.loads(done.out)["methods"].values()
+    assert report["machine"]["processor"].endswith(f" and {info.name} ({info.label})")

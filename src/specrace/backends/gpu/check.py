@@ -18,13 +18,14 @@ from specrace.backends.gpu.head_ops import DeviceLinear
 from specrace.backends.gpu.miniature import MadeUp, Miniature, random_values
 from specrace.backends.gpu.placement import Placement, Stage
 from specrace.backends.gpu.recording import Gpu
-from specrace.backends.gpu.runtime import DeviceError, Runtime
+from specrace.backends.gpu.runtime import Runtime
 from specrace.backends.gpu.variants import Tuning
 from specrace.backends.gpu.weights import upload_matrices
 from specrace.backends.native import assembly
 from specrace.backends.native.native_backend import NativeBackend
 from specrace.backends.native.spec_backend import SpecBackend
 from specrace.backends.native.weights import WeightLoader, matrix_bytes
+from specrace.errors import DeviceError
 from specrace.sampling.host_logits import HostLogits
 from specrace.utils.isa import chosen_isa
 

@@ -12,8 +12,7 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from specrace.backends.gpu.runtime import DeviceError
-from specrace.errors import OutOfMemoryError, SpecraceError, first_line
+from specrace.errors import DeviceError, OutOfMemoryError, SpecraceError, first_line
 
 _T = TypeVar("_T")
 TIME_LIMIT_S = 120  # A step may have to compile several programs.

@@ -15,8 +15,8 @@ from cuda.bindings import driver
 from numpy.typing import NDArray
 
 from specrace.backends.gpu import nvrtc
-from specrace.backends.gpu.runtime import Argument, Buffer, DeviceError, DeviceInfo, Launch, Program, packed
-from specrace.errors import errors_about, first_line
+from specrace.backends.gpu.runtime import Argument, Buffer, DeviceInfo, Launch, Program, packed, refuse_after_fork
+from specrace.errors import DeviceError, errors_about, first_line
 
 _FIRST_WITH_INTEGER_TENSOR_CORES = 75
 
@@ -25,9 +25,11 @@ def list_devices() -> list[DeviceInfo]:
     """A device that the kernels cannot be compiled for is listed too, so that `open_device` can tell why."""
     try:
         _call(driver.cuInit, 0)
-        return [_info(index) for index in range(_call(driver.cuDeviceGetCount))]
-    except (DeviceError, MemoryError):
-        return []
+    except DeviceError as error:
+        if isinstance(error.__cause__, RuntimeError) or "NO_DEVICE" in str(error) or "STUB_LIBRARY" in str(error):
+            return []  # There is no driver, or no GPU.
+        raise
+    return [_info(index) for index in range(_call(driver.cuDeviceGetCount))]
 
 
 def open_device(index: int) -> "CudaRuntime":
@@ -144,6 +146,7 @@ class _Queue:
     @contextmanager
     def current(self) -> Iterator[Any]:
         """Give the stream to the calling thread. Its own context returns afterwards, as it may be using another GPU."""
+        refuse_after_fork()
         with errors_about(self._subject_of_errors):
             _call(driver.cuCtxPushCurrent, self._context)
             try:

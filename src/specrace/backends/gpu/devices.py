@@ -12,12 +12,12 @@ from specrace.backends.gpu.child import Child, InconclusiveError
 from specrace.backends.gpu.drivers import PACKAGES, list_devices
 from specrace.backends.gpu.drivers import open_runtime as open_runtime
 from specrace.backends.gpu.miniature import Miniature, miniature_of
-from specrace.backends.gpu.runtime import DeviceError, DeviceInfo
+from specrace.backends.gpu.runtime import DeviceInfo, refuse_after_fork
 from specrace.backends.gpu.variants import Tuning
 from specrace.backends.gpu.verdicts import Examiner
 from specrace.backends.loader import UnsuitableError
 from specrace.backends.native.weights import Formats
-from specrace.errors import SpecraceError
+from specrace.errors import DeviceError, SpecraceError
 from specrace.models.spec import ModelSpec
 from specrace.utils.checks import invalid_value
 
@@ -67,7 +67,7 @@ def trusted_tunings(
     if has_other_way and not (has_extra() and listed("cuda")):  # torch also calls AMD's GPUs cuda.
         raise UnsuitableError(f"device {names[0]} needs the gpu extra and an NVIDIA GPU, or the transformers back end")
     if list(names) == [ANY]:
-        names = ["cuda" if listed("cuda") else "opencl"]
+        names = ["cuda" if _gpus("cuda", []) else "opencl"]
     for name, found in [(name, _named(name, option)) for name in names]:
         for device in found:
             if device.name in tunings or (":" not in name and tunings and are_enough(list(tunings))):
@@ -88,6 +88,7 @@ def _worthwhile_tunings(miniature: Miniature, are_enough: Callable[[Sequence[str
             try:
                 with Child() as child:
                     if (examiner := Examiner(device, child)).survey().beats_cpu:
+                        refuse_after_fork()
                         tunings[device.name] = examiner.tuning_for(miniature)
                     else:
                         notices.append(f"{device.name} ({device.label}) is no faster than the CPU")

@@ -2,10 +2,9 @@
 
 import functools
 import importlib
-import os
 from typing import cast
 
-from specrace.backends.gpu.runtime import DeviceInfo, Runtime
+from specrace.backends.gpu.runtime import DeviceInfo, Runtime, refuse_after_fork
 
 # Each kind has a module of its name, which needs this package. Under auto, the first kind that can be used is taken.
 PACKAGES = {"cuda": "cuda.bindings", "opencl": "pyopencl"}
@@ -17,10 +16,11 @@ def list_devices(kind: str) -> list[DeviceInfo]:
 
 def open_runtime(name: str) -> Runtime:
     """All models of a process share a device's runtime, and so its compiled programs."""
-    return _open(name, os.getpid())
+    refuse_after_fork()
+    return _open(name)
 
 
 @functools.cache
-def _open(name: str, process: int) -> Runtime:
+def _open(name: str) -> Runtime:
     kind, _, index = name.partition(":")
     return cast(Runtime, importlib.import_module(f"{__package__}.{kind}").open_device(int(index or 0)))

@@ -11,6 +11,7 @@ from specrace.backends.gpu.head_ops import GpuHeadOps
 from specrace.backends.gpu.runner import DeviceRows, HostParts, StagedRunner
 from specrace.backends.gpu.stack import DeviceStack, Floats, Job
 from specrace.backends.head_ops import HeadOps
+from specrace.backends.native.calls import reporting_out_of_memory
 from specrace.backends.native.native_backend import DecoderRunner
 from specrace.backends.native.spec_backend import SpecBackend
 from specrace.models.spec import ModelSpec, Place
@@ -44,6 +45,7 @@ class GpuBackend(SpecBackend):
         host, _, stacks, isa, pool = self.stages
         return GpuHeadOps(self.spec, host, stacks[-1], isa, pool, weights)
 
+    @reporting_out_of_memory("draft layers:N on the GPU; use another draft")
     def first_layers(self, count: int) -> "GpuBackend":
         own = [stack.before(count) for stack in self.stages.stacks if stack.output or min(stack.layers) < count]
         spec, matrix_bytes = self._shortened(count)

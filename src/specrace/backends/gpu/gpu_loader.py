@@ -59,6 +59,7 @@ class GpuLoader(NativeLoader):
         sizes = matrix_bytes(self._spec, self._formats)
         elsewhere = sum(sizes.values()) - sum(stage.weight_bytes for stage in placement.stages)
         on_host = max(elsewhere, sizes[EMBEDDING] + sizes.get(PER_LAYER_EMBEDDING, 0))
+        on_host += sum(stage.weight_bytes for stage in placement.stages if stage.runtime.info.shares_host_memory)
         return {HOST: on_host} | {
             device_of(stage.runtime): stage.weight_bytes + stage.spare_bytes for stage in placement.stages
         }

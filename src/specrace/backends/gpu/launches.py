@@ -22,6 +22,8 @@ _QUANTIZED_BLOCK_BYTES = 48
 
 
 class Ending(enum.IntEnum):
+    """What becomes of a result. Joining rows has the first three."""
+
     STORE, ADD, ADD_TO_ZERO, LOGITS, GATED = range(5)
 
 
@@ -35,6 +37,10 @@ class Rows(NamedTuple):
     @property
     def stride(self) -> int:
         return padded(self.size)
+
+    @property
+    def ending(self) -> Ending:
+        return Ending.ADD_TO_ZERO if self.is_empty else Ending.ADD
 
 
 class Inputs(NamedTuple):
@@ -111,8 +117,7 @@ class Launches:
         return results
 
     def add_product(self, matrix: DeviceMatrix, inputs: Inputs, total: Rows) -> None:
-        ending = Ending.ADD_TO_ZERO if total.is_empty else Ending.ADD
-        self._multiply([matrix], inputs, ending, Inputs(total.memory, None), total.stride)
+        self._multiply([matrix], inputs, total.ending, Inputs(total.memory, None), total.stride)
 
     def logits(self, matrix: DeviceMatrix, inputs: Inputs, scale: float, cap: float, *, has_panels: bool) -> None:
         """Write to the buffer "logits". With `has_panels`, the buffer "panels" says which to compute."""
@@ -141,10 +146,10 @@ class Launches:
             block(total)
             return
         block(own := self.rows(name, total.size)._replace(is_empty=True))
-        self._join(own, after, scale, 2 if total.is_empty else 1, total.memory, total.stride, 0)
+        self._join(own, after, scale, total.ending, total.memory, total.stride, 0)
 
     def copy(self, source: Rows, norm: Norm, scale: float, target: Buffer, stride: int, first_column: int = 0) -> None:
-        self._join(source, norm, scale, 0, target, stride, first_column)
+        self._join(source, norm, scale, Ending.STORE, target, stride, first_column)
 
     def gate_rows(
         self,
@@ -166,7 +171,7 @@ class Launches:
     def variant(self, format: Format, num_rows: int) -> str:
         return self.tuning.variant(num_rows, is_quantized=is_quantized(format))
 
-    def _join(self, source: Rows, norm: Norm, scale: float, mode: int, *target: Argument) -> None:
+    def _join(self, source: Rows, norm: Norm, scale: float, mode: Ending, *target: Argument) -> None:
         arguments = source.memory, source.size, *norm, float(scale), mode, *target
         self.add(programs.rows(self.threads), "join_rows", [self.num_rows], *arguments)
 

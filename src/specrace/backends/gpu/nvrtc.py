@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import xxhash
 from cuda.bindings import nvrtc
 
-from specrace.backends.gpu.runtime import DeviceError, Program
-from specrace.errors import first_line
+from specrace.backends.gpu.runtime import Program
+from specrace.errors import DeviceError, first_line
 from specrace.utils.temporary_files import replace_file
 
 OPTIONS = "--fmad=false", "--ftz=true", "--prec-div=true", "--prec-sqrt=true"

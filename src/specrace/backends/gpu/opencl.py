@@ -3,7 +3,7 @@
 import functools
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
 
@@ -11,13 +11,19 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
-from specrace.backends.gpu.runtime import Buffer, DeviceError, DeviceInfo, Launch, Program, packed
-from specrace.errors import first_line
+from specrace.backends.gpu.runtime import Buffer, DeviceInfo, Launch, Program, packed, refuse_after_fork
+from specrace.errors import DeviceError, first_line
 from specrace.utils.machine import usable_memory_bytes
 
 # dialect.h also turns contraction off. A driver may ignore all three, so only its results show that it has not.
 OPTIONS = ["-cl-denorms-are-zero", "-cl-fp32-correctly-rounded-divide-sqrt", "-w"]
 _OUT_OF_MEMORY = cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY
+# Drivers also give these when they cannot allocate. After a launch, they may mean any fault.
+_CANNOT_ALLOCATE = (
+    *_OUT_OF_MEMORY,
+    cl.status_code.OUT_OF_RESOURCES,
+    cl.status_code.EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST,
+)
 
 
 def list_devices() -> list[DeviceInfo]:
@@ -47,7 +53,7 @@ class OpenClRuntime:
     def allocate(self, num_bytes: int, *, is_zeroed: bool = False) -> Buffer:
         if num_bytes > min(self.info.max_buffer_bytes, self.info.total_bytes - sum(self._sizes.copy().values())):
             raise MemoryError  # Many drivers would move other buffers to main memory, and become very slow.
-        with self._reporting_errors():
+        with self._reporting_errors(_CANNOT_ALLOCATE):
             buffer = _Buffer(self._context, cl.mem_flags.READ_WRITE, num_bytes)
             # A driver takes the memory only when it is first written to.
             cl.enqueue_fill_buffer(self._queue, buffer, np.zeros(1, np.uint8), 0, num_bytes if is_zeroed else 1).wait()
@@ -56,7 +62,7 @@ class OpenClRuntime:
         return buffer
 
     def host_array(self, num_bytes: int) -> NDArray[np.uint8]:
-        with self._reporting_errors():
+        with self._reporting_errors(_CANNOT_ALLOCATE):
             buffer = cl.Buffer(self._context, cl.mem_flags.ALLOC_HOST_PTR, num_bytes)
             flags = cast(cl.map_flags, cl.map_flags.READ | cl.map_flags.WRITE)
             array, _ = cl.enqueue_map_buffer(self._queue, buffer, flags, 0, (num_bytes,), np.dtype(np.uint8))
@@ -107,13 +113,15 @@ class OpenClRuntime:
                 enqueue(queue, kernel, num_threads, group_size)
 
     @contextmanager
-    def _reporting_errors(self) -> Iterator[None]:
+    def _reporting_errors(self, out_of_memory: Container[int] = _OUT_OF_MEMORY) -> Iterator[None]:
+        refuse_after_fork()
         try:
             yield
         except cl.Error as error:
-            if error.code in _OUT_OF_MEMORY:
+            if error.code in out_of_memory:
                 raise MemoryError from None
-            raise DeviceError(f"{self.info.name} ({self.info.label}) failed: {first_line(error)}") from error
+            complaint = next((line for line in str(error).splitlines() if "error:" in line), first_line(error))
+            raise DeviceError(f"{self.info.name} ({self.info.label}) failed: {complaint.strip()}") from error
 
 
 class _Buffer(cl.Buffer):

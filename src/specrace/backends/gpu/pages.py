@@ -6,7 +6,8 @@ large for a device, and growing one needs little spare memory.
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from specrace.backends.gpu import programs
 from specrace.backends.gpu.recording import Gpu, Growable, Recording
 from specrace.backends.gpu.runtime import Launch
 from specrace.backends.token_cache import PAGE_TOKENS
+from specrace.errors import DeviceError
 from specrace.utils.interrupts import deferring_interrupts
 
 LayerPages = Mapping[str, Growable]  # One layer's buffers, by pool.
@@ -43,16 +45,20 @@ class Pool:
             groups = math.ceil(num_bytes / 16 / program.threads), 1, 1
             arguments = self._moves, self.buffers[layer], slots_per_page, num_bytes // 16, key_bytes // 16
             launches.append(Launch(program, "move_slots", groups, arguments))
-        self._mover = Recording(gpu.runtime, launches)
+        self._mover, self._is_spoilt = Recording(gpu.runtime, launches), False
 
     def make_moves(self) -> None:
         """Catch up with the books. Other texts share these pages, so no move may be lost or made twice."""
+        if self._is_spoilt:
+            raise DeviceError(f"{self.gpu.runtime.info.name} failed while it copied the cache; load the model again")
         if moves := self.numbers.moves:
             self._moves.write(np.array([len(moves) // 2, *moves], np.int32))
             self._mover.prepare()
             with deferring_interrupts():
+                self._is_spoilt = True  # A failure here would leave only some layers with their moves made.
                 self._mover.replay()
                 self.numbers.forget_moves(len(moves))
+                self._is_spoilt = False
 
 
 def _grow(gpu: Gpu, parts: list[tuple[Growable, int]]) -> int:
@@ -69,19 +75,19 @@ def _grow(gpu: Gpu, parts: list[tuple[Growable, int]]) -> int:
 
 
 class PageCopy:
-    """A page for the disk cache, which comes to main memory when it is first used. `page` keeps its number taken."""
+    """A page for the disk cache. `page` keeps its number taken."""
 
     def __init__(self, pool: Pool, page: _native.Buffer) -> None:
         self.num_bytes = sum(part_bytes for _, part_bytes in pool.parts)
         self._pool, self._page = pool, page
 
-    @functools.cached_property
-    def array(self) -> NDArray[np.uint8]:
+    def read(self) -> NDArray[np.uint8]:
         return self._copy(np.empty(self.num_bytes, np.uint8), is_upload=False)
 
-    def upload(self) -> None:
-        self._copy(self.array, is_upload=True)
-        del self.array
+    @contextmanager
+    def filling(self) -> Iterator[NDArray[np.uint8]]:
+        yield (array := np.empty(self.num_bytes, np.uint8))
+        self._copy(array, is_upload=True)
 
     def _copy(self, array: NDArray[np.uint8], *, is_upload: bool) -> NDArray[np.uint8]:
         runtime, number, start = self._pool.gpu.runtime, int(self._page.array.view(np.int32)[0]), 0

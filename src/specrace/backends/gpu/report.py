@@ -10,9 +10,10 @@ from specrace.backends.gpu.child import Child, InconclusiveError
 from specrace.backends.gpu.devices import listed
 from specrace.backends.gpu.drivers import PACKAGES
 from specrace.backends.gpu.miniature import usual_miniature
-from specrace.backends.gpu.runtime import DeviceError, DeviceInfo
+from specrace.backends.gpu.runtime import DeviceInfo
 from specrace.backends.gpu.tuning import time_cpu
 from specrace.backends.gpu.verdicts import Examiner
+from specrace.errors import DeviceError
 from specrace.utils.extras import release
 from specrace.utils.isa import chosen_isa
 from specrace.utils.machine import total_memory_bytes, usable_cores

@@ -12,16 +12,16 @@ from numpy.typing import NDArray
 
 from specrace import _native
 from specrace.backends.base import Cache, CacheSize, ForwardInput, RunnerOutput
-from specrace.backends.gpu.pages import PageCopy
 from specrace.backends.gpu.programs import padded
 from specrace.backends.gpu.stack import MAX_ROWS, DeviceStack, Floats, Job
 from specrace.backends.head_ops import Linear, outputs_of
 from specrace.backends.native.calls import reporting_out_of_memory, split_into_calls
-from specrace.backends.native.disk_cache import CacheBuffers, StoredBuffer
+from specrace.backends.native.disk_cache import CacheBuffers
 from specrace.backends.native.native_backend import DecoderRunner
 from specrace.backends.native.spec_backend import split_among
 from specrace.models.spec import ModelSpec
 
+_MAX_SCORES = 2**23  # This bounds the rows times their context, as a driver may kill a launch that takes seconds.
 _EAGER_BYTES = 2**20  # Copying this much takes about as long as one more wait.
 
 
@@ -47,6 +47,7 @@ class StagedCache:
     def min_slots(self) -> int:
         return max(stage.min_slots for stage in self.stages)
 
+    @reporting_out_of_memory("the cache on the GPU; use a shorter text, or a smaller model")
     def keep(self, slot: int, /) -> None:
         for stage in self._strictest_first():
             stage.keep(slot)
@@ -105,16 +106,13 @@ class StagedRunner:
         stages = zip(self._stages, cast(StagedCache, cache).stages, strict=True)
         return [buffers for stage, own in stages for buffers in stage.buffers(own)]
 
-    def restore(self, buffer: StoredBuffer) -> None:
-        if isinstance(buffer, PageCopy):
-            buffer.upload()
-
     def forward(
         self, inputs: Sequence[ForwardInput], taps: Sequence[int] = (), panels: NDArray[np.int32] | None = None
     ) -> list[RunnerOutput]:
         if not all(0 <= tap <= len(self._spec.layers) for tap in taps):
             raise ValueError("a tap must be from 0 to the number of layers")
-        calls = list(split_into_calls(inputs, MAX_ROWS))
+        length = max((len(given.cache) for given in inputs), default=0)
+        calls = list(split_into_calls(inputs, min(MAX_ROWS, 1 + _MAX_SCORES // (1 + length))))
         names = " or ".join(stack.gpu.runtime.info.name for stack in self._stacks)
         with reporting_out_of_memory(f"the cache on {names}; use a shorter text, or a smaller model"):
             if len(calls) == 1 and not self._spec.long_rope_start:

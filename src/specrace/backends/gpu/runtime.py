@@ -7,6 +7,7 @@ is a `DeviceError`.
 
 import functools
 import importlib.resources
+import os
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -14,16 +15,13 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from specrace.errors import MachineError
+from specrace.errors import DeviceError
 
 Buffer = Any  # A runtime's own handle of some device memory. Dropping the last reference frees the memory.
 # A buffer or None is passed as a pointer, and an int or a float in 32 bits. A tuple of numbers is passed as a struct.
 Argument = Any
+_FIRST_USER: dict[str, int] = {}
 _HEADERS = "dialect.h", "batch.h", "arithmetic.h", "inputs.h", "weights.h"
-
-
-class DeviceError(MachineError):
-    """The device or its driver has failed."""
 
 
 class DeviceInfo(NamedTuple):
@@ -83,6 +81,12 @@ class Runtime(Protocol):
 
     def wait(self) -> None:
         """Return when all that was started has been done."""
+
+
+def refuse_after_fork() -> None:
+    """Call this before any use of a driver. A forked child lacks the driver's threads, and would wait for ever."""
+    if _FIRST_USER.setdefault("process", os.getpid()) != os.getpid():
+        raise DeviceError("a GPU cannot be used after a fork; start processes with spawn, or use device cpu")
 
 
 def packed(value: float | tuple[float, ...]) -> bytes:

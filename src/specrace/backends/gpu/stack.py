@@ -149,7 +149,7 @@ class DeviceStack:
         return results
 
     def recording(self, job: Job, num_rows: int, num_logits_rows: int, sizes: PassSizes) -> Recording:
-        key = job[:-1], num_rows, num_logits_rows * (job.result in ("logits", "panels")), sizes
+        key = job._replace(is_short=False), num_rows, num_logits_rows * (job.result in ("logits", "panels")), sizes
         if key not in self._recordings:
             self._recordings[key] = Recording(self.gpu.runtime, self._list(job, num_rows, num_logits_rows, sizes).steps)
         return self._recordings[key]

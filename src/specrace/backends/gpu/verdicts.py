@@ -14,9 +14,10 @@ from specrace import _native
 from specrace.backends.gpu.check import check_model
 from specrace.backends.gpu.child import Child
 from specrace.backends.gpu.miniature import Miniature
-from specrace.backends.gpu.runtime import DeviceError, DeviceInfo
+from specrace.backends.gpu.runtime import DeviceInfo
 from specrace.backends.gpu.tuning import FORMATS, Speed, table_from, time_cpu, time_variant
 from specrace.backends.gpu.variants import PLAIN, VARIANTS, Tuning
+from specrace.errors import DeviceError
 from specrace.utils.extras import release
 from specrace.utils.temporary_files import replace_file
 

@@ -7,7 +7,6 @@ Processes share a folder without locks. A name stands for one content, a file ap
 may vanish at any time. Nothing is flushed to the disk, since the checksum finds what a power cut has left.
 """
 
-import functools
 import hashlib
 import itertools
 import logging
@@ -20,17 +19,19 @@ import threading
 import time
 from collections.abc import Container, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from specrace import _native
 from specrace.backends.base import Backend, Cache, CacheSize
 from specrace.backends.long_rope import LongRopeCache
 from specrace.backends.token_cache import PAGE_TOKENS, TokenCache, whole_pages
+from specrace.errors import DeviceError
 from specrace.utils.temporary_files import remove_abandoned_files, replace_file
 
 _log = logging.getLogger("specrace")
@@ -48,8 +49,26 @@ class StoredBuffer(Protocol):
     @property
     def num_bytes(self) -> int: ...
 
+    def read(self) -> NDArray[np.uint8]: ...
+
+    def filling(self) -> AbstractContextManager[NDArray[np.uint8]]:
+        """Give an array whose contents are the buffer's afterwards. Only a blank cache's may be filled."""
+
+
+class HostBuffer(NamedTuple):
+    """A cache's own memory, which needs no copy."""
+
+    buffer: _native.Buffer
+
     @property
-    def array(self) -> NDArray[np.uint8]: ...
+    def num_bytes(self) -> int:
+        return self.buffer.num_bytes
+
+    def read(self) -> NDArray[np.uint8]:
+        return self.buffer.array
+
+    def filling(self) -> AbstractContextManager[NDArray[np.uint8]]:
+        return nullcontext(self.buffer.array)
 
 
 # What continuing a text needs: the full pages, the window's pages, and the parts of the recurrent state.
@@ -61,12 +80,10 @@ class StorableRunner(Protocol):
     """A runner whose caches can be stored. Any thread may call these methods."""
 
     def blank_cache(self, num_slots: int) -> Cache:
-        """Return a cache with a text of this length, whose buffers the caller must fill and then `restore`."""
+        """Return a cache with a text of this length, whose buffers the caller must fill."""
 
     def buffers(self, cache: Cache) -> list[CacheBuffers]:
         """Return the buffers of each device that holds a part of the cache."""
-
-    def restore(self, buffer: StoredBuffer) -> None: ...
 
 
 def end_of(name: str) -> int:
@@ -133,7 +150,7 @@ class CacheFolder:
 
     def read(self, name: str, buffers: Sequence[StoredBuffer]) -> None:
         """Fill the buffers, or raise BadFileError or OSError. Only they decide how much is read, and never the file."""
-        with open(self.path / name, "rb", opener=_open_without_waiting) as file:
+        with open(self.path / name, "rb", opener=_open_without_waiting) as file, ExitStack() as filled:
             status = os.fstat(file.fileno())
             if not _is_ours(status) or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
                 raise BadFileError("is not a private file of this user")
@@ -144,15 +161,17 @@ class CacheFolder:
                 raise BadFileError(f"has version {version} of the format, not {VERSION}")
             if status.st_size != file_bytes(buffers):
                 raise BadFileError("has the wrong size")
-            for buffer in buffers:
-                file.readinto(buffer.array.data)
-        if _checksum(name, buffers) != checksum:
-            raise BadFileError("is damaged, or belongs to another model or text")
+            arrays = [filled.enter_context(buffer.filling()) for buffer in buffers]
+            for array in arrays:
+                file.readinto(array.data)
+            if _checksum(name, arrays) != checksum:
+                raise BadFileError("is damaged, or belongs to another model or text")
 
     def write(self, name: str, buffers: Sequence[StoredBuffer]) -> None:
         self.path.mkdir(0o700, parents=True, exist_ok=True)
-        header = _HEADER.pack(_MAGIC, VERSION, _checksum(name, buffers))
-        content = [memoryview(header), *(buffer.array.data for buffer in buffers)]
+        arrays = [buffer.read() for buffer in buffers]
+        header = _HEADER.pack(_MAGIC, VERSION, _checksum(name, arrays))
+        content = [memoryview(header), *(array.data for array in arrays)]
         os.close(replace_file(self.path / name, content, private=True, flush=False))
 
     def remove(self, name: str) -> None:
@@ -219,9 +238,8 @@ class NativeDiskCache:
             while (length := text_files.longest_in(present, max_length)) >= max(min_length, 1):
                 cache = self._runners[side].blank_cache(length)
                 files = self._files(text_files, side, cache)
-                read = functools.partial(self._read, self._runners[side])
                 with ThreadPoolExecutor(self._num_threads) as threads:
-                    were_read = list(threads.map(read, files, files.values()))
+                    were_read = list(threads.map(self._read, files, files.values()))
                 if all(were_read):
                     whole = empty.holding(text[:length], side, cache) if isinstance(empty, LongRopeCache) else cache
                     return TokenCache.restored(self._backend, whole, text[:length])
@@ -243,11 +261,9 @@ class NativeDiskCache:
     def flush(self) -> None:
         wait_for_writes()
 
-    def _read(self, runner: StorableRunner, name: str, buffers: list[StoredBuffer]) -> bool:
+    def _read(self, name: str, buffers: list[StoredBuffer]) -> bool:
         try:
             self._folder.read(name, buffers)
-            for buffer in buffers:
-                runner.restore(buffer)
             return True
         except FileNotFoundError:  # Another process has just evicted it.
             pass
@@ -265,8 +281,14 @@ class NativeDiskCache:
             thread.join()
         try:
             self._save(text, scope, side, caches)
-        except (OSError, MemoryError) as error:
-            cause = error.strerror if isinstance(error, OSError) else "out of memory"
+        except (OSError, MemoryError, DeviceError) as error:
+            cause = (
+                error.strerror
+                if isinstance(error, OSError)
+                else error
+                if isinstance(error, DeviceError)
+                else "out of memory"
+            )
             self._notify("Cannot write to %s (%s), so texts may have to be computed again after a restart", cause)
 
     def _save(self, text: list[int], scope: str, side: int, caches: list[Cache]) -> None:
@@ -345,11 +367,11 @@ def file_bytes(buffers: Sequence[StoredBuffer]) -> int:
     return _HEADER.size + sum(buffer.num_bytes for buffer in buffers)
 
 
-def _checksum(name: str, buffers: Sequence[StoredBuffer]) -> bytes:
+def _checksum(name: str, arrays: Sequence[NDArray[np.uint8]]) -> bytes:
     """The checksum covers the name too, so that a sound file under another's name is refused."""
     hashed = xxhash.xxh3_128(name.encode())
-    for buffer in buffers:
-        hashed.update(buffer.array.data)
+    for array in arrays:
+        hashed.update(array.data)
     return hashed.digest()
 
 

@@ -11,7 +11,7 @@ from specrace.backends.base import Cache, CacheSize, ForwardInput, RunnerOutput
 from specrace.backends.head_ops import HeadOps
 from specrace.backends.native.assembly import Runtime
 from specrace.backends.native.calls import reporting_out_of_memory, split_into_calls
-from specrace.backends.native.disk_cache import CacheBuffers, StoredBuffer
+from specrace.backends.native.disk_cache import CacheBuffers, HostBuffer
 from specrace.backends.native.head_ops import NativeHeadOps
 from specrace.backends.native.spec_backend import USUAL_RECORDS, SpecBackend, split_among
 from specrace.models.spec import ModelSpec, Place
@@ -51,10 +51,8 @@ class DecoderRunner:
         return self._decoder.blank_cache(num_slots)
 
     def buffers(self, cache: Cache) -> list[CacheBuffers]:
-        return [cast(_native.Cache, cache).buffers()]
-
-    def restore(self, buffer: StoredBuffer) -> None:
-        """A buffer is the cache's own memory, so nothing is left to do."""
+        full, sliding, state = (list(map(HostBuffer, own)) for own in cast(_native.Cache, cache).buffers())
+        return [(full, sliding, state)]
 
     def forward(
         self, inputs: Sequence[ForwardInput], taps: Sequence[int] = (), panels: NDArray[np.int32] | None = None

@@ -136,6 +136,8 @@ class _Service:
     async def health(self) -> dict[str, str]:
         if not self._worker.is_alive():
             raise ApiError(503, "the engine has stopped; restart the server")
+        if self._core.has_device_failed:
+            raise ApiError(503, "a GPU has failed; restart the server")
         return {"status": "ok"}
 
     async def metrics(self) -> Response:

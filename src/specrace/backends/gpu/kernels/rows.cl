@@ -20,7 +20,7 @@ KERNEL prepare_inputs(GLOBAL const Batch* batch, GLOBAL const float* source, int
   BARRIER;
 }
 
-enum { kReplace, kAddToTotal, kAddToNothing };
+enum { kStore, kAdd, kAddToZero };
 
 // Writes scale * norm(source), or adds it. Without a norm, `totals` may be the source.
 KERNEL join_rows(GLOBAL const Batch* batch, GLOBAL const float* source, int size, GLOBAL const float* norm,
@@ -32,7 +32,7 @@ KERNEL join_rows(GLOBAL const Batch* batch, GLOBAL const float* source, int size
   const float factor = factor_of(source, norm, size, epsilon, lanes);
   FOR_EACH(i, size) {
     const float value = normed(source, norm, factor, i);
-    totals[i] = mode == kReplace ? value * scale : fused(value, scale, mode == kAddToTotal ? totals[i] : 0.f);
+    totals[i] = mode == kStore ? value * scale : fused(value, scale, mode == kAdd ? totals[i] : 0.f);
   }
   BARRIER;
 }
