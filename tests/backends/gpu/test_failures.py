@@ -77,10 +77,8 @@ def test_a_server_whose_gpu_has_failed_is_not_healthy(tmp_path, monkeypatch):
     def fail():
         raise DeviceError("the card fell off the bus")
 
-    core, body = (
-        core_of(engine_of(gpu.load_model(write_model(tmp_path)))),
-        {"model": "m", "prompt": "a", "max_tokens": 2},
-    )
+    core = core_of(engine_of(gpu.load_model(write_model(tmp_path)), model=tmp_path))
+    body = {"model": "m", "prompt": "a", "max_tokens": 2}
     limits = {"max_queue": 1, "max_reply_bytes": 10**7, "timeout_s": 60}
     config = ServerConfig(name="m", other_name=None, access=Access([], [], []), log=print, **limits)
     with TestClient(make_app(core, config, DrainDeadline()), "http://127.0.0.1") as client:
