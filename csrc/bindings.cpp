@@ -235,6 +235,12 @@ void bind_head(nb::module_& m) {
           },
           "inputs"_a, "hidden"_a, "attention_inputs"_a.none(), "out"_a.noconvert(), Unlocked())
       .def(
+          "run_sublayer",
+          [](HeadLayers& self, InputTuples inputs, int index, bool is_attention, Rows rows, Rows out) {
+            self.run_sublayer(inputs_of(inputs), index, is_attention, array_of(rows), array_of(out));
+          },
+          "inputs"_a, "index"_a, "is_attention"_a, "rows"_a, "out"_a.noconvert(), Unlocked())
+      .def(
           "store",
           [](HeadLayers& self, InputTuples inputs, Rows rows) { self.store(inputs_of(inputs), array_of(rows)); },
           Unlocked());

@@ -9,10 +9,7 @@ void HeadLayers::run(std::span<const ForwardInput> inputs, Array hidden, Array a
   out.require_shape(num_outputs, hidden_size_);
   (attention_inputs.data ? attention_inputs : hidden).require_shape(num_rows, attention(0).query.num_inputs);
   const auto run_layers = [&] {
-    for (int index = 0; index < int(layers_.size()); ++index) {
-      if (!attention(index).sees_whole_block) continue;
-      for (const Batch::Token& token : batch_.tokens) require(token.slot == token.position, "a block must be a chain");
-    }
+    check_blocks();
     const Rows all = start_rows(borrows_cache_, [&](int index, float* row) {
       RmsNorm{}.run(work_.kernels, hidden.rows()[index], hidden_size_, row, padded(hidden_size_));
     });
@@ -27,6 +24,30 @@ void HeadLayers::run(std::span<const ForwardInput> inputs, Array hidden, Array a
   const FlushDenormals flush;
   batch_.assign_as_readers(inputs);
   run_layers();
+}
+
+void HeadLayers::run_sublayer(std::span<const ForwardInput> inputs, int index, bool is_attention, Array rows,
+                              Array out) {
+  const std::lock_guard lock(pool_->in_use);
+  require(!borrows_cache_, "layers that borrow a cache cannot write to it");
+  require(0 <= index && index < int(layers_.size()), "there is no such layer");
+  rows.require_shape(check_inputs(inputs).first, is_attention ? attention(index).query.num_inputs : hidden_size_);
+  out.require_shape(rows.num_rows, hidden_size_);
+  const Mlp* mlp = std::get_if<Mlp>(&layers_[index].feed_forward.block);
+  require(mlp, "a layer with experts cannot run in halves");
+  run_pass(inputs, [&] {
+    check_blocks();
+    const Rows sums = start_rows(0, [&](int, float* row) { std::fill_n(row, padded(hidden_size_), 0.f); });
+    is_attention ? attention(index).run({}, rows.rows(), sums, batch_, work_) : mlp->run({}, rows.rows(), sums, work_);
+    for (int row = 0; row < sums.count; ++row) std::copy_n(sums[row], hidden_size_, out.rows()[row]);
+  });
+}
+
+void HeadLayers::check_blocks() const {
+  for (int index = 0; index < int(layers_.size()); ++index) {
+    if (!attention(index).sees_whole_block) continue;
+    for (const Batch::Token& token : batch_.tokens) require(token.slot == token.position, "a block must be a chain");
+  }
 }
 
 void HeadLayers::store(std::span<const ForwardInput> inputs, Array rows) {

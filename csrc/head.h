@@ -28,11 +28,15 @@ class HeadLayers : public LayerStack {
   // stands at the position after its text.
   void run(std::span<const ForwardInput> inputs, Array hidden, Array attention_inputs, Array out);
 
+  // Writes what one half of a layer makes of `rows`, without the layer's norms and residual stream.
+  void run_sublayer(std::span<const ForwardInput> inputs, int index, bool is_attention, Array rows, Array out);
+
   // Has every layer cache the keys and values of the same rows, without its norm.
   void store(std::span<const ForwardInput> inputs, Array rows);
 
  private:
   const Attention& attention(int index) const { return std::get<Attention>(layers_[index].mixer); }
+  void check_blocks() const;
 
   const bool borrows_cache_;
 };

@@ -4,7 +4,7 @@ The heads in speculation/heads/ are written against this contract alone, so each
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,7 @@ from specrace.errors import SpecraceError
 from specrace.models.spec import ModelSpec, TensorMap
 
 # Rows are a NumPy array or a tensor of [row, width], like `ForwardOutput.hidden`. Heads only index, reshape, add and
-# scale them. No result is overwritten by a later call.
+# multiply them. No result is overwritten by a later call.
 Rows = Any
 PANEL_SIZE = 32
 
@@ -38,6 +38,13 @@ class Linear(Protocol):
         """Return the weights of these outputs, as an embedding does."""
 
 
+class Sublayer(NamedTuple):
+    """A layer's attention, or else its dense network."""
+
+    layer: int
+    is_attention: bool
+
+
 class HeadLayers(Protocol):
     """Decoder layers that take hidden states. Their inputs' tokens are only counted."""
 
@@ -50,6 +57,12 @@ class HeadLayers(Protocol):
 
         If there are `attention_inputs`, the first layer's attention reads them in place of `hidden`. Layers with a
         `kv_source` take the target's caches and leave them unchanged, and all their rows follow the text directly.
+        """
+
+    def run_sublayer(self, inputs: Sequence[ForwardInput], sublayer: Sublayer, rows: Rows) -> Rows:
+        """Return what a sublayer makes of all the rows, without the layer's norms and residual stream.
+
+        The inputs take slots as in `run`, but the other layers do not fill them, so the caller must trim the caches.
         """
 
     def store(self, inputs: Sequence[ForwardInput], rows: Rows) -> None:
@@ -76,6 +89,8 @@ class HeadOps(Protocol):
     def join(self, parts: Sequence[Rows], axis: int = 0) -> Rows: ...
 
     def silu(self, rows: Rows) -> Rows: ...
+
+    def from_host(self, values: NDArray[np.float32]) -> Rows: ...
 
     def to_host(self, rows: Rows) -> NDArray[np.float32]: ...
 

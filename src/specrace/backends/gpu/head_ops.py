@@ -22,7 +22,7 @@ from specrace.backends.gpu.recording import Gpu, Recording
 from specrace.backends.gpu.runner import HostParts, StagedCache, logits_rows
 from specrace.backends.gpu.stack import MAX_ROWS, DeviceStack, Floats, Job
 from specrace.backends.gpu.weights import DeviceMatrix, DeviceParts, upload_matrices
-from specrace.backends.head_ops import PANEL_SIZE, HeadLayers, Linear, outputs_of
+from specrace.backends.head_ops import PANEL_SIZE, HeadLayers, Linear, Sublayer, outputs_of
 from specrace.backends.native.assembly import Parts, caches_floats
 from specrace.backends.native.calls import reporting_out_of_memory, whole_inputs_in_calls
 from specrace.backends.native.head_ops import A_HEAD, NativeHeadOps, kv_sources
@@ -140,6 +140,13 @@ class _Layers:
                 uploads["attention inputs"] = _padded_rows(attention_inputs[part])
             results.append(self._stack.run(call, uploads, job).hidden[logits_rows(call), : hidden.shape[1]])
         return np.concatenate(results)
+
+    @reporting_out_of_memory(_A_STEP)
+    def run_sublayer(self, inputs: Sequence[ForwardInput], sublayer: Sublayer, rows: Floats) -> Floats:
+        results, job = [], Job("hidden", sublayer=sublayer)
+        for call, part in whole_inputs_in_calls(inputs, MAX_ROWS):
+            results.append(self._stack.run(call, {"sublayer inputs": _padded_rows(rows[part])}, job).hidden)
+        return np.concatenate(results)[:, : rows.shape[1]]
 
     @reporting_out_of_memory(_A_STEP)
     def store(self, inputs: Sequence[ForwardInput], rows: Floats) -> None:

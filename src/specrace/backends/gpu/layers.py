@@ -32,7 +32,7 @@ class Layer:
         else:
             self.mixer = GatedDelta(parts, spec.mixer)
         self._norm, self._output_norm = parts.norm("attention_norm"), parts.norm("attention_output_norm")
-        self._feed_forward = on_host or FeedForward(parts, spec)
+        self.feed_forward = on_host or FeedForward(parts, spec)
         self._output_scale = float(parts.host.floats("output_scale").prod())
         if self._model.per_layer_size:
             self._per_layer = parts.matrix("per_layer_gate"), parts.matrix("per_layer_down")
@@ -43,7 +43,7 @@ class Layer:
             self.mixer.add(to, mixer_inputs, self._norm, total, pages, sizes)
 
         to.join(hidden, mix, self._output_norm, self._model.residual_scale)
-        self._feed_forward.add(to, hidden)
+        self.feed_forward.add(to, hidden)
         if size := self._model.per_layer_size:
             gate, down = self._per_layer
             gates = to.project("projected", [gate], to.prepare(hidden, NO_NORM, [gate]))

@@ -84,12 +84,12 @@ class NetworkBesideExperts:
 class FeedForward:
     def __init__(self, parts: DeviceParts, spec: LayerSpec) -> None:
         kind = NetworkBesideExperts if spec.intermediate_size else Experts
-        self._block = kind(parts, spec.moe) if spec.moe else Network(parts)
+        self.block = kind(parts, spec.moe) if spec.moe else Network(parts)
         self._norm, self._output_norm = parts.norm("mlp_norm"), parts.norm("mlp_output_norm")
         self._scale = parts.spec.residual_scale
 
     def add(self, to: Launches, hidden: Rows) -> None:
-        to.join(hidden, lambda total: self._block.add(to, hidden, self._norm, total), self._output_norm, self._scale)
+        to.join(hidden, lambda total: self.block.add(to, hidden, self._norm, total), self._output_norm, self._scale)
 
 
 class HostFeedForward:

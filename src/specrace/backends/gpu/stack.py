@@ -11,10 +11,12 @@ from specrace.backends.base import Cache, CacheSize, ForwardInput
 from specrace.backends.gpu.launches import NO_NORM, Launches, Rows, Workspace, bucket
 from specrace.backends.gpu.layers import Layer, PerLayerEmbedding
 from specrace.backends.gpu.mixers import SEGMENT, Attention, PassSizes
+from specrace.backends.gpu.networks import FeedForward
 from specrace.backends.gpu.pages import SLOTS_PER_PAGE, LayerPages, PageCopy, Pool
 from specrace.backends.gpu.programs import padded
 from specrace.backends.gpu.recording import Gpu, Recording
 from specrace.backends.gpu.weights import DeviceMatrix, Norm
+from specrace.backends.head_ops import Sublayer
 from specrace.backends.native.disk_cache import CacheBuffers
 from specrace.backends.native.spec_backend import USUAL_RECORDS
 from specrace.models.spec import ModelSpec
@@ -36,6 +38,7 @@ class Job(NamedTuple):
     result: Literal["hidden", "logits", "panels", "nothing"]
     taps: tuple[int, ...] = ()
     has_attention_inputs: bool = False  # The first layer's attention reads the buffer of that name.
+    sublayer: Sublayer | None = None  # Only this runs, from the buffer "sublayer inputs" to the residual stream's.
     is_short: bool = False  # RoPE takes LongRoPE's frequencies for short texts.
 
 
@@ -157,6 +160,14 @@ class DeviceStack:
     def _list(self, job: Job, num_rows: int, num_logits_rows: int, sizes: PassSizes) -> Launches:
         to, size = Launches(self.workspace, num_rows), self.spec.hidden_size
         hidden = to.rows("hidden", size)
+        if job.sublayer:
+            index, is_attention = job.sublayer
+            layer, rows, total = self.layers[index], to.rows("sublayer inputs", size), hidden._replace(is_empty=True)
+            if is_attention:
+                layer.mixer.add(to, rows, NO_NORM, total, self._pages_of(index), sizes)
+            else:
+                cast(FeedForward, layer.feed_forward).block.add(to, rows, NO_NORM, total)
+            return to
         if job.result == "nothing":
             for index, layer in self.layers.items():
                 layer.add_caching(to, hidden, self._pages_of(index), sizes, has_norm=False)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from specrace import _native
 from specrace.backends.base import Cache, CacheSize, ForwardInput, Logits
-from specrace.backends.head_ops import PANEL_SIZE, HeadLayers, Linear
+from specrace.backends.head_ops import PANEL_SIZE, HeadLayers, Linear, Sublayer
 from specrace.backends.loader import WORKING_BYTES
 from specrace.backends.native.assembly import Blocks
 from specrace.backends.native.calls import MAX_ROWS, reporting_out_of_memory, whole_inputs_in_calls
@@ -71,6 +71,9 @@ class NativeHeadOps:
         padded = np.pad(rows, [(0, 0), (0, -rows.shape[1] % PANEL_SIZE)])
         self._operations.apply_silu(padded)
         return padded[:, : rows.shape[1]]
+
+    def from_host(self, values: NDArray[np.float32]) -> Rows:
+        return values
 
     def to_host(self, rows: Rows) -> NDArray[np.float32]:
         return rows
@@ -152,6 +155,13 @@ class _Layers:
                 call, hidden[part], None if attention_inputs is None else attention_inputs[part], results[-1]
             )
         return np.concatenate(results)
+
+    @reporting_out_of_memory()
+    def run_sublayer(self, inputs: Sequence[ForwardInput], sublayer: Sublayer, rows: Rows) -> Rows:
+        result = np.empty(rows.shape, np.float32)
+        for call, part in whole_inputs_in_calls(inputs):
+            self._stack.run_sublayer(call, *sublayer, rows[part], result[part])
+        return result
 
     @reporting_out_of_memory()
     def store(self, inputs: Sequence[ForwardInput], rows: Rows) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from specrace.backends.base import CacheSize, ForwardInput, Logits
-from specrace.backends.head_ops import PANEL_SIZE, HeadLayers, Linear, outputs_of
+from specrace.backends.head_ops import PANEL_SIZE, HeadLayers, Linear, Sublayer, outputs_of
 from specrace.backends.transformers.kernels import fast_product, grouped_attention, without_cudnn_attention
 from specrace.backends.transformers.memory import reporting_out_of_memory, upload
 from specrace.backends.transformers.trees import KVPool, NewRows, PoolCache, groups_of
@@ -164,6 +164,10 @@ class TorchHeadOps:
     def silu(self, rows: Tensor) -> Tensor:
         return torch.nn.functional.silu(rows)
 
+    @reporting_out_of_memory()
+    def from_host(self, values: NDArray[np.float32]) -> Tensor:
+        return upload(values, self.like.device).to(self.like.dtype)
+
     def to_host(self, rows: Tensor) -> NDArray[np.float32]:
         return rows.to("cpu", torch.float32).numpy()
 
@@ -296,6 +300,22 @@ class TorchLayers:
             for group in groups_of(inputs):
                 own = slice(end, end := end + sum(len(entry.tokens) for entry in group))
                 results.append(self._run(group, hidden[own], first_inputs[own]))
+            return torch.cat(results)
+
+    def run_sublayer(self, inputs: Sequence[ForwardInput], sublayer: Sublayer, rows: Tensor) -> Tensor:
+        layer, results, end = self._layers[sublayer.layer], [], 0
+        with self._running():
+            for group in groups_of(inputs):
+                new, own = NewRows(group), rows[end : (end := end + sum(len(entry.tokens) for entry in group))]
+                if not sublayer.is_attention:
+                    results.append(layer.mlp(own))
+                    continue
+                columns, positions = self._places(new)
+                self._store(sublayer.layer, own, columns, positions)
+                attended = upload(new.slot_columns(), self._device)
+                keys, values = (stored[attended] for stored in self._pool.tensors[sublayer.layer])
+                visible = upload(_mask(new, layer.attention.spec), self._device)
+                results.append(layer.attention.attend(own, positions, keys, values, visible))
             return torch.cat(results)
 
     def store(self, inputs: Sequence[ForwardInput], rows: Tensor) -> None:
