@@ -9,8 +9,8 @@ from support.engines import engine_of, load
 from support.tiny import LETTERS, write_model, write_tokenizer
 
 from specrace import Engine, SamplingParams
-from specrace.engine import loading
-from specrace.speculation.drafters.registry import small_sibling
+from specrace.speculation.drafters import defaults
+from specrace.speculation.drafters.defaults import small_sibling
 
 PARAMS = SamplingParams(seed=2, max_tokens=41, ignore_eos=True)
 
@@ -81,7 +81,7 @@ def test_auto_goes_on_without_a_draft_model_and_says_how_to_name_one(folders, ca
 
 
 def test_auto_says_which_sibling_it_picked(folders, monkeypatch, caplog):
-    monkeypatch.setattr(loading, "small_sibling", lambda *args, **kwargs: str(folders["good"]))
+    monkeypatch.setattr(defaults, "small_sibling", lambda *args, **kwargs: str(folders["good"]))
     with caplog.at_level(logging.INFO, "specrace"):
         assert Engine(folders["target"]).draft == str(folders["good"])
     assert f"Drafting with {folders['good']}" in caplog.text
@@ -90,12 +90,12 @@ def test_auto_says_which_sibling_it_picked(folders, monkeypatch, caplog):
 @pytest.mark.parametrize("model_type", ["mistral", "llama"])
 @pytest.mark.parametrize("rule", ["race", "rejection"])
 def test_every_rule_gets_the_sibling(folders, tmp_path, monkeypatch, model_type, rule):
-    monkeypatch.setattr(loading, "small_sibling", lambda *args, **kwargs: str(folders["good"]))
+    monkeypatch.setattr(defaults, "small_sibling", lambda *args, **kwargs: str(folders["good"]))
     assert Engine(write_model(tmp_path, model_type=model_type), rule=rule).draft == str(folders["good"])
 
 
 def test_auto_survives_a_sibling_that_cannot_be_had(folders, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(loading, "small_sibling", lambda *args, **kwargs: str(tmp_path / "absent"))
+    monkeypatch.setattr(defaults, "small_sibling", lambda *args, **kwargs: str(tmp_path / "absent"))
     assert Engine(folders["target"]).generate("hello", PARAMS).stats.new_tokens == 41
     assert "there is no folder" in caplog.text
 

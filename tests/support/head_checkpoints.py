@@ -3,6 +3,7 @@
 The same arguments give the same values on every machine. Only the kinds in PICKLED need torch.
 """
 
+import itertools
 import json
 
 import numpy as np
@@ -10,6 +11,7 @@ from safetensors.numpy import save_file
 from support import family_models, tiny
 from support.family_gguf import write_family_gguf
 from support.head_configs import KINDS, TARGETS, VOCAB_SIZE, WIDTH
+from support.head_gguf import split_off_mtp_head, write_head_gguf
 
 __all__ = ["KINDS", "PICKLED", "head_tensors", "write_head", "write_pair"]
 
@@ -59,6 +61,14 @@ def _block(config):
     if rank := config.get("markov_rank"):
         shapes["markov_head.markov_w1.weight"] = (VOCAB_SIZE, rank)
         shapes["markov_head.markov_w2.weight"] = (config.get("draft_vocab_size", VOCAB_SIZE), rank)
+    if kernel_size := config.get("conv_kernel_size"):
+        for layer, half in itertools.product(range(config["num_hidden_layers"]), ["attention", "mlp"]):
+            shapes[f"layers.{layer}.{half}_conv.base_kernel"] = (2, kernel_size, width)
+            num_outputs = 2 * kernel_size * width // config["conv_group_size"]
+            shapes[f"layers.{layer}.{half}_conv.kernel_projection.weight"] = (num_outputs, width)
+        for name in "predecessor_codebook", "successor_codebook":
+            shapes[f"candidate_selector.{name}"] = (VOCAB_SIZE, config["selector_rank"])
+        shapes["candidate_selector.hidden_projection.weight"] = (config["selector_rank"], width)
     if config.get("enable_confidence_head"):
         shapes |= {"confidence_head.proj.weight": (1, width + rank), "confidence_head.proj.bias": (1,)}
     return shapes
@@ -112,6 +122,11 @@ def head_tensors(name, seed=1):
         embedding = tiny.random_tensors(tiny.CONFIG | TARGETS[kind.target])["model.embed_tokens.weight"]
         tensors["embed_tokens.weight"] = np.float32(embedding)
         tensors["fc.weight"] *= 0.4  # It has no norm between steps, and growing states would magnify rounding errors.
+    for key in tensors:  # Trained kernels are near the identity. Larger changes to them would magnify rounding errors.
+        if key.endswith("base_kernel"):
+            tensors[key][:, 0] += 1
+        elif "kernel_projection" in key:
+            tensors[key] *= 0.25
     if "d2t" in kind.own:
         tensors |= _vocabulary(draft_vocab_size, seed)
     if config.get("use_ordered_embeddings"):
@@ -120,12 +135,14 @@ def head_tensors(name, seed=1):
 
 
 def write_head(folder, name, *, edit=None, **changes):
-    """`changes` go into config.json, and leave the tensors as they are. `edit` may alter the dict of tensors."""
+    """`changes` go into the config or the header, and leave the tensors as they are. `edit` may alter those."""
     kind, tensors = KINDS[name], head_tensors(name)
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(kind.config | changes))
     if edit is not None:
         edit(tensors)
+    if kind.file == "head.gguf":
+        return write_head_gguf(folder / kind.file, kind.method, _flat(kind.config), tensors, **changes)
+    (folder / "config.json").write_text(json.dumps(kind.config | changes))
     if name in PICKLED:
         import torch
 
@@ -141,11 +158,14 @@ def write_pair(folder, name, *, edit=None, **changes):
     """Write the pair `name` of KINDS, and return the engine's target and draft. The options are for `write_head`."""
     kind = KINDS[name]
     folder.mkdir(parents=True, exist_ok=True)
-    if kind.file.endswith(".gguf"):
+    if kind.file == "model.gguf":
         target = folder / kind.file
         write_family_gguf(target, kind.target)
     elif kind.target in TARGETS:
         target = tiny.write_model(folder / "target", dtype="F32", **TARGETS[kind.target])
     else:
         target = family_models.write_family(folder / "target", kind.target)
+    if name == "mtp_gguf_apart":
+        write_family_gguf(folder / "whole.gguf", kind.target)
+        return target, str(split_off_mtp_head(folder / "whole.gguf", folder / kind.file))
     return target, "mtp" if kind.method == "mtp" else str(write_head(folder / "head", name, edit=edit, **changes))

@@ -93,6 +93,11 @@ def _dflash(*layer_types, settings, **more):
     return _qwen3("DFlashDraftModel", *layer_types, **_OLD_ROPE | block | more)
 
 
+def _dflash2(*layer_types, settings, **more):
+    sizes = {"conv_kernel_size": 2, "conv_group_size": 8, "selector_rank": 12, "selector_top_k": 16}
+    return _dflash(*layer_types, settings=sizes | settings, architectures=["DFlash2DraftModel"], **more)
+
+
 def _dspark(**more):
     block = {"block_size": 3, "mask_token_id": MASK_TOKEN, "target_layer_ids": [0, 3, 5, 8], "num_anchors": 16}
     return _qwen3("Qwen3DSparkModel", FULL, FULL, num_target_layers=NUM_TARGET_LAYERS, **_NEW_ROPE | block | more)
@@ -194,6 +199,18 @@ KINDS = {
     "dflash_speculators_sliding": Kind(
         "block", "qwen3", _speculators_block("dflash", "DFlashDraftModel", SLIDING, FULL, sample_from_anchor=True)
     ),
+    "dflash2": Kind("block", "qwen3", _dflash2(FULL, FULL, settings={"target_layer_ids": [0, 4, 8], "block_size": 6})),
+    "dflash2_sliding": Kind(
+        "block",
+        "qwen3",
+        _dflash2(
+            SLIDING,
+            FULL,
+            settings=_SCALES
+            | {"target_layer_ids": [2, 7], "block_size": 4, "conv_kernel_size": 3, "selector_top_k": 5},
+            is_causal=False,
+        ),
+    ),
     "dspark": Kind("block", "qwen3", _dspark(**_MARKOV | _CONFIDENCE), own=_OUTPUT + _EMBEDDING),
     "dspark_rank_0": Kind(
         "block", "qwen3", _dspark(markov_rank=0, enable_confidence_head=False), own=_OUTPUT + _EMBEDDING
@@ -207,3 +224,11 @@ KINDS = {
     "medusa": Kind("medusa", "llama", _MEDUSA, "medusa_lm_head.pt"),
     "pard": Kind("pard", "qwen3", _PARD),
 }
+# These are the same heads in GGUF files of their own.
+_IN_GGUF = ["assistant_keys_as_values", "eagle3_speculators", "eagle3_speculators_input_norm", "dflash_sliding"]
+KINDS |= {f"{name}_gguf": KINDS[name]._replace(file="head.gguf") for name in [*_IN_GGUF, "dflash2_sliding"]}
+# The converter has another default than speculators for this key, which real configs state.
+KINDS["dspark_speculators_gguf"] = Kind(
+    "block", "qwen3", KINDS["dspark_speculators"].config | {"sample_from_anchor": True}, "head.gguf", _VOCABULARY
+)
+KINDS["mtp_gguf_apart"] = Kind("mtp", "qwen3_5", file="head.gguf")

@@ -74,7 +74,7 @@ def assert_matches_reference(engine, kind, tolerance=2e-3, first_round=0):
 
     The text of the rounds before `first_round` is part of the prompt.
     """
-    expected = json.loads(EXPECTED.read_text())[kind.removesuffix("_gguf")]
+    expected = json.loads(EXPECTED.read_text())[kind.partition("_gguf")[0]]
     length = list(scripted_guesses(expected["text"]))[first_round]
     recorded = record_logits(engine, expected["text"], length - 1)
     nodes = {name: numbers for each in expected["rounds"][first_round:] for name, numbers in each.items()}

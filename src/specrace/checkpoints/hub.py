@@ -24,7 +24,7 @@ from huggingface_hub import (
 from huggingface_hub.utils import build_hf_headers, disable_progress_bars, hf_raise_for_status, http_stream_backoff
 
 from specrace.checkpoints.hub_cache import cache_folder, did_you_mean, snapshot_path
-from specrace.checkpoints.layout import Folder, small_files
+from specrace.checkpoints.layout import Folder, has_gguf_suffix, small_files
 from specrace.errors import SpecraceError, first_line
 
 _NO_ROOM_WARNING = "Not enough free disk space"
@@ -52,9 +52,12 @@ class Snapshot(Folder):
         return self.absent(files)
 
     def download(self, files: Iterable[str]) -> None:
+        absent = self.absent(files)
         with _plain_errors(self.name):
-            for file in self.absent(files):
+            for file in absent:
                 hf_hub_download(self.name, file, revision=self.commit, cache_dir=cache_folder())
+        if any(map(has_gguf_suffix, absent)):  # Later runs look for a draft head beside the model.
+            self.store_listing()
 
     def download_small_files(self) -> None:
         """Fetch all but the weights, and make this the revision that later runs open."""

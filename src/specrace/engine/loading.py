@@ -3,6 +3,7 @@
 Whatever can be refused is refused before any weights are read.
 """
 
+import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple, cast
 
 from specrace.backends.base import Backend, EarlyExitBackend
-from specrace.backends.loader import LoadConfig, PendingModel, QuantizingLoader, load_configs, needs_native
+from specrace.backends.loader import LoadConfig, ModelInfo, PendingModel, QuantizingLoader, load_configs, needs_native
 from specrace.backends.model import Model, Progress, is_loaded
 from specrace.backends.resources import RESOURCES, Reservation
 from specrace.backends.token_cache import DiskCache, DiskCacheBackend
@@ -20,6 +21,7 @@ from specrace.config import EngineConfig
 from specrace.errors import SpecraceError
 from specrace.sampling.logit_rules import unapplied_settings
 from specrace.speculation.drafters.corpus import CorpusIndex
+from specrace.speculation.drafters.defaults import HeadBeside, default_drafts
 from specrace.speculation.drafters.registry import (
     Corpus,
     DraftPart,
@@ -28,8 +30,6 @@ from specrace.speculation.drafters.registry import (
     NamedSource,
     Pretrained,
     parse_draft,
-    published_head,
-    small_sibling,
 )
 from specrace.speculation.drafters.user_drafter import Drafter
 from specrace.speculation.heads import pard
@@ -80,15 +80,35 @@ def load_models(config: EngineConfig, drafts: Sequence[object], progress: Progre
 
 def pull_model(name: str, *, with_draft: bool) -> Iterator[str]:
     """Yield the name of each model once it is on the disk. One that could not run is refused before its weights."""
-    if (head := open_head(name)) is not None:
-        head.tensors()  # Listing them downloads them.
-        yield name
-        return
-    pending = PendingModel(name, LoadConfig(device="cpu"))  # A download is no reason to check a GPU.
+    target = _pull(Pretrained(name))
+    yield name if target is None else target.name
+    drafts = default_drafts(target) if with_draft and target is not None else []
+    for draft, following in itertools.zip_longest(drafts, drafts[1:]):
+        if not isinstance(draft, Pretrained):  # The head is in the model's own files.
+            return
+        try:
+            _pull(draft, target)
+        except SpecraceError as error:
+            if following is None and not isinstance(draft, HeadBeside):
+                raise
+            _log.warning("Passing over %s: %s", draft, error)
+        else:
+            yield draft.model
+            return
+
+
+def _pull(part: Pretrained, target: ModelInfo | None = None) -> ModelInfo | None:
+    """Download a model and describe it, or download a head, which must fit the target if there is one."""
+    if (head := open_head(part.model)) is not None:
+        if target is not None and target.spec is not None:
+            head.check(target.name, target.spec)
+        head.checkpoint.download()
+        return None
+    if isinstance(part, HeadBeside):
+        raise part.refusal()
+    pending = PendingModel(part.model, LoadConfig(device="cpu"))  # A download is no reason to check a GPU.
     pending.download()
-    yield pending.info.name
-    if with_draft and (spec := pending.info.spec) and (sibling := _sibling_of(pending, spec.vocab_size)):
-        yield from pull_model(sibling, with_draft=False)
+    return pending.info
 
 
 def open_disk_cache(config: EngineConfig, target: Model) -> DiskCache | None:
@@ -107,11 +127,6 @@ def _limit_context(model: Model, max_model_len: int | None) -> None:
     if max_model_len is not None and max_model_len > context:
         _log.warning("%s has a context of only %d tokens, so that is the limit", model.name, context)
     model.backend.max_positions = min(context, max_model_len or context)
-
-
-def _sibling_of(target: PendingModel, vocab_size: int) -> str | None:
-    info = target.info
-    return small_sibling(info.model_type, vocab_size, info.num_weights, chats=info.tokenizer.has_chat_template)
 
 
 class _OpenedPart(NamedTuple):
@@ -165,11 +180,13 @@ class _DraftLoader:
             case Keyword.SELF:
                 return self._quantised_copy()
             case Keyword.MTP:
-                return self._head(MtpHead(self._target.info.name, self._target.info.checkpoint))
+                return self._head(MtpHead.inside(self._target.info.name, self._target.info.checkpoint))
             case Pretrained(model) if head := open_head(model):
                 if (spec := self._target.info.spec) is not None:
                     head.check(self._target.info.name, spec)
                 return self._head(head)
+            case HeadBeside():
+                raise part.refusal()
             case Pretrained(model):
                 return self._model(PendingModel(model, self._load_config))
         raise SpecraceError(f"only the command line runs {part}; in Python, pass the Drafter itself as draft")
@@ -179,6 +196,8 @@ class _DraftLoader:
         config = {} if info.checkpoint is None else info.checkpoint.config
         if is_pard := pard.is_pard(config):
             pard.check_tokenizer(target.name, target.tokenizer, info.name, info.tokenizer)
+        if self._is_auto and (mismatch := target.tokenizer.mismatch(info.tokenizer)):
+            raise SpecraceError(f"{info.name} does not share the tokenizer of {target.name}: {mismatch}")
         self._reservations.enter_context(draft)
 
         def add(models: LoadedModels) -> LoadedModels:
@@ -226,38 +245,25 @@ class _DraftLoader:
 
     def _load_default(self, target: Model) -> LoadedModels:
         """Nobody asked for these by name, so whatever is wrong with one costs only speed."""
-        info, lookup = self._target.info, LoadedModels(target, "lookup", source_names=("lookup",))
-        candidates: list[DraftPart] = []
+        lookup = LoadedModels(target, "lookup", source_names=("lookup",))
         # The other rules make the text depend on the draft, so a head that is found or not must not decide it.
-        if verifier_for(self._config.rule).is_drafter_invariant and not self._placement:
-            if MtpHead.may_exist(info.checkpoint):
-                candidates.append(Keyword.MTP)
-            elif head := published_head(target.name, info.model_type, target.backend):
-                candidates.append(Pretrained(head))
-        if sibling := _sibling_of(self._target, target.backend.vocab_size):
-            candidates.append(Pretrained(sibling))
+        with_heads = verifier_for(self._config.rule).is_drafter_invariant and not self._placement
+        candidates = default_drafts(self._target.info, target.backend, with_heads=with_heads)
         if not candidates:
             _log.warning("No smaller sibling of %s is known, so only lookup drafts; %s", target.name, _HOW_TO_NAME_ONE)
-        for candidate in candidates:
-            is_last = candidate is candidates[-1]
+        for candidate, following in itertools.zip_longest(candidates, candidates[1:]):
             try:
-                part = self._sibling(sibling, target) if sibling and is_last else self._open(candidate)
+                part = self._open(candidate)
                 models = part.add(lookup)._replace(draft_name=part.name)
             except SpecraceError as error:
-                if is_last:
+                if following is None:
                     _log.warning("Going on without a draft model: %s. Or %s", error, _HOW_TO_NAME_ONE)
                 else:
-                    _log.warning("Trying %s in place of %s: %s", sibling, candidate, error)
+                    _log.warning("Trying %s in place of %s: %s", following, candidate, error)
             else:
                 _log.info("Drafting with %s", "the model's own MTP head" if candidate is Keyword.MTP else candidate)
                 return models
         return lookup
-
-    def _sibling(self, name: str, target: Model) -> _OpenedPart:
-        draft = PendingModel(name, self._load_config)
-        if mismatch := target.tokenizer.mismatch(draft.info.tokenizer):
-            raise SpecraceError(f"{name} does not share the tokenizer of {target.name}: {mismatch}")
-        return self._model(draft)
 
 
 def _with_model(models: LoadedModels, backend: Backend) -> LoadedModels:

@@ -87,7 +87,9 @@ def test_each_head_guesses_as_on_the_cpu_and_as_its_reference(tmp_path, kind):
     assert_matches_reference(engine, kind, first_round=4)
 
 
-@pytest.mark.parametrize("kind", ["mtp_moe_gguf", "assistant_ordered", "eagle3_specforge", "dspark", "medusa", "pard"])
+@pytest.mark.parametrize(
+    "kind", ["mtp_moe_gguf", "assistant_ordered", "eagle3_specforge", "dflash2", "dspark", "medusa", "pard"]
+)
 def test_each_kind_of_head_in_a_batch_beside_a_split_target(tmp_path, kind):
     target, draft = pair(tmp_path, kind)
     assert_as_plain_on_the_cpu(on_gpu(target, draft, tree="dynamic:12", placement=gpu.split(1)), target)

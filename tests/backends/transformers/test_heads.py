@@ -32,6 +32,7 @@ from specrace.errors import OutOfMemoryError
 from specrace.speculation.speculative_config import LoadedModels
 
 SUPPORTED = [name for name, kind in KINDS.items() if kind.method != "assistant" and "gguf" not in name]
+SUPPORTED += ["eagle3_speculators_gguf", "dflash2_sliding_gguf"]
 TRAINED = Path(__file__).parents[2] / "speculation/heads/trained"
 EXPECTED = json.loads((TRAINED / "expected.json").read_text())
 SAMPLED = SamplingParams(seed=3, temperature=1.5, max_tokens=12, ignore_eos=True)
@@ -127,7 +128,7 @@ def test_trained_heads_guess_well_in_16_bits(trained, monkeypatch, head, dtype, 
     assert tokens_per_call(engine_with(models, tree="chain:3").generate_many(EXPECTED["prompts"][:2], GREEDY)) > 2.5
 
 
-@pytest.mark.parametrize("kind", ["mtp_moe", "eagle3_speculators_norm_output", "dflash_sliding", "medusa"])
+@pytest.mark.parametrize("kind", ["mtp_moe", "eagle3_speculators_norm_output", "dflash_sliding", "dflash2", "medusa"])
 def test_batches_reuse_and_preemption_change_neither_text_nor_guess(models_of, monkeypatch, kind, device):
     """The longer batches are split into several calls."""
     models = models_of(kind, device)

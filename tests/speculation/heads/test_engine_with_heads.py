@@ -23,7 +23,16 @@ from specrace.speculation.drafters import vocabulary_subset
 from specrace.speculation.planner.planner import Planner
 from specrace.speculation.speculative_config import LoadedModels
 
-KINDS = ["mtp_moe_gguf", "assistant_ordered", "eagle3_specforge", "dflash_sliding", "dspark", "medusa", "pard"]
+KINDS = [
+    "mtp_moe_gguf",
+    "assistant_ordered",
+    "eagle3_specforge",
+    "dflash_sliding",
+    "dflash2_sliding_gguf",
+    "dspark",
+    "medusa",
+    "pard",
+]
 PARAMS = SamplingParams(seed=3, temperature=1.5, max_tokens=24, ignore_eos=True, logprobs=1)
 PROMPTS = [[5], some_tokens(9), some_tokens(300, seed=1), [3, 4, 5] * 12]
 
@@ -33,8 +42,9 @@ def models(request, tmp_path_factory):
     kind, folder = request.param, tmp_path_factory.mktemp("pair")
     if kind == "medusa":
         pytest.importorskip("torch")
-    # An assistant that drops just one cluster always has one of the two tokens that the test of the law allows.
+    # A head that drops just one cluster or token always has one of the two tokens that the test of the law allows.
     changes = {"centroid_intermediate_top_k": 10} if kind == "assistant_ordered" else {}
+    changes |= {"selector_top_k": VOCAB_SIZE - 1} if kind == "dflash2_sliding_gguf" else {}
     target, draft = write_pair(folder, "mtp" if kind == "layers" else kind, **changes)
     return EngineCore.load(
         EngineConfig(model=target, draft="layers:2" if kind == "layers" else draft, threads=1)

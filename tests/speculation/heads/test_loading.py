@@ -4,13 +4,12 @@ import logging
 import os
 import pickle
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from support.family_gguf import write_family_gguf
 from support.family_models import write_family
-from support.head_checkpoints import PICKLED, head_tensors, write_pair
+from support.head_checkpoints import PICKLED, head_tensors, write_head, write_pair
 from support.head_configs import TARGETS
 from support.hub import MODEL, running_hub
 from support.tiny import CONFIG, random_tensors, write_model
@@ -18,7 +17,6 @@ from support.tiny import CONFIG, random_tensors, write_model
 from specrace import Engine, SamplingParams, SpecraceError
 from specrace.engine.api import core_of
 from specrace.entrypoints.batch.fingerprints import fingerprints
-from specrace.speculation.drafters.registry import published_head
 
 PARAMS = SamplingParams(seed=1, temperature=2, max_tokens=30, ignore_eos=True)
 
@@ -54,28 +52,11 @@ def test_a_target_without_a_head(tmp_path):
             Engine(target, "MTP")
 
 
-@pytest.mark.parametrize(
-    ("name", "model_type", "hidden_size", "head"),
-    [
-        ("Qwen/Qwen3-1.7B", "qwen3", 2048, "AngelSlim/Qwen3-1.7B_eagle3"),
-        ("unsloth/Qwen3-1.7B-GGUF:UD-Q4_K_XL", "qwen3", 2048, "AngelSlim/Qwen3-1.7B_eagle3"),
-        ("models/Qwen_Qwen3-1.7B-Q4_K_M.gguf", "qwen3", 2048, "AngelSlim/Qwen3-1.7B_eagle3"),
-        ("google/gemma-4-E2B-it", "gemma4_text", 1536, "google/gemma-4-E2B-it-assistant"),
-        ("Qwen/Qwen3-1.7B-Base", "qwen3", 2048, None),
-        ("Qwen/Qwen3-4B-Instruct-2507", "qwen3", 2560, None),
-        ("google/gemma-4-E2B", "gemma4_text", 1536, None),
-        ("someone/Qwen3-1.7B", "llama", 2048, None),
-    ],
-)
-def test_a_published_head_goes_only_to_its_own_target(name, model_type, hidden_size, head):
-    assert published_head(name, model_type, SimpleNamespace(hidden_size=hidden_size)) == head
-
-
 @pytest.mark.parametrize("fits", [True, False])
 def test_auto_takes_a_published_head_or_goes_on_without(tmp_path, hub, monkeypatch, caplog, fits):
     target, _ = write_pair(tmp_path, "eagle3_specforge", **({} if fits else {"hidden_size": 48}))
     hub.publish({path.name: path.read_bytes() for path in (tmp_path / "head").iterdir()})
-    monkeypatch.setattr("specrace.engine.loading.published_head", lambda *args: MODEL)
+    monkeypatch.setattr("specrace.speculation.drafters.defaults.published_head", lambda *args: MODEL)
     assert Engine(target).draft == (MODEL if fits else "lookup")
     assert ("model.safetensors" in hub.downloads, "hidden size is 48, not 72" in caplog.text) == (fits, not fits)
 
@@ -97,7 +78,16 @@ def test_auto_takes_a_published_head_or_goes_on_without(tmp_path, hub, monkeypat
         ("dflash", {"num_target_layers": 36}, "number of layers is 36, not 10"),
         ("dflash", {"dflash_config": {}}, "mask_token_id"),
         ("dflash", {"block_size": 10**9}, "block_size"),
-        ("dflash", {"architectures": ["DFlash2DraftModel"]}, "dflash2, is unsupported"),
+        ("dflash", {"architectures": ["DFlash2DraftModel"]}, "selector_rank"),
+        ("dflash2_sliding_gguf", {"conv_group_size": 7}, "conv_group_size .*a divisor of the hidden size"),
+        ("dflash2_sliding_gguf", {"conv_kernel_size": 2}, r"blk\.0\.attn_conv_base has the shape"),
+        ("dflash2_sliding_gguf", {"selector_top_k": 0}, "selector_top_k"),
+        ("dflash_sliding_gguf", {"target_layers": 3}, "target_layers .*a list of layers"),
+        ("dflash_sliding_gguf", {"attention.sliding_window_pattern": None}, "sliding_window_pattern"),
+        ("dflash_sliding_gguf", {"hidden_activation": "gelu"}, r"unsupported setting dflash\.hidden_activation"),
+        ("eagle3_speculators_gguf", {"target_hidden_size": 96}, "hidden size is 96, not 72"),
+        ("eagle3_speculators_gguf", {"target_layers": None}, r"lacks the setting eagle3\.target_layers"),
+        ("assistant_keys_as_values_gguf", {"embedding_length_out": 96}, "hidden size is 96, not 72"),
         ("dflash_speculators", {"aux_hidden_state_layer_ids": [1, 4, 10]}, "without the last layer's output"),
         ("dspark", {"markov_head_type": "rnn"}, "markov_head_type"),
         ("assistant", {"backbone_hidden_size": 96}, "hidden size is 96, not 72"),
@@ -138,22 +128,29 @@ def test_a_head_that_is_too_big_for_memory(tmp_path, monkeypatch, caplog):
 
 def test_auto_takes_the_sibling_if_the_head_fails(tmp_path, monkeypatch, caplog):
     target, head = write_pair(tmp_path, "dflash", num_target_layers=36)
-    monkeypatch.setattr("specrace.engine.loading.published_head", lambda *args: head)
-    monkeypatch.setattr("specrace.engine.loading.small_sibling", lambda *args, chats: str(target))
+    monkeypatch.setattr("specrace.speculation.drafters.defaults.published_head", lambda *args: head)
+    monkeypatch.setattr("specrace.speculation.drafters.defaults.small_sibling", lambda *args, chats: str(target))
     assert Engine(target).draft == str(target)
     assert f"Trying {target} in place of {head}: " in caplog.text and "name a small model" not in caplog.text
 
 
-@pytest.mark.parametrize("kind", ["model", "gguf", "head"])
+@pytest.mark.parametrize("kind", ["model", "gguf", "head", "gguf head"])
 def test_a_cached_draft_starts_without_any_request(tmp_path, hub, kind):
     target, head = write_pair(tmp_path, "dflash")
     (tmp_path / "gguf").mkdir()
     write_family_gguf(tmp_path / "gguf/model-Q8_0.gguf", "qwen3_5_text")
-    folder = {"model": target, "gguf": tmp_path / "gguf", "head": Path(head)}[kind]
+    write_head(tmp_path / "gguf head", "dflash2_sliding_gguf")
+    folder = {"model": target, "head": Path(head)}.get(kind, tmp_path / kind)
     hub.publish({path.name: path.read_bytes() for path in folder.iterdir()})
     Engine(target, MODEL)
     hub.requests.clear()
     assert drafts(Engine(target, MODEL, tree="chain:2")) and not hub.requests
+
+
+def test_an_mtp_head_of_another_model_is_refused(tmp_path):
+    _, head = write_pair(tmp_path, "mtp_gguf_apart")
+    with pytest.raises(SpecraceError, match=r"head\.gguf cannot draft for .*number of layers is 4, not 10"):
+        Engine(write_model(tmp_path / "llama", **TARGETS["llama"]), head)
 
 
 def test_an_assistant_needs_a_gemma(tmp_path):
@@ -224,6 +221,14 @@ class TestPickles:
         Engine(*write_pair(tmp_path, "eagle3"))
         with pytest.raises(SpecraceError, match=r"lacks the tensor fc\.weight"):
             Engine(*write_pair(tmp_path, "eagle3", edit=lambda tensors: tensors.pop("fc.weight")))
+
+    @pytest.mark.parametrize("blocked", ["specrace", "specrace/heads/1"])
+    def test_a_file_in_the_place_of_the_folder_for_copies(self, tmp_path, monkeypatch, blocked):
+        monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "assets"))
+        (file := tmp_path / "assets" / blocked).parent.mkdir(parents=True)
+        file.touch()
+        with pytest.raises(SpecraceError, match=r"cannot convert .*assets.*set HF_HOME"):
+            Engine(*write_pair(tmp_path, "eagle3"))
 
     def test_a_pickles_code_is_not_run(self, tmp_path):
         class MakesFolder:

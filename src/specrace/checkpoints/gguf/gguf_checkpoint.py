@@ -67,6 +67,11 @@ class GgufCheckpoint(BaseCheckpoint):
     def needs_download(self) -> bool:
         return bool(self._files.folder.on_hub(self._files.parts))
 
+    @property
+    def location(self) -> tuple[Folder, list[str]]:
+        """The folder or hub revision that holds the model, and the names of its parts there."""
+        return self._files
+
     def files(self) -> list[Path]:
         return self._files.paths
 

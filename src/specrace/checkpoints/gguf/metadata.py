@@ -114,6 +114,7 @@ class GgufLayout(NamedTuple):
         required_without_yarn: Keys that a file must have if it does not.
         harmless: The keys that play no part in this family's logits. One that ends in a dot is a prefix.
         translate: Finishes the config where renaming is not enough. It also gets the file's tensors.
+        may_lack_embedding: Whether the file may be a draft head that uses its target's.
     """
 
     architecture: str
@@ -127,6 +128,7 @@ class GgufLayout(NamedTuple):
     required_without_yarn: tuple[str, ...] = ()
     harmless: tuple[str, ...] = ()
     translate: Callable[[dict[str, Any], Mapping[str, StoredTensor]], dict[str, Any]] = lambda config, _: config
+    may_lack_embedding: bool = False
 
 
 def model_config(
@@ -155,13 +157,13 @@ def model_config(
     if window and not (isinstance(window, int) and isinstance(context, int) and window >= context):
         raise _unsupported(name, f"{prefix}attention.sliding_window")  # The file does not say in which layers.
     embedding = tensors.get("token_embd.weight")
-    if embedding is None or len(embedding.shape) != 2:
+    if not layout.may_lack_embedding if embedding is None else len(embedding.shape) != 2:
         raise SpecraceError(f"{name} lacks the matrix token_embd.weight; use a file that holds a whole model")
 
     config = _renamed(stated, _REQUIRED) | {
         "model_type": model_type,
         "from_gguf": True,
-        "vocab_size": embedding.shape[0],
+        "vocab_size": stated.get("vocab_size") if embedding is None else embedding.shape[0],
         "num_key_value_heads": _common_value(stated.get("attention.head_count_kv")),
         "head_dim": stated.get("attention.key_length"),
         "tie_word_embeddings": "output.weight" not in tensors,

@@ -88,7 +88,7 @@ def _files_of(option: str, name: Any) -> list[Path]:
     if option == "tokenizer":
         return _tokenizer_files(tokenizer_folder(name), _TOKENIZER_FILES)
     if option == "draft" and (head := open_head(name)):
-        return head.files()
+        return head.checkpoint.files()
     files = model_files(name)
     folders = {file.parent for file in files if file.name.endswith("config.json")}
     return files + [file for folder in folders for file in _tokenizer_files(folder, ())]

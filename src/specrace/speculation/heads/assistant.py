@@ -24,10 +24,10 @@ from specrace.speculation.heads.spec import HeadSpec, TargetShape, require_equal
 from specrace.utils.checks import invalid_value
 
 _NAMES = {
-    "fc": ("pre_projection",),
-    "post_projection": ("post_projection",),
+    "fc": ("pre_projection", "nextn.pre_projection"),
+    "post_projection": ("post_projection", "nextn.post_projection"),
     "centroids": ("masked_embedding.centroids",),
-    "lm_head": ("lm_head", "model.embed_tokens"),
+    "lm_head": ("lm_head", "model.embed_tokens", "token_embd"),
 }
 
 

@@ -8,7 +8,10 @@ them. DSpark adds to it a bias of low rank that depends on the node's token.
 from collections.abc import Sequence
 from typing import Any
 
-from specrace.backends.base import Logits
+import numpy as np
+from numpy.typing import NDArray
+
+from specrace.backends.base import ForwardInput, Logits
 from specrace.backends.head_ops import Rows
 from specrace.models.dense import factor, flag, size, with_attention
 from specrace.models.spec import MAX_SIZE, AttentionSpec, ModelSpec
@@ -19,9 +22,9 @@ from specrace.utils.checks import check_choice, check_int
 
 _NAMES = {
     "fc": ("fc",),
-    "hidden_norm": ("hidden_norm",),
-    "markov_embedding": ("markov_head.markov_w1",),
-    "markov_output": ("markov_head.markov_w2",),
+    "hidden_norm": ("hidden_norm", "enc.output_norm"),
+    "markov_embedding": ("markov_head.markov_w1", "markov_w1"),
+    "markov_output": ("markov_head.markov_w2", "markov_w2"),
 }
 _MAX_BLOCK_SIZE = 64
 
@@ -108,18 +111,30 @@ class DFlashHead(CachingHead):
         masks, rows = [spec.mask_token] * (spec.block_size - 1), range(spec.first_guessing_row, spec.block_size)
         inputs = [frontier.state.chain([frontier.text[-1], *masks], rows) for frontier in frontiers]
         embeddings = self._embedding.look_up([token for entry in inputs for token in entry.tokens])
-        hidden = self._final_norm(self._layers.run(inputs, embeddings * spec.model.embedding_scale))
+        hidden = self._final_norm(self._run(inputs, embeddings * spec.model.embedding_scale))
         for index, frontier in enumerate(frontiers):
             frontier.state.mark_stored()
-            block, panels = hidden[index * len(rows) : (index + 1) * len(rows)], self._panels_for([frontier])
-            frontier.state.by_node[0] = self._lm_head(block, panels, spec.model.logit_scale, spec.model.logit_cap)
+            frontier.state.by_node[0] = self._block_scores(
+                frontier, hidden[index * len(rows) : (index + 1) * len(rows)]
+            )
+
+    def _run(self, inputs: Sequence[ForwardInput], embeddings: Rows) -> Rows:
+        return self._layers.run(inputs, embeddings)
+
+    def _block_scores(self, frontier: Frontier, block: Rows) -> Rows:
+        model = self.spec.model
+        return self._lm_head(block, self._panels_for([frontier]), model.logit_scale, model.logit_cap)
 
     def _logits(self, frontier: Frontier) -> Logits:
         if not (nodes := self._nodes_with_rows(frontier)):
             return self._no_logits
         tree, panels = frontier.tree, self._panels_for([frontier])
-        scores = frontier.state.by_node[0][[tree.depths[node] for node in nodes]]
-        if self._markov:
-            embedding, output = self._markov
-            scores = scores + output(embedding.look_up([tree.tokens[node] for node in nodes]), panels)
-        return self._as_logits(scores, panels)
+        rows = frontier.state.by_node[0][[tree.depths[node] for node in nodes]]
+        return self._as_logits(self._after_tokens(rows, [tree.tokens[node] for node in nodes], panels), panels)
+
+    def _after_tokens(self, rows: Rows, tokens: Sequence[int], panels: NDArray[np.int32] | None) -> Rows:
+        """Return the scores of nodes with these tokens, from the rows that `_block_scores` gave for their depths."""
+        if not self._markov:
+            return rows
+        embedding, output = self._markov
+        return rows + output(embedding.look_up(tokens), panels)

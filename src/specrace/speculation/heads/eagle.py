@@ -18,9 +18,9 @@ from specrace.speculation.heads.spec import HeadSpec, TargetShape, llama_layers,
 _AUX_LAYERS = "eagle_aux_hidden_state_layer_ids"
 _EAGLE3_NAMES = {
     "fc": ("fc",),
-    "joined_norm": ("input_norm",),
-    "embedding_norm": ("midlayer.input_layernorm", "layers.0.input_layernorm"),
-    "hidden_norm": ("midlayer.hidden_norm", "layers.0.hidden_norm"),
+    "joined_norm": ("input_norm", "enc.output_norm"),
+    "embedding_norm": ("midlayer.input_layernorm", "layers.0.input_layernorm", "blk.0.attn_norm"),
+    "hidden_norm": ("midlayer.hidden_norm", "layers.0.hidden_norm", "blk.0.attn_norm_2"),
 }
 MTP_MODEL_TYPES = ("qwen3_5_text", "qwen3_5_moe_text")
 _MTP_NAMES = {
@@ -53,10 +53,7 @@ def read_eagle3(config: dict[str, Any], target: TargetShape) -> HeadSpec:
     model = with_attention(model, [0], input_size=2 * width)
     names = dict(model.tensor_names)
     if len(model.layers) == 1:
-        names = {
-            role: (*dict.fromkeys([*(n.replace("layers.{}", "midlayer") for n in stored), *stored]),)
-            for role, stored in names.items()
-        }
+        names = {role: (stored[0].replace("layers.{}", "midlayer"), *stored) for role, stored in names.items()}
     model = model._replace(
         layers=(model.layers[0]._replace(has_input_norm=False), *model.layers[1:]), tensor_names=names
     )

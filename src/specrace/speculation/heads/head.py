@@ -74,11 +74,11 @@ class HeadSource(ModelSource):
         biases = self.tensors.get(Place(f"{role}.bias"), [])
         return self.ops.linear(self.tensor(role), *biases, is_output=is_output)
 
-    def norm(self, role: str) -> Callable[[Rows], Rows]:
+    def norm(self, role: str, layer: int | None = None) -> Callable[[Rows], Rows]:
         """A norm that the head lacks does nothing."""
-        if Place(role) not in self.tensors:
+        if (stored := self.tensors.get(Place(role, layer))) is None:
             return lambda rows: rows
-        weights = self.tensor(role).read_floats() + np.float32(self.spec.model.norm_offset)
+        weights = stored[0].read_floats() + np.float32(self.spec.model.norm_offset)
         return self.ops.norm(weights, self.spec.model.norm_epsilon)
 
     def own_or_shared(self, role: Literal["embedding", "lm_head"]) -> Linear:

@@ -49,6 +49,7 @@ class HeadSpec(NamedTuple):
     block_size: int = 0  # A block has this many rows: the text's last token, and then masks.
     mask_token: int = 0
     first_guessing_row: int = 0
+    num_candidates: int = 0  # DFlash 2 chooses among this many of a row's best tokens.
     clusters_per_step: int = 0  # Gemma's assistant scores only the tokens of this many clusters.
 
     @property
@@ -75,7 +76,7 @@ def llama_layers(config: dict[str, Any], target: TargetShape, names: TensorNames
     """Return a head's Llama or Qwen3 layers, which lie under "layers" or, if there is only one, "midlayer"."""
     is_qwen3 = check_choice("model_type", config.get("model_type", "llama"), ["llama", "qwen2", "qwen3"]) == "qwen3"
     layer_names = {
-        role: (stored[0].removeprefix("model."),)
+        role: (stored[0].removeprefix("model."), stored[-1])
         for role, stored in (qwen3 if is_qwen3 else llama).TENSOR_NAMES.items()
         if stored[0].startswith("model.")
     }
@@ -84,7 +85,11 @@ def llama_layers(config: dict[str, Any], target: TargetShape, names: TensorNames
     biased = ["query", "key", "value"] if flag(config, "qkv_bias") else attention_biases(config)
     slides = config.get("layer_types") is not None
     spec = dense_spec(
-        config, layer_names | {"lm_head": ("lm_head",), **names}, biased=biased, qk_norm=is_qwen3, slides=slides
+        config,
+        layer_names | {"lm_head": llama.TENSOR_NAMES["lm_head"], **names},
+        biased=biased,
+        qk_norm=is_qwen3,
+        slides=slides,
     )
     require_equal("vocabulary", spec.vocab_size, target.vocab_size)
     require_equal("number of layers", config.get("num_target_layers") or target.num_layers, target.num_layers)

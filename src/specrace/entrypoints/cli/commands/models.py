@@ -43,7 +43,9 @@ def list_models() -> None:
 
 @models.command()
 @_names
-@click.option("--draft/--no-draft", default=True, help="Also download the small model that drafts for it by default.")
+@click.option(
+    "--draft/--no-draft", default=True, help="Also download the head or small model that drafts for it by default."
+)
 def pull(names: tuple[str, ...], draft: bool) -> None:
     """Download models, so that they run without a network.
 
