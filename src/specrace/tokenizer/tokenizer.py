@@ -182,6 +182,8 @@ def open_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
         return Tokenizer(tokenizer_folder(name), os.fspath(name))
 
     from specrace.checkpoints.gguf.gguf_checkpoint import read_header
+    from specrace.checkpoints.gguf.ollama import from_ollama
 
     folder, parts = gguf_files(name)
-    return Tokenizer(read_header(folder, parts[0]).metadata, os.fspath(name))
+    metadata, tensors = read_header(folder, parts[0])
+    return Tokenizer(from_ollama(metadata, {tensor.name: tensor for tensor in tensors})[0], os.fspath(name))

@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 from specrace.checkpoints.checkpoint import BaseCheckpoint
 from specrace.checkpoints.gguf.blocks import BLOCK_DECODERS, Bytes, QuantizedRows
 from specrace.checkpoints.gguf.metadata import ROPE_TENSORS, GgufLayout, generation_config, model_config
+from specrace.checkpoints.gguf.ollama import from_ollama
 from specrace.checkpoints.layout import Folder, reporting_unreadable
 from specrace.checkpoints.resolve import GGUF_MAGIC, gguf_files, other_quantisations
 from specrace.checkpoints.tensors import NUMPY_DTYPES, StoredTensor, damaged, refuse_lfs_pointer, unique_keys
@@ -55,9 +56,10 @@ class GgufCheckpoint(BaseCheckpoint):
                 "keep them together, under names that end like -00001-of-00002.gguf"
             )
         try:
-            self._tensors = _joined(headers)
+            tensors = _joined(headers)
         except ValueError as error:
             raise SpecraceError(f"the parts of {self.name} do not match ({error}); download them all again") from None
+        self.metadata, self._tensors = from_ollama(self.metadata, tensors)
         self.config = model_config(self.name, self.metadata, self._tensors, layouts)
         self.has_interleaved_heads = layouts[self.config["model_type"]].interleaved
         self.generation_config = generation_config(self.metadata)
@@ -83,12 +85,12 @@ class GgufCheckpoint(BaseCheckpoint):
             advice = other_quantisations(self.name, self._files.paths[0])
             raise SpecraceError(f"{self.name} stores {tensor.name} as {tensor.dtype}, which is unsupported; {advice}")
 
-    def tensors(self) -> dict[str, "GgufTensor"]:
+    def tensors(self) -> dict[str, StoredTensor]:
         """Return the weights by name, without those that are settings or a head for multi-token prediction."""
         weights = (name for name in self._tensors if name not in ROPE_TENSORS and not self._is_in_mtp_head(name))
         return {name: self._tensors[name] for name in weights}
 
-    def mtp_tensors(self) -> dict[str, "GgufTensor"]:
+    def mtp_tensors(self) -> dict[str, StoredTensor]:
         """Return those of a head for multi-token prediction, which is the block after the last, renamed to 0."""
         block = f"blk.{self.config['num_hidden_layers']}."
         return {
