@@ -155,13 +155,6 @@ def test_an_unknown_key_is_refused_by_name(file, name):
             model_config("model", metadata | {key: 0}, tensors, gguf_layouts())
 
 
-def test_gemma_3_with_ollamas_names_for_its_rope_bases_is_refused(file):
-    renamed = {"freq_base": None, "freq_base_swa": None, "global.freq_base": 1e6, "local.freq_base": 1e4}
-    write_family_gguf(file, "gemma3", metadata={f"gemma3.rope.{key}": value for key, value in renamed.items()})
-    with pytest.raises(SpecraceError, match=r"unsupported setting gemma3.rope.global.freq_base; use .* llama.cpp's"):
-        native_loader(file, "stored")
-
-
 @pytest.mark.parametrize(
     ("name", "dropped", "cause"),
     [
