@@ -1,0 +1,67 @@
+"""Each published file loads with its model's settings and its drafter, or is refused with its true cause."""
+
+import tomllib
+from pathlib import Path
+
+import pytest
+from support.engines import native_loader
+from support.published_headers import pairs, write_header
+
+from specrace import SpecraceError
+from specrace.checkpoints.layout import Folder
+from specrace.models.spec import AttentionSpec
+from specrace.speculation.drafters.registry import published_head, small_sibling
+from specrace.speculation.heads.loading import MtpHead
+
+ROWS = tomllib.loads(Path(__file__).with_name("published_headers.toml").read_text())
+USUAL = {"layers": "F", "window": None, "local_theta": None, "stretch": 1, "cap": 0, "experts": None}
+
+
+def first_drafter(info):
+    """Return what `--draft auto` tries first."""
+    if MtpHead.may_exist(info.checkpoint):
+        return "mtp"
+    sibling = small_sibling(info.model_type, info.spec.vocab_size, info.num_weights, chats=info.tokenizer.has_chat_template)
+    return published_head(info.name, info.model_type, info.spec) or sibling or "lookup"
+
+
+def rope_base(attention):
+    """No scaling changes the ratio of the two fastest frequencies."""
+    frequencies = attention.rope.frequencies
+    return (frequencies[0] / frequencies[1]) ** len(frequencies)
+
+
+def settings_of(info):
+    """Layers are full (F), sliding (S) or recurrent (R), and `stretch` is what the slowest frequency is divided by."""
+    mixers, moe = [layer.mixer for layer in info.spec.layers], info.spec.layers[-1].moe
+    kinds = "".join("FS"[each.window < info.spec.max_positions] if isinstance(each, AttentionSpec) else "R" for each in mixers)
+    full, sliding = mixers[kinds.index("F")], mixers[kinds.index("S")] if "S" in kinds else None
+    frequencies = full.rope.frequencies
+    return {
+        "family": info.model_type,
+        "layers": next(kinds[:n] for n in range(1, len(kinds) + 1) if "F" in kinds[:n] and kinds[n:] == kinds[:-n]),
+        "window": sliding and sliding.window,
+        "theta": rope_base(full),
+        "local_theta": sliding and rope_base(sliding),
+        "stretch": rope_base(full) ** (1 / len(frequencies) - 1) / frequencies[-1],
+        "scalar": full.scale**-2,
+        "cap": info.spec.logit_cap,
+        "experts": moe and tuple(moe[:3]),
+    }
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_a_published_header(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(Folder, "size", lambda *_: 2**40)  # The file ends where its weights would start.
+    row = ROWS[name]
+    file = tmp_path / ("sha256-0123" if row["converter"] == "Ollama" else name.replace(":", "/"))
+    file.parent.mkdir(parents=True, exist_ok=True)
+    write_header(file, ROWS, row)
+    if "refused" in row:
+        with pytest.raises(SpecraceError, match=row["refused"]):
+            native_loader(file)
+        return
+    info = native_loader(file).info
+    assert settings_of(info) == pytest.approx(USUAL | pairs(row["expected"]))
+    assert info.tokenizer.has_chat_template == (pairs(row["tokenizer"])["template"] or row["converter"] == "Ollama")
+    assert first_drafter(info) == row["drafter"]
