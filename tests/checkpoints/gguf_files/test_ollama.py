@@ -1,5 +1,6 @@
 """A file from Ollama's converter is the same model, with the same tokenizer, as one from llama.cpp's."""
 
+import itertools
 from datetime import datetime
 
 import numpy as np
@@ -11,9 +12,11 @@ from support.native import assert_same_bits, load, score_text, some_tokens
 from support.ollama_gguf import rewrite_for_ollama
 
 from specrace import Engine, SamplingParams, SpecraceError
-from specrace.checkpoints.gguf.gguf_checkpoint import GgufCheckpoint
+from specrace.checkpoints.gguf.gguf_checkpoint import GgufCheckpoint, read_header
+from specrace.checkpoints.gguf.metadata import model_config
 from specrace.checkpoints.gguf.ollama import from_ollama
-from specrace.models.families import gguf_layouts
+from specrace.checkpoints.layout import Folder
+from specrace.models.families import gguf_layouts, read_spec
 from specrace.structured.chat_prompt import render_chat
 from specrace.structured.conventions import FALLBACK
 from specrace.tokenizer.tokenizer import Tokenizer, open_tokenizer
@@ -88,6 +91,20 @@ def test_a_setting_that_would_change_the_logits_is_refused_by_name(tmp_path, nam
     _, file = both_files(tmp_path, name, metadata={key: value})
     with pytest.raises(SpecraceError, match=f"has the unsupported setting {key}; use"):
         native_loader(file)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gemma4_moe", "ministral3", "gpt_oss_mxfp4", "qwen3_5_moe"])
+def test_a_value_of_the_wrong_kind_gives_a_spec_or_our_error(tmp_path, name):
+    _, file = both_files(tmp_path, name, early=True)
+    metadata, stored = read_header(Folder.listed("", tmp_path), file.name)
+    tensors = {tensor.name: tensor for tensor in stored}
+    refused = set()
+    for key, value in itertools.product(metadata, [0, -1.5, "x", [], [0], ["x"] * 4]):
+        try:
+            read_spec(model_config("model", *from_ollama(metadata | {key: value}, tensors), gguf_layouts()), "model")
+        except SpecraceError:
+            refused.add(key)
+    assert len(refused) > len(metadata) / 3
 
 
 def test_tokens_without_a_row_are_dropped_and_spare_rows_have_no_token(tmp_path):

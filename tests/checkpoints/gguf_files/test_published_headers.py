@@ -21,7 +21,9 @@ def first_drafter(info):
     """Return what `--draft auto` tries first."""
     if MtpHead.may_exist(info.checkpoint):
         return "mtp"
-    sibling = small_sibling(info.model_type, info.spec.vocab_size, info.num_weights, chats=info.tokenizer.has_chat_template)
+    sibling = small_sibling(
+        info.model_type, info.spec.vocab_size, info.num_weights, chats=info.tokenizer.has_chat_template
+    )
     return published_head(info.name, info.model_type, info.spec) or sibling or "lookup"
 
 
@@ -34,7 +36,9 @@ def rope_base(attention):
 def settings_of(info):
     """Layers are full (F), sliding (S) or recurrent (R), and `stretch` is what the slowest frequency is divided by."""
     mixers, moe = [layer.mixer for layer in info.spec.layers], info.spec.layers[-1].moe
-    kinds = "".join("FS"[each.window < info.spec.max_positions] if isinstance(each, AttentionSpec) else "R" for each in mixers)
+    kinds = "".join(
+        "FS"[each.window < info.spec.max_positions] if isinstance(each, AttentionSpec) else "R" for each in mixers
+    )
     full, sliding = mixers[kinds.index("F")], mixers[kinds.index("S")] if "S" in kinds else None
     frequencies = full.rope.frequencies
     return {
@@ -46,7 +50,7 @@ def settings_of(info):
         "stretch": rope_base(full) ** (1 / len(frequencies) - 1) / frequencies[-1],
         "scalar": full.scale**-2,
         "cap": info.spec.logit_cap,
-        "experts": moe and tuple(moe[:3]),
+        "experts": moe and f"{moe[1]} of {moe[0]} x {moe[2]}",
     }
 
 

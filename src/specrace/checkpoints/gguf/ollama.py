@@ -196,7 +196,7 @@ def _gpt_oss(header: _Header) -> None:
     header.rename(r"\.ffn_norm\.", ".post_attention_norm.")
     tensors = header.tensors
     for name, tensor in list(tensors.items()):
-        if tensor.dtype == _EARLY_MXFP4:
+        if tensor.dtype == _EARLY_MXFP4 and tensor.shape and tensor.shape[-1] % 32 == 0:
             tensor = tensors[name] = _EarlyMxfp4(**like(replace(tensor, dtype="MXFP4")))
         if ".ffn_gate_up_exps." in name:  # The rows of gate and up alternate, as in safetensors.
             del tensors[name]
