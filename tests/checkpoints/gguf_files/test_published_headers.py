@@ -43,7 +43,7 @@ def settings_of(info):
     frequencies = full.rope.frequencies
     return {
         "family": info.model_type,
-        "layers": next(kinds[:n] for n in range(1, len(kinds) + 1) if "F" in kinds[:n] and kinds[n:] == kinds[:-n]),
+        "layers": kinds,
         "window": sliding and sliding.window,
         "theta": rope_base(full),
         "local_theta": sliding and rope_base(sliding),
@@ -66,6 +66,8 @@ def test_a_published_header(tmp_path, monkeypatch, name):
             native_loader(file)
         return
     info = native_loader(file).info
-    assert settings_of(info) == pytest.approx(USUAL | pairs(row["expected"]))
+    expected, num_layers = USUAL | pairs(row["expected"]), len(info.spec.layers)
+    expected["layers"] = (expected["layers"] * num_layers)[:num_layers]  # The table gives one period.
+    assert settings_of(info) == pytest.approx(expected)
     assert info.tokenizer.has_chat_template == (pairs(row["tokenizer"])["template"] or row["converter"] == "Ollama")
     assert first_drafter(info) == row["drafter"]
