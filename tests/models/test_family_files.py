@@ -12,6 +12,7 @@ from support.native import assert_same_bits, load, score_text, some_tokens
 from support.tiny import random_values, write_safetensors
 
 from specrace import SpecraceError
+from specrace.backends.native.weights import WeightLoader
 from specrace.models.families import UnsupportedModelError, read_spec
 
 TEXT = some_tokens(20)
@@ -113,5 +114,5 @@ def test_a_large_matrix_is_the_same_when_several_threads_share_it(tmp_path, monk
     folder = write_family(tmp_path, "gpt_oss")
     expected = score_text(load(folder), TEXT)
     monkeypatch.setattr("specrace.backends.native.weights._SLICE_WEIGHTS", 1)
-    monkeypatch.setattr("specrace.backends.native.weights._SLICES_PER_TASK", 2)
+    monkeypatch.setitem(WeightLoader.__init__.__kwdefaults__, "slices_per_task", 2)
     assert_same_bits(score_text(load(folder, threads=3), TEXT), expected)

@@ -10,21 +10,10 @@ from support.published_headers import pairs, write_header
 from specrace import SpecraceError
 from specrace.checkpoints.layout import Folder
 from specrace.models.spec import AttentionSpec
-from specrace.speculation.drafters.registry import published_head, small_sibling
-from specrace.speculation.heads.loading import MtpHead
+from specrace.speculation.drafters.defaults import default_drafts
 
 ROWS = tomllib.loads(Path(__file__).with_name("published_headers.toml").read_text())
 USUAL = {"layers": "F", "window": None, "local_theta": None, "stretch": 1, "cap": 0, "experts": None}
-
-
-def first_drafter(info):
-    """Return what `--draft auto` tries first."""
-    if MtpHead.may_exist(info.checkpoint):
-        return "mtp"
-    sibling = small_sibling(
-        info.model_type, info.spec.vocab_size, info.num_weights, chats=info.tokenizer.has_chat_template
-    )
-    return published_head(info.name, info.model_type, info.spec) or sibling or "lookup"
 
 
 def rope_base(attention):
@@ -70,4 +59,4 @@ def test_a_published_header(tmp_path, monkeypatch, name):
     expected["layers"] = (expected["layers"] * num_layers)[:num_layers]  # The table gives one period.
     assert settings_of(info) == pytest.approx(expected)
     assert info.tokenizer.has_chat_template == (pairs(row["tokenizer"])["template"] or row["converter"] == "Ollama")
-    assert first_drafter(info) == row["drafter"]
+    assert str([*default_drafts(info), "lookup"][0]) == row["drafter"]
