@@ -136,12 +136,15 @@ void bind_blocks(nb::module_& m) {
       .def_rw("has_block_window", &Attention::has_block_window);
   nb::class_<GatedDelta>(m, "GatedDelta")
       .def(nb::init<Matrix, Matrix, Matrix, Matrix, Matrix, std::vector<Floats>, Floats, Floats, RmsNorm, int, bool>());
+  nb::class_<ShortConvolution>(m, "ShortConvolution").def(nb::init<Matrix, Matrix, Convolution>());
   nb::class_<Mlp>(m, "Mlp").def(nb::init<Matrix, Matrix, Matrix>()).def_rw("activation", &Mlp::activation);
   nb::class_<Moe>(m, "Moe")
       .def(nb::init<Matrix, std::vector<Mlp>, int, bool>())
       .def_rw("shared_expert", &Moe::shared_expert)
       .def_rw("shared_gate", &Moe::shared_gate)
       .def_rw("router_norm", &Moe::router_norm)
+      .def_rw("has_sigmoid_scores", &Moe::has_sigmoid_scores)
+      .def_rw("selection_biases", &Moe::selection_biases)
       .def_rw("expert_scales", &Moe::expert_scales);
   nb::class_<MlpBesideMoe>(m, "MlpBesideMoe").def(nb::init<Mlp, RmsNorm, RmsNorm, Moe, RmsNorm>());
   nb::class_<PerLayerEmbedding>(m, "PerLayerEmbedding").def(nb::init<Matrix, Matrix, RmsNorm>());

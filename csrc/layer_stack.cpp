@@ -58,7 +58,10 @@ void LayerStack::prepare_layer(int index, const LayerStack* target) {
   Attention* attention = std::get_if<Attention>(&layer.mixer);
   require(!target || (attention && !attention->key), "layers that borrow a cache cannot write to it");
   if (!attention || attention->key) last_caching_layer_ = index;
-  if (!attention) return std::get<GatedDelta>(layer.mixer).prepare(hidden_size_, layout);
+  const auto prepare_recurrent = [&]<class Mixer>(Mixer& mixer) {
+    if constexpr (!std::is_same_v<Mixer, Attention>) mixer.prepare(hidden_size_, layout);
+  };
+  if (!attention) return std::visit(prepare_recurrent, layer.mixer);
   if (attention->key && layout.full.heads.empty() && layout.sliding.heads.empty()) {
     layout.full.format = layout.sliding.format = attention->key->format == Format::f32 ? Format::f32 : Format::f16;
   }

@@ -8,6 +8,7 @@
 #include "layers/gated_delta.h"
 #include "layers/moe.h"
 #include "layers/per_layer_embedding.h"
+#include "layers/short_convolution.h"
 #include "runtime/cpu.h"
 
 namespace specrace {
@@ -28,7 +29,10 @@ struct FeedForward {
 // The mixer lets tokens see each other. Both halves read the residual stream through a norm, and add their output to
 // it.
 struct Layer {
-  using Mixer = std::variant<Attention, GatedDelta>;
+  // A mixer's `prepare` checks it, and finds its place in the cache. Its `run` takes in norm(in), which has a row for
+  // each token of the batch, and adds its output to `out`, which is `in` or a subset of it. All but attention are
+  // recurrent.
+  using Mixer = std::variant<Attention, GatedDelta, ShortConvolution>;
 
   RmsNorm mixer_norm;
   Mixer mixer;

@@ -88,7 +88,7 @@ struct Batch {
   }
 
   // Extends the inputs' caches, and runs `body` on the batch. If that throws, the caches are as they were, except that
-  // running out of memory halfway leaves those of a recurrent model fit only to be emptied.
+  // running out of memory halfway leaves those with a recurrent state fit only to be emptied.
   template <class Body>
   void run(std::span<const ForwardInput> inputs, const Body& body) {
     bool has_run = false;
@@ -114,6 +114,11 @@ struct Batch {
       for (const int id : input.tokens) tokens.push_back({id, last, last, 0, 0});
       max_pages = std::max(max_pages, blocks_for(last + 1));
     }
+  }
+
+  const Sequence& sequence_of(int row) const {
+    return *std::partition_point(sequences.begin(), sequences.end(),
+                                 [&](const Sequence& own) { return own.end_row <= row; });
   }
 
   AttentionSpan attention_span(int row, int window) const {

@@ -33,8 +33,8 @@ void DevicePool::move(const std::byte* from, int from_slot, const std::byte* to,
 
 DeviceCaches::DeviceCaches(Pool full, Pool sliding, int window, Pool states, Pool records, int lookback) {
   require(bool(sliding) == (window > 0), "sliding layers need a window");
-  require(bool(states) == bool(records) && 0 <= lookback && lookback < table::kMaxTaps,
-          "recurrent layers need states and records, and a convolution of 1 to 8 taps");
+  require((records || !states) && 0 <= lookback && lookback < table::kMaxTaps,
+          "recurrent layers need records, and a convolution of 1 to 8 taps");
   layout_->full = {.page_bytes = full ? sizeof(int) : 0, .pool = full};
   layout_->sliding = {.page_bytes = sliding ? sizeof(int) : 0, .pool = sliding};
   layout_->window = window;

@@ -52,7 +52,7 @@ void KvCache::finish_pass() {
 }
 
 void KvCache::abandon_pass(int first_new_slot, bool has_run) {
-  is_spoilt_ |= has_run && layout->recurrent.state_floats > 0;
+  is_spoilt_ |= has_run && layout->recurrent.has_state();
   resize(first_new_slot);
 }
 
@@ -87,7 +87,7 @@ void KvCache::trim(int num_slots) {
 
 std::tuple<std::vector<Buffer>, std::vector<Buffer>, std::vector<Buffer>> KvCache::buffers() {
   require(size() > 0 && positions_.back() == size() - 1 && size() >= min_slots(), "the cache must hold a text");
-  require(layout->recurrent.state_floats == 0 || recurrent_.num_absorbed() == size(),
+  require(!layout->recurrent.has_layers() || recurrent_.num_absorbed() == size(),
           "the recurrent state must have taken in every slot");
   return {full_.buffers(0, size()), sliding_.buffers(window_start(), size()), recurrent_.buffers()};
 }

@@ -10,8 +10,8 @@ size_t RecurrentState::num_bytes() const {
 }
 
 void RecurrentState::extend(int num_slots, int num_committed) {
-  if (layout_.state_floats == 0) return;
-  if (!state_ || (num_committed > num_absorbed_ && state_.use_count() > 1)) {
+  if (!layout_.has_layers()) return;
+  if (layout_.has_state() && (!state_ || (num_committed > num_absorbed_ && state_.use_count() > 1))) {
     Memory own = layout_.states->take();
     layout_.states->copy(state_.get(), own.get());
     state_ = std::move(own);
@@ -24,7 +24,7 @@ void RecurrentState::extend(int num_slots, int num_committed) {
 std::vector<RecurrentStep> RecurrentState::plan(std::span<const int> parents, int first_new_slot,
                                                 int num_committed) const {
   std::vector<RecurrentStep> steps;
-  if (layout_.state_floats == 0) return steps;
+  if (!layout_.has_layers()) return steps;
   for (int slot = num_absorbed_; slot < num_committed; ++slot) steps.push_back({slot, 0, 0});
 
   // The last committed slot is the root. Only the branches that lead to a new slot are listed.
@@ -51,7 +51,7 @@ std::vector<RecurrentStep> RecurrentState::plan(std::span<const int> parents, in
 }
 
 void RecurrentState::absorb(int num_committed) {
-  if (layout_.state_floats == 0) return;
+  if (!layout_.has_layers()) return;
   for (int slot = std::max(0, num_absorbed_ - layout_.lookback); slot < num_committed - layout_.lookback; ++slot) {
     records_[slot].reset();
   }
@@ -59,7 +59,7 @@ void RecurrentState::absorb(int num_committed) {
 }
 
 void RecurrentState::move(const std::vector<int>& slots, int first_slot) {
-  if (layout_.state_floats == 0) return;
+  if (!layout_.has_layers()) return;
   for (const int slot : slots) records_[first_slot++] = records_[slot];
 }
 
@@ -71,8 +71,8 @@ void RecurrentState::trim(int num_slots) {
 }
 
 std::vector<Buffer> RecurrentState::buffers() const {
-  if (!state_) return {};
-  std::vector<Buffer> found{{state_, sizeof(float) * layout_.state_floats}};
+  std::vector<Buffer> found;
+  if (state_) found.push_back({state_, sizeof(float) * layout_.state_floats});
   for (int slot = std::max(0, num_absorbed_ - layout_.lookback); slot < num_absorbed_; ++slot) {
     found.push_back({records_[slot], sizeof(float) * layout_.record_floats});
   }

@@ -2,7 +2,7 @@
 //
 // A state cannot be rolled back, so it takes in only slots that are committed. For each later slot, a record keeps what
 // the layers were given. A forward pass replays the records on copies of the state, and so can follow any branch of a
-// tree.
+// tree. Layers that only convolve have no state, and keep just the records of the last few committed slots.
 #pragma once
 
 #include <span>
@@ -17,6 +17,9 @@ struct RecurrentLayout {
   size_t state_floats = 0, record_floats = 0;
   int lookback = 0;                           // A convolution also reads the records of this many ancestors.
   std::shared_ptr<PagePool> states, records;  // The pools are made once all layers have been added.
+
+  bool has_layers() const { return record_floats > 0; }
+  bool has_state() const { return state_floats > 0; }
 };
 
 // A step takes one slot into a state. State 0 is the sequence's own, and the others are scratch.
@@ -43,7 +46,7 @@ class RecurrentState {
   void absorb(int num_committed);
   void move(const std::vector<int>& slots, int first_slot);
   void trim(int num_slots);
-  // Returns the state, and the records that a convolution still reads.
+  // Returns any state, and the records that a convolution still reads.
   std::vector<Buffer> buffers() const;
 
  private:

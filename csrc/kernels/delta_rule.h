@@ -1,17 +1,6 @@
-// The gated delta rule (Yang et al. 2024), one token at a time, and the short convolution that comes before it.
+// The gated delta rule (Yang et al. 2024), one token at a time.
 //
 // Prompts, trees and plain steps all use this one recurrence. The chunked form would sum in another order.
-
-void convolve(const float* const* inputs, const float* const* weights, int num_taps, int first, int size,
-              float* result) {
-  for (int i = 0; i < padded(size); i += kLanes) {
-    F32 sum = {};
-    for (int tap = 0; tap < num_taps; ++tap) {
-      sum = fma(load_within(inputs[tap] + first, i, size, 0), load_within(weights[tap] + first, i, size, 0), sum);
-    }
-    store(result + i, times_sigmoid(sum, sum));
-  }
-}
 
 // softplus(x) is max(x, 0) + log(1 + t) for t = exp(-|x|), and 1 + t is (1 + s) / (1 - s) for s = t / (2 + t).
 void delta_gates(float* betas, float* decays, const float* decay_rates, const float* step_biases, int size) {

@@ -63,6 +63,17 @@ float softmax_terms(const float* values, int size, float* terms) {
   return sum.total();
 }
 
+void convolve(const ConvolutionTaps& taps, int first, int size, const float* gates, float* result) {
+  for (int i = 0; i < padded(size); i += kLanes) {
+    F32 sum = {};
+    for (int tap = 0; tap < taps.count; ++tap) {
+      const F32 input = load_within(taps.inputs[tap] + first, i, size, 0);
+      sum = fma(input, load_within(taps.weights[tap] + first, i, size, 0), sum);
+    }
+    store(result + i, gates ? load_within(gates, i, size, 0) * sum : times_sigmoid(sum, sum));
+  }
+}
+
 // In the rotary position embedding, dimension i turns together with dimension i + rotary_dim / 2.
 void apply_rope(float* head, const float* angles, int rotary_dim, int head_dim, float scale) {
   const int half = rotary_dim / 2;

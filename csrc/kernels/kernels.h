@@ -80,6 +80,13 @@ struct ActivationFunction {
   float linear = 1, cubic = 0, limit = __builtin_inff(), up_offset = 0;
 };
 
+// A token's inputs to a causal convolution and then its ancestors', each with its weights.
+constexpr int kMaxConvolutionTaps = 8;
+struct ConvolutionTaps {
+  const float *inputs[kMaxConvolutionTaps], *weights[kMaxConvolutionTaps];
+  int count;
+};
+
 // One token's part in the delta rule, for 32 columns of one head's state.
 struct DeltaToken {
   const float *query, *key, *value;
@@ -115,9 +122,9 @@ struct Kernels {
   // Writes exp(value - largest value) for each of `size` values, and returns their sum.
   float (*softmax_terms)(const float* values, int size, float* terms);
 
-  // Writes silu(sum of inputs * weights over the taps) for `size` channels from `first` on, padded to whole blocks.
-  void (*convolve)(const float* const* inputs, const float* const* weights, int num_taps, int first, int size,
-                   float* result);
+  // Sums inputs * weights over the taps, for `size` channels from `first` on. Writes gates * sum, or without gates
+  // silu(sum), padded to whole blocks.
+  void (*convolve)(const ConvolutionTaps&, int first, int size, const float* gates, float* result);
   // Turns a token's raw betas and decays, which are padded to whole blocks, into the factors of the delta rule.
   void (*delta_gates)(float* betas, float* decays, const float* decay_rates, const float* step_biases, int size);
   // The states are [key_dim][32], and may be the same, as may `result` and the value. `key_dim` is a multiple of 32.

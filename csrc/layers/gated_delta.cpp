@@ -32,8 +32,7 @@ struct GatedDelta::Pass {
     return block.has_tiled_heads ? member * block.num_key_heads + key_head : key_head * group_size + member;
   }
   float* record_of(const Batch::Sequence& sequence, int slot) const {
-    if (slot < sequence.first_slot) return sequence.cache->recurrent().record(slot) + block.record_offset;
-    return projected[sequence.begin_row + slot - sequence.first_slot];
+    return block.recurrence.record(projected, sequence, slot);
   }
 
   void list_steps() {
@@ -50,33 +49,26 @@ struct GatedDelta::Pass {
 
   // Turns a new token's betas and decays into factors, and keeps its record if the cache wants one.
   void record(const Batch::Sequence& sequence, int slot) const {
-    float *row = record_of(sequence, slot), *kept = sequence.cache->recurrent().record(slot);
+    float* row = record_of(sequence, slot);
     work.kernels.delta_gates(row + block.betas_at(), row + block.decays_at(), block.decay_rates.data(),
                              block.step_biases.data(), block.num_value_heads());
-    if (kept) std::copy_n(row, block.record_size(), kept + block.record_offset);
+    block.recurrence.keep(projected, sequence, slot);
   }
 
   void convolve(int step, int key_head) const {
     const auto [sequence, own_slot] = steps[step];
     if (key_head == 0 && own_slot >= sequence->first_slot) record(*sequence, own_slot);
-    const float *inputs[kMaxConvolutionTaps], *weights[kMaxConvolutionTaps];
-    int num_taps = 0, slot = own_slot;
-    for (auto tap = block.convolution.rbegin(); tap != block.convolution.rend() && slot >= 0;
-         ++tap, slot = sequence->cache->parent(slot)) {
-      inputs[num_taps] = record_of(*sequence, slot);
-      weights[num_taps++] = tap->data();
-    }
+    const ConvolutionTaps taps = block.recurrence.taps(block.convolution, projected, *sequence, own_slot);
     const Kernels& kernels = work.kernels;
     const int key_dim = block.key_dim, keys_at = block.num_key_heads * key_dim;
     float *own_query = query(key_head, step), *own_key = own_query + key_size;
-    kernels.convolve(inputs, weights, num_taps, key_head * key_dim, key_dim, own_query);
-    kernels.convolve(inputs, weights, num_taps, keys_at + key_head * key_dim, key_dim, own_key);
+    kernels.convolve(taps, key_head * key_dim, key_dim, nullptr, own_query);
+    kernels.convolve(taps, keys_at + key_head * key_dim, key_dim, nullptr, own_key);
     block.query_norm.run(kernels, own_query, key_dim, own_query, key_size);
     block.key_norm.run(kernels, own_key, key_dim, own_key, key_size);
     for (int member = 0; member < group_size; ++member) {
       const int head = head_in_group(key_head, member);
-      kernels.convolve(inputs, weights, num_taps, 2 * keys_at + head * block.value_dim, block.value_dim,
-                       value(head, step));
+      kernels.convolve(taps, 2 * keys_at + head * block.value_dim, block.value_dim, nullptr, value(head, step));
     }
   }
 
@@ -84,8 +76,7 @@ struct GatedDelta::Pass {
   void advance(int sequence_index, int key_head, int member, int column, float* scratch) const {
     const Batch::Sequence& sequence = batch.sequences[sequence_index];
     const int head = head_in_group(key_head, member);
-    float* own =
-        sequence.cache->recurrent().state() + block.state_offset + size_t(head * value_size + column) * key_size;
+    float* own = block.recurrence.state(sequence) + size_t(head * value_size + column) * key_size;
     const auto strip = [&](int state) { return state == 0 ? own : scratch + size_t(state - 1) * key_size * kBlock; };
     for (int step = first_steps[sequence_index]; const auto [slot, from, to] : sequence.steps) {
       const float *record = record_of(sequence, slot), *own_query = query(key_head, step);
@@ -150,18 +141,12 @@ void GatedDelta::prepare(int hidden_size, CacheLayout& layout) {
   output_norm.require_size(value_dim);
   require(int(decay_rates.size()) == num_heads && int(step_biases.size()) == num_heads,
           "each value head needs its decay rate and its step bias");
-  require(!convolution.empty() && convolution.size() <= kMaxConvolutionTaps, "a convolution needs from 1 to 8 taps");
-  for (const auto& tap : convolution) require(int(tap.size()) == qkv.num_outputs, "a tap has the wrong size");
 
   // The two RMS norms scale a key to length 1, and a query to 1 / sqrt(key_dim).
   key_norm = {std::vector<float>(key_dim, 1 / std::sqrt(float(key_dim))), 1e-6f / key_dim};
   query_norm = {std::vector<float>(key_dim, 1.f / key_dim), key_norm.epsilon};
-  RecurrentLayout& shared = layout.recurrent;
-  state_offset = shared.state_floats;
-  record_offset = shared.record_floats;
-  shared.state_floats += size_t(num_heads) * padded(key_dim) * padded(value_dim);
-  shared.record_floats += record_size();
-  shared.lookback = std::max(shared.lookback, int(convolution.size()) - 1);
+  const size_t state_floats = size_t(num_heads) * padded(key_dim) * padded(value_dim);
+  recurrence = {convolution, qkv.num_outputs, record_size(), state_floats, layout.recurrent};
 }
 
 }  // namespace specrace

@@ -3,19 +3,17 @@
 // Queries, keys and values go through a short causal convolution. Each value head then updates its state S, a matrix
 // of [key dimension][value dimension]:
 //   S = decay * S;  S += key * (beta * (value - key S));  result = query S
-// cache/recurrent_state.h says how the states follow a tree.
 #pragma once
 
-#include "cache/batch.h"
-#include "layers/workspace.h"
+#include "layers/recurrence.h"
 
 namespace specrace {
 
-constexpr int kMaxConvolutionTaps = 8, kMaxDeltaHeadSize = 512;
+constexpr int kMaxDeltaHeadSize = 512;
 
 struct GatedDelta {
   Matrix qkv, beta, decay, gate, output;
-  std::vector<std::vector<float>> convolution;  // [tap][output of qkv], with the oldest tap first
+  Convolution convolution;  // Its channels are the outputs of qkv.
   // For each value head, the decay is exp(rate * softplus(its output of `decay` + step bias)). Rates are negative.
   std::vector<float> decay_rates, step_biases;
   RmsNorm output_norm;  // The norm applies to each value head, before the gate.
@@ -24,14 +22,10 @@ struct GatedDelta {
 
   // The decoder has these set.
   int key_dim = 0, value_dim = 0;
-  size_t state_offset = 0, record_offset = 0;
+  Recurrence recurrence = {};
   RmsNorm query_norm = {}, key_norm = {};
 
-  // Checks the block, and finds its place in the cache.
   void prepare(int hidden_size, CacheLayout& layout);
-
-  // Takes in norm(in), which has a row for each token of the batch. Adds the block's output to `out`, which is `in` or
-  // a subset of it.
   void run(const RmsNorm& norm, Rows in, Rows out, const Batch& batch, Workspace& work) const;
 
  private:

@@ -31,10 +31,21 @@ struct Choice {
   float weight;
 };
 
+// Writes each expert's sigmoid to `terms`, and overwrites its score with what ranks it. Returns 1, or NaN if a term is.
+float sigmoid_terms(const Moe& moe, const Kernels& kernels, float* scores, float* terms) {
+  const int num_experts = int(moe.experts.size());
+  std::fill_n(terms, num_experts, 1.f);
+  kernels.sigmoid_gate(terms, scores, num_experts);
+  for (int i = 0; i < num_experts; ++i)
+    scores[i] = terms[i] + (moe.selection_biases.empty() ? 0 : moe.selection_biases[i]);
+  return std::any_of(terms, terms + num_experts, [](float term) { return std::isnan(term); }) ? NAN : 1;
+}
+
 // Overwrites `scores`, and chooses distinct experts even if they are not finite. A NaN among them reaches every weight.
 void choose_experts(const Moe& moe, const Kernels& kernels, float* scores, float* terms, std::span<Choice> choices) {
   const int num_experts = int(moe.experts.size());
-  float total = kernels.softmax_terms(scores, num_experts, terms);
+  float total = moe.has_sigmoid_scores ? sigmoid_terms(moe, kernels, scores, terms)
+                                       : kernels.softmax_terms(scores, num_experts, terms);
   for (float& score : std::span(scores, num_experts)) score = score > -FLT_MAX ? score : -FLT_MAX;
   for (Choice& choice : choices) {
     const int best = int(std::max_element(scores, scores + num_experts) - scores);  // The first of equals wins.
@@ -44,6 +55,7 @@ void choose_experts(const Moe& moe, const Kernels& kernels, float* scores, float
   if (moe.renormalizes && !std::isnan(total)) {
     total = 0;
     for (const Choice& choice : choices) total += choice.weight;
+    if (moe.has_sigmoid_scores) total += 1e-6f;  // All the chosen sigmoids may be zero.
   }
   for (auto& [expert, weight] : choices) {
     weight = weight / total * (moe.expert_scales.empty() ? 1 : moe.expert_scales[expert]);
@@ -184,6 +196,8 @@ void Moe::check(int hidden_size) const {
   if (shared_gate) shared_gate->require_shape(1, hidden_size);
   router_norm.require_size_if_present(hidden_size);
   require(expert_scales.empty() || expert_scales.size() == experts.size(), "each expert needs its scale");
+  require(selection_biases.empty() || (has_sigmoid_scores && selection_biases.size() == experts.size()),
+          "selection biases need sigmoid scores, and a value for each expert");
 }
 
 void MlpBesideMoe::run(const RmsNorm& norm, Rows in, Rows out, Workspace& work) const {

@@ -12,11 +12,13 @@ struct Moe {
   Matrix router;
   std::vector<Mlp> experts;
   int experts_per_token;
-  bool renormalizes;  // The weights are a softmax over the chosen experts, and otherwise over all of them.
-  std::optional<Mlp> shared_expert = {};   // A shared expert takes every row.
-  std::optional<Matrix> shared_gate = {};  // The sigmoid of its one output is the shared expert's weight.
-  RmsNorm router_norm = {};                // The router reads its input through this, in place of the block's norm.
-  std::vector<float> expert_scales = {};   // If they are given, they multiply the weights.
+  bool renormalizes;                         // The weights are divided by their sum over the chosen experts.
+  std::optional<Mlp> shared_expert = {};     // A shared expert takes every row.
+  std::optional<Matrix> shared_gate = {};    // The sigmoid of its one output is the shared expert's weight.
+  RmsNorm router_norm = {};                  // The router reads its input through this, in place of the block's norm.
+  std::vector<float> expert_scales = {};     // If they are given, they multiply the weights.
+  bool has_sigmoid_scores = false;           // Each score goes through a sigmoid, in place of the softmax.
+  std::vector<float> selection_biases = {};  // They are added to the sigmoids for choosing, but not for weighting.
 
   void check(int hidden_size) const;
   // Adds the block's output for norm(in) to `out`, which may be the same rows.

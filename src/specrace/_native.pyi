@@ -126,6 +126,9 @@ class GatedDelta:
         /,
     ) -> None: ...
 
+class ShortConvolution:
+    def __init__(self, input: Matrix, output: Matrix, convolution: Sequence[Sequence[float]], /) -> None: ...
+
 class Mlp:
     activation: ActivationFunction
     def __init__(self, gate: Matrix, up: Matrix, down: Matrix, /) -> None: ...
@@ -135,6 +138,8 @@ class Moe:
     shared_gate: Matrix
     router_norm: RmsNorm
     expert_scales: Sequence[float]
+    has_sigmoid_scores: bool
+    selection_biases: Sequence[float]
     def __init__(
         self, router: Matrix, experts: Sequence[Mlp], experts_per_token: int, renormalizes: bool, /
     ) -> None: ...
@@ -160,7 +165,9 @@ class Layer:
     residual_scale: float
     per_layer_input: PerLayerInput
     output_scale: float
-    def __init__(self, mixer_norm: RmsNorm, mixer: Attention | GatedDelta, feed_forward: FeedForward, /) -> None: ...
+    def __init__(
+        self, mixer_norm: RmsNorm, mixer: Attention | GatedDelta | ShortConvolution, feed_forward: FeedForward, /
+    ) -> None: ...
 
 class Model:
     embedding: Matrix

@@ -33,7 +33,7 @@ def llama(tmp_path_factory):
     return load(write_model(tmp_path_factory.mktemp("llama"), **LONG))
 
 
-@pytest.fixture(scope="module", params=["granite", "qwen3_5", "gemma3", "gemma4_e", "gpt_oss"])
+@pytest.fixture(scope="module", params=["granite", "qwen3_5", "lfm2", "gemma3", "gemma4_e", "gpt_oss"])
 def model(request, tmp_path_factory):
     return load(write_family(tmp_path_factory.mktemp("model"), request.param, "BF16", **LONG))
 

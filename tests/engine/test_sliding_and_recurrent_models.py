@@ -15,7 +15,7 @@ PARAMS = SamplingParams(seed=3, temperature=0.7, max_tokens=40, ignore_eos=True,
 LONG = {"max_position_embeddings": 4096}
 
 
-@pytest.fixture(scope="module", params=["qwen3_5", "qwen3_5_moe", "gemma3", "gemma4_e", "gpt_oss"])
+@pytest.fixture(scope="module", params=["qwen3_5", "qwen3_5_moe", "lfm2_moe", "gemma3", "gemma4_e", "gpt_oss"])
 def models(request, tmp_path_factory):
     """A target, and a draft of the same family that often agrees with it."""
     folder = tmp_path_factory.mktemp("models")

@@ -4,6 +4,7 @@ import json
 import random
 
 import pytest
+from support import family_gguf
 from support.engines import native_loader
 from support.family_configs import FAMILY_CONFIGS, text_config
 from support.family_gguf import write_family_gguf
@@ -34,7 +35,9 @@ def test_a_bad_value_in_a_config_gives_a_spec_or_our_error(name):
     assert num_refused > len(changes) / 3
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4_e", "gemma3", "gpt_oss", "phi3_longrope", "ministral3"])
+@pytest.mark.parametrize(
+    "name", ["qwen3_5_moe", "gemma4_e", "gemma3", "gpt_oss", "phi3_longrope", "ministral3", "lfm2_moe"]
+)
 def test_a_bad_value_in_a_header_gives_a_loader_or_our_error(tmp_path, name):
     write_family_gguf(file := tmp_path / "model.gguf", name)
     metadata = native_loader(file, "stored").info.checkpoint.metadata
@@ -70,6 +73,29 @@ def test_a_missing_or_misshapen_tensor_is_named(tmp_path, name, part, cause):
     for misshapen in values[1:], values[:0], values[None], values.ravel()[:5]:
         with pytest.raises(SpecraceError, match="shape"):
             load(write_family(tmp_path, name, tensors=tensors | {f"model.layers.{part}": misshapen}))
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"conv_bias": True}, "conv_bias"),
+        ({"conv_L_cache": 9}, "conv_L_cache"),
+        ({"layer_types": ["conv", "sliding_attention"] * 2}, "sliding_attention"),
+    ],
+)
+def test_what_lfm2s_kernels_lack_is_named(changes, cause):
+    with pytest.raises(UnsupportedModelError, match=cause):
+        read_spec(FAMILY_CONFIGS["lfm2"] | changes, "model")
+
+
+def test_ollamas_lfm2_has_another_name_for_its_norm_and_may_misstate_its_networks_size(tmp_path, monkeypatch):
+    write_family_gguf(usual := tmp_path / "usual.gguf", "lfm2")
+    write_family_gguf(wrong := tmp_path / "wrong.gguf", "lfm2", metadata={"lfm2.feed_forward_length": 120})
+    with pytest.raises(SpecraceError, match=r"ffn_gate\.weight has the shape"):
+        load(wrong)
+    monkeypatch.setitem(family_gguf._MODEL_NAMES, "model.embedding_norm", "output_norm")
+    write_family_gguf(ollama := tmp_path / "ollama.gguf", "lfm2", metadata={"lfm2.feed_forward_length": 120})
+    assert_same_bits(score_text(load(ollama), TEXT), score_text(load(usual), TEXT))
 
 
 def test_an_early_mixtral_file_has_tensors_for_each_expert(tmp_path):

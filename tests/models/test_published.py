@@ -6,13 +6,17 @@ from pathlib import Path
 import pytest
 
 from specrace.models.families import UnsupportedModelError, read_spec
-from specrace.models.spec import MAX_SIZE, DeltaSpec, matrix_sizes, share_read
+from specrace.models.lfm2 import ConvolutionSpec
+from specrace.models.qwen3_5 import DeltaSpec
+from specrace.models.spec import MAX_SIZE, matrix_sizes, share_read
 
 FOLDER = Path(__file__).parent / "published"
 DEVSTRAL = "mistralai--Devstral-Small-2-24B-Instruct-2512"
 # Billions of weights in the text model, and those that a token uses, with the whole embedding among them.
 SIZES = {
     "HuggingFaceTB--SmolLM3-3B": (3.1, 3.1),
+    "LiquidAI--LFM2-1.2B": (1.17, 1.17),
+    "LiquidAI--LFM2-8B-A1B": (8.3, 1.55),
     "Qwen--Qwen1.5-MoE-A2.7B": (14.3, 2.7),
     "Qwen--Qwen3-30B-A3B": (30.5, 3.35),
     "Qwen--Qwen3.5-27B": (26.9, 26.9),
@@ -53,6 +57,12 @@ def test_qwen3_5_has_attention_in_every_fourth_layer_and_turns_a_quarter_of_each
     assert [isinstance(mixer, DeltaSpec) for mixer in mixers] == [True, True, True, False] * 6
     assert (len(mixers[3].rope.frequencies), mixers[3].head_dim) == (32, 256)
     assert mixers[3].rope.frequencies[16] == pytest.approx(1e7**-0.5)
+
+
+def test_lfm2_has_ten_convolutions_and_networks_of_two_thirds_of_the_stated_size():
+    layers = spec_of("LiquidAI--LFM2-1.2B").layers
+    assert [index for index, layer in enumerate(layers) if layer.mixer != ConvolutionSpec(3)] == [2, 5, 8, 10, 12, 14]
+    assert {layer.intermediate_size for layer in layers} == {8192}
 
 
 def test_gemma_3_scales_the_rope_of_its_full_layers_only():

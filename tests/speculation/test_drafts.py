@@ -118,6 +118,9 @@ def test_auto_survives_a_sibling_that_cannot_be_had(folders, tmp_path, monkeypat
         (("granite", 49159, 2.5e9), True, "ibm-granite/granite-3.1-1b-a400m-instruct"),
         (("granitemoe", 49155, 0.43e9), True, None),
         (("mistral", 131072, 24e9), True, "mistralai/Ministral-3-3B-Instruct-2512-BF16"),
+        (("lfm2", 65536, 1.17e9), True, "LiquidAI/LFM2.5-350M"),
+        (("lfm2", 65536, 0.74e9), True, None),
+        (("lfm2_moe", 128000, 1.7e9), True, None),
         (("mistral", 32768, 7e9), True, None),
     ],
 )

@@ -2,7 +2,7 @@
 
 from support.tiny import EOS
 
-SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
+SLIDING, FULL, LINEAR, CONV = "sliding_attention", "full_attention", "linear_attention", "conv"
 
 _COMMON = {
     "vocab_size": 77,
@@ -111,6 +111,10 @@ _MINISTRAL3 = {
     | {"type": "yarn", "rope_theta": 1500.0, "factor": 32.0, "original_max_position_embeddings": 16, "beta_fast": 2.0}
     | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.25},
 }
+_LFM2 = {"num_hidden_layers": 4, "norm_eps": 2**-10, "conv_L_cache": 3, "conv_bias": False, "tie_word_embeddings": True}
+# transformers turns these into the common intermediate size.
+_LFM2_BLOCK = {"block_ff_dim": 120, "block_ffn_dim_multiplier": 1.05, "block_multiple_of": 8}
+_LFM2_MOE = _LFM2 | _QWEN_EXPERTS | {"layer_types": [CONV, CONV, FULL, CONV], "num_dense_layers": 1}
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 72}
 _SIGLIP = _VISION | {"model_type": "siglip_vision_model", "image_size": 16, "patch_size": 8}
@@ -195,6 +199,23 @@ FAMILY_CONFIGS = {
     "gpt_oss_mxfp4": _text(
         "gpt_oss", "GptOss", _GPT_OSS, hidden_size=96, intermediate_size=160, quantization_config=_MXFP4
     ),
+    "lfm2": _text("lfm2", "Lfm2", _LFM2 | _LFM2_BLOCK, full_attn_idxs=[2], rope_theta=3000.0),
+    "lfm2_moe": _text(
+        "lfm2_moe",
+        "Lfm2Moe",
+        _LFM2_MOE,
+        use_expert_bias=True,
+        rope_parameters={"rope_type": "default", "rope_theta": 700.0},
+    ),
+    "lfm2_moe_scaled": _text(
+        "lfm2_moe",
+        "Lfm2Moe",
+        _LFM2_MOE | {"num_hidden_layers": 2, "layer_types": [FULL, CONV], "num_dense_layers": 0, "conv_L_cache": 5},
+        use_expert_bias=False,
+        norm_topk_prob=False,
+        routed_scaling_factor=0.75,
+        tie_word_embeddings=False,
+    ),
     "phi3": _text("phi3", "Phi3", {"rope_theta": 900.0, "sliding_window": 40, "original_max_position_embeddings": 512}),
     "phi3_longrope": _text(
         "phi3",
@@ -231,6 +252,7 @@ FAMILY_CONFIGS = {
 _WHOLE_BLOCKS = {
     "hidden_size": 256,
     "intermediate_size": 256,
+    "block_multiple_of": 256,
     "moe_intermediate_size": 256,
     "shared_intermediate_size": 256,
     "shared_expert_intermediate_size": 256,
@@ -250,6 +272,14 @@ _WHOLE_BLOCKS = {
 
 def text_config(config):
     return config.get("text_config", config)
+
+
+def layer_types(text):
+    """None stands for a type that the config does not list."""
+    layers = range(text["num_hidden_layers"])
+    if "full_attn_idxs" in text:
+        return [FULL if index in text["full_attn_idxs"] else CONV for index in layers]
+    return text.get("layer_types", [None for _ in layers])
 
 
 def family_config(name, whole_blocks=False, **changes):

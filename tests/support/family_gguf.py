@@ -14,6 +14,7 @@ _WITHOUT_GGUF_FORM = (
     "qwen3_moe_mixed",  # llama.cpp has no dense layers among sparse ones, and always normalises the top weights
     "qwen3_5_text",  # it takes linear attention's keys and values to be of one size
     "gemma3_scaled",  # the file has neither the pattern of windows nor the scale of the scores
+    "lfm2_moe_scaled",  # the file always has selection biases, and normalises the top weights
     "ministral",  # the file has no window
 )
 GGUF_FAMILIES = [name for name in FAMILY_CONFIGS if name not in _WITHOUT_GGUF_FORM]
@@ -22,6 +23,7 @@ GGUF_FAMILIES = [name for name in FAMILY_CONFIGS if name not in _WITHOUT_GGUF_FO
 _MODEL_NAMES = {
     "model.embed_tokens": "token_embd",
     "model.norm": "output_norm",
+    "model.embedding_norm": "token_embd_norm",
     "lm_head": "output",
     "model.embed_tokens_per_layer": "per_layer_token_embd",
     "model.per_layer_model_projection": "per_layer_model_proj",
@@ -62,6 +64,15 @@ _LAYER_NAMES = {
     "mtp.pre_fc_norm_embedding": "nextn.enorm",
     "mtp.pre_fc_norm_hidden": "nextn.hnorm",
     "mtp.norm": "nextn.shared_head_norm",
+    # LFM2
+    "operator_norm": "attn_norm",
+    "ffn_norm": "ffn_norm",
+    "self_attn.out_proj": "attn_output",
+    **{f"self_attn.{part}_layernorm": f"attn_{part}_norm" for part in "qk"},
+    **{f"conv.{part}": f"shortconv.{part}" for part in ("in_proj", "conv", "out_proj")},
+    **{f"feed_forward.w{number}": f"ffn_{part}" for number, part in enumerate(("gate", "down", "up"), 1)},
+    **{f"feed_forward.experts.w{number}": f"ffn_{part}_exps" for number, part in enumerate(("gate", "down", "up"), 1)},
+    "feed_forward.gate": "ffn_gate_inp",
     # Gemma
     "pre_feedforward_layernorm": "ffn_norm",
     "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
@@ -76,6 +87,7 @@ _LAYER_NAMES = {
 _WHOLE_NAMES = {
     "linear_attn.A_log": "ssm_a",
     "linear_attn.dt_bias": "ssm_dt.bias",
+    "feed_forward.expert_bias": "exp_probs_b.bias",
     "router.scale": "ffn_gate_inp.scale",
     "router.per_expert_scale": "ffn_down_exps.scale",
 }
@@ -128,6 +140,8 @@ def _rearranged(text, architecture, name, values):
         return values[np.arange(len(values)).reshape(count, 2, -1).swapaxes(1, 2).reshape(-1)]
     if "linear_attn" in name and "norm" not in name:
         return _tile_value_heads(text, name, values[:, 0] if "conv1d" in name else values)
+    if "conv.conv" in name:
+        return values[:, 0]
     if architecture == "gpt-oss" and "experts" in name:
         values = values.swapaxes(1, 2) if name.endswith("proj") else values
         return np.concatenate([values[:, 0::2], values[:, 1::2]], 1) if "gate_up" in name else values
@@ -174,7 +188,8 @@ def rope_tensors(text):
 
 
 def stays_f32(name, shape):
-    return len(shape) == 1 or not name.endswith(".weight") or "ffn_gate_inp" in name or "ssm_conv1d" in name
+    parts = "ffn_gate_inp", "ssm_conv1d", "shortconv.conv"
+    return len(shape) == 1 or not name.endswith(".weight") or any(part in name for part in parts)
 
 
 def add_metadata(out, metadata):

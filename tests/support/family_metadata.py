@@ -2,7 +2,7 @@
 
 import math
 
-from support.family_configs import FULL, LINEAR, SLIDING, text_config
+from support.family_configs import FULL, LINEAR, SLIDING, layer_types, text_config
 
 ARCHITECTURES = {
     "granite": "granite",
@@ -17,6 +17,8 @@ ARCHITECTURES = {
     "gemma3_text": "gemma3",
     "gemma4_text": "gemma4",
     "gpt_oss": "gpt-oss",
+    "lfm2": "lfm2",
+    "lfm2_moe": "lfm2moe",
     "phi3": "phi3",
     "smollm3": "smollm3",
     "ministral3": "mistral3",
@@ -92,6 +94,17 @@ def _gemma4(text):
     return settings
 
 
+def _lfm2(text):
+    return {
+        "attention.head_count_kv": [text["num_key_value_heads"] * (kind == FULL) for kind in layer_types(text)],
+        "attention.layer_norm_rms_epsilon": text["norm_eps"],
+        "shortconv.l_cache": text["conv_L_cache"],
+        "vocab_size": text["vocab_size"],
+        "leading_dense_block_count": text.get("num_dense_layers"),
+        "expert_gating_func": 2 if "num_experts" in text else None,
+    }
+
+
 def _phi3(text, head_dim):
     original = text["original_max_position_embeddings"]
     growth = math.log(text["max_position_embeddings"] / original) / math.log(original)
@@ -130,6 +143,8 @@ def family_metadata(config):
         settings |= _qwen3_5(text)
     elif architecture == "gemma4":
         settings |= _gemma4(text)
+    elif architecture.startswith("lfm2"):
+        settings |= _lfm2(text)
     elif architecture == "phi3":
         settings |= _phi3(text, head_dim)
     return architecture, {f"{architecture}.{key}": value for key, value in settings.items() if value is not None}

@@ -6,7 +6,7 @@ They are written without torch, and the same arguments give the same bytes on ev
 import json
 
 import numpy as np
-from support.family_configs import FAMILY_CONFIGS, FULL, LINEAR, family_config, text_config
+from support.family_configs import CONV, FAMILY_CONFIGS, FULL, LINEAR, family_config, layer_types, text_config
 from support.tiny import random_values, write_tokenizer
 
 __all__ = ["FAMILY_CONFIGS", "family_tensors", "write_family"]
@@ -154,7 +154,25 @@ def _feed_forward(text, index, fused):
     return _under("mlp", _qwen_experts(text, fused) if "num_experts" in text and is_sparse else _mlp(width, inner))
 
 
+def _lfm2_layer(text, index, layer_type):
+    width, names = text["hidden_size"], ("w1", "w3", "w2")
+    if layer_type == CONV:
+        shapes = {"conv.in_proj.weight": (3 * width, width), "conv.out_proj.weight": (width, width)}
+        shapes["conv.conv.weight"] = (width, 1, text["conv_L_cache"])
+    else:
+        head = (text.get("head_dim") or width // text["num_attention_heads"],)
+        shapes = _under("self_attn", _attention(text, True) | {f"{part}_layernorm.weight": head for part in "qk"})
+        shapes["self_attn.out_proj.weight"] = shapes.pop("self_attn.o_proj.weight")
+    network = _mlp(width, text["intermediate_size"], names)
+    if (count := text.get("num_experts")) and index >= text["num_dense_layers"]:
+        network = _separate_experts(count, _mlp(width, text["moe_intermediate_size"], names))
+        network |= {"gate.weight": (count, width)} | ({"expert_bias": (count,)} if text["use_expert_bias"] else {})
+    return shapes | _under("feed_forward", network) | {"operator_norm.weight": (width,), "ffn_norm.weight": (width,)}
+
+
 def _layer(text, index, layer_type, fused):
+    if text["model_type"].startswith("lfm2"):
+        return _lfm2_layer(text, index, layer_type)
     norms = dict.fromkeys(["input_layernorm.weight", "post_attention_layernorm.weight"], (text["hidden_size"],))
     if layer_type == LINEAR:
         mixer = _under("linear_attn", _gated_delta(text))
@@ -171,14 +189,15 @@ def tensor_shapes(config):
     """
     text = text_config(config)
     width, vocab_size, num_layers = text["hidden_size"], text["vocab_size"], text["num_hidden_layers"]
-    shapes = {"model.embed_tokens.weight": (vocab_size, width), "model.norm.weight": (width,)}
+    norm = "embedding_norm" if text["model_type"].startswith("lfm2") else "norm"
+    shapes = {"model.embed_tokens.weight": (vocab_size, width), f"model.{norm}.weight": (width,)}
     if not text["tie_word_embeddings"]:
         shapes["lm_head.weight"] = (vocab_size, width)
     if size := text.get("hidden_size_per_layer_input"):
         shapes["model.embed_tokens_per_layer.weight"] = (text["vocab_size_per_layer_input"], num_layers * size)
         shapes["model.per_layer_model_projection.weight"] = (num_layers * size, width)
         shapes["model.per_layer_projection_norm.weight"] = (size,)
-    for index, layer_type in enumerate(text.get("layer_types", [None] * num_layers)):
+    for index, layer_type in enumerate(layer_types(text)):
         shapes |= _under(f"model.layers.{index}", _layer(text, index, layer_type, fused=text is not config))
     if text.get("mtp_num_hidden_layers"):
         norms = {f"{norm}.weight": (width,) for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
@@ -199,7 +218,8 @@ def _vector(family, name, values):
         return values + 2
     if name.endswith("bias"):
         return 0.25 * values
-    if name == "model.norm.weight":  # without mixed signs, a model with tied embeddings would repeat its last token
+    if name in ("model.norm.weight", "model.embedding_norm.weight"):
+        # Without mixed signs, a model with tied embeddings would repeat its last token.
         return np.copysign(0.7 + 0.3 * np.abs(values), values) - is_offset_norm(family, name)
     if family == "gemma4_text" and name.endswith(("q_norm.weight", "k_norm.weight")):  # its scores have no other scale
         return 0.55 + 0.1 * values

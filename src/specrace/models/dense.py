@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from specrace.models.rope import Rope, read_rope, rope_settings, yarn_context_length
 from specrace.models.spec import MAX_SIZE, AttentionSpec, LayerSpec, ModelSpec, TensorNames
@@ -63,9 +63,11 @@ def read_attention(
 
 
 def with_attention(spec: ModelSpec, layers: Collection[int] | None = None, **changes: Any) -> ModelSpec:
-    """Change fields of the mixer in these layers, or in all."""
+    """Change fields of the attention in these layers, or in all."""
     changed = [
-        layer._replace(mixer=layer.mixer._replace(**changes)) if layers is None or index in layers else layer
+        layer._replace(mixer=cast(AttentionSpec, layer.mixer)._replace(**changes))
+        if layers is None or index in layers
+        else layer
         for index, layer in enumerate(spec.layers)
     ]
     return spec._replace(layers=tuple(changed))

@@ -31,6 +31,8 @@ FAMILIES = {
     "granite": "specrace.models.granite",
     "granitemoe": "specrace.models.granite_moe",
     "granitemoeshared": "specrace.models.granite_moe",
+    "lfm2": "specrace.models.lfm2",
+    "lfm2_moe": "specrace.models.lfm2_moe",
     "phi3": "specrace.models.phi3",
     "smollm3": "specrace.models.smollm3",
 }

@@ -4,15 +4,20 @@ llama.cpp's converter adds the norms' offset of one, turns the logarithms of the
 the value heads.
 """
 
-from typing import Any
+from collections.abc import Callable
+from decimal import Context, Decimal
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from specrace.checkpoints.gguf.metadata import GgufLayout
 from specrace.models import qwen2, qwen3
 from specrace.models.dense import FULL, attention_biases, dense_spec, flag, layer_types, size, with_attention
 from specrace.models.rope import read_partial_rope
-from specrace.models.spec import DeltaSpec, ModelSpec
+from specrace.models.spec import MAX_TAPS, Floats, ModelSpec, Shapes
 from specrace.utils.checks import invalid_value
 
+_EXACT = Context(prec=30, traps=[])  # The C library's exp differs in the last bit between systems.
 _DELTA = "model.layers.{}.linear_attn"
 TENSOR_NAMES = {
     **qwen3.TENSOR_NAMES,
@@ -44,6 +49,50 @@ _REQUIRED = (*(key for key in _OPTIONAL if key.startswith("ssm.")), "rope.freq_b
 GGUF = GgufLayout("qwen35", qwen2.GGUF.end_tokens, optional=_OPTIONAL, required=_REQUIRED)
 
 
+class DeltaSpec(NamedTuple):
+    """A gated delta block. `RecurrentSpec` describes the methods."""
+
+    num_key_heads: int
+    num_value_heads: int
+    key_dim: int
+    value_dim: int
+    convolution_width: int
+    has_tiled_heads: bool  # Value head h uses key head h % num_key_heads.
+    has_log_rates: bool  # The checkpoint stores log(-rate) for each decay rate.
+
+    def block(self) -> tuple[str, tuple[int, ...]]:
+        return "GatedDelta", (self.num_key_heads, self.has_tiled_heads)
+
+    def shapes(self, hidden: int) -> Shapes:
+        heads, values = self.num_value_heads, self.num_value_heads * self.value_dim
+        channels = 2 * self.num_key_heads * self.key_dim + values
+        return {
+            "delta_qkv": (channels, hidden),
+            "delta_beta": (heads, hidden),
+            "delta_decay": (heads, hidden),
+            "delta_gate": (values, hidden),
+            "delta_output": (hidden, values),
+            "delta_convolution": (channels, self.convolution_width),
+            "delta_rates": (heads,),
+            "delta_step_biases": (heads,),
+            "delta_norm": (self.value_dim,),
+        }
+
+    def constants(self, role: str, stored: Floats) -> Floats:
+        if role != "delta_rates" or not self.has_log_rates:
+            return stored
+        return np.array([-_EXACT.exp(Decimal(rate)) for rate in stored.tolist()], float).astype(np.float32)
+
+    def cache_floats(self, hidden: int) -> tuple[int, int]:
+        values = self.num_value_heads * self.value_dim
+        return self.key_dim * values, 2 * self.num_key_heads * self.key_dim + values + 2 * self.num_value_heads
+
+    def shrunk(self, few: Callable[[int, int], int]) -> "DeltaSpec":
+        group = self.num_value_heads // self.num_key_heads
+        count = few(self.num_key_heads, group * self.value_dim)
+        return self._replace(num_key_heads=count, num_value_heads=count * group)
+
+
 def read_spec(config: dict[str, Any]) -> ModelSpec:
     config = _DEFAULTS | config
     from_gguf = flag(config, "from_gguf")
@@ -59,7 +108,7 @@ def read_spec(config: dict[str, Any]) -> ModelSpec:
         num_value_heads,
         key_dim=size(config, "linear_key_head_dim", 128, 512),
         value_dim=size(config, "linear_value_head_dim", value_dim, 512),
-        convolution_width=size(config, "linear_conv_kernel_dim", 4, 8),
+        convolution_width=size(config, "linear_conv_kernel_dim", 4, MAX_TAPS),
         has_tiled_heads=from_gguf,
         has_log_rates=not from_gguf,
     )

@@ -5,12 +5,16 @@ A spec implies the role and the shape of each tensor, which `tensor_shapes` list
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from specrace.checkpoints import StoredTensor
 from specrace.models.rope import Rope
 
 MAX_SIZE = 2**24 - 1  # No matrix has a longer side, and every position up to here is exact in a float32.
+MAX_TAPS = 8  # No convolution is wider.
 
 # For each role, such as "query", these are the names that its tensor may have: first in safetensors, and last in GGUF.
 # A name may leave out ".weight". It has {} for the layer's index, and a second {} if each expert has its own tensor.
@@ -18,6 +22,7 @@ MAX_SIZE = 2**24 - 1  # No matrix has a longer side, and every position up to he
 TensorNames = Mapping[str, tuple[str, ...]]
 Tensors = Mapping[str, StoredTensor]
 Shapes = dict[str, tuple[int, ...]]
+Floats = NDArray[np.float32]
 
 
 class Activation(NamedTuple):
@@ -55,16 +60,29 @@ class AttentionSpec(NamedTuple):
     has_block_window: bool = False
 
 
-class DeltaSpec(NamedTuple):
-    """A gated delta block. If its heads are tiled, value head h uses key head h % num_key_heads."""
+class RecurrentSpec(Protocol):
+    """A mixer that keeps a fixed amount of a text: the records of its last few tokens, and perhaps a state.
 
-    num_key_heads: int
-    num_value_heads: int
-    key_dim: int
-    value_dim: int
-    convolution_width: int
-    has_tiled_heads: bool
-    has_log_rates: bool  # The checkpoint stores log(-rate) for each decay rate.
+    A family that brings one defines it as a NamedTuple with these methods.
+    """
+
+    def block(self) -> tuple[str, tuple[int, ...]]:
+        """Return the name of its block in both back ends, and the C++ block's arguments after its tensors."""
+
+    def shapes(self, hidden: int) -> Shapes:
+        """Return its tensors, in the order in which the C++ block takes them.
+
+        A role that ends in "_convolution" is (channels, taps), and one that ends in "_norm" is an RMS norm's weights.
+        """
+
+    def constants(self, role: str, stored: Floats) -> Floats:
+        """Return what the block takes for a stored tensor that is not a matrix."""
+
+    def cache_floats(self, hidden: int) -> tuple[int, int]:
+        """Return the sizes of its state and of a token's record, without their padding."""
+
+    def shrunk(self, few: Callable[[int, int], int]) -> "RecurrentSpec":
+        """Return a small one for a GPU's check. It keeps few(count, outputs of each) of its groups of heads."""
 
 
 class MoeSpec(NamedTuple):
@@ -75,6 +93,8 @@ class MoeSpec(NamedTuple):
     intermediate_size: int
     renormalizes: bool = True
     shared_size: int = 0  # An expert that takes every token has this intermediate size.
+    has_sigmoid_scores: bool = False  # Sigmoids replace the softmax. A "selection_bias" is added to them for choosing.
+    weight_scale: float = 1
 
 
 class LayerSpec(NamedTuple):
@@ -84,7 +104,7 @@ class LayerSpec(NamedTuple):
     `biased` has the roles of the matrices that have a bias.
     """
 
-    mixer: AttentionSpec | DeltaSpec
+    mixer: AttentionSpec | RecurrentSpec
     intermediate_size: int
     biased: Collection[str]
     moe: MoeSpec | None = None
@@ -153,10 +173,14 @@ def tensor_shapes(spec: ModelSpec) -> dict[Place, tuple[int, ...]]:
     return shapes
 
 
+def is_matrix(role: str, shape: tuple[int, ...]) -> bool:
+    return len(shape) > 1 and not role.endswith("_convolution")
+
+
 def matrix_sizes(spec: ModelSpec) -> dict[Place, int]:
     """Return the number of weights in each matrix, or in all the experts' together. A tied output layer has none."""
     shapes = tensor_shapes(spec).items()
-    sizes = {place: math.prod(shape) for place, shape in shapes if len(shape) > 1 and place.role != "delta_convolution"}
+    sizes = {place: math.prod(shape) for place, shape in shapes if is_matrix(place.role, shape)}
     return sizes | ({LM_HEAD: 0} if spec.ties_embeddings else {})
 
 
@@ -169,7 +193,7 @@ def share_read(spec: ModelSpec, place: Place, num_rows: int) -> float:
 
 def _layer(spec: ModelSpec, layer: LayerSpec) -> Shapes:
     hidden, mixer = spec.hidden_size, layer.mixer
-    shapes = _attention(mixer, hidden) if isinstance(mixer, AttentionSpec) else _delta(mixer, hidden)
+    shapes = _attention(mixer, hidden) if isinstance(mixer, AttentionSpec) else mixer.shapes(hidden)
     norms = ["attention_norm", "mlp_norm"] if layer.has_input_norm else ["mlp_norm"]
     norms += spec.tensor_names.keys() & {"attention_output_norm", "mlp_output_norm"}
     if layer.intermediate_size:
@@ -201,22 +225,6 @@ def _attention(attention: AttentionSpec, hidden: int) -> Shapes:
     return {role: shape for role, shape, exists in parts if exists}
 
 
-def _delta(delta: DeltaSpec, hidden: int) -> Shapes:
-    heads, values = delta.num_value_heads, delta.num_value_heads * delta.value_dim
-    channels = 2 * delta.num_key_heads * delta.key_dim + values
-    return {
-        "delta_qkv": (channels, hidden),
-        "delta_beta": (heads, hidden),
-        "delta_decay": (heads, hidden),
-        "delta_gate": (values, hidden),
-        "delta_output": (hidden, values),
-        "delta_convolution": (channels, delta.convolution_width),
-        "delta_rates": (heads,),
-        "delta_step_biases": (heads,),
-        "delta_norm": (delta.value_dim,),
-    }
-
-
 def _mlp(prefix: str, size: int, hidden: int) -> Shapes:
     return {f"{prefix}gate": (size, hidden), f"{prefix}up": (size, hidden), f"{prefix}down": (hidden, size)}
 
@@ -224,7 +232,7 @@ def _mlp(prefix: str, size: int, hidden: int) -> Shapes:
 def _moe(spec: ModelSpec, moe: MoeSpec) -> Shapes:
     hidden, count = spec.hidden_size, moe.num_experts
     shapes = {role: (count, *shape) for role, shape in _mlp("expert_", moe.intermediate_size, hidden).items()}
-    optional: Shapes = {"router_scale": (hidden,), "per_expert_scale": (count,)}
+    optional: Shapes = {"router_scale": (hidden,), "per_expert_scale": (count,), "selection_bias": (count,)}
     if moe.shared_size:
         shapes |= _mlp("shared_", moe.shared_size, hidden)
         optional["shared_weight"] = (1, hidden)

@@ -17,11 +17,21 @@ from specrace.checkpoints.adapter import Adapter, Lora
 from specrace.checkpoints.checkpoint import BaseCheckpoint, is_harmless, refuse_unused
 from specrace.checkpoints.tensors import NUMPY_DTYPES, View, from_floats, like, rows_of, to_floats, unstacked
 from specrace.errors import SpecraceError, UnreadableError
-from specrace.models.spec import EMBEDDING, LM_HEAD, AttentionSpec, ModelSpec, Place, TensorMap, Tensors, tensor_shapes
+from specrace.models.spec import (
+    EMBEDDING,
+    LM_HEAD,
+    AttentionSpec,
+    ModelSpec,
+    Place,
+    TensorMap,
+    Tensors,
+    is_matrix,
+    tensor_shapes,
+)
 
 _T = TypeVar("_T")
 _TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(model\.|(?=(lm_head)))?")
-_SQUEEZED_ROLES = ("delta_convolution", "shared_weight")  # GGUF drops a dimension of size 1 from these.
+_SQUEEZED_ROLES = ("_convolution", "shared_weight")  # GGUF drops a dimension of size 1 from roles that end so.
 
 
 def text_model_names(by_name: Mapping[str, _T]) -> dict[str, _T]:
@@ -66,7 +76,7 @@ class _Mapper:
             is_biased = place.layer is not None and place.role in spec.layers[place.layer].biased
             # A GGUF file declares no biases, so any of its matrices may have one. Nor do heads for their own parts.
             is_undeclared = self._is_gguf or (place.layer is None and place not in self._usual_places)
-            may_be_biased = len(shape) > 1 and place != EMBEDDING and place.role != "delta_convolution"
+            may_be_biased = is_matrix(place.role, shape) and place != EMBEDDING
             if (is_biased or (is_undeclared and may_be_biased)) and (biases := self._find(place, "bias", is_biased)):
                 found[place._replace(role=f"{place.role}.bias")] = biases
         if spec.layers and self._unused.intersection(self._names("attention_norm", len(spec.layers), "weight")):
@@ -106,7 +116,7 @@ class _Mapper:
                     starts = range(first, count * whole[0], whole[0])
                     return [rows_of(stack, range(start, start + shape[0])) for start in starts]
                 if name in self._tensors:
-                    tensor = self._take(name, whole, may_squeeze=place.role in _SQUEEZED_ROLES)
+                    tensor = self._take(name, whole, may_squeeze=place.role.endswith(_SQUEEZED_ROLES))
                     part = tensor if len(roles) == 1 else rows_of(tensor, range(first, first + shape[0]))
                     return [self._in_order(place, part)]
         if is_needed:

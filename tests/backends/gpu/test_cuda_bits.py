@@ -55,6 +55,7 @@ def test_every_variant_with_two_formats_and_more_than_one_tile_and_round(tmp_pat
     ("family", "weights", "variant"),
     [
         ("qwen3_5_moe_text", "q4", WITH_TENSOR_CORES[0]),
+        ("lfm2_moe", "q4", WITH_TENSOR_CORES[0]),
         ("gemma4_e", "q8", WITH_TENSOR_CORES[-1]),
         ("gpt_oss", "stored", "relay 4x8"),
     ],

@@ -81,7 +81,8 @@ def test_looking_up(turn):
 @pytest.mark.parametrize(("turn", "architecture"), list(enumerate(ARCHITECTURES)))
 def test_the_other_kernels(turn, architecture):
     threads = in_turn(THREADS, turn)
-    for program in programs.rows(threads), programs.experts(threads), programs.delta_rule(128):
+    mixers = programs.delta_rule(128), programs.short_convolution(threads)
+    for program in programs.rows(threads), programs.experts(threads), *mixers:
         assert faults(program.source(), architecture) == {}, program.file
 
 

@@ -64,7 +64,7 @@ def test_each_variant_on_rows_that_take_several_rounds_of_a_relay(tmp_path, vari
 
 
 @pytest.mark.parametrize("threads", [32, 256])
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4_e", "gpt_oss"])
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4_e", "gpt_oss", "lfm2_moe"])
 def test_other_sizes_of_work_group(tmp_path, name, threads):
     case = known.family_case(tmp_path, name, "stored")
     assert digest(*case, Tuning.of("tile 8", threads)) == known.FAMILY_LOGITS[name][0]

@@ -109,7 +109,7 @@ def test_a_later_model_leaves_the_room_for_an_earlier_one_s_cache(tmp_path, monk
     assert placement.room_for_weights(runtime) == before
 
 
-@pytest.mark.parametrize("name", ["granite", "qwen3_5", "gemma3"])
+@pytest.mark.parametrize("name", ["granite", "qwen3_5", "lfm2", "gemma3"])
 def test_running_out_of_memory_fails_only_the_request_that_needs_more(tmp_path, monkeypatch, name):
     path = write_family(tmp_path, name, "BF16", max_position_embeddings=8192)
     engine, plain = engine_of(gpu.load_model(path), lookup=True), engine_of(load(path))

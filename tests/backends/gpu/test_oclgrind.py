@@ -34,6 +34,7 @@ def run(folder, *arguments):
         ("granite", "tile 8", 32),
         ("granite", "relay 4x8", 256),
         ("qwen3_5_moe_text", "plain", 64),
+        ("lfm2_moe", "plain", 64),
         ("gemma4_text", "plain", 32),
         ("gpt_oss", "relay 16x2", 32),
         ("gguf", "relay 1x8", 32),

@@ -63,6 +63,7 @@ def test_types_that_differ_among_matrices_with_the_same_inputs(tmp_path, name):
         ("gemma4_e", gpu.split(0, 1)),
         ("gemma4_moe", gpu.split(0, 2, host_experts=[0, 3])),
         ("qwen3_5_moe", gpu.split(1, 3, host_experts=[1, 2, 3])),
+        ("lfm2_moe", gpu.split(1, 3, host_experts=[2])),
         ("granitemoeshared", gpu.split(1, 2, host_experts=[2])),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -90,7 +91,13 @@ def test_trees_far_into_a_text_and_across_the_end_of_a_segment(tmp_path, tuning)
     assert_same_bits(*results)
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4_moe", "gpt_oss"])
+def test_a_nan_in_a_sigmoid_score_is_not_hidden_by_choosing_other_experts(tmp_path):
+    tensors = family_tensors(FAMILY_CONFIGS["lfm2_moe"])
+    tensors["model.layers.3.feed_forward.gate.weight"][5, 0] = np.nan
+    assert np.isnan(score_text(gpu.load(write_family(tmp_path, "lfm2_moe", tensors=tensors)), some_tokens(3))).all()
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4_moe", "gpt_oss", "lfm2_moe"])
 def test_a_nan_in_a_rejected_branch_harms_no_other_row(tmp_path, name):
     tensors, poison, text = family_tensors(FAMILY_CONFIGS[name]), 70, some_tokens(9)
     tensors["model.embed_tokens.weight"][poison, 0] = np.nan

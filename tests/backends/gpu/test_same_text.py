@@ -110,7 +110,7 @@ def test_an_assistant_needs_the_caches_that_it_reads_on_its_own_device(tmp_path)
 
 
 @pytest.mark.parametrize("first_on_gpu", [0, 1])
-@pytest.mark.parametrize("name", ["granite", "qwen3_5", "gemma3", "gemma4_e", "phi3_longrope"])
+@pytest.mark.parametrize("name", ["granite", "qwen3_5", "lfm2", "gemma3", "gemma4_e", "phi3_longrope"])
 def test_a_prompt_comes_back_from_the_disk(tmp_path, name, first_on_gpu):
     path = write_family(tmp_path / "model", name, "BF16", **({} if name == "phi3_longrope" else LONG))
     expected, num_cached = visible(engine_of(load(path)).generate(PROMPTS[2], PARAMS)), []
@@ -120,6 +120,6 @@ def test_a_prompt_comes_back_from_the_disk(tmp_path, name, first_on_gpu):
         wait_for_writes()
         assert visible(done) == expected
         num_cached.append(done.stats.cached_tokens)
-    assert num_cached == [0, 256 if name == "qwen3_5" else 288]
+    assert num_cached == [0, 256 if name in ("qwen3_5", "lfm2") else 288]
     on_cpu = engine_of(load(path), cache_dir=tmp_path / "cache").generate(PROMPTS[2], PARAMS)
     assert (visible(on_cpu), on_cpu.stats.cached_tokens) == (expected, 0)  # Its pages have another layout.

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pyopencl
 from support import gpu
-from support.family_configs import FULL, LINEAR, SLIDING
+from support.family_configs import CONV, FULL, LINEAR, SLIDING
 from support.family_models import write_family
 from support.gguf_models import write_gguf
 from support.native import load, make_input, score_together
@@ -31,6 +31,7 @@ FAMILIES = {
         "vocab_size_per_layer_input": 33,
         "global_head_dim": 32,
     },
+    "lfm2_moe": TWO_LAYERS | {"layer_types": [CONV, CONV], "moe_intermediate_size": 8},
     "gpt_oss": {"layer_types": [SLIDING], "sliding_window": 3},
     "granite": {},
 }

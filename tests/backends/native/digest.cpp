@@ -117,6 +117,10 @@ constexpr Case kHybridCases[] = {
     {"hybrid q4_0", bf16, q4_0, {}, 0xd1a70b0288b003f0},
     {"hybrid f32, long", f32, f32, {}, 0x823f9af208998cb2, 504},
 };
+constexpr Case kConvolutionCases[] = {
+    {"convolutions f32", f32, f32, {}, 0x29973d0ab9056d4e},
+    {"convolutions q4_0", bf16, q4_0, {}, 0x35c2de50328d1191},
+};
 constexpr uint64_t kKnownSampler = 0x68ede74b86275bfe, kKnownExtremes = 0x1c599d3b349c3927;
 
 // Every quant and every multiplier occurs. The factors keep the weights below 2^exponent.
@@ -185,7 +189,7 @@ Model build_model(const Kernels& kernels, const Case& test, const Shape& shape, 
 
 constexpr int kHidden = 70, kVocab = 77, kHead = 24, kPerLayer = 20, kNumLayers = 3;
 
-// This model has every other block and option. Braces fix the order in which the random numbers are drawn.
+// This model has most other blocks and options. Braces fix the order in which the random numbers are drawn.
 Model build_hybrid(const Kernels& kernels, const Case& test, Random& random) {
   const auto linear = [&](int outputs, int inputs = kHidden) {
     return random_matrix(kernels, test, outputs, inputs, -2, true, random);
@@ -255,6 +259,25 @@ Model build_hybrid(const Kernels& kernels, const Case& test, Random& random) {
           1.5f,
           4,
           PerLayerEmbedding{linear(kVocab, kNumLayers * kPerLayer), linear(kNumLayers * kPerLayer), norm(kPerLayer)}};
+}
+
+// This model has recurrent layers without a state, and experts with sigmoid scores.
+Model build_convolutions(const Kernels& kernels, const Case& test, Random& random) {
+  const auto linear = [&](int outputs, int inputs = kHidden) {
+    return random_matrix(kernels, test, outputs, inputs, -2, true, random);
+  };
+  const auto norm = [&] { return RmsNorm{random.floats(kHidden, 1), 0x1p-16f}; };
+  const auto mlp = [&] { return Mlp{linear(40), linear(40), linear(kHidden, 40)}; };
+  std::vector<Layer> layers;
+  for (const int num_taps : {3, 8}) {
+    ShortConvolution mixer{linear(3 * kHidden), linear(kHidden), Convolution(num_taps)};
+    for (auto& tap : mixer.convolution) tap = random.floats(kHidden, 0);
+    Moe moe{linear(5), {mlp(), mlp(), mlp(), mlp(), mlp()}, 2, num_taps == 3};
+    moe.has_sigmoid_scores = true;
+    moe.selection_biases = random.floats(5, -1);
+    layers.push_back({norm(), mixer, {norm(), moe}});
+  }
+  return {linear(kVocab), layers, norm(), linear(kVocab)};
 }
 
 // Runs prompt chunks, and then rounds in which a tree grows over two calls beside a fork, and one path is kept.
@@ -336,10 +359,11 @@ uint64_t digest_models(const Kernels& kernels, const Case& test, const std::shar
   return digest.value;
 }
 
-uint64_t digest_hybrid(const Kernels& kernels, const Case& test, const std::shared_ptr<ThreadPool>& pool) {
+uint64_t digest_hybrid(const Kernels& kernels, const Case& test, const std::shared_ptr<ThreadPool>& pool,
+                       decltype(&build_hybrid) build = build_hybrid) {
   Random random;
   Digest digest;
-  Decoder decoder(build_hybrid(kernels, test, random), kernels, pool);
+  Decoder decoder(build(kernels, test, random), kernels, pool);
   run_model(decoder, kVocab, test.chunk_size, random, digest);
   return digest.value;
 }
@@ -384,6 +408,9 @@ int main() {
     };
     for (const Case& test : kCases) compare(test.name, digest_models(*kernels, test, pool), test.known);
     for (const Case& test : kHybridCases) compare(test.name, digest_hybrid(*kernels, test, pool), test.known);
+    for (const Case& test : kConvolutionCases) {
+      compare(test.name, digest_hybrid(*kernels, test, pool, build_convolutions), test.known);
+    }
     for (Case test : kCases) {
       test.is_compressed = test.format == bf16;
       if (test.is_compressed) compare("compressed bf16", digest_models(*kernels, test, pool), test.known);

@@ -68,6 +68,11 @@ def delta(**changes):
     return _native.GatedDelta(*matrices, *vectors, norm(4), changes.get("num_key_heads", 1), False)
 
 
+def short_convolution(**changes):
+    parts = changed(changes, input=matrix(24, 8), output=matrix(), convolution=[[1] * 8] * 2)
+    return _native.ShortConvolution(*parts)
+
+
 def mlp(size=8, format=Format.f32, **changes):
     return _native.Mlp(*changed(changes, gate=matrix(size, 8, format), up=matrix(size, 8), down=matrix(8, size)))
 
@@ -182,8 +187,9 @@ def fill_quantized(format=Format.q4_k, first_output=0, quants=(8, 256), factors=
     _native.Matrix(_native.Arena(), format, 8, 256, []).fill_quantized(first_output, *parts)
 
 
-def test_the_blocks_that_the_bad_calls_vary_are_accepted():
-    model = decoder(attention=delta(), mlp=moe())
+@pytest.mark.parametrize("mixer", [delta, short_convolution])
+def test_the_blocks_that_the_bad_calls_vary_are_accepted(mixer):
+    model = decoder(attention=mixer(), mlp=moe())
     model.forward([make_input(cache := model.new_cache(), [1])], floats(32))
     assert len(cache) == 1
 
@@ -242,12 +248,16 @@ BAD_CALLS = {
     "experts of two sizes": lambda: decoder(mlp=moe(experts=[mlp(), mlp(40)])),
     "experts of two formats": lambda: decoder(mlp=moe(experts=[mlp(), mlp(format=Format.q8_0)])),
     "too few expert scales": lambda: decoder(mlp=with_options(moe(), expert_scales=[1])),
+    "too few selection biases": lambda: decoder(mlp=with_options(moe(), has_sigmoid_scores=True, selection_biases=[1])),
+    "selection biases before a softmax": lambda: decoder(mlp=with_options(moe(), selection_biases=[1, 1])),
     "a wide gate for the shared expert": lambda: decoder(mlp=with_options(moe(), shared_gate=matrix())),
     "no key heads": lambda: decoder(attention=delta(num_key_heads=0)),
     "no room for the keys": lambda: decoder(attention=delta(qkv=matrix(8, 8))),
     "no taps": lambda: decoder(attention=delta(convolution=[])),
     "too many taps": lambda: decoder(attention=delta(convolution=[[1] * 12] * 9)),
     "a short tap": lambda: decoder(attention=delta(convolution=[[1] * 11])),
+    "no room for both gates": lambda: decoder(attention=short_convolution(input=matrix(16, 8))),
+    "nothing to remember": lambda: decoder(attention=short_convolution(convolution=[[1] * 8])),
     "too few decay rates": lambda: decoder(attention=delta(decay_rates=[-1])),
     "empty window": lambda: decoder(window=0),
     "unknown kernels to sample": lambda: _native.Sampler("sse9"),

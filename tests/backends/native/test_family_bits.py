@@ -10,7 +10,7 @@ from support.native import ISAS, assert_same_bits, load, make_input, score, scor
 from support.random_trees import random_batches
 
 TEXT = some_tokens(110)
-QUANTISED = ["granitemoeshared", "qwen3_5", "qwen3_5_moe", "gemma4_e", "gemma4_moe", "gpt_oss", "phi3"]
+QUANTISED = ["granitemoeshared", "qwen3_5", "qwen3_5_moe", "gemma4_e", "gemma4_moe", "gpt_oss", "phi3", "lfm2_moe"]
 CASES = [(name, "stored") for name in FAMILY_CONFIGS]
 CASES += [(name, weights) for name in QUANTISED for weights in ("q8", "q4", "mixed")]
 
@@ -57,13 +57,13 @@ def test_mixed_types_differ_from_their_values_only_by_the_rounding_of_activation
     assert np.median(errors / np.linalg.norm(expected, axis=1)) < 0.05  # Now and then, rounding changes an expert.
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "gemma3_text"])
+@pytest.mark.parametrize("name", ["qwen3_5", "lfm2", "gemma3_text"])
 def test_a_cache_refuses_to_go_back_to_what_it_has_forgotten(tmp_path, name):
     backend = load(write_family(tmp_path, name))
     cache = backend.new_cache()
     score_together(backend, [make_input(cache, TEXT[:100], num_committed=90)])
     least = cache.min_slots
-    assert least == (90 if name == "qwen3_5" else 72)  # Slot 64 starts the oldest page, and the window is 9.
+    assert least == (72 if name == "gemma3_text" else 90)  # Slot 64 starts the oldest page, and the window is 9.
     for go_back in (
         cache.trim,
         lambda count: cache.keep(count - 1),
@@ -92,8 +92,15 @@ def test_a_recurrent_cache_holds_one_state_and_a_few_records(tmp_path):
     assert size.fixed / 2 < cache.num_bytes - 320 * size.per_token <= size.fixed
 
 
+def test_convolutions_hold_no_state_and_only_the_records_that_they_read(tmp_path):
+    backend = load(write_family(tmp_path, "lfm2"))
+    cache = backend.new_cache()
+    score_together(backend, [make_input(cache, some_tokens(320), logits_indices=[], num_committed=320)])
+    assert cache.num_bytes - 320 * backend.cache_size.per_token == 2 * 3 * 96 * 4  # Tokens, layers, channels, bytes.
+
+
 @pytest.mark.parametrize("isa", ISAS)
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4_moe", "gpt_oss"])
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4_moe", "gpt_oss", "lfm2_moe"])
 def test_a_nan_in_a_rejected_branch_harms_no_other_row(tmp_path, name, isa):
     config = FAMILY_CONFIGS[name]
     tensors, poison = family_tensors(config), 70
@@ -106,6 +113,12 @@ def test_a_nan_in_a_rejected_branch_harms_no_other_row(tmp_path, name, isa):
     assert_same_bits(tree[[1, 3]], expected[5:7])
     cache.keep(8)
     assert_same_bits(score(backend, cache, TEXT[7:9])[:, :poison], expected[7:])
+
+
+def test_a_nan_in_a_sigmoid_score_is_not_hidden_by_choosing_other_experts(tmp_path):
+    tensors = family_tensors(FAMILY_CONFIGS["lfm2_moe"])
+    tensors["model.layers.3.feed_forward.gate.weight"][5, 0] = np.nan
+    assert np.isnan(score_text(load(write_family(tmp_path, "lfm2_moe", tensors=tensors)), TEXT[:3])).all()
 
 
 def test_the_router_breaks_ties_by_the_lowest_id(tmp_path):

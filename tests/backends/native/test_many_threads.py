@@ -13,6 +13,7 @@ LONG = {"max_position_embeddings": 1024}
 MODELS = {
     "full and sliding": lambda folder: write_model(folder, dtype="BF16", **ODD | LONG | {"sliding_window": 300}),
     "sinks": lambda folder: write_family(folder, "gpt_oss", "BF16", **LONG),
+    "convolutions": lambda folder: write_family(folder, "lfm2_moe", "BF16", **LONG),
     "delta rule and experts": lambda folder: write_family(folder, "qwen3_5_moe_text", "BF16", **LONG),
     "per-layer embeddings": lambda folder: write_family(folder, "gemma4_e", "BF16", **LONG),
 }

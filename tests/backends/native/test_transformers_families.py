@@ -61,14 +61,16 @@ def test_a_gguf_file_from_before_the_delta_matrices_were_joined_matches(checkpoi
     assert_close("qwen3_5", score_text(load(tmp_path / "model.gguf"), TOKENS), checkpoint("qwen3_5")[1])
 
 
-@pytest.mark.parametrize("name", ["granitemoeshared", "mixtral", "qwen3_5_moe", "gemma3", "gemma4_moe", "gpt_oss"])
+@pytest.mark.parametrize(
+    "name", ["granitemoeshared", "mixtral", "qwen3_5_moe", "gemma3", "gemma4_moe", "gpt_oss", "lfm2", "lfm2_moe"]
+)
 def test_a_checkpoint_that_transformers_saves_again_matches(checkpoint, tmp_path, name):
     folder, expected = checkpoint(name)
     reference.reference_model(folder).save_pretrained(write_family(tmp_path, name))
     assert_close(name, score_text(load(tmp_path), TOKENS), expected)
 
 
-@pytest.mark.parametrize("name", ["granitemoe", "qwen3_5_text", "gemma4_e"])
+@pytest.mark.parametrize("name", ["granitemoe", "qwen3_5_text", "gemma4_e", "lfm2"])
 def test_hidden_states_match(checkpoint, name):
     backend = load(checkpoint(name)[0])
     [output] = backend.forward(

@@ -48,6 +48,7 @@ FAULTS = {
     "the minimum of version 1": ("Q4_K-stored", "products.add_minimum", lambda m, s, n, to: fma(mul(m, s), n, to)),
     "the router of version 1": ("granitemoe-q4", "networks.shares", shares_in_doubles),
     "experts in reverse": ("granitemoe-q4", "networks.order_of_experts", lambda chosen: np.unique(chosen)[::-1]),
+    "one tap less": ("lfm2-stored", "convolution.along", lambda taps: taps.T[1:]),
     "a shorter search for q4": ("Q5_K-q4", "weights.Q4_TOPS", (7, 7.5, 8, 8.5)),
     "denormal weights are kept": ("weights-f32", "floats.LEAST_KEPT", 0),
     "denormal sums are kept": ("sums-bf16", "floats.LEAST_KEPT", 0),
@@ -93,7 +94,7 @@ def test_the_denormal_digests_hold_where_results_are_flushed_before_rounding(tmp
     assert gives_the_known_logits(tmp_path, case)
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4_e"])
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4_e", "lfm2_moe"])
 def test_the_twin_agrees_with_the_kernels_in_f32(tmp_path, name):
     """No rounding of inputs hides a last bit here. A GGUF file also has tiled heads, and rates without a logarithm."""
     path, text = tmp_path / "model.gguf", known.squares(12)

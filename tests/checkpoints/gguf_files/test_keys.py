@@ -103,6 +103,8 @@ def test_a_missing_key_is_refused_unless_the_format_defines_its_absence(file, na
         ("ministral3", "mistral3.attention.temperature_scale"),
         ("qwen3_moe", "qwen3moe.rope.freq_base"),
         ("granitemoe", "granitemoe.expert_used_count"),
+        ("lfm2", "lfm2.attention.head_count_kv"),
+        ("lfm2_moe", "lfm2moe.expert_gating_func"),
         ("mixtral", "llama.rope.freq_base"),
         ("phi3_longrope", "phi3.rope.scaling.original_context_length"),
         ("qwen3_moe", "qwen3moe.expert_used_count"),

@@ -1,6 +1,7 @@
 """The delta rule. Heads lie as [position, head, dimension]."""
 
 import numpy as np
+from support.twin.convolution import convolve
 from support.twin.floats import add, div, fma, mul, sqrt, sub
 from support.twin.functions import along, exp, gated, in_blocks, log_ratio, norm, padded
 
@@ -15,10 +16,7 @@ def dot(a, b):
 
 def _queries_keys_and_values(parts, spec, x):
     """The delta rule: the convolution and the norms. Each value head gets a copy of its `q` and `k`."""
-    y = parts.times("delta_qkv", x)
-    c = np.zeros_like(y)
-    for back, tap in enumerate(along(parts.vector("delta_convolution"))[::-1][: len(y)]):
-        c[back:] = fma(y[: len(y) - back], tap, c[back:])
+    c = convolve(parts.times("delta_qkv", x), parts.vector("delta_convolution"))
     size, heads = spec.key_dim, np.arange(spec.num_value_heads)
     q, k, v = np.split(gated(c, c), [spec.num_key_heads * size, 2 * spec.num_key_heads * size], -1)
     q = norm(q.reshape(len(x), -1, size), div(1, size), div(1e-6, size))

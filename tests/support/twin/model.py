@@ -4,12 +4,15 @@ from functools import partial
 
 import numpy as np
 from support.twin.attention import Attention
+from support.twin.convolution import short_convolution
 from support.twin.delta_rule import delta_rule
 from support.twin.floats import add, div, fma, mul, single, sqrt, sub
 from support.twin.functions import gated
 from support.twin.networks import activate, dense, experts
 
 from specrace.models.spec import AttentionSpec
+
+RECURRENT = {"GatedDelta": delta_rule, "ShortConvolution": short_convolution}
 
 
 def logits_of(model, tokens):
@@ -55,8 +58,10 @@ def _both(parts, spec, h, x, total):
 def _layer(parts, index, attention, h, own):
     """The model: one layer."""
     spec, scale = parts.spec.layers[index], parts.spec.residual_scale
-    is_attention = isinstance(spec.mixer, AttentionSpec)
-    mixer = partial(attention.block, parts, index) if is_attention else partial(delta_rule, parts, spec.mixer)
+    if isinstance(spec.mixer, AttentionSpec):
+        mixer = partial(attention.block, parts, index)
+    else:
+        mixer = partial(RECURRENT[spec.mixer.block()[0]], parts, spec.mixer)
     h = join(parts, h, mixer, parts.norm("attention_norm", h), "attention_output_norm", scale)
     with_experts = _both if spec.intermediate_size else experts
     feed_forward = partial(with_experts, parts, spec.moe, h) if spec.moe else partial(dense, parts)

@@ -37,14 +37,31 @@ def order_of_experts(chosen):
     return np.unique(chosen).tolist()
 
 
+def _best(keys, spec):
+    return np.argsort(-keys, kind="stable")[:, : spec.experts_per_token]
+
+
+def _by_softmax(parts, spec, score):
+    """Networks and experts: the choice, and `e / mass`."""
+    chosen = _best(score, spec)
+    return chosen, shares(exp(sub(score, score.max(-1, keepdims=True))), chosen, spec.renormalizes)
+
+
+def _by_sigmoids(parts, spec, score):
+    """Networks and experts: the same with sigmoid scores."""
+    e = gated(1, score)
+    chosen = _best(add(e, parts.vector("selection_bias")) if parts.has("selection_bias") else e, spec)
+    mass = add(0, *along(np.take_along_axis(e, chosen, -1)), 1e-6)[:, None] if spec.renormalizes else 1
+    return chosen, div(e, mass)
+
+
 def experts(parts, spec, h, x, total):
     """Networks and experts: `experts`."""
     r = parts.router_norm(h) if parts.has("router_scale") else x
     score = parts.times("router", r)
-    chosen = np.argsort(-score, kind="stable")[:, : spec.experts_per_token]
-    weights = shares(exp(sub(score, score.max(-1, keepdims=True))), chosen, spec.renormalizes)
-    if parts.has("per_expert_scale"):
-        weights = mul(weights, parts.vector("per_expert_scale"))
+    chosen, weights = (_by_sigmoids if spec.has_sigmoid_scores else _by_softmax)(parts, spec, score)
+    scales = parts.vector("per_expert_scale") if parts.has("per_expert_scale") else 1
+    weights = mul(weights, mul(scales, spec.weight_scale))
     total = np.full_like(x, total)
     for expert in order_of_experts(chosen):
         rows = (chosen == expert).any(-1)

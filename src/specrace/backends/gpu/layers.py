@@ -2,9 +2,10 @@
 
 from specrace.backends.gpu import programs
 from specrace.backends.gpu.launches import NO_NORM, Launches, Rows
-from specrace.backends.gpu.mixers import Attention, GatedDelta, PassSizes
+from specrace.backends.gpu.mixers import Attention, Mixer, PassSizes
 from specrace.backends.gpu.networks import FeedForward, HostFeedForward
 from specrace.backends.gpu.pages import LayerPages
+from specrace.backends.gpu.recurrent import RECURRENT_MIXERS
 from specrace.backends.gpu.weights import DeviceParts
 from specrace.backends.native.assembly import frees_old_pages
 from specrace.models.spec import AttentionSpec
@@ -23,14 +24,14 @@ class Layer:
         source: "Layer | None" = None,
     ) -> None:
         self._model, self._index, spec = parts.spec, parts.host.index or 0, parts.host.layer_spec
-        self.mixer: Attention | GatedDelta
+        self.mixer: Mixer
         if isinstance(spec.mixer, AttentionSpec):
             slides = frees_old_pages(parts.spec, spec.mixer) and not keeps_pages
             if source and isinstance(source.mixer, Attention):
                 slides, caches_floats = source.mixer.slides, source.mixer.caches_floats
             self.mixer = Attention(parts, spec.mixer, slides=slides, caches_floats=caches_floats)
         else:
-            self.mixer = GatedDelta(parts, spec.mixer)
+            self.mixer = RECURRENT_MIXERS[spec.mixer.block()[0]](parts, spec.mixer)
         self._norm, self._output_norm = parts.norm("attention_norm"), parts.norm("attention_output_norm")
         self.feed_forward = on_host or FeedForward(parts, spec)
         self._output_scale = float(parts.host.floats("output_scale").prod())

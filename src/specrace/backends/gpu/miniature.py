@@ -23,7 +23,6 @@ from specrace.models.spec import (
     AttentionSpec,
     LayerSpec,
     ModelSpec,
-    MoeSpec,
     Place,
     TensorMap,
     matrix_sizes,
@@ -101,12 +100,14 @@ def _shrunk(layer: LayerSpec, spec: ModelSpec, new_indexes: list[int]) -> LayerS
             scale_period=min(mixer.scale_period, _WINDOW),
         )
     else:
-        group = mixer.num_value_heads // mixer.num_key_heads
-        count = _few(mixer.num_key_heads, group * mixer.value_dim)
-        mixer = mixer._replace(num_key_heads=count, num_value_heads=count * group)
+        mixer = mixer.shrunk(_few)
     if moe:
-        sizes = min(moe.num_experts, 6), min(moe.experts_per_token, 3), min(moe.intermediate_size, _WIDTH)
-        moe = MoeSpec(*sizes, moe.renormalizes, min(moe.shared_size, _WIDTH))
+        moe = moe._replace(
+            num_experts=min(moe.num_experts, 6),
+            experts_per_token=min(moe.experts_per_token, 3),
+            intermediate_size=min(moe.intermediate_size, _WIDTH),
+            shared_size=min(moe.shared_size, _WIDTH),
+        )
     width, biased = min(layer.intermediate_size, _WIDTH), tuple(sorted(layer.biased))
     return layer._replace(mixer=mixer, intermediate_size=width, biased=biased, moe=moe)
 
@@ -141,7 +142,7 @@ class MadeUp(StoredTensor):
     def read_rows(self, start: int, stop: int) -> NDArray[Any]:
         values = self._random("values", start, stop, self.shape[1:], "<i2") / 2**15
         if len(self.shape) == 1:  # A decay rate must be negative.
-            values = (1 + values / 2) * (-1 if self.name.startswith("delta_rates") else 1)
+            values = (1 + values / 2) * (-1 if "_rates " in self.name else 1)
         else:
             values = self._with_edges(values / 8, 2**-12)
         return from_floats(values.astype(np.float32), self.dtype)

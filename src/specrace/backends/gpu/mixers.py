@@ -1,14 +1,14 @@
-"""The blocks that let tokens see each other. Each uploads its weights, and lists its launches."""
+"""What a block that lets tokens see each other must do, and attention. The others are in recurrent.py."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from specrace.backends.gpu import programs
 from specrace.backends.gpu.launches import NO_NORM, Inputs, Launches, Rows
 from specrace.backends.gpu.pages import LayerPages, Slot
-from specrace.backends.gpu.programs import DELTA_THREADS, padded
+from specrace.backends.gpu.programs import padded
 from specrace.backends.gpu.weights import DeviceParts, Norm
-from specrace.models.spec import Activation, AttentionSpec, DeltaSpec
+from specrace.models.spec import AttentionSpec
 
 SEGMENT = 256
 
@@ -19,6 +19,20 @@ class PassSizes(NamedTuple):
     early_segments: int = 0
     steps: int = 0
     scratch_states: int = 0
+
+
+class Mixer(Protocol):
+    """A mixer uploads its weights when it is made."""
+
+    lookback: int  # It reads the records of this many ancestors.
+
+    def slots(self) -> dict[str, Slot]:
+        """Return what a slot takes in each pool of the cache."""
+
+    def add(
+        self, to: Launches, rows: Rows, norm: Norm, total: Rows | None, pages: LayerPages, sizes: PassSizes
+    ) -> None:
+        """List its launches. Without a `total`, they need only fill the cache."""
 
 
 class Attention:
@@ -32,7 +46,6 @@ class Attention:
         self._sinks = parts.vector("sinks")
 
     def slots(self) -> dict[str, Slot]:
-        """Return what a token takes in each pool of the cache."""
         key_bytes = self.spec.num_kv_heads * padded(self.spec.head_dim) * (4 if self.caches_floats else 2)
         has_keys = self.spec.kv_source is None
         return {"sliding" if self.slides else "full": Slot(2 * key_bytes, key_bytes)} if has_keys else {}
@@ -40,7 +53,6 @@ class Attention:
     def add(
         self, to: Launches, rows: Rows, norm: Norm, total: Rows | None, pages: LayerPages, sizes: PassSizes
     ) -> None:
-        """Without a `total`, it only stores the keys and values."""
         spec, is_plain = self.spec, to.tuning.has_plain_attention
         projected = to.project("projected", self._projection, to.prepare(rows, norm, self._projection))
         group_size = spec.num_heads // spec.num_kv_heads
@@ -85,41 +97,3 @@ class Attention:
             *(float(spec.scale), float(spec.scale_growth), self._query_norm.epsilon),
             *(projected.stride, keys_at, values_at, num_early_segments),
         )
-
-
-class GatedDelta:
-    def __init__(self, parts: DeviceParts, spec: DeltaSpec) -> None:
-        self.spec, self.lookback = spec, spec.convolution_width - 1
-        self._projection = parts.side_by_side("delta_qkv", "delta_beta", "delta_decay", "delta_gate")
-        self._output, self._norm = parts.matrix("delta_output"), parts.norm("delta_norm")
-        rates = parts.gpu.upload(parts.host.decay_rates())
-        self._constants = parts.vector("delta_convolution"), rates, parts.vector("delta_step_biases")
-        self._num_columns = spec.num_value_heads * spec.value_dim
-        self._betas_at = padded(2 * spec.num_key_heads * spec.key_dim + self._num_columns)
-        self._record_size = self._betas_at + 2 * padded(spec.num_value_heads)
-
-    def slots(self) -> dict[str, Slot]:
-        return {
-            "states": Slot(4 * padded(self.spec.key_dim) * self._num_columns),
-            "records": Slot(4 * self._record_size),
-        }
-
-    def add(
-        self, to: Launches, rows: Rows, norm: Norm, total: Rows | None, pages: LayerPages, sizes: PassSizes
-    ) -> None:
-        spec, program, key_size = self.spec, programs.delta_rule(self.spec.key_dim), padded(self.spec.key_dim)
-        projected = to.project("projected", self._projection, to.prepare(rows, norm, self._projection))
-        decays_at = self._betas_at + padded(spec.num_value_heads)
-        options = *spec[:6], self._betas_at, decays_at, self._record_size, projected.stride
-        step_size = 2 * spec.num_key_heads * key_size + self._num_columns + 2 * spec.num_value_heads
-        vectors = to.rows("vectors", step_size, sizes.steps).memory
-        groups = sizes.steps, 2 * spec.num_key_heads + spec.num_value_heads
-        to.add(program, "convolve", groups, options, projected.memory, pages["records"], *self._constants, vectors)
-
-        scratch = to.words("scratch states", sizes.scratch_states * key_size * self._num_columns)
-        results, groups = to.rows("attended", self._num_columns), (to.num_rows, -(-self._num_columns // DELTA_THREADS))
-        to.add(program, "advance", groups, options, vectors, pages["states"], scratch, results.memory)
-        if total is not None:
-            shape = spec.num_value_heads, spec.value_dim
-            gated = to.gate_rows(projected, self._record_size, results, 0, shape, self._norm, Activation())
-            to.add_product(self._output, to.prepare(gated, NO_NORM, [self._output]), total)

@@ -35,7 +35,10 @@ class Experts:
         self._shared = Network(parts, "shared_") if spec.shared_size else None
         self._router, self._router_norm = parts.side_by_side("router", "shared_weight"), parts.norm("router_norm")
         self._gate_column = padded(spec.num_experts) if parts.host.has("shared_weight") else 0
-        self._scales = parts.vector("per_expert_scale")
+        self._selection_biases, self._scales = (
+            parts.vector("selection_bias"),
+            parts.gpu.upload(parts.host.expert_scales()),
+        )
 
     def add(self, to: Launches, rows: Rows, norm: Norm, total: Rows) -> None:
         spec, program = self._spec, programs.experts(to.threads)
@@ -47,10 +50,13 @@ class Experts:
             inputs = to.prepare(rows, norm, readers)
         num_choices = to.num_rows * spec.experts_per_token
         ranked, experts, weights = (to.words(name, num_choices) for name in ("ranked", "experts", "weights"))
-        options = spec.num_experts, spec.experts_per_token, spec.renormalizes, self._scales
-        to.add(
-            program, "choose_experts", [to.num_rows], scores.memory, scores.stride, *options, ranked, experts, weights
-        )
+        keys = scores.memory
+        if spec.has_sigmoid_scores:
+            keys, shape = to.rows("ranking keys", scores.size).memory, (scores.stride, spec.num_experts)
+            to.add(program, "sigmoid_scores", [to.num_rows], scores.memory, *shape, self._selection_biases, keys)
+        options = spec.num_experts, spec.experts_per_token, spec.renormalizes, spec.has_sigmoid_scores, self._scales
+        ranking = scores.memory, keys, scores.stride
+        to.add(program, "choose_experts", [to.num_rows], *ranking, *options, ranked, experts, weights)
 
         variant = to.variant(self._experts.matrices[0].format, math.ceil(num_choices / spec.num_experts))
         tile_rows = VARIANTS[variant].tile_rows

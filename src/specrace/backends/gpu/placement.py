@@ -11,6 +11,7 @@ from typing import NamedTuple
 from specrace.backends.gpu.programs import padded
 from specrace.backends.gpu.runtime import Runtime
 from specrace.backends.loader import WORKING_BYTES
+from specrace.backends.native.spec_backend import USUAL_RECORDS
 from specrace.backends.native.weights import Formats, bytes_of, matrix_bytes
 from specrace.backends.resources import Device, free_bytes
 from specrace.models.spec import EMBEDDING, LM_HEAD, AttentionSpec, LayerSpec, ModelSpec, Place
@@ -75,7 +76,7 @@ class _Planner:
             {place.role: size for place, size in sizes.items() if place.layer == index}
             for index in range(len(spec.layers))
         ]
-        self._caches = [_cache_bytes(layer, num_tokens) for layer in spec.layers]
+        self._caches = [_cache_bytes(layer, spec.hidden_size, num_tokens) for layer in spec.layers]
         self._output_bytes = bytes_of(
             spec.vocab_size * spec.hidden_size, formats[LM_HEAD if sizes[LM_HEAD] else EMBEDDING]
         )
@@ -118,7 +119,7 @@ class _Planner:
         return found
 
 
-def _cache_bytes(layer: LayerSpec, num_tokens: int) -> int:
+def _cache_bytes(layer: LayerSpec, hidden: int, num_tokens: int) -> int:
     mixer = layer.mixer
     if isinstance(mixer, AttentionSpec):
         return (
@@ -128,4 +129,5 @@ def _cache_bytes(layer: LayerSpec, num_tokens: int) -> int:
             * min(num_tokens, 5 * mixer.window)
             * (mixer.kv_source is None)
         )
-    return 5 * 4 * mixer.num_value_heads * padded(mixer.key_dim) * mixer.value_dim  # A text has up to four snapshots.
+    state, record = mixer.cache_floats(hidden)
+    return 5 * 4 * (state + USUAL_RECORDS * record)  # A text has up to four snapshots.

@@ -59,6 +59,10 @@ def delta_rule(key_dim: int) -> Program:
     return Program("delta_rule.cl", DELTA_THREADS, (("KEY_SIZE", padded(key_dim)),))
 
 
+def short_convolution(threads: int) -> Program:
+    return Program("short_convolution.cl", threads)
+
+
 def _as_struct(format: Format) -> str:
     """Return the format's row of the CPU's table, as the initialiser of a Format in kernels/weights.h."""
     fields, table = _native.layout_of(format)

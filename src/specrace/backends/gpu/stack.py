@@ -95,7 +95,8 @@ class DeviceStack:
 
     def buffers(self, cache: Cache) -> list[CacheBuffers]:
         full, sliding, recurrent = cast(_native.Cache, cache).buffers()
-        states = [PageCopy(self.pools["records" if index else "states"], page) for index, page in enumerate(recurrent)]
+        names = ["states"] * ("states" in self.pools) + ["records"] * len(recurrent)
+        states = [PageCopy(self.pools[name], page) for name, page in zip(names, recurrent, strict=False)]
         return [
             (
                 [PageCopy(self.pools["full"], page) for page in full],

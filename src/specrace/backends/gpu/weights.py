@@ -60,6 +60,9 @@ class DeviceParts:
     def vector(self, role: str) -> Buffer:
         return self.gpu.upload(self.host.floats(role))
 
+    def constants(self, role: str) -> Buffer:
+        return self.gpu.upload(self.host.constants(role))
+
     def norm(self, role: str) -> Norm:
         return Norm(self.gpu.upload(self.host.norm_weights(role)), float(self.spec.norm_epsilon))
 

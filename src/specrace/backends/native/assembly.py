@@ -1,17 +1,24 @@
 """Builds the C++ decoder's blocks from a `ModelSpec` and the tensors that were found for it."""
 
 import math
-from decimal import Context, Decimal
-from typing import NamedTuple, cast
+from itertools import starmap
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from specrace import _native
 from specrace.backends.native.weights import Formats, WeightLoader, has_tied_embeddings
-from specrace.models.spec import AttentionSpec, DeltaSpec, LayerSpec, ModelSpec, MoeSpec, Place, TensorMap
-
-_EXACT = Context(prec=30, traps=[])  # The C library's exp differs in the last bit between systems.
+from specrace.models.spec import (
+    AttentionSpec,
+    LayerSpec,
+    ModelSpec,
+    MoeSpec,
+    Place,
+    RecurrentSpec,
+    TensorMap,
+    is_matrix,
+)
 
 
 class Runtime(NamedTuple):
@@ -79,15 +86,19 @@ class Parts:
             return np.ones(attention.head_dim * attention.value_norm, np.float32)
         if role == "router_norm":
             return self.floats("router_scale") / np.float32(math.sqrt(self.spec.hidden_size))
-        offset = 0 if role == "delta_norm" else self.spec.norm_offset
+        offset = self.spec.norm_offset
         return self.floats(role) + np.float32(offset) if offset else self.floats(role)
 
-    def decay_rates(self) -> NDArray[np.float32]:
-        if not cast(DeltaSpec, self.layer_spec.mixer).has_log_rates:
-            return self.floats("delta_rates")
-        return np.array([-_EXACT.exp(Decimal(rate)) for rate in self.floats("delta_rates").tolist()], float).astype(
-            np.float32
-        )
+    def constants(self, role: str) -> NDArray[np.float32]:
+        """Return a recurrent mixer's vector, taps or norm. Such a norm has no offset."""
+        return cast(RecurrentSpec, self.layer_spec.mixer).constants(role, self.floats(role))
+
+    def expert_scales(self) -> NDArray[np.float32]:
+        """The result is empty if nothing scales the experts' weights."""
+        moe, stored = cast(MoeSpec, self.layer_spec.moe), self.floats("per_expert_scale")
+        if moe.weight_scale == 1:
+            return stored
+        return np.full(moe.num_experts, moe.weight_scale, np.float32) * (stored if stored.size else np.float32(1))
 
     @property
     def layer_spec(self) -> LayerSpec:
@@ -124,7 +135,7 @@ class Blocks(Parts):
         mixer = (
             self._attention(spec.mixer, keeps_pages=keeps_pages, is_short=is_short)
             if isinstance(spec.mixer, AttentionSpec)
-            else self._delta(spec.mixer)
+            else self._recurrent(spec.mixer)
         )
         layer = _native.Layer(self.norm("attention_norm"), mixer, self.feed_forward())
         layer.mixer_output_norm = self.norm("attention_output_norm")
@@ -164,15 +175,15 @@ class Blocks(Parts):
         attention.sees_whole_block, attention.has_block_window = spec.sees_whole_block, spec.has_block_window
         return attention
 
-    def _delta(self, spec: DeltaSpec) -> _native.GatedDelta:
-        qkv, beta, decay, gate, output = (
-            self.matrix(f"delta_{part}") for part in ("qkv", "beta", "decay", "gate", "output")
-        )
-        taps, norm = self.floats("delta_convolution").T.tolist(), self.norm("delta_norm")
-        vectors = taps, self.decay_rates().tolist(), self._vector("delta_step_biases")
-        return _native.GatedDelta(
-            qkv, beta, decay, gate, output, *vectors, norm, spec.num_key_heads, spec.has_tiled_heads
-        )
+    def _recurrent(self, spec: RecurrentSpec) -> Any:
+        def part(role: str, shape: tuple[int, ...]) -> object:
+            if is_matrix(role, shape):
+                return self.matrix(role)
+            values = self.constants(role).T.tolist()
+            return _native.RmsNorm(values, self.spec.norm_epsilon) if role.endswith("_norm") else values
+
+        name, settings = spec.block()
+        return getattr(_native, name)(*starmap(part, spec.shapes(self.spec.hidden_size).items()), *settings)
 
     def _feed_forward(self, spec: LayerSpec) -> _native.Mlp | _native.Moe | _native.MlpBesideMoe:
         if spec.moe is None:
@@ -195,7 +206,8 @@ class Blocks(Parts):
         if self.has("shared_weight"):
             moe.shared_gate = self.matrix("shared_weight")
         moe.router_norm = self.norm("router_norm")
-        moe.expert_scales = self._vector("per_expert_scale")
+        moe.expert_scales = self.expert_scales().tolist()
+        moe.has_sigmoid_scores, moe.selection_biases = spec.has_sigmoid_scores, self._vector("selection_bias")
         return moe
 
     def _vector(self, role: str) -> list[float]:

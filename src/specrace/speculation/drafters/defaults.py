@@ -65,6 +65,7 @@ _SIBLINGS = [
         "mistralai/Ministral-3-3B-Base-2512",
         "mistralai/Ministral-3-3B-Instruct-2512-BF16",  # The repository without the suffix holds FP8 weights.
     ),
+    _Sibling("lfm2 lfm2_moe", (65536,), 354e6, "LiquidAI/LFM2.5-350M-Base", "LiquidAI/LFM2.5-350M"),
     _Sibling("gpt2", (50257,), 82e6, "distilbert/distilgpt2", "distilbert/distilgpt2"),
 ]
 _MIN_SIZE_RATIO = 2.5  # A draft any closer to its target in size costs more than it saves.

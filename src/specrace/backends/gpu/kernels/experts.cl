@@ -4,19 +4,37 @@
 
 FUNCTION float comparable(float score) { return larger(-0x1.fffffep127f, score); }  // A NaN ranks last.
 
-// The work-groups are the rows. `ranked` is scratch, with room for the choices.
-KERNEL choose_experts(GLOBAL const Batch* batch, GLOBAL const float* scores, int stride, int num_experts,
-                      int experts_per_token, int renormalizes, GLOBAL const float* expert_scales, GLOBAL int* ranked,
-                      GLOBAL int* experts, GLOBAL float* weights) {
+// Replaces the scores by their sigmoids, and writes the keys that rank them. The work-groups are the rows.
+KERNEL sigmoid_scores(GLOBAL const Batch* batch, GLOBAL float* scores, int stride, int num_experts,
+                      GLOBAL const float* selection_biases, GLOBAL float* keys) {
+  if (GROUP_X >= batch->num_rows) return;
+  FOR_EACH(expert, num_experts) {
+    const size_t at = (size_t)GROUP_X * stride + expert;
+    scores[at] = times_sigmoid(1.f, scores[at]);
+    keys[at] = scores[at] + (selection_biases ? selection_biases[expert] : 0.f);
+  }
+}
+
+FUNCTION float router_term(float score, float top, int is_sigmoid) {
+  return is_sigmoid ? score : exponential(score - top);
+}
+
+// The work-groups are the rows. `keys` rank the experts, and are the scores themselves before a softmax. `ranked` is
+// scratch, with room for the choices.
+KERNEL choose_experts(GLOBAL const Batch* batch, GLOBAL const float* scores, GLOBAL const float* keys, int stride,
+                      int num_experts, int experts_per_token, int renormalizes, int is_sigmoid,
+                      GLOBAL const float* expert_scales, GLOBAL int* ranked, GLOBAL int* experts,
+                      GLOBAL float* weights) {
   SHARED float maxima[32], lanes[32];
   if (GROUP_X >= batch->num_rows) return;
   const int first = GROUP_X * experts_per_token;
   scores += (size_t)GROUP_X * stride;
+  keys += (size_t)GROUP_X * stride;
   FOR_EACH(expert, num_experts) {
-    const float own = comparable(scores[expert]);
+    const float own = comparable(keys[expert]);
     int rank = 0;
     UNROLL_16 for (int other = 0; other < num_experts; ++other) {
-      rank += other < expert ? comparable(scores[other]) >= own : comparable(scores[other]) > own;
+      rank += other < expert ? comparable(keys[other]) >= own : comparable(keys[other]) > own;
     }
     if (rank < experts_per_token) ranked[first + rank] = expert;
   }
@@ -29,20 +47,23 @@ KERNEL choose_experts(GLOBAL const Batch* batch, GLOBAL const float* scores, int
   const float top = largest_lane(maxima);
   if (THREAD < 32) {
     float lane = 0.f;
-    for (int expert = THREAD; expert < num_experts; expert += 32) lane += exponential(scores[expert] - top);
+    for (int expert = THREAD; expert < num_experts; expert += 32) {
+      lane += router_term(scores[expert], top, is_sigmoid);
+    }
     lanes[THREAD] = lane;
   }
   BARRIER;
   FOR_EACH(rank, experts_per_token) {
     const int expert = ranked[first + rank];
-    const float total = fold(lanes);
+    const float sum = fold(lanes), total = is_sigmoid && sum == sum ? 1.f : sum;  // A NaN reaches every weight.
     float chosen = 0.f;
     int choice = first;
     for (int other = first; other < first + experts_per_token; ++other) {
-      chosen += exponential(scores[ranked[other]] - top);
+      chosen += router_term(scores[ranked[other]], top, is_sigmoid);
       choice += ranked[other] < expert;
     }
-    const float share = exponential(scores[expert] - top) / (renormalizes && total == total ? chosen : total);
+    const float mass = renormalizes && total == total ? chosen + (is_sigmoid ? 1e-6f : 0.f) : total;
+    const float share = router_term(scores[expert], top, is_sigmoid) / mass;
     experts[choice] = expert;
     weights[choice] = share * (expert_scales ? expert_scales[expert] : 1.f);
   }
