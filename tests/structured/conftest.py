@@ -22,6 +22,7 @@ MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 MISTRAL_MARKERS = ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]"]
 GEMMA_MARKERS = ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>', "<|tool_response>"]
 HARMONY_MARKERS = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"]
+LFM2_MARKERS = ["<|tool_call_start|>", "<|tool_call_end|>"]
 FAMILIES = {  # a template, added tokens that show, and special tokens
     "smol": (TURNS, [], []),
     "spelt": (THINKS, [], []),
@@ -39,6 +40,8 @@ FAMILIES = {  # a template, added tokens that show, and special tokens
     "harmony without tools": (templates.HARMONY.replace("if tools", "if false"), [], HARMONY_MARKERS),
     "granite": (templates.GRANITE, [], ["<|tool_call|>"]),
     "phi": (templates.PHI, ["<|tool_call|>", "<|/tool_call|>"], []),
+    "lfm2": (templates.LFM2, [], LFM2_MARKERS),
+    "lfm2.5": (templates.LFM2_5, LFM2_MARKERS, []),
     "smollm3": (templates.SMOLLM3, MARKERS, []),
 }
 CORPUS = ['{"name": "weather", "arguments": {"city": "Paris", "days": [1, 2], "metric": true}} and then\n\n'] * 2

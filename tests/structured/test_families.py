@@ -1,4 +1,4 @@
-"""What is particular to Gemma 4, gpt-oss, Granite 3, Phi-4-mini, SmolLM3 and Mistral's reasoning models."""
+"""What is particular to Gemma 4, gpt-oss, Granite 3, Phi-4-mini, LFM2, SmolLM3 and Mistral's reasoning models."""
 
 import io
 import json
@@ -137,6 +137,8 @@ TIME = '{"name": "time", "arguments": {}}'
             '[{"name": "time"}] go in <tool_call>[user]When?[assistant]'
             f"Wait.\n<tool_call>\n{TIME}\n</tool_call>[user]<tool_response>\nnoon\n</tool_response>[assistant]",
         ),
+        ("lfm2", "Wait.\n<|tool_call_start|>[time()]<|tool_call_end|>[tool]noon[assistant]"),
+        ("lfm2.5", "Wait.<|tool_call_start|>[time()]<|tool_call_end|>[tool]noon[assistant]"),
         (templates.MISTRAL_THINKS, "[THINK]Hm.[/THINK]Wait.[TOOL_CALLS]time[ARGS]{}[tool]noon[assistant]"),
     ],
     ids=lambda value: value[:10],
@@ -199,6 +201,30 @@ def test_gemmas_functions_may_refer_to_different_things_by_one_name(model_of):
     tools = [tool(name, parameters=shared | {"$defs": {"x": {"const": n}}}) for n, name in enumerate("fg")]
     model = model_of("gemma", says="<|tool_call>call:g{a:0}<tool_call|>")
     assert reply(model, tools=tools, tool_choice="required").tool_calls == [ToolCall("g", '{"a": 1}')]
+
+
+@pytest.mark.parametrize(
+    ("written", "arguments"),
+    [
+        ('c="ab"', {"c": "ab"}),
+        ('"a b"={"next": {}}, c="ab"', {"a b": {"next": {}}, "c": "ab"}),
+        ('c="ab", any=[1.5]', {"c": "ab", "any": [1.5]}),
+    ],
+)
+def test_pythonic_arguments_are_enforced_and_may_be_left_out(model_of, written, arguments):
+    properties = {"a b": {"$ref": "#/$defs/node"}, "never": False, "c": SHORT, "any": {"maxItems": 1, "type": "array"}}
+    parameters = {"type": "object", "properties": properties, "required": ["c"], "$defs": {"node": NODE}}
+    fields = {"tools": [tool("f", parameters=parameters, strict=True)], "tool_choice": tool("f")}
+    says = f"<|tool_call_start|>[f({written})]<|tool_call_end|>"
+    assert reply(model_of("lfm2", says=says), **fields).tool_calls == [ToolCall("f", json.dumps(arguments))]
+    (call,) = reply(model_of("lfm2", says="<|tool_call_start|>[f(never=1)]<|tool_call_end|>"), **fields).tool_calls
+    jsonschema.validate(json.loads(call.arguments), parameters)
+
+
+def test_a_loose_pythonic_function_takes_any_arguments_beside_a_strict_one(model_of):
+    says = '<|tool_call_start|>[time(zone="UTC", x=[1.5]), time()]<|tool_call_end|>'
+    calls = reply(model_of("lfm2", says=says), tools=[*STRICT, tool("time")]).tool_calls
+    assert calls == [ToolCall("time", '{"zone": "UTC", "x": [1.5]}'), ToolCall("time", "{}")]
 
 
 def test_a_required_harmony_call_is_enforced_whatever_is_drafted(model_of):

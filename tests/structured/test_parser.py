@@ -42,6 +42,10 @@ def gemma(body):
     return f"<|tool_call>call:{body}<tool_call|>".replace("`", '<|"|>')
 
 
+def pythonic(body):
+    return f"<|tool_call_start|>{body}<|tool_call_end|>"
+
+
 def channels(*messages):
     """Each message is a header, a bar and a body."""
     return "<|end|><|start|>assistant".join("<|channel|>" + each.replace("|", "<|message|>", 1) for each in messages)
@@ -161,6 +165,16 @@ CASES = [
     only("phi", f"<|tool_call|>{F_JSON}<|/tool_call|><|tool_call|>[{G_JSON}]<|/tool_call|>", F, G),
     only("phi", f"[{F_JSON}]<|/tool_call|>", F),
     all_content("phi", "[1] and <|tool"),
+    ("lfm2", "So" + pythonic("""[f(a=1e999, b='}"</tool_call>'), g()]""") + "Wait.", ("SoWait.", "", [F, G])),
+    only(
+        "lfm2", pythonic("[h(b=True, maybe=None, o={'k': (1, false,)},)]"), h(b=True, maybe=None, o={"k": [1, False]})
+    ),
+    only("lfm2.5", pythonic(r"[h(s='it\'s\n\\\d" + "\n<|tool_call_end|>)')]"), h(s="it's\n\\\\d\n<|tool_call_end|>)")),
+    only("lfm2", pythonic(r'[h("a b"="\x41")]'), ToolCall("h", r'{"a b": "\u0041"}')),
+    only("lfm2.5", pythonic("g()"), G),
+    only("lfm2.5", "<|tool_call_start|>[g()]", G),
+    *(all_content("lfm2.5", pythonic(body)) for body in ("[]", "[other()]", "[g(1)]", "[g(a=b)]", "[g(a='x)]", "[g(")),
+    all_content("lfm2", "[g()] and <|tool"),
 ]
 
 

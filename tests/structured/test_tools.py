@@ -16,6 +16,7 @@ XML = (
 )
 LLAMA = f'{{"name": "weather", "parameters": {ARGUMENTS}}}'
 GEMMA = '<|tool_call>call:weather{city:<|"|>Paris<|"|>,days:[1,2],metric:true}<tool_call|><|tool_response>'
+PYTHONIC = '<|tool_call_start|>[weather(city="Paris", days=[1, 2], metric=true)]<|tool_call_end|>'
 FINAL = "<|channel|>final<|message|>"
 CALLS = [(family, TAGGED) for family in ("smol", "qwen", "special")] + [
     ("llama", LLAMA),
@@ -33,6 +34,8 @@ CALLS = [(family, TAGGED) for family in ("smol", "qwen", "special")] + [
     ("granite", f"<|tool_call|>[{CALL_JSON}]"),
     ("phi", f"<|tool_call|>[{CALL_JSON}]<|/tool_call|>"),
     ("smollm3", TAGGED),
+    ("lfm2", PYTHONIC),
+    ("lfm2.5", PYTHONIC),
 ]
 STRICT = [tool("weather", parameters=SCHEMA, strict=True), tool("time")]
 
@@ -66,7 +69,7 @@ def test_a_call_is_read_in_each_convention(model_of, family, call, fields):
 
 
 @pytest.mark.parametrize(
-    "family", ["smol", "special", "llama", "xml", "mistral", "mistral ids", "mistral list", "gemma"]
+    "family", ["smol", "special", "llama", "xml", "mistral", "mistral ids", "mistral list", "gemma", "lfm2"]
 )
 def test_a_required_call_is_enforced_whatever_is_drafted(model_of, family):
     target, draft = model_of(family), model_of(family, blur=0.3)

@@ -12,7 +12,19 @@ from specrace.engine.prompts import chat_tokens, encode_prompt
 from specrace.structured.conventions import NATIVE_CONVENTIONS
 from specrace.tokenizer.control_tokens import CALL_MARKERS
 
-FAMILIES = ["smol", "qwen", "special", "xml", "mistral ids", "gemma", "gemma shown", "harmony", "granite", "smollm3"]
+FAMILIES = [
+    "smol",
+    "qwen",
+    "special",
+    "xml",
+    "mistral ids",
+    "gemma",
+    "gemma shown",
+    "harmony",
+    "granite",
+    "smollm3",
+    "lfm2",
+]
 CHATML = (
     "{{ tools or '' }}{% for m in messages %}<eos>{{ m.role }} {{ m.name }}{% set content = m.content or '' %}"
     "{% if m.role == 'assistant' and '</think>' in content %}<think>{{ content.split('<think>')[-1] }}"

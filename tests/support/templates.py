@@ -78,7 +78,15 @@ GRANITE = (
 )
 PHI = _ANY_ROLE.replace("FIELD", "{% if m.role == 'system' and m.tools %}<|tool|>{{ m.tools }}<|/tool|>{% endif %}")
 SMOLLM3 = "{% if xml_tools %}{{ xml_tools | tojson }} go in <tool_call>{% endif %}" + _ANY_ROLE.replace("FIELD", "")
+_LIST_OF_TOOLS = "{% if tools %}List of tools: {{ tools | tojson }}{% endif %}"
+LFM2 = _LIST_OF_TOOLS + _ANY_ROLE.replace("FIELD", "")
+LFM2_5 = _template(
+    call="<|tool_call_start|>[{{ c.function.name }}({% for key, value in c.function.arguments | items %}"
+    "{{ key }}='{{ value }}'{{ ', ' if not loop.last }}{% endfor %})]<|tool_call_end|>",
+    before=_LIST_OF_TOOLS,
+)
 DEMANDING = {
+    "lfm2": LFM2,
     "harmony": HARMONY,
     "granite": GRANITE,
     "tools in the system message": PHI,
