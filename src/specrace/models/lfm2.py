@@ -27,7 +27,7 @@ TENSOR_NAMES: TensorNames = {
     "gate": (f"{_LAYER}.feed_forward.w1", "blk.{}.ffn_gate"),
     "up": (f"{_LAYER}.feed_forward.w3", "blk.{}.ffn_up"),
     "down": (f"{_LAYER}.feed_forward.w2", "blk.{}.ffn_down"),
-    "final_norm": ("model.embedding_norm", "output_norm", "token_embd_norm"),
+    "final_norm": ("model.embedding_norm", "token_embd_norm"),
 }
 _DEFAULTS = {"max_position_embeddings": 128_000, "num_key_value_heads": 8, "rope_theta": 1e6}
 _DEFAULTS |= {"norm_eps": 1e-5, "tie_word_embeddings": True}
@@ -60,9 +60,6 @@ class ConvolutionSpec(NamedTuple):
 
 def translate(config: dict[str, Any], tensors: Mapping[str, StoredTensor]) -> dict[str, Any]:
     config = config | {"norm_eps": config["rms_norm_eps"], "block_auto_adjust_ff_dim": False}
-    gate = tensors.get("blk.0.ffn_gate.weight")
-    if "output_norm.weight" in tensors and gate is not None and gate.shape:
-        config["intermediate_size"] = gate.shape[0]  # Ollama's files name the norm so, and may state another size.
     if not isinstance(config["num_key_value_heads"], list):
         return config
     counts = [check_int("attention.head_count_kv", count, 0) for count in per_layer(config, "num_key_value_heads")]

@@ -122,6 +122,7 @@ def _is_from_ollama(architecture: str, metadata: Mapping[str, Any], tensors: Map
     kind = metadata.get("tokenizer.ggml.model")
     return (
         architecture == "gptoss"
+        or (architecture == "lfm2" and "output_norm.weight" in tensors)
         or any(f"{architecture}.{key}" in metadata for key in (*_KEY_NAMES, *_IMAGE_KEYS, "ssm.v_head_reordered"))
         or any(name.startswith((*_ENCODER_TENSORS, "mtp.")) for name in tensors)
         or (kind == "gpt2" and "tokenizer.ggml.scores" in metadata)
@@ -173,6 +174,13 @@ def _gemma4(header: _Header) -> None:
     header.rename(r"\.ffn_gate_inp\.per_expert_scale$", ".ffn_down_exps.scale")
     is_e_model = bool(header.settings.get("embedding_length_per_layer_input"))
     header.supply_template("gemma4", "<|turn>", is_e_model=is_e_model)
+
+
+def _lfm2(header: _Header) -> None:
+    header.rename(r"^output_norm\.", "token_embd_norm.")
+    header.name_pre_tokenizer("lfm2")
+    if (gate := header.tensors.get("blk.0.ffn_gate.weight")) and gate.shape:
+        header.settings["feed_forward_length"] = gate.shape[0]  # Some files state the size before its adjustment.
 
 
 def _mistral3(header: _Header) -> None:
@@ -227,6 +235,7 @@ _FAMILIES: dict[str, Callable[[_Header], None]] = {
     "gemma3": _gemma3,
     "gemma4": _gemma4,
     "gpt-oss": _gpt_oss,
+    "lfm2": _lfm2,
     "mistral3": _mistral3,
     "qwen35": _qwen3_5,
     "qwen35moe": _qwen3_5,
