@@ -87,7 +87,7 @@ void bind_matrices(nb::module_& m) {
   m.def("layout_of", [](Format format) {
     const QuantLayout q = layout_of(format);
     return std::tuple(Ints{float_bytes(format), q.low_bits, q.high_bits, q.zero, q.num_terms, q.runs_per_block,
-                           q.blocks_per_group, q.has_bf16_factors || format == Format::bf16},
+                           q.blocks_per_group, q.has_bf16_factors || format == Format::bf16, q.multipliers, q.divisor},
                       Ints(q.table.values, q.table.values + q.table.size));
   });
   nb::class_<Arena>(m, "Arena").def(nb::init<>());

@@ -85,6 +85,11 @@ GGUF_LOGITS = {  # by the file's type and the `weights` option
     ("IQ4_NL", "stored"): "21e036d508200a1f",
     ("IQ4_XS", "stored"): "46f2c63fb451cc25",
     ("MXFP4", "stored"): "0241df548cc27d19",
+    ("IQ3_S", "stored"): "9de7ea1bdb48b46e",
+    ("IQ3_XXS", "stored"): "0d558eb382526b01",
+    ("IQ2_S", "stored"): "58da157470d58250",
+    ("IQ2_XS", "stored"): "4bfbcb5ade6cb931",
+    ("IQ2_XXS", "stored"): "632dad44ab1ae7c5",
     ("Q5_K", "q4"): "8101012217194b03",
 }
 LONG_LOGITS = {  # by family and dtype; only gpt_oss has sinks

@@ -1,13 +1,19 @@
 // The products of quantised weights and 8-bit inputs. block_products.h states the order in which they are summed.
 
+// Returns the kBits bits that start at bit `shift` of each byte, moved to start at bit kLowest.
+template <int kBits, int kLowest>
+INLINE U32 quad_in_word(U32 word, unsigned shift) {
+  constexpr unsigned kMask = 0x01010101u * ((1 << kBits) - 1) << kLowest;
+  if (!__builtin_constant_p(shift)) return word >> shift << kLowest & kMask;  // Two shifts cost less than a branch.
+  return (shift < kLowest ? word << (kLowest - shift) : word >> (shift - kLowest)) & kMask;
+}
+
 // Returns four values of kBits bits in each lane, one to a byte, where they start at bit kLowest.
 template <int kBits, int kLowest = 0>
 INLINE U32 quad_in_plane(const std::byte* plane, unsigned quad, int column) {
-  constexpr unsigned kQuadsPerWord = 8 / kBits, kMask = 0x01010101u * ((1 << kBits) - 1) << kLowest;
+  constexpr unsigned kQuadsPerWord = 8 / kBits;
   const U32 word = load<U32>(plane + quad / kQuadsPerWord * kWordBytes + 4 * column);
-  const unsigned shift = quad % kQuadsPerWord * kBits;
-  if (!__builtin_constant_p(shift)) return word >> shift << kLowest & kMask;  // Two shifts cost less than a branch.
-  return (shift < kLowest ? word << (kLowest - shift) : word >> (shift - kLowest)) & kMask;
+  return quad_in_word<kBits, kLowest>(word, quad % kQuadsPerWord * kBits);
 }
 
 // Returns the quant that each index of a format's table stands for.
@@ -37,7 +43,8 @@ struct QuantizedFormat {
   static constexpr QuantLayout kLayout = layout_of(F);
   static constexpr int kLowBits = kLayout.low_bits, kHighBits = kLayout.high_bits;
   static constexpr bool kHasTable = kLayout.table.size > 0;
-  static constexpr int kBits = !kHasTable ? kLowBits + kHighBits : kLayout.zero == 128 ? 8 : 5;  // A quant fits these.
+  static constexpr int kBits =
+      kHasTable ? __builtin_ctz(2 * kLayout.zero) : kLowBits + kHighBits;  // A quant fits these.
   static constexpr unsigned kRunsPerBlock = kLayout.runs_per_block;
   static constexpr unsigned kRunsPerGroup = kRunsPerBlock * kLayout.blocks_per_group;
   static constexpr unsigned kQuadsPerRun = kBlock / 4 / kRunsPerBlock;
@@ -50,11 +57,26 @@ struct QuantizedFormat {
 
   static INLINE U32 quants(const std::byte* planes, unsigned quad, int column) {
     U32 result = quad_in_plane<kLowBits>(planes, quad, column);
-    if constexpr (kHighBits > 0) {
+    if constexpr (kLayout.multipliers == kInSigns) {
+      const U32 lane = load<U32>(planes + kLowBits * kWordBytes + 4 * column);
+      result |= quad_in_word<1, kLowBits>(lane ^ (lane << 4 | lane >> 28), sign_bit_of(quad));
+    } else if constexpr (kHighBits > 0) {
       result |= quad_in_plane<kHighBits, kLowBits>(planes + kLowBits * kWordBytes, quad, column);
     }
     if constexpr (kHasTable) result = quants_for<F>(result);
     return result;
+  }
+
+  static INLINE F32 multiplier(Term which, const std::byte* group, unsigned run, int column) {
+    if constexpr (kLayout.multipliers == kInBytes) {
+      return to_float(load_bytes(group + multipliers_at(kLayout) + (which * kRunsPerGroup + run) * kBlock + column));
+    } else {
+      const I32 nibbles =
+          kLayout.multipliers == kInNibbles
+              ? load_bytes(group + multipliers_at(kLayout) + run / 2 * kBlock + column) >> int(run % 2 * 4)
+              : load<I32>(group + quants_at(kLayout, run) + kLowBits * kWordBytes + 4 * column);
+      return fma(to_float(nibbles & 15), splat(2.f / kLayout.divisor), splat(1.f / kLayout.divisor));
+    }
   }
 
   // Returns a run's scale or minimum. The product is exact, because 11 bits times 8 bits fit a float.
@@ -62,8 +84,7 @@ struct QuantizedFormat {
     const std::byte* factors = group + 2 * (which * kBlock + column);
     const F32 factor = kLayout.has_bf16_factors ? load_bf16(factors) : load_half(factors);
     if (num_multipliers(kLayout) == 0) return factor;
-    return factor *
-           to_float(load_bytes(group + multipliers_at(kLayout) + (which * kRunsPerGroup + run) * kBlock + column));
+    return factor * multiplier(which, group, run, column);
   }
 
   // Returns the weights that input k of a group has for a vector of outputs, as real numbers.
@@ -76,9 +97,9 @@ struct QuantizedFormat {
 
   // The products take the quants as unsigned, so a run's sum starts from -centre times the sum of its inputs. The
   // centre is the format's zero, except that 16-bit sums need 5-bit quants centred even where the zero is 0. Such sums
-  // may wrap on the way, but end within 256 * 127.
+  // may wrap on the way, but end within 256 * 127. Larger quants than 6 bits go straight into 32-bit sums.
   static constexpr int kCentre = kBits == 8 ? kByteOffset : kBits == 5 && kHasNarrowSums ? 16 : kLayout.zero;
-  static_assert(!kHasNarrowSums || kBits == 8 || ((1 << kBits) - kCentre) * kQuadsPerRun <= 128,
+  static_assert(!kHasNarrowSums || kBits > 6 || ((1 << kBits) - kCentre) * kQuadsPerRun <= 128,
                 "a run does not fit 16-bit sums");
 
   static INLINE I32 first_sum(const Input& x, unsigned part) {
@@ -87,16 +108,21 @@ struct QuantizedFormat {
     } else if constexpr (kBits == 8) {
       return (I32)splat_bits(x.whole_times_128);
     } else {
-      constexpr int kStored = kRunsPerBlock == 2 ? 32 : 16, kShift = __builtin_ctz(kStored / kCentre);
-      static_assert(kCentre << kShift == kStored, "the inputs have no term for this zero");
+      constexpr int kStored = kRunsPerBlock == 2 ? 32 : 16;
       const U32 stored = splat_bits(kRunsPerBlock == 2 ? x.halves_times_32[part] : x.whole_times_16);
-      return kHasNarrowSums ? (I32)((I16)stored >> kShift) : (I32)stored >> kShift;
+      if constexpr (kBits == 7) {
+        return small_total((I32)stored) * (kCentre / kStored);
+      } else {
+        constexpr int kShift = __builtin_ctz(kStored / kCentre);
+        static_assert(kCentre << kShift == kStored, "the inputs have no term for this zero");
+        return kHasNarrowSums ? (I32)((I16)stored >> kShift) : (I32)stored >> kShift;
+      }
     }
   }
 
   // Returns the sum of (quant - zero) * input over a run. It is below 2^24, so the float is exact.
   static INLINE F32 run_total(I32 sum, const Input& x, unsigned part) {
-    if (kBits == 8) return to_float(sum);
+    if (kBits > 6) return to_float(sum);
     return to_float(kCentre == kLayout.zero ? small_total(sum) : small_total(sum) - small_total(first_sum(x, part)));
   }
 
@@ -106,6 +132,7 @@ struct QuantizedFormat {
 
   static INLINE I32 dot(I32 sum, const Quad& w, U32 x) {
     if constexpr (kBits == 8) return dot_bytes(sum, w, x);
+    else if constexpr (kBits == 7 && kHasNarrowSums) return sum + small_total(dot_small(I32{}, w, x));
     else return dot_small(sum, w, x);
   }
 
@@ -191,8 +218,10 @@ struct QuantizedFormat {
     I32 exact[R][V];
     UNROLL for (int r = 0; r < R; ++r) { UNROLL for (int v = 0; v < V; ++v) exact[r][v] = first_sum(x[r], part); }
     interleave_rows(exact);
-    // One row waits for memory, and measures faster with the shorter code.
-    constexpr bool kIsOneStep = Run::kIsUnpacked || (kUnrollsRuns ? R > 1 : kRunsPerBlock > 1);
+    // One row waits for memory, and measures faster with the shorter code. But IQ2 always takes one step, so that the
+    // shifts of its signs are constants.
+    constexpr bool kIsOneStep =
+        Run::kIsUnpacked || (kHasTable && kHighBits > 0) || (kUnrollsRuns ? R > 1 : kRunsPerBlock > 1);
     constexpr unsigned kQuadsPerStep = kIsOneStep ? kQuadsPerRun : kQuadsPerWord < 2 ? 2 : kQuadsPerWord;
     NO_UNROLL for (unsigned step = 0; step < kQuadsPerRun / kQuadsPerStep; ++step) {
       UNROLL for (unsigned i = 0; i < kQuadsPerStep; i += 2) {

@@ -86,6 +86,35 @@ static void store_quants(QuantLayout layout, const uint8_t* quants, std::byte* l
   if (layout.high_bits == 1) store_plane<1>(quants, layout.low_bits, high_lane);
 }
 
+// Returns the nibble that stands for an odd multiplier.
+static uint32_t nibble_of(int8_t multiplier) { return multiplier >> 1 & 15; }
+
+static void store_multipliers(const QuantLayout& layout, const int8_t* multipliers, std::byte* lane) {
+  const int count = num_multipliers(layout);
+  if (layout.multipliers == kInBytes) {
+    for (int i = 0; i < count; ++i) lane[i * kBlock] = std::byte(multipliers[i]);
+  } else if (layout.multipliers == kInNibbles) {
+    for (int i = 0; i < count; i += 2) {
+      lane[i / 2 * kBlock] = std::byte(nibble_of(multipliers[i]) | nibble_of(multipliers[i + 1]) << 4);
+    }
+  }
+}
+
+// Writes one output's lanes of a block whose multiplier is kInSigns. The first sign of every eight is not read, since
+// the other seven imply it.
+static void store_with_multiplier(const uint8_t* quants, int8_t multiplier, std::byte* lane) {
+  store_plane<2>(quants, 0, lane);
+  uint32_t signs = 0;
+  for (unsigned i = 0; i < kBlock / 4; ++i) {
+    uint32_t quad;
+    std::memcpy(&quad, quants + 4 * i, 4);
+    signs |= (quad >> 2 & 0x01010101u) << sign_bit_of(i);
+  }
+  uint32_t stored = (signs & ~15u) | nibble_of(multiplier);
+  for (const int shift : {4, 8, 16}) stored ^= stored << shift;  // Each nibble becomes the XOR of all up to it.
+  std::memcpy(lane + 2 * kWordBytes, &stored, 4);
+}
+
 // Bits are only moved here, so every instruction set shares the code.
 void Matrix::fill(int first_output, const QuantizedRows& rows) {
   require_whole_panels(first_output, rows.num_rows);
@@ -99,6 +128,7 @@ void Matrix::fill(int first_output, const QuantizedRows& rows) {
           "the parts of the rows do not fit the format");
 
   if (rows.num_rows % kBlock) std::memset(panel(num_panels() - 1).data, 0, panel_bytes());
+  const size_t first_quants = quants_at(layout, 0), quant_bytes = quants_at(layout, 1) - first_quants;
   const uint8_t* quants = rows.quants.data();
   const uint16_t* factors = rows.factors.data();
   const int8_t* multipliers = rows.multipliers.data();
@@ -109,12 +139,13 @@ void Matrix::fill(int first_output, const QuantizedRows& rows) {
       for (int term = 0; term < layout.num_terms; ++term, ++factors) {
         std::memcpy(group + 2 * (term * kBlock + column), factors, 2);
       }
-      for (int index = 0; index < num_multipliers(layout); ++index) {
-        group[multipliers_at(layout) + index * kBlock + column] = std::byte(*multipliers++);
+      store_multipliers(layout, multipliers, group + multipliers_at(layout) + column);
+      std::byte* lane = group + first_quants + 4 * column;
+      for (int block = 0; block < layout.blocks_per_group; ++block, quants += kBlock, lane += quant_bytes) {
+        if (layout.multipliers == kInSigns) store_with_multiplier(quants, multipliers[block], lane);
+        else store_quants(layout, quants, lane);
       }
-      for (int block = 0; block < layout.blocks_per_group; ++block, quants += kBlock) {
-        store_quants(layout, quants, group + quants_at(layout, block) + 4 * column);
-      }
+      multipliers += num_multipliers(layout);
     }
   }
 }

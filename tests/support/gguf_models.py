@@ -23,7 +23,18 @@ FACTORS = {
     "IQ4_NL": ([0], 1e-3),
     "IQ4_XS": ([0], 1e-4),
     "MXFP4": ([0], 2**-6),
+    "IQ3_S": ([0], 5e-4),
+    "IQ3_XXS": ([0], 5e-4),
+    "IQ2_S": ([0], 2e-3),
+    "IQ2_XS": ([0], 2e-3),
+    "IQ2_XXS": ([0], 2e-3),
 }
+CONVERTED = {
+    "IQ1_S": ([0], 1e-2),
+    "TQ1_0": ([52], 1e-1),
+    "TQ2_0": ([64], 1e-1),
+    "NVFP4": ([], 0),
+}  # They have no kernels.
 
 
 def random_blocks(dtype, shape, key):
@@ -31,7 +42,9 @@ def random_blocks(dtype, shape, key):
     byte_shape = gguf.quant_shape_to_byte_shape(shape, Type[dtype])
     data = np.frombuffer(hashlib.shake_128(key.encode()).digest(int(np.prod(byte_shape))), np.uint8).copy()
     blocks = data.reshape(-1, gguf.GGML_QUANT_SIZES[Type[dtype]][1])
-    places, size = FACTORS.get(dtype, ([], 0))
+    places, size = (FACTORS | CONVERTED).get(dtype, ([], 0))
+    if dtype == "NVFP4":  # A block starts with four scales in E4M3.
+        blocks[:, :4] %= 24
     for place in places:
         if dtype == "MXFP4":
             blocks[:, place] = 128 + int(np.log2(size)) - blocks[:, place] % 4
@@ -90,7 +103,9 @@ def write_gguf(path, dtype="F32", *, types=(), metadata=(), extra=(), writer=(),
         if values.ndim == 1:  # stored as float32, but from a 16-bit model, so that any twin can hold them too
             kind, values = "F32", np.round(values * 128) / 128
         data = stored_as(kind, name, values)
-        written[name] = gguf.dequantize(data, Type[kind]) if kind in (*FACTORS, "F32", "F16", "BF16") else None
+        written[name] = (
+            gguf.dequantize(data, Type[kind]) if kind in (*FACTORS, *CONVERTED, "F32", "F16", "BF16") else None
+        )
         if config["model_type"] == "llama" and (num_heads := heads.get(name.split(".")[-2])):
             data = data[np.arange(len(data)).reshape(num_heads, 2, -1).swapaxes(1, 2).reshape(-1)]
         if without is None or not without(name):

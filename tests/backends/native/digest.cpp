@@ -106,6 +106,11 @@ constexpr Case kCases[] = {
     {"pre-quantised iq4_nl", iq4_nl, iq4_nl, {}, 0xbf809d0f993eb864},
     {"pre-quantised iq4_xs", iq4_xs, iq4_xs, {}, 0xe3d250a8349fd23a},
     {"pre-quantised mxfp4", mxfp4, mxfp4, {}, 0xaec1e277b0989331},
+    {"pre-quantised iq3_s", iq3_s, iq3_s, {}, 0x35299707d5ef08dd},
+    {"pre-quantised iq3_xxs", iq3_xxs, iq3_xxs, {}, 0x1153388044cb9027},
+    {"pre-quantised iq2_s", iq2_s, iq2_s, {}, 0xe6fb9a72d9e320f7},
+    {"pre-quantised iq2_xs", iq2_xs, iq2_xs, {}, 0xe6fb9a72d9e320f7},
+    {"pre-quantised iq2_xxs", iq2_xxs, iq2_xxs, {}, 0x97f9ccd26bf5779d},
     {"mxfp4, scales beyond fp16", mxfp4, mxfp4, {.final_norm = -60, .head = 60}, 0xaec1e277b0989331},
     {"mxfp4, denormal scales", mxfp4, mxfp4, {.final_norm = 100, .head = -120}, 0xb9c2dc4688b48be5},
     {"f32, long", f32, f32, {}, 0x73a8dc9612db84a2, 504},
@@ -122,6 +127,7 @@ constexpr Case kConvolutionCases[] = {
     {"convolutions q4_0", bf16, q4_0, {}, 0x35c2de50328d1191},
 };
 constexpr uint64_t kKnownSampler = 0x68ede74b86275bfe, kKnownExtremes = 0x1c599d3b349c3927;
+constexpr uint64_t kKnownIqExtremes = 0x67f6752a0ba7fa94;
 
 // Every quant and every multiplier occurs. The factors keep the weights below 2^exponent.
 void fill_with_quants(Matrix& matrix, int exponent, Random& random) {
@@ -315,20 +321,25 @@ void run_model(Decoder& decoder, int vocab_size, int chunk_size, Random& random,
 }
 
 // Sums in 16 bits come closest to overflowing where every quant and every input is at an end of its range.
-// Each number of rows takes tiles of other sizes.
-uint64_t digest_extremes(const Kernels& kernels) {
+// Each number of rows takes tiles of other sizes. IQ2 and IQ3 have a digest of their own.
+uint64_t digest_extremes(const Kernels& kernels, bool of_iq2_and_iq3) {
   constexpr int kInputs = 8 * kBlock, kMostRows = 26;
   const FlushDenormals flush;
   Digest digest;
   for (const FormatInfo& info : kFormats) {
+    if ((info.layout.multipliers != kInBytes) != of_iq2_and_iq3) continue;
     Arena arena;
     Random random;
     Matrix matrix(arena, info.format, kBlock, kInputs);
     if (const QuantLayout layout = info.layout; is_quantized(info.format)) {
-      const int largest = (1 << (layout.low_bits + layout.high_bits)) - 1;
+      int smallest = 0, largest = (1 << (layout.low_bits + layout.high_bits)) - 1;
+      if (of_iq2_and_iq3) {
+        const auto [low, high] = std::ranges::minmax_element(layout.table.values);
+        smallest = int(low - layout.table.values), largest = int(high - layout.table.values);
+      }
       const size_t num_groups = kInputs / layout.blocks_per_group;
       std::vector<uint8_t> quants(kBlock * kInputs);
-      for (size_t i = 0; i < quants.size(); ++i) quants[i] = uint8_t(i / kInputs % 2 ? largest : 0);
+      for (size_t i = 0; i < quants.size(); ++i) quants[i] = uint8_t(i / kInputs % 2 ? largest : smallest);
       const std::vector<uint16_t> factors(num_groups * layout.num_terms, 0x3c01);
       const std::vector<int8_t> multipliers(num_groups * num_multipliers(layout), 3);
       matrix.fill(0, {quants, factors, multipliers, kBlock});
@@ -415,7 +426,8 @@ int main() {
       test.is_compressed = test.format == bf16;
       if (test.is_compressed) compare("compressed bf16", digest_models(*kernels, test, pool), test.known);
     }
-    compare("extremes", digest_extremes(*kernels), kKnownExtremes);
+    compare("extremes", digest_extremes(*kernels, false), kKnownExtremes);
+    compare("extremes of IQ2 and IQ3", digest_extremes(*kernels, true), kKnownIqExtremes);
     compare("sampler", digest_sampler(*kernels), kKnownSampler);
     std::printf("%s: %s\n", kernels->name, num_wrong == wrong_before ? "all digests match" : "FAILED");
   }

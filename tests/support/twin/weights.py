@@ -9,6 +9,9 @@ from support.twin.functions import along, in_blocks
 FLOATS = ("f32", "f16", "bf16")
 IQ4 = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
 FP4 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12])
+IQ3_S, IQ3_XXS = (np.array([*sizes, *-np.array(sizes)]) for sizes in (range(1, 16, 2), [4, 12, 20, 28, 36, 44, 52, 62]))
+IQ2 = np.array([8, 25, 43, 0, -8, -25, -43])  # specrace's reader gives the rank of a magnitude, with the sign above it.
+DIVISORS = {"iq3_xxs": 4, "iq2_s": 8, "iq2_xs": 8, "iq2_xxs": 8}
 FIELDS = np.arange(256)
 # By format: the length of a run, the q of each unsigned field, and whether there is a minimum.
 QUANTIZED = {
@@ -25,6 +28,11 @@ QUANTIZED = {
     "iq4_nl": (32, IQ4, False),
     "iq4_xs": (32, IQ4, False),
     "mxfp4": (32, FP4, False),
+    "iq3_s": (32, IQ3_S, False),
+    "iq3_xxs": (32, IQ3_XXS, False),
+    "iq2_s": (16, IQ2, False),
+    "iq2_xs": (16, IQ2, False),
+    "iq2_xxs": (32, IQ2, False),
 }
 Q4_TOPS = (7, 7.5, 8, 8.5, 9)
 
@@ -79,7 +87,7 @@ def _as_stored(tensor):
     factors = (factors.astype(np.uint32) << 16).view(np.float32) if format == "mxfp4" else factors.view(np.float16)
     terms = single(factors).reshape(num_rows, -1, 1 + has_minimum, 1)
     if multipliers.size:
-        terms = mul(terms, multipliers.reshape(*terms.shape[:3], -1))
+        terms = mul(terms, multipliers.reshape(*terms.shape[:3], -1) / DIVISORS.get(format, 1))
     q = q_of[fields].reshape(num_rows, -1, run)
     return QuantizedWeights(format, q, *(term.reshape(num_rows, -1) for term in along(terms, 2)))
 

@@ -48,6 +48,11 @@ DIGESTS = {
     "iq4_nl": "3b9fd1f5fa65813d",
     "iq4_xs": "27d192ec1a45aa42",
     "mxfp4": "b5de66480b215e9b",
+    "iq3_s": "2083247fe0e11f04",
+    "iq3_xxs": "51979428fcc0b52d",
+    "iq2_s": "701e36886a77770a",
+    "iq2_xs": "701e36886a77770a",
+    "iq2_xxs": "80b86c1c16fc2b9b",
 }
 # There are more rows than a tile has, more outputs than a panel, and more inputs than one round of a relay takes.
 _ROWS, _OUTPUTS, _INPUTS = 70, 40, 2304

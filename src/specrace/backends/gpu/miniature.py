@@ -148,7 +148,8 @@ class MadeUp(StoredTensor):
         return from_floats(values.astype(np.float32), self.dtype)
 
     def read_quantized(self, start: int, stop: int) -> QuantizedRows:
-        (_, low, high, _, num_terms, runs, blocks, has_bf16), table = _native.layout_of(Format[self.dtype.lower()])
+        fields, table = _native.layout_of(Format[self.dtype.lower()])
+        _, low, high, _, num_terms, runs, blocks, has_bf16, *_ = fields
         width, num_multipliers = self.shape[1], num_terms * runs * (blocks > 1)
         quants = self._random("quants", start, stop, (width,), "u1") >> 8 - low - high
         multipliers = self._random("multipliers", start, stop, (width // 32 * num_multipliers,), "i1") >> 2

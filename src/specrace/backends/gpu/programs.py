@@ -66,5 +66,5 @@ def short_convolution(threads: int) -> Program:
 def _as_struct(format: Format) -> str:
     """Return the format's row of the CPU's table, as the initialiser of a Format in kernels/weights.h."""
     fields, table = _native.layout_of(format)
-    words = struct.unpack("<4I", struct.pack("16b", *(table or [0] * 16)))
+    words = struct.unpack("<4I", struct.pack("16b", *table, *[0] * (16 - len(table))))
     return f"{{{', '.join(map(str, [*fields, int(bool(table))]))}, {{{', '.join(f'{word}u' for word in words)}}}}}"

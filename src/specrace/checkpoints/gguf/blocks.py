@@ -4,10 +4,14 @@ In every type a weight is (quant - zero) * scale, plus a minimum in some, and th
 Q8_0 store the scale and the minimum as fp16 factors for each 32 weights. The K-quants store them for each 256, with
 small integer multipliers for each run of 16 or 32. In IQ4_NL, IQ4_XS and MXFP4, a quant is instead an index into a
 table of 16 values, which the kernels hold.
+
+IQ2 and IQ3 store signs, and for every 8 or 4 weights one index into a grid of magnitudes. A type has only 3 or 8
+magnitudes, so each weight becomes an index into a table too: the rank of its magnitude, with its sign above that.
 """
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -113,6 +117,66 @@ def _mxfp4(blocks: Bytes) -> QuantizedRows:
     return mxfp4_rows(_fields(blocks[:, 1:], 4, 16), blocks[:, :1])
 
 
+@functools.cache
+def _grid(dtype: str) -> NDArray[Any]:
+    """Return the gguf package's grid with ranks for its magnitudes, and with the bytes of each point as one integer."""
+    from gguf import quants  # Models in safetensors do without this import.
+
+    kind = getattr(quants, dtype)
+    kind.init_grid()
+    ranks: Bytes = np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape)).astype(np.uint8)
+    return ranks.view(f"u{ranks.shape[1]}").ravel()
+
+
+@functools.cache
+def _sign_bytes(bit: int, has_parity: bool) -> NDArray[np.uint64]:
+    """Return for each byte of signs the eight bytes that have them at `bit`. Parity replaces the eighth sign."""
+    signs = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+    if has_parity:
+        signs[:, 7] = signs[:, :7].sum(axis=1) % 2
+    return (signs << np.uint8(bit)).view(np.uint64).ravel()
+
+
+def _grid_rows(dtype: str, blocks: Bytes, points: NDArray[Any], signs: NDArray[Any], scales: Bytes) -> QuantizedRows:
+    """A block starts with its factor, and a nibble n of `scales` stands for the multiplier 2n + 1."""
+    quants = _grid(dtype).take(points).view(np.uint64)
+    quants |= _sign_bytes(3 if dtype.startswith("IQ3") else 2, has_parity=dtype.endswith("XS")).take(signs)
+    return _rows(quants.view(np.uint8), blocks[:, :2], scales * np.uint8(2) + np.uint8(1))
+
+
+def _signs_and_scales(data: Bytes) -> tuple[Bytes, Bytes]:
+    """Every four bytes have four fields of seven signs, and then a nibble. The signs come with a stray eighth bit."""
+    words = np.ascontiguousarray(data).view("<u4")
+    signs = np.stack([(words >> shift).astype(np.uint8) for shift in range(0, 28, 7)], axis=-1)
+    return signs.reshape(len(data), -1), (words >> 28).astype(np.uint8)
+
+
+def _iq3_s(blocks: Bytes) -> QuantizedRows:
+    _, low, high, signs, scales = np.hsplit(blocks, [2, 66, 74, 106])
+    points = np.unpackbits(high, axis=1, bitorder="little") * np.uint16(256) | low
+    return _grid_rows("IQ3_S", blocks, points, signs, _fields(scales, 4, 1))
+
+
+def _iq3_xxs(blocks: Bytes) -> QuantizedRows:
+    return _grid_rows("IQ3_XXS", blocks, blocks[:, 2:66], *_signs_and_scales(blocks[:, 66:]))
+
+
+def _iq2_s(blocks: Bytes) -> QuantizedRows:
+    _, low, signs, high, scales = np.hsplit(blocks, [2, 34, 66, 74])
+    return _grid_rows("IQ2_S", blocks, _fields(high, 2, 1) * np.uint16(256) | low, signs, _fields(scales, 4, 1))
+
+
+def _iq2_xs(blocks: Bytes) -> QuantizedRows:
+    codes = np.ascontiguousarray(blocks[:, 2:66]).view("<u2")
+    return _grid_rows("IQ2_XS", blocks, codes & 511, codes >> 9, _fields(blocks[:, 66:], 4, 1))
+
+
+def _iq2_xxs(blocks: Bytes) -> QuantizedRows:
+    words = np.ascontiguousarray(blocks[:, 2:]).view("<u4")
+    points, rest = (np.ascontiguousarray(words[:, first::2]).view(np.uint8) for first in (0, 1))
+    return _grid_rows("IQ2_XXS", blocks, points, *_signs_and_scales(rest))
+
+
 # Each takes blocks as [block, byte]. Its name must have a row in csrc/kernels/weight_formats.h.
 BLOCK_DECODERS: dict[str, Callable[[Bytes], QuantizedRows]] = {
     "Q8_0": _q8_0,
@@ -128,4 +192,9 @@ BLOCK_DECODERS: dict[str, Callable[[Bytes], QuantizedRows]] = {
     "IQ4_NL": _q4_0_or_1,
     "IQ4_XS": _iq4_xs,
     "MXFP4": _mxfp4,
+    "IQ3_S": _iq3_s,
+    "IQ3_XXS": _iq3_xxs,
+    "IQ2_S": _iq2_s,
+    "IQ2_XS": _iq2_xs,
+    "IQ2_XXS": _iq2_xxs,
 }

@@ -6,8 +6,10 @@
 typedef struct {
   uint float_bytes, low_bits, high_bits, zero, num_terms, runs_per_block, blocks_per_group;
   uint has_bf16_factors;  // A float format with this is bf16.
-  uint has_table, table[4];
+  uint multipliers, divisor, has_table, table[4];
 } Format;
+
+enum { kInBytes, kInNibbles, kInSigns };
 
 typedef GLOBAL const uchar* Bytes;
 
@@ -15,7 +17,8 @@ FUNCTION uint multipliers_at(const Format f) { return f.num_terms * 2 * 32; }
 
 FUNCTION uint quants_at(const Format f, uint block) {
   const uint num_multipliers = f.blocks_per_group == 1 ? 0 : f.num_terms * f.runs_per_block * f.blocks_per_group;
-  return multipliers_at(f) + num_multipliers * 32 + block * (f.low_bits + f.high_bits) * 128;
+  const uint multiplier_bits = f.multipliers == kInBytes ? 8 : f.multipliers == kInNibbles ? 4 : 0;
+  return multipliers_at(f) + num_multipliers * multiplier_bits / 8 * 32 + block * (f.low_bits + f.high_bits) * 128;
 }
 
 FUNCTION uint group_bytes(const Format f) {
@@ -35,11 +38,22 @@ FUNCTION uint quad_in_plane(Bytes plane, uint bits, uint quad, uint output) {
   return word >> quad * bits % 8 & 0x01010101u * ((1u << bits) - 1);
 }
 
+// Returns an output's lane of a block's plane of high bits, which holds its signs and its multiplier in kInSigns.
+FUNCTION uint lane_of_signs(const Format f, Bytes panel, uint block, uint output) {
+  const Bytes planes = group_of(f, panel, block) + quants_at(f, block % f.blocks_per_group);
+  return ((GLOBAL const uint*)planes)[f.low_bits * 32 + output];
+}
+
 // Returns four successive weights of one output, as signed bytes that a run's scale multiplies.
 FUNCTION uint quad_of(const Format f, Bytes panel, uint block, uint quad, uint output) {
   const Bytes planes = group_of(f, panel, block) + quants_at(f, block % f.blocks_per_group);
   uint quants = quad_in_plane(planes, f.low_bits, quad, output);
-  if (f.high_bits) quants |= quad_in_plane(planes + f.low_bits * 128, f.high_bits, quad, output) << f.low_bits;
+  if (f.multipliers == kInSigns) {
+    const uint lane = lane_of_signs(f, panel, block, output), signs = lane ^ (lane << 4 | lane >> 28);
+    quants |= (signs >> (quad / 2 + quad % 2 * 4) & 0x01010101u) << f.low_bits;
+  } else if (f.high_bits) {
+    quants |= quad_in_plane(planes + f.low_bits * 128, f.high_bits, quad, output) << f.low_bits;
+  }
   if (f.has_table) return look_up_bytes(f.table, quants);
   return f.zero ? (quants + 0x01010101u * (128 - f.zero)) ^ 0x80808080u : quants;
 }
@@ -51,7 +65,11 @@ FUNCTION float term_of(const Format f, Bytes panel, uint block, uint run, uint t
   const float factor = f.has_bf16_factors ? as_float((uint)bits << 16) : from_half(bits);
   if (f.blocks_per_group == 1) return factor;
   const uint index = (term * f.blocks_per_group + block % f.blocks_per_group) * f.runs_per_block + run;
-  return factor * (float)((GLOBAL const signed char*)group)[multipliers_at(f) + index * 32 + output];
+  const Bytes stored = group + multipliers_at(f) + output;
+  if (f.multipliers == kInBytes) return factor * (float)((GLOBAL const signed char*)stored)[index * 32];
+  const uint nibble = f.multipliers == kInSigns ? lane_of_signs(f, panel, block, output)
+                                                : (uint)stored[index / 2 * 32] >> index % 2 * 4;
+  return factor * ((float)(2 * (nibble & 15) + 1) * (1.f / (float)f.divisor));
 }
 
 // Returns the value of a weight in any format. `input` counts within the block.
