@@ -7,7 +7,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from support.family_gguf import add_metadata
 
-from specrace.checkpoints.gguf.gguf_checkpoint import read_header
+from specrace.checkpoints.gguf.header import read_header
 from specrace.checkpoints.layout import Folder
 
 _ENCODERS = {"v.blk.0.attn_out.weight": (4, 4), "v.post_layernorm.bias": (4,), "mm.mm_soft_emb_norm.weight": (4,)}

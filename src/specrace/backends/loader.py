@@ -37,7 +37,6 @@ BACKENDS = {
     "transformers": "specrace.backends.transformers:open_loader",
 }
 WORKING_BYTES = 200 * 2**20  # Beside the weights, this much is needed for activations and the start of a cache.
-_MEMORY_PER_FILE_BYTE = 1.2  # No type of GGUF file takes more than this in our layout.
 _WEIGHTS = ("stored", "q8", "q4")
 _DTYPES = ("auto", "float32", "float16", "bfloat16")
 _DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
@@ -225,7 +224,7 @@ class PendingModel:
             return
         name, room = self.info.name, max(0, room - WORKING_BYTES)
         remedy = "free some memory, or use a smaller model"
-        if is_gguf(name) and (found := largest_within(name, room / _MEMORY_PER_FILE_BYTE)):
+        if is_gguf(name) and (found := largest_within(name, room)):
             remedy = f"the largest file that fits is {found[0]}, of {found[1] / 1e9:.1f} GB"
         elif isinstance(loader := self.loader, QuantizingLoader):
             largest = "q8" if loader.num_bytes_as("q8") <= room else "q4"

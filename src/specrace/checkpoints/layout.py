@@ -34,6 +34,7 @@ SMALL_FILES = (
     INDEX,
     ADAPTER_CONFIG,
 )
+GGUF_MAGIC = b"GGUF"
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 
 

@@ -10,6 +10,7 @@ A *place* is a folder or, if there is none of that name, a hub id. A path object
 finds the files. Neither downloads any weights.
 """
 
+import itertools
 import os
 import re
 from collections.abc import Callable, Collection
@@ -20,20 +21,20 @@ from typing import TYPE_CHECKING, NamedTuple
 from specrace.checkpoints import layout
 from specrace.checkpoints.gguf import choices
 from specrace.checkpoints.hub_cache import CachedRevision
-from specrace.checkpoints.layout import Folder
+from specrace.checkpoints.layout import GGUF_MAGIC, Folder
 from specrace.errors import SpecraceError
 
 if TYPE_CHECKING:
     from specrace.checkpoints.hub import Snapshot
 
 Name = str | os.PathLike[str]
-GGUF_MAGIC = b"GGUF"
 _ID_PART = r"\w([\w.-]{0,94}\w)?"
 _HUB_ID = re.compile(rf"(?!.*(--|\.\.))({_ID_PART}/)?{_ID_PART}", re.ASCII)
 _FILE_SUFFIXES = (".safetensors", ".gguf", ".json", *layout.PICKLE_SUFFIXES)
 _PLACE_AND_CHOICE = re.compile(r"(.+):(\w[^:]*)")
 _GIVE_FOLDER = "give a folder with config.json and safetensors weights, or a hub id such as owner/model"
 _GIVE_GGUF = "give the path of a .gguf file, or a hub id or folder with a quantisation, such as owner/model:Q4_K_M"
+_NUM_SUGGESTED = 3  # Each suggestion costs the download of a header.
 _PICKLES = "which can run code and are never loaded; convert them to safetensors"
 
 
@@ -67,14 +68,13 @@ def is_on_disk(name: str) -> bool:
 
 def with_default_gguf(name: Name, other_weights: Collection[str] = ()) -> Name:
     """Return PLACE:FILE for a place whose only weights are GGUF files, and any other name as it is."""
-    files: Collection[str] = ()
+    model = None
     with suppress(OSError):  # Opening the model will report the cause.
         if folder := _local_folder(name):
-            files = folder.files
+            model = _default_gguf(os.fspath(name), folder, folder.files)
         elif _is_hub_id(name) and not is_gguf(name):
-            files = _listing_for_default(os.fspath(name), other_weights)
-    place = os.fspath(name)
-    return f"{place}:{choices.default_model(place, files)}" if choices.has_only_gguf(files) else name
+            model = _default_gguf_on_hub(os.fspath(name), other_weights)
+    return name if model is None else f"{os.fspath(name)}:{model}"
 
 
 def gguf_files(name: Name) -> GgufFiles:
@@ -119,22 +119,47 @@ def other_quantisations(name: str, refused: Path) -> str:
     """Return advice for a GGUF model whose tensors are of an unsupported type. `refused` is its first part."""
     with suppress(SpecraceError, OSError):
         if folder := _place_of(name):
-            others = [model for model in choices.supported_models(folder.files) if Path(model).name != refused.name]
-            if others:
-                return choices.how_to_choose(folder.name, folder.files, others)
-    return "use a file with only supported types, such as a standard Q4_K_M, IQ4_XS, Q6_K or Q8_0"
+            others = (model for model in choices.by_preference(folder.files) if Path(model).name != refused.name)
+            usable = (model for model in others if _known_memory(folder, model))
+            if suggested := list(itertools.islice(usable, _NUM_SUGGESTED)):
+                return choices.how_to_choose(folder.name, folder.files, suggested)
+    return "use a file with other types, such as a Q4_K_M, IQ3_S or IQ2_XXS from llama-quantize"
 
 
 def largest_within(name: str, max_bytes: float) -> tuple[str, int] | None:
-    """Return the name and size of the largest supported GGUF model beside this one that is no larger than that."""
+    """Return the name and size of the largest GGUF model beside this one that runs in so much memory."""
     with suppress(SpecraceError, OSError):
         if folder := _place_of(name):
-            models = choices.supported_models(folder.files)
+            models = choices.by_preference(folder.files)
             sizes = [(sum(map(folder.size, choices.parts_of(model))), model) for model in models]
-            if fitting := [(size, model) for size, model in sizes if size <= max_bytes]:
-                size, model = max(fitting)
-                return f"{folder.name}:{model}", size
+            for size, model in sorted(sizes, reverse=True):
+                if size <= max_bytes and (needed := _known_memory(folder, model)) and needed <= max_bytes:
+                    return f"{folder.name}:{model}", size
     return None
+
+
+def _memory_for(folder: Folder, model: str) -> int | None:
+    from specrace.checkpoints.gguf.header import memory_for  # Models in safetensors do without the gguf package.
+
+    return memory_for(folder, choices.parts_of(model))
+
+
+def _known_memory(folder: Folder, model: str) -> int | None:
+    """Return None also for a model whose headers cannot be read."""
+    with suppress(SpecraceError):
+        return _memory_for(folder, model)
+    return None
+
+
+def _default_gguf(place: str, folder: Folder, files: Collection[str]) -> str | None:
+    """Return None unless the only weights among `files` are GGUF files."""
+
+    def is_refused(model: str) -> bool:
+        with suppress(SpecraceError):  # A damaged file or a broken connection must not change which model is meant.
+            return _memory_for(folder, model) is None
+        return False
+
+    return choices.default_model(place, files, is_refused) if choices.has_only_gguf(files) else None
 
 
 def _open_place(
@@ -220,21 +245,21 @@ def _revision_with_gguf(repo_id: str, choice: str) -> Folder | None:
     return None
 
 
-def _listing_for_default(repo_id: str, other_weights: Collection[str]) -> Collection[str]:
-    """Return the names of all the repository's files, or none if a model in safetensors is cached.
+def _default_gguf_on_hub(repo_id: str, other_weights: Collection[str]) -> str | None:
+    """The cached files alone cannot tell which is the default, or whether the repository has safetensors too.
 
-    The cached files alone cannot tell which is the default, or whether the repository has safetensors too.
+    The stored listing can, unless the default comes after a file whose header was refused.
     """
     if (main := CachedRevision.main(repo_id)) is not None and _holds_model(main, other_weights):
-        return ()
-    for listing in (cached.listing for cached in CachedRevision.all(repo_id)):
+        return None
+    for cached in CachedRevision.all(repo_id):
         with suppress(SpecraceError):
-            if choices.has_only_gguf(listing) and _revision_with_gguf(repo_id, choices.default_model(repo_id, listing)):
-                return listing
+            if (model := _default_gguf(repo_id, cached, cached.listing)) and _revision_with_gguf(repo_id, model):
+                return model
     snapshot = _current_revision(repo_id)
     if choices.has_only_gguf(snapshot.files):
         snapshot.store_listing()
-    return snapshot.files
+    return _default_gguf(repo_id, snapshot, snapshot.files)
 
 
 def _check_formats(folder: Folder) -> None:

@@ -45,6 +45,11 @@ class StoredTensor:
     def has_supported_type(self) -> bool:
         return self.dtype in NUMPY_DTYPES or self.dtype in BLOCK_DECODERS
 
+    @property
+    def loaded_dtype(self) -> str:
+        """The dtype of a matrix in memory. A GGUF type that the kernels lack is converted."""
+        return self.dtype if self.has_supported_type else "Q8_0"
+
     def read_rows(self, start: int, stop: int) -> NDArray[Any]:
         """Return a new C-contiguous copy of `tensor[start:stop]`, as float32, float16, or bfloat16's bits in uint16."""
         if self.dtype not in NUMPY_DTYPES:

@@ -181,7 +181,7 @@ def open_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
     if not is_gguf(name):
         return Tokenizer(tokenizer_folder(name), os.fspath(name))
 
-    from specrace.checkpoints.gguf.gguf_checkpoint import read_header
+    from specrace.checkpoints.gguf.header import read_header
     from specrace.checkpoints.gguf.ollama import from_ollama
 
     folder, parts = gguf_files(name)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from gguf import GGUFValueType as Type
 
-from specrace.checkpoints.gguf.gguf_checkpoint import read_header
+from specrace.checkpoints.gguf.header import read_header
 from specrace.checkpoints.layout import Folder
 
 VALUES = {Type[f"UINT{bits}"]: 2**bits - 2 for bits in (8, 16, 32, 64)}

@@ -10,7 +10,7 @@ from support.gguf_models import write_gguf
 from support.native import assert_same_bits, load, score_text, some_tokens
 
 from specrace import SpecraceError
-from specrace.checkpoints.gguf.gguf_checkpoint import read_header
+from specrace.checkpoints.gguf.header import read_header
 from specrace.checkpoints.gguf.metadata import model_config
 from specrace.checkpoints.layout import Folder
 from specrace.models.families import gguf_layouts, read_spec

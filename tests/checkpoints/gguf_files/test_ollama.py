@@ -12,7 +12,8 @@ from support.native import assert_same_bits, load, score_text, some_tokens
 from support.ollama_gguf import rewrite_for_ollama
 
 from specrace import Engine, SamplingParams, SpecraceError
-from specrace.checkpoints.gguf.gguf_checkpoint import GgufCheckpoint, read_header
+from specrace.checkpoints.gguf.gguf_checkpoint import GgufCheckpoint
+from specrace.checkpoints.gguf.header import read_header
 from specrace.checkpoints.gguf.metadata import model_config
 from specrace.checkpoints.gguf.ollama import from_ollama
 from specrace.checkpoints.layout import Folder

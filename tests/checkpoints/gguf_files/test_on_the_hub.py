@@ -11,8 +11,7 @@ from support.tiny import write_model
 
 from specrace import Engine, SamplingParams, SpecraceError
 
-IQ2 = WHOLE_BLOCKS | {"types": {"ffn_up": "IQ2_XXS"}}
-OTHERS = dict.fromkeys(["m-Q8_0.gguf", "m-UD-IQ1_S.gguf", "m-IQ4_XS.gguf", "m-UD-Q4_K_XL.gguf", "mmproj-F16.gguf"], b"")
+IQ1 = WHOLE_BLOCKS | {"types": {"ffn_up": "IQ1_S"}}
 
 
 @pytest.fixture
@@ -67,17 +66,22 @@ def test_a_long_header_takes_few_requests_and_little_of_the_weights(hub, gguf_fi
     ],
 )
 def test_another_quantisation_is_no_remedy_for_other_faults(hub, gguf_files, changes, cause):
-    hub.publish(gguf_files("m-IQ2_XXS.gguf", **IQ2, **changes) | OTHERS)
-    message = refusal(hub, f"{MODEL}:IQ2_XXS")
+    gguf_files("m-Q4_K_M.gguf")
+    hub.publish(gguf_files("m-IQ1_S.gguf", **IQ1, **changes))
+    message = refusal(hub, f"{MODEL}:IQ1_S")
     assert cause in message and "Q4_K" not in message
 
 
-@pytest.mark.parametrize("label", ["IQ2_XXS", "Q3_K_M"])
+@pytest.mark.parametrize("label", ["IQ1_S", "Q3_K_M"])
 @pytest.mark.parametrize("writer", [{}, {"split_max_tensors": 4}], ids=["whole", "split"])
 def test_an_unsupported_type_is_refused_with_the_files_that_would_run(hub, gguf_files, writer, label):
-    hub.publish(gguf_files(f"m-{label}.gguf", **IQ2, writer=writer) | OTHERS)
+    for other in "m-Q8_0", "m-IQ4_XS", "m-UD-Q4_K_XL", "m-F32", "mmproj-F16":
+        gguf_files(f"{other}.gguf")
+    gguf_files("m-Q4_K_M.gguf", **IQ1)
+    hub.publish(gguf_files(f"m-{label}.gguf", **IQ1, writer=writer) | {"m-Q4_0.gguf": b"damaged"})
     assert refusal(hub, f"{MODEL}:{label}") == (
-        f"{MODEL}:{label} stores blk.0.ffn_up.weight as IQ2_XXS, which is unsupported; "
+        f"{MODEL}:{label} stores blk.0.ffn_up.weight as IQ1_S, which has no kernel "
+        "(at most 10% of the weights may be converted, and 21% would have to be); "
         f"name one of Q4_K_XL, IQ4_XS, Q8_0, as in {MODEL}:Q4_K_XL"
     )
 
@@ -93,6 +97,40 @@ def test_a_model_is_too_big_by_the_types_in_its_header(hub, gguf_files, monkeypa
     with pytest.raises(SpecraceError, match=r"the largest file that fits is local:m-Q4_0\.gguf"):
         text_of("local:Q8_0")
     assert text_of(f"{MODEL}:Q4_0") == text_of("local:Q4_0")
+
+
+def test_the_file_that_fits_is_found_by_its_memory_and_not_by_its_size(hub, gguf_files, monkeypatch):
+    """IQ2_XXS grows by half in memory, and the smaller file would not run."""
+    gguf_files("m-Q8_0.gguf", "Q8_0", **WHOLE_BLOCKS)
+    gguf_files("m-IQ1_S.gguf", "IQ1_S", **WHOLE_BLOCKS)
+    hub.publish(files := gguf_files("m-IQ2_XXS.gguf", "IQ2_XXS", **WHOLE_BLOCKS))
+    for share, fits in (1.3, False), (1.5, True):
+        pretend_free_memory(monkeypatch, 200 * 2**20 + int(share * len(files["m-IQ2_XXS.gguf"])))
+        message = refusal(hub, f"{MODEL}:Q8_0")
+        assert (f"the largest file that fits is {MODEL}:m-IQ2_XXS.gguf" in message) == fits
+        assert "IQ1_S" not in message
+
+
+def test_the_default_is_the_nearest_file_whose_header_will_do(hub, gguf_files):
+    gguf_files("m-Q4_K_M.gguf", **IQ1, writer={"split_max_tensors": 4})
+    gguf_files("encoder-Q4_0.gguf", metadata={"general.type": "mmproj"})
+    gguf_files("m-F16.gguf", "F16")
+    hub.publish(gguf_files("m-UD-IQ2_M.gguf", "IQ2_S", **WHOLE_BLOCKS))
+    assert text_of(MODEL) == text_of("local") == text_of("local:IQ2_M")
+    assert hub.downloads == ["m-UD-IQ2_M.gguf"]
+
+
+def test_a_header_that_cannot_be_fetched_does_not_change_the_default(hub, gguf_files):
+    gguf_files("m-Q8_0.gguf")
+    hub.publish(gguf_files("m-Q4_K_M.gguf"))
+    hub.cut_off = "m-Q4_K_M.gguf"
+    assert "check your connection" in refusal(hub, MODEL)
+
+
+def test_a_repository_with_no_file_that_will_do_names_the_fault_of_the_nearest(hub, gguf_files):
+    gguf_files("m-IQ1_S.gguf", **IQ1)
+    hub.publish(gguf_files("m-IQ2_XXS.gguf", **IQ1))
+    assert refusal(hub, MODEL).startswith(f"{MODEL}:m-IQ2_XXS.gguf stores blk.0.ffn_up.weight as IQ1_S")
 
 
 def test_a_file_that_was_uploaded_in_part(hub, gguf_files):

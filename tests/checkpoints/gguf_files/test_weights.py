@@ -1,15 +1,18 @@
 """A GGUF file gives the logits of the model that it was made from."""
 
+import gguf
 import numpy as np
 import pytest
 from support.engines import native_loader
-from support.gguf_models import FACTORS, WHOLE_BLOCKS, random_blocks, write_gguf
+from support.gguf_models import CONVERTED, FACTORS, WHOLE_BLOCKS, random_blocks, write_gguf
 from support.native import ISAS, assert_same_bits, load, score, score_text, some_tokens
 from support.tiny import write_model
 
 from specrace import _native
+from specrace.backends.native.head_ops import HostLinear
 from specrace.backends.native.weights import EXACT_FORMATS
-from specrace.checkpoints.gguf.gguf_checkpoint import GgufCheckpoint, GgufTensor
+from specrace.checkpoints.gguf.gguf_checkpoint import GgufCheckpoint
+from specrace.checkpoints.gguf.header import GgufTensor
 from specrace.checkpoints.layout import Folder
 from specrace.models.families import gguf_layouts
 
@@ -170,8 +173,41 @@ def test_quantised_rows_have_the_same_bits_in_any_company(quantised, isa):
     assert_same_bits(np.concatenate(found), expected)
 
 
-def test_memory_stays_near_the_size_of_the_file(quantised):
-    assert 0.95 < load(quantised[0]).weight_bytes / quantised[0].stat().st_size < 1.2
+def test_memory_stays_near_the_size_of_the_file_and_is_known_before_loading(quantised):
+    matrices = [tensor for tensor in gguf.GGUFReader(quantised[0]).tensors if len(tensor.shape) == 2]
+    dtype, num_bytes = matrices[0].tensor_type.name, load(quantised[0]).weight_bytes
+    limit = 1.25 if dtype == "IQ3_S" else 1.5 if dtype.startswith(("IQ2", "IQ3")) else 1.2
+    assert 1 <= num_bytes / sum(tensor.n_bytes for tensor in matrices) < limit
+    assert list(native_loader(quantised[0], "stored").memory().values()) == [num_bytes]
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("dtype", [dtype for dtype in FACTORS if dtype.startswith(("IQ2", "IQ3"))])
+def test_every_grid_point_and_every_factor_keeps_its_value(tmp_path, dtype, isa):
+    """The blocks have every 13th finite fp16 as their factor, and enough indices to reach all of the largest grid."""
+    factors = np.arange(0, 2**16, 13, dtype="<u2")
+    factors = factors[np.isfinite(factors.view("<f2"))]
+    blocks = random_blocks(dtype, (len(factors), 256), "all")
+    blocks[:, :2] = factors[:, None].view(np.uint8)
+    blocks.tofile(tmp_path / "blocks")
+    tensor = GgufTensor("weight", dtype, (len(blocks), 256), tmp_path / "blocks", 0, Folder.listed("", tmp_path))
+    matrix = _native.Matrix(_native.Arena(), EXACT_FORMATS[dtype], *tensor.shape, [])
+    matrix.fill_quantized(0, *tensor.read_quantized(0, len(blocks)))
+    found = HostLinear(matrix, _native.RowOperations(isa, _native.ThreadPool(1), 32)).look_up(range(len(blocks)))
+    assert_same_bits(found, gguf.dequantize(blocks, gguf.GGMLQuantizationType[dtype]))
+
+
+@pytest.mark.parametrize("weights", ["stored", "q4"])
+@pytest.mark.parametrize("dtype", CONVERTED)
+def test_a_small_part_in_a_type_without_kernels_is_converted(tmp_path, dtype, weights):
+    types = {"attn_k": dtype, "token_embd": dtype}
+    values = write_gguf(file := tmp_path / "model.gguf", types=types, **WHOLE_BLOCKS)
+    twin = write_model(tmp_path / "twin", dtype="F32", edit=lambda tensors: tensors.update(values), **WHOLE_BLOCKS)
+    if weights == "stored":  # Only those two matrices are in q8_0.
+        num_converted = values["model.embed_tokens.weight"].size + values["model.layers.0.self_attn.k_proj.weight"].size
+        assert load(twin).weight_bytes - load(file).weight_bytes == num_converted * (32 - 8.5) / 8
+        weights = "q8"
+    assert_same_bits(score_text(load(file, weights), TEXT), score_text(load(twin, weights), TEXT))
 
 
 @pytest.mark.parametrize("types", [Q4_K_M, {"attn_k": "F16", "ffn_up": "BF16", "ffn_down": "BF16"}], ids=str)

@@ -47,7 +47,7 @@ class NativeHeadOps:
 
     @reporting_out_of_memory(A_HEAD)
     def linear(self, weight: StoredTensor, bias: StoredTensor | None = None, *, is_output: bool = False) -> Linear:
-        format = shrunk(EXACT_FORMATS[weight.dtype], self._weights, is_sensitive=is_output)
+        format = shrunk(EXACT_FORMATS[weight.loaded_dtype], self._weights, is_sensitive=is_output)
         matrix = self._loader.matrix(weight, format, [] if bias is None else bias.read_floats().tolist())
         self._fill(self._loader)
         return self._linear(matrix)
@@ -90,7 +90,9 @@ class NativeHeadOps:
         return HostLinear(matrix, self._operations)
 
     def _formats(self, tensors: TensorMap) -> Formats:
-        stored = {place: EXACT_FORMATS[first.dtype] for place, (first, *_) in tensors.items() if len(first.shape) == 2}
+        stored = {
+            place: EXACT_FORMATS[first.loaded_dtype] for place, (first, *_) in tensors.items() if len(first.shape) == 2
+        }
         return choose_formats(stored, self._weights)
 
     def _fill(self, loader: WeightLoader) -> None:

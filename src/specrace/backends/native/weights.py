@@ -30,9 +30,9 @@ _SLICE_WEIGHTS = 2**18  # A slice of this size stays in the L2 cache between rea
 
 
 def stored_formats(spec: ModelSpec, found: TensorMap) -> Formats:
-    """Return formats that keep every stored value."""
+    """Return formats that keep every stored value, but for the GGUF types that the kernels lack."""
     return {
-        place: _common_format({tensor.dtype for tensor in found.get(place, found[EMBEDDING])})
+        place: _common_format({tensor.loaded_dtype for tensor in found.get(place, found[EMBEDDING])})
         for place in matrix_sizes(spec)
     }
 
@@ -144,7 +144,7 @@ def _fill(task: _Task, isa: str) -> int:
     matrix, format, tensor, rows = task
     read_rows = tensor.row_reader()
     for row in rows:
-        if tensor.dtype not in FLOAT_FORMATS and format == EXACT_FORMATS[tensor.dtype]:
+        if tensor.dtype not in FLOAT_FORMATS and format == EXACT_FORMATS.get(tensor.dtype):
             matrix.fill_quantized(row, *tensor.read_quantized(row, row + rows.step))
         else:
             matrix.fill(isa, row, FLOAT_FORMATS.get(tensor.dtype, Format.f32), read_rows(row, row + rows.step))

@@ -1,10 +1,13 @@
-"""Chooses a GGUF model among the files of a folder or a repository, by their names alone.
+"""Chooses a GGUF model among the files of a folder or a repository.
+
+A name does not say which types a file holds, since publishers mix them as they like. So names only set the order in
+which files are considered, and a file's header decides whether it will do.
 
 A model may be split into parts named MODEL-00001-of-00003.gguf and so on. Its first part stands for it.
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from specrace.checkpoints import layout
 from specrace.errors import SpecraceError
@@ -16,11 +19,13 @@ _QUANTISATION = re.compile(
 # Image encoders, calibration data and draft heads are GGUF too.
 _NOT_A_MODEL = re.compile(r"mmproj|(^|/)imatrix[^/]*$")
 _DRAFT_HEAD = re.compile(r"(^|/)(mtp|eagle3|dflash|dspark)-[^/]*$")
-# Files with these names hold only supported types. Those nearest to Q4_K_M come first.
-_SUPPORTED = (
+# The quantisations nearest to Q4_K_M come first. Any that is not listed comes last.
+_PREFERRED = (
     *("Q4_K_M", "Q4_K_XL", "Q4_K_L", "Q4_K", "Q4_K_S", "IQ4_XS", "IQ4_NL", "Q4_0", "Q4_1", "MXFP4", "MXFP4_MOE"),
     *("Q5_K_M", "Q5_K_XL", "Q5_K_L", "Q5_K", "Q5_K_S", "Q5_0", "Q5_1", "Q6_K", "Q6_K_L", "Q6_K_XL", "Q8_0", "Q8_K_XL"),
-    *("Q3_K_L", "Q3_K_M", "Q3_K", "Q3_K_S", "Q2_K_L", "Q2_K", "Q2_K_S", "BF16", "F16", "FP16", "F32", "FP32"),
+    *("Q3_K_L", "Q3_K_M", "Q3_K", "Q3_K_XL", "IQ3_M", "Q3_K_S", "IQ3_S", "IQ3_XS", "IQ3_XXS"),
+    *("Q2_K_XL", "Q2_K_L", "Q2_K", "Q2_K_S", "IQ2_M", "IQ2_S", "IQ2_XS", "IQ2_XXS"),
+    *("BF16", "F16", "FP16", "F32", "FP32"),
 )
 
 
@@ -42,21 +47,27 @@ def choose(place: str, choice: str, files: Collection[str]) -> list[str]:
     return parts
 
 
-def default_model(place: str, files: Collection[str]) -> str:
-    """Return the model in Q4_K_M, or else in the nearest quantisation, or else the only one."""
-    models = _without_draft_heads(_models(files))
-    if usable := supported_models(models):
-        label = _label(usable[0])
-        models = matches(label, [model for model in usable if _label(model) == label]) or usable
-    if len(models) > 1:
-        raise SpecraceError(f"{place} has several GGUF models, and none is the default; {how_to_choose(place, files)}")
+def default_model(place: str, files: Collection[str], is_refused: Callable[[str], bool]) -> str:
+    """Return the model nearest to Q4_K_M whose header is not refused. If all are refused, return the nearest."""
+    remaining = models = by_preference(files)
+    while len(models) > 1 and remaining:
+        nearest = [model for model in remaining if _rank(model) == _rank(remaining[0])]
+        if _label(nearest[0]) in _PREFERRED:
+            nearest = matches(_label(nearest[0]), nearest) or nearest
+        usable = [model for model in nearest if not is_refused(model)]
+        if len(usable) > 1:
+            raise SpecraceError(
+                f"{place} has several GGUF models, and none is the default; {how_to_choose(place, files)}"
+            )
+        if usable:
+            return usable[0]
+        remaining = [model for model in remaining if model not in nearest]
     return models[0]
 
 
-def supported_models(files: Collection[str]) -> list[str]:
-    """Return the models whose names promise types that we can run, those nearest to Q4_K_M first."""
-    models = [model for model in _without_draft_heads(_models(files)) if _label(model) in _SUPPORTED]
-    return sorted(models, key=lambda model: _SUPPORTED.index(_label(model)))
+def by_preference(files: Collection[str]) -> list[str]:
+    """Return the models among `files`, those nearest to Q4_K_M first."""
+    return sorted(_without_draft_heads(_models(files)), key=_rank)
 
 
 def how_to_choose(place: str, files: Collection[str], models: Collection[str] | None = None) -> str:
@@ -102,3 +113,7 @@ def _without_draft_heads(models: list[str]) -> list[str]:
 def _label(model: str) -> str:
     """Return the quantisation in a model's name, or an empty string."""
     return ["", *(match[0].upper() for match in _QUANTISATION.finditer(model))][-1]
+
+
+def _rank(model: str) -> int:
+    return _PREFERRED.index(label) if (label := _label(model)) in _PREFERRED else len(_PREFERRED)
