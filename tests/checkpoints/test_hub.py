@@ -367,7 +367,7 @@ def test_a_default_draft_that_does_not_fit_is_not_downloaded(hub, tmp_path, monk
     hub.publish(
         {path.name: path.read_bytes() for path in sibling.iterdir()} | {"config.json": json.dumps(config).encode()}
     )
-    monkeypatch.setattr("specrace.speculation.drafters.defaults.small_sibling", lambda *args, **kwargs: MODEL)
+    monkeypatch.setattr("specrace.speculation.defaults.small_sibling", lambda *args, **kwargs: MODEL)
     pretend_free_memory(monkeypatch, 10**9)
     assert Engine(write_model(tmp_path / "target"), device="cpu").draft == "lookup"
     assert "GB of memory" in caplog.text and "model.safetensors" not in hub.downloads

@@ -9,8 +9,8 @@ from support.engines import engine_of, load
 from support.tiny import LETTERS, write_model, write_tokenizer
 
 from specrace import Engine, SamplingParams
-from specrace.speculation.drafters import defaults
-from specrace.speculation.drafters.defaults import small_sibling
+from specrace.speculation import defaults
+from specrace.speculation.defaults import small_sibling
 
 PARAMS = SamplingParams(seed=2, max_tokens=41, ignore_eos=True)
 

@@ -76,7 +76,7 @@ def test_a_wrong_choice_lists_the_right_ones(value):
         ),
         (lambda: Engine("model", cache_gb=1e7), "above 0 and at most 1000000"),
         (lambda: Engine("model", weights=None), "it must be one of stored, q8, q4"),
-        (lambda: Engine("model", backend=None), "it must be one of auto, native, transformers"),
+        (lambda: Engine("model", backend=None), "it must be one of auto, gpu, native, transformers"),
     ],
 )
 def test_a_refusal_says_what_is_allowed(call, ending):

@@ -20,8 +20,8 @@ from specrace.backends.translated import TranslatedBackend
 from specrace.config import EngineConfig
 from specrace.errors import SpecraceError
 from specrace.sampling.logit_rules import unapplied_settings
+from specrace.speculation.defaults import HeadBeside, default_drafts
 from specrace.speculation.drafters.corpus import CorpusIndex
-from specrace.speculation.drafters.defaults import HeadBeside, default_drafts
 from specrace.speculation.drafters.registry import (
     Corpus,
     DraftPart,

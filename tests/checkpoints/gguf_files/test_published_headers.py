@@ -10,7 +10,7 @@ from support.published_headers import pairs, write_header
 from specrace import SpecraceError
 from specrace.checkpoints.layout import Folder
 from specrace.models.spec import AttentionSpec
-from specrace.speculation.drafters.defaults import default_drafts
+from specrace.speculation.defaults import default_drafts
 
 ROWS = tomllib.loads(Path(__file__).with_name("published_headers.toml").read_text())
 USUAL = {"layers": "F", "window": None, "local_theta": None, "stretch": 1, "cap": 0, "experts": None}

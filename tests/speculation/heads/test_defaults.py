@@ -11,8 +11,8 @@ from support.hub import MODEL, running_hub
 from specrace import Engine, SamplingParams
 from specrace.backends.loader import LoadConfig, ModelInfo, PendingModel
 from specrace.engine.loading import pull_model
-from specrace.speculation.drafters import defaults
-from specrace.speculation.drafters.defaults import default_drafts, published_head
+from specrace.speculation import defaults
+from specrace.speculation.defaults import default_drafts, published_head
 
 BLOB = "/home/me/.ollama/models/blobs/sha256-4c27e0f5b5adf02ac956c7322bd2ee76"
 QWEN, E4B, OSS = ("qwen3", 4096, 36), ("gemma4_text", 2560, 42), ("gpt_oss", 2880, 24)

@@ -56,7 +56,7 @@ def test_a_target_without_a_head(tmp_path):
 def test_auto_takes_a_published_head_or_goes_on_without(tmp_path, hub, monkeypatch, caplog, fits):
     target, _ = write_pair(tmp_path, "eagle3_specforge", **({} if fits else {"hidden_size": 48}))
     hub.publish({path.name: path.read_bytes() for path in (tmp_path / "head").iterdir()})
-    monkeypatch.setattr("specrace.speculation.drafters.defaults.published_head", lambda *args: MODEL)
+    monkeypatch.setattr("specrace.speculation.defaults.published_head", lambda *args: MODEL)
     assert Engine(target).draft == (MODEL if fits else "lookup")
     assert ("model.safetensors" in hub.downloads, "hidden size is 48, not 72" in caplog.text) == (fits, not fits)
 
@@ -128,8 +128,8 @@ def test_a_head_that_is_too_big_for_memory(tmp_path, monkeypatch, caplog):
 
 def test_auto_takes_the_sibling_if_the_head_fails(tmp_path, monkeypatch, caplog):
     target, head = write_pair(tmp_path, "dflash", num_target_layers=36)
-    monkeypatch.setattr("specrace.speculation.drafters.defaults.published_head", lambda *args: head)
-    monkeypatch.setattr("specrace.speculation.drafters.defaults.small_sibling", lambda *args, chats: str(target))
+    monkeypatch.setattr("specrace.speculation.defaults.published_head", lambda *args: head)
+    monkeypatch.setattr("specrace.speculation.defaults.small_sibling", lambda *args, chats: str(target))
     assert Engine(target).draft == str(target)
     assert f"Trying {target} in place of {head}: " in caplog.text and "name a small model" not in caplog.text
 
