@@ -16,12 +16,13 @@ from support.checking import as_a_new_process, keep_variants, own_verdicts
 from support.family_configs import FAMILY_CONFIGS
 from support.family_gguf import GGUF_FAMILIES, MIXED, write_family_gguf
 from support.family_models import write_family
+from support.head_checkpoints import KINDS, PICKLED, write_pair
 from support.native import ISAS, score_text, some_tokens
 from support.simulated_cuda import simulated
 from support.tiny import write_model
 
-from specrace import _native
-from specrace.backends.gpu import check, child, verdicts
+from specrace import Engine, _native
+from specrace.backends.gpu import check, child, devices, programs, verdicts
 from specrace.backends.gpu.child import Child, InconclusiveError
 from specrace.backends.gpu.miniature import miniature_of
 from specrace.backends.gpu.recording import Gpu
@@ -94,6 +95,7 @@ def test_the_cpu_gives_the_pinned_digests(isa):
 @pytest.mark.parametrize("format", _native.Format)
 def test_the_device_gives_the_pinned_digests(format):
     check.check_products(Gpu(gpu.require_device(), gpu.USUAL), format)
+    check.check_look_up(Gpu(gpu.require_device(), gpu.USUAL), format)
 
 
 @pytest.mark.parametrize("family", FAMILY_CONFIGS)
@@ -115,6 +117,28 @@ def test_the_trials_compile_every_program_of_a_model_and_give_finite_logits(tmp_
     for model in miniature, miniature.unrounded():
         logits = check.logits_of(check.on_cpu(model))
         assert np.isfinite(logits).all() and len(np.unique(logits)) > 0.9 * logits.size
+
+
+@pytest.mark.parametrize("weights", ["stored", "q8"])
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in PICKLED])
+def test_the_programs_of_a_head_are_checked_too(tmp_path, monkeypatch, kind, weights):
+    runtime, compiled, miniatures = gpu.require_device(), set(), []
+    monkeypatch.setattr(runtime, "compile", compiled.add)
+    monkeypatch.setattr(runtime, "record", lambda launches: compiled.update(own.program for own in launches) or int)
+
+    def trusted_tunings(names, spec, formats, *_, **__):
+        miniatures.append(miniature_of(spec, formats))
+        return dict.fromkeys(names, gpu.USUAL)
+
+    monkeypatch.setattr(devices, "trusted_tunings", trusted_tunings)
+    Engine(*write_pair(tmp_path, kind), device=gpu.DEVICE, draft_weights=weights, threads=1).close()
+    used = set(compiled)
+    compiled.clear()
+    for miniature in {repr(own): own for own in miniatures}.values():
+        check.logits_of(check.on_device(miniature, runtime, gpu.USUAL))
+        compiled.update(programs.look_up(gpu.USUAL.threads, format) for format in miniature.formats.values())
+        assert np.isfinite(check.logits_of(check.on_cpu(miniature))).all()
+    assert len(miniatures) > 1 and used <= compiled
 
 
 def test_a_sound_device_passes_once_from_any_working_directory(model, monkeypatch, tmp_path):

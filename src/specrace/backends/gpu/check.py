@@ -22,6 +22,7 @@ from specrace.backends.gpu.runtime import Runtime
 from specrace.backends.gpu.variants import Tuning
 from specrace.backends.gpu.weights import upload_matrices
 from specrace.backends.native import assembly
+from specrace.backends.native.head_ops import HostLinear
 from specrace.backends.native.native_backend import NativeBackend
 from specrace.backends.native.spec_backend import SpecBackend
 from specrace.backends.native.weights import WeightLoader, matrix_bytes
@@ -70,6 +71,7 @@ def check_model(name: str, miniature: Miniature, tuning: Tuning) -> Iterator[Non
     runtime = opened(name)
     for format in sorted(set(miniature.formats.values()), key=str):
         check_products(Gpu(runtime, tuning), format)
+        check_look_up(Gpu(runtime, tuning), format)
         yield
     for model in miniature, miniature.unrounded():
         backend = on_device(model, runtime, tuning)
@@ -85,6 +87,16 @@ def check_products(gpu: Gpu, format: Format) -> None:
 
     if digest_of_products(format, multiply) != DIGESTS[format.name]:
         raise DeviceError(f"its products in {format.name} differ from the CPU's")
+
+
+def check_look_up(gpu: Gpu, format: Format) -> None:
+    matrix, rows = MadeUp.of("looked up", format, (_OUTPUTS, _INPUTS)).as_matrix([]), [0, 31, _OUTPUTS - 1]
+    expected = HostLinear(matrix, _native.RowOperations(chosen_isa(), _native.ThreadPool(1), _INPUTS)).look_up(rows)
+    if (
+        DeviceLinear(gpu, upload_matrices(gpu, [matrix]), _OUTPUTS, _INPUTS).look_up(rows).tobytes()
+        != expected.tobytes()
+    ):
+        raise DeviceError(f"it reads weights in {format.name} otherwise than the CPU")
 
 
 def digest_of_products(format: Format, multiply: Callable[[_native.Matrix, Floats], Floats]) -> str:

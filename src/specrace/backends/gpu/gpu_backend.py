@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specrace import _native
-from specrace.backends.gpu.head_ops import GpuHeadOps
+from specrace.backends.gpu.head_ops import Check, GpuHeadOps
 from specrace.backends.gpu.runner import DeviceRows, HostParts, StagedRunner
 from specrace.backends.gpu.stack import DeviceStack, Floats, Job
 from specrace.backends.head_ops import HeadOps
@@ -29,6 +29,8 @@ class Stages(NamedTuple):
 
 
 class GpuBackend(SpecBackend):
+    check_head: Check  # The loader sets this.
+
     def __init__(self, spec: ModelSpec, stages: Stages, matrix_bytes: Mapping[Place, int]) -> None:
         host, first_layers, stacks, isa, pool = self.stages = stages
         num_first = len(spec.layers) - sum(len(stack.layers) for stack in stacks)
@@ -43,7 +45,7 @@ class GpuBackend(SpecBackend):
 
     def head_ops(self, weights: str) -> HeadOps:
         host, _, stacks, isa, pool = self.stages
-        return GpuHeadOps(self.spec, host, stacks[-1], isa, pool, weights)
+        return GpuHeadOps(self.spec, host, stacks[-1], isa, pool, weights, self.check_head)
 
     @reporting_out_of_memory("draft layers:N on the GPU; use another draft")
     def first_layers(self, count: int) -> "GpuBackend":

@@ -76,6 +76,8 @@ class GpuLoader(NativeLoader):
             backend = GpuBackend(spec, stages, matrix_bytes(spec, self._formats))
         except MemoryError:
             raise SpecraceError(f"out of memory while loading {name}; free some, or use --device cpu") from None
+        last = placement.stages[-1].runtime.info.name
+        backend.check_head = lambda *head: devices.trusted_tunings([last], *head)[last]
         KEPT_FREE[backend] = {stage.runtime.info.name: stage.spare_bytes for stage in placement.stages}
         layout = "gpu", [stage.layers for stage in placement.stages]
         model = self._model(backend, self._formats, _cache_device(backend, stages.stacks), layout)

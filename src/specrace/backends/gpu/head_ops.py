@@ -4,8 +4,9 @@ Its rows are NumPy arrays, as on the CPU. They are a few kilobytes, so moving th
 small operation would.
 """
 
+import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import cast
 
 import numpy as np
@@ -16,29 +17,40 @@ from specrace.backends.base import Cache, ForwardInput
 from specrace.backends.gpu import programs
 from specrace.backends.gpu.launches import NO_NORM, Launches, Workspace, bucket
 from specrace.backends.gpu.layers import Layer
+from specrace.backends.gpu.miniature import Miniature, head_as_model, usual_miniature
+from specrace.backends.gpu.mixers import Attention
 from specrace.backends.gpu.placement import room_for_weights
 from specrace.backends.gpu.programs import is_quantized
 from specrace.backends.gpu.recording import Gpu, Recording
 from specrace.backends.gpu.runner import HostParts, StagedCache, logits_rows
 from specrace.backends.gpu.stack import MAX_ROWS, DeviceStack, Floats, Job
+from specrace.backends.gpu.variants import Tuning
 from specrace.backends.gpu.weights import DeviceMatrix, DeviceParts, upload_matrices
 from specrace.backends.head_ops import PANEL_SIZE, HeadLayers, Linear, Sublayer, outputs_of
 from specrace.backends.native.assembly import Parts, caches_floats
 from specrace.backends.native.calls import reporting_out_of_memory, whole_inputs_in_calls
 from specrace.backends.native.head_ops import A_HEAD, NativeHeadOps, kv_sources
-from specrace.backends.native.weights import bytes_of
+from specrace.backends.native.weights import Formats, bytes_of
 from specrace.errors import SpecraceError
 from specrace.models.spec import AttentionSpec, ModelSpec, TensorMap
 
+Check = Callable[[ModelSpec, Formats], Tuning]  # Returns kernels that have passed the check at load for this model.
 _A_STEP = "a head's step on the GPU; use another draft"
 
 
 class GpuHeadOps(NativeHeadOps):
     def __init__(
-        self, spec: ModelSpec, host: HostParts, stack: DeviceStack, isa: str, pool: _native.ThreadPool, weights: str
+        self,
+        spec: ModelSpec,
+        host: HostParts,
+        stack: DeviceStack,
+        isa: str,
+        pool: _native.ThreadPool,
+        weights: str,
+        check: Check,
     ) -> None:
         super().__init__(spec, host.embedding, host.embedding, None, isa, pool, weights)
-        self._gpu, self._target = stack.gpu, stack
+        self._gpu, self._target, self._check = stack.gpu, stack, check
         if stack.output:
             self.output_layer = DeviceLinear(stack.gpu, stack.output.matrix, spec.vocab_size, spec.hidden_size)
         elif host.output:
@@ -55,17 +67,29 @@ class GpuHeadOps(NativeHeadOps):
             return super().layers(spec, tensors)
         if not sources <= self._target.layers.keys():
             raise SpecraceError("it reads the caches of layers that are not all on the target's last device")
-        layers = {}
+        floats = (
+            cast(Attention, self._target.layers[min(sources)].mixer).caches_floats
+            if sources
+            else caches_floats(spec, formats)
+        )
+        gpu, layers = self._checked(head_as_model(spec, formats, caches_floats=floats)), {}
         for index, layer in enumerate(spec.layers):
-            parts = DeviceParts(self._gpu, Parts(spec, tensors, formats, index), self._fill)
+            parts = DeviceParts(gpu, Parts(spec, tensors, formats, index), self._fill)
             source = self._target.layers[cast(int, cast(AttentionSpec, layer.mixer).kv_source)] if sources else None
-            layers[index] = Layer(parts, keeps_pages=True, caches_floats=caches_floats(spec, formats), source=source)
-        return _Layers(DeviceStack(self._gpu, spec, layers, source=self._target if sources else None))
+            layers[index] = Layer(parts, keeps_pages=True, caches_floats=floats, source=source)
+        return _Layers(DeviceStack(gpu, spec, layers, source=self._target if sources else None))
 
     def _linear(self, matrix: _native.Matrix) -> Linear:
         if not self._fits([matrix.num_bytes]):
             return super()._linear(matrix)
-        return DeviceLinear(self._gpu, upload_matrices(self._gpu, [matrix]), matrix.num_outputs, matrix.num_inputs)
+        gpu = self._checked(usual_miniature(matrix.format))
+        return DeviceLinear(gpu, upload_matrices(gpu, [matrix]), matrix.num_outputs, matrix.num_inputs)
+
+    def _checked(self, miniature: Miniature) -> Gpu:
+        """Return the target's device and lock, with the kernels that it is trusted with for a part of the head."""
+        gpu = copy.copy(self._gpu)
+        gpu.tuning = self._check(*miniature)
+        return gpu
 
     def _fits(self, sizes: Sequence[int]) -> bool:
         runtime = self._gpu.runtime

@@ -28,7 +28,7 @@ class Layer:
         if isinstance(spec.mixer, AttentionSpec):
             slides = frees_old_pages(parts.spec, spec.mixer) and not keeps_pages
             if source and isinstance(source.mixer, Attention):
-                slides, caches_floats = source.mixer.slides, source.mixer.caches_floats
+                slides = source.mixer.slides
             self.mixer = Attention(parts, spec.mixer, slides=slides, caches_floats=caches_floats)
         else:
             self.mixer = RECURRENT_MIXERS[spec.mixer.block()[0]](parts, spec.mixer)

@@ -7,13 +7,14 @@ import hashlib
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from specrace import _native
 from specrace._native import Format
+from specrace.backends.gpu.programs import is_quantized
 from specrace.backends.native.weights import Formats, WeightLoader
 from specrace.checkpoints import StoredTensor
 from specrace.checkpoints.gguf.blocks import QuantizedRows
@@ -48,7 +49,10 @@ class Miniature(NamedTuple):
         for place, shape in tensor_shapes(self.spec).items():
             count, shape = (shape[0], shape[1:]) if len(shape) == 3 else (1, shape)
             names = [f"{place.role} {place.layer} {expert}" for expert in range(count)]
-            tensors[place] = [MadeUp.of(name, self.formats.get(place, Format.f32), shape) for name in names]
+            stored = self.formats.get(place, Format.f32)
+            if is_quantized(stored) and shape[-1] % 32:  # Only `--weights` quantises such rows.
+                stored = Format.bf16
+            tensors[place] = [MadeUp.of(name, stored, shape) for name in names]
             if place.layer is not None and place.role in self.spec.layers[place.layer].biased:
                 biases = [MadeUp.of(f"bias of {name}", Format.f32, shape[:1]) for name in names]
                 tensors[place._replace(role=f"{place.role}.bias")] = list(biases)
@@ -77,13 +81,20 @@ def miniature_of(spec: ModelSpec, formats: Formats) -> Miniature:
     return Miniature(small, outer | inner)
 
 
-def usual_miniature() -> Miniature:
+def head_as_model(spec: ModelSpec, formats: Formats, *, caches_floats: bool) -> Miniature:
+    """Return a model with a head's layers, which here have keys of their own and read the residual stream."""
+    plain = {"kv_source": None, "input_size": 0, "sees_whole_block": False, "has_block_window": False}
+    layers = [layer._replace(mixer=cast(Any, layer.mixer)._replace(**plain)) for layer in spec.layers]
+    model, query = spec._replace(layers=tuple(layers), ties_embeddings=False), formats[Place("query", 0)]
+    missing = Format.f32 if caches_floats else Format.bf16 if query == Format.f32 else query
+    return Miniature(model, {place: formats.get(place, missing) for place in matrix_sizes(model)})
+
+
+def usual_miniature(format: Format = Format["q4_k"]) -> Miniature:
     """Return a Llama, which stands in where no model is given."""
     attention = AttentionSpec(4, 1, 128, Rope([1 / 2**pair for pair in range(64)], 1.0), _CONTEXT, 0.09, qk_norm=False)
     spec = ModelSpec(100, _WIDTH, _CONTEXT, (LayerSpec(attention, _WIDTH, ()),), False, 1e-5, {})
-    return Miniature(
-        spec, {place: Format.bf16 if place.layer is None else Format["q4_k"] for place in matrix_sizes(spec)}
-    )
+    return Miniature(spec, dict.fromkeys(matrix_sizes(spec), format))
 
 
 def _shrunk(layer: LayerSpec, spec: ModelSpec, new_indexes: list[int]) -> LayerSpec:
