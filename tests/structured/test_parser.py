@@ -171,6 +171,7 @@ CASES = [
     ),
     only("lfm2.5", pythonic(r"[h(s='it\'s\n\\\d" + "\n<|tool_call_end|>)')]"), h(s="it's\n\\\\d\n<|tool_call_end|>)")),
     only("lfm2", pythonic(r'[h("a b"="\x41")]'), ToolCall("h", r'{"a b": "\u0041"}')),
+    only("lfm2", pythonic(r"[h(a='\U000e0001')]"), ToolCall("h", r'{"a": "\udb40\udc01"}')),
     only("lfm2.5", pythonic("g()"), G),
     only("lfm2.5", "<|tool_call_start|>[g()]", G),
     *(all_content("lfm2.5", pythonic(body)) for body in ("[]", "[other()]", "[g(1)]", "[g(a=b)]", "[g(a='x)]", "[g(")),

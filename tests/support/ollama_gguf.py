@@ -101,12 +101,17 @@ def _qwen3_5(keys, tensors, early):
     return keys, tensors | _encoders()
 
 
+def _lfm2(keys, tensors, early):
+    """With `early`, a file states the networks' size before its adjustment."""
+    return keys | ({"feed_forward_length": 1000} if early else {}), _renamed(tensors, "token_embd_norm", "output_norm")
+
+
 def _encoders():
     return {name: _floats(np.ones(shape)) for name, shape in _ENCODERS.items()}
 
 
 _FAMILIES = {"gemma3": _gemma3, "gemma4": _gemma4, "mistral3": _mistral3, "gpt-oss": _gpt_oss}
-_FAMILIES |= {"qwen35": _qwen3_5, "qwen35moe": _qwen3_5}
+_FAMILIES |= {"qwen35": _qwen3_5, "qwen35moe": _qwen3_5, "lfm2": _lfm2}
 
 
 def rewrite_for_ollama(source, path, *, early=False, metadata=()):

@@ -77,6 +77,11 @@ class CachedRevision(layout.Folder):
             return files if isinstance(files, dict) else ()
         return ()
 
+    def noted_default(self) -> str | None:
+        with suppress(OSError, ValueError):
+            return name if (name := _default_note(self).read_text()) in self.listing else None
+        return None
+
     def holds_any(self, files: Collection[str]) -> bool:
         return len(self.absent(files)) < len(files)
 
@@ -84,6 +89,20 @@ class CachedRevision(layout.Folder):
         """Return whether the revision has this file, or only the hub could say that it has not."""
         mark = _folder_of(self.name) / ".no_exist" / self.path.name / file
         return file in self.files or (file in self.listing if self.listing else not mark.exists())
+
+
+def note_default(revision: layout.Folder, file: str) -> None:
+    """Remember which GGUF file a revision's bare name stands for, so that later runs need no header from the hub."""
+    with suppress(OSError):
+        (note := _default_note(revision)).parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(file)
+
+
+def _default_note(revision: layout.Folder) -> Path:
+    from huggingface_hub import constants
+
+    folder = Path(constants.HF_ASSETS_CACHE).expanduser() / "specrace" / "defaults"
+    return folder / f"{_folder_of(revision.name).name}--{revision.path.name}"
 
 
 def did_you_mean(repo_id: str) -> str:
@@ -245,6 +264,7 @@ def _removal_for(name: str) -> Removal:
     models = {choices.parts_of(file)[0] for file in repo.files if layout.has_gguf_suffix(file)}
     if choice in models:  # The listing also shows GGUF files that are no models, such as image encoders.
         return Removal(repo_id, choice)
+    models = models - choices.draft_heads(models) or models  # Beside a model, a head goes only by its whole name.
     # A download that was killed has no name yet.
     if choice == UNFINISHED or ((repo.stray_blobs or not repo.files) and not choices.matches(choice, models)):
         return Removal(repo_id, UNFINISHED)

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from specrace.checkpoints import layout
 from specrace.checkpoints.gguf import choices
-from specrace.checkpoints.hub_cache import CachedRevision
+from specrace.checkpoints.hub_cache import CachedRevision, note_default
 from specrace.checkpoints.layout import GGUF_MAGIC, Folder
 from specrace.errors import SpecraceError
 
@@ -241,25 +241,34 @@ def _revision_with_gguf(repo_id: str, choice: str) -> Folder | None:
     """Each quantisation may have come from another revision. A file is the whole model, so any revision will do."""
     for cached in CachedRevision.all(repo_id):
         if len(found := choices.matches(choice, cached.files)) == 1 and not cached.absent(choices.parts_of(found[0])):
-            return cached
+            known = {
+                *cached.files,
+                *cached.listing,
+            }  # A head that was downloaded must not pass for a model that was not.
+            if found[0] not in choices.draft_heads(known) or choices.matches(choice, known) == found:
+                return cached
     return None
 
 
 def _default_gguf_on_hub(repo_id: str, other_weights: Collection[str]) -> str | None:
     """The cached files alone cannot tell which is the default, or whether the repository has safetensors too.
 
-    The stored listing can, unless the default comes after a file whose header was refused.
+    The stored listing can, unless the default comes after a file whose header was refused. Such a default is noted.
     """
     if (main := CachedRevision.main(repo_id)) is not None and _holds_model(main, other_weights):
         return None
     for cached in CachedRevision.all(repo_id):
         with suppress(SpecraceError):
-            if (model := _default_gguf(repo_id, cached, cached.listing)) and _revision_with_gguf(repo_id, model):
+            model = cached.noted_default() or _default_gguf(repo_id, cached, cached.listing)
+            if model and _revision_with_gguf(repo_id, model):
                 return model
     snapshot = _current_revision(repo_id)
     if choices.has_only_gguf(snapshot.files):
         snapshot.store_listing()
-    return _default_gguf(repo_id, snapshot, snapshot.files)
+    model = _default_gguf(repo_id, snapshot, snapshot.files)
+    if model and model != choices.by_preference(snapshot.files)[0]:
+        note_default(snapshot, model)
+    return model
 
 
 def _check_formats(folder: Folder) -> None:

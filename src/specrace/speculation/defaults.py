@@ -7,7 +7,6 @@ hidden states, so it goes by the names that the model has, in its header as well
 import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, NamedTuple
 
 from specrace.backends.base import Backend
@@ -103,12 +102,8 @@ _HEADS = [
     _PublishedHead("gpt-oss-20b", "gpt_oss", 2880, "RedHatAI/gpt-oss-20b-speculator.eagle3", 24),
 ]
 # A copy has the model's name, with perhaps its publisher before it and words about its format after it.
-_FORMAT_WORDS = re.compile(r"([-._](gguf|ud|i1|qat|unquantized|(i?q\d|mxfp4)\w*+|bf16|fp?16|f32|\d+-of-\d+))+$")
 _COPY = r"(.*_)?(meta-|google-|openai-)?{}(-awq|-compatible|-instruct)*"  # Qwen's own headers add these last words.
 _HEADER_NAME = re.compile(r"general\.(name|base_model\.\d+\.(name|repo_url))")
-_HEAD_KINDS = ("mtp", "assistant", "dflash2", "dspark", "dflash", "eagle3")  # The earlier kinds are preferred.
-# A name that ends in MTP is that of a whole model which has kept its head.
-_HEAD_FILE = re.compile(rf"^({'|'.join(_HEAD_KINDS)})(?:-|$)|[-._]({'|'.join(_HEAD_KINDS[1:])})$")
 
 
 class HeadBeside(Pretrained):
@@ -139,7 +134,7 @@ def default_drafts(
 def published_head(target: ModelInfo, hidden_size: int) -> str | None:
     """Return the hub id of a head that was trained for this model, or for the one that it says it was made from."""
     stated, is_gguf = _stated_names(target.checkpoint), target.checkpoint is not None and target.checkpoint.is_gguf
-    names = [_without_format(name) for name in (*target.name.split(":"), *stated)]
+    names = [choices.without_format(name) for name in (*target.name.split(":"), *stated)]
     family = target.model_type.removesuffix("_text").removesuffix("_unified")
     for entry in _HEADS:
         pattern = re.compile(_COPY.format(re.escape(entry.model.lower())))
@@ -160,10 +155,6 @@ def _stated_names(checkpoint: "Checkpoint | GgufCheckpoint | None") -> list[str]
     return [name for name in names if isinstance(name, str) and name]
 
 
-def _without_format(name: str) -> str:
-    return _FORMAT_WORDS.sub("", PurePosixPath(name[-300:].lower().replace(" ", "-")).name)
-
-
 def _heads_beside(checkpoint: "Checkpoint | GgufCheckpoint | None") -> Iterator[str]:
     """Yield one file of each kind of head that lies with a GGUF model. In a folder, it must have the model's name."""
     if checkpoint is None or isinstance(checkpoint, Checkpoint):
@@ -173,13 +164,16 @@ def _heads_beside(checkpoint: "Checkpoint | GgufCheckpoint | None") -> Iterator[
     if not folder.files:  # The model was named by the path of its file.
         with suppress(OSError):
             files = [path.name for path in folder.path.iterdir()]
-    is_repository, model, by_kind = type(folder) is not layout.Folder, _without_format(own), dict[str, list[str]]()
+    is_repository, model, by_kind = (
+        type(folder) is not layout.Folder,
+        choices.without_format(own),
+        dict[str, list[str]](),
+    )
     for file in {choices.parts_of(file)[0] for file in files if layout.has_gguf_suffix(file)}:
-        if (name := _without_format(file)) == model or not (match := _HEAD_FILE.search(name)):
-            continue
-        if is_repository or _without_format(name[: match.start()] + name[match.end() :]) == model:
-            by_kind.setdefault(match[1] or match[2], []).append(file)
-    for kind in filter(by_kind.__contains__, _HEAD_KINDS):
+        head = choices.head_named(file)
+        if head and choices.without_format(file) != model and (is_repository or head[1] == model):
+            by_kind.setdefault(head[0], []).append(file)
+    for kind in filter(by_kind.__contains__, choices.HEAD_KINDS):
         # A file that is on the disk comes first, and then one in the format in which heads run by default.
         file = min(by_kind[kind], key=lambda file: (bool(folder.absent([file])), "q8_0" not in file.lower(), file))
         yield f"{folder.name}:{file}" if folder.files else str(folder.path / file)

@@ -29,15 +29,8 @@ ESCAPE, _WHOLE = (f"{kind}{secrets.randbelow(10**20):020}" for kind in "01")
 THOUGHT_MARKERS = frozenset(["<think>", "</think>", "[THINK]", "[/THINK]", "<|channel>", "<channel|>"])
 CALL_MARKERS = frozenset(
     [
-        *(
-            "<tool_call>",
-            "</tool_call>",
-            "<|tool_call|>",
-            "<|tool_call_start|>",
-            "<|tool_call_end|>",
-            "<|/tool_call|>",
-            "<|python_tag|>",
-        ),
+        *("<tool_call>", "</tool_call>", "<|tool_call|>", "<|/tool_call|>", "<|python_tag|>"),
+        *("<|tool_call_start|>", "<|tool_call_end|>"),
         *("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "<|tool_call>", "<tool_call|>", '<|"|>'),
     ]
 )

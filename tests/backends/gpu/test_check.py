@@ -119,6 +119,7 @@ def test_the_trials_compile_every_program_of_a_model_and_give_finite_logits(tmp_
         assert np.isfinite(logits).all() and len(np.unique(logits)) > 0.9 * logits.size
 
 
+@pytest.mark.filterwarnings("ignore:overflow")  # No kernel runs here, so whatever is read from the device is arbitrary.
 @pytest.mark.parametrize("weights", ["stored", "q8"])
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in PICKLED])
 def test_the_programs_of_a_head_are_checked_too(tmp_path, monkeypatch, kind, weights):

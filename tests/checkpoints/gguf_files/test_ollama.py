@@ -32,6 +32,7 @@ CHANGES = {
     "gemma3": {"rope_theta": 1e6, "rope_local_base_freq": 1e4, "rms_norm_eps": 1e-6},
     "gemma4_e": {},
     "gemma4_moe": {},
+    "lfm2": {},
     "mistral3": {},
     "ministral3": {"rope_parameters": _MINISTRAL, "max_position_embeddings": _LENGTH},
     "gpt_oss": _GPT_OSS,

@@ -8,8 +8,10 @@ from support.head_checkpoints import write_head, write_pair
 from support.head_gguf import split_off_mtp_head
 from support.hub import MODEL, running_hub
 
-from specrace import Engine, SamplingParams
+from specrace import Engine, SamplingParams, SpecraceError
 from specrace.backends.loader import LoadConfig, ModelInfo, PendingModel
+from specrace.checkpoints.hub_cache import RemovalJob
+from specrace.checkpoints.resolve import gguf_files, with_default_gguf
 from specrace.engine.loading import pull_model
 from specrace.speculation import defaults
 from specrace.speculation.defaults import default_drafts, published_head
@@ -112,6 +114,41 @@ def test_the_head_beside_a_model_on_the_hub_comes_first(tmp_path, hub, monkeypat
     engine = Engine(MODEL + choice, tree="chain:2")
     assert engine.draft == name and not hub.requests
     assert engine.generate([1, 2, 3], SamplingParams(max_tokens=6, ignore_eos=True)).stats.drafted_tokens > 0
+
+
+@pytest.mark.parametrize("head_file", ["mtp-g-Q8_0.gguf", "g-assistant-Q8_0.gguf"])
+def test_a_head_that_was_downloaded_does_not_pass_for_the_model(tmp_path, hub, head_file):
+    model, head = gemma(tmp_path / "files").read_bytes(), assistant(tmp_path / "files")
+    hub.publish({"g-Q4_K_M.gguf": model, "g-Q8_0.gguf": model, head_file: head})
+    assert Engine(MODEL).draft == f"{MODEL}:{head_file}"
+    assert gguf_files(f"{MODEL}:Q8_0").parts == ["g-Q8_0.gguf"]
+    with pytest.raises(SpecraceError, match="has no GGUF file for Q8_0"):
+        RemovalJob([f"{MODEL}:Q8_0"])
+
+
+@pytest.mark.parametrize(
+    "files", [["g-IQ3_S", "g-DFlash2-Q8_0"], ["g-Q4_K_M", "g-DFlash2-Q4_K_M"], ["g-Q2_K", "h-Q8_0"]]
+)
+def test_a_head_is_never_the_default_model(tmp_path, files):
+    model, head = gemma(tmp_path / "files").read_bytes(), assistant(tmp_path / "files")
+    (folder := tmp_path / "both").mkdir()
+    for name, content in zip(files, [model, head], strict=True):
+        (folder / f"{name}.gguf").write_bytes(content)
+    assert with_default_gguf(folder) == f"{folder}:{files[0]}.gguf"
+
+
+def test_a_default_that_follows_a_refused_file_needs_no_network_once_it_is_cached(tmp_path, hub):
+    hub.publish({"a-Q4_K_M.gguf": assistant(tmp_path / "files"), "g-Q8_0.gguf": gemma(tmp_path / "files").read_bytes()})
+    assert list(pull_model(MODEL, with_draft=False)) == [f"{MODEL}:g-Q8_0.gguf"]
+    hub.requests.clear()
+    assert with_default_gguf(MODEL) == f"{MODEL}:g-Q8_0.gguf" and not hub.requests
+
+
+@pytest.mark.parametrize("count", ["4", [4]], ids=repr)
+def test_a_head_with_a_damaged_header_is_refused_by_name(tmp_path, count):
+    (path := tmp_path / "head.gguf").write_bytes(assistant(tmp_path / "files", block_count=count))
+    with pytest.raises(SpecraceError, match="block_count"):
+        Engine(gemma(tmp_path / "files"), path)
 
 
 @pytest.mark.parametrize("pulls", [False, True])

@@ -8,6 +8,7 @@ A model may be split into parts named MODEL-00001-of-00003.gguf and so on. Its f
 
 import re
 from collections.abc import Callable, Collection
+from pathlib import PurePosixPath
 
 from specrace.checkpoints import layout
 from specrace.errors import SpecraceError
@@ -18,7 +19,11 @@ _QUANTISATION = re.compile(
 )
 # Image encoders, calibration data and draft heads are GGUF too.
 _NOT_A_MODEL = re.compile(r"mmproj|(^|/)imatrix[^/]*$")
-_DRAFT_HEAD = re.compile(r"(^|/)(mtp|eagle3|dflash|dspark)-[^/]*$")
+HEAD_KINDS = ("mtp", "assistant", "dflash2", "dspark", "dflash", "eagle3")  # The earlier kinds are preferred.
+# A name that ends in MTP is that of a whole model which has kept its head.
+_HEAD_WORD = re.compile(rf"^({'|'.join(HEAD_KINDS)})(?:-|$)|[-._]({'|'.join(HEAD_KINDS[1:])})$")
+_SURE_HEAD = re.compile(r"(^|/)(mtp|eagle3|dflash2?|dspark)-[^/]*$")
+_FORMAT_WORDS = re.compile(r"([-._](gguf|ud|i1|qat|unquantized|(i?q\d|mxfp4)\w*+|bf16|fp?16|f32|\d+-of-\d+))+$")
 # The quantisations nearest to Q4_K_M come first. Any that is not listed comes last.
 _PREFERRED = (
     *("Q4_K_M", "Q4_K_XL", "Q4_K_L", "Q4_K", "Q4_K_S", "IQ4_XS", "IQ4_NL", "Q4_0", "Q4_1", "MXFP4", "MXFP4_MOE"),
@@ -67,7 +72,7 @@ def default_model(place: str, files: Collection[str], is_refused: Callable[[str]
 
 def by_preference(files: Collection[str]) -> list[str]:
     """Return the models among `files`, those nearest to Q4_K_M first."""
-    return sorted(_without_draft_heads(_models(files)), key=_rank)
+    return sorted(_without_draft_heads(_models(files), files), key=_rank)
 
 
 def how_to_choose(place: str, files: Collection[str], models: Collection[str] | None = None) -> str:
@@ -89,8 +94,27 @@ def matches(choice: str, files: Collection[str]) -> list[str]:
     not_dynamic = rf"(?<!-UD){last_word}"  # Unsloth may publish a UD-Q4_K_M beside the plain Q4_K_M.
     for pattern in whole_path, file_name, not_dynamic, last_word, any_word:
         if found := [model for model in _models(files) if re.search(pattern, model, re.IGNORECASE)]:
-            return _without_draft_heads(found)
+            return _without_draft_heads(found, files)
     return []
+
+
+def without_format(name: str) -> str:
+    """Return the last part of a name in lower case, without the words at its end that give its format."""
+    return _FORMAT_WORDS.sub("", PurePosixPath(name[-300:].lower().replace(" ", "-")).name)
+
+
+def head_named(file: str) -> tuple[str, str] | None:
+    """Return the kind of head that a file's name suggests, and the name of its model `without_format`."""
+    if match := _HEAD_WORD.search(name := without_format(file)):
+        return match[1] or match[2], without_format(name[: match.start()] + name[match.end() :])
+    return None
+
+
+def draft_heads(files: Collection[str]) -> set[str]:
+    """Whole models have names such as X-Assistant too, so that counts as a head only beside X."""
+    models = _models(files)
+    names = set(map(without_format, models))
+    return {model for model in models if _SURE_HEAD.search(model) or ((head := head_named(model)) and head[1] in names)}
 
 
 def parts_of(file: str) -> list[str]:
@@ -105,9 +129,10 @@ def _models(files: Collection[str]) -> list[str]:
     return sorted(model for model in models if not _NOT_A_MODEL.search(model))
 
 
-def _without_draft_heads(models: list[str]) -> list[str]:
+def _without_draft_heads(models: list[str], files: Collection[str]) -> list[str]:
     """Leave out the heads that publishers put beside a model, unless there is nothing else."""
-    return [model for model in models if not _DRAFT_HEAD.search(model)] or models
+    heads = draft_heads(files)
+    return [model for model in models if model not in heads] or models
 
 
 def _label(model: str) -> str:

@@ -24,6 +24,7 @@ from specrace.checkpoints.layout import GGUF_MAGIC, Folder, reporting_unreadable
 from specrace.checkpoints.tensors import NUMPY_DTYPES, StoredTensor, damaged, refuse_lfs_pointer, unique_keys
 from specrace.errors import SpecraceError
 
+_NOT_MODELS = "clip", "dflash", "eagle3", "gemma4-assistant"
 _VERSIONS = (2, 3)
 _FIRST_READ_BYTES = 2**20
 _MAX_HEADER_BYTES = 2**28  # The largest vocabularies take a tenth of this or less.
@@ -181,8 +182,11 @@ class _Parser:
 def memory_for(folder: Folder, parts: Sequence[str]) -> int | None:
     """Return the bytes that a model's weights would take, or None if its headers show no model of types that we run."""
     first = read_header(folder, parts[0])
-    if first.metadata.get("general.type", "model") != "model" or first.metadata.get("general.architecture") == "clip":
-        return None  # The file holds an adapter, calibration data or an image encoder.
+    if (
+        first.metadata.get("general.type", "model") != "model"
+        or first.metadata.get("general.architecture") in _NOT_MODELS
+    ):
+        return None  # The file holds an adapter, calibration data, an image encoder or a draft head.
     headers = [first, *(read_header(folder, part) for part in parts[1:])]
     _, tensors = from_ollama(first.metadata, {tensor.name: tensor for header in headers for tensor in header.tensors})
     return loaded_bytes(tensors.values())

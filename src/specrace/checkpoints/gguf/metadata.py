@@ -157,7 +157,8 @@ def model_config(
     if window and not (isinstance(window, int) and isinstance(context, int) and window >= context):
         raise _unsupported(name, f"{prefix}attention.sliding_window")  # The file does not say in which layers.
     embedding = tensors.get("token_embd.weight")
-    if not layout.may_lack_embedding if embedding is None else len(embedding.shape) != 2:
+    is_whole = layout.may_lack_embedding if embedding is None else len(embedding.shape) == 2
+    if not is_whole:
         raise SpecraceError(f"{name} lacks the matrix token_embd.weight; use a file that holds a whole model")
 
     config = _renamed(stated, _REQUIRED) | {
@@ -173,9 +174,10 @@ def model_config(
         "eos_token_id": _end_token_ids(metadata, layout.end_tokens) or None,
     }
     with errors_about(f"the header of {name}"):
+        num_blocks = check_int("block_count", stated["block_count"], 1)
         if num_draft_layers := check_int("nextn_predict_layers", stated.get("nextn_predict_layers", 0), 0):
             # The last blocks are a head for multi-token prediction. Lists by layer count them too.
-            count = config["num_hidden_layers"] = check_int("block_count", stated["block_count"], 1) - num_draft_layers
+            count = config["num_hidden_layers"] = num_blocks - num_draft_layers
             own_config = {key: each[:count] if isinstance(each, list) else each for key, each in own_config.items()}
         return layout.translate(config | own_config, tensors)
 

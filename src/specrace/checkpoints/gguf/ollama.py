@@ -118,14 +118,14 @@ def from_ollama(
 
 
 def _is_from_ollama(architecture: str, metadata: Mapping[str, Any], tensors: Mapping[str, StoredTensor]) -> bool:
-    """No key names the converter, but llama.cpp's writes none of these, and scores only for SentencePiece."""
+    """No key names the converter, but llama.cpp's writes none of these, and always names the model."""
     kind = metadata.get("tokenizer.ggml.model")
     return (
         architecture == "gptoss"
         or (architecture == "lfm2" and "output_norm.weight" in tensors)
         or any(f"{architecture}.{key}" in metadata for key in (*_KEY_NAMES, *_IMAGE_KEYS, "ssm.v_head_reordered"))
         or any(name.startswith((*_ENCODER_TENSORS, "mtp.")) for name in tensors)
-        or (kind == "gpt2" and "tokenizer.ggml.scores" in metadata)
+        or (kind == "gpt2" and "tokenizer.ggml.scores" in metadata and "general.name" not in metadata)
         or (kind, metadata.get("tokenizer.ggml.pre")) == ("llama", "gemma4")
     )
 

@@ -39,7 +39,8 @@ _CLASSES: dict[str, type[HeadSource]] = {
 _WEIGHT_FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt", layout.WEIGHTS, "pytorch_model.bin")
 _VERSION = "1"  # The version of the converted copies.
 # Only training needs `t2d`. The acceptance model learns from the text what DSpark's confidence head estimates.
-_UNNEEDED = ("t2d", "d2t", "masked_embedding.token_ordering", "confidence_head.", "conf_proj.", "masked_embd_")
+_TOKEN_ORDER = "masked_embedding.token_ordering"
+_UNNEEDED = ("t2d", "d2t", _TOKEN_ORDER, "confidence_head.", "conf_proj.", "masked_embd_")
 
 
 def method_of(config: Mapping[str, Any], *, has_tokenizer: bool) -> str | None:
@@ -232,7 +233,7 @@ def _token_ids(spec: HeadSpec, stored: Tensors, *, has_offsets: bool) -> NDArray
     """
     if not spec.num_draft_tokens and not spec.clusters_per_step:
         return None
-    name, size = ("d2t", spec.num_draft_tokens) if spec.num_draft_tokens else (_UNNEEDED[2], spec.model.vocab_size)
+    name, size = ("d2t", spec.num_draft_tokens) if spec.num_draft_tokens else (_TOKEN_ORDER, spec.model.vocab_size)
     if name not in stored or stored[name].shape != (size,):
         raise SpecraceError(f"it lacks the tensor {name} with {size} entries, which lists its tokens")
     token_ids = stored[name].read_integers() + (np.arange(size) if name == "d2t" and has_offsets else 0)

@@ -6,6 +6,7 @@ A value may be in Python's notation or in JSON, and the templates mix the two. T
 llguidance can enforce a schema.
 """
 
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -23,7 +24,8 @@ CALLS, END_CALLS = "<|tool_call_start|>", "<|tool_call_end|>"
 _BARE_KEY = r"[A-Za-z0-9_.$-]+"
 _WORDS = {"True": "true", "False": "false", "None": "null"}
 _STRING = re.compile(r"""\s*(["'])((?:(?!\1)[^\\]|\\.)*+)\1""", re.DOTALL)
-_ESCAPE = re.compile(r"""(?P<json>\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})|\\x(?P<byte>[0-9a-fA-F]{2})|\\'|["\\\x00-\x1f]""")
+_CODE = r"x[0-9a-fA-F]{2}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}"
+_ESCAPE = re.compile(rf"\\(?P<code>{_CODE})|" r"""(?P<json>\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})|\\'|["\\\x00-\x1f]""")
 
 
 class Pythonic(Convention):
@@ -137,7 +139,9 @@ def _read_string(cursor: Cursor) -> str | None:
 
 
 def _in_json(match: re.Match[str]) -> str:
-    return match["json"] or (rf"\u00{match['byte']}" if match["byte"] else to_json(match[0][-1])[1:-1])
+    if (code := match["code"]) is None:
+        return match["json"] or to_json(match[0][-1])[1:-1]
+    return rf"\u00{code[1:]}" if code[0] == "x" else json.dumps(chr(int(code[1:], 16)))[1:-1]
 
 
 def _arguments_rule(lark: LarkWriter, function: Mapping[str, Any], name: str) -> str:
