@@ -334,7 +334,7 @@ uint64_t digest_extremes(const Kernels& kernels, bool of_iq2_and_iq3) {
     if (const QuantLayout layout = info.layout; is_quantized(info.format)) {
       int smallest = 0, largest = (1 << (layout.low_bits + layout.high_bits)) - 1;
       if (of_iq2_and_iq3) {
-        const auto [low, high] = std::ranges::minmax_element(layout.table.values);
+        const auto [low, high] = std::minmax_element(std::begin(layout.table.values), std::end(layout.table.values));
         smallest = int(low - layout.table.values), largest = int(high - layout.table.values);
       }
       const size_t num_groups = kInputs / layout.blocks_per_group;
