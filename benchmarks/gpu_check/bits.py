@@ -21,8 +21,8 @@ from specrace.backends.head_ops import head_ops_of
 from specrace.errors import DeviceError
 
 Logits = dict[str, NDArray[np.float32]]
-# Together these reach every kernel. The first two are enough for that, and the others add formats and long texts.
-_FEW = "qwen3_5_moe q4", "gemma4_e q4", "Q4_K stored", "Q6_K stored", "bf16", "ministral BF16"
+# Together these reach every kernel. The first three are enough for that, and the others add formats and long texts.
+_FEW = "qwen3_5_moe q4", "gemma4_e q4", "lfm2_moe q4", "Q4_K stored", "Q6_K stored", "bf16", "ministral BF16"
 
 
 class Case(NamedTuple):
@@ -51,7 +51,7 @@ def cases(run: Run, row: str) -> list[Case]:
     if row == "digests":
         return [Case(name, *pinned[name]) for name in (["bf16", "Q4_K stored"] if run.is_tiny else pinned)]
     variants = [name for name, variant in VARIANTS.items() if variant.runs_on(run.recall("device"))]
-    variants, few = ([PLAIN], _FEW[:2]) if run.is_tiny else (variants, _FEW)
+    variants, few = ([PLAIN], _FEW[:3]) if run.is_tiny else (variants, _FEW)
     return [Case(f"{name} under {variant}", *pinned[name], variant) for name in few for variant in variants]
 
 
