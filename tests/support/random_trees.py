@@ -11,14 +11,19 @@ class Tracked:
     def __init__(self, cache, texts=()):
         self.cache, self.texts = cache, list(texts)
 
-    def grow(self, rng):
-        """Return a tree, or a chain of which a part is final. Only some of its rows get logits."""
+    def draw(self, rng):
+        """Note some new slots. Return their tokens and parents, and how far back a parent may lie."""
         tokens, parents, reach = [], [], rng.choice([1, 1, 3, 50])
         for _ in range(rng.choice([1, 2, 7, 20, 35])):
             size = len(self.texts)
             tokens.append(rng.randrange(64))
             parents.append(rng.randrange(max(0, size - reach, self.cache.min_slots - 1), size) if size else -1)
             self.texts.append([*(self.texts[parents[-1]] if size else []), tokens[-1]])
+        return tokens, parents, reach
+
+    def grow(self, rng):
+        """Return a tree, or a chain of which a part is final. Only some of its rows get logits."""
+        tokens, parents, reach = self.draw(rng)
         wanted = sorted(rng.sample(range(len(tokens)), min(len(tokens), rng.randrange(3))))
         return make_input(self.cache, tokens, parents, wanted, rng.randint(0, len(tokens)) if reach == 1 else 0)
 

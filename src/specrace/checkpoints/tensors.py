@@ -20,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from specrace import _native
 from specrace.checkpoints.gguf.blocks import BLOCK_DECODERS, Bytes, QuantizedRows, mxfp4_rows
 from specrace.checkpoints.layout import reporting_unreadable
 from specrace.errors import SpecraceError
@@ -291,3 +292,8 @@ def _require(tensor: StoredTensor, condition: bool, expected: str) -> None:
     if not condition:
         found = f"{tensor.dtype} of the shape {list(tensor.shape)}"
         raise SpecraceError(f"{tensor.name} in {tensor.path} is {found}, and not {expected}; download the model again")
+
+
+def bytes_of(num_weights: int, format: _native.Format) -> int:
+    """Return the memory that weights take in the kernels' layout, whose blocks are 32 by 32."""
+    return num_weights * _native.block_bytes(format) // (32 * 32)

@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 import pytest
+from support import random_trees
 from support.native import (
     FORMATS,
     ISAS,
@@ -20,28 +21,11 @@ SLIDING = {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 
 PAGE = 32
 
 
-class Tracked:
-    """A cache, and the text that leads to each of its slots."""
-
-    def __init__(self, cache, texts=()):
-        self.cache, self.texts = cache, list(texts)
-
+class Tracked(random_trees.Tracked):
     def grow(self, rng):
-        tokens, parents, reach = [], [], rng.choice([1, 1, 3, 50])
-        for _ in range(rng.choice([1, 2, 7, 20, 35])):
-            size = len(self.texts)
-            tokens.append(rng.randrange(64))
-            parents.append(rng.randrange(max(0, size - reach, self.cache.min_slots - 1), size) if size else -1)
-            self.texts.append([*(self.texts[parents[-1]] if size else []), tokens[-1]])
+        """Nothing is committed, and the last row always gets logits."""
+        tokens, parents, _ = self.draw(rng)
         return make_input(self.cache, tokens, parents, sorted({rng.randrange(len(tokens)), len(tokens) - 1}))
-
-    def keep(self, slot):
-        self.cache.keep(slot)
-        self.texts = [self.texts[slot][: end + 1] for end in range(len(self.texts[slot]))]
-
-    def trim(self, num_slots):
-        self.cache.trim(num_slots)
-        del self.texts[num_slots:]
 
 
 @pytest.mark.parametrize("format", ["f32", "bf16"])  # the cache has 32 bits for the one and 16 for all others

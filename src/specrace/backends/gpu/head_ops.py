@@ -22,7 +22,7 @@ from specrace.backends.gpu.mixers import Attention
 from specrace.backends.gpu.placement import room_for_weights
 from specrace.backends.gpu.programs import is_quantized
 from specrace.backends.gpu.recording import Gpu, Recording
-from specrace.backends.gpu.runner import HostParts, StagedCache, logits_rows
+from specrace.backends.gpu.runner import HostParts, StagedCache, logits_rows, padded_rows
 from specrace.backends.gpu.stack import MAX_ROWS, DeviceStack, Floats, Job
 from specrace.backends.gpu.variants import Tuning
 from specrace.backends.gpu.weights import DeviceMatrix, DeviceParts, upload_matrices
@@ -30,7 +30,8 @@ from specrace.backends.head_ops import PANEL_SIZE, HeadLayers, Linear, Sublayer,
 from specrace.backends.native.assembly import Parts, caches_floats
 from specrace.backends.native.calls import reporting_out_of_memory, whole_inputs_in_calls
 from specrace.backends.native.head_ops import A_HEAD, NativeHeadOps, kv_sources
-from specrace.backends.native.weights import Formats, bytes_of
+from specrace.backends.native.weights import Formats
+from specrace.checkpoints.tensors import bytes_of
 from specrace.errors import SpecraceError
 from specrace.models.spec import AttentionSpec, ModelSpec, TensorMap
 
@@ -112,7 +113,7 @@ class DeviceLinear:
             (len(rows), PANEL_SIZE * (self._matrix.num_panels if panels is None else len(panels))), np.float32
         )
         for first in range(0, len(rows), MAX_ROWS):
-            part = _padded_rows(rows[first : first + MAX_ROWS])
+            part = padded_rows(rows[first : first + MAX_ROWS])
             key = bucket(len(part)), scale, cap, panels is not None
             if key not in self._recordings:
                 to = Launches(self._workspace, key[0])
@@ -159,9 +160,9 @@ class _Layers:
     def run(self, inputs: Sequence[ForwardInput], hidden: Floats, attention_inputs: Floats | None = None) -> Floats:
         results, job = [], Job("hidden", has_attention_inputs=attention_inputs is not None)
         for call, part in whole_inputs_in_calls(list(map(_of_last_stage, inputs)), MAX_ROWS):
-            uploads = {"hidden": _padded_rows(hidden[part])}
+            uploads = {"hidden": padded_rows(hidden[part])}
             if attention_inputs is not None:
-                uploads["attention inputs"] = _padded_rows(attention_inputs[part])
+                uploads["attention inputs"] = padded_rows(attention_inputs[part])
             results.append(self._stack.run(call, uploads, job).hidden[logits_rows(call), : hidden.shape[1]])
         return np.concatenate(results)
 
@@ -169,20 +170,15 @@ class _Layers:
     def run_sublayer(self, inputs: Sequence[ForwardInput], sublayer: Sublayer, rows: Floats) -> Floats:
         results, job = [], Job("hidden", sublayer=sublayer)
         for call, part in whole_inputs_in_calls(inputs, MAX_ROWS):
-            results.append(self._stack.run(call, {"sublayer inputs": _padded_rows(rows[part])}, job).hidden)
+            results.append(self._stack.run(call, {"sublayer inputs": padded_rows(rows[part])}, job).hidden)
         return np.concatenate(results)[:, : rows.shape[1]]
 
     @reporting_out_of_memory(_A_STEP)
     def store(self, inputs: Sequence[ForwardInput], rows: Floats) -> None:
         for call, part in whole_inputs_in_calls(inputs, MAX_ROWS):
-            self._stack.run(call, {"hidden": _padded_rows(rows[part])}, Job("nothing"))
+            self._stack.run(call, {"hidden": padded_rows(rows[part])}, Job("nothing"))
 
 
 def _of_last_stage(given: ForwardInput) -> ForwardInput:
     """Layers that read the target's cache are given that of all its stages."""
     return given._replace(cache=given.cache.stages[-1]) if isinstance(given.cache, StagedCache) else given
-
-
-def _padded_rows(rows: Floats) -> Floats:
-    padding = -rows.shape[1] % 32
-    return np.pad(rows, [(0, 0), (0, padding)]) if padding else np.ascontiguousarray(rows)

@@ -12,8 +12,9 @@ from specrace.backends.gpu.programs import padded
 from specrace.backends.gpu.runtime import Runtime
 from specrace.backends.loader import WORKING_BYTES
 from specrace.backends.native.spec_backend import USUAL_RECORDS
-from specrace.backends.native.weights import Formats, bytes_of, matrix_bytes
+from specrace.backends.native.weights import Formats, matrix_bytes
 from specrace.backends.resources import Device, free_bytes
+from specrace.checkpoints.tensors import bytes_of
 from specrace.models.spec import EMBEDDING, LM_HEAD, AttentionSpec, LayerSpec, ModelSpec, Place
 
 USUAL_TOKENS = 8192  # Unless the user sets a context, the weights leave room for a cache of this length.

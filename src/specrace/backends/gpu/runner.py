@@ -17,6 +17,7 @@ from specrace.backends.gpu.stack import MAX_ROWS, DeviceStack, Floats, Job
 from specrace.backends.head_ops import Linear, outputs_of
 from specrace.backends.native.calls import reporting_out_of_memory, split_into_calls
 from specrace.backends.native.disk_cache import CacheBuffers
+from specrace.backends.native.head_ops import scattered
 from specrace.backends.native.native_backend import DecoderRunner
 from specrace.backends.native.spec_backend import split_among
 from specrace.models.spec import ModelSpec
@@ -146,7 +147,7 @@ class StagedRunner:
             own = [*(tap for tap in taps if tap < end), end]
             outputs = self._first_stage.forward([given._replace(logits_indices=()) for given in by_stage.pop(0)], own)
             tapped = dict(zip(own, np.concatenate([states for _, states in outputs]).swapaxes(0, 1), strict=True))
-            hidden = np.pad(tapped[end], [(0, 0), (0, -spec.hidden_size % 32)])
+            hidden = padded_rows(tapped[end])
         for stack, own_inputs in zip(self._stacks, by_stage, strict=True):
             own = sorted({tap for tap in taps if tap in stack.layers or (stack.output and tap == len(spec.layers))})
             job = Job("hidden", tuple(own), is_short=self._is_short)
@@ -194,11 +195,8 @@ class StagedRunner:
         """Return logits for the whole vocabulary, given those of some panels side by side."""
         if panels is None:
             return scores
-        logits = np.full((len(scores), self._spec.vocab_size), -np.inf, np.float32)
         tokens = outputs_of(panels, self._spec.vocab_size)
-        for row, values in zip(logits, scores, strict=True):  # NumPy is far slower with two indices at once.
-            row[tokens] = values[: len(tokens)]
-        return logits
+        return scattered(scores[:, : len(tokens)], tokens, self._spec.vocab_size)
 
     def _look_up(self, table: _native.Matrix, tokens: Sequence[int], scale: float) -> Floats:
         self._host.operations.look_up(
@@ -214,6 +212,11 @@ def logits_rows(inputs: Sequence[ForwardInput]) -> list[int]:
         rows += (first + index for index in given.logits_indices)
         first += len(given.tokens)
     return rows
+
+
+def padded_rows(rows: Floats) -> Floats:
+    padding = -rows.shape[1] % 32
+    return np.pad(rows, [(0, 0), (0, padding)]) if padding else np.ascontiguousarray(rows)
 
 
 def _fetch(stack: DeviceStack, logits: Floats, fetched: set[int], row: int) -> None:

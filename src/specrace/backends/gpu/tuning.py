@@ -18,7 +18,7 @@ from specrace.backends.gpu.recording import Gpu, Recording
 from specrace.backends.gpu.variants import Tuning
 from specrace.backends.gpu.weights import upload_matrices
 from specrace.backends.native.head_ops import HostLinear
-from specrace.backends.native.weights import bytes_of
+from specrace.checkpoints.tensors import bytes_of
 from specrace.utils.isa import chosen_isa
 from specrace.utils.machine import usable_cores
 

@@ -282,13 +282,7 @@ class NativeDiskCache:
         try:
             self._save(text, scope, side, caches)
         except (OSError, MemoryError, DeviceError) as error:
-            cause = (
-                error.strerror
-                if isinstance(error, OSError)
-                else error
-                if isinstance(error, DeviceError)
-                else "out of memory"
-            )
+            cause = "out of memory" if isinstance(error, MemoryError) else getattr(error, "strerror", error)
             self._notify("Cannot write to %s (%s), so texts may have to be computed again after a restart", cause)
 
     def _save(self, text: list[int], scope: str, side: int, caches: list[Cache]) -> None:

@@ -81,10 +81,7 @@ class NativeHeadOps:
     def logits(self, scores: Rows, token_ids: NDArray[np.intp] | None) -> Logits:
         if token_ids is None:
             return HostLogits(scores, self._sampler)
-        rows = np.full((len(scores), self.output_layer.num_outputs), -np.inf, np.float32)
-        for row, values in zip(rows, scores, strict=True):  # NumPy is far slower with two indices at once.
-            row[token_ids] = values
-        return HostLogits(rows, self._sampler)
+        return HostLogits(scattered(scores, token_ids, self.output_layer.num_outputs), self._sampler)
 
     def _linear(self, matrix: _native.Matrix) -> Linear:
         return HostLinear(matrix, self._operations)
@@ -102,6 +99,14 @@ class NativeHeadOps:
             raise MemoryError
         loader.fill(self._isa, self._pool.size, lambda share: None)
         self.weight_bytes += num_bytes
+
+
+def scattered(scores: Rows, token_ids: NDArray[np.intp], vocab_size: int) -> Rows:
+    """Return logits over the vocabulary. Each column scores one of `token_ids`, and the rest get -inf."""
+    rows = np.full((len(scores), vocab_size), -np.inf, np.float32)
+    for row, values in zip(rows, scores, strict=True):  # NumPy is far slower with two indices at once.
+        row[token_ids] = values
+    return rows
 
 
 def kv_sources(spec: ModelSpec) -> set[int]:

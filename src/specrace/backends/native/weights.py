@@ -12,12 +12,12 @@ import numpy as np
 from specrace import _native
 from specrace._native import Format
 from specrace.checkpoints import StoredTensor
+from specrace.checkpoints.tensors import bytes_of
 from specrace.models.spec import EMBEDDING, LM_HEAD, PER_LAYER_EMBEDDING, ModelSpec, Place, TensorMap, matrix_sizes
 
 FLOAT_FORMATS = {"F32": Format.f32, "F16": Format.f16, "BF16": Format.bf16}
 EXACT_FORMATS = {format.name.upper(): format for format in Format}  # Each keeps every value of its dtype.
 
-_BLOCK_WEIGHTS = 32 * 32
 _WORTHWHILE_SHARE = 0.85  # Quantising a second time adds error, so it must shrink a matrix to this share or less.
 # Routers are small, and rounding their inputs could change a token's experts. So they always run in fp32.
 _ROUTERS = ("router", "shared_weight")
@@ -60,10 +60,6 @@ def shrunk(stored: Format, weights: str, *, is_sensitive: bool) -> Format:
         return stored
     wanted = Format.q8_0 if is_sensitive else Format[f"{weights}_0"]
     return wanted if _native.block_bytes(wanted) <= _WORTHWHILE_SHARE * _native.block_bytes(stored) else stored
-
-
-def bytes_of(num_weights: int, format: Format) -> int:
-    return num_weights * _native.block_bytes(format) // _BLOCK_WEIGHTS
 
 
 def matrix_bytes(spec: ModelSpec, formats: Formats, bf16_share: float = 1) -> dict[Place, int]:

@@ -12,10 +12,9 @@ import gguf
 import numpy as np
 
 from specrace import _native
-from specrace.checkpoints.tensors import StoredTensor
+from specrace.checkpoints.tensors import StoredTensor, bytes_of
 
 _MAX_CONVERTED_SHARE = 0.1
-_BLOCK_WEIGHTS = 32 * 32
 
 
 @functools.cache
@@ -46,10 +45,7 @@ def loaded_bytes(tensors: Collection[StoredTensor]) -> int | None:
     """Return the memory that a model's tensors take with `--weights stored`, or None if their types are refused."""
     if refused_types(tensors):
         return None
-    return sum(
-        math.prod(tensor.shape) * _native.block_bytes(_native.Format[tensor.loaded_dtype.lower()]) // _BLOCK_WEIGHTS
-        for tensor in tensors
-    )
+    return sum(bytes_of(math.prod(tensor.shape), _native.Format[tensor.loaded_dtype.lower()]) for tensor in tensors)
 
 
 def _num_weights(tensors: Collection[StoredTensor]) -> int:
