@@ -44,6 +44,10 @@ def cache_folder() -> Path:
     return Path(constants.HF_HUB_CACHE).expanduser().absolute()
 
 
+def cached_repo_ids() -> list[str]:
+    return list(map(_repo_id, _repository_folders()))
+
+
 def snapshot_path(repo_id: str, commit: str) -> Path:
     return _folder_of(repo_id) / "snapshots" / commit
 

@@ -13,8 +13,9 @@ finds the files. Neither downloads any weights.
 import itertools
 import os
 import re
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -36,6 +37,7 @@ _GIVE_FOLDER = "give a folder with config.json and safetensors weights, or a hub
 _GIVE_GGUF = "give the path of a .gguf file, or a hub id or folder with a quantisation, such as owner/model:Q4_K_M"
 _NUM_SUGGESTED = 3  # Each suggestion costs the download of a header.
 _PICKLES = "which can run code and are never loaded; convert them to safetensors"
+_may_download = ContextVar("may_download", default=True)
 
 
 class GgufFiles(NamedTuple):
@@ -45,6 +47,16 @@ class GgufFiles(NamedTuple):
     @property
     def paths(self) -> list[Path]:
         return [self.folder.path / part for part in self.parts]
+
+
+@contextmanager
+def no_downloads() -> Iterator[None]:
+    """Make any use of the hub by this thread raise SpecraceError. Cached models then load as they do offline."""
+    token = _may_download.set(False)
+    try:
+        yield
+    finally:
+        _may_download.reset(token)
 
 
 def is_gguf(name: Name) -> bool:
@@ -98,7 +110,7 @@ def model_folder(name: Name, other_weights: Collection[str] = ()) -> Folder:
     A draft head may instead have one of the files in `other_weights`. If there are any, no format is refused.
     """
     check = (lambda folder: None) if other_weights else _check_formats
-    if folder := _open_place(name, lambda cached: _holds_model(cached, other_weights), check):
+    if folder := _open_place(name, lambda cached: holds_model(cached, other_weights), check):
         return folder
     if not (text := os.fspath(name)).strip():
         raise SpecraceError(f"the model's name is empty; {_GIVE_FOLDER}")
@@ -113,6 +125,19 @@ def tokenizer_folder(name: Name) -> Path:
         return folder.path
     text = os.fspath(name)
     raise SpecraceError(f"the tokenizer {text!r} is not a folder; give a folder with tokenizer.json, or a hub id")
+
+
+def settings_folder(name: str, wanted: Collection[str]) -> Folder | None:
+    """Return a place of any kind of model. Unless some model is cached there, the `wanted` files are downloaded."""
+    if (folder := _local_folder(name)) or not _is_hub_id(name):
+        return folder
+    if (main := CachedRevision.main(name)) and (main.holds_any([layout.CONFIG]) or main.has_adapter):
+        return main
+    if any(map(layout.has_gguf_suffix, (file for cached in CachedRevision.all(name) for file in cached.files))):
+        return None
+    snapshot = _current_revision(name)
+    snapshot.download(file for file in wanted if file in snapshot.files)
+    return snapshot
 
 
 def other_quantisations(name: str, refused: Path) -> str:
@@ -199,6 +224,9 @@ def _is_hub_id(place: Name) -> bool:
 
 
 def _current_revision(repo_id: str) -> "Snapshot":
+    """Every use of the hub starts here."""
+    if not _may_download.get():
+        raise SpecraceError(f"{repo_id} is not fully downloaded; `specrace models pull {repo_id}` downloads it")
     from specrace.checkpoints.hub import Snapshot
 
     return Snapshot.current(repo_id)
@@ -219,7 +247,7 @@ def _holds_tokenizer(cached: CachedRevision) -> bool:
     return cached.holds_any(layout.TOKENIZER_FILES) or not _may_lack_small_files(cached)
 
 
-def _holds_model(cached: CachedRevision, other_weights: Collection[str]) -> bool:
+def holds_model(cached: CachedRevision, other_weights: Collection[str] = ()) -> bool:
     """Return whether the config and the weights are here, and no small file is known to be missing."""
     files = {*cached.files, *cached.listing}
     if cached.holds_any([layout.CONFIG]) and cached.holds_any(other_weights):
@@ -255,7 +283,7 @@ def _default_gguf_on_hub(repo_id: str, other_weights: Collection[str]) -> str | 
 
     The stored listing can, unless the default comes after a file whose header was refused. Such a default is noted.
     """
-    if (main := CachedRevision.main(repo_id)) is not None and _holds_model(main, other_weights):
+    if (main := CachedRevision.main(repo_id)) is not None and holds_model(main, other_weights):
         return None
     for cached in CachedRevision.all(repo_id):
         with suppress(SpecraceError):

@@ -75,6 +75,11 @@ def by_preference(files: Collection[str]) -> list[str]:
     return sorted(_without_draft_heads(_models(files), files), key=_rank)
 
 
+def whole_models(files: Collection[str], others: Collection[str] = ()) -> list[str]:
+    """Return the models among `files`, and never a draft head. The place also has the files in `others`."""
+    return sorted(set(_models(files)) - draft_heads({*files, *others}))
+
+
 def how_to_choose(place: str, files: Collection[str], models: Collection[str] | None = None) -> str:
     """Return advice that names each of `models`, or else every model among `files`, as briefly as it can."""
     choices = [

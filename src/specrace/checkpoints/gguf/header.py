@@ -6,8 +6,9 @@ seconds for a vocabulary.
 
 import itertools
 import math
+import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from specrace.checkpoints.tensors import NUMPY_DTYPES, StoredTensor, damaged, re
 from specrace.errors import SpecraceError
 
 _NOT_MODELS = "clip", "dflash", "eagle3", "gemma4-assistant"
+_LONG_LIST = re.compile(r"tokenizer\.ggml\.(tokens|merges|scores)")
 _VERSIONS = (2, 3)
 _FIRST_READ_BYTES = 2**20
 _MAX_HEADER_BYTES = 2**28  # The largest vocabularies take a tenth of this or less.
@@ -118,6 +120,13 @@ class _Parser:
                 raise ValueError(f"the tensors {first} and {second} overlap")
         return Header(metadata, tensors)
 
+    def settings(self) -> dict[str, Any]:
+        """Return the keys before the vocabulary, which takes long to read. The model's own keys come first."""
+        self._check_start()
+        _, num_keys = self._numbers("QQ")
+        keys = (self._strings(1)[0] for _ in range(num_keys))
+        return {key: self._value() for key in itertools.takewhile(lambda key: not _LONG_LIST.match(key), keys)}
+
     def _check_start(self) -> None:
         self._read_up_to(min(64, self._size))
         start = bytes(self._data[:64])
@@ -182,11 +191,24 @@ class _Parser:
 def memory_for(folder: Folder, parts: Sequence[str]) -> int | None:
     """Return the bytes that a model's weights would take, or None if its headers show no model of types that we run."""
     first = read_header(folder, parts[0])
-    if (
-        first.metadata.get("general.type", "model") != "model"
-        or first.metadata.get("general.architecture") in _NOT_MODELS
-    ):
-        return None  # The file holds an adapter, calibration data, an image encoder or a draft head.
+    if not _is_model(first.metadata):
+        return None
     headers = [first, *(read_header(folder, part) for part in parts[1:])]
     _, tensors = from_ollama(first.metadata, {tensor.name: tensor for header in headers for tensor in header.tensors})
     return loaded_bytes(tensors.values())
+
+
+def writes_text(path: Path) -> bool:
+    """Return whether the start of a file's header shows a causal language model, as opposed to an encoder."""
+    try:
+        settings = _Parser(Folder(path.name, path.parent, ()), path.name).settings()
+    except (EOFError, struct.error, ValueError):
+        return False
+    own = {key.removeprefix(f"{settings.get('general.architecture')}."): value for key, value in settings.items()}
+    is_encoder = own.get("pooling_type") or own.get("attention.causal") is False or "decoder_start_token_id" in own
+    return _is_model(settings) and "block_count" in own and not is_encoder
+
+
+def _is_model(metadata: Mapping[str, Any]) -> bool:
+    """A file may instead hold an adapter, calibration data, an image encoder or a draft head."""
+    return metadata.get("general.type", "model") == "model" and metadata.get("general.architecture") not in _NOT_MODELS
