@@ -73,7 +73,7 @@ def _task_if_complete(revision: CachedRevision) -> Task | None:
         return None if revision.absent(needed) else task
     # An adapter's own files name its base, and they must not lead us to a path.
     base_id = str(revision.settings(layout.ADAPTER_CONFIG).get("base_model_name_or_path"))
-    is_path = any(map(os.path.lexists, (base_id, layout.expanded(base_id), revision.path / base_id)))
+    is_path = any(map(os.path.lexists, (layout.expanded(base_id), revision.path / base_id)))
     base = None if is_path or base_id not in cached_repo_ids() else CachedRevision.main(base_id)
     is_whole = base and not base.has_adapter and holds_model(revision) and _task_if_complete(base) == "text"
     return "text" if is_whole else None
