@@ -8,8 +8,9 @@ from support.tiny import write_model
 
 @pytest.fixture(scope="session", autouse=True)
 def own_assets(tmp_path_factory):
-    """Converted pickles stay out of the user's cache."""
+    """Converted pickles stay out of the user's cache, and the user's settings out of our servers."""
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("settings")))
         patch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path_factory.mktemp("assets")))
         yield
 

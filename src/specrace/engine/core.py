@@ -25,7 +25,7 @@ from specrace.engine.prompts import Prompt, encode_prompt
 from specrace.engine.request import Request
 from specrace.engine.scheduler import Caller, Scheduler
 from specrace.engine.step import StepRunner
-from specrace.errors import ContextLengthError, DeviceError, SpecraceError
+from specrace.errors import CacheShareError, ContextLengthError, DeviceError, SpecraceError
 from specrace.models.spec import MAX_SIZE
 from specrace.outputs import Chunk
 from specrace.sampling.params import SamplingParams
@@ -124,7 +124,8 @@ class EngineCore:
         encoded = encode_prompt(prompt, params, self.target, template_kwargs)
         if len(encoded.tokens) >= self.max_length:
             why = " within cache_gb" if self.config.cache_gb else " in its share of the free memory"
-            raise ContextLengthError.of(f"{len(encoded.tokens)} tokens", self.max_length, why)
+            kind = ContextLengthError if self.config.cache_gb else CacheShareError
+            raise kind.of(f"{len(encoded.tokens)} tokens", self.max_length, why)
         requests = [Request(encoded, params, self.target, self.max_length, choice) for choice in range(count)]
         if (shape_for := self._shape_for) is not None:
 
@@ -202,6 +203,10 @@ class EngineCore:
                 self._drafter.clear()
 
         self._with_step_lock(clear)
+
+    def trim_cache(self) -> None:
+        """Shrink the prefix cache to the budget now, and not only at the next step."""
+        self._with_step_lock(lambda: None if self._models is None else self.scheduler.trim_prefix_cache())
 
     def close(self) -> None:
         """Wait for the current step, abort all requests, and give the memory back. Their owners get an error."""

@@ -161,10 +161,7 @@ class Scheduler:
         decoding = [request for request in requests if request.is_decoding]
         chunks = {request: 0 for request in requests if not request.is_decoding}
         num_needed = self._start_all(list(chunks))
-        # Eviction comes after the forks, or it might take the very text that a newcomer continues.
-        budget_bytes = self._budget.num_bytes
-        room_bytes = budget_bytes - sum(self._admitted.values())
-        self.prefix_cache.evict_to(min(room_bytes, budget_bytes / 2), bytes_if_alone=room_bytes)
+        self.trim_prefix_cache()  # Before the forks, this might take the very text that a newcomer continues.
 
         # Half of the tokens go to the prompts nearest their end, and the rest to each account's oldest prompt in turn.
         room = _SHARED_CHUNK_TOKENS if decoding else PREFILL_CHUNK_TOKENS
@@ -179,6 +176,11 @@ class Scheduler:
         if in_line:
             self._last_prefill[accounts[in_line[0]]] = next(self._prefill_turns)
         return Batch(decoding, chunks)
+
+    def trim_prefix_cache(self) -> None:
+        budget_bytes = self._budget.num_bytes
+        room_bytes = budget_bytes - sum(self._admitted.values())
+        self.prefix_cache.evict_to(min(room_bytes, budget_bytes / 2), bytes_if_alone=room_bytes)
 
     def recover(self, requests: Sequence[Request], error: BaseException) -> None:
         """A step has raised, so its caches are unsound. Blame its group or, if it had several, try each one alone.

@@ -15,7 +15,9 @@ from specrace.backends.gpu.drivers import open_runtime
 from specrace.backends.gpu.runtime import Program
 from specrace.engine.api import core_of
 from specrace.entrypoints.server.app import ServerConfig, make_app
+from specrace.entrypoints.server.catalog import Catalog, ModelEntry
 from specrace.entrypoints.server.middleware import Access, DrainDeadline
+from specrace.entrypoints.server.pool import ModelPool
 from specrace.errors import DeviceError, OutOfMemoryError
 
 TEXT = some_tokens(9)
@@ -80,8 +82,9 @@ def test_a_server_whose_gpu_has_failed_is_not_healthy(tmp_path, monkeypatch):
     core = core_of(engine_of(gpu.load_model(write_model(tmp_path)), model=tmp_path))
     body = {"model": "m", "prompt": "a", "max_tokens": 2}
     limits = {"max_queue": 1, "max_reply_bytes": 10**7, "timeout_s": 60}
-    config = ServerConfig(name="m", other_name=None, access=Access([], [], []), log=print, **limits)
-    with TestClient(make_app(core, config, DrainDeadline()), "http://127.0.0.1") as client:
+    config = ServerConfig(access=Access([], [], []), log=print, **limits)
+    catalog, pool = Catalog([ModelEntry(name="m", config=core.config)]), ModelPool(lambda _: core)
+    with TestClient(make_app(catalog, pool, config, DrainDeadline()), "http://127.0.0.1") as client:
         with monkeypatch.context() as patch:
             patch.setattr(gpu.require_device(), "wait", fail)
             reply = client.post("/v1/completions", json=body)

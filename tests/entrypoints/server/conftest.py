@@ -1,11 +1,14 @@
 import json
+from contextlib import ExitStack
 
 import pytest
+from fastapi.testclient import TestClient
 from support.scripts import write_script
 from support.serving import serving
 from support.tiny import LETTERS, SMOL_135M, write_model
 
 from specrace import Engine
+from specrace.entrypoints.cli.app import run
 
 
 @pytest.fixture(scope="package")
@@ -49,3 +52,18 @@ def thinker(tmp_path_factory):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     with serving("--model", folder, "--threads=1") as server:
         yield server
+
+
+@pytest.fixture
+def start(monkeypatch, capsys):
+    """Run `specrace serve` in this process, and return a client of it, or the error message if it does not start."""
+    with ExitStack() as clients:
+
+        def start(*flags):
+            apps = []
+            monkeypatch.setattr("specrace.entrypoints.server.http_server.run", lambda app, *_, **__: apps.append(app))
+            if run(["serve", "--port=0", "--threads=1", "--device=cpu", *map(str, flags)]):
+                return capsys.readouterr().err.splitlines()[-1]
+            return clients.enter_context(TestClient(apps[0], "http://127.0.0.1"))
+
+        yield start

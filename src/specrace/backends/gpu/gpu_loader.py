@@ -47,6 +47,11 @@ class GpuLoader(NativeLoader):
             raise UnsuitableError("no GPU is worth using", device="cpu")
         self._placement = Placement([])
 
+    @property
+    def spills_to_cpu(self) -> bool:
+        """Whether a part of the model would run on the CPU, with the memory that is free now."""
+        return not self._fits_on(list(self._tunings))
+
     def _fits_on(self, names: Sequence[str]) -> bool:
         placement = plan(self._spec, self._formats, list(map(devices.open_runtime, names)), self._config.max_model_len)
         is_split = placement.host_experts or placement.has_host_output

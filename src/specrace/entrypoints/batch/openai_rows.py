@@ -41,7 +41,7 @@ def api_requests(row: Row, core: EngineCore, defaults: RowDefaults) -> tuple[lis
     else:
         body = parse_body(CompletionBody, flags | own)
     prepared = prepare(body, core, strict_by_default=True)
-    replies = replies_for(prepared, target.name, target.tokenizer, core.fingerprint)
+    replies = replies_for(prepared, target.name, target.tokenizer)
     return prepared.requests, lambda chunks: _response_fields(row, 200, replies.whole(chunks))
 
 

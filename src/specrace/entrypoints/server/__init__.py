@@ -1,6 +1,7 @@
 """The server. A request for text goes through these modules in turn:
 
-    http_server -> middleware -> app -> protocol -> dialects -> preparation -> worker -> dialects -> streaming
+    http_server -> middleware -> app -> service -> dialects -> pool -> preparation -> worker -> dialects -> streaming
 
-`worker` is the one thread that steps the engine. All else runs in the event loop, or briefly in its thread pool.
+`catalog` says which models are offered, and `pool` keeps those loaded that fit. `worker` is the one thread that steps
+their engines. All else runs in the event loop, or briefly in its thread pool.
 """

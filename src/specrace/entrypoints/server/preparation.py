@@ -14,6 +14,7 @@ from specrace.engine.prompts import Prompt, chat_tokens
 from specrace.engine.request import Request
 from specrace.entrypoints.server import limits
 from specrace.entrypoints.server.api_errors import ApiError
+from specrace.entrypoints.server.defaults import NO_DEFAULTS, RequestDefaults
 from specrace.entrypoints.server.dialects.chat import plain_chat
 from specrace.entrypoints.server.efforts import effort_variables, is_refused
 from specrace.entrypoints.server.protocol import Body, ChatBody, CompletionBody
@@ -30,6 +31,7 @@ class PreparedRequest(NamedTuple):
     requests: list[Request]  # There is one for each choice, and each prompt's n choices are in a row.
     num_predicted: int
     prediction: Prediction  # The prediction is indexed here, so that the engine's thread does not have to do it.
+    fingerprint: str
 
 
 def prompts_of(body: Body) -> list[Prompt]:
@@ -44,18 +46,23 @@ def prompts_of(body: Body) -> list[Prompt]:
 
 
 def prepare(
-    given: Body, core: EngineCore, account: str | None = None, *, strict_by_default: bool = False
+    given: Body,
+    core: EngineCore,
+    account: str | None = None,
+    defaults: RequestDefaults = NO_DEFAULTS,
+    *,
+    strict_by_default: bool = False,
 ) -> PreparedRequest:
     """Check and encode all that the body asks for. The requests have not been added to the core.
 
     As in OpenAI's API, a format or a required call without `strict` gets a best effort, unless `strict_by_default`.
     A client of the server has an `account`, and learns nothing of others' texts. A batch job has none.
     """
-    body = plain_chat(given) if isinstance(given, ChatBody) else given
+    body = _opened_chat(given, defaults) if isinstance(given, ChatBody) else given
     target, prompts = core.target, prompts_of(body)
     tokenizer, max_length = target.tokenizer, target.backend.max_positions
-    params = _sampling_params(body, tokenizer, max_length, strict_by_default=strict_by_default)
-    variables = _template_variables(body, tokenizer)
+    params = _sampling_params(body, tokenizer, max_length, defaults, strict_by_default=strict_by_default)
+    variables = _template_variables(body, tokenizer, defaults)
     predicted = _predicted_tokens(body, tokenizer, max_length)
     if body.prediction and predicted and core.takes_predictions:  # An unused one costs only speed.
         params = replace(params, prediction=body.prediction.text)
@@ -72,14 +79,15 @@ def prepare(
     for request in requests:
         request.is_speculative, request.scope = body.speculative, scope
         request.traces_private_guesses, request.checks_required_calls = account is None, strict_by_default
-    return PreparedRequest(given, prompts, requests, len(predicted), indexed(tuple(predicted)))
+    return PreparedRequest(given, prompts, requests, len(predicted), indexed(tuple(predicted)), core.fingerprint)
 
 
-def prompt_tokens(body: ChatBody, core: EngineCore) -> list[int]:
+def prompt_tokens(body: ChatBody, core: EngineCore, defaults: RequestDefaults) -> list[int]:
     """Return the tokens that the model would be given for a chat, even if they are more than its context holds."""
-    body = plain_chat(body)
+    body = _opened_chat(body, defaults)
     tokenizer, max_length = core.target.tokenizer, core.target.backend.max_positions
-    params, variables = _sampling_params(body, tokenizer, max_length), _template_variables(body, tokenizer)
+    params = _sampling_params(body, tokenizer, max_length, defaults)
+    variables = _template_variables(body, tokenizer, defaults)
     check_num_chars(body.messages, variables, max_length)
     return chat_tokens(body.messages, params, core.target, variables)
 
@@ -93,6 +101,11 @@ def check_num_chars(prompt: Prompt, variables: dict[str, Any], max_length: int) 
         raise ContextLengthError.of(f"over {most} characters", max_length)
 
 
+def _opened_chat(given: ChatBody, defaults: RequestDefaults) -> ChatBody:
+    body = plain_chat(given)
+    return body.model_copy(update={"messages": defaults.opened(body.messages)}) if defaults.opening else body
+
+
 def _predicted_tokens(body: Body, tokenizer: Tokenizer, max_length: int) -> list[int]:
     text = body.prediction.text if body.prediction else ""
     if len(text) <= limits.CHARS_PER_POSITION * max_length:
@@ -104,13 +117,11 @@ def _predicted_tokens(body: Body, tokenizer: Tokenizer, max_length: int) -> list
 
 
 def _sampling_params(
-    body: Body, tokenizer: Tokenizer, max_length: int, *, strict_by_default: bool = False
+    body: Body, tokenizer: Tokenizer, max_length: int, defaults: RequestDefaults, *, strict_by_default: bool = False
 ) -> SamplingParams:
     """The result always has a seed, which all the body's prompts share and the response reports."""
     fields = body.sampling_fields()
     fields |= _penalties(body, fields, max_length) | {"max_tokens": body.token_limit, "trace": body.trace}
-    if fields["seed"] in (None, -1):
-        fields["seed"] = secrets.randbits(32)
     if fields["top_k"] == -1:
         fields["top_k"] = 0
     if is_greedy := fields["top_p"] == 0:  # A top-p of 0 keeps only the likeliest token.
@@ -118,6 +129,9 @@ def _sampling_params(
     fields["stop"] = [stop for stop in ([body.stop] if isinstance(body.stop, str) else body.stop) if stop]
     fields["logit_bias"] = _logit_bias(body, tokenizer)
     fields["response_format"] = _response_format(body, strict_by_default)
+    fields = defaults.fill(fields | {"stop_token_ids": body.stop_token_ids})
+    if fields["seed"] in (None, -1):
+        fields["seed"] = secrets.randbits(32)
     if isinstance(body, ChatBody):
         _check_size("tools", body.tools, limits.TOOLS_BYTES)
         _check_size("tool_choice", body.tool_choice)
@@ -129,10 +143,10 @@ def _sampling_params(
     elif isinstance(body, CompletionBody):
         if body.best_of not in (None, 1, body.n):
             raise ApiError(400, "best_of is not supported; ask for n replies with logprobs instead", param="best_of")
-        if body.token_limit == 0:
-            fields["max_tokens"] = 1  # The engine always writes a token, which the response then leaves out.
+        if not fields["max_tokens"]:  # The engine always writes a token, which a response for none then leaves out.
+            fields["max_tokens"] = 1 if body.token_limit == 0 else body.usual_limit
         fields |= {"logprobs": body.logprobs, "prompt_logprobs": body.echo and body.logprobs is not None}
-    params = SamplingParams(**fields, stop_token_ids=body.stop_token_ids)
+    params = SamplingParams(**fields)
     _check_strict_tools(params)
     return replace(params, temperature=0) if is_greedy else params
 
@@ -145,7 +159,7 @@ def _check_strict_tools(params: SamplingParams) -> None:
         raise ApiError(400, f"{cause}; send less, or make fewer tools strict", param="tools")
 
 
-def _template_variables(body: Body, tokenizer: Tokenizer) -> dict[str, Any]:
+def _template_variables(body: Body, tokenizer: Tokenizer, defaults: RequestDefaults) -> dict[str, Any]:
     """A variable in chat_template_kwargs overrides the field that stands for it, but a refused effort is mapped."""
     if not isinstance(body, ChatBody):
         return {}
@@ -166,7 +180,7 @@ def _template_variables(body: Body, tokenizer: Tokenizer) -> dict[str, Any]:
         if name in variables and not tokenizer.template_uses(name):
             param = "chat_template_kwargs" if name in body.chat_template_kwargs else name
             raise ApiError(400, f"this model's chat template does not read {name}; drop it", param=param)
-    return variables
+    return dict(defaults.variables) | variables
 
 
 def _penalties(body: Body, fields: dict[str, Any], max_length: int) -> dict[str, float | None]:

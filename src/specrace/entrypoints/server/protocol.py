@@ -11,11 +11,11 @@ fields are accepted and ignored. A field may be ignored only if that cannot make
 
 import json
 import re
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 import pydantic
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import BeforeValidator, Field
 
 from specrace.entrypoints.server import limits
 from specrace.entrypoints.server.api_errors import ApiError
@@ -23,6 +23,7 @@ from specrace.errors import InvalidValueError, UnsupportedFieldError
 from specrace.utils.checks import FAIL_FAST, JsonObject, checked
 
 Json = dict[str, Any]
+SYSTEM_ROLES = ("system", "developer")
 _Kind = TypeVar("_Kind", bound=JsonObject)
 _DEPTH_STEPS = np.zeros(256, np.int8)
 _DEPTH_STEPS[list(b"[{")], _DEPTH_STEPS[list(b"]}")] = 1, -1
@@ -101,14 +102,6 @@ def at_most(limit: int) -> BeforeValidator:
     return BeforeValidator(check)
 
 
-def served_for(pattern: str) -> AfterValidator:
-    """Return a check that takes the model names which start with a pattern to mean the served model.
-
-    A coding agent asks for its maker's models by default, and in side requests whichever model its user chose.
-    """
-    return AfterValidator(lambda name: None if name and re.match(pattern, name) else name)
-
-
 _WHOLE = BeforeValidator(_whole_float_as_int)
 _Integer = Annotated[int, _WHOLE]
 _Limit = Annotated[int, Field(ge=-1), _WHOLE]  # -1 means no limit.
@@ -178,12 +171,16 @@ class _SamplingFields(JsonObject):
     top_k: _Integer | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
-    min_tokens: _Integer = 0
-    ignore_eos: bool = False
+    min_tokens: _Integer | None = None
+    ignore_eos: bool | None = None
 
 
 class GenerationBody(_SamplingFields):
     """Every dialect takes these fields."""
+
+    # A coding agent asks for its maker's models by default, and in side requests whichever model its user chose. So an
+    # unknown name that starts with this pattern means the default model.
+    default_names: ClassVar[str | None] = None
 
     model: str | None = None
     stream: bool = False
@@ -234,13 +231,13 @@ class CompletionBody(Body):
     logprobs: _Top | None = None
     echo: bool = False
     best_of: _Integer | None = None
-    suffix: Literal[""] = ""
+    suffix: str = ""
     add_special_tokens: bool = True
 
     @property
-    def token_limit(self) -> int | None:
-        is_unset = self.n_predict is self.max_completion_tokens is self.max_tokens is None
-        return 16 if is_unset else super().token_limit
+    def usual_limit(self) -> int | None:
+        """The limit for a request that names none, unless the server has one. -1 does not count as none here."""
+        return 16 if self.n_predict is self.max_completion_tokens is self.max_tokens is None else None
 
 
 class ChatBody(Body):

@@ -188,7 +188,7 @@ class StreamingResponse(Response):
     def _start(self, job: Job, replies: Replies) -> asyncio.Task[None]:
         self._worker.submit(job)
         task = asyncio.create_task(self._encode(job, replies))
-        task.add_done_callback(lambda _: self._worker.cancel(job))
+        task.add_done_callback(lambda _: self._worker.end(job))
         return task
 
     async def _encode(self, job: Job, replies: Replies) -> None:

@@ -8,6 +8,7 @@ from specrace.engine.core import EngineCore
 from specrace.engine.prompts import checked_token_ids
 from specrace.entrypoints.server import limits
 from specrace.entrypoints.server.api_errors import ApiError
+from specrace.entrypoints.server.defaults import RequestDefaults
 from specrace.entrypoints.server.preparation import check_num_chars, prompt_tokens
 from specrace.entrypoints.server.protocol import ChatBody, Json, Messages, Tools, parse_body
 from specrace.utils.checks import JsonObject
@@ -41,12 +42,13 @@ class DetokenizeBody(JsonObject):
     tokens: Annotated[list[int], Field(fail_fast=True, max_length=limits.DETOKENIZED)]
 
 
-def tokenize(body: TokenizeBody, core: EngineCore) -> Json:
+def tokenize(body: TokenizeBody, core: EngineCore, defaults: RequestDefaults) -> Json:
     tokenizer = core.target.tokenizer
     if [body.prompt, body.content, body.messages].count(None) != 2:
         raise ApiError(400, "the body must have exactly one of prompt, content and messages", param="prompt")
     if body.messages is not None:
-        tokens = prompt_tokens(parse_body(ChatBody, {name: getattr(body, name) for name in _CHAT_FIELDS}), core)
+        chat = parse_body(ChatBody, {name: getattr(body, name) for name in _CHAT_FIELDS})
+        tokens = prompt_tokens(chat, core, defaults)
     else:
         text = body.prompt or body.content or ""
         check_num_chars(text, {}, core.target.backend.max_positions)
@@ -62,7 +64,7 @@ def tokenize(body: TokenizeBody, core: EngineCore) -> Json:
     return result
 
 
-def detokenize(body: DetokenizeBody, core: EngineCore) -> Json:
+def detokenize(body: DetokenizeBody, core: EngineCore, defaults: RequestDefaults) -> Json:
     vocabulary = core.target.tokenizer.vocabulary
     tokens = map(vocabulary.token, checked_token_ids(body.tokens, "tokens", core.target))
     text = vocabulary.decode([token for token in tokens if token is not None])  # Some ids only pad the vocabulary.

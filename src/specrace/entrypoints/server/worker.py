@@ -1,7 +1,10 @@
-"""The one thread that steps the engine's core, its queues to and from the event loop, and the metrics that it keeps.
+"""The one thread that steps the engines, its queues to and from the event loop, and the metrics that it keeps.
 
 It never waits for a client. It posts a reply's chunks to its job and goes on, so a slow client holds neither a place
 in the batch nor any KV cache.
+
+Of several busy engines, the one that has had the least time takes the next step. So they never compete for the cores,
+and a small model gets many steps for each of a large one's.
 """
 
 import asyncio
@@ -39,6 +42,7 @@ class Metrics:
         self.running = gauge("replies_running", "Replies in the batch.")
         self.waiting = gauge("replies_waiting", "Replies in the queue.")
         self.unread = gauge("unread_bytes", "Bytes of replies that wait for their readers.")
+        self.models_loaded = gauge("models_loaded", "Models in memory.")
         self.turned_away = counter("requests_turned_away", "Requests that met a full queue.")
         self.first_token_s = histogram("first_token_seconds", "From a request's arrival to a reply's first token.")
         self._reply_s = histogram("reply_seconds", "From a request's arrival to a reply's end.")
@@ -66,7 +70,12 @@ class Metrics:
 class Job:
     """Carries the replies to one HTTP request from the worker to the event loop. Make it in the event loop."""
 
-    def __init__(self, requests: Sequence[Request], account: str, arrived_s: float) -> None:
+    def __init__(
+        self, core: EngineCore, requests: Sequence[Request], account: str, arrived_s: float, on_end: Callable[[], None]
+    ) -> None:
+        """`on_end` is called in the event loop once the worker needs the engine no more."""
+        self.core = core
+        self._on_end = on_end
         self.requests = requests
         self.account = account
         self.arrived_s = arrived_s
@@ -76,6 +85,10 @@ class Job:
     def post(self, event: Event) -> None:
         with suppress(RuntimeError):  # The event loop has closed.
             self._loop.call_soon_threadsafe(self._events.put_nowait, event)
+
+    def end(self) -> None:
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._on_end)
 
     async def steps(self, wake_after_s: float | None = None) -> AsyncIterator[tuple[int, list[Chunk]]]:
         """Yield a choice's index with its new chunks, until all choices have ended. Raise the job's failure.
@@ -97,16 +110,17 @@ class Job:
 
 
 class Worker(threading.Thread):
-    def __init__(self, core: EngineCore, metrics: Metrics) -> None:
+    def __init__(self, metrics: Metrics) -> None:
         super().__init__(name="specrace-engine", daemon=True)
-        self._core = core
         self._metrics = metrics
-        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[tuple[Callable[[Job], None], Job] | None] = queue.SimpleQueue()
         self._owners: dict[Request, tuple[Job, int]] = {}
+        self._num_unfinished = Counter[EngineCore]()
+        self._spent_s: dict[EngineCore, float] = {}  # Only the busy engines are here.
         # The counts of replies are by account. Only one thread writes each, so they need no lock.
         self._num_submitted, self._num_retired = Counter[str](), Counter[str]()
-        metrics.running.set_function(lambda: len(core.scheduler.running))
-        metrics.waiting.set_function(lambda: len(core.scheduler.waiting))
+        metrics.running.set_function(lambda: sum(len(core.scheduler.running) for core in list(self._spent_s)))
+        metrics.waiting.set_function(lambda: sum(len(core.scheduler.waiting) for core in list(self._spent_s)))
 
     def load(self, account: str) -> int:
         """Return how many of the account's replies are running or waiting."""
@@ -118,29 +132,50 @@ class Worker(threading.Thread):
 
     def submit(self, job: Job) -> None:
         self._num_submitted[job.account] += len(job.requests)
-        self._inbox.put(lambda: self._add(job))
+        self._inbox.put((self._add, job))
 
-    def cancel(self, job: Job) -> None:
-        """Abort the job's unfinished requests before the next step."""
-        if any(request.completion is None for request in job.requests):
-            self._inbox.put(lambda: self._drop(job, "cancelled"))
+    def end(self, job: Job) -> None:
+        """Abort any unfinished requests of the job before the next step. Every job must be ended."""
+        self._inbox.put((self._end, job))
 
     def run(self) -> None:
-        while (task := self._step if self._owners and self._inbox.empty() else self._inbox.get()) is not None:
-            try:
-                task()
-            except Exception as error:  # The engine itself has failed, so no request can be singled out.
-                for job in {job for job, _ in self._owners.values()}:
-                    with suppress(Exception):
-                        self._drop(job, "error")
-                    job.post(error)
+        while self._work():  # An idle thread then holds nothing of its last job.
+            pass
+
+    def _work(self) -> bool:
+        if self._spent_s and self._inbox.empty():
+            task = partial(self._step, core := min(self._spent_s, key=self._spent_s.__getitem__))
+        elif (message := self._inbox.get()) is not None:
+            handle, job = message
+            task, core = partial(handle, job), job.core
+        else:
+            return False
+        try:
+            task()
+        except Exception as error:  # The engine itself has failed, so no request can be singled out.
+            for job in {job for job, _ in self._owners.values() if job.core is core}:
+                with suppress(Exception):
+                    self._drop(job, "error")
+                job.post(error)
+        return True
 
     def _add(self, job: Job) -> None:
         self._owners |= {request: (job, index) for index, request in enumerate(job.requests)}
-        self._core.add(job.requests, Caller(job.account))
+        self._num_unfinished[job.core] += len(job.requests)
+        self._spent_s.setdefault(job.core, min(self._spent_s.values(), default=0))  # Idle time earns nothing.
+        job.core.add(job.requests, Caller(job.account))
 
-    def _step(self) -> None:
-        for request, chunks, is_finished in self._core.advance(self._owners):
+    def _end(self, job: Job) -> None:
+        try:
+            self._drop(job, "cancelled")
+        finally:
+            job.end()
+
+    def _step(self, core: EngineCore) -> None:
+        started_s = time.monotonic()
+        outputs = core.advance(self._owners)
+        self._spent_s[core] += time.monotonic() - started_s
+        for request, chunks, is_finished in outputs:
             job, index = self._owners[request]
             if request.error is not None:
                 self._drop(job, "error")
@@ -153,12 +188,15 @@ class Worker(threading.Thread):
             job.post((index, chunks))
 
     def _drop(self, job: Job, outcome: str) -> None:
-        unfinished = [request for request in job.requests if request in self._owners]
-        for request in unfinished:
-            self._retire(request, outcome)
-        self._core.abort(unfinished)
+        if unfinished := [request for request in job.requests if request in self._owners]:
+            for request in unfinished:
+                self._retire(request, outcome)
+            job.core.abort(unfinished)
 
     def _retire(self, request: Request, outcome: str) -> None:
         job, _ = self._owners.pop(request)
         self._num_retired[job.account] += 1
+        self._num_unfinished[job.core] -= 1
+        if not self._num_unfinished[job.core]:
+            del self._num_unfinished[job.core], self._spent_s[job.core]
         self._metrics.count(request, outcome, time.monotonic() - job.arrived_s)

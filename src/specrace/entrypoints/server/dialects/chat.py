@@ -6,7 +6,7 @@ from typing import Any
 
 from specrace.entrypoints.server.dialects import entries
 from specrace.entrypoints.server.dialects.entries import CustomTool, Entry, by_path, read
-from specrace.entrypoints.server.protocol import ChatBody, GenerationBody, Json, parse_body
+from specrace.entrypoints.server.protocol import SYSTEM_ROLES, ChatBody, GenerationBody, Json, parse_body
 from specrace.tokenizer.messages import parsed_arguments, to_json
 
 _PAYLOADS = {"source", "data", "image_url", "file_id", "file_data", "file_url"}
@@ -61,7 +61,7 @@ def _with_note_on_tools(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Tell the model that all of a request's tools were left out, or it would make up what they might have found."""
     note = {"role": "system", "content": "No tools are available, not even web search. Say so if the task needs one."}
     roles = (message.get("role") for message in messages)
-    start = next((index for index, role in enumerate(roles) if role not in entries.SYSTEM_ROLES), 0)
+    start = next((index for index, role in enumerate(roles) if role not in SYSTEM_ROLES), 0)
     return [*messages[:start], note, *messages[start:]]
 
 
@@ -88,7 +88,7 @@ def _plain_message(message: Json, path: str, *, is_latest: bool) -> Iterator[Jso
     if isinstance(calls := message.get("tool_calls"), list):
         message["tool_calls"] = [_call(call, f"{path}.tool_calls[{index}]") for index, call in enumerate(calls)]
     content = message.get("content")
-    if role in entries.SYSTEM_ROLES and (rest := _without_billing_line(content)) != content:
+    if role in SYSTEM_ROLES and (rest := _without_billing_line(content)) != content:
         if not rest:
             return
         message["content"] = rest

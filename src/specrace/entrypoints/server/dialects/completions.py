@@ -131,7 +131,7 @@ class _ChoiceReplies(Replies):
     _id_prefix: str
     _objects: tuple[str, str]  # The "object" of a whole response, and that of a piece of a stream.
 
-    def __init__(self, prepared: PreparedRequest, model_name: str, tokenizer: Tokenizer, fingerprint: str) -> None:
+    def __init__(self, prepared: PreparedRequest, model_name: str, tokenizer: Tokenizer) -> None:
         super().__init__(prepared, tokenizer, Framing(end_mark=b"data: [DONE]\n\n"))
         self._num_streamed = [0] * len(prepared.requests)  # The counts and the tables are by choice.
         self._num_calls = [0] * len(prepared.requests)
@@ -141,7 +141,7 @@ class _ChoiceReplies(Replies):
             "object": self._objects[self.body.stream],
             "created": int(time.time()),
             "model": model_name,
-            "system_fingerprint": fingerprint,
+            "system_fingerprint": prepared.fingerprint,
             "seed": prepared.requests[0].params.seed,
         }
 
@@ -177,7 +177,7 @@ class _ChoiceReplies(Replies):
     def _fields(self, index: int, chunks: Sequence[Chunk], is_first: bool) -> Json: ...
 
     def _usage(self) -> Json:
-        _, _, requests, num_predicted, prediction = self._prepared
+        _, _, requests, num_predicted, prediction, _ = self._prepared
         firsts = [request.stats for request in requests[:: self.body.n]]  # A prompt counts once.
         num_new = sum(request.stats.new_tokens for request in requests) if self.body.token_limit != 0 else 0
         num_accepted = sum(_num_followed(prediction, request.output) for request in requests if num_predicted)
@@ -267,9 +267,9 @@ class _CompletionReplies(_ChoiceReplies):
         return "".join(map(stream.push, request.tokens[: request.stats.prompt_tokens])) + stream.flush()
 
 
-def replies_for(prepared: PreparedRequest, model_name: str, tokenizer: Tokenizer, fingerprint: str) -> Replies:
+def replies_for(prepared: PreparedRequest, model_name: str, tokenizer: Tokenizer) -> Replies:
     kind = _ChatReplies if isinstance(prepared.body, ChatBody) else _CompletionReplies
-    return kind(prepared, model_name, tokenizer, fingerprint)
+    return kind(prepared, model_name, tokenizer)
 
 
 def _counts(num_prompt: int, num_new: int) -> Json:

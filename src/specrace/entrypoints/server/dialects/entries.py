@@ -13,13 +13,12 @@ from typing import Annotated, ClassVar, TypeVar
 from pydantic import BaseModel, BeforeValidator, model_validator
 
 from specrace.entrypoints.server.api_errors import ApiError
-from specrace.entrypoints.server.protocol import Json
+from specrace.entrypoints.server.protocol import SYSTEM_ROLES, Json
 from specrace.errors import InvalidValueError
 from specrace.utils.checks import FAIL_FAST, checked, without_nulls
 from specrace.utils.user_files import json_or
 
 TEXT_KINDS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
-SYSTEM_ROLES = ("system", "developer")
 MEDIA = dict.fromkeys(["image", "image_url", "input_image", "computer_screenshot"], "An image")
 MEDIA |= dict.fromkeys(["audio", "audio_url", "input_audio"], "A recording")
 MEDIA |= dict.fromkeys(["video", "video_url", "input_video", "input_video_reference"], "A video")

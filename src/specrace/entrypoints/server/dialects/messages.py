@@ -13,7 +13,7 @@ from specrace.entrypoints.server.dialects import entries
 from specrace.entrypoints.server.dialects.chat import chat_for
 from specrace.entrypoints.server.dialects.entries import Effort, Entries, Entry, Part, Parts, TypedEntry, by_path, read
 from specrace.entrypoints.server.preparation import PreparedRequest
-from specrace.entrypoints.server.protocol import Count, GenerationBody, Json, Messages, ShortText, Tools, served_for
+from specrace.entrypoints.server.protocol import Count, GenerationBody, Json, Messages, ShortText, Tools
 from specrace.entrypoints.server.replies import Block, BlockReplies, Framing, Translation
 from specrace.sampling.reply_forms import named_function
 from specrace.tokenizer import Tokenizer
@@ -84,8 +84,8 @@ class MessagesBody(GenerationBody):
     )
     neutral_values = {"mcp_servers": [[]]}
     remedies = {"compaction": "ask the model for a summary in a message instead"}
+    default_names = "claude-"
 
-    model: Annotated[str | None, served_for("claude-")] = None
     container: Container | str | None = None
     resumption: Resumption | None = None
     thread: Thread | None = None
@@ -350,7 +350,7 @@ class _MessageReplies(BlockReplies):
     def _stop_reason(self) -> str:
         completion = self._completion
         if completion.finish_reason == "length":
-            is_at_limit = completion.stats.new_tokens == self.body.token_limit
+            is_at_limit = completion.stats.new_tokens == self._request.params.max_tokens
             return "max_tokens" if is_at_limit else "model_context_window_exceeded"
         if self._request.stop_string:
             return "stop_sequence"

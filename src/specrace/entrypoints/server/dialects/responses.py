@@ -27,7 +27,6 @@ from specrace.entrypoints.server.protocol import (
     ShortText,
     Tools,
     at_most,
-    served_for,
 )
 from specrace.entrypoints.server.replies import Translation
 from specrace.sampling.reply_forms import named_function
@@ -74,8 +73,8 @@ class ResponsesBody(GenerationBody):
         "conversation": "this server keeps none, so use previous_response_id, or send the conversation in input",
         "prompt": "this server stores no prompts, so send the text in instructions and input",
     }
+    default_names = r"gpt-[5-9]|codex-"
 
-    model: Annotated[str | None, served_for(r"gpt-[5-9]|codex-")] = None
     input: str | Messages | Annotated[list[Any], Field(max_length=0)] = []
     instructions: str | None = None
     previous_response_id: str | None = None

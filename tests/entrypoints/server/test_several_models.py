@@ -1,0 +1,276 @@
+"""Several models behind one server: their names, loading on demand, and closing to make room."""
+
+import gc
+import shutil
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from huggingface_hub import constants
+from support.engines import pretend_free_memory
+from support.hub import running_hub
+from support.serving import eventually
+from support.tiny import write_model
+
+from specrace import Engine, SamplingParams
+from specrace.backends.loader import WORKING_BYTES
+from specrace.backends.resources import HOST, RESOURCES
+from specrace.engine.api import core_of
+from specrace.engine.core import EngineCore
+from specrace.engine.step import StepRunner
+from specrace.entrypoints.server.worker import Worker
+
+NAMES = "a", "b", "c"
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("several")
+    for seed, name in enumerate(NAMES):
+        write_model(root / name, seed=seed, architectures=["LlamaForCausalLM"])
+    return root
+
+
+@pytest.fixture(scope="module")
+def solo(root):
+    """Each model's text, from the library."""
+    params = SamplingParams(seed=1, max_tokens=30, ignore_eos=True)
+    texts = {name: Engine(root / name, "none", threads=1, device="cpu").generate("hi", params).text for name in NAMES}
+    assert len(set(texts.values())) == len(NAMES)
+    return texts
+
+
+@pytest.fixture
+def room_for(root, monkeypatch):
+    """Let the memory hold only so many of the models."""
+
+    def limit(count):
+        with Engine(root / "a", "none", threads=1, device="cpu") as engine:
+            size = core_of(engine).target.backend.weight_bytes
+        pretend_free_memory(monkeypatch, 0)
+
+        def free():
+            weights = sum(other.used_bytes for other in RESOURCES.reservations(HOST) if not hasattr(other, "context"))
+            return WORKING_BYTES + (count + 0.5) * size - weights
+
+        monkeypatch.setattr("specrace.backends.resources.usable_memory_bytes", free)
+
+    return limit
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """A weak reference to the back end of each load. A load waits while `loads.gate` is clear."""
+
+    class Loads(list):
+        gate, is_waiting = threading.Event(), False
+
+    def load(config, progress, load=EngineCore.load):
+        made.is_waiting = not made.gate.is_set()
+        made.gate.wait()
+        made.append(weakref.ref((core := load(config, progress)).target.backend))
+        return core
+
+    (made := Loads()).gate.set()
+    monkeypatch.setattr(EngineCore, "load", load)
+    yield made
+    made.gate.set()
+
+
+def ask(client, model, **fields):
+    body = {"model": model, "prompt": "hi", "seed": 1, "max_tokens": 30, "ignore_eos": True}
+    return client.post("/v1/completions", json=body | fields)
+
+
+def text(client, model, **fields):
+    response = ask(client, model, **fields)
+    assert response.status_code == 200, response.text
+    return response.json()["choices"][0]["text"]
+
+
+def loaded(client):
+    return [card["id"] for card in client.get("/v1/models").json()["data"] if card["is_loaded"]]
+
+
+def test_each_model_answers_to_its_names_and_the_first_is_the_default(start, root, solo):
+    client = start(root / "a", root / "b", "--served-model-name=main")
+    assert loaded(client) == ["main", "b"]
+    for name, model in {None: "a", "main": "a", "a": "a", "b": "b", "B:latest": "b", str(root / "b"): "b"}.items():
+        assert text(client, name) == solo[model]
+    assert ask(client, "a").json()["model"] == "main"
+    refusal = ask(client, str(root / "c"))
+    assert refusal.status_code == 404 and refusal.json()["error"]["message"].endswith("use main or b")
+
+
+def test_two_models_cannot_have_one_name(start, root, tmp_path):
+    assert "two models would be called a" in start(root / "a", shutil.copytree(root / "b", tmp_path / "a"))
+
+
+def test_the_idle_model_that_was_used_longest_ago_makes_room(start, root, solo, room_for):
+    room_for(2)
+    client = start(*(root / name for name in NAMES))
+    assert loaded(client) == ["a", "b"]
+    for name, after in ("b", ["a", "b"]), ("c", ["b", "c"]), ("b", ["b", "c"]), ("a", ["a", "b"]):
+        assert text(client, name) == solo[name]
+        eventually(lambda after=after: loaded(client) == after)
+
+
+def test_with_room_for_one_concurrent_requests_all_get_their_own_text(start, root, solo, room_for, loads):
+    room_for(1)
+    client, names = start(root / "a", root / "b"), ["a", "b", "b", "a", "b"] * 8
+    with ThreadPoolExecutor(6) as threads:
+        assert list(threads.map(lambda name: text(client, name), names)) == [solo[name] for name in names]
+    gc.collect()
+    assert len(loads) > 3 and sum(backend() is not None for backend in loads) == 1
+
+
+def test_no_model_is_closed_under_a_request_or_starves_another(start, root, solo, room_for, monkeypatch):
+    room_for(1)
+    monkeypatch.setattr("specrace.entrypoints.server.pool._PATIENCE_S", 0)
+    client, may_step, order = start(root / "a", root / "b"), threading.Event(), []
+
+    def run(runner, batch, run=StepRunner.run):
+        order.append(id(runner))
+        may_step.wait()
+        run(runner, batch)
+
+    monkeypatch.setattr(StepRunner, "run", run)
+    with ThreadPoolExecutor() as threads:
+        first = threads.submit(text, client, "a")
+        eventually(lambda: order)
+        second = threads.submit(text, client, "b")
+        eventually(lambda: not loaded(client))  # The first model takes no more requests.
+        third = threads.submit(lambda: (text(client, "a"), second.done()))
+        may_step.set()
+        assert (first.result(), second.result(), third.result()) == (solo["a"], solo["b"], (solo["a"], True))
+
+
+def test_a_load_stalls_no_other_reply_even_with_a_large_body(start, root, solo, room_for, loads):
+    room_for(2)
+    client, padding = start(*(root / name for name in NAMES)), {"user": "x" * 100_000}
+    loads.gate.clear()
+    with ThreadPoolExecutor() as threads:
+        waiting = threads.submit(text, client, "c", **padding)
+        eventually(lambda: loads.is_waiting)
+        assert text(client, "a", **padding) == solo["a"] and not waiting.done()
+        loads.gate.set()
+        assert waiting.result() == solo["c"]
+
+
+def test_requests_that_wait_for_a_load_count_in_the_queue(start, root, room_for, loads):
+    room_for(1)
+    client = start(root / "a", root / "b", "--max-queue=0", "--max-batch=1")
+    loads.gate.clear()
+    with ThreadPoolExecutor() as threads:
+        waiting = threads.submit(ask, client, "b")
+        eventually(lambda: loads.is_waiting)
+        assert ask(client, "b").status_code == 429
+        loads.gate.set()
+        assert waiting.result().status_code == 200
+
+
+def test_a_model_that_fails_leaves_the_others_loaded_and_may_be_mended(start, root, solo, room_for, tmp_path, capsys):
+    room_for(1)
+    broken = shutil.copytree(root / "b", tmp_path / "b")
+    (broken / "model.safetensors").write_bytes(b"rubbish")
+    client = start(root / "a", broken)
+    assert "Going on without b: " in capsys.readouterr().err
+    refusal = ask(client, "b")
+    assert refusal.status_code == 503 and "model.safetensors" in refusal.text and str(tmp_path) not in refusal.text
+    assert loaded(client) == ["a"] and client.get("/health").status_code == 200
+    shutil.copy(root / "b" / "model.safetensors", broken)
+    assert text(client, "b") == solo["b"]
+
+
+def test_nothing_is_closed_for_a_model_that_could_never_fit(start, root, room_for, tmp_path):
+    room_for(1)
+    large = write_model(tmp_path / "large")
+    config = (large / "config.json").read_text().replace('"intermediate_size": 80', '"intermediate_size": 1048576')
+    (large / "config.json").write_text(config)
+    (large / "model.safetensors").unlink()
+    client = start(root / "a", large)
+    assert "GB of memory" in ask(client, "large").text and loaded(client) == ["a"]
+
+
+def test_a_server_whose_models_all_fail_does_not_start(start, tmp_path):
+    assert "there is no folder" in start(tmp_path / "x", tmp_path / "y")
+
+
+def test_a_prompt_that_needs_the_memory_of_an_idle_model_gets_it(start, root, monkeypatch):
+    monkeypatch.setattr("specrace.engine.room.LEAST_TOKENS", 10)
+    for module in "backends.loader", "engine.room":
+        monkeypatch.setattr(f"specrace.{module}.WORKING_BYTES", 0)
+    with Engine(root / "a", "none", threads=1, device="cpu") as engine:
+        pretend_free_memory(monkeypatch, 2 * core_of(engine)._budget.bytes_for(600))
+    client = start(root / "a", root / "b")
+    assert ask(client, "a", prompt="a" * 600).status_code == 400 and loaded(client) == ["a", "b"]
+    assert ask(client, "a", prompt="a" * 400).status_code == 200 and loaded(client) == ["a"]
+
+
+def test_a_card_needs_no_load(start, root, room_for):
+    room_for(1)
+    client = start(root / "a", root / "b", "--temperature=0.25")
+    first, second = (client.get(f"/v1/models/{name}").json() for name in "ab")
+    assert loaded(client) == ["a"] and first["default_sampling"]["temperature"] == 0.25
+    assert {name for name in first if first[name] != second.get(name)} - {"created", "created_at"} == {
+        *("id", "display_name", "is_loaded", "drafter")
+    }
+
+
+def test_a_small_model_gets_many_steps_for_each_of_a_large_ones(start, root, monkeypatch):
+    client, steps, clock = start(root / "a", root / "b", "--draft=none"), [], [0]
+
+    def advance(core, own, advance=EngineCore.advance):
+        arrived.wait()
+        steps.append(name := core.target.name[-1])
+        clock[0] += {"a": 10, "b": 1}[name]
+        return advance(core, own)
+
+    def submit(worker, job, submit=Worker.submit):
+        submit(worker, job)
+        if worker.load("") == 2:
+            arrived.set()
+
+    arrived = threading.Event()
+    monkeypatch.setattr(EngineCore, "advance", advance)
+    monkeypatch.setattr(Worker, "submit", submit)
+    monkeypatch.setattr("specrace.entrypoints.server.worker.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda name: text(client, name), "ab"))
+    assert 2 <= "".join(steps).rstrip("a").count("a") <= 5
+
+
+class TestDownloadedModels:
+    @pytest.fixture(autouse=True)
+    def cache(self, root, tmp_path, monkeypatch):
+        """The default model and another are in the hub's cache, and the hub has a third."""
+        monkeypatch.setattr("specrace.entrypoints.cli.served_models.DEFAULT_MODEL", "owner/a")
+        with running_hub(tmp_path, monkeypatch) as self.hub:
+            self.hub.publish({path.name: path.read_bytes() for path in (root / "c").iterdir()})
+            for name in "ab":
+                repository = Path(constants.HF_HUB_CACHE) / f"models--owner--{name}"
+                shutil.copytree(root / name, repository / "snapshots" / ("0" * 40))
+                (repository / "refs").mkdir()
+                (repository / "refs" / "main").write_text("0" * 40)
+            yield
+
+    def test_they_are_served_on_demand_and_nothing_else_is_fetched(self, start, root, solo):
+        client = start(f"--chat-template={root / 'a' / 'tokenizer_config.json'}")
+        self.hub.requests.clear()
+        assert loaded(client) == ["owner/a"] and text(client, "owner/b") == solo["b"]
+        assert {"owner/a", "owner/b"} <= set(loaded(client))
+        assert [ask(client, name).status_code for name in ("owner/model", str(root / "c"))] == [404, 404]
+        assert self.hub.requests == []
+
+    def test_naming_a_model_serves_it_alone(self, start, solo):
+        assert ask(start("owner/a"), "owner/b").status_code == 404
+        assert text(start("owner/a", "--all-downloaded"), "owner/b") == solo["b"]
+
+    def test_a_named_model_that_does_not_fit_yet_is_downloaded_at_the_start(self, start, solo, room_for):
+        room_for(1)
+        client = start("owner/a", "owner/model")
+        self.hub.requests.clear()
+        assert loaded(client) == ["owner/a"] and text(client, "owner/model") == solo["c"] and self.hub.requests == []
