@@ -15,6 +15,16 @@ def own_assets(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_other_apps():
+    """The models that the developer has in Ollama and LM Studio stay out of every listing."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("OLLAMA_MODELS", raising=False)
+        for name, nowhere in {"_OLLAMA_FOLDERS": (), "_LM_STUDIO_HOMES": (), "_LM_STUDIO_POINTER": ""}.items():
+            patch.setattr(f"specrace.checkpoints.other_apps.{name}", nowhere)
+        yield
+
+
 @pytest.fixture(scope="session")
 def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")

@@ -147,7 +147,8 @@ class PendingModel:
 
     def __init__(self, model: object, config: LoadConfig) -> None:
         if isinstance(model, str | os.PathLike) and (chosen := with_default_gguf(model)) != model:
-            _log.info("%s has only GGUF weights, so using %s; to choose, end the name like :Q8_0", model, chosen)
+            if chosen != f"{model}:latest":  # That tag is Ollama's own default.
+                _log.info("%s has only GGUF weights, so using %s; to choose, end the name like :Q8_0", model, chosen)
             model = chosen
         if isinstance(config.tokenizer, str | os.PathLike) and not is_gguf(config.tokenizer):
             tokenizer_folder(config.tokenizer)  # No back end helps with a mistyped name.
@@ -155,6 +156,8 @@ class PendingModel:
         self._needs: dict[str, Callable[[Loader], bool]] = {}
         self._reserved = ExitStack()
         self._choose_backend()
+        if (checkpoint := self.info.checkpoint) is not None and checkpoint.opening:
+            self.info.tokenizer.use_opening(checkpoint.opening)
 
     @property
     def info(self) -> ModelInfo:

@@ -6,7 +6,7 @@ downloaded. Asking for the tensors fetches the weights. A model that is already 
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +51,8 @@ class BaseCheckpoint:
     config_name = layout.CONFIG  # Messages use this word for the place of the settings.
     has_interleaved_heads = False
     is_gguf = False
+    opening: Sequence[object] = ()  # Every chat starts with these messages.
+    unapplied_settings: Sequence[str] = ()
 
     def check_type(self, tensor: StoredTensor) -> None:
         if not tensor.has_supported_type:
@@ -160,7 +162,10 @@ def model_files(name: str | os.PathLike[str]) -> list[Path]:
     it has been loaded.
     """
     name = with_default_gguf(name)
-    return gguf_files(name).paths if is_gguf(name) else Checkpoint.open(name).files()
+    if not is_gguf(name):
+        return Checkpoint.open(name).files()
+    files = gguf_files(name)
+    return files.paths + files.settings_paths
 
 
 def is_harmless(tensor_name: str) -> bool:

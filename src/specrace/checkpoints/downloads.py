@@ -11,8 +11,10 @@ from typing import Literal, NamedTuple
 from specrace.checkpoints import layout
 from specrace.checkpoints.gguf import choices
 from specrace.checkpoints.hub_cache import CachedRevision, cached_repo_ids
+from specrace.checkpoints.other_apps import app_models
 from specrace.checkpoints.resolve import holds_model, is_gguf, no_downloads, settings_folder
 from specrace.errors import SpecraceError
+from specrace.utils.hub_urls import without_hub_url
 
 __all__ = ["LocalModel", "Task", "local_models", "no_downloads", "task_of"]
 
@@ -36,7 +38,13 @@ def local_models() -> list[LocalModel]:
         with suppress(SpecraceError, OSError):  # One damaged download must not hide the others.
             for model in _models_in_cache(repo_id):
                 found.setdefault(model.name, model)
-    return sorted(found.values(), key=lambda model: model.name.lower())
+    for elsewhere in app_models():
+        with suppress(SpecraceError, OSError):
+            folder, parts = elsewhere.files()
+            if _is_text_gguf(paths := [folder.path / part for part in parts]):
+                found.setdefault(elsewhere.name, _local_model(elsewhere.name, paths, "text"))
+    models = (model for model in found.values() if model.name.isprintable() and not _is_hidden_by_path(model.name))
+    return sorted(models, key=lambda model: model.name.lower())
 
 
 def task_of(name: str) -> Task:
@@ -47,9 +55,13 @@ def task_of(name: str) -> Task:
     return "text"
 
 
+def _is_hidden_by_path(name: str) -> bool:
+    """A name opens a file or folder in the working folder, if there is one, and not the download."""
+    spellings = {name, without_hub_url(name)}
+    return any(os.path.lexists(path) for each in spellings for path in (each, each.rpartition(":")[0]))
+
+
 def _models_in_cache(repo_id: str) -> Iterator[LocalModel]:
-    if os.path.lexists(repo_id):  # The name would open that path instead.
-        return
     for revision in CachedRevision.all(repo_id):
         for file in choices.whole_models(revision.files, revision.listing):
             if _is_text_gguf(paths := [revision.path / part for part in choices.parts_of(file)]):
@@ -69,7 +81,10 @@ def _task_if_complete(revision: CachedRevision) -> Task | None:
         task = _task(revision)
         if task == "text":
             return task if holds_model(revision) and revision.holds_any(layout.TOKENIZER_FILES) else None
-        needed = [*(revision.shards() or [layout.WEIGHTS]), *{_MODULES}.intersection(revision.listing)]
+        needed = [
+            *(revision.shards() or [layout.WEIGHTS]),
+            *{_MODULES, _SENTENCE_CONFIG}.intersection(revision.listing),
+        ]
         return None if revision.absent(needed) else task
     # An adapter's own files name its base, and they must not lead us to a path.
     base_id = str(revision.settings(layout.ADAPTER_CONFIG).get("base_model_name_or_path"))
@@ -93,6 +108,7 @@ def _task(folder: layout.Folder) -> Task | None:
         return "embedding"
     is_multimodal = "ForConditionalGeneration" in classes and "text_config" in config
     writes_text = is_multimodal or "ForCausalLM" in classes or "LMHeadModel" in classes
+    writes_text |= not config.get("architectures") and "num_key_value_heads" in config
     is_head = _HEAD.search(" ".join([classes, *config]))
     return "text" if writes_text and not is_head and not config.get("is_encoder_decoder") else None
 

@@ -144,10 +144,10 @@ def _explain_http_error(repo_id: str, error: errors.HfHubHTTPError) -> str:
         return f"the hub no longer has {error.response.url}; try again, or use another copy of {repo_id}"
     # The hub answers alike for a private model and a missing one.
     if isinstance(error, errors.RepositoryNotFoundError) or status == 404:
-        return (
-            f"{repo_id} is neither a folder nor a public model on the hub; "
-            "check the name, or run `hf auth login` if the model is private"
-        )
+        remedy = "`hf auth login` if the model is private"
+        if "/" not in repo_id:  # A private model's id always has an owner.
+            remedy = f"`ollama pull {repo_id}` if it is one of Ollama's"
+        return f"{repo_id} is neither a folder nor a public model on the hub; check the name, or run {remedy}"
     if status in (401, 403):
         return (
             f"the hub refused access to {repo_id} (HTTP {status}); "

@@ -28,6 +28,7 @@ from typing import NamedTuple
 
 from specrace.checkpoints import layout
 from specrace.checkpoints.gguf import choices
+from specrace.checkpoints.other_apps import app_models, find_app_model
 from specrace.errors import SpecraceError
 from specrace.utils.temporary_files import try_to_lock
 from specrace.utils.user_files import json_or
@@ -110,8 +111,9 @@ def _default_note(revision: layout.Folder) -> Path:
 
 
 def did_you_mean(repo_id: str) -> str:
-    """Return the end of a message that suggests the cached model with the nearest name, or an empty string."""
+    """Return the end of a message that suggests the downloaded model with the nearest name, or an empty string."""
     cached = {_repo_id(path.parents[1]) for path in cache_folder().glob("models--*/snapshots/*")}
+    cached |= {model.name for model in app_models()}
     typed = repo_id.lower()
 
     def likeness(name: str) -> float:
@@ -180,6 +182,22 @@ class _Repository:
 def list_downloads() -> list[Download]:
     found = [download for folder in _repository_folders() for download in _Repository(folder).downloads()]
     return sorted(found, key=lambda download: download.name.lower())
+
+
+def list_other_downloads() -> list[Download]:
+    """Return Ollama's and LM Studio's. Each remark names the program, and then any reason why the model cannot run."""
+    found = []
+    for model in app_models():
+        num_bytes, modified_s, remark = 0, 0.0, f"in {model.app}"
+        try:
+            with layout.reporting_unreadable(model.name):
+                modified_s = model.path.lstat().st_mtime
+                folder, parts = model.files()
+                num_bytes = sum(map(folder.size, parts))
+        except SpecraceError as error:
+            remark += f": {str(error).partition(';')[0].removeprefix(f'{model.name} ')}"
+        found.append(Download(model.name, num_bytes, modified_s, remark))
+    return found
 
 
 class Removal(NamedTuple):
@@ -262,6 +280,8 @@ class RemovalJob:
 def _removal_for(name: str) -> Removal:
     repo_id, _, choice = name.partition(":")
     if (repo := _repository(repo_id)) is None:
+        if model := find_app_model(name):
+            raise SpecraceError(f"specrace does not remove {model.name}; {model.how_to('remove', 'rm')}")
         raise SpecraceError(f"{repo_id} is not among the downloads; see `specrace models`{did_you_mean(repo_id)}")
     if not choice:
         return Removal(repo_id, "")

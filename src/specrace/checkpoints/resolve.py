@@ -5,6 +5,9 @@ A *place* is a folder or, if there is none of that name, a hub id. A path object
     PLACE           a model or an adapter in safetensors, or else the place's default GGUF model
     PLACE:CHOICE    the GGUF model there with this quantisation, such as Q4_K_M, or with this file name
     FILE            a GGUF file, or any part of a split one
+    MODEL:TAG       one of Ollama's models
+
+What Ollama and LM Studio have downloaded comes after the hub's cache, and before the hub.
 
 `with_default_gguf` adds the choice where a place needs one. Then `is_gguf` says whether `gguf_files` or `model_folder`
 finds the files. Neither downloads any weights.
@@ -21,8 +24,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from specrace.checkpoints import layout
 from specrace.checkpoints.gguf import choices
-from specrace.checkpoints.hub_cache import CachedRevision, note_default
+from specrace.checkpoints.hub_cache import CachedRevision, did_you_mean, note_default
 from specrace.checkpoints.layout import GGUF_MAGIC, Folder
+from specrace.checkpoints.other_apps import AppModel, OllamaBlobs, find_app_model
 from specrace.errors import SpecraceError
 
 if TYPE_CHECKING:
@@ -48,6 +52,10 @@ class GgufFiles(NamedTuple):
     def paths(self) -> list[Path]:
         return [self.folder.path / part for part in self.parts]
 
+    @property
+    def settings_paths(self) -> list[Path]:
+        return list(self.folder.layers.values()) if isinstance(self.folder, OllamaBlobs) else []
+
 
 @contextmanager
 def no_downloads() -> Iterator[None]:
@@ -72,10 +80,17 @@ def is_gguf(name: Name) -> bool:
 
 
 def is_on_disk(name: str) -> bool:
-    """Return whether the name is a path, or a hub id of which some files are cached."""
+    """Return whether the name is a path, another program's model, or a hub id of which some files are cached."""
     places = {name, name.rpartition(":")[0] or name}
     is_cached = any(revision.files for place in places for revision in CachedRevision.all(place))
-    return is_cached or any(layout.expanded(place).exists() for place in places)
+    return is_cached or any(layout.expanded(place).exists() for place in places) or find_app_model(name) is not None
+
+
+def app_model_for(name: str) -> AppModel | None:
+    """Return the model of Ollama's or LM Studio's that a GGUF model's name stands for, if it stands for one."""
+    if (split := _PLACE_AND_CHOICE.fullmatch(name)) is None or os.path.lexists(name) or _local_folder(split[1]):
+        return None
+    return None if _revision_with_gguf(split[1], split[2]) else find_app_model(name)
 
 
 def with_default_gguf(name: Name, other_weights: Collection[str] = ()) -> Name:
@@ -96,11 +111,18 @@ def gguf_files(name: Name) -> GgufFiles:
             return GgufFiles(Folder(text, path.parent, ()), choices.parts_of(path.name))
         if (split := _PLACE_AND_CHOICE.fullmatch(text)) is None:
             raise SpecraceError(f"there is no file {text}; {_GIVE_GGUF}")
+        if isinstance(name, str) and (model := app_model_for(name)):
+            return GgufFiles(*model.files())
         place, choice = split.groups()
         if (folder := _local_folder(place)) is None:
             if not (isinstance(name, str) and _is_hub_id(place)):
                 raise SpecraceError(f"there is no folder {place}; {_GIVE_GGUF}")
-            folder = _revision_with_gguf(place, choice) or _current_revision(place)
+            if (folder := _revision_with_gguf(place, choice)) is None and "/" not in place:
+                raise SpecraceError(
+                    f"there is no folder {place}, and Ollama has no {text}; run `ollama pull {text}`, "
+                    f"or {_GIVE_GGUF}{did_you_mean(text)}"
+                )
+            folder = folder or _current_revision(place)
         return GgufFiles(folder, choices.choose(place, choice, folder.files))
 
 
@@ -128,12 +150,14 @@ def tokenizer_folder(name: Name) -> Path:
 
 
 def settings_folder(name: str, wanted: Collection[str]) -> Folder | None:
-    """Return a place of any kind of model. Unless some model is cached there, the `wanted` files are downloaded."""
+    """Return a place of any kind of model. The hub is asked for `wanted` files only if the cache will not do."""
     if (folder := _local_folder(name)) or not _is_hub_id(name):
         return folder
-    if (main := CachedRevision.main(name)) and (main.holds_any([layout.CONFIG]) or main.has_adapter):
+    main = CachedRevision.main(name)
+    if main and (main.has_adapter or not main.absent([layout.CONFIG, *set(wanted).intersection(main.listing)])):
         return main
-    if any(map(layout.has_gguf_suffix, (file for cached in CachedRevision.all(name) for file in cached.files))):
+    cached_files = (file for cached in CachedRevision.all(name) for file in cached.files)
+    if any(map(layout.has_gguf_suffix, cached_files)) or find_app_model(name):
         return None
     snapshot = _current_revision(name)
     snapshot.download(file for file in wanted if file in snapshot.files)
@@ -233,9 +257,9 @@ def _current_revision(repo_id: str) -> "Snapshot":
 
 
 def _place_of(name: str) -> Folder | None:
-    """Return the place of PLACE:CHOICE with all its files listed, or None for the path of a file."""
+    """Return the place of PLACE:CHOICE with all its files listed, or None for a file or another program's model."""
     split = _PLACE_AND_CHOICE.fullmatch(name)
-    return None if split is None else _local_folder(split[1]) or _current_revision(split[1])
+    return None if split is None or app_model_for(name) else _local_folder(split[1]) or _current_revision(split[1])
 
 
 def _may_lack_small_files(cached: CachedRevision) -> bool:
@@ -290,6 +314,8 @@ def _default_gguf_on_hub(repo_id: str, other_weights: Collection[str]) -> str | 
             model = cached.noted_default() or _default_gguf(repo_id, cached, cached.listing)
             if model and _revision_with_gguf(repo_id, model):
                 return model
+    if elsewhere := find_app_model(repo_id):
+        return elsewhere.name.rpartition(":")[2]
     snapshot = _current_revision(repo_id)
     if choices.has_only_gguf(snapshot.files):
         snapshot.store_listing()

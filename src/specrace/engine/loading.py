@@ -41,6 +41,7 @@ from specrace.utils.checks import check_int
 
 _log = logging.getLogger("specrace")
 _CACHE_DIR_GB = 10
+_MIN_WEIGHTS_FOR_ADVICE = 1e9  # For a smaller target, few models are small enough to draft at a gain.
 _HOW_TO_NAME_ONE = "name a small model in --draft (draft= in Python) to go faster"
 
 
@@ -70,7 +71,7 @@ def load_models(config: EngineConfig, drafts: Sequence[object], progress: Progre
         _limit_context(target, config.max_model_len)
         _ = target.logit_rules  # Reading the rules refuses a bad value now, and not in every request.
         # For a loaded model, `model.generate` refuses or applies the other settings.
-        if not is_loaded(config.model) and (names := unapplied_settings(target.generation_config)):
+        if not is_loaded(config.model) and (names := _unapplied_settings(pending.info, target)):
             _log.warning("The files of %s set %s, which is not applied", target.name, ", ".join(names))
         if target.backend.draft_support == "none" and any(parts != [Keyword.NONE] for parts in all_parts):
             _log.warning("Decoding %s plainly: %s", target.name, target.why_no_trees)
@@ -120,6 +121,11 @@ def open_disk_cache(config: EngineConfig, target: Model) -> DiskCache | None:
     if (disk := target.backend.open_disk_cache(path, (config.cache_dir_gb or _CACHE_DIR_GB) * 1e9)) is None:
         _log.warning("The files of %s changed while it was loading, so %s is not used", target.name, config.cache_dir)
     return disk
+
+
+def _unapplied_settings(info: ModelInfo, model: Model) -> list[str]:
+    others = () if info.checkpoint is None else info.checkpoint.unapplied_settings
+    return [*unapplied_settings(model.generation_config), *others]
 
 
 def _limit_context(model: Model, max_model_len: int | None) -> None:
@@ -249,7 +255,7 @@ class _DraftLoader:
         # The other rules make the text depend on the draft, so a head that is found or not must not decide it.
         with_heads = verifier_for(self._config.rule).is_drafter_invariant and not self._placement
         candidates = default_drafts(self._target.info, target.backend, with_heads=with_heads)
-        if not candidates:
+        if not candidates and self._target.info.num_weights >= _MIN_WEIGHTS_FOR_ADVICE:
             _log.warning("No smaller sibling of %s is known, so only lookup drafts; %s", target.name, _HOW_TO_NAME_ONE)
         for candidate, following in itertools.zip_longest(candidates, candidates[1:]):
             try:

@@ -43,6 +43,7 @@ def render_chat(template: ChatTemplate, chat: object, tools: Tools, template_kwa
         prefill = _mark_end_of_prefill(messages[-1])
         variables["add_generation_prompt"] = False
 
+    messages = template.with_opening(messages)
     control = template.control_tokens  # The markers that the rewrites add are ours, so escaping comes first.
     messages, tools, variables = control.escape_messages(messages), control.escape(tools), control.escape(variables)
     failures = []

@@ -7,7 +7,7 @@ import functools
 import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -40,6 +40,7 @@ class ChatTemplate:
     tokens_by_role: Mapping[str, str]
     vocabulary: Vocabulary
     clock: Clock
+    opening: Sequence[Message] = ()  # The model's own system message and first turns, as Ollama keeps them.
 
     def __post_init__(self) -> None:
         self.sources = {name: self.sources[name] for name in ("default", "tool_use") if name in self.sources}
@@ -54,6 +55,12 @@ class ChatTemplate:
             fault = f"a syntax error in line {error.lineno} ({error.message})"
             raise SpecraceError(f"the given chat template has {fault}; correct it") from None
         return replace(self, sources={"default": source})
+
+    def with_opening(self, chat: list[Message]) -> list[Message]:
+        """Put the model's own messages first. The chat's system message, if it has one, replaces the model's."""
+        system = chat[:1] if chat[0]["role"] == "system" else []
+        opening = [dict(message) for message in self.opening if not (system and message["role"] == "system")]
+        return [*system, *opening, *chat[len(system) :]]
 
     @functools.cached_property
     def variables(self) -> set[str]:

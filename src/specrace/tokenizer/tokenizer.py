@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from specrace.checkpoints.resolve import gguf_files, is_gguf, tokenizer_folder
-from specrace.errors import SpecraceError
+from specrace.errors import SpecraceError, errors_about
 from specrace.tokenizer import from_gguf
 from specrace.tokenizer.chat_template import ChatTemplate, check_variables
 from specrace.tokenizer.control_tokens import ESCAPE, EscapedEncoder
@@ -64,6 +64,11 @@ class Tokenizer:
             raise SpecraceError("the given chat template never reads messages; give a Jinja template for transformers")
         self.chat_template, self.has_chat_template = template, True
 
+    def use_opening(self, messages: Sequence[object]) -> None:
+        """Start every chat with these messages."""
+        with errors_about(f"the messages of {self.name}"):
+            self.chat_template = replace(self.chat_template, opening=normalize_messages(messages))
+
     def use_clock(self, clock: Clock) -> None:
         """Replace the clock from which chat templates take the date."""
         self.chat_template = replace(self.chat_template, clock=clock)
@@ -89,7 +94,7 @@ class Tokenizer:
         self, messages: Sequence[Mapping[str, Any]], template_kwargs: Mapping[str, Any] | None = None
     ) -> list[int]:
         """Return the ids of a chat, up to where the reply starts. `template_kwargs` become template variables."""
-        chat = normalize_messages(messages)
+        chat = self.chat_template.with_opening(normalize_messages(messages))
         variables = {} if template_kwargs is None else check_variables(template_kwargs)
         control = self.chat_template.control_tokens
         text = self.chat_template.render_escaped(control.escape_messages(chat), control.escape(variables))

@@ -175,7 +175,7 @@ def test_a_prediction_is_guessed_from(cli, engine, tmp_path):
 
 
 def test_the_librarys_remarks_are_shown(cli):
-    assert "No smaller sibling" in cli("generate", "hello", "--draft", "auto", *FLAGS).err
+    assert "has a context of only" in cli("generate", "hello", "--max-model-len", "1000000", *FLAGS).err
 
 
 @pytest.mark.parametrize(

@@ -82,13 +82,15 @@ def whole_models(files: Collection[str], others: Collection[str] = ()) -> list[s
 
 def how_to_choose(place: str, files: Collection[str], models: Collection[str] | None = None) -> str:
     """Return advice that names each of `models`, or else every model among `files`, as briefly as it can."""
-    choices = [
-        label if (label := _label(model)) and matches(label, files) == [model] else model
-        for model in (_models(files) if models is None else models)
-    ]
+    choices = [shortest(model, files) for model in (_models(files) if models is None else models)]
     if not choices:
         return "use a folder or hub id that has a GGUF model"
     return f"name one of {', '.join(choices)}, as in {place}:{'Q4_K_M' if 'Q4_K_M' in choices else choices[0]}"
+
+
+def shortest(model: str, files: Collection[str]) -> str:
+    """Return the model's quantisation if that tells it from the other files, and otherwise its file's name."""
+    return label if (label := _label(model)) and matches(label, files) == [model] else model
 
 
 def matches(choice: str, files: Collection[str]) -> list[str]:

@@ -7,10 +7,17 @@ from pathlib import Path
 
 from specrace.checkpoints.checkpoint import BaseCheckpoint
 from specrace.checkpoints.gguf.header import GgufTensor, Header, read_header
-from specrace.checkpoints.gguf.metadata import ROPE_TENSORS, GgufLayout, generation_config, model_config
+from specrace.checkpoints.gguf.metadata import (
+    ROPE_TENSORS,
+    GgufLayout,
+    control_token_id,
+    generation_config,
+    model_config,
+)
 from specrace.checkpoints.gguf.ollama import from_ollama
 from specrace.checkpoints.gguf.types import refused_types
 from specrace.checkpoints.layout import Folder
+from specrace.checkpoints.other_apps import OllamaBlobs
 from specrace.checkpoints.resolve import gguf_files, other_quantisations
 from specrace.checkpoints.tensors import StoredTensor, unique_keys
 from specrace.errors import SpecraceError
@@ -48,6 +55,8 @@ class GgufCheckpoint(BaseCheckpoint):
         self.has_interleaved_heads = layouts[self.config["model_type"]].interleaved
         self.generation_config = generation_config(self.metadata)
         self.all_configs = [self.config]
+        if isinstance(self._files.folder, OllamaBlobs):
+            self._use_ollama_settings(self._files.folder)
 
     @property
     def needs_download(self) -> bool:
@@ -80,6 +89,18 @@ class GgufCheckpoint(BaseCheckpoint):
         return {
             name.replace(block, "blk.0."): tensor for name, tensor in self._tensors.items() if name.startswith(block)
         }
+
+    def _use_ollama_settings(self, blobs: OllamaBlobs) -> None:
+        """Parameters such as `num_ctx` only size Ollama's buffers, whereas our cache grows with the text."""
+        params, self.opening = blobs.params(), blobs.opening()
+        self.generation_config = generation_config(self.metadata, params)
+        self.unapplied_settings = [name for name in ("num_predict", "seed") if params.get(name, -1) != -1]
+        if isinstance(stops := params.get("stop"), list):
+            # A control token ends the turn, which clients are told differently from a stop string.
+            ids = [control_token_id(self.metadata, stop) for stop in stops]
+            self.generation_config["stop_strings"] = [stop for stop, id in zip(stops, ids, strict=True) if id is None]
+            ends = [*(self.config["eos_token_id"] or ()), *(id for id in ids if id is not None)]
+            self.config["eos_token_id"] = ends or None
 
     def _is_in_mtp_head(self, tensor_name: str) -> bool:
         block = _BLOCK.match(tensor_name)

@@ -95,6 +95,15 @@ _SAMPLING = {
     "general.sampling.sequence": "sampler_sequence",
     "tokenizer.ggml.suppress_tokens": "suppress_tokens",
 }
+_OLLAMA_PARAMS = {
+    **{name: name for name in ("temperature", "top_k", "top_p", "min_p", "typical_p", "mirostat")},
+    **{name: name for name in ("presence_penalty", "frequency_penalty")},
+    "repeat_penalty": "repetition_penalty",
+    "repeat_last_n": "penalty_last_n",
+    "stop": "stop_strings",
+}
+_OLLAMA_DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "penalty_last_n": 64}
+_CONTROL = 3  # This is GGUF's token type.
 _END_KEYS = ("tokenizer.ggml.eos_token_id", "tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
 
 
@@ -231,13 +240,22 @@ def _rope_scaling(
     return scaling | factors | {"rope_type": "longrope", "attention_factor": stated.get("rope.scaling.attn_factor", 1)}
 
 
-def generation_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
+def generation_config(metadata: Mapping[str, Any], ollama_params: Mapping[str, Any] | None = None) -> dict[str, Any]:
     config = _renamed(metadata, _SAMPLING)
+    if ollama_params is not None:
+        config = _OLLAMA_DEFAULTS | config | _renamed(ollama_params, _OLLAMA_PARAMS)
     if config.get("penalty_last_n") == 0:  # In llama.cpp, an empty window turns the penalty off.
         config.pop("repetition_penalty", None)
     if isinstance(top_k := config.get("top_k"), int) and top_k < 0:
         config["top_k"] = 0
     return config
+
+
+def control_token_id(metadata: Mapping[str, Any], text: object) -> int | None:
+    with suppress(KeyError, ValueError, IndexError, TypeError, AttributeError):  # The tokenizer reports a bad list.
+        token_id: int = metadata["tokenizer.ggml.tokens"].index(text)
+        return token_id if metadata["tokenizer.ggml.token_type"][token_id] == _CONTROL else None
+    return None
 
 
 def _unsupported(name: str, setting: str) -> SpecraceError:

@@ -1,4 +1,4 @@
-"""`specrace models`: list, download and remove the models in Hugging Face's cache."""
+"""`specrace models`: list, download and remove the models in Hugging Face's cache, and list other programs' too."""
 
 import sys
 import time
@@ -23,15 +23,15 @@ def models(context: click.Context) -> None:
 
 @models.command("list")
 def list_models() -> None:
-    """List the downloaded models, with their sizes. This is the default."""
-    from specrace.checkpoints.hub_cache import UNFINISHED, cache_folder, list_downloads
+    """List the downloaded models, Ollama's and LM Studio's too. This is the default."""
+    from specrace.checkpoints.hub_cache import UNFINISHED, cache_folder, list_downloads, list_other_downloads
 
-    downloads = list_downloads()
-    if not downloads:
+    downloads, others = list_downloads(), list_other_downloads()
+    if not downloads and not others:
         console.say(f"There are no models in {cache_folder()}; `specrace models pull MODEL` downloads one")
         return
     rows = [("MODEL", "SIZE", "DOWNLOADED")]
-    for name, num_bytes, modified_s, remark in downloads:
+    for name, num_bytes, modified_s, remark in downloads + others:
         date = time.strftime("%Y-%m-%d", time.localtime(modified_s))
         rows.append((console.escape_controls(name), decimal(num_bytes), f"{date}  {remark}".rstrip()))
     width = max(len(row[0]) for row in rows)  # A name is never folded, so that it can be copied.
@@ -52,11 +52,13 @@ def pull(names: tuple[str, ...], draft: bool) -> None:
     MODEL is a hub id or URL, or REPO:Q4_K_M.
     """
     with interrupts.exiting_at_once():
+        from specrace.checkpoints.resolve import app_model_for
         from specrace.engine.loading import pull_model
 
     for name in map(model_name, names):
         for pulled in pull_model(name, with_draft=draft):
-            console.say(f"{pulled} is ready")
+            elsewhere = app_model_for(pulled)
+            console.say(f"{pulled} is ready" + (f"; {elsewhere.how_to('update', 'pull')}" if elsewhere else ""))
 
 
 @models.command("rm")
