@@ -70,7 +70,7 @@ def test_unfinished_and_damaged_downloads_are_left_out(hub, causal, sharded_file
         "a/shard",
         {k: v for k, v in sharded_files.items() if k != "two.safetensors"} | {"config.json": causal["config.json"]},
     )
-    cache("a/no-tokenizer", {name: data for name, data in causal.items() if "tokenizer" not in name})
+    cache("a/no-tokenizer", {name: data for name, data in causal.items() if name != "tokenizer.json"})
     assert listed() == {"a/whole": "text"}
 
 

@@ -79,8 +79,8 @@ def _local_model(name: str, paths: Sequence[Path], task: Task) -> LocalModel:
 def _task_if_complete(revision: CachedRevision) -> Task | None:
     if not revision.has_adapter or revision.has_model_weights:
         task = _task(revision)
-        if task == "text":
-            return task if holds_model(revision) and revision.holds_any(layout.TOKENIZER_FILES) else None
+        if task == "text":  # Without this file, transformers would ask the hub for the tokenizer's older files.
+            return task if holds_model(revision) and revision.holds_any(["tokenizer.json"]) else None
         needed = [
             *(revision.shards() or [layout.WEIGHTS]),
             *{_MODULES, _SENTENCE_CONFIG}.intersection(revision.listing),
