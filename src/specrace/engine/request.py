@@ -23,6 +23,7 @@ from specrace.speculation.drafters.source import RequestView
 from specrace.speculation.tree import Shape, TokenTree
 from specrace.structured.output_processor import OutputProcessor
 from specrace.structured.output_spec import OutputSpec, output_spec
+from specrace.structured.thinking_budget import ThinkingBudget
 from specrace.tokenizer import TextStream
 from specrace.utils.extras import require_extra
 
@@ -85,6 +86,9 @@ class Request:
         self._checker: ReplyChecker | None = None
         if spec.needs_grammar:
             self._grammar, self._checker = _constraints(spec, model, eos_token_ids)
+        if params.thinking_budget is not None and (spec.thinking or spec.is_harmony):
+            banned = {token for token, value in bias.items() if value == -math.inf}
+            self._grammar = ThinkingBudget(params.thinking_budget, spec, model, banned, self._grammar)
         text = TextStream(
             model.tokenizer,
             prompt.tokens,

@@ -35,7 +35,7 @@ class Grammar(Protocol):
         """Return whether the token being emitted completes the grammar. Raise GrammarError if it is illegal."""
 
     def allowed(self, output: Sequence[int], path: Sequence[int]) -> NDArray[np.bool_] | None:
-        """Return a mask of the tokens that may come next, or None unless `is_open`: no token is emitted there."""
+        """Return a mask of the tokens that may come next. It is None if all may, and where `is_open` is False."""
 
     def filter_tokens(
         self, output: Sequence[int], path: Sequence[int], tokens: Iterable[int]

@@ -44,6 +44,7 @@ class SamplingParams:
         seed: With None, a seed is drawn at random, and the completion reports it.
         max_tokens: With None, the reply runs to the end of the text or of the context.
         min_tokens: Until the reply has this many tokens, stop tokens are banned and stop strings are passed over.
+        thinking_budget: After this many tokens of thought, a chat's reply closes its thought. None means no limit.
         logprobs: Report each token's log-probability, with this many of the likeliest tokens at its position.
         prompt_logprobs: Report them for the prompt's tokens too. The prompt is then never taken from the prefix cache.
         prediction: This is text that the output should resemble. Like any draft, it changes only the speed.
@@ -63,6 +64,7 @@ class SamplingParams:
     seed: Annotated[int, Whole(-(2**63), 2**64 - 1)] | None = None
     max_tokens: Annotated[int, Whole(1)] | None = None
     min_tokens: Annotated[int, Whole(0)] = 0
+    thinking_budget: Annotated[int, Whole(0)] | None = None
     stop: Annotated[str | Sequence[str], ValidateAs(_Stops, tuple)] = ()
     stop_token_ids: Annotated[Sequence[int], ValidateAs(_TokenIds, tuple)] = ()
     ignore_eos: bool = False

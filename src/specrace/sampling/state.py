@@ -161,7 +161,9 @@ class SamplingState(NamedTuple):
         if not mask.any():
             raise GrammarError("the model has no token for what the grammar needs next; change the schema")
         if not self._has_unbanned_token(mask):
-            raise GrammarError("logit_bias bans every token that the grammar allows next; ban fewer")
+            raise GrammarError(
+                "logit_bias bans every token that the grammar allows, or the end of a thought; ban fewer"
+            )
         return mask
 
     def _has_unbanned_token(self, mask: NDArray[np.bool_]) -> bool:

@@ -23,6 +23,7 @@ _STREAMING_FIELDS = ("stream", "stream_options")  # These are ignored, as a repl
 _OTHER_NAMES = {
     "max_tokens": ("max_completion_tokens", "n_predict"),
     "repetition_penalty": ("repeat_penalty",),
+    "thinking_budget": ("thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens"),
     "response_format": ("json_schema", "guided_json", "structured_outputs"),
 }
 

@@ -50,6 +50,7 @@ def sampling_flags(*, is_conversational: bool = False) -> list[Flag]:
         _sampling("--top-p", "X", "Keep the likeliest tokens, up to a total probability of X.", unset=unset["top_p"]),
         _sampling("--min-p", "X", "Keep tokens at least X times as likely as the best.", unset=unset["min_p"]),
         _sampling("--min-tokens", "N", "Let nothing stop the reply before N tokens."),
+        _sampling("--thinking-budget", "N", "Close a model's thought after N tokens.", unset="no limit"),
         _sampling("--stop", "TEXT", "End before this text. Repeatable.", multiple=True),
         _sampling("--stop-token-ids", "ID,...", "End at any of these tokens.", multiple=True),
         _sampling("--ignore-eos", None, "Go on past the end of the text."),
