@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+from itertools import chain
 
 import jsonschema
 import pytest
@@ -40,7 +41,7 @@ def scripted(model_of):
         wanted = [
             ids if isinstance(text, str) else encode("Z") * len(ids) for text, ids in zip(texts, pieces, strict=True)
         ]
-        return model_of(family, says=sum(wanted, [])), [*sum(pieces, []), 0]
+        return model_of(family, says=list(chain(*wanted))), [*chain(*pieces), 0]
 
     return make
 
@@ -168,7 +169,7 @@ def test_stops_and_limits_apply_around_the_closing_tokens(scripted):
     assert (cut.token_ids, cut.finish_reason) == (expected[:4], "length")
     assert reply(model, 2, logit_bias={tag: -100}).token_ids == expected
     assert reply(model, 2, logit_bias={line_break: -math.inf}).text.startswith("<think>AB</think>")
-    with pytest.raises(SpecraceError, match="logit_bias bans .* the end of a thought"):
+    with pytest.raises(SpecraceError, match=r"logit_bias bans .* the end of a thought"):
         reply(model, 2, logit_bias={tag: -math.inf})
 
 

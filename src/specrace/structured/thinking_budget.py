@@ -79,7 +79,7 @@ class ThinkingBudget:
         if not self.is_open(output, path):
             return None
         if (place := self._place(output, path)).forced:
-            return np.arange(self._vocab_size) == place.forced[0]
+            return np.isin(np.arange(self._vocab_size), place.forced[:1])
         mask = None if self._grammar is None else self._grammar.allowed(output, path)
         is_spent = place.part == "outside" and place.has_thought and place.num_spent >= self._budget
         if is_spent and place.tail.endswith(self._before_opener):

@@ -66,7 +66,7 @@ def test_flags_reach_the_engine(cli, requests, tmp_path):
         "--temperature 0.5 --top-k 9 --top-p 0.9 --min-p 0.01 --seed -3 --max-tokens 4 --stop a,b --stop c "
         "--stop-token-ids 1,2 --stop-token-ids 3 --ignore-eos --repetition-penalty 1.1 --presence-penalty 0.2 "
         "--frequency-penalty -0.3 --logit-bias 5=2,6=-inf --logprobs 2 --trace --json "
-        "--tool-choice none --parallel-tool-calls no --min-tokens 2"
+        "--tool-choice none --parallel-tool-calls no --min-tokens 2 --thinking-budget 0"
     )
     assert (
         cli("generate", "hello", *flags.split(), "--draft", "lookup", "--prediction", tmp_path / "old.txt").status == 0
@@ -79,6 +79,7 @@ def test_flags_reach_the_engine(cli, requests, tmp_path):
         "seed": -3,
         "max_tokens": 4,
         "min_tokens": 2,
+        "thinking_budget": 0,
         "logprobs": 2,
         "stop": ("a,b", "c"),
         "stop_token_ids": (1, 2, 3),
