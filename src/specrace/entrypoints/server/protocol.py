@@ -70,7 +70,6 @@ _NEUTRAL_VALUES: dict[str, list[Any]] = {
     "grammar": [""],
     "lora": [[]],
     "reasoning_format": ["auto", "deepseek"],
-    "thinking_budget_tokens": [-1],
     # vLLM's fields.
     "use_beam_search": [False],
     "length_penalty": [1],
@@ -79,7 +78,6 @@ _NEUTRAL_VALUES: dict[str, list[Any]] = {
     "include_stop_str_in_output": [False],
     "return_tokens_as_token_ids": [False],
     "include_reasoning": [True],
-    "thinking_token_budget": [-1],
     # OpenAI's fields.
     "functions": [[]],
     "function_call": ["none", "auto"],
@@ -168,6 +166,7 @@ class _SamplingFields(JsonObject):
     top_p: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
+    thinking_budget: _Limit | None = None
     top_k: _Integer | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
@@ -208,22 +207,31 @@ class Body(GenerationBody):
     return_token_ids: bool = False
     structured_outputs: StructuredOutputs | None = None
     guided_json: Json | None = None
+    thinking_token_budget: _Limit | None = None
 
     # llama.cpp's fields.
     n_predict: _Limit | None = None
     repeat_penalty: float | None = None
     repeat_last_n: _Limit = -1
     json_schema: Json | None = None
+    reasoning_budget_tokens: _Limit | None = None
+    thinking_budget_tokens: _Limit | None = None
 
     def sampling_fields(self) -> dict[str, Any]:
-        """Return a new dict of the fields that SamplingParams has too. Conventions such as -1 are not yet applied."""
-        return {name: getattr(self, name) for name in _SamplingFields.model_fields}
+        """Return a new dict of the fields that SamplingParams has too. Only the budget's -1 is None already."""
+        budget = _first_limit(
+            self.thinking_budget, self.thinking_token_budget, self.reasoning_budget_tokens, self.thinking_budget_tokens
+        )
+        return {name: getattr(self, name) for name in _SamplingFields.model_fields} | {"thinking_budget": budget}
 
     @property
     def token_limit(self) -> int | None:
         """The most tokens that a choice may have, under whichever of its three names the limit was given."""
-        given = (self.n_predict, self.max_completion_tokens, self.max_tokens)
-        return next((limit for limit in given if limit not in (None, -1)), None)
+        return _first_limit(self.n_predict, self.max_completion_tokens, self.max_tokens)
+
+
+def _first_limit(*given: int | None) -> int | None:
+    return next((limit for limit in given if limit not in (None, -1)), None)
 
 
 class CompletionBody(Body):

@@ -35,8 +35,8 @@ class Thinking(JsonObject):
     hints = ("block_binding",)
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: Count | None = None  # The budget and `display` are hints, with no effect.
-    display: str | None = None
+    budget_tokens: Count | None = None
+    display: str | None = None  # A hint, with no effect.
 
 
 class OutputFormat(JsonObject):
@@ -188,6 +188,7 @@ def translate(body: MessagesBody) -> Translation:
         tool_choice={"any": "required", "tool": named_function(choice.name)}.get(choice.type, choice.type),
         parallel_tool_calls=not choice.disable_parallel_tool_use,
         reasoning_effort=_effort(body, given),
+        thinking_budget_tokens=body.thinking and body.thinking.budget_tokens,
         response_format=reply_format and {"type": "json_schema", "schema": reply_format.json_schema},  # A strict form.
     )
     return Translation(chat, _MessageReplies, _FIELD_NAMES, strict_by_default=True)
