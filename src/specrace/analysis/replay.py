@@ -35,6 +35,8 @@ def check_replayable(params: SamplingParams, command: str) -> None:
     if params.tools or (params.response_format or {}).get("type", "text") != "text":
         name = "tools" if params.tools else "response_format"
         raise SpecraceError(f"{name} is not supported by {command}, which replays texts without a grammar; drop it")
+    if params.thinking_budget is not None:
+        raise SpecraceError(f"thinking_budget is not supported by {command}, whose replays close no thought; drop it")
     if params.min_tokens:
         raise SpecraceError(f"min_tokens is not supported by {command}; use ignore_eos to get long texts")
 

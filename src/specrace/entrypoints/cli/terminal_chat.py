@@ -158,7 +158,9 @@ def _system(chat: Conversation, argument: str) -> None:
     if argument:
         text = _unquoted(argument)
         chat.messages[: len(chat.opening)] = [{"role": "system", "content": text}] if text else []
-    console.say(f"System message: {chat.opening[0]['content']}" if chat.opening else "There is no system message")
+    opening = [*chat.opening, *chat.core.target.tokenizer.chat_template.opening]  # An Ollama model has its own.
+    system = next((message["content"] for message in opening if message["role"] == "system"), None)
+    console.say("There is no system message" if system is None else f"System message: {system}")
 
 
 def _save(chat: Conversation, argument: str) -> None:
