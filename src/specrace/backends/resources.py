@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from specrace.utils.machine import total_memory_bytes, usable_memory_bytes
+from specrace.utils.machine import return_freed_memory, total_memory_bytes, usable_memory_bytes
 
 _T = TypeVar("_T")
 
@@ -26,7 +26,7 @@ class Device:
     empty_cache: Callable[[], None] = field(default=lambda: None, compare=False)  # Returns what an allocator kept.
 
 
-HOST = Device("cpu", lambda: usable_memory_bytes(), total_memory_bytes)
+HOST = Device("cpu", lambda: usable_memory_bytes(), total_memory_bytes, return_freed_memory)
 
 
 @dataclass(eq=False)

@@ -5,6 +5,7 @@ and a container sees all of its host while being held to a share. Linux keeps th
 where the limit of every enclosing group applies too. `root` is where /proc and /sys are found.
 """
 
+import ctypes
 import os
 import platform
 import re
@@ -41,6 +42,12 @@ def total_memory_bytes(root: Path = Path("/")) -> int | None:
     if sys.platform == "darwin":
         return _sysctl("hw.memsize")
     return 1024 * _read_table(root / "proc/meminfo").get("MemTotal:", 0) or None
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what each thread has freed, which for a tokenizer is tens of megabytes. Other allocators do not."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _num_fast_cores(root: Path) -> int:
