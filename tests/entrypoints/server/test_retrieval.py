@@ -195,6 +195,17 @@ def test_a_large_request_holds_nobody_up_and_ends_with_its_client(server):
     eventually(lambda: "/v1/embeddings 499 " in server.log)
 
 
+def test_open_requests_share_a_limit_on_memory(server):
+    body = {"input": ["a b c d e f g h"] * 2048}  # The vectors take 3 MiB, so 85 such requests fit.
+    num_left = server.log.count(" 499 ")
+    with contextlib.ExitStack() as connections:
+        for _ in range(87):
+            connections.callback(server.send("/v1/embeddings", body).close)
+        eventually(lambda: server.log.count("/v1/embeddings 429 ") == 2)
+    eventually(lambda: server.log.count(" 499 ") == num_left + 85)
+    assert len(vectors(server, ["a"] * 2048)) == 2048
+
+
 @on_linux
 def test_a_dead_process_is_replaced(server):
     alone = vectors(server, QUERY)

@@ -21,8 +21,7 @@ class _Model:
         self._is_reranker = task == "reranking"
         kind = CrossEncoder if self._is_reranker else SentenceTransformer
         options: dict[str, Any] = {"device": "cpu", "local_files_only": True, "trust_remote_code": False}
-        self._model: Any = kind(folder, **options, model_kwargs={"use_safetensors": True})
-        model = self._model
+        model: Any = kind(folder, **options, model_kwargs={"use_safetensors": True})
         if not {*model.modalities} <= {"text", "message"}:  # The library would open an input that is a URL or a path.
             raise ValueError("it also reads pictures or sound, and only models of text are served")
         if not hasattr(model[0], "processing_kwargs"):
@@ -30,7 +29,7 @@ class _Model:
         # The library gives any other model a scoring head with random weights.
         if self._is_reranker and type(model[0].model).__name__ not in (model[0].config.architectures or ()):
             raise ValueError("it was not trained to rerank")
-        self._prompt = model.prompts.get(model.default_prompt_name or "")
+        self._model, self._prompt = model, model.prompts.get(model.default_prompt_name)
         controls = [token.content for token in model.tokenizer.added_tokens_decoder.values() if token.special]
         self._control_start = re.compile(f"(?={'|'.join(map(re.escape, controls)) or '(?!)'}).")
 
@@ -52,7 +51,7 @@ class _Model:
         return results.reshape(len(inputs), -1)
 
     def _plain(self, inputs: list[Any]) -> list[Any]:
-        """A space within each control token keeps a document from passing for the end of the query, or for a verdict."""
+        """A space within each control token keeps a document from ending its part of the model's prompt."""
         if not self._is_reranker:
             return inputs
         return [tuple(self._control_start.sub(r"\g<0> ", text) for text in pair) for pair in inputs]

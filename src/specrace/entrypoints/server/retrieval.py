@@ -39,7 +39,9 @@ _LIST = Field(fail_fast=True, max_length=_MAX_INPUTS)
 def _refuse_token_ids(value: object) -> object:
     """The ids would be those of OpenAI's tokenizer, and would mean other words to this model."""
     if isinstance(value, list) and value and isinstance(value[0], int | list):
-        raise ValueError("be text and not token ids; give LangChain's OpenAIEmbeddings check_embedding_ctx_length=False")
+        raise ValueError(
+            "be text and not token ids; give LangChain's OpenAIEmbeddings check_embedding_ctx_length=False"
+        )
     return value
 
 
@@ -133,7 +135,7 @@ class _Retrieval:
 
     async def ollama_embed(self, request: Request) -> Response:
         started_ns, body = time.monotonic_ns(), await self._service.parse(request, OllamaEmbedBody)
-        texts = [body.input] if isinstance(body.input, str) and body.input else body.input  
+        texts = [body.input] if isinstance(body.input, str) and body.input else body.input
         work = _Work("input", texts, -1 if body.truncate else None, "shorten it, or set truncate", body.dimensions)
         results = await self._run(request, body.model, work)
         head = {"model": body.model or results.model, "prompt_eval_count": results.num_tokens}
@@ -144,7 +146,9 @@ class _Retrieval:
         body = await self._service.parse(request, OllamaEmbeddingsBody)
         work = _Work("prompt", [body.prompt] if body.prompt else [], remedy="shorten it, or use /api/embed")
         results = await self._run(request, body.model, work)
-        return Response(JSON_ENCODER.encode({"embedding": results.rows.ravel().tolist()}), media_type="application/json")
+        return Response(
+            JSON_ENCODER.encode({"embedding": results.rows.ravel().tolist()}), media_type="application/json"
+        )
 
     async def _run(self, request: Request, name: str | None, work: _Work) -> _Results:
         task: Task = "embedding" if work.query is None else "reranking"
