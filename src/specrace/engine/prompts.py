@@ -10,6 +10,7 @@ from specrace.errors import ContextLengthError, InvalidValueError, SpecraceError
 from specrace.sampling.params import SamplingParams
 from specrace.structured.chat_prompt import ChatPrompt, render_chat
 from specrace.structured.output_spec import offered_tools
+from specrace.tokenizer.infill import Infill, InfillFormat
 from specrace.utils.checks import FAIL_FAST, Whole, checked, invalid_value
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
@@ -60,6 +61,24 @@ def chat_tokens(
     """Return the ids that `encode_prompt` would give a chat, even if they are more than the context holds."""
     chat = render_chat(model.tokenizer.chat_template, messages, offered_tools(params), template_kwargs)
     return model.tokenizer.encode_escaped(chat.text)
+
+
+def infill_tokens(infill: Infill, model: Model, *, add_special_tokens: bool = True) -> tuple[list[int], frozenset[int]]:
+    """Return the ids of a prompt to fill in the middle, and those that end its reply."""
+    form, limit = InfillFormat(model.tokenizer, model.backend.vocab_size), model.backend.max_positions
+    if not form.is_known:
+        cause = f"{model.name} has no fill-in-the-middle tokens, so it cannot write before a suffix"
+        raise SpecraceError(f"{cause}; use a model that has them, such as Qwen2.5-Coder or Granite 4")
+    num_left = limit + _TOKENS_AT_A_CUT
+
+    def encode(text: str) -> list[int]:
+        nonlocal num_left
+        tokens = _encode_within(limit, form.encode_text, text)
+        if (num_left := num_left - len(tokens)) < 0:
+            raise ContextLengthError.of(f"more than {limit} tokens", limit)
+        return tokens
+
+    return form.tokens(infill, encode, add_special_tokens=add_special_tokens), form.end_ids | model.chat_eos_token_ids
 
 
 def _encode_within(limit: int, encode: Callable[[str], list[int]], text: str) -> list[int]:

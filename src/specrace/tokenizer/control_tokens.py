@@ -49,7 +49,7 @@ class ControlTokens:
         special, samples = set(vocabulary.special_tokens.values()), "\n".join(sample_prompts)
         written = f"{template_text}\n{samples}"
         added = vocabulary.added_tokens.values()
-        self.tokens = frozenset(token for token in added if _is_control(token, special, written))
+        self.tokens = frozenset(token for token in added if is_control(token, special, written))
         self._ids = {token_id for token_id, token in vocabulary.added_tokens.items() if token in self.tokens}
         self._starts = _starts_of(self.tokens)
 
@@ -101,7 +101,7 @@ def without_marks(text: str) -> str:
     return text.replace(ESCAPE, "").replace(_WHOLE, "")
 
 
-def _is_control(token: str, special: Collection[str], written_by_template: str) -> bool:
+def is_control(token: str, special: Collection[str], written_by_template: str) -> bool:
     if token in special:
         return re.search(r"[^\w\s]", token) is not None  # Some fine-tunes call a word or a line break special.
     if token in THOUGHT_MARKERS | CALL_MARKERS or _TAG_IN_BARS.fullmatch(token):
@@ -175,7 +175,10 @@ class EscapedEncoder:
         self._twin_ids = _add_tokens(self._twin, added | renamed)
 
     def encode(self, text: str) -> list[int]:
-        plain = without_marks(self._with_aliases(text))
+        return self.encode_plain(without_marks(self._with_aliases(text)))
+
+    def encode_plain(self, plain: str) -> list[int]:
+        """Return the ids of a text in which every control token's spelling is ordinary text."""
         [encoding] = self._twin.encode_batch_fast([plain], add_special_tokens=False)
         # A control token may also be a word of the model's own, which it then finds in ordinary text. The unknown token
         # is such a word too, but usually stands for other text.

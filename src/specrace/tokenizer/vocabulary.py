@@ -24,7 +24,7 @@ _MAX_RENAMED_TOKENS = 16
 
 class Vocabulary:
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
-        self._backend = backend
+        self.backend = backend
         self._decoder = backend.decoder
         added = backend.get_added_tokens_decoder()
         self.added_tokens = {token_id: token.content for token_id, token in added.items()}
@@ -34,10 +34,10 @@ class Vocabulary:
 
     def token(self, token_id: int) -> str | None:
         """Return the vocabulary's spelling, such as "Ġthe", or None. Models often have more ids than tokens."""
-        return self._backend.id_to_token(token_id) if 0 <= token_id < 2**32 else None
+        return self.backend.id_to_token(token_id) if 0 <= token_id < 2**32 else None
 
     def token_id(self, token: str) -> int | None:
-        return self._backend.token_to_id(token)
+        return self.backend.token_to_id(token)
 
     def special_tokens_in(self, texts: Sequence[str]) -> dict[int, str]:
         """Return the special tokens whose whole spelling occurs in one of the texts, by id."""
@@ -86,7 +86,7 @@ class Vocabulary:
         return None
 
     def _tokens_by_id(self) -> dict[int, str]:
-        return {token_id: token for token, token_id in self._backend.get_vocab().items()}
+        return {token_id: token for token, token_id in self.backend.get_vocab().items()}
 
 
 def byte_level_bytes(token: str) -> bytes:
