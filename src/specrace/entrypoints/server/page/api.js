@@ -26,8 +26,14 @@ async function call(path, options = {}) {
   );
 }
 
-export async function fetchModel(signal) {
-  return (await (await call("v1/models", { signal })).json()).data[0];
+/** Return the models that can chat, the default one first. */
+export async function fetchModels(signal) {
+  return (await (await call("v1/models", { signal })).json()).data.filter((model) => model.task === "text");
+}
+
+/** The list has few facts about a model that has not been loaded. Asking for the rest does not load it. */
+export async function fetchCard(id, signal) {
+  return (await call(`v1/models/${id.split("/").map(encodeURIComponent).join("/")}`, { signal })).json();
 }
 
 /** Yield the pieces of a streamed chat completion, each with its trace. */

@@ -7,7 +7,7 @@ import { ChatList } from "./chat_list.js";
 import * as store from "./chat_store.js";
 import { button, byId, element, showNotice, takeEnter } from "./dom.js";
 import { followingEnd, perFrame, placeChildren } from "./drawing.js";
-import { refreshModel } from "./model.js";
+import { onModelChosen, refreshModel } from "./model.js";
 import { changes, Run, runs, turnsInOtherTabs } from "./runs.js";
 import { apiKey, askForKey, checkSettings, openSettings } from "./settings.js";
 import { onOtherTab } from "./tabs.js";
@@ -179,6 +179,10 @@ byId("settings").onclose = ({ target }) => {
   showNotice("");
   showModel({ mayAskForKey: target.returnValue === "done" && apiKey() !== "" });
 };
+onModelChosen(() => {
+  showNotice("");
+  showModel({ mayAskForKey: true });
+});
 addEventListener("hashchange", () => openChat(location.hash.slice(1)));
 changes.addEventListener("change", requestDraw);
 

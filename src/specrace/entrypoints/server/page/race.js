@@ -59,7 +59,7 @@ export class RaceView {
 
   #show(index, reply, place) {
     const lane = this.#lanes[index];
-    const state = `${reply.tokens.length} ${reply.ending} ${reply.error} ${place}`;
+    const state = `${reply.tokens.length} ${reply.ending} ${reply.error} ${reply.awaitedModel} ${place}`;
     if (lane.state === state) return;
     lane.state = state;
     lane.view.update(reply, place);

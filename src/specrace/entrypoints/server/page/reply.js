@@ -1,6 +1,7 @@
 // A reply, and the figures that follow from it. It holds the server's trace: `tokens`, `rounds` and, once it is
 // complete, `stats`. `ending` is null until it ends, and then "stop", "length", "full" (the model's context is), "stopped",
 // "interrupted" or "failed". A failed reply has an `error`, and `isRefused` if the server would not take the message.
+// Until its first token, a reply whose model had to be loaded names that model in `awaitedModel`.
 
 import { streamChat } from "./api.js";
 
@@ -37,7 +38,8 @@ export async function fillReply(reply, fields, { model, prompt, signal, onProgre
 
 /** Blame the longest of the system prompt, the earlier messages and the user's new `prompt`. */
 function overflowMessage(messages, prompt, model) {
-  const context = `the model's context of ${model.max_model_len.toLocaleString("en")} tokens`;
+  const size = model.max_model_len ? ` of ${model.max_model_len.toLocaleString("en")} tokens` : "";
+  const context = `the model's context${size}`;
   const systemSize = messages[0].role === "system" ? messages[0].content.length : 0;
   const earlierSize = messages.reduce((total, { content }) => total + content.length, 0) - systemSize - prompt.length;
   if (systemSize > Math.max(earlierSize, prompt.length))

@@ -55,6 +55,7 @@ export class ReplyView {
 
 function noteOn(reply, place) {
   if (place === "elsewhere" && !reply.ending) return "This reply is running in another tab.";
+  if (place && !reply.ending && reply.awaitedModel) return `Waiting for ${reply.awaitedModel} to load…`;
   if (place && !reply.ending) return reply.tokens.length ? "" : "Waiting for the first token…";
   if (reply.isRefused) return `${reply.error} The model has not seen this message, and follow-ups leave it out.`;
   return (

@@ -69,12 +69,19 @@ export class Run {
       endReply(turn.reply, "failed", error.message);
       throw error;
     });
-    const fields = { ...samplingFields(), messages: messagesOf(chat.pathTo(turn), systemPrompt()) };
+    const messages = messagesOf(chat.pathTo(turn), systemPrompt());
+    const fields = { ...samplingFields(model), model: model.id, messages };
+    if (!model.is_loaded) turn.reply.awaitedModel = model.id;
+    notify();
     const options = { model, prompt: turn.prompt, signal, onProgress: () => this.#onProgress() };
     await (turn.plain ? runRace(turn, fields, options) : fillReply(turn.reply, fields, options));
   }
 
   #onProgress() {
+    if (this.turn.reply.awaitedModel) {
+      delete this.turn.reply.awaitedModel;
+      refreshModel().catch(() => {}); // The card names the drafter now. If this fails, the next reply says why.
+    }
     if (!this.isKept && this.turn.reply.tokens.length) {
       this.isKept = true;
       store.saveChoices(this.chat);

@@ -11,21 +11,22 @@ const fields = [...form.querySelectorAll("[name]")];
 const numberFields = fields.filter((field) => field.inputMode);
 const valueProperty = (field) => (field.type === "checkbox" ? "checked" : "value");
 const storedValues = () => JSON.parse(localStorage.getItem(SETTINGS)) ?? {};
-let defaults = {};
+let shownModel = {};
 
 export const apiKey = () => byId("api-key").value.trim();
 export const systemPrompt = () => form.elements.system.value.trim();
 
 /** Return the sampling fields of a request: the user's, and for the rest those that the server suggests for a chat. */
-export function samplingFields() {
+export function samplingFields(model) {
   const given = numberFields.filter((field) => field.value.trim()).map((field) => [field.name, numberIn(field)]);
-  const skipsThinking = !byId("thinking").hidden && !form.elements.think.checked;
-  return { ...defaults, ...Object.fromEntries(given), ...(skipsThinking && { reasoning_effort: "none" }) };
+  const skipsThinking = model.has_thinking_switch && !form.elements.think.checked;
+  return { ...model.chat_sampling, ...Object.fromEntries(given), ...(skipsThinking && { reasoning_effort: "none" }) };
 }
 
 export function showModelDefaults(model) {
-  defaults = model.chat_sampling ?? {};
-  for (const [name, value] of Object.entries(defaults)) form.elements[name]?.setAttribute("placeholder", value ?? "");
+  shownModel = model;
+  for (const [name, value] of Object.entries(model.chat_sampling ?? {}))
+    form.elements[name]?.setAttribute("placeholder", value ?? "");
   byId("thinking").hidden = !model.has_thinking_switch;
   apply();
 }
@@ -72,7 +73,7 @@ function apply() {
   document.documentElement.dataset.theme = form.elements.theme.value;
   document.body.classList.toggle("tinted", form.elements.tint.checked);
   for (const field of numberFields) field.setCustomValidity(problemWith(field));
-  const sampling = samplingFields();
+  const sampling = samplingFields(shownModel);
   const isOff = ({ name }) => sampling[name] === { top_p: 1, top_k: 0, min_p: 0, repetition_penalty: 1 }[name];
   const parts = numberFields
     .filter((field) => field.name in sampling && !isOff(field))

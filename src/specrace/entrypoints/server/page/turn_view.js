@@ -42,7 +42,7 @@ export class TurnView {
     const index = versions.indexOf(turn);
     this.#neighbours = [versions[index - 1], versions[index + 1]];
     const lanes = [turn.reply, turn.plain].flatMap((reply) => [reply?.tokens.length, reply?.ending, reply?.error]);
-    const state = JSON.stringify([index, versions.length, place, lanes]);
+    const state = JSON.stringify([index, versions.length, place, lanes, turn.reply.awaitedModel]);
     if (state === this.#state) return;
     this.#state = state;
     this.#versions.hidden = versions.length < 2;
