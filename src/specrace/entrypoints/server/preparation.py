@@ -9,8 +9,9 @@ import secrets
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from specrace.backends.model import Model
 from specrace.engine.core import EngineCore
-from specrace.engine.prompts import Prompt, chat_tokens
+from specrace.engine.prompts import Prompt, chat_tokens, infill_tokens
 from specrace.engine.request import Request
 from specrace.entrypoints.server import limits
 from specrace.entrypoints.server.api_errors import ApiError
@@ -23,6 +24,13 @@ from specrace.sampling.params import SamplingParams
 from specrace.speculation.drafters.prediction import Prediction, indexed
 from specrace.structured.output_spec import offered_tools
 from specrace.tokenizer import Tokenizer
+from specrace.tokenizer.infill import Infill
+
+
+class InfillCompletion(CompletionBody):
+    """A completion that fills in the middle even if its suffix is empty."""
+
+    files: list[tuple[str, str]] = []
 
 
 class PreparedRequest(NamedTuple):
@@ -71,7 +79,9 @@ def prepare(
     for index, prompt in enumerate(prompts):
         with errors_about(f"prompt[{index}]" if len(prompts) > 1 else None):
             check_num_chars(prompt, variables, max_length)
-            if isinstance(body, CompletionBody) and isinstance(prompt, str) and not body.add_special_tokens:
+            if isinstance(body, CompletionBody) and (body.suffix or isinstance(body, InfillCompletion)):
+                prompt, params = _as_infill(body, prompt, params, target)
+            elif isinstance(body, CompletionBody) and isinstance(prompt, str) and not body.add_special_tokens:
                 prompt = tokenizer.encode_fragment(prompt)
             requests += core.make_choices(prompt, params, variables, body.n)
     # All accounts are of one length, so no two scopes coincide.
@@ -104,6 +114,19 @@ def check_num_chars(prompt: Prompt, variables: dict[str, Any], max_length: int) 
 def _opened_chat(given: ChatBody, defaults: RequestDefaults) -> ChatBody:
     body = plain_chat(given)
     return body.model_copy(update={"messages": defaults.opened(body.messages)}) if defaults.opening else body
+
+
+def _as_infill(
+    body: CompletionBody, prefix: Prompt, params: SamplingParams, target: Model
+) -> tuple[list[int], SamplingParams]:
+    if not isinstance(prefix, str):
+        raise ApiError(400, "suffix needs a prompt that is text; send it as a string", param="suffix")
+    if body.echo:
+        raise ApiError(400, "suffix does not go with echo; drop one of them", param="suffix")
+    files = body.files if isinstance(body, InfillCompletion) else []
+    check_num_chars("".join([prefix, body.suffix, *map("".join, files)]), {}, target.backend.max_positions)
+    tokens, ends = infill_tokens(Infill(prefix, body.suffix, files), target, add_special_tokens=body.add_special_tokens)
+    return tokens, params if params.ignore_eos else replace(params, stop_token_ids=[*ends.union(params.stop_token_ids)])
 
 
 def _predicted_tokens(body: Body, tokenizer: Tokenizer, max_length: int) -> list[int]:

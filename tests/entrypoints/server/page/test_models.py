@@ -7,8 +7,10 @@ from support.serving import serving
 
 
 def test_the_chosen_model_is_loaded_raced_and_remembered(visit, tmp_path):
-    folders = [write_script(tmp_path / name, [f"I am {name}", "."]) for name in ("first", "second")]
-    with serving(*folders, "--threads=1", name=None) as server:
+    for name in ("first", "second"):
+        write_script(tmp_path / name, [f"I am {name}", "!"])
+    (tmp_path / "config.toml").write_text('model = "first"\n[models.second]')  # The second is loaded on demand.
+    with serving("--config", tmp_path / "config.toml", "--threads=1", name=None) as server:
         page = visit(server)
         picker, held = page.get_by_label("Model", exact=True), []
         expect(picker).to_have_value("first")
@@ -23,7 +25,7 @@ def test_the_chosen_model_is_loaded_raced_and_remembered(visit, tmp_path):
         picker.select_option("first")
         held[0].continue_()
         expect_status(page)
-        expect_turns(page, "who", "I am second.", "I am second.")
+        expect_turns(page, "who", "I am second!", "I am second!")
 
         picker.select_option("second")
         page.reload()
@@ -33,5 +35,5 @@ def test_the_chosen_model_is_loaded_raced_and_remembered(visit, tmp_path):
         first, second = server.client.models.list().to_dict()["data"]
         page.route("**/v1/models", lambda route: route.fulfill(json={"data": [first, second | {"task": "embedding"}]}))
         ask(page, "and now")
-        expect_turns(page, "who", "I am second.", "I am second.", "and now", "I am first.")
+        expect_turns(page, "who", "I am second!", "I am second!", "and now", "I am first!")
         expect(picker).to_be_hidden()
