@@ -4,6 +4,7 @@ import json
 import re
 
 import anthropic
+import ollama
 import pytest
 from support.serving import eventually, serving
 
@@ -24,12 +25,14 @@ def traced(server, path, **fields):
     return reply.get("trace") or reply["choices"][0]["trace"]
 
 
-def test_one_seed_gives_one_text_through_the_three_clients(server, plain):
+def test_one_seed_gives_one_text_through_the_four_dialects(server, plain):
     expected = plain.generate(MESSAGES, SamplingParams(max_tokens=40, **SEEDED)).text
     chat, responses, messages = (make(40) | {"model": "m", "extra_body": SEEDED} for make in BODIES.values())
     assert server.client.chat.completions.create(**chat).choices[0].message.content == expected
     assert server.client.responses.create(**responses).output_text == expected
     assert server.anthropic.messages.create(**messages).content[0].text == expected
+    options = SEEDED | {"num_predict": 40}
+    assert ollama.Client(server.root).chat("m", MESSAGES, options=options).message.content == expected
 
 
 @in_each_dialect

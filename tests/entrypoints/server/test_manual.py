@@ -50,6 +50,7 @@ def test_the_page_lists_every_field_and_metric(server):
 def test_the_manual_lists_every_route_and_the_fields_of_the_other_apis(server):
     description = json.loads(server.call("/openapi.json")[1])
     bodies = "ResponsesBody", "MessagesBody", "TokenizeBody", "DetokenizeBody"
+    bodies += "OllamaChatBody", "OllamaGenerateBody"
     names = [name for body in bodies for name in description["components"]["schemas"][body]["properties"]]
     names += [path for path in description["paths"] if "{" not in path]
     manual = PAGE + (DOCS / "clients.md").read_text()

@@ -51,7 +51,22 @@ CHAT = {
     "tool_choice": {"type": "allowed_tools", "allowed_tools": {"tools": [{"type": "custom", "custom": {"name": "c"}}]}},
     "max_tokens": 1,
 }
+OLLAMA_CHAT = {
+    "messages": [
+        {"role": "user", "content": "a", "images": ["aGk="]},
+        {"role": "assistant", "thinking": "a", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": {}}}]},
+        {"role": "tool", "tool_name": "f", "tool_call_id": "1"},
+    ],
+    "tools": [{"type": "function", "function": {"name": "f"}}],
+    "think": "low",
+    "options": {"num_predict": 1, "stop": ["a"], "repeat_last_n": 64},
+    "stream": False,
+}
+OLLAMA_PROMPT = {"prompt": "a", "system": "", "raw": True, "format": "", "logprobs": True, "keep_alive": 1}
 BODIES = {
+    "/api/chat": OLLAMA_CHAT,
+    "/api/generate": OLLAMA_PROMPT | {"stream": False},
+    "/api/show": {"model": "m"},
     "/v1/chat/completions": CHAT,
     "/v1/responses": RESPONSE,
     "/v1/messages": MESSAGE,

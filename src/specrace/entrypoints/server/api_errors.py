@@ -1,4 +1,4 @@
-"""Errors in the shapes that OpenAI's and Anthropic's clients expect."""
+"""Errors in the shapes that OpenAI's, Anthropic's and Ollama's clients expect."""
 
 import json
 import logging
@@ -62,6 +62,10 @@ class ApiError(SpecraceError):
                 opening += f"{max(num_tokens, limit + 1)} tokens > {limit} maximum; "  # The reply needs a token too.
         return {"type": "error", "error": {"type": kind, "message": f"{opening}{self}"}}
 
+    @property
+    def ollama_body(self) -> dict[str, Any]:
+        return {"error": str(self)}
+
     def renamed(self, names: Mapping[str, str]) -> "ApiError":
         """Return the error in another dialect's words. A message about a field starts with that field's path."""
         (path, space, rest), param = str(self).partition(" "), self.param
@@ -79,8 +83,12 @@ class ApiError(SpecraceError):
     def response(self, scope: Scope) -> Response:
         """Return the error in the dialect of this request."""
         is_anthropic = scope["path"].startswith("/v1/messages") or "anthropic-version" in Headers(scope=scope)
-        body = self.anthropic_body if is_anthropic else self.body
+        body = self.ollama_body if is_ollama(scope) else self.anthropic_body if is_anthropic else self.body
         return Response(JSON_ENCODER.encode(body), self.status, self.headers, "application/json")
+
+
+def is_ollama(scope: Scope) -> bool:
+    return bool(scope["path"].startswith("/api/"))
 
 
 def api_error_for(error: Exception) -> ApiError:

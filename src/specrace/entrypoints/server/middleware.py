@@ -16,13 +16,13 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from specrace.entrypoints.server import limits
-from specrace.entrypoints.server.api_errors import ApiError
+from specrace.entrypoints.server.api_errors import ApiError, is_ollama
 from specrace.outputs import Stats
 
 ACCOUNT_KEY = "specrace.account"  # Under this key of its scope, a request has the account of its API key.
 BODY_KEY = "specrace.body"  # Under this key of its scope, a request has its whole body.
 STATS_KEY = "specrace.stats"  # Under this key of its scope, a request for text leaves the Stats of each choice.
-_CHAT_PATHS = ("/v1/chat/completions", "/v1/responses", "/v1/messages", "/tokenize")
+_CHAT_PATHS = ("/v1/chat/completions", "/v1/responses", "/v1/messages", "/api/chat", "/tokenize")
 
 
 class Access:
@@ -162,7 +162,10 @@ class AdmissionMiddleware:
                         raise ApiError(413, too_large)
         except TimeoutError:
             raise ApiError(408, f"the body took over {self.timeout_s:g} seconds to arrive; send it again") from None
-        # A browser lets any web page post some other types to a local server, with no CORS preflight.
+        # A browser lets any web page post some other types to a local server, with no CORS preflight. It always adds an
+        # Origin to a POST, so the curl commands in Ollama's manual, which name no type, can be told from those.
+        if is_ollama(request.scope) and "origin" not in request.headers:
+            return
         if body and request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise ApiError(415, "the body is not marked as JSON; send Content-Type: application/json")
 

@@ -1,4 +1,4 @@
-"""What a dialect must provide to answer a request, and the server-sent events that all dialects use.
+"""What a dialect must provide to answer a request, and the server-sent events that most dialects use.
 
 Responses and Messages both give a reply as a series of blocks, each of them reasoning, text or one tool call. The first
 calls them output items, and the second content blocks. Both announce a block, send its pieces and close it. A whole
@@ -9,7 +9,7 @@ import io
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from specrace.entrypoints.server.api_errors import JSON_ENCODER, ApiError
 from specrace.entrypoints.server.preparation import PreparedRequest
@@ -24,6 +24,9 @@ BlockKind = Literal["reasoning", "text", "call"]
 @dataclass
 class Framing:
     """Writes a dialect's events and errors. A framing holds none of the reply, so a slow reader may keep it."""
+
+    content_type: ClassVar[str] = "text/event-stream"
+    event_end: ClassVar[bytes] = b"\n\n"  # These bytes end each event, and occur nowhere else.
 
     end_mark: bytes = b""  # Every stream ends with these bytes, even one that failed.
 

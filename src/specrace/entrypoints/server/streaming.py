@@ -1,4 +1,4 @@
-"""Sends a job's replies, whole or as server-sent events, for as long as the client is there to take them.
+"""Sends a job's replies, whole or as a stream of events, for as long as the client is there to take them.
 
 One task encodes the replies into a send buffer as the engine writes them, and another sends from it at the client's
 pace. So once the engine is done, a slow client holds only bytes, and one limit bounds those of all clients together.
@@ -23,7 +23,7 @@ from specrace.outputs import Chunk
 
 _PIECE_BYTES = 2**15  # A client must take one piece within the time-out.
 _KEEP_ALIVE_S = 10  # A long prompt or tool call can take minutes, and agents give up on a silent stream.
-_EVENT_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
+_EVENT_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 # A response that is being made takes several times the size of its JSON, for the engine's results and their encoding.
 # The figures were measured with tracemalloc on SmolLM2.
@@ -254,7 +254,7 @@ class StreamingResponse(Response):
             self._close(error)
 
     async def _send(self, send: Send) -> None:
-        buffer, headers = self._buffer, _EVENT_HEADERS
+        buffer, headers = self._buffer, {"content-type": self._framing.content_type, **_EVENT_HEADERS}
         if not self._is_stream:
             await buffer.closed.wait()
             headers = {"content-type": "application/json", "content-length": str(buffer.num_unread)}
@@ -264,6 +264,6 @@ class StreamingResponse(Response):
         has_more = True
         while has_more:
             piece = await buffer.take()
-            self._is_mid_message = not piece.endswith(b"\n\n")
+            self._is_mid_message = not piece.endswith(self._framing.event_end)
             has_more = buffer.num_unread > 0 or not buffer.closed.is_set()
             await send({"type": "http.response.body", "body": piece, "more_body": has_more})

@@ -16,7 +16,7 @@ from specrace.entrypoints.server.api_errors import ApiError
 from specrace.entrypoints.server.protocol import SYSTEM_ROLES, Json
 from specrace.errors import InvalidValueError
 from specrace.utils.checks import FAIL_FAST, checked, without_nulls
-from specrace.utils.user_files import json_or
+from specrace.utils.user_files import json_or, to_strict_json
 
 TEXT_KINDS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 MEDIA = dict.fromkeys(["image", "image_url", "input_image", "computer_screenshot"], "An image")
@@ -120,6 +120,11 @@ class CustomTool(TypedEntry):
         if form := self.format and self.format.grammar:
             paragraphs.append(f"The argument input must follow this {form.syntax} grammar:\n{form.definition}")
         return {"name": self.name, "description": "\n\n".join(filter(None, paragraphs)), "parameters": _PARAMETERS}
+
+
+def arguments_object(arguments: str) -> object:
+    """Return a call's arguments, for a dialect that does not send them as text. A model may write 1e999."""
+    return json.loads(to_strict_json(json.loads(arguments or "{}")))
 
 
 def custom_arguments(text: str) -> str:
