@@ -57,7 +57,7 @@ OLLAMA_CHAT = {
         {"role": "assistant", "thinking": "a", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": {}}}]},
         {"role": "tool", "tool_name": "f", "tool_call_id": "1"},
     ],
-    "tools": [{"type": "function", "function": {"name": "f"}}],
+    "tools": [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}],
     "think": "low",
     "options": {"num_predict": 1, "stop": ["a"], "repeat_last_n": 64},
     "stream": False,

@@ -137,6 +137,12 @@ def test_calls_have_objects_as_arguments_and_formats_are_enforced(connect, tmp_p
     assert client.generate("m", "hello", format="json", options={"num_predict": 1}).response.startswith("{")
 
 
+def test_a_tool_may_have_the_empty_values_of_go():
+    tool = {"type": "", "function": {"name": "f", "parameters": {"type": "", "properties": None}}}
+    chat = parse_body(OllamaChatBody, {"messages": HELLO, "tools": [tool]}).translated()
+    assert chat.tools == [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
+
+
 def test_a_result_answers_the_call_that_it_names_and_an_old_picture_is_a_placeholder():
     calls = [{"function": {"name": name, "arguments": {}}} for name in "fgf"]
     results = [{"role": "tool", "tool_name": name, "content": "a"} for name in "gff"]

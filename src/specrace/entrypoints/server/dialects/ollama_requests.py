@@ -19,6 +19,7 @@ from specrace.entrypoints.server.protocol import (
     Tools,
     parse_body,
 )
+from specrace.utils.checks import without_nulls
 
 FIELD_NAMES = {"response_format.json_schema": "format", "response_format": "format", ".content[": ".images["}
 FIELD_NAMES |= {"repetition_penalty": "repeat_penalty"}
@@ -87,7 +88,7 @@ class OllamaChatBody(OllamaBody):
         messages = list(_chat_messages(read(Entries[_Message], self.messages, "messages")))
         # A last message from the assistant is the start of the reply.
         is_begun = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
-        tools = [tool | {"type": tool.get("type") or "function"} for tool in self.tools]
+        tools = list(map(_tool, self.tools))
         return self._chat(messages=messages, tools=tools, continue_final_message=is_begun or None)
 
 
@@ -123,6 +124,15 @@ class OllamaGenerateBody(OllamaBody):
         }
         # Without the -1, a completion would end after OpenAI's 16 tokens. The server's own limit still applies.
         return parse_body(CompletionBody, {"max_tokens": -1} | self._common_fields() | fields)
+
+
+def _tool(given: Json) -> Json:
+    """Clients in Go write what was left unset as an empty string or a null."""
+    match given := given | {"type": given.get("type") or "function"}:
+        case {"function": {"parameters": dict(schema)} as function}:
+            parameters = without_nulls(schema) | {"type": schema.get("type") or "object"}
+            return given | {"function": {**function, "parameters": parameters}}
+    return given
 
 
 class _Call(Entry):
