@@ -107,12 +107,19 @@ def test_thinking_is_set_apart_and_goes_back_into_the_prompt(thinker):
     message, generated = client.chat("m", HELLO).message, client.generate("m", "hello")
     assert (message.thinking, message.content) == (generated.thinking, generated.response) == ("a", "b")
     parts = [part.message for part in client.chat("m", HELLO, stream=True)]
-    assert ["".join(part.get(name, "") for part in parts) for name in ("thinking", "content")] == ["a", "b"]
+    assert ["".join(getattr(part, name) or "" for part in parts) for name in ("thinking", "content")] == ["a", "b"]
     with_thought, without = (
         client.chat("m", [*HELLO, {"role": "assistant", "content": "b", "thinking": thought}, *HELLO])
         for thought in ("ccc", None)
     )
     assert with_thought.prompt_eval_count == without.prompt_eval_count + 3
+
+
+def test_a_last_message_from_the_assistant_is_continued_within_the_thinking_budget(thinker):
+    options = {"temperature": 0, "frequency_penalty": -500, "num_predict": 9}  # The model repeats itself.
+    client, begun = ollama.Client(thinker.root), [*HELLO, {"role": "assistant", "content": "<think>"}]
+    for budget, thought in (3, "aaa"), (None, "a" * 9):
+        assert client.chat("m", begun, options=options | {"thinking_budget": budget}).message.thinking == thought
 
 
 def test_calls_have_objects_as_arguments_and_formats_are_enforced(connect, tmp_path):

@@ -16,6 +16,7 @@ from specrace.entrypoints.server.catalog import Catalog, ModelEntry
 from specrace.entrypoints.server.encoders import Encoder
 from specrace.entrypoints.server.protocol import Json
 from specrace.errors import SpecraceError
+from specrace.utils.checks import without_nulls
 
 _Loaded = Mapping[str, tuple[ModelEntry, EngineCore | Encoder]]
 _NEVER = "2200-01-01T00:00:00Z"  # A model stays loaded until another needs its memory.
@@ -57,13 +58,13 @@ def description(entry: ModelEntry, info: ModelInfo, card: Json) -> Json:
     details["quantization_level"] = max(weights_by_type, key=weights_by_type.__getitem__, default="")
     facts = {"general.architecture": family, "general.basename": entry.name, "general.parameter_count": count}
     facts[f"{family}.context_length"] = card["max_model_len"]
-    parameters = {"num_ctx": card["max_model_len"], **card.get("default_sampling", {})}
+    parameters = without_nulls({"num_ctx": card["max_model_len"], **card.get("default_sampling", {})})
     lines = (f"{name.replace('repetition', 'repeat')} {json.dumps(value)}" for name, value in parameters.items())
     abilities = {"completion": True, "tools": tokenizer.has_chat_template, "thinking": _thinks(info, card)}
     return {
         "modified_at": _modified(entry),
         "details": _NO_DETAILS | details,
-        "model_info": facts,
+        "model_info": without_nulls(facts),
         "capabilities": [name for name, has in abilities.items() if has],
         "parameters": "\n".join(lines),
         "template": tokenizer.chat_template.sources.get("default", ""),
