@@ -94,8 +94,8 @@ def test_the_key_guards_everything_but_the_page_and_is_taken_in_both_headers(fla
 
 
 def test_an_unknown_route_names_itself_and_lists_the_others(server):
-    message = server.error("/v1/embeddings", {"input": "a"}, 404)["message"]
-    assert message.startswith("there is no route POST /v1/embeddings;")
+    message = server.error("/v1/moderations", {"input": "a"}, 404)["message"]
+    assert message.startswith("there is no route POST /v1/moderations;")
     for path, methods in json.loads(server.call("/openapi.json")[1])["paths"].items():
         assert all(f"{method.upper()} {path}" in message for method in methods)
     status, _, headers = server.call("/v1/messages")
