@@ -207,7 +207,13 @@ def test_the_source_files_that_a_page_names_exist(page, project_files):
     code = " ".join([*shell_lines(page), *code_spans(prose_of(page))]).replace("=M/", "=examples/methods/")
     named = set(re.findall(r"(?<![\w/.-])[\w/][\w/.-]*\.(?:py|h|cpp|js|toml)\b", code))
     named |= {folder.rstrip("/") for folder in code.split() if re.fullmatch(r"(\w+/)+", folder)}
-    named -= {"FILE.py", "benchmarks/peers/NAME.toml", "models/toy.py", "pyproject.toml"}
+    named -= {
+        "FILE.py",
+        "benchmarks/peers/NAME.toml",
+        "models/toy.py",
+        "pyproject.toml",
+        "/.config/specrace/config.toml",
+    }
     named -= {"src", "csrc", "tests", "benchmarks", "examples"}
     assert [name for name in named if not any(file.endswith(f"/{name}") for file in project_files)] == []
 

@@ -195,6 +195,12 @@ def test_nothing_is_closed_for_a_model_that_could_never_fit(start, root, room_fo
     assert "GB of memory" in ask(client, "large").text and loaded(client) == ["a"]
 
 
+def test_a_missing_model_shows_no_path(start, root, tmp_path):
+    client = start(root / "a", tmp_path / "gone")
+    answers = [ask(client, "gone"), ask(client, "other"), client.get("/v1/models/gone"), client.get("/api/tags")]
+    assert all("gone" in answer.text and tmp_path.name not in answer.text for answer in answers)
+
+
 def test_a_server_whose_models_all_fail_does_not_start(start, tmp_path):
     assert "there is no folder" in start(tmp_path / "x", tmp_path / "y")
 

@@ -95,5 +95,6 @@ def _place(name: str) -> str:
 def _public_name(model: str) -> str:
     """Clients see a hub id as it is, and of a path only its last part."""
     places = model, model.rpartition(":")[0]  # A folder may be followed by a quantisation.
-    is_path = any(place and layout.expanded(place).exists() for place in places)
+    is_path = model.startswith(("/", "~", "."))  # It may be missing for now, as on a drive that is not mounted.
+    is_path |= any(place and layout.expanded(place).exists() for place in places)
     return Path(os.path.normpath(layout.expanded(model).absolute())).name if is_path else model

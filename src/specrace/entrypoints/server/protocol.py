@@ -29,7 +29,8 @@ _DEPTH_STEPS = np.zeros(256, np.int8)
 _DEPTH_STEPS[list(b"[{")], _DEPTH_STEPS[list(b"]}")] = 1, -1
 # A quote within a string is escaped, so the pattern matches only whole fields.
 _ATTACHMENT = re.compile(
-    r'("(?:data|url|image_url|audio_url|file_data|result)": ?")(?:data:[^",\\]{0,100},)?[A-Za-z0-9+/=]{1024,}+"'
+    r'("(?:data|url|image_url|audio_url|file_data|result)": ?"|"images": ?\[ ?")'
+    r'(?:data:[^",\\]{0,100},)?[A-Za-z0-9+/=]{1024,}+"'
 )
 
 # Fields that are accepted with any value.

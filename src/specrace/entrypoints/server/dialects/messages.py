@@ -1,6 +1,5 @@
 """Anthropic's Messages API: its request as a chat, and the engine's chunks as a message or as its stream of events."""
 
-import json
 import secrets
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
@@ -18,7 +17,6 @@ from specrace.entrypoints.server.replies import Block, BlockReplies, Framing, Tr
 from specrace.sampling.reply_forms import named_function
 from specrace.tokenizer import Tokenizer
 from specrace.utils.checks import JsonObject, without_nulls
-from specrace.utils.user_files import to_strict_json
 
 _FIELD_NAMES = {"response_format.json_schema": "output_config.format", "response_format": "output_config.format"}
 _FIELD_NAMES |= {".function.parameters": ".input_schema", ".function": ""}
@@ -344,7 +342,7 @@ class _MessageReplies(BlockReplies):
             return {"type": "text", "text": block.text}
         if block.kind == "reasoning":
             return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE if block.text else ""}
-        arguments = json.loads(to_strict_json(json.loads(block.text or "{}")))  # A model may write 1e999.
+        arguments = entries.arguments_object(block.text)
         call_id = f"toolu_{self._unique}_{block.index}"
         return {"type": "tool_use", "id": call_id, "name": block.function, "input": arguments}
 

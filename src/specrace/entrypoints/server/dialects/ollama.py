@@ -57,7 +57,7 @@ def routes(service: Service) -> list[Route]:
         return {"version": _VERSION}
 
     async def change_models() -> None:
-        remedy = "on its machine, run specrace pull MODEL, and specrace serve with that model or with none"
+        remedy = "on its machine, run specrace models pull MODEL, and specrace serve with that model or with none"
         raise ApiError(403, f"a request cannot download, make or delete this server's models; {remedy}")
 
     return [

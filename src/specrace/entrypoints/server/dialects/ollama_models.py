@@ -16,6 +16,7 @@ from specrace.entrypoints.server.catalog import Catalog, ModelEntry
 from specrace.entrypoints.server.encoders import Encoder
 from specrace.entrypoints.server.protocol import Json
 from specrace.errors import SpecraceError
+from specrace.tokenizer.infill import InfillFormat
 from specrace.utils.checks import without_nulls
 
 _Loaded = Mapping[str, tuple[ModelEntry, EngineCore | Encoder]]
@@ -61,13 +62,15 @@ def description(entry: ModelEntry, info: ModelInfo, card: Json) -> Json:
     parameters = without_nulls({"num_ctx": card["max_model_len"], **card.get("default_sampling", {})})
     lines = (f"{name.replace('repetition', 'repeat')} {json.dumps(value)}" for name, value in parameters.items())
     abilities = {"completion": True, "tools": tokenizer.has_chat_template, "thinking": _thinks(info, card)}
+    abilities["insert"] = InfillFormat(tokenizer, 2**31).is_known
+    template = tokenizer.chat_template.sources.get("default", "")
     return {
         "modified_at": _modified(entry),
         "details": _NO_DETAILS | details,
         "model_info": without_nulls(facts),
         "capabilities": [name for name, has in abilities.items() if has],
         "parameters": "\n".join(lines),
-        "template": tokenizer.chat_template.sources.get("default", ""),
+        "template": template + "{# .Suffix #}" * abilities["insert"],  # Continue looks for that word.
         "system": "".join(message["content"] for message in entry.defaults.opening),
     }
 
