@@ -179,7 +179,7 @@ def test_a_model_that_fails_leaves_the_others_loaded_and_may_be_mended(start, ro
     client = start(root / "a", broken)
     assert "Going on without b: " in capsys.readouterr().err
     refusal = ask(client, "b")
-    assert refusal.status_code == 503 and "model.safetensors" in refusal.text and str(tmp_path) not in refusal.text
+    assert refusal.status_code == 400 and "model.safetensors" in refusal.text and str(tmp_path) not in refusal.text
     assert loaded(client) == ["a"] and client.get("/health").status_code == 200
     shutil.copy(root / "b" / "model.safetensors", broken)
     assert text(client, "b") == solo["b"]

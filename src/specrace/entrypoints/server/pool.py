@@ -23,7 +23,7 @@ from specrace.entrypoints.server.api_errors import ApiError, api_error_for
 from specrace.entrypoints.server.catalog import ModelEntry
 from specrace.entrypoints.server.encoders import Encoder
 from specrace.entrypoints.server.model_card import loaded_card
-from specrace.errors import SpecraceError
+from specrace.errors import MachineError, SpecraceError
 from specrace.speculation.drafters.registry import Keyword, parse_draft
 
 _log = logging.getLogger("specrace")
@@ -189,7 +189,8 @@ def load_error(entry: ModelEntry, error: Exception) -> ApiError:
         return api_error_for(error)
     _log.error("%s could not be loaded: %s", entry.name, error)
     cause = _FOLDERS.sub("", str(error).replace(str(entry.config.model), entry.name))
-    return ApiError(503, f"{entry.name} could not be loaded: {cause}", param="model", code="model_not_loaded")
+    status = 503 if isinstance(error, MachineError) else 400  # Agents send a request that got a 503 dozens of times.
+    return ApiError(status, f"{entry.name} could not be loaded: {cause}", param="model", code="model_not_loaded")
 
 
 def _has_room_for_caches(slot: _Slot) -> bool:
