@@ -58,7 +58,8 @@ def test_what_a_client_sends_wins(start, model, expected):
 @pytest.mark.parametrize(("flags", "sent", "count"), [([], None, 16), ([], 0, 0), (FLAGS, None, 12), (FLAGS, -1, 12)])
 def test_a_completion_without_a_limit_gets_the_servers_or_the_usual_one(start, model, flags, sent, count):
     body = {"prompt": "hi", "ignore_eos": True, "max_tokens": sent}
-    assert start(model, *flags).post("/v1/completions", json=body).json()["usage"]["completion_tokens"] == count
+    client = start(model, *(flags or ["--min-tokens=20"]))
+    assert client.post("/v1/completions", json=body).json()["usage"]["completion_tokens"] == count
 
 
 FILE = """version = 1

@@ -15,10 +15,7 @@ class RequestDefaults:
 
     def fill(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         """Return a request's sampling fields, with a default for each that is None or empty."""
-        filled = dict(fields) | {name: own for name, own in self.sampling.items() if fields.get(name) in (None, [], {})}
-        if fields["min_tokens"] is None and filled["min_tokens"] and filled["max_tokens"]:
-            filled["min_tokens"] = min(filled["min_tokens"], filled["max_tokens"])
-        return filled
+        return dict(fields) | {name: own for name, own in self.sampling.items() if fields.get(name) in (None, [], {})}
 
     def opened(self, messages: list[Json]) -> list[Json]:
         has_system = any(message.get("role") in SYSTEM_ROLES for message in messages)

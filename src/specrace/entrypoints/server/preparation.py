@@ -169,6 +169,8 @@ def _sampling_params(
         if not fields["max_tokens"]:  # The engine always writes a token, which a response for none then leaves out.
             fields["max_tokens"] = 1 if body.token_limit == 0 else body.usual_limit
         fields |= {"logprobs": body.logprobs, "prompt_logprobs": body.echo and body.logprobs is not None}
+    if body.min_tokens is None and fields["min_tokens"] and fields["max_tokens"]:  # The server's default gives way.
+        fields["min_tokens"] = min(fields["min_tokens"], fields["max_tokens"])
     params = SamplingParams(**fields)
     _check_strict_tools(params)
     return replace(params, temperature=0) if is_greedy else params
