@@ -55,10 +55,6 @@ class ContextLengthError(SpecraceError):
         )
 
 
-class CacheShareError(ContextLengthError):
-    """The prompt fits the context, and not the engine's share of the memory, which closing other engines enlarges."""
-
-
 class UnreadableError(SpecraceError):
     """The files may be sound, and another back end may read them, as with a tokenizer in an older form."""
 

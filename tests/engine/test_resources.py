@@ -38,7 +38,7 @@ class Calling(Drafter):
 
 
 def budget_of(engine):
-    return core_of(engine)._budget.num_bytes
+    return core_of(engine).budget.num_bytes
 
 
 def room():
@@ -56,7 +56,7 @@ def test_default_budgets_share_half_of_the_free_memory(make):
 
 def test_the_longest_text_follows_the_share(make, monkeypatch):
     monkeypatch.setattr("specrace.backends.loader.WORKING_BYTES", 0)
-    pretend_free_memory(monkeypatch, 2 * core_of(make())._budget.bytes_for(600))
+    pretend_free_memory(monkeypatch, 2 * core_of(make()).budget.bytes_for(600))
     first = make()
     with make():
         assert core_of(first).max_length == 300 - 96
@@ -88,7 +88,7 @@ def test_a_generous_limit_stops_no_other_engine(make):
 
 def test_a_newcomer_that_shortens_texts_says_so_and_draft_models_give_way_sooner(make, folders, monkeypatch, caplog):
     monkeypatch.setattr("specrace.backends.loader.WORKING_BYTES", 0)
-    pretend_free_memory(monkeypatch, 2 * core_of(make(folders["good"]))._budget.bytes_for(400))
+    pretend_free_memory(monkeypatch, 2 * core_of(make(folders["good"])).budget.bytes_for(400))
     first = make(folders["good"], tree="chain:2")
 
     def drafted_length():
@@ -143,7 +143,7 @@ def test_a_signal_handler_closes_the_engine_at_the_end_of_the_step(make):
             engine.generate("hello", PARAMS)
     finally:
         signal.signal(signal.SIGUSR1, earlier)
-    assert core_of(engine)._budget not in RESOURCES.reservations(HOST)
+    assert core_of(engine).budget not in RESOURCES.reservations(HOST)
 
 
 def test_a_target_and_its_draft_must_fit_together_and_a_refusal_keeps_no_memory(tmp_path):

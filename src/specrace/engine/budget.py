@@ -27,7 +27,7 @@ class CacheBudget(Reservation):
     `max_draft_length` goes on without the draft models.
     """
 
-    def __init__(self, models: LoadedModels, cache_gb: float | None) -> None:
+    def __init__(self, models: LoadedModels, cache_gb: float | None, *, as_if_alone: bool = False) -> None:
         super().__init__(models.target.device)
         self.name, self.context = models.target.name, models.target.backend.max_positions
         self.target_id = id(models.target.backend)  # Cores that share a target never run together, so count as one.
@@ -36,6 +36,12 @@ class CacheBudget(Reservation):
         self._least_bytes = cache_bytes(self.sizes[0], SPARE_TOKENS + 2)
         self.limit_bytes = self.share_bytes = (cache_gb or 0) * 1e9
         self._measured_beside: list[Reservation] | None = None
+        self.longest_text = 0  # A server notes here the longest of the texts that are being written.
+        self.bytes_if_alone = 0.0
+        if as_if_alone and cache_gb is None:
+            held = (other for other in RESOURCES.reservations(self.device) if not isinstance(other, CacheBudget))
+            own = sum(part.weight_bytes for parts in (models.backends, models.heads) for part in parts)
+            self.bytes_if_alone = (self._free_bytes() + max(sum(other.used_bytes for other in held) - own, 0)) / 2
         if cache_gb is None and self._free_bytes() / 2 < self._least_bytes:
             raise SpecraceError("the model leaves no memory for its KV cache; free some, or use a smaller model")
         if self.num_bytes < self._least_bytes:
@@ -45,7 +51,8 @@ class CacheBudget(Reservation):
 
     def enter(self, owner: object) -> Callable[[], object]:
         """Count this budget until its owner is collected or the result is called, and say whose texts that shortens."""
-        lengths = {other: _longest_text(other.sizes[:1], other.share_bytes) for other in self._budgets()}
+        shared = (other for other in self._budgets() if not other.bytes_if_alone)
+        lengths = {other: _longest_text(other.sizes[:1], other.share_bytes) for other in shared}
         release = RESOURCES.reserve(self, owner)
         for other, before in lengths.items():
             if other.max_length < min(before, other.context):
@@ -69,6 +76,10 @@ class CacheBudget(Reservation):
 
     @property
     def max_length(self) -> int:
+        return _longest_text(self.sizes[:1], self.bytes_if_alone or self.num_bytes)
+
+    @property
+    def share_length(self) -> int:
         return _longest_text(self.sizes[:1], self.num_bytes)
 
     @property

@@ -25,7 +25,7 @@ from specrace.engine.prompts import Prompt, encode_prompt
 from specrace.engine.request import Request
 from specrace.engine.scheduler import Caller, Scheduler
 from specrace.engine.step import StepRunner
-from specrace.errors import CacheShareError, ContextLengthError, DeviceError, SpecraceError
+from specrace.errors import ContextLengthError, DeviceError, SpecraceError
 from specrace.models.spec import MAX_SIZE
 from specrace.outputs import Chunk
 from specrace.sampling.params import SamplingParams
@@ -48,14 +48,17 @@ class RequestOutput(NamedTuple):
 class EngineCore:
     """Any thread may call any method. Cores that share a model must not run at the same time."""
 
-    def __init__(self, models: LoadedModels, config: EngineConfig) -> None:
-        """Make a core for models that are loaded already. The options in `config` that concern loading are unused."""
+    def __init__(self, models: LoadedModels, config: EngineConfig, *, as_if_alone: bool = False) -> None:
+        """Make a core for models that are loaded already. The options in `config` that concern loading are unused.
+
+        With `as_if_alone`, other engines do not shorten its texts, and its owner must close them to make room.
+        """
         self.config = config
         self._models: LoadedModels | None = models  # None once the engine is closed.
         speculative, backend = SpeculativeConfig(config), models.target.backend
         self.verifier = speculative.verifier
         self.takes_predictions = speculative.takes_predictions(models)
-        self._budget = budget = CacheBudget(models, config.cache_gb)
+        self.budget = budget = CacheBudget(models, config.cache_gb, as_if_alone=as_if_alone)
         self.budget_length = None if config.cache_gb is None else budget.max_length
         self._drafter = speculative.make_drafter(models, budget.max_draft_length)
         self.has_device_failed = False  # The latest step met a GPU's fault, which lasts as a rule.
@@ -78,11 +81,11 @@ class EngineCore:
         self._release_budget = budget.enter(self)  # This comes last, so that an engine that fails takes no share.
 
     @classmethod
-    def load(cls, config: EngineConfig, progress: Progress | None = None) -> "EngineCore":
+    def load(cls, config: EngineConfig, progress: Progress | None = None, *, as_if_alone: bool = False) -> "EngineCore":
         config = replace(config, draft=parse_draft(config.draft))
         SpeculativeConfig(config)  # A bad rule or tree is refused before any weights are read.
         (models,) = load_models(config, [config.draft], progress)
-        core = cls(models, config)
+        core = cls(models, config, as_if_alone=as_if_alone)
         if config.cache_gb is None and core.max_length < (context := models.target.backend.max_positions) < MAX_SIZE:
             notice = "The default cache budget holds only %d of the context's %d tokens; set --cache-gb for more"
             _log.info(notice, core.max_length, context)
@@ -101,7 +104,7 @@ class EngineCore:
     @property
     def max_length(self) -> int:
         """A prompt and its reply may have this many tokens together."""
-        return min(self.target.backend.max_positions, self._budget.max_length)
+        return min(self.target.backend.max_positions, self.budget.max_length)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -124,8 +127,7 @@ class EngineCore:
         encoded = encode_prompt(prompt, params, self.target, template_kwargs)
         if len(encoded.tokens) >= self.max_length:
             why = " within cache_gb" if self.config.cache_gb else " in its share of the free memory"
-            kind = ContextLengthError if self.config.cache_gb else CacheShareError
-            raise kind.of(f"{len(encoded.tokens)} tokens", self.max_length, why)
+            raise ContextLengthError.of(f"{len(encoded.tokens)} tokens", self.max_length, why)
         requests = [Request(encoded, params, self.target, self.max_length, choice) for choice in range(count)]
         if (shape_for := self._shape_for) is not None:
 
@@ -215,7 +217,7 @@ class EngineCore:
             return
         self._with_step_lock(self._release_models)
         gc.collect()  # A reference cycle would keep gigabytes until some later time.
-        self._budget.device.empty_cache()
+        self.budget.device.empty_cache()
 
     def _release_models(self) -> None:
         if self._models is None:
@@ -234,7 +236,7 @@ class EngineCore:
     def _step(self) -> None:
         _ = self.models  # Raises if the engine is closed.
         self._take_in_changes()
-        self._drafter.max_draft_length = self._budget.max_draft_length
+        self._drafter.max_draft_length = self.budget.max_draft_length
         requests = self.scheduler.schedule()
         try:
             self._runner.run(self.scheduler.make_batch(requests))
@@ -338,7 +340,7 @@ class EngineCore:
                 self._retire(request := self._aborted.popleft())
                 with self._changed:
                     self._outputs.pop(request, None)
-        self._budget.used_bytes = self.scheduler.used_bytes
+        self.budget.used_bytes = self.scheduler.used_bytes
 
 
 def _generate_with_tree(

@@ -10,7 +10,7 @@ from specrace.engine.budget import SPARE_TOKENS, CacheBudget
 from specrace.errors import SpecraceError
 from specrace.speculation.drafters.registry import Pretrained, parse_draft
 
-LEAST_TOKENS = 8192  # Models stay loaded together only if each has a cache for a text this long, or for its context.
+LEAST_TOKENS = 8192  # A newcomer must leave each engine a cache for a text this long, and for those that it is writing.
 _WITH_DEFAULT_DRAFT = 1.25  # A default draft or a head adds less than a quarter to the target's weights.
 
 
@@ -38,14 +38,15 @@ def room_check(config: EngineConfig) -> Callable[[Collection[Device]], bool]:
     return has_room_beside
 
 
-def has_room(needs: Mapping[Device, float]) -> bool:
+def has_room(needs: Mapping[Device, float], *, has_cache: bool = True) -> bool:
     """Return whether each device can take so many more bytes, and leave its engines their least caches."""
     for device, needed in needs.items():
         budgets = [other for other in RESOURCES.reservations(device) if isinstance(other, CacheBudget)]
-        least = [other.bytes_for(min(other.context, LEAST_TOKENS) + SPARE_TOKENS) for other in budgets]
+        lengths = {other: min(other.context, max(LEAST_TOKENS, other.longest_text)) for other in budgets}
+        least = [other.bytes_for(length + SPARE_TOKENS) for other, length in lengths.items()]
         limits = [other.limit_bytes for other in budgets if other.limit_bytes]
         # The engines without a limit have equal shares of half the free memory.
-        shared = 2 * (len(budgets) - len(limits) + bool(needed)) * max(least) if len(limits) < len(budgets) else 0
+        shared = 2 * (len(budgets) - len(limits) + has_cache) * max(least) if len(limits) < len(budgets) else 0
         to_come = max(sum(limits) + shared - sum(other.used_bytes for other in budgets), 0)
         if (room := free_bytes(device)) is not None and room < needed + max(to_come, WORKING_BYTES):
             return False

@@ -162,6 +162,11 @@ def test_a_fault_in_the_file_is_named_with_its_line(start, file, old, new, line,
     assert cause in message and str(file) in message and re.search(rf"line {line}\b", message)
 
 
+def test_a_missing_template_is_refused_at_the_start(start, file):
+    file.write_text(FILE + 'chat-template = "mistyped.jinja"')
+    assert "mistyped.jinja" in start()
+
+
 def test_the_manuals_example_is_a_valid_file(start, file, model):
     page = (Path(__file__).parents[3] / "docs" / "server.md").read_text()
     file.write_text(re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])

@@ -1,6 +1,9 @@
 """Several models behind one server: their names, loading on demand, and closing to make room."""
 
+import asyncio
 import gc
+import logging
+import os
 import shutil
 import threading
 import weakref
@@ -18,9 +21,11 @@ from support.tiny import write_model
 from specrace import Engine, SamplingParams
 from specrace.backends.loader import WORKING_BYTES
 from specrace.backends.resources import HOST, RESOURCES
+from specrace.engine import room
 from specrace.engine.api import core_of
 from specrace.engine.core import EngineCore
 from specrace.engine.step import StepRunner
+from specrace.entrypoints.cli import console
 from specrace.entrypoints.server.worker import Worker
 
 NAMES = "a", "b", "c"
@@ -43,6 +48,33 @@ def solo(root):
     return texts
 
 
+def pretend_memory_beside_weights(monkeypatch, num_bytes):
+    def free():
+        held = (other for other in RESOURCES.reservations(HOST) if not hasattr(other, "context"))
+        return num_bytes - sum(other.used_bytes for other in held)
+
+    pretend_free_memory(monkeypatch, 0)
+    monkeypatch.setattr("specrace.backends.resources.usable_memory_bytes", free)
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The steps that have begun. Each waits until `steps.gate` is set."""
+
+    class Steps(list):
+        gate = threading.Event()
+
+    def run(runner, batch, run=StepRunner.run):
+        begun.append(True)
+        begun.gate.wait()
+        run(runner, batch)
+
+    begun = Steps()
+    monkeypatch.setattr(StepRunner, "run", run)
+    yield begun
+    begun.gate.set()
+
+
 @pytest.fixture
 def room_for(root, monkeypatch):
     """Let the memory hold only so many of the models."""
@@ -50,13 +82,7 @@ def room_for(root, monkeypatch):
     def limit(count):
         with Engine(root / "a", "none", threads=1, device="cpu") as engine:
             size = core_of(engine).target.backend.weight_bytes
-        pretend_free_memory(monkeypatch, 0)
-
-        def free():
-            weights = sum(other.used_bytes for other in RESOURCES.reservations(HOST) if not hasattr(other, "context"))
-            return WORKING_BYTES + (count + 0.5) * size - weights
-
-        monkeypatch.setattr("specrace.backends.resources.usable_memory_bytes", free)
+        pretend_memory_beside_weights(monkeypatch, WORKING_BYTES + (count + 0.5) * size)
 
     return limit
 
@@ -68,10 +94,10 @@ def loads(monkeypatch):
     class Loads(list):
         gate, is_waiting = threading.Event(), False
 
-    def load(config, progress, load=EngineCore.load):
+    def load(config, progress, load=EngineCore.load, **options):
         made.is_waiting = not made.gate.is_set()
         made.gate.wait()
-        made.append(weakref.ref((core := load(config, progress)).target.backend))
+        made.append(weakref.ref((core := load(config, progress, **options)).target.backend))
         return core
 
     (made := Loads()).gate.set()
@@ -127,24 +153,17 @@ def test_with_room_for_one_concurrent_requests_all_get_their_own_text(start, roo
     assert len(loads) > 3 and sum(backend() is not None for backend in loads) == 1
 
 
-def test_no_model_is_closed_under_a_request_or_starves_another(start, root, solo, room_for, monkeypatch):
+def test_no_model_is_closed_under_a_request_or_starves_another(start, root, solo, room_for, steps, monkeypatch):
     room_for(1)
     monkeypatch.setattr("specrace.entrypoints.server.pool._PATIENCE_S", 0)
-    client, may_step, order = start(root / "a", root / "b"), threading.Event(), []
-
-    def run(runner, batch, run=StepRunner.run):
-        order.append(id(runner))
-        may_step.wait()
-        run(runner, batch)
-
-    monkeypatch.setattr(StepRunner, "run", run)
+    client = start(root / "a", root / "b")
     with ThreadPoolExecutor() as threads:
         first = threads.submit(text, client, "a")
-        eventually(lambda: order)
+        eventually(lambda: steps)
         second = threads.submit(text, client, "b")
         eventually(lambda: not loaded(client))  # The first model takes no more requests.
         third = threads.submit(lambda: (text(client, "a"), second.done()))
-        may_step.set()
+        steps.gate.set()
         assert (first.result(), second.result(), third.result()) == (solo["a"], solo["b"], (solo["a"], True))
 
 
@@ -195,25 +214,94 @@ def test_nothing_is_closed_for_a_model_that_could_never_fit(start, root, room_fo
     assert "GB of memory" in ask(client, "large").text and loaded(client) == ["a"]
 
 
-def test_a_missing_model_shows_no_path(start, root, tmp_path):
-    client = start(root / "a", tmp_path / "gone")
+@pytest.mark.parametrize("folder", ["/secret files", "secret/files"])
+def test_a_missing_model_shows_no_path(start, root, folder):
+    client = start(root / "a", f"{folder}/gone")
     answers = [ask(client, "gone"), ask(client, "other"), client.get("/v1/models/gone"), client.get("/api/tags")]
-    assert all("gone" in answer.text and tmp_path.name not in answer.text for answer in answers)
+    assert all("gone" in answer.text and "secret" not in answer.text for answer in answers)
+
+
+def test_an_encoder_needs_no_room_for_a_cache(root, monkeypatch):
+    pretend_free_memory(monkeypatch, 10**9)
+    monkeypatch.setattr("specrace.engine.room.WORKING_BYTES", 0)
+    with Engine(root / "a", "none", threads=1, device="cpu") as engine:
+        least = core_of(engine).budget.bytes_for(512 + 96)
+        assert room.has_room({HOST: 10**9 - 3 * least}, has_cache=False) and not room.has_room(
+            {HOST: 10**9 - 3 * least}
+        )
 
 
 def test_a_server_whose_models_all_fail_does_not_start(start, tmp_path):
     assert "there is no folder" in start(tmp_path / "x", tmp_path / "y")
 
 
-def test_a_prompt_that_needs_the_memory_of_an_idle_model_gets_it(start, root, monkeypatch):
-    monkeypatch.setattr("specrace.engine.room.LEAST_TOKENS", 10)
-    for module in "backends.loader", "engine.room":
-        monkeypatch.setattr(f"specrace.{module}.WORKING_BYTES", 0)
-    with Engine(root / "a", "none", threads=1, device="cpu") as engine:
-        pretend_free_memory(monkeypatch, 2 * core_of(engine)._budget.bytes_for(600))
-    client = start(root / "a", root / "b")
-    assert ask(client, "a", prompt="a" * 600).status_code == 400 and loaded(client) == ["a", "b"]
-    assert ask(client, "a", prompt="a" * 400).status_code == 200 and loaded(client) == ["a"]
+class TestTextsThatOutgrowTheirShare:
+    """Alone, a model has a cache for 404 tokens, and beside another for 154."""
+
+    @pytest.fixture
+    def client(self, start, root, monkeypatch):
+        monkeypatch.setattr("specrace.engine.room.LEAST_TOKENS", 10)
+        monkeypatch.setattr("specrace.entrypoints.server.pool._PATIENCE_S", 0)
+        for module in "backends.loader", "engine.room":
+            monkeypatch.setattr(f"specrace.{module}.WORKING_BYTES", 0)
+        with Engine(root / "a", "none", threads=1, device="cpu") as engine:
+            core = core_of(engine)
+            pretend_memory_beside_weights(
+                monkeypatch, 2 * core.budget.bytes_for(500) + core.target.backend.weight_bytes
+            )
+        client = start(root / "a", root / "b")
+        assert loaded(client) == ["a", "b"]
+        return client
+
+    @pytest.mark.parametrize("name", "ab")
+    @pytest.mark.parametrize("num_prompt", [2, 300])
+    def test_they_end_where_they_would_alone(self, client, name, num_prompt):
+        assert client.get(f"/v1/models/{name}").json()["max_model_len"] == 404
+        assert ask(client, name, prompt="a" * num_prompt, max_tokens=-1).json()["usage"]["total_tokens"] == 404
+        eventually(lambda: loaded(client) == [name])
+
+    def test_nothing_is_closed_for_a_prompt_that_could_never_fit(self, client):
+        assert ask(client, "a", prompt="a" * 450).status_code == 400 and loaded(client) == ["a", "b"]
+
+    def test_a_long_prompt_waits_for_a_busy_neighbour(self, client, solo, steps):
+        with ThreadPoolExecutor() as threads:
+            short = threads.submit(text, client, "b")
+            eventually(lambda: steps)
+            long = threads.submit(ask, client, "a", prompt="a" * 300)
+            eventually(lambda: loaded(client) == ["a"])
+            steps.gate.set()
+            assert (short.result(), long.result().status_code) == (solo["b"], 200)
+
+    def test_two_long_prompts_do_not_wait_for_each_other(self, client):
+        with ThreadPoolExecutor(6) as threads:
+            statuses = set(threads.map(lambda name: ask(client, name, prompt="a" * 300).status_code, "ab" * 12))
+        assert {200} <= statuses <= {200, 429}
+
+
+def test_nothing_is_closed_or_held_up_for_a_client_that_has_left(start, root, solo, room_for, steps, monkeypatch):
+    room_for(1)
+    monkeypatch.setattr("specrace.entrypoints.server.pool._PATIENCE_S", 0)
+    client, has_left = start(root / "a", root / "b"), asyncio.Event()
+    messages = [{"type": "http.request", "body": b'{"model": "b", "prompt": "a"}'}]
+
+    async def receive():
+        return messages.pop() if messages else await has_left.wait() and {"type": "http.disconnect"}
+
+    async def send(message):
+        pass
+
+    scope = {"type": "http", "method": "POST", "path": "/v1/completions", "query_string": b""}
+    with ThreadPoolExecutor() as threads:
+        running = threads.submit(text, client, "a")
+        eventually(lambda: steps)
+        client.portal.start_task_soon(
+            client.app, scope | {"headers": [(b"content-type", b"application/json")]}, receive, send
+        )
+        eventually(lambda: not loaded(client))
+        client.portal.call(has_left.set)
+        eventually(lambda: loaded(client) == ["a"])
+        steps.gate.set()
+        assert running.result() == solo["a"] and loaded(client) == ["a"]
 
 
 def test_a_card_needs_no_load(start, root, room_for):
@@ -280,3 +368,24 @@ class TestDownloadedModels:
         client = start("owner/a", "owner/model")
         self.hub.requests.clear()
         assert loaded(client) == ["owner/a"] and text(client, "owner/model") == solo["c"] and self.hub.requests == []
+
+    def test_so_is_the_draft_of_a_model_in_the_config_file(self, start, solo):
+        Path("config.toml").write_text('[models."owner/b"]\ndraft = "owner/model"')
+        client = start("--config=config.toml")
+        self.hub.requests.clear()
+        assert text(client, "owner/b") == solo["b"] and self.hub.requests == []
+
+    def test_they_are_served_although_the_default_model_cannot_be_had(self, start, solo, monkeypatch):
+        monkeypatch.setattr("specrace.entrypoints.cli.served_models.DEFAULT_MODEL", "owner/missing")
+        assert text(start(), "owner/b") == solo["b"]
+
+
+def test_a_log_that_nobody_reads_stops_nothing(monkeypatch):
+    reader, writer = os.pipe()
+    with open(reader, "rb") as unread, open(writer, "w") as pipe:  # noqa: PTH123
+        monkeypatch.setattr("sys.stderr", pipe)
+        with console.showing_log(), console.never_blocking():
+            for _ in range(10_000):
+                logging.getLogger("specrace").info("Closing a model")
+        pipe.close()
+        assert 0 < unread.read().count(b"\n") < 10_000

@@ -46,7 +46,10 @@ class ConfigFile:
         except (tomllib.TOMLDecodeError, RecursionError, ValueError) as error:
             raise SpecraceError(f"{path} is not valid TOML: {error}; correct it") from None
         if table.pop("version", VERSION) != VERSION:
-            raise self._error(("version",), f"this release reads only version {VERSION}; upgrade specrace")
+            raise self._error(
+                ("version",),
+                f"this release reads only version {VERSION}; write version = {VERSION}, or upgrade specrace",
+            )
         models = table.pop("models", {})
         if not isinstance(models, dict) or not all(isinstance(own, dict) for own in models.values()):
             raise self._error(("models",), 'write a table for each model, such as [models."owner/name"]')

@@ -89,16 +89,24 @@ def write_json(value: object) -> None:
     write(to_strict_json(value) + "\n")
 
 
+_may_block = True
+
+
 def say(message: str) -> None:
-    with suppress(OSError):  # The reply is still worth having if stderr cannot be written.
-        print(escape_controls(" ".join(message.splitlines())), file=sys.stderr, flush=True)
+    with suppress(OSError, ValueError):  # The reply is still worth having if stderr cannot be written.
+        if _may_block or select.select([], [sys.stderr], [], 0)[1]:
+            print(escape_controls(" ".join(message.splitlines())), file=sys.stderr, flush=True)
 
 
-def say_unless_blocked(message: str) -> None:
-    """Drop the message if stderr is a pipe that nobody reads, since waiting for it would stop a server."""
-    with suppress(OSError, ValueError):
-        if select.select([], [sys.stderr], [], 0)[1]:
-            say(message)
+@contextmanager
+def never_blocking() -> Iterator[None]:
+    """Drop messages while stderr is a pipe that nobody reads, since waiting for it would stop a server."""
+    global _may_block
+    _may_block = False
+    try:
+        yield
+    finally:
+        _may_block = True
 
 
 def error(message: str) -> None:

@@ -18,6 +18,7 @@ from specrace.entrypoints.server.defaults import RequestDefaults
 from specrace.errors import SpecraceError
 from specrace.sampling.params import SAMPLING_FIELDS
 from specrace.speculation.speculative_config import SpeculativeConfig
+from specrace.tokenizer.chat_template import read_template
 from specrace.utils.hub_urls import model_name
 
 # These describe one model, and would make the replies of an unnamed one wrong.
@@ -80,6 +81,8 @@ class ServedModels:
                 raise SpecraceError(f"{cause}; add --acceptance")
             load_configs(config := with_user_code(config))
             SpeculativeConfig(config)
+            if config.chat_template is not None:
+                read_template(config.chat_template)
             params, prompts = sampling_params(flags), PromptFormat(flags)
         chosen = {
             name: value for name, spec in SAMPLING_FIELDS.items() if (value := getattr(params, name)) != spec.default
@@ -95,6 +98,11 @@ def _place(name: str) -> str:
 def _public_name(model: str) -> str:
     """Clients see a hub id as it is, and of a path only its last part."""
     places = model, model.rpartition(":")[0]  # A folder may be followed by a quantisation.
-    is_path = model.startswith(("/", "~", "."))  # It may be missing for now, as on a drive that is not mounted.
+    # A path may be missing for now, as on a drive that is not mounted.
+    is_path = (
+        model.startswith(("/", "~", "."))
+        or model.partition(":")[0].count("/") > 1
+        or model.partition(":")[0].endswith(".gguf")
+    )
     is_path |= any(place and layout.expanded(place).exists() for place in places)
     return Path(os.path.normpath(layout.expanded(model).absolute())).name if is_path else model

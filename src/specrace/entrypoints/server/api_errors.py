@@ -4,7 +4,7 @@ import json
 import logging
 import re
 import traceback
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
@@ -72,13 +72,6 @@ class ApiError(SpecraceError):
         for own, other in names.items():
             path, param = path.replace(own, other), param and param.replace(own, other)
         return replace(self, message=path + space + rest, param=param)
-
-    def without(self, paths: Iterable[str], name: str) -> "ApiError":
-        """Return the error with a name in place of each of these paths on the server."""
-        message = str(self)
-        for path in sorted(paths, key=len, reverse=True):
-            message = message.replace(path, name)
-        return replace(self, message=message)
 
     def response(self, scope: Scope) -> Response:
         """Return the error in the dialect of this request."""

@@ -3,16 +3,21 @@
 A client's name for a model is only ever compared with these, so a request cannot make the server open anything else.
 """
 
+import os
 import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import PurePath
 
+from specrace.checkpoints import layout
 from specrace.checkpoints.downloads import Task, local_models
+from specrace.checkpoints.gguf import choices
 from specrace.config import EngineConfig
 from specrace.entrypoints.server.api_errors import ApiError
 from specrace.entrypoints.server.defaults import NO_DEFAULTS, RequestDefaults
 from specrace.errors import SpecraceError
+from specrace.speculation.drafters.registry import parse_draft
 from specrace.utils.hub_urls import without_hub_url
 
 _NUM_SUGGESTED = 20
@@ -27,6 +32,22 @@ class ModelEntry:
     defaults: RequestDefaults = NO_DEFAULTS
     num_bytes: int = 0  # The size of its files, if that is known.
     modified_s: float = field(default_factory=time.time)
+
+    def without_folders(self, message: str) -> str:
+        """Clients must not learn paths. The operator's may be relative or have spaces, and so are known by value."""
+        config = self.config
+        given = [
+            config.tokenizer,
+            config.chat_template,
+            config.acceptance,
+            config.cache_dir,
+            *parse_draft(config.draft),
+        ]
+        names = {str(path): PurePath(str(path)).name for path in given} | {str(config.model): self.name}
+        for path in sorted((path for path in names if os.sep in path), key=len, reverse=True):
+            for spelling in str(layout.expanded(path).absolute()), path:
+                message = message.replace(spelling, names[path])
+        return message
 
 
 class Catalog:
@@ -44,7 +65,12 @@ class Catalog:
         if (common := self._for_downloads) is None:
             return list(self.listed)
         return [*self.listed] + [
-            replace(common, **found._asdict(), config=replace(common.config, model=found.name))
+            replace(
+                common,
+                **found._asdict(),
+                other_names=_short_names(found.name),
+                config=replace(common.config, model=found.name),
+            )
             for found in local_models()
             if _named(found.name, self.listed) is None
         ]
@@ -66,6 +92,12 @@ class Catalog:
         remedy = f"use {' or '.join(entry.name for entry in suitable[:_NUM_SUGGESTED])}"
         message = f"there is no such model here; {remedy if suitable else f'start the server with a model for {task}'}"
         raise ApiError(404, message, param="model", code="model_not_found")
+
+
+def _short_names(name: str) -> list[str]:
+    """A download in Hugging Face's cache is called REPO:FILE, and people write REPO:Q4_K_M or just REPO."""
+    place, _, file = name.partition(":")
+    return [f"{place}:{choices.shortest(file, [file])}", place] if layout.has_gguf_suffix(file) else []
 
 
 def _named(name: str | None, entries: Sequence[ModelEntry]) -> ModelEntry | None:

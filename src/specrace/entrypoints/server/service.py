@@ -1,7 +1,6 @@
 """What every route shares: parsing a body, finding and holding its model, and the queue of each API key."""
 
 import asyncio
-import os
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -12,7 +11,9 @@ from contextlib import (
     asynccontextmanager,
     contextmanager,
     nullcontext,
+    suppress,
 )
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -34,7 +35,7 @@ from specrace.entrypoints.server.protocol import Json, parse_body, parse_json
 from specrace.entrypoints.server.replies import Translation, encode_large
 from specrace.entrypoints.server.streaming import SendBuffers, StreamingResponse, reply_size
 from specrace.entrypoints.server.worker import Job, Metrics, Worker
-from specrace.errors import CacheShareError, SpecraceError
+from specrace.errors import SpecraceError
 from specrace.utils.checks import JsonObject
 
 _Kind = TypeVar("_Kind", bound=JsonObject)
@@ -58,6 +59,7 @@ class Service:
         self.metrics.unread.set_function(lambda: self._buffers.num_unread)
         self.metrics.models_loaded.set_function(lambda: len(pool.loaded()))
         self._max_queue = max_queue
+        self._cards: dict[str, Json] = {}
         self._num_waiting = Counter[str]()  # Each account's replies that the worker does not have yet.
         self._large_body_turn = asyncio.Lock()  # Tokenising a few megabytes takes a hundred times as much memory.
         self._reading_turn = asyncio.Lock()  # So does reading a tokenizer.
@@ -73,11 +75,16 @@ class Service:
                 with self._queued(account, entry, len(prompts_of(translation.body)) * translation.body.n):
                     core = await get_core(lease)
                     with errors_in_words_of(translation):
-                        prepared = await self._prepare(translation, core, account, entry.defaults)
+                        make = partial(prepare, strict_by_default=translation.strict_by_default)
+                        prepared = await run_in_threadpool(make, translation.body, core, account, entry.defaults)
+            async with self._guarded():
+                with self._queued(account, entry, len(prepared.requests)):
+                    await self._make_room_for_prompts(entry, prepared)
             request.scope[STATS_KEY] = [choice.stats for choice in prepared.requests]
             replies = translation.make_replies(prepared, entry.name, core.target.tokenizer)
             self._buffers.check_fits(size := reply_size(prepared))
-            job = Job(core, prepared.requests, account, arrived_s, on_end=lease.pop_all().close)
+            on_growth = partial(self.pool.make_room_for_text, entry)
+            job = Job(core, prepared.requests, account, arrived_s, on_growth, on_end=lease.pop_all().close)
         return StreamingResponse(self.worker, job, replies, size, self._buffers, self._deadline)
 
     async def compute(
@@ -86,11 +93,8 @@ class Service:
         """Answer a request that needs only the tokenizer."""
         with ExitStack() as lease:
             async with self._parsed(request, kind) as (body, entry, get_core):
-                with (
-                    nullcontext()
-                    if entry.name in self.pool.loaded()
-                    else self._queued(request.scope[ACCOUNT_KEY], entry)
-                ):
+                is_loaded = entry.name in self.pool.loaded()
+                with nullcontext() if is_loaded else self._queued(request.scope[ACCOUNT_KEY], entry):
                     core = await get_core(lease)
                 data = await run_in_threadpool(lambda: encode_large(compute(body, core, entry.defaults)))
         return Response(data, media_type="application/json")
@@ -105,7 +109,7 @@ class Service:
         entry = await self.find(name, task)
         async with self._guarded(entry):
             with self._queued(request.scope[ACCOUNT_KEY], entry), ExitStack() as lease:
-                yield await self.pool.use(entry, lease)
+                yield await self._wait_for(request, entry, lease)
 
     async def find(self, name: str | None, task: Task | None = None, default_names: str | None = None) -> ModelEntry:
         found = self.catalog.find_listed(name, task)
@@ -118,8 +122,14 @@ class Service:
             return model_card.loaded_card(entry, model)
         if entry.task == "text" and may_read:
             return await run_in_threadpool(model_card.unloaded_card, entry, await self.info(entry))
-        length = {"max_model_len": model.max_length} if isinstance(model, Encoder) else {}
-        return model_card.short_card(entry, is_loaded=model is not None) | length
+        if entry.task == "text" and entry in self.catalog.listed and entry.name not in self._cards:
+            self._cards[
+                entry.name
+            ] = {}  # Agents learn the context from the list, so the operator's models are read once.
+            with suppress(ApiError):
+                self._cards[entry.name] = await self.card(entry)
+        known = {"max_model_len": model.max_length} if isinstance(model, Encoder) else self._cards.get(entry.name, {})
+        return known | model_card.short_card(entry, is_loaded=model is not None)
 
     async def info(self, entry: ModelEntry) -> ModelInfo:
         """Read a text model's small files."""
@@ -137,7 +147,7 @@ class Service:
             if entry.name in self.pool.loaded():
                 return await self.pool.use(entry, lease)
             await turn.aclose()  # Others' large bodies must not wait for this load.
-            core = await self.pool.use(entry, lease)
+            core = await self._wait_for(request, entry, lease)
             await turn.enter_async_context(self._turn_for(request))
             return core
 
@@ -159,10 +169,8 @@ class Service:
             async with self._deadline.enforced():
                 yield
         except Exception as error:
-            if entry is None:
-                raise api_error_for(error) from None
-            paths = [path for path in map(str, [entry.config.model, entry.config.tokenizer]) if os.sep in path]
-            raise api_error_for(error).without(paths, entry.name) from None
+            told = api_error_for(error)
+            raise (told if entry is None else replace(told, message=entry.without_folders(str(told)))) from None
 
     @contextmanager
     def _queued(self, account: str, entry: ModelEntry, size: int = 1) -> Iterator[None]:
@@ -178,19 +186,27 @@ class Service:
         finally:
             self._num_waiting[account] -= size
 
-    async def _prepare(
-        self, translation: Translation, core: EngineCore, account: str, defaults: RequestDefaults
-    ) -> PreparedRequest:
-        """A prompt that is too long only for the model's share of the memory gets that of idle models too."""
-        make = partial(
-            prepare, translation.body, core, account, defaults, strict_by_default=translation.strict_by_default
-        )
-        while True:
-            try:
-                return await run_in_threadpool(make)
-            except CacheShareError:
-                if not await self.pool.unload():
-                    raise
+    async def _wait_for(self, request: Request, entry: ModelEntry, lease: ExitStack) -> Any:
+        """Wait for a model. Nothing is loaded or closed for a client that has left."""
+        if entry.name in self.pool.loaded():
+            return await self.pool.use(entry, lease)
+        # With the body read, the next message is the disconnect.
+        tasks = asyncio.ensure_future(self.pool.use(entry, lease)), asyncio.ensure_future(request.receive())
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            if not tasks[0].done():
+                raise ApiError(499, "the client has left")
+            return tasks[0].result()
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _make_room_for_prompts(self, entry: ModelEntry, prepared: PreparedRequest) -> None:
+        length = max(len(choice.tokens) for choice in prepared.requests) + 1
+        if (closing := self.pool.make_room_for_text(entry, length)) is not None:
+            await asyncio.shield(closing)
+            if self.pool.make_room_for_text(entry, length):
+                raise ApiError.busy("other models have the memory that this prompt needs")
 
 
 def _body_of(request: Request, kind: type[_Kind]) -> _Kind:

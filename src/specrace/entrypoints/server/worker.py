@@ -71,11 +71,17 @@ class Job:
     """Carries the replies to one HTTP request from the worker to the event loop. Make it in the event loop."""
 
     def __init__(
-        self, core: EngineCore, requests: Sequence[Request], account: str, arrived_s: float, on_end: Callable[[], None]
+        self,
+        core: EngineCore,
+        requests: Sequence[Request],
+        account: str,
+        arrived_s: float,
+        on_growth: Callable[[int], object],
+        on_end: Callable[[], None],
     ) -> None:
-        """`on_end` is called in the event loop once the worker needs the engine no more."""
+        """In the event loop, `on_growth` gets each new length of a text, and `on_end` is called at the end."""
         self.core = core
-        self._on_end = on_end
+        self._on_growth, self._on_end = on_growth, on_end
         self.requests = requests
         self.account = account
         self.arrived_s = arrived_s
@@ -105,6 +111,7 @@ class Job:
                 continue
             if isinstance(event, Exception):
                 raise event
+            self._on_growth(len(self.requests[event[0]].tokens))
             num_unfinished -= event[1][-1].completion is not None
             yield event
 

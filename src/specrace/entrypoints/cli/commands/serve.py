@@ -89,7 +89,7 @@ def serve(**flags: Any) -> None:
     catalog, pool = Catalog([*models.named, *models.others], models.for_downloads), ModelPool(_load)
 
     with http_server.bound_socket(host, flags["port"]) as bound:
-        pool.preload(models.named, models.others)
+        pool.preload(catalog, len(models.named))
         is_loopback = ipaddress.ip_address(bound.getsockname()[0]).is_loopback
         if not api_keys and not is_loopback:
             console.say(f"Anyone who can reach this machine can use the server; set --api-key or {_KEY_VARIABLE}")
@@ -99,16 +99,17 @@ def serve(**flags: Any) -> None:
             max_queue=flags["max_queue"],
             max_reply_bytes=flags["buffer_mb"] * 10**6,
             timeout_s=timeout_s,
-            log=console.say_unless_blocked,
+            log=console.say,
         )
         deadline = middleware.DrainDeadline()
         offered = [entry.name for entry in catalog.listed] + ["every downloaded model"] * bool(models.for_downloads)
         served, drain_s = app.make_app(catalog, pool, config, deadline), flags["drain_seconds"]
-        http_server.run(served, bound, ", ".join(offered), deadline=deadline, drain_s=drain_s, timeout_s=timeout_s)
+        with console.never_blocking():
+            http_server.run(served, bound, ", ".join(offered), deadline=deadline, drain_s=drain_s, timeout_s=timeout_s)
 
 
 def _load(config: EngineConfig) -> "EngineCore":
     from specrace.engine.core import EngineCore
 
     with console.load_progress() as progress:
-        return EngineCore.load(config, progress)
+        return EngineCore.load(config, progress, as_if_alone=True)

@@ -67,6 +67,8 @@ def routes(service: Service) -> list[Route]:
         Route("GET", "/api/ps", ps),
         Route("POST", "/api/show", show, OllamaShowBody),
         Route("GET", "/api/version", version),
+        Route("HEAD", "/api/version", version),
+        Route("HEAD", "/api/tags", version),
         *(Route("POST", f"/api/{action}", change_models) for action in ("pull", "push", "create", "copy")),
         Route("DELETE", "/api/delete", change_models),
     ]

@@ -63,6 +63,7 @@ def description(entry: ModelEntry, info: ModelInfo, card: Json) -> Json:
     lines = (f"{name.replace('repetition', 'repeat')} {json.dumps(value)}" for name, value in parameters.items())
     abilities = {"completion": True, "tools": tokenizer.has_chat_template, "thinking": _thinks(info, card)}
     abilities["insert"] = InfillFormat(tokenizer, 2**31).is_known
+    opening = [*entry.defaults.opening, *tokenizer.chat_template.opening]
     template = tokenizer.chat_template.sources.get("default", "")
     return {
         "modified_at": _modified(entry),
@@ -71,7 +72,7 @@ def description(entry: ModelEntry, info: ModelInfo, card: Json) -> Json:
         "capabilities": [name for name, has in abilities.items() if has],
         "parameters": "\n".join(lines),
         "template": template + "{# .Suffix #}" * abilities["insert"],  # Continue looks for that word.
-        "system": "".join(message["content"] for message in entry.defaults.opening),
+        "system": next((message["content"] for message in opening if message["role"] == "system"), ""),
     }
 
 
