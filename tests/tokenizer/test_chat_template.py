@@ -72,7 +72,8 @@ def test_the_config_may_name_several_templates(with_template):
 
 
 def test_the_clock_can_be_fixed(with_template):
-    tokenizer = with_template("{{ strftime_now('%Y-%m-%d') }}", clock=lambda: datetime(2001, 2, 3))
+    tokenizer = with_template("{{ strftime_now('%Y-%m-%d') }}")
+    tokenizer.use_clock(lambda: datetime(2001, 2, 3))
     assert tokenizer.encode_chat(HELLO) == tokenizer.encode("2001-02-03")
 
 

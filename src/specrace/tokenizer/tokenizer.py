@@ -32,18 +32,9 @@ class Tokenizer:
     """The tokenizer in `source`, which is a folder or a GGUF file's metadata. Error messages call the model `name`.
 
     The files in an `adapter_folder` override those in `source`.
-
-    Some templates put today's date in the prompt. A fixed `clock` keeps a seed's text the same from day to day.
     """
 
-    def __init__(
-        self,
-        source: Path | Mapping[str, Any],
-        name: str,
-        *,
-        adapter_folder: Path | None = None,
-        clock: Clock = datetime.now,
-    ) -> None:
+    def __init__(self, source: Path | Mapping[str, Any], name: str, *, adapter_folder: Path | None = None) -> None:
         if isinstance(source, Mapping):
             loaded = from_gguf.build_tokenizer(source, name)
         else:
@@ -51,7 +42,7 @@ class Tokenizer:
         self._backend, tokens_by_role, templates, self._end_tokens = loaded
         self.name = name
         self.vocabulary = Vocabulary(self._backend)
-        self.chat_template = ChatTemplate(name, templates, tokens_by_role, self.vocabulary, clock)
+        self.chat_template = ChatTemplate(name, templates, tokens_by_role, self.vocabulary, datetime.now)
         self._escaped_encoders: dict[frozenset[str], EscapedEncoder] = {}  # The keys are their control tokens.
         self.has_chat_template = "default" in templates
         eos_token = tokens_by_role.get("eos_token")
@@ -70,7 +61,7 @@ class Tokenizer:
             self.chat_template = replace(self.chat_template, opening=normalize_messages(messages))
 
     def use_clock(self, clock: Clock) -> None:
-        """Replace the clock from which chat templates take the date."""
+        """Some templates put today's date in the prompt. A fixed clock keeps a seed's text from changing daily."""
         self.chat_template = replace(self.chat_template, clock=clock)
 
     def end_of_turn_ids(self) -> frozenset[int]:

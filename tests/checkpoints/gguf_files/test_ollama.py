@@ -129,7 +129,9 @@ def tokenizer_of(architecture, tokens, settings=(), **keys):
     keys = {"model": "gpt2", "pre": "default", "scores": list(range(len(tokens))), "token_type": types} | keys
     metadata = {f"tokenizer.ggml.{key}": value for key, value in (keys | {"tokens": tokens}).items()}
     metadata, _ = from_ollama({"general.architecture": architecture} | metadata | dict(settings), {})
-    return Tokenizer(metadata, "model", clock=lambda: datetime(2026, 2, 3))
+    tokenizer = Tokenizer(metadata, "model")
+    tokenizer.use_clock(lambda: datetime(2026, 2, 3))
+    return tokenizer
 
 
 def test_gemma_3_adds_no_space_and_keeps_its_user_defined_pieces_whole():
