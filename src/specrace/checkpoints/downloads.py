@@ -81,11 +81,8 @@ def _task_if_complete(revision: CachedRevision) -> Task | None:
         task = _task(revision)
         if task == "text":  # Without this file, transformers would ask the hub for the tokenizer's older files.
             return task if holds_model(revision) and revision.holds_any(["tokenizer.json"]) else None
-        needed = [
-            *(revision.shards() or [layout.WEIGHTS]),
-            *{_MODULES, _SENTENCE_CONFIG}.intersection(revision.listing),
-        ]
-        return None if revision.absent(needed) else task
+        settings = {_MODULES, _SENTENCE_CONFIG}.intersection(revision.listing)
+        return None if revision.absent([*(revision.shards() or [layout.WEIGHTS]), *settings]) else task
     # An adapter's own files name its base, and they must not lead us to a path.
     base_id = str(revision.settings(layout.ADAPTER_CONFIG).get("base_model_name_or_path"))
     is_path = any(map(os.path.lexists, (layout.expanded(base_id), revision.path / base_id)))

@@ -293,10 +293,7 @@ def _revision_with_gguf(repo_id: str, choice: str) -> Folder | None:
     """Each quantisation may have come from another revision. A file is the whole model, so any revision will do."""
     for cached in CachedRevision.all(repo_id):
         if len(found := choices.matches(choice, cached.files)) == 1 and not cached.absent(choices.parts_of(found[0])):
-            known = {
-                *cached.files,
-                *cached.listing,
-            }  # A head that was downloaded must not pass for a model that was not.
+            known = {*cached.files, *cached.listing}  # A cached head must not pass for a model that is not cached.
             if found[0] not in choices.draft_heads(known) or choices.matches(choice, known) == found:
                 return cached
     return None

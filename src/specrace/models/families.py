@@ -70,10 +70,8 @@ def read_spec(
         reason = f"{name} has the unsupported model type {model_type!r}"
         raise UnsupportedModelError(reason, f"use a model of one of the types {', '.join(FAMILIES)}")
     quantization = text.get("quantization_config")
-    is_mxfp4 = (
-        model_type == "gpt_oss" and isinstance(quantization, Mapping) and quantization.get("quant_method") == "mxfp4"
-    )
-    if quantization and not is_mxfp4:
+    is_mxfp4 = isinstance(quantization, Mapping) and quantization.get("quant_method") == "mxfp4"
+    if quantization and not (is_mxfp4 and model_type == "gpt_oss"):
         remedy = "use a GGUF file, or its 16-bit original with --weights q8 or q4 to save memory"
         raise UnsupportedModelError(f"{name} is stored quantised", remedy)
     try:

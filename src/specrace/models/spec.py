@@ -236,6 +236,5 @@ def _moe(spec: ModelSpec, moe: MoeSpec) -> Shapes:
     if moe.shared_size:
         shapes |= _mlp("shared_", moe.shared_size, hidden)
         optional["shared_weight"] = (1, hidden)
-    return (
-        {"router": (count, hidden)} | shapes | {role: optional[role] for role in optional if role in spec.tensor_names}
-    )
+    shapes |= {role: shape for role, shape in optional.items() if role in spec.tensor_names}
+    return {"router": (count, hidden)} | shapes

@@ -148,9 +148,8 @@ class _Mapper:
         assert place.layer is not None
         attention = self._spec.layers[place.layer].mixer
         assert isinstance(attention, AttentionSpec)
-        return rows_of(
-            tensor, np.arange(tensor.shape[0]).reshape(-1, attention.head_dim // 2, 2).swapaxes(1, 2).ravel()
-        )
+        pairs = np.arange(tensor.shape[0]).reshape(-1, attention.head_dim // 2, 2)
+        return rows_of(tensor, pairs.swapaxes(1, 2).ravel())
 
     def _mismatch(self, cause: str) -> SpecraceError:
         name, config_name = self._checkpoint.name, self._checkpoint.config_name

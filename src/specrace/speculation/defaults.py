@@ -164,11 +164,8 @@ def _heads_beside(checkpoint: "Checkpoint | GgufCheckpoint | None") -> Iterator[
     if not folder.files:  # The model was named by the path of its file.
         with suppress(OSError):
             files = [path.name for path in folder.path.iterdir()]
-    is_repository, model, by_kind = (
-        type(folder) is not layout.Folder,
-        choices.without_format(own),
-        dict[str, list[str]](),
-    )
+    is_repository, model = type(folder) is not layout.Folder, choices.without_format(own)
+    by_kind: dict[str, list[str]] = {}
     for file in {choices.parts_of(file)[0] for file in files if layout.has_gguf_suffix(file)}:
         head = choices.head_named(file)
         if head and choices.without_format(file) != model and (is_repository or head[1] == model):

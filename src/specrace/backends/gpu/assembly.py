@@ -59,10 +59,8 @@ def assemble(
     first_layers = [blocks.first_stage(own) for own in stacks_of(spec, tensors, formats, on_host, num_first) if own]
     host_output = None
     if placement.has_host_output:
-        host_output = (
-            host_norm(blocks.norm("final_norm"), operations),
-            HostLinear(blocks.matrix(output_role), operations),
-        )
+        final_norm = host_norm(blocks.norm("final_norm"), operations)
+        host_output = final_norm, HostLinear(blocks.matrix(output_role), operations)
     table = blocks.matrix("per_layer_embedding") if spec.per_layer_size else None
     host = HostParts(operations, blocks.matrix("embedding"), table, host_output)
     fill(on_host)

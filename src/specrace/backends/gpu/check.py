@@ -92,10 +92,8 @@ def check_products(gpu: Gpu, format: Format) -> None:
 def check_look_up(gpu: Gpu, format: Format) -> None:
     matrix, rows = MadeUp.of("looked up", format, (_OUTPUTS, _INPUTS)).as_matrix([]), [0, 31, _OUTPUTS - 1]
     expected = HostLinear(matrix, _native.RowOperations(chosen_isa(), _native.ThreadPool(1), _INPUTS)).look_up(rows)
-    if (
-        DeviceLinear(gpu, upload_matrices(gpu, [matrix]), _OUTPUTS, _INPUTS).look_up(rows).tobytes()
-        != expected.tobytes()
-    ):
+    found = DeviceLinear(gpu, upload_matrices(gpu, [matrix]), _OUTPUTS, _INPUTS).look_up(rows)
+    if found.tobytes() != expected.tobytes():
         raise DeviceError(f"it reads weights in {format.name} otherwise than the CPU")
 
 

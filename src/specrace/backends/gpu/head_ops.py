@@ -68,11 +68,9 @@ class GpuHeadOps(NativeHeadOps):
             return super().layers(spec, tensors)
         if not sources <= self._target.layers.keys():
             raise SpecraceError("it reads the caches of layers that are not all on the target's last device")
-        floats = (
-            cast(Attention, self._target.layers[min(sources)].mixer).caches_floats
-            if sources
-            else caches_floats(spec, formats)
-        )
+        floats = caches_floats(spec, formats)
+        if sources:
+            floats = cast(Attention, self._target.layers[min(sources)].mixer).caches_floats
         gpu, layers = self._checked(head_as_model(spec, formats, caches_floats=floats)), {}
         for index, layer in enumerate(spec.layers):
             parts = DeviceParts(gpu, Parts(spec, tensors, formats, index), self._fill)

@@ -20,15 +20,7 @@ from specrace.checkpoints import StoredTensor
 from specrace.checkpoints.gguf.blocks import QuantizedRows
 from specrace.checkpoints.tensors import from_floats
 from specrace.models.rope import Rope
-from specrace.models.spec import (
-    AttentionSpec,
-    LayerSpec,
-    ModelSpec,
-    Place,
-    TensorMap,
-    matrix_sizes,
-    tensor_shapes,
-)
+from specrace.models.spec import AttentionSpec, LayerSpec, ModelSpec, Place, TensorMap, matrix_sizes, tensor_shapes
 from specrace.utils.isa import chosen_isa
 
 _WIDTH = 256  # The rows of some formats come only in multiples of this.

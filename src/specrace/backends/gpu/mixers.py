@@ -63,14 +63,8 @@ class Attention:
         partials = to.words("partials", to.num_rows * spec.num_heads * num_early * (padded(spec.head_dim) + 2))
         angles = to.words(self.angles, to.num_rows * 2 * len(spec.rope.frequencies))
         cache = pages["sliding" if self.slides else "full"]
-        common = (
-            self._options(projected, num_early),
-            projected.memory,
-            angles,
-            cache,
-            partials,
-            self._query_norm.weights,
-        )
+        options = self._options(projected, num_early)
+        common = options, projected.memory, angles, cache, partials, self._query_norm.weights
         if spec.kv_source is None or num_early:
             norms = self._key_norm.weights, self._value_norm.weights
             to.add(program, "store_and_attend_early", [*groups, 1 + num_early], *common, *norms)

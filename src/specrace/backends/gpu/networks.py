@@ -35,10 +35,8 @@ class Experts:
         self._shared = Network(parts, "shared_") if spec.shared_size else None
         self._router, self._router_norm = parts.side_by_side("router", "shared_weight"), parts.norm("router_norm")
         self._gate_column = padded(spec.num_experts) if parts.host.has("shared_weight") else 0
-        self._selection_biases, self._scales = (
-            parts.vector("selection_bias"),
-            parts.gpu.upload(parts.host.expert_scales()),
-        )
+        self._selection_biases = parts.vector("selection_bias")
+        self._scales = parts.gpu.upload(parts.host.expert_scales())
 
     def add(self, to: Launches, rows: Rows, norm: Norm, total: Rows) -> None:
         spec, program = self._spec, programs.experts(to.threads)

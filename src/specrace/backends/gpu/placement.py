@@ -123,12 +123,7 @@ class _Planner:
 def _cache_bytes(layer: LayerSpec, hidden: int, num_tokens: int) -> int:
     mixer = layer.mixer
     if isinstance(mixer, AttentionSpec):
-        return (
-            4
-            * mixer.num_kv_heads
-            * padded(mixer.head_dim)
-            * min(num_tokens, 5 * mixer.window)
-            * (mixer.kv_source is None)
-        )
+        per_token = 4 * mixer.num_kv_heads * padded(mixer.head_dim) if mixer.kv_source is None else 0
+        return per_token * min(num_tokens, 5 * mixer.window)
     state, record = mixer.cache_floats(hidden)
     return 5 * 4 * (state + USUAL_RECORDS * record)  # A text has up to four snapshots.

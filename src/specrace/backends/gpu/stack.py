@@ -97,13 +97,8 @@ class DeviceStack:
         full, sliding, recurrent = cast(_native.Cache, cache).buffers()
         names = ["states"] * ("states" in self.pools) + ["records"] * len(recurrent)
         states = [PageCopy(self.pools[name], page) for name, page in zip(names, recurrent, strict=False)]
-        return [
-            (
-                [PageCopy(self.pools["full"], page) for page in full],
-                [PageCopy(self.pools["sliding"], page) for page in sliding],
-                states,
-            )
-        ]
+        full_pages = [PageCopy(self.pools["full"], page) for page in full]
+        return [(full_pages, [PageCopy(self.pools["sliding"], page) for page in sliding], states)]
 
     def warm_up(self, job: Job) -> None:
         """Compile what any call may need, and take the memory of the largest, so that no request waits for either."""
@@ -129,12 +124,9 @@ class DeviceStack:
         def launch(described: _native.DevicePass) -> None:
             rows = bucket(num_rows)
             num_early = min(bucket(described.most_old_slots // SEGMENT), _MAX_PARTIALS // rows)
-            sizes = (
-                num_early * (rows <= _MAX_SPLIT_ROWS),
-                bucket(described.num_steps),
-                bucket(described.num_scratch_states),
-            )
-            recording = self.recording(job, rows, bucket(num_logits_rows), PassSizes(*sizes))
+            num_early *= rows <= _MAX_SPLIT_ROWS
+            sizes = PassSizes(num_early, bucket(described.num_steps), bucket(described.num_scratch_states))
+            recording = self.recording(job, rows, bucket(num_logits_rows), sizes)
             for pool in owner.pools.values():
                 pool.make_moves()
             for name, values in {"batch": described.table, **uploads}.items():

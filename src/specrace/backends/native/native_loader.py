@@ -113,10 +113,10 @@ class NativeLoader:
     def _thread_pool(self, resources: Resources) -> _native.ThreadPool:
         """Models with one number of threads take turns on one pool. A single thread is the caller's own."""
         size = self._config.threads or usable_cores()
+        if size == 1:
+            return _native.ThreadPool(1)
         try:
-            return (
-                _native.ThreadPool(1) if size == 1 else resources.shared((_SharedPool, size), lambda: _SharedPool(size))
-            )
+            return resources.shared((_SharedPool, size), lambda: _SharedPool(size))
         except RuntimeError as error:
             raise SpecraceError(f"cannot start {size} threads ({error}); ask for fewer") from None
 

@@ -84,13 +84,8 @@ def llama_layers(config: dict[str, Any], target: TargetShape, names: TensorNames
     config = defaults | config | {"is_causal": None}
     biased = ["query", "key", "value"] if flag(config, "qkv_bias") else attention_biases(config)
     slides = config.get("layer_types") is not None
-    spec = dense_spec(
-        config,
-        layer_names | {"lm_head": llama.TENSOR_NAMES["lm_head"], **names},
-        biased=biased,
-        qk_norm=is_qwen3,
-        slides=slides,
-    )
+    names = layer_names | {"lm_head": llama.TENSOR_NAMES["lm_head"], **names}
+    spec = dense_spec(config, names, biased=biased, qk_norm=is_qwen3, slides=slides)
     require_equal("vocabulary", spec.vocab_size, target.vocab_size)
     require_equal("number of layers", config.get("num_target_layers") or target.num_layers, target.num_layers)
     return spec._replace(ties_embeddings=False)
