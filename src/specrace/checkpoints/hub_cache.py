@@ -45,6 +45,13 @@ def cache_folder() -> Path:
     return Path(constants.HF_HUB_CACHE).expanduser().absolute()
 
 
+def assets_folder(kind: str, version: str) -> Path:
+    """Make and return one of our folders in the cache of assets. A file in its place raises ValueError."""
+    from huggingface_hub import cached_assets_path, constants
+
+    return cached_assets_path("specrace", kind, version, assets_dir=constants.HF_ASSETS_CACHE)
+
+
 def cached_repo_ids() -> list[str]:
     return list(map(_repo_id, _repository_folders()))
 

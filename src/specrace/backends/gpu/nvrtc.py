@@ -3,13 +3,13 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import xxhash
 from cuda.bindings import nvrtc
 
 from specrace.backends.gpu.runtime import Program
+from specrace.checkpoints.hub_cache import assets_folder
 from specrace.errors import DeviceError, first_line
 from specrace.utils.temporary_files import replace_file
 
@@ -44,8 +44,8 @@ def image_of(program: Program, target: str) -> bytes:
     """Return what the driver loads. A copy in the cache has a checksum, since a damaged one could crash the driver."""
     source, path = program.source(), None
     key = xxhash.xxh3_128_hexdigest(repr((source, OPTIONS, target, version())).encode())
-    with suppress(OSError, ValueError):  # The hub's library raises the second if a file has a folder's name.
-        stored = (path := _cache_folder() / key).read_bytes()
+    with suppress(OSError, ValueError):
+        stored = (path := assets_folder("kernels", "cuda") / key).read_bytes()
         if stored[:_CHECKSUM_BYTES] == xxhash.xxh3_128_digest(stored[_CHECKSUM_BYTES:]):
             return stored[_CHECKSUM_BYTES:]
     compiled = compile_source(source, target)
@@ -69,12 +69,6 @@ def compile_source(source: str, target: str, options: Sequence[str] = OPTIONS) -
         return Compiled(cubin, _output(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX), log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
-
-
-def _cache_folder() -> Path:
-    from huggingface_hub import cached_assets_path, constants
-
-    return cached_assets_path("specrace", "kernels", "cuda", assets_dir=constants.HF_ASSETS_CACHE)
 
 
 def _output(program: Any, get_size: Any, fill: Any) -> bytes:

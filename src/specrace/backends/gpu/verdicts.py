@@ -17,6 +17,7 @@ from specrace.backends.gpu.miniature import Miniature
 from specrace.backends.gpu.runtime import DeviceInfo
 from specrace.backends.gpu.tuning import FORMATS, Speed, table_from, time_cpu, time_variant
 from specrace.backends.gpu.variants import PLAIN, VARIANTS, Tuning
+from specrace.checkpoints.hub_cache import assets_folder
 from specrace.errors import DeviceError
 from specrace.utils.extras import release
 from specrace.utils.temporary_files import replace_file
@@ -133,7 +134,7 @@ class Examiner:
     def _save(self, verdict: Verdict) -> None:
         self._verdict = _KNOWN[self._key] = verdict
         text = json.dumps(asdict(verdict))
-        with suppress(OSError, ValueError):  # The hub's library raises the second if a file has a folder's name.
+        with suppress(OSError, ValueError):
             os.close(replace_file(_path(self._key), [f"{_digest(text)}\n{text}".encode()], flush=False))
 
 
@@ -159,9 +160,7 @@ def _read(key: str) -> Verdict | None:
 
 
 def _path(key: str) -> Path:
-    from huggingface_hub import cached_assets_path, constants
-
-    return cached_assets_path("specrace", "devices", _VERSION, assets_dir=constants.HF_ASSETS_CACHE) / key
+    return assets_folder("devices", _VERSION) / key
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from specrace.backends.head_ops import HeadOps, head_ops_of
 from specrace.backends.model import Model
 from specrace.checkpoints import Checkpoint, StoredTensor, file_identity, layout
 from specrace.checkpoints.checkpoint import BaseCheckpoint
+from specrace.checkpoints.hub_cache import assets_folder
 from specrace.checkpoints.resolve import is_gguf, model_folder, with_default_gguf
 from specrace.checkpoints.tensors import list_tensors, refuse_lfs_pointer
 from specrace.errors import SpecraceError, errors_about, first_line
@@ -244,11 +245,9 @@ def _token_ids(spec: HeadSpec, stored: Tensors, *, has_offsets: bool) -> NDArray
 
 def _converted(pickle: Path) -> Path:
     """Return a safetensors copy in the hub's cache of assets, which is made once for each state of the file."""
-    from huggingface_hub import cached_assets_path, constants
-
     try:
-        folder = cached_assets_path("specrace", "heads", _VERSION, assets_dir=constants.HF_ASSETS_CACHE)
-    except (OSError, ValueError) as error:  # The library raises ValueError if a file has the folder's name.
+        folder = assets_folder("heads", _VERSION)
+    except (OSError, ValueError) as error:
         raise SpecraceError(
             f"cannot convert {pickle} ({error}); set HF_HOME to a folder that you can write to"
         ) from None
