@@ -60,8 +60,9 @@ def stored_as(dtype, name, values):
     return gguf.quantize(values.astype(np.float32), Type[dtype])
 
 
-def metadata_for(config):
-    settings = {
+def settings_for(config):
+    """Return the keys that every architecture has, without its prefix."""
+    return {
         "block_count": config["num_hidden_layers"],
         "context_length": config["max_position_embeddings"],
         "embedding_length": config["hidden_size"],
@@ -72,8 +73,11 @@ def metadata_for(config):
         "attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
         "rope.freq_base": config.get("rope_theta"),
     }
+
+
+def metadata_for(config):
     spare = [f"[PAD{token_id}]" for token_id in range(1 + len(LETTERS), config["vocab_size"])]
-    return {f"{config['model_type']}.{key}": value for key, value in settings.items()} | {
+    return {f"{config['model_type']}.{key}": value for key, value in settings_for(config).items()} | {
         "tokenizer.ggml.model": "gpt2",
         "tokenizer.ggml.pre": "gpt-2",
         "tokenizer.ggml.tokens": ["<eos>", *LETTERS.replace(" ", "Ġ").replace("\n", "Ċ"), *spare],

@@ -7,6 +7,7 @@ import numpy as np
 from support.family_configs import SLIDING
 from support.family_gguf import add_metadata, gguf_names, rope_tensors
 from support.family_metadata import family_metadata
+from support.gguf_models import settings_for
 from support.head_configs import NUM_TARGET_LAYERS, VOCAB_SIZE, WIDTH
 
 _NAMES = {
@@ -42,18 +43,8 @@ def _name(name, architecture):
 
 
 def _sizes(config):
-    return {
-        "block_count": config["num_hidden_layers"],
-        "context_length": config["max_position_embeddings"],
-        "embedding_length": config["hidden_size"],
-        "feed_forward_length": config["intermediate_size"],
-        "attention.head_count": config["num_attention_heads"],
-        "attention.head_count_kv": config["num_key_value_heads"],
-        "attention.key_length": config["head_dim"],
-        "attention.value_length": config["head_dim"],
-        "attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
-        "rope.freq_base": config.get("rope_parameters", config)["rope_theta"],
-    }
+    rope_theta = config.get("rope_parameters", config)["rope_theta"]
+    return settings_for(config) | {"attention.value_length": config["head_dim"], "rope.freq_base": rope_theta}
 
 
 def _eagle3(config, tensors):
