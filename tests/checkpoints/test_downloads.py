@@ -110,3 +110,12 @@ def test_without_downloads_the_hub_is_never_asked(hub, monkeypatch, caplog):
         assert hub.requests == []
         with ThreadPoolExecutor(1) as other_thread:
             assert other_thread.submit(model_files, MODEL).result() and hub.requests
+
+
+def test_without_downloads_a_tokenizer_in_older_files_comes_from_the_cache(hub):
+    torch_tokenizer = pytest.importorskip("specrace.backends.transformers.torch_tokenizer")
+    files = {"config.json": {"model_type": "gpt2"}, "tokenizer_config.json": {}, "merges.txt": b"#version: 0.2\na b\n"}
+    cache(MODEL, files | {"vocab.json": {"<|endoftext|>": 0, "a": 1, "b": 2, "ab": 3}})
+    with no_downloads():
+        assert torch_tokenizer.any_tokenizer(MODEL).encode("abba") == [3, 2, 1]
+    assert hub.requests == []

@@ -27,7 +27,7 @@ CHATS = [
 
 @pytest.fixture
 def with_template(edited):
-    return lambda template, **options: Tokenizer(edited("qwen3", chat_template=template), "tiny", **options)
+    return lambda template: Tokenizer(edited("qwen3", chat_template=template), "tiny")
 
 
 def test_ids_equal_transformers(family, load, load_oracle):

@@ -41,7 +41,7 @@ _GIVE_FOLDER = "give a folder with config.json and safetensors weights, or a hub
 _GIVE_GGUF = "give the path of a .gguf file, or a hub id or folder with a quantisation, such as owner/model:Q4_K_M"
 _NUM_SUGGESTED = 3  # Each suggestion costs the download of a header.
 _PICKLES = "which can run code and are never loaded; convert them to safetensors"
-_may_download = ContextVar("may_download", default=True)
+may_download = ContextVar("may_download", default=True)
 
 
 class GgufFiles(NamedTuple):
@@ -60,11 +60,11 @@ class GgufFiles(NamedTuple):
 @contextmanager
 def no_downloads() -> Iterator[None]:
     """Make any use of the hub by this thread raise SpecraceError. Cached models then load as they do offline."""
-    token = _may_download.set(False)
+    token = may_download.set(False)
     try:
         yield
     finally:
-        _may_download.reset(token)
+        may_download.reset(token)
 
 
 def is_gguf(name: Name) -> bool:
@@ -248,8 +248,8 @@ def _is_hub_id(place: Name) -> bool:
 
 
 def _current_revision(repo_id: str) -> "Snapshot":
-    """Every use of the hub starts here."""
-    if not _may_download.get():
+    """Every use of the hub starts here, except transformers' own for a tokenizer in older files."""
+    if not may_download.get():
         raise SpecraceError(f"{repo_id} is not fully downloaded; `specrace models pull {repo_id}` downloads it")
     from specrace.checkpoints.hub import Snapshot
 

@@ -15,6 +15,7 @@ import tokenizers
 from transformers import AutoTokenizer
 
 from specrace.checkpoints import is_gguf, layout, tokenizer_folder
+from specrace.checkpoints.resolve import may_download
 from specrace.errors import SpecraceError, first_line
 from specrace.tokenizer import Tokenizer, open_tokenizer
 from specrace.tokenizer.vocabulary import Vocabulary
@@ -45,10 +46,10 @@ def _converted(tokenizer: Any, name: str, adapter_folder: Path | None = None) ->
 
 def _from_older_files(source: str, name: str) -> Any:
     """Load a tokenizer from files such as vocab.json or tokenizer.model, in a folder or on the hub."""
-    folder = layout.expanded(source)
+    folder, is_offline = layout.expanded(source), not may_download.get()
     try:
         with _without_byte_order_marks(folder) if folder.is_dir() else contextlib.nullcontext(source) as place:
-            tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=False, local_files_only=is_offline)
     except Exception as error:  # Each family fails in its own way.
         raise SpecraceError(f"cannot load the tokenizer of {name} ({first_line(error)}); pass --tokenizer") from None
     if set(tokenizer.get_vocab()) <= set(tokenizer.get_added_vocab()):  # Without files, transformers makes this up.
