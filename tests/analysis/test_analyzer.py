@@ -10,12 +10,14 @@ from support.tables import TableBackend
 from specrace import SamplingParams, SpecraceError
 from specrace.analysis.analyze import call_times
 from specrace.analysis.analyze.analyzer import Analyzer
+from specrace.analysis.analyze.findings import Point
 from specrace.analysis.intervals import Estimate, ratio
 from specrace.speculation.speculative_config import LoadedModels
 from specrace.speculation.trees.fixed import batch, chain, fanout
 
 PROMPTS = [[1 + index, 2, 3] for index in range(24)]
 PARAMS = SamplingParams(temperature=0.9, top_p=0.95, seed=10, max_tokens=130, ignore_eos=True)
+SHORT = dataclasses.replace(PARAMS, max_tokens=40)
 FREE = {"race": 0, "rejection": 0}
 TREES = [("chain", 1), ("chain", 5), ("batch", 4), ("optimal", 3), ("optimal", 16)]
 
@@ -74,13 +76,35 @@ def test_the_toy_models_give_their_known_figures(table_model):
     assert other.rules["race"].first_guess.value == pytest.approx(0.05, abs=0.015)
 
 
-@pytest.mark.parametrize(("draft_s", "start"), [(0.01, "Use --draft draft."), (2.0, "No draft here is worth it")])
-def test_the_recommendation_follows_the_costs(target, draft, monkeypatch, draft_s, start):
-    times = {"draft": call_times.Times({1: 1.0, 8: 1.0, 17: 3.0}, {1: draft_s, 17: draft_s}, FREE, FREE)}
+@pytest.mark.parametrize(
+    ("costs", "num_texts", "start"),
+    [
+        ({"dear": 0.1, "cheap one": 0.01}, 5, "Use --draft 'cheap one'. It should"),
+        ({"dear": 0.011, "cheap": 0.01, "useless": 2}, 5, "Use --draft cheap or --draft dear. This sample cannot"),
+        ({"dear": 0.1, "cheap": 0.01}, 1, "Use --draft cheap or --draft dear. This sample cannot"),
+        ({"dear": 2}, 2, "Use --draft none, or try --draft lookup. No drafter"),
+        ({"lookup": 2}, 2, "Use --draft none. No drafter"),
+    ],
+)
+def test_the_recommendation_follows_the_costs(target, draft, monkeypatch, costs, num_texts, start):
+    times = {name: call_times.Times({1: 1, 8: 1, 17: 3}, {1: cost}, FREE, FREE) for name, cost in costs.items()}
     monkeypatch.setattr(call_times, "measure", lambda *args: times)
-    analysis = analyze(target, {"draft": draft.backend}, PROMPTS[:4])
-    assert analysis.recommendation.startswith(start)
-    assert analysis.best.tree == "optimal:7" or draft_s > 1
+    found = analyze(target, dict.fromkeys(costs, draft.backend), PROMPTS[:num_texts], SHORT)
+    assert found.recommendation.startswith(start)
+    assert found.best.tree.endswith(":7") or "none" in start
+
+
+@pytest.mark.parametrize(("calls", "is_tie"), [([12, 36, 60, 24, 48], False), ([60, 12, 24, 48, 36], True)])
+def test_drafters_are_compared_text_by_text(analysis, calls, is_tie):
+    """The first drafter is 1.2 times as fast in all. It wins on every text, or only on some."""
+
+    def drafter(name, own_calls):
+        point = Point(1, Estimate(2, None), None, Estimate(300 / sum(own_calls), None))
+        race = dataclasses.replace(analysis.drafts[0].rules["race"], shapes={"chain": [point]}, calls_by_text=own_calls)
+        return dataclasses.replace(analysis.drafts[0], name=name, rules={"race": race})
+
+    found = dataclasses.replace(analysis, drafts=[drafter("b", calls), drafter("a", [10, 30, 50, 20, 40])])
+    assert found.recommendation.startswith("Use --draft a or --draft b." if is_tie else "Use --draft a.")
 
 
 def test_a_round_takes_one_target_call_and_a_draft_call_per_depth():

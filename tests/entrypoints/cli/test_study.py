@@ -58,6 +58,11 @@ def test_one_run_gives_a_summary_a_file_and_a_page(analyze, cli, draft, tmp_path
 
     page, figure = Page(report.read_text()), "{value:.3f} ± {margin:.3f}".format(**race["first_guess"])
     assert figure in out and figure in page.text
+    answer = "".join(found["recommendation"].split()) + "DrafterAcceptedCost"
+    assert "".join(out.split()).startswith(answer)
+    assert "".join(page.text.split()).index(answer) < "".join(page.text.split()).index("Whatisthelimit?")
+    most = max((point for own in race["shapes"].values() for point in own), key=lambda at: at["speed_up"]["value"])
+    assert 117 / sum(race["calls_by_text"]) == pytest.approx(most["measured"]["value"])
     assert page.tags.count("svg") == 10 and "script" not in page.tags and str(odd) in page.text
     assert {link[0] for link in page.links} == {"#"}
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from specrace.analysis.analyze import call_times
-from specrace.analysis.analyze.findings import Analysis, draft_findings, probed_findings
+from specrace.analysis.analyze.findings import Analysis, DraftFindings, draft_findings, rule_findings
 from specrace.analysis.analyze.probe import Prober
 from specrace.analysis.analyze.recording import Recording
 from specrace.analysis.hardware import this_machine
@@ -64,18 +64,20 @@ class Analyzer:
         others = {name: prober.time_drafting(typical) for name, prober in probers.items()}
         times = call_times.measure(target, self._drafts, others, typical.tokens, self._params, max_size)
         progress("timed the models")
+
+        def findings(name: str) -> DraftFindings:
+            common = times[name], max_size, target.vocab_size
+            if name in probers:
+                return DraftFindings(name, times[name], {"race": rule_findings("race", probers[name].texts, *common)})
+            return draft_findings(name, [text[name] for text in texts], *common)
+
         return Analysis(
             model=self._target.name,
             settings={**settings, "sampling": asdict(self._params)},
             machine=this_machine(threads, self._target.gpus),
             num_texts=len(texts),
             num_tokens=sum(request.stats.new_tokens - 1 for request in self._requests),
-            drafts=[
-                probed_findings(name, probers[name].texts, times[name], max_size, target.vocab_size)
-                if name in probers
-                else draft_findings(name, [text[name] for text in texts], times[name], max_size, target.vocab_size)
-                for name in self._names
-            ],
+            drafts=list(map(findings, self._names)),
         )
 
     def _request(self, index: int, name: int | str, prompt: Prompt, variables: Mapping[str, Any] | None) -> Request:

@@ -2,8 +2,8 @@
 
 import math
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from specrace.speculation.trees.fixed import FixedShape, Ranks, batch, chain
 from specrace.speculation.trees.optimal import ANALYSIS_FORMAT, optimal
 
 FORMAT_VERSION = 2
-_LEAST_WORTHWHILE_SPEED_UP = 1.05
+_CLEAR_GAIN = 1.05  # A smaller ratio of speeds is within the noise of the timed calls.
 _ENOUGH_TOKENS = 500
 
 
@@ -48,6 +48,7 @@ class RuleFindings:
     shapes: dict[str, list[Point]]
     limits: list[Limit]
     optimal_tree: list[Ranks]  # The tree has the size with the best speed-up.
+    calls_by_text: list[int]  # The target calls that the fastest shape takes.
 
 
 @dataclass(frozen=True)
@@ -65,11 +66,10 @@ class DraftFindings:
     code_bits: float | None = None  # Per token, with the ranks of all texts packed together.
     rank_entropy_bound_bits: float | None = None
 
-    def choices(self) -> Iterator["Choice"]:
-        for rule, found in self.rules.items():
-            for shape, points in found.shapes.items():
-                best = fastest(points)
-                yield Choice(self.name, rule, f"{shape}:{best.k}", best.measured, best.speed_up)
+    def choice(self, rule: str = "race") -> "Choice":
+        """Return the fastest fixed tree under a rule."""
+        shape, best = _fastest_shape(self.rules[rule].shapes)
+        return Choice(self.name, rule, f"{shape}:{best.k}", best.measured, best.speed_up)
 
 
 @dataclass(frozen=True)
@@ -91,46 +91,61 @@ class Analysis:
     drafts: list[DraftFindings]
 
     @property
+    def ranking(self) -> list[DraftFindings]:
+        """Return the drafters from the fastest to the slowest, under the default rule."""
+        return sorted(self.drafts, key=lambda draft: -draft.choice().speed_up.value)
+
+    @property
     def best(self) -> Choice:
         """Return the fastest choice. A race within its margin is preferred, since it also keeps a seed's text."""
-        choices = [choice for draft in self.drafts for choice in draft.choices()]
-        top = max(choices, key=lambda choice: choice.speed_up.value)
-        race = max((choice for choice in choices if choice.rule == "race"), key=lambda choice: choice.speed_up.value)
+        choices = [draft.choice(rule) for draft in self.drafts for rule in draft.rules]
+        top, race = max(choices, key=lambda choice: choice.speed_up.value), self.ranking[0].choice()
         return race if race.speed_up.value + (race.speed_up.margin or 0) >= top.speed_up.value else top
 
     @property
     def recommendation(self) -> str:
-        best = self.best
-        figure = f"{best.speed_up.value:.2f} times plain decoding's speed"
-        if best.speed_up.value < _LEAST_WORTHWHILE_SPEED_UP:
-            return f"No draft here is worth it: the best fixed tree should give {figure}. Use --draft lookup."
-        draft, fixed = f"--draft {shlex.quote(best.draft)}", f"--rule {best.rule} --tree {best.tree}"
+        first, *others = self.ranking
+        speed_up = first.choice().speed_up.value
+        figure = f"about {speed_up:.2f} times the speed of plain decoding"
+        if speed_up < _CLEAR_GAIN:
+            advice = "none" if any(draft.name == "lookup" for draft in self.drafts) else "none, or try --draft lookup"
+            return f"Use --draft {advice}. No drafter here is worth it, as the best should give {figure}."
+        if ties := [other for other in others if not _clearly_beats(first, other)]:
+            either = " or ".join(map(self._flags, [first, *ties]))
+            return f"Use {either}. This sample cannot tell them apart, but the first is ahead, at {figure}."
+        return f"Use {self._flags(first)}. It should give {figure}."
+
+    def _flags(self, draft: DraftFindings) -> str:
+        words = ["--draft", draft.name]
         for name, default in ("weights", "stored"), ("draft_weights", "q8"):
             if self.settings.get(name, default) != default:
-                draft += f" --{name.replace('_', '-')} {self.settings[name]}"
-        if best.tree.startswith("optimal"):
-            fixed += f" --acceptance {shlex.quote(self.settings.get('output') or 'FILE')}"
-        return (
-            f"Use {draft}. The best fixed choice, {fixed}, should give {figure}. The default, --rule race --tree auto, "
-            "can do better, as it follows the draft's confidence."
-        )
+                words += [f"--{name.replace('_', '-')}", self.settings[name]]
+        return shlex.join(words)
 
     @property
     def warning(self) -> str | None:
         if self.num_texts >= ENOUGH_TEXTS and self.num_tokens >= _ENOUGH_TOKENS:
             return None
-        return (
-            "The sample is small, so the figures are rough and some have no margin; "
-            f"use at least {ENOUGH_TEXTS} prompts and {_ENOUGH_TOKENS} tokens in all."
-        )
+        return f"The sample is small. It should have at least {ENOUGH_TEXTS} prompts and {_ENOUGH_TOKENS} tokens."
 
     def as_dict(self) -> dict[str, Any]:
         verdict = {"best": asdict(self.best), "recommendation": self.recommendation, "warning": self.warning}
         return {"format": ANALYSIS_FORMAT, "format_version": FORMAT_VERSION, **asdict(self), **verdict}
 
 
-def fastest(points: Sequence[Point]) -> Point:
+def _clearly_beats(first: DraftFindings, other: DraftFindings) -> bool:
+    """Compare text by text, since a text that is easy for one drafter tends to be easy for all."""
+    calls = ratio(other.rules["race"].calls_by_text, first.rules["race"].calls_by_text)
+    lead = calls.scaled(first.choice().speed_up.value / other.choice().speed_up.value / calls.value)
+    return lead.margin is not None and lead.value >= max(1 + lead.margin, _CLEAR_GAIN)
+
+
+def _fastest(points: Sequence[Point]) -> Point:
     return max(points, key=lambda point: point.speed_up.value)
+
+
+def _fastest_shape(shapes: Mapping[str, Sequence[Point]]) -> tuple[str, Point]:
+    return max(((kind, _fastest(own)) for kind, own in shapes.items()), key=lambda pair: pair[1].speed_up.value)
 
 
 def draft_findings(
@@ -147,29 +162,18 @@ def draft_findings(
         times_s=times,
         code_bits=8 * len(channel.pack([rank for text in recordings for rank in text.code_ranks])) / sum(lengths),
         rank_entropy_bound_bits=theory.entropy_bound(means["kl_bits"].value),
-        rules={rule: _rule_findings(rule, texts, times, max_size, vocab_size) for rule, texts in ranked.items()},
+        rules={rule: rule_findings(rule, texts, times, max_size, vocab_size) for rule, texts in ranked.items()},
         **means,
     )
 
 
-def probed_findings(
-    name: str, texts: Sequence[RankedText], times: Times, max_size: int, vocab_size: int
-) -> DraftFindings:
-    found = _rule_findings("race", texts, times, max_size, vocab_size)
-    if texts[0].nodes is not None:  # Only a tree's size matters to such a drafter.
-        points = [replace(point, predicted=None) for point in found.shapes["chain"]]
-        found = replace(found, shapes={"dynamic": points}, optimal_tree=[])
-    return DraftFindings(name, times, {"race": found})
-
-
-def _rule_findings(
-    rule: str, texts: Sequence[RankedText], times: Times, max_size: int, vocab_size: int
-) -> RuleFindings:
+def rule_findings(rule: str, texts: Sequence[RankedText], times: Times, max_size: int, vocab_size: int) -> RuleFindings:
     counts = np.array([np.bincount(text.ranks, minlength=UNRANKED + 1)[1:] for text in texts])
     lengths = counts.sum(axis=1)
     whole = _acceptance(counts.sum(axis=0))
     acceptance = whole[: 1 + max(np.flatnonzero(whole), default=0)]
     by_rank = [ratio(counts[:, rank], lengths).within(0, 1) for rank in range(len(acceptance))]
+    is_dynamic = texts[0].nodes is not None  # Only a tree's size matters to a drafter that shapes its own.
 
     def point(shape: FixedShape) -> Point:
         most = 1 + max(map(len, shape.nodes), default=0)
@@ -178,13 +182,14 @@ def _rule_findings(
         used = uses.any(axis=0)
         predicted = jackknife(counts, lambda totals: 1 + (_acceptance(totals)[used] ** uses[:, used]).prod(1).sum())
         speed_up = measured.scaled(times.speed_up(shape, rule, measured.value) / measured.value)
-        return Point(shape.size, measured, predicted.within(1, most), speed_up)
+        return Point(shape.size, measured, None if is_dynamic else predicted.within(1, most), speed_up)
 
     entropy = jackknife(counts, lambda totals: theory.rank_entropy(_acceptance(totals)), debias=True)
     sizes = range(1, max_size + 1)
-    trees = [optimal(size, acceptance.tolist()) for size in sizes]
-    shapes = {"chain": map(chain, sizes), "batch": map(batch, sizes), "optimal": iter(trees)}
-    points = {kind: [point(shape) for shape in own] for kind, own in shapes.items()}
+    kinds = {"chain": chain, "batch": batch, "optimal": lambda size: optimal(size, acceptance.tolist())}
+    trees = {kind: list(map(build, sizes)) for kind, build in ({"dynamic": chain} if is_dynamic else kinds).items()}
+    points = {kind: list(map(point, own)) for kind, own in trees.items()}
+    kind, best = _fastest_shape(points)
     return RuleFindings(
         acceptance=acceptance.tolist(),
         acceptance_margins=[estimate.margin for estimate in by_rank],
@@ -200,7 +205,8 @@ def _rule_findings(
             )
             for size in sizes
         ],
-        optimal_tree=sorted(trees[fastest(points["optimal"]).k - 1].nodes),
+        optimal_tree=[] if is_dynamic else sorted(trees["optimal"][_fastest(points["optimal"]).k - 1].nodes),
+        calls_by_text=[text.count_calls(trees[kind][best.k - 1]) for text in texts],
     )
 
 

@@ -7,10 +7,12 @@ from specrace.analysis.analyze.findings import Analysis, DraftFindings
 from specrace.analysis.intervals import Estimate
 
 _SIZES_SHOWN = (1, 2, 4, 8, 16, 32, 64, 128)
-WITHOUT_PROBABILITIES = (
-    "Rejection, KL, the bounds on the first guess and the code are left out. They need a single draft model's "
-    "probabilities, and this drafter was measured by its guesses."
+HOW_TO_READ = (
+    "Accepted is how often the first guess is right, and cost is the time for that guess over that of a target call. "
+    "The speed-up is estimated for this machine with the best fixed tree. The default, --tree auto, needs no tuning "
+    "and adds lookup to a model or a head, so it can do better."
 )
+WITHOUT_PROBABILITIES = "Rejection, KL, the bounds on the first guess and the code need a draft model's probabilities."
 
 
 class Table(NamedTuple):
@@ -32,9 +34,14 @@ def facts(analysis: Analysis) -> dict[str, str]:
     }
 
 
-def cost(draft: DraftFindings) -> str:
-    """Return the time that it takes to draft one guess."""
-    return f"{(draft.times_s.draft_round + draft.times_s.draft_call[1]) * 1e3:.3g} ms a call"
+def side_by_side(analysis: Analysis) -> Table:
+    rows = []
+    for draft in analysis.ranking:
+        best, times, accepted = draft.choice(), draft.times_s, draft.rules["race"].first_guess.value
+        cost = (times.draft_round + times.draft_call[1]) / times.target_call[1]
+        figures = f"{accepted:.0%}", f"{cost:.0%}", best.tree, f"{best.tokens_per_call.value:.2f}"
+        rows.append([draft.name, *figures, best.speed_up.shown()])
+    return Table(["Drafter", "Accepted", "Cost", "Best tree", "Tokens a call", "Speed-up"], rows)
 
 
 def first_guess(draft: DraftFindings) -> Table:
@@ -82,5 +89,6 @@ def tokens_per_call(draft: DraftFindings, rule: str) -> Table:
 
 
 def speed_ups(draft: DraftFindings) -> Table:
-    rows = [[best.rule, best.tree, best.tokens_per_call.shown(), best.speed_up.shown()] for best in draft.choices()]
-    return Table(["Rule", "Best size", "Tokens a call", "Predicted speed-up"], rows)
+    choices = map(draft.choice, draft.rules)
+    rows = [[best.rule, best.tree, best.tokens_per_call.shown(), best.speed_up.shown()] for best in choices]
+    return Table(["Rule", "Best tree", "Tokens a call", "Predicted speed-up"], rows)

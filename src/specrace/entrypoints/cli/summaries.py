@@ -138,18 +138,19 @@ def _figure(form: str, value: float | None, scale: float = 1.0) -> str:
 def analysis_summary(analysis: "Analysis") -> str:
     from specrace.analysis.analyze import tables
 
-    text = _page(_grid(tables.facts(analysis)))
-    for draft in analysis.drafts:
-        text += "\n" + _page(
-            f"Draft {draft.name}, {tables.cost(draft)}",
+    parts: list[Table | str] = [analysis.recommendation, _table(*tables.side_by_side(analysis))]
+    parts += tables.HOW_TO_READ, _grid(tables.facts(analysis))
+    for draft in analysis.ranking:
+        parts += (
+            f"In detail: {draft.name}",
+            _table(*tables.speed_ups(draft)),
             *([tables.WITHOUT_PROBABILITIES] if draft.kl_bits is None else []),
             _table(*tables.first_guess(draft)),
             _table(*tables.information(draft)),
             "Tokens per target call: measured (and predicted from R), with the Tunstall bound",
             *(_table(*tables.tokens_per_call(draft, rule)) for rule in draft.rules),
-            _table(*tables.speed_ups(draft)),
         )
-    return text + "\n" + _page(analysis.recommendation)
+    return _page(*parts)
 
 
 def audit_summary(result: "AuditResult", prompts: Sequence[NamedPrompt], drafter: str) -> str:

@@ -35,7 +35,7 @@ _AUDIT_FLAGS = [
 
 @click.command(cls=Command, params=_ANALYZE_FLAGS, context_settings={"default_map": WORKLOAD_DEFAULTS})
 def analyze(draft: tuple[str, ...], max_k: int, report: str | None, **flags: Any) -> None:
-    """Measure how well drafters suit a target. Predict the speed-up of each rule and tree."""
+    """Say which drafter to use, and predict the speed-up of each rule and tree."""
     config, output = engine_options.engine_config(flags), flags["output"]
     require_extra("analyze", "scipy")
     if report is not None:
