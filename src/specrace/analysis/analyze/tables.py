@@ -39,7 +39,7 @@ def side_by_side(analysis: Analysis) -> Table:
     for draft in analysis.ranking:
         best, times, accepted = draft.choice(), draft.times_s, draft.rules["race"].first_guess.value
         cost = (times.draft_round + times.draft_call[1]) / times.target_call[1]
-        figures = f"{accepted:.0%}", f"{cost:.0%}", best.tree, f"{best.tokens_per_call.value:.2f}"
+        figures = f"{accepted:.0%}", f"{cost:.1%}", best.tree, f"{best.tokens_per_call.value:.2f}"
         rows.append([draft.name, *figures, best.speed_up.shown()])
     return Table(["Drafter", "Accepted", "Cost", "Best tree", "Tokens a call", "Speed-up"], rows)
 
