@@ -28,6 +28,7 @@ from specrace.backends.token_cache import (
     whole_pages,
 )
 from specrace.engine.budget import CacheBudget
+from specrace.engine.scoring import PromptScores
 from specrace.speculation.drafters.source import SourceStates
 from specrace.speculation.drafters.tree_drafter import TreeDrafter
 
@@ -45,6 +46,10 @@ class SequenceState:
     scope: str | None = None
     ends: set[int] = field(default_factory=set)  # A prompt or a reply ended after each of these numbers of tokens.
     pages: list[object] = field(default_factory=list)  # Sequences that share a page have the same object for it.
+    scores: PromptScores | None = None  # It has them if its prompt was scored.
+
+    def can_serve(self, wanted: PromptScores | None) -> bool:
+        return wanted is None or (self.scores is not None and self.scores.num_top >= wanted.num_top)
 
     def num_shown(self, num_shared: int) -> int:
         """Return how many tokens a request may reuse, if it starts with this many of the sequence's."""
@@ -87,15 +92,20 @@ class PrefixCache:
         self.num_bytes = 0
         self._pages: set[object] = set()
 
-    def fork_for(self, text: Sequence[int], scope: str | None = "") -> tuple[TokenCache, Match]:
-        """Return a target cache to start `text` from, and the match that it was forked from."""
+    def fork_for(
+        self, text: Sequence[int], scope: str | None = "", scores: PromptScores | None = None
+    ) -> tuple[TokenCache, Match]:
+        """Return a target cache to start `text` from, and the match that it was forked from.
+
+        With `scores`, only scored tokens are reused, and it gets a row for each. The disk has none.
+        """
         if scope is None:
             return TokenCache(self._target), Match()
         text = list(text)
         candidates = [*(other for other in self._running if other.scope == scope), *self._finished_like(text, scope)]
-        matches = [self._match(sequence, text) for sequence in candidates]
+        matches = [self._match(sequence, text, scores) for sequence in candidates]
         match = max(matches, key=lambda match: (match.num_reusable, match.num_shown), default=Match())
-        if self.disk is not None:
+        if self.disk is not None and scores is None:
             worth_reading = match.num_reusable + max(PAGE_TOKENS, match.num_reusable // _READ_PER_COMPUTED)
             if stored := self.disk.load(text, scope, worth_reading, self._drafter.max_reuse({}, len(text) - 1)):
                 return stored, Match()
@@ -104,14 +114,17 @@ class PrefixCache:
         if match.sequence in self.finished and 2 * match.num_reusable > len(match.sequence.target.computed):
             self.finished[match.sequence] = self._clock
         fork = match.sequence.target.fork_for(text[: match.num_reusable + 1])
+        if scores is not None and match.sequence.scores is not None and fork.computed:
+            scores.copy_from(match.sequence.scores, len(fork.computed))
         _, num_shown, deepest = max(matches, key=lambda match: match.num_shown)
         if deepest is not None and (num_shown not in deepest.ends or match.num_reusable + PAGE_TOKENS < num_shown):
-            self.expect_fork(fork, num_shown)
+            self.expect_fork(fork, num_shown, scores)
         return fork, match
 
-    def expect_fork(self, cache: TokenCache, num_shown: int) -> None:
+    def expect_fork(self, cache: TokenCache, num_shown: int, scores: PromptScores | None) -> None:
         """Texts part ways after this many of the cache's tokens, so more are likely to."""
-        num_recomputed = 1 if self._drafter.taps else 0  # A head needs the hidden states of the last shared token.
+        # Scoring needs the logits of the last shared token, and a head the hidden states of the last one that is left.
+        num_recomputed = (scores is not None) + bool(self._drafter.taps)
         cache.keep_snapshot_at(whole_pages(num_shown - num_recomputed))
 
     def add(self, sequence: SequenceState, prompt: Sequence[int], match: Match) -> None:
@@ -122,8 +135,11 @@ class PrefixCache:
             sequence.ends = {end for end in match.sequence.ends if end <= match.num_shown}
             sequence.pages = match.sequence.first_pages(match.num_reusable)
         sequence.ends.add(len(prompt))
+        if sequence.scores is not None:  # The options of a question part near its end.
+            self.expect_fork(sequence.target, whole_pages(len(prompt) - UNCOMMITTED_TOKENS), sequence.scores)
         if turn_ends := [end for end, token in enumerate(prompt, 1) if token in self._end_of_turn_ids]:
-            self.expect_fork(sequence.target, whole_pages(turn_ends[0]))  # Many chats share their system prompt.
+            # Many chats share their system prompt.
+            self.expect_fork(sequence.target, whole_pages(turn_ends[0]), sequence.scores)
             if turn_ends[-1] >= len(prompt) - UNCOMMITTED_TOKENS:  # The next turn may open this reply in another way.
                 sequence.ends.add(turn_ends[-1])
         self._running.append(sequence)
@@ -139,10 +155,14 @@ class PrefixCache:
         if (held_twice := self._target.cache_size.held_twice) and len(text) >= held_twice.start:
             sequence.pages = []  # Under LongRoPE it may have computed the pages that it inherited anew.
         sequence.first_pages(len(text))
+        if sequence.scores is not None:  # An unfinished prefill has scored a token that is not in the text.
+            sequence.scores.copy_from(sequence.scores, max(len(text) - 1, 0))
         for earlier in self._finished_like(text, scope, sequence.ends):
             length = len(earlier.target.computed)
             if cache.num_reusable(earlier.target.computed) == length <= num_ready(cache.cache, length):
                 sequence.ends |= earlier.ends
+                kept = filter(None, [sequence.scores, earlier.scores])
+                sequence.scores = max(kept, key=lambda scores: scores.rows.shape, default=None)
                 self._drop(earlier)
         self.num_bytes += self._own_bytes(sequence) + self._page_bytes * len(set(sequence.pages) - self._pages)
         self._pages.update(sequence.pages)
@@ -182,9 +202,12 @@ class PrefixCache:
             self.num_bytes -= self._own_bytes(victim) + self._page_bytes * num_freed_pages
         self._pages = set(+num_holders)
 
-    def _match(self, sequence: SequenceState, text: list[int]) -> Match:
+    def _match(self, sequence: SequenceState, text: list[int], wanted: PromptScores | None) -> Match:
         num_shown = sequence.num_shown(common_prefix_length(sequence.target.computed, text))
         num_usable = min(num_shown, len(text) - 1, num_ready(sequence.target.cache, len(text)))
+        if wanted is not None:
+            num_scored = len(sequence.scores.rows) if sequence.scores and sequence.can_serve(wanted) else 0
+            num_usable = min(num_usable, max(num_shown - 1, 0), num_scored)
         num_wanted = self._drafter.max_reuse(sequence.sources, num_usable)
         return Match(sequence.target.num_reusable(text[:num_wanted]), num_shown, sequence)
 
@@ -204,7 +227,9 @@ class PrefixCache:
 
     def _own_bytes(self, sequence: SequenceState) -> int:
         """Count all that a sequence holds, but for the target's full pages. A cache may have a page to spare."""
-        return self._bytes_for(len(sequence.target.cache) + 2 * PAGE_TOKENS) - self._page_bytes * len(sequence.pages)
+        num_bytes = self._bytes_for(len(sequence.target.cache) + 2 * PAGE_TOKENS)
+        num_bytes += sequence.scores.rows.nbytes if sequence.scores else 0
+        return num_bytes - self._page_bytes * len(sequence.pages)
 
 
 def _keys(text: list[int], scope: str | None, ends: Iterable[int]) -> list[int]:

@@ -21,6 +21,7 @@ from specrace.config import EngineConfig
 from specrace.engine.budget import SPARE_TOKENS, CacheBudget
 from specrace.engine.prefix_cache import PrefixCache, SequenceState
 from specrace.engine.request import Request
+from specrace.engine.scoring import PromptScores
 from specrace.errors import OutOfMemoryError
 from specrace.speculation.drafters.tree_drafter import TreeDrafter
 
@@ -109,6 +110,7 @@ class Scheduler:
         self.running: list[Request] = []  # The requests with a place in the batch.
         self.callers = Callers()
         self.prefix_cache = PrefixCache(target, drafter, budget, disk)
+        self._target = target
         self._reuse = config.reuse
         self._shares_running_prefixes = target.backend.draft_support == "trees"
         self._drafter = drafter
@@ -260,23 +262,26 @@ class Scheduler:
 
     def _leader_of(self, request: Request, others: Iterable[Request]) -> Request | None:
         """Return a request whose prefill an unstarted one should wait for. It keeps a snapshot where they part."""
-        scope = self._scope_to_read(request)
-        if request.sequence is not None or scope is None or not self._shares_running_prefixes:
+        if request.sequence is not None or self._scope_of(request) is None or not self._shares_running_prefixes:
             return None
+        scores = self._scores_for(request)
         for other in others:
-            if (sequence := other.sequence) is None or sequence.scope != scope or other.is_decoding:
+            if (sequence := other.sequence) is None or sequence.scope != request.scope or other.is_decoding:
                 continue
-            num_computed = len(sequence.target.computed)
-            if request.tokens[num_computed : num_computed + 1] == [other.tokens[num_computed]]:
+            num_computed, next_token = len(sequence.target.computed), other.tokens[len(sequence.target.computed)]
+            if request.tokens[num_computed : num_computed + 1] == [next_token] and sequence.can_serve(scores):
                 num_shown = sequence.num_shown(common_prefix_length(other.tokens, request.tokens))
+                if min(num_shown - (scores is not None), len(request.tokens) - 1) <= other.stats.cached_tokens:
+                    continue  # What the other found in the cache, this one finds there too.
                 if num_shown > num_computed and num_shown - whole_pages(num_computed) >= _WORTH_WAITING_TOKENS:
-                    self.prefix_cache.expect_fork(sequence.target, num_shown)
+                    self.prefix_cache.expect_fork(sequence.target, num_shown, scores)
                     return other
         return None
 
     def _start(self, request: Request) -> None:
         started_s = time.perf_counter()
-        target, match = self.prefix_cache.fork_for(request.tokens, self._scope_to_read(request))
+        scope, scores = self._scope_of(request), self._scores_for(request)
+        target, match = self.prefix_cache.fork_for(request.tokens, scope, scores)
         if self.prefix_cache.disk is not None:
             request.stats.prefill_s += time.perf_counter() - started_s
         if not request.stats.new_tokens:
@@ -284,12 +289,16 @@ class Scheduler:
         view = request.view()._replace(max_reused=match.num_shown)
         earlier_states = {} if match.sequence is None else match.sequence.sources
         states = self._drafter.open(view, earlier_states) if request.is_speculative else {}
-        request.sequence = SequenceState(target, states, request.scope if self._reuse else None)
+        request.sequence = SequenceState(target, states, scope, scores=scores)
         self.prefix_cache.add(request.sequence, request.tokens[: request.stats.prompt_tokens], match)
 
-    def _scope_to_read(self, request: Request) -> str | None:
-        needs_every_row = request.prompt_logprobs is not None and not request.stats.new_tokens
-        return request.scope if self._reuse and not needs_every_row else None
+    def _scope_of(self, request: Request) -> str | None:
+        return request.scope if self._reuse else None
+
+    def _scores_for(self, request: Request) -> PromptScores | None:
+        """Return empty scores if the request's prompt has yet to be scored."""
+        is_scoring = request.prompt_logprobs is not None and not request.stats.new_tokens
+        return PromptScores(self._target, request.params.logprobs or 0) if is_scoring else None
 
 
 def _num_uncomputed(request: Request) -> int:

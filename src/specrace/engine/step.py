@@ -79,7 +79,7 @@ class StepRunner:
     def _prefill(self, request: Request, num_tokens: int) -> _Work:
         sequence = request.running_sequence
         chunk = sequence.target.prefill_input(request.tokens, num_tokens)
-        if request.prompt_logprobs is not None and not request.stats.new_tokens:
+        if sequence.scores is not None:
             chunk = chunk._replace(logits_indices=range(len(chunk.tokens)))
         return _Work(request, sequence, len(sequence.target.computed), chunk)
 
@@ -120,10 +120,12 @@ class StepRunner:
         request.stats.lossy = self._verifier.lossy
         try:
             if tree is None:
-                if num_rows and request.prompt_logprobs is not None:
-                    request.add_prompt_logprobs(logits, work.start, num_rows)
+                if (scores := work.sequence.scores) is not None:
+                    scores.extend(logits, request.tokens[work.start + 1 : work.start + 1 + num_rows])
                 if work.start + len(work.input.tokens) < len(request.tokens):
                     return
+                if scores is not None:
+                    request.prompt_logprobs = scores.logprobs()
                 tree, logits = DraftTree(request.tokens[-1]), logits.from_row(num_rows - 1)
             if not self._verifier.is_drafter_invariant:
                 tree.models = ModelViews(partial(self._drafter.draft_logits, request.view(), sources), self._embeddings)

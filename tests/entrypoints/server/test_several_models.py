@@ -27,6 +27,7 @@ from specrace.engine.core import EngineCore
 from specrace.engine.step import StepRunner
 from specrace.entrypoints.cli import console
 from specrace.entrypoints.server.worker import Worker
+from specrace.tokenizer import open_tokenizer
 
 NAMES = "a", "b", "c"
 
@@ -129,6 +130,15 @@ def test_each_model_answers_to_its_names_and_the_first_is_the_default(start, roo
     assert ask(client, "a").json()["model"] == "main"
     refusal = ask(client, str(root / "c"))
     assert refusal.status_code == 404 and refusal.json()["error"]["message"].endswith("use main or b")
+
+
+def test_a_client_that_names_no_model_gets_a_tokenizer_only_if_there_is_one(start, root):
+    client = start(root / "a")
+    eos_token = client.get("/tokenizer_info").json()["eos_token"]
+    tokens = client.post("/tokenize", json={"prompt": eos_token, "add_special_tokens": False}).json()["tokens"]
+    assert tokens == [open_tokenizer(root / "a").eos_token_id]
+    refusal = start(root / "a", root / "b").get("/tokenizer_info")
+    assert refusal.status_code == 400 and "serve one model" in refusal.json()["error"]["message"]
 
 
 def test_two_models_cannot_have_one_name(start, root, tmp_path):

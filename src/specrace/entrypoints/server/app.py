@@ -76,6 +76,7 @@ class _Endpoints:
             Route("POST", "/v1/messages/count_tokens", self.count_tokens, messages.MessagesBody),
             Route("POST", "/tokenize", self.tokenize, tokenizing.TokenizeBody),
             Route("POST", "/detokenize", self.detokenize, tokenizing.DetokenizeBody),
+            Route("GET", "/tokenizer_info", self.tokenizer_info),
             Route("GET", "/v1/models", self.models),
             Route("GET", "/v1/models/{name:path}", self.model),
             Route("GET", "/health", self.health),
@@ -117,6 +118,11 @@ class _Endpoints:
 
     async def detokenize(self, request: Request) -> Response:
         return await self._service.compute(request, tokenizing.DetokenizeBody, tokenizing.detokenize)
+
+    async def tokenizer_info(self, request: Request) -> Json:
+        tokenizing.check_one_tokenizer(await run_in_threadpool(self._service.catalog.entries))
+        async with self._service.using(request, None, "text") as core:
+            return tokenizing.tokenizer_info(core)
 
     async def models(self) -> Json:
         entries = await run_in_threadpool(self._service.catalog.entries)

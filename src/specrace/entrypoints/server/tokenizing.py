@@ -1,5 +1,6 @@
 """/tokenize and /detokenize. They take the field names of both vLLM and llama.cpp, and answer with both."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -8,6 +9,7 @@ from specrace.engine.core import EngineCore
 from specrace.engine.prompts import checked_token_ids
 from specrace.entrypoints.server import limits
 from specrace.entrypoints.server.api_errors import ApiError
+from specrace.entrypoints.server.catalog import ModelEntry
 from specrace.entrypoints.server.defaults import RequestDefaults
 from specrace.entrypoints.server.preparation import check_num_chars, prompt_tokens
 from specrace.entrypoints.server.protocol import ChatBody, Json, Messages, Tools, parse_body
@@ -69,3 +71,16 @@ def detokenize(body: DetokenizeBody, core: EngineCore, defaults: RequestDefaults
     tokens = map(vocabulary.token, checked_token_ids(body.tokens, "tokens", core.target))
     text = vocabulary.decode([token for token in tokens if token is not None])  # Some ids only pad the vocabulary.
     return {"prompt": text, "content": text}
+
+
+def check_one_tokenizer(entries: Sequence[ModelEntry]) -> None:
+    """lm-eval names no model when it tokenises, so it would send the first model's token ids to any other."""
+    if sum(entry.task == "text" for entry in entries) > 1:
+        cause = "this server has several models, and a client of /tokenizer_info does not say whose tokenizer it wants"
+        raise ApiError(400, f"{cause}; serve one model, or tokenise in the client")
+
+
+def tokenizer_info(core: EngineCore) -> Json:
+    """Answer /tokenizer_info with those of vLLM's fields that lm-eval reads."""
+    tokens = core.target.tokenizer.chat_template.tokens_by_role
+    return {role: tokens.get(role) for role in ("bos_token", "eos_token", "pad_token")}
