@@ -86,8 +86,8 @@ class Folder:
         return dict(zip(ids, rows, strict=True))
 
     def replies(self, name="out.jsonl"):
-        """All but their speed."""
-        return {row_id: row | {"stats": None} for row_id, row in self.rows(name).items()}
+        """All but their speed, and the user's own fields."""
+        return {row_id: row | {"stats": None, "input": None} for row_id, row in self.rows(name).items()}
 
     def replies_of_a_clean_run(self, *flags):
         assert self.run(*flags, "--output", "clean.jsonl").status in (0, 4)

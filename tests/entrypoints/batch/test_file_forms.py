@@ -109,7 +109,7 @@ def test_a_huge_cell_is_read_whole(job):
 def test_what_is_passed_over_is_mentioned_and_may_be_edited(job):
     job.save_as("in.csv", "My title\nid,prompt,Category,remarks\n1,a,qa,old")
     status, err = job.run()
-    assert status == 0 and "header is in line 2" in err and "not used: category, remarks" in err
+    assert status == 0 and "header is in line 2" in err and "with the replies: Category, remarks" in err
     job.save_as("in.csv", "id,prompt,remarks\n1,a,new")
     assert job.run().status == 0
 

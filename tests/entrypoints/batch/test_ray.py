@@ -77,7 +77,7 @@ def on_ray():
 
 
 def test_the_documented_example_gives_the_texts_of_one_process(job, on_ray, examples):
-    (rows, bad_row, *_), (alone, _, with_ray) = examples
+    (rows, bad_row, *_), (alone, *_, with_ray) = examples
     job.input.write_text(rows + bad_row)
     write_model(Path("my+draft"), blur=0.1)  # The workers have another working directory.
     Path("lookup").mkdir()
@@ -86,6 +86,14 @@ def test_the_documented_example_gives_the_texts_of_one_process(job, on_ray, exam
     assert status == 4 and "workers: 2, threads each: 1" in err, err
     job.run_exactly([*alone, *job.engine_flags])
     assert job.replies("ray.jsonl") == job.replies()
+
+
+def test_a_table_is_that_of_one_process(job, on_ray):
+    job.save_as("in.csv", "text,label\n" + "".join(f"{letter},x\n" for letter in "abcdef"))
+    flags = "--template", "Say {text}", "--n", 2
+    assert on_ray(job.arguments(*flags, "--output", "ray.csv", "--ray", "--ray-workers", 1))[0] == 0
+    assert job.run(*flags, "--output", "alone.csv").status == 0
+    assert Path("ray.csv").read_bytes() == Path("alone.csv").read_bytes()
 
 
 def test_a_job_resumes_on_ray_and_outlives_a_killed_worker(job, on_ray):

@@ -223,7 +223,7 @@ def test_outputs_that_cannot_be(job):
     assert "cannot open absent/out" in job.refusal("--output", "absent/out")
 
 
-@pytest.mark.parametrize("name", ["x.csv", "x.TSV", "x.Xlsx", "x.parquet", "x.json", "x.jsonl.gz", "x.csv ", "link"])
+@pytest.mark.parametrize("name", ["x.Xlsx", "x.parquet", "x.json", "x.jsonl.gz", "x.csv ", "link"])
 def test_a_name_that_promises_another_format_is_refused_before_anything_is_written(job, name):
     Path("link").symlink_to("x.csv")
     assert job.refusal("--output", name).endswith("x.jsonl\n")
@@ -238,6 +238,8 @@ def test_a_name_that_promises_nothing_else_is_taken(job, name):
 
 def test_a_job_under_such_a_name_resumes_once_it_is_renamed(stopped):
     before, misnamed = stopped.output.read_bytes(), stopped.output.rename("out.csv")
+    assert "If it holds those rows itself, rename it" in stopped.refusal("--output", misnamed)
+    misnamed = misnamed.rename("out.json")
     assert "name it out.jsonl. If that file holds a job's rows, rename it" in stopped.refusal("--output", misnamed)
     misnamed.rename("out.jsonl")
     assert "Resuming after 2 of 5 rows" in stopped.run().err

@@ -89,7 +89,9 @@ def test_seeds(job):
         ('{"prompt": "' + "a" * 600 + '"}', "maximum context length is 512"),
         ('{"messages": "hi"}', "messages is 'hi'"),
         ('{"messages": [1, 2]}', "messages is [1, 2]"),
-        ('{"prompt": "a", "category": "x"}', "no such field as 'category'; remove it"),
+        ('{"prompt": "a", "Top-P": 1}', "no such field as 'Top-P'; write 'top_p'"),
+        ('{"prompt": "a", "do_sample": false}', "no such field as 'do_sample'"),
+        ('{"prompt": "a", "n": 129}', "n is 129"),
         ('{"prompt": "a", "id": true}', "id is True"),
         ('{"prompt": "a", "id": 1.5}', "id is 1.5"),
         ('{"prompt": "a", "temperature": "0,7"}', "temperature is '0,7'"),
@@ -218,7 +220,7 @@ def test_the_batch_stays_full_and_rows_are_read_just_ahead_of_it(target, monkeyp
 
 
 def test_the_documented_examples(job, examples):
-    (rows, bad_row, error_row, *_), (command, retrying, _) = examples
+    (rows, bad_row, error_row, *_), (command, _, retrying, _) = examples
     job.input.write_text(rows)
     assert job.run_exactly([*command, *job.engine_flags]).status == 0
     assert set(job.rows()) == {"sky", "poem", 7}

@@ -4,15 +4,18 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import asdict
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from specrace.engine.core import EngineCore
+from specrace.engine.prompts import _encode_within
 from specrace.engine.request import Request
 from specrace.entrypoints.batch.input_file import Row
 from specrace.entrypoints.batch.job_settings import RowDefaults
 from specrace.errors import SpecraceError, first_line
 from specrace.outputs import Chunk
+from specrace.utils.checks import Whole, checked
 
+_NUM_REPLIES = Annotated[int, Whole(1, 128)]
 _CUT_SHORT = 'the reply ran out of tokens before its JSON or tool call was whole; give the row a larger "max_tokens"'
 
 
@@ -23,7 +26,7 @@ class Result(NamedTuple):
 
 
 class _Task(NamedTuple):
-    """A row that is being decoded. A Batch API row may ask for several replies, and has a request for each."""
+    """A row that is being decoded. It may ask for several replies, and has a request for each."""
 
     row: Row
     chunks: dict[Request, list[Chunk]]
@@ -60,7 +63,7 @@ def decode_rows(core: EngineCore, defaults: RowDefaults, rows: Iterable[Row]) ->
                     if any(choice.is_cut_short for choice in chunks):
                         partial = fields["response"]["body"] if row.is_for_api else fields
                         fields = _failure(row, SpecraceError(_CUT_SHORT)).fields | {"partial": partial}
-                    yield Result(row.id, fields, sum(map(len, chunks.values())))
+                    yield Result(row.id, fields | _own_fields(row), sum(map(len, chunks.values())))
 
 
 def _task_for(row: Row, core: EngineCore, defaults: RowDefaults) -> _Task:
@@ -72,20 +75,42 @@ def _task_for(row: Row, core: EngineCore, defaults: RowDefaults) -> _Task:
 
         requests, output_fields = api_requests(row, core, defaults)
         return _Task(row, {request: [] for request in requests}, output_fields)
-    return _Task(row, {core.make_request(*defaults.applied_to(row)): []}, _completion_fields)
+    prompt, params, variables = defaults.applied_to(row)
+    count = checked(_NUM_REPLIES, row.fields.get("n", defaults.n), "n")
+    tokens = _raw_tokens(row.pieces, core) if row.pieces and defaults.raw else None
+    requests = core.make_choices(tokens or prompt, params, variables, count)
+    return _Task(row, {request: [] for request in requests}, _completion_fields)
+
+
+def _raw_tokens(pieces: Sequence[str], core: EngineCore) -> list[int] | None:
+    """Return the ids of a prompt whose cells spell control tokens, which only the template may write, or else None."""
+    tokenizer, limit = core.target.tokenizer, core.target.backend.max_positions
+    control = tokenizer.chat_template.control_tokens
+    escaped = [control.escape(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
+    marked = [piece if index % 2 else control.mark_whole(piece) for index, piece in enumerate(escaped)]
+    text = control.escape_pieced_together("".join(escaped), "".join(marked))
+    tokens = _encode_within(limit, tokenizer.encode_escaped, text)
+    if tokens == tokenizer.encode_fragment(plain := "".join(pieces)):
+        return None
+    start = [is_inserted for _, is_inserted in tokenizer.spans(plain, add_special_tokens=True)].index(False)
+    inserted = tokenizer.encode("")  # This is BOS, for most models that have any.
+    return inserted[:start] + tokens + inserted[start:]
 
 
 def _completion_fields(chunks_by_request: list[list[Chunk]]) -> dict[str, Any]:
-    completion = chunks_by_request[0][-1].completion
-    assert completion is not None
-    return asdict(completion)
+    choices = [asdict(chunks[-1].completion) for chunks in chunks_by_request if chunks[-1].completion]
+    return choices[0] | ({"choices": choices} if len(choices) > 1 else {})
+
+
+def _own_fields(row: Row) -> dict[str, Any]:
+    return {"input": row.own} if row.own else {}
 
 
 def _failure(row: Row, error: Exception) -> Result:
     crash = f"decoding failed ({type(error).__name__}: {first_line(error)}); try again with --retry-errors"
     message = row.problem or f"in {row.place}, {error if isinstance(error, SpecraceError) else crash}"
     if not row.is_for_api:
-        return Result(row.id, {"error": message})
+        return Result(row.id, {"error": message} | _own_fields(row))
     from specrace.entrypoints.batch.openai_rows import api_failure
 
-    return Result(row.id, api_failure(row, error, message))
+    return Result(row.id, api_failure(row, error, message) | _own_fields(row))

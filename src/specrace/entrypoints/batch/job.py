@@ -12,6 +12,7 @@ from datetime import datetime
 from typing import Any
 
 from specrace.entrypoints.batch.decoding import Result
+from specrace.entrypoints.batch.disk_dict import DiskDict
 from specrace.entrypoints.batch.input_file import InputFile, Row
 from specrace.entrypoints.batch.job_settings import PENALTIES, LoadedSettings, RowDefaults, differences, shown
 from specrace.entrypoints.batch.output_file import UNSTATED, OutputFile, StoredRow, encode_row, error_in
@@ -31,9 +32,10 @@ class Job:
         self._longest_with_other_cache: StoredRow | None = None
         self._arithmetic: int | None = None  # The version of the engine that was confirmed last.
         self._arithmetics: set[int | None] = set()  # The versions of all stored rows and confirmed engines.
-        self._pending = set(source.summaries)
-        self.num_rows = len(source.summaries)
-        self.errors: list[str] = []  # The errors of this run and of earlier ones.
+        self._done = DiskDict()
+        self.num_rows = source.num_rows
+        self.num_done = self.num_failed = 0  # These count the rows of this run and of earlier ones.
+        self.first_error: str | None = None
 
         unwanted_lines = set()
         for number, stored in output.rows():
@@ -49,14 +51,12 @@ class Job:
 
     @property
     def num_pending(self) -> int:
-        return len(self._pending)
-
-    @property
-    def num_done(self) -> int:
-        return self.num_rows - self.num_pending
+        return self.num_rows - self.num_done
 
     def pending_rows(self) -> Iterator[Row]:
-        return self._source.rows(self._pending)
+        """Leave out any row that has been edited since the job started."""
+        rows = (row for row in self._source.rows() if not self._done.get(row.id))
+        return (row for row in rows if row.digest == self._source.summary(row.id)[1])
 
     def continuing(self, defaults: RowDefaults) -> RowDefaults:
         """Return the defaults with the date that the stored replies had, and without penalties that they lacked."""
@@ -98,15 +98,15 @@ class Job:
         self._use_arithmetic(loaded.arithmetic_version)
 
     def store(self, result: Result) -> None:
-        if str(result.id) in self._pending:  # A cluster may decode a row twice, if it took a worker for dead.
-            input_digest = self._source.summaries[str(result.id)].digest
+        if not self._done.get(result.id):  # A cluster may decode a row twice, if it took a worker for dead.
+            _, input_digest = self._source.summary(result.id)
             fields = result.fields | {"arithmetic_version": self._arithmetic}
             self._output.append(encode_row(result.id, fields, input_digest, self._settings))
             self._count(result.id, error_in(result.fields))
 
     def finish(self) -> None:
         self._output.sync()
-        if self._pending:
+        if self.num_pending:
             raise SpecraceError(f"{self._source.name} was edited during the job; run the same command again")
 
     def _use_arithmetic(self, version: int | None) -> None:
@@ -128,9 +128,11 @@ class Job:
         self._arithmetics.add(version)
 
     def _count(self, row_id: int | str, error: str | None) -> None:
-        self._pending.remove(str(row_id))
+        self._done[row_id] = True
+        self.num_done += 1
         if error is not None:
-            self.errors.append(error)
+            self.num_failed += 1
+            self.first_error = self.first_error or error
 
     def _remember(self, stored: StoredRow) -> None:
         """Keep what `confirm` needs to know about a row."""
@@ -160,12 +162,12 @@ class Job:
         if may_be_cut and self._had_other_cache(stored):
             return self._other_cache(stored)
         reply = f"line {line_number} of {output} (id {stored.id!r})"
-        summary = self._source.summaries.get(str(stored.id))
-        if summary is None:
+        place, input_digest = self._source.summary(stored.id)
+        if not place:
             return f"{reply} answers no row of {source}; put that row back, delete the reply"
-        if summary.digest != stored.input_digest:
-            return f"{summary.place} of {source} is not the row that {reply} answers; undo the edit, delete the reply"
-        if str(stored.id) not in self._pending:
+        if input_digest != stored.input_digest:
+            return f"{place} of {source} is not the row that {reply} answers; undo the edit, delete the reply"
+        if self._done.get(stored.id):
             return f"{reply} repeats an earlier line's id; delete one of them"
         return None
 

@@ -42,6 +42,8 @@ class RowDefaults:
     raw: bool
     opening_messages: Sequence[Mapping[str, Any]]
     template_variables: Mapping[str, Any]
+    n: int = 1
+    template: str | None = None  # This is the text of --template, and not the chat template.
     # A chat template that prints the date prints this one, for every row.
     template_time: datetime = field(default_factory=lambda: datetime.now().replace(microsecond=0))
 
@@ -105,6 +107,7 @@ def record_settings(options: Mapping[str, Any], defaults: RowDefaults) -> dict[s
     if options.get("chat_template") is not None:
         settings["chat_template"] = f"digest:{digest(read_template(options['chat_template']))}"
     settings |= {name: settings[name] or None for name in PENALTIES if name in settings}
+    settings |= {"n": defaults.n if defaults.n > 1 else None, "template": defaults.template}
     settings["raw"] = defaults.raw or None
     settings["system"] = next((message["content"] for message in defaults.opening_messages), None)
     settings["template_variables"] = dict(sorted(defaults.template_variables.items())) or None

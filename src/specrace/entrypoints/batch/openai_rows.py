@@ -81,7 +81,7 @@ def _flags_as_fields(row: Row, defaults: RowDefaults) -> Json:
     fields: Json = json.loads(json.dumps(defaults.given_for(row.id)))
     if "prediction" in fields:
         fields["prediction"] = {"type": "content", "content": fields["prediction"]}
-    return fields
+    return fields | ({"n": defaults.n} if defaults.n > 1 else {})
 
 
 def _chat_fields(own: Json, flags: Json, defaults: RowDefaults) -> Json:

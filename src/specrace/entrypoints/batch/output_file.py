@@ -4,19 +4,24 @@ The file is locked for one run, and stays valid wherever that run is killed. Row
 failure leaves at worst the start of one row at the end. To change stored rows, a whole copy replaces the file.
 """
 
+import functools
 import json
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import fields as fields_of
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from specrace.entrypoints.batch.disk_dict import DiskDict
 from specrace.errors import SpecraceError
+from specrace.outputs import Completion
 from specrace.utils.temporary_files import remove_abandoned_files, replace_file, try_to_lock
 from specrace.utils.user_files import json_or, to_strict_json
 
 FORMAT_VERSION = 1
 _OPENING = b'{"format_version": %d, "id": ' % FORMAT_VERSION
+_COMPLETION_FIELDS = [field.name for field in fields_of(Completion)]
 UNSTATED = 0  # This stands for the `arithmetic_version` that the rows of releases 0.1.0 and 0.2.0 lack.
 
 
@@ -52,6 +57,20 @@ class OutputFile:
         for number, line in self._lines():
             if line.strip() and not _is_half_written(line):
                 yield number, _decode_row(line, f"line {number} of {self.name}")
+
+    def find(self, row_id: int | str) -> dict[str, Any]:
+        """Return the whole row with this id, or an empty one. Call this only once nothing more will be written."""
+        span = self._spans.get(row_id)
+        return json.loads(os.pread(self._descriptor, *span)) if span else {}
+
+    @functools.cached_property
+    def _spans(self) -> DiskDict:
+        spans, offset = DiskDict(), 0
+        for _, line in self._lines():
+            if line.strip():
+                spans[json.loads(line)["id"]] = len(line), offset
+            offset += len(line)
+        return spans
 
     def repair(self, unwanted_lines: Collection[int]) -> None:
         """Remove these lines and any half-written one. Call this only once `rows` has shown that the file is ours."""
@@ -138,8 +157,16 @@ def error_in(fields: Mapping[str, Any]) -> str | None:
     return error.get("message") if isinstance(error, dict) else error
 
 
+def replies_in(row: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Return the fields of each `Completion` in a row that is not in the Batch API's shape, even one cut short."""
+    row = row.get("partial", row)
+    return row.get("choices") or ([{name: row.get(name) for name in _COMPLETION_FIELDS}] if "text" in row else [])
+
+
 def _num_tokens(row: Mapping[str, Any]) -> int:
     match row:
+        case {"choices": [_, *_] as choices}:
+            return max(map(_num_tokens, choices))
         case {"stats": {"prompt_tokens": int(num_prompt_tokens), "new_tokens": int(num_new_tokens)}}:
             return num_prompt_tokens + num_new_tokens
         case {"response": {"body": {"usage": {"total_tokens": int(num_tokens)}}}}:

@@ -18,8 +18,8 @@ from specrace.utils.user_files import json_or
 
 _MAX_LINES_TO_HEADER = 100
 _SEPARATORS = ",\t;|"
-_NO_SEPARATOR = "\x1f"  # A table of one column uses this, so that its commas need no quotes.
-_DECLARED_SEPARATOR = re.compile(r'"?sep=([^"])"?[,;\t ]*\n?', re.IGNORECASE)  # Excel reads such a first line.
+NO_SEPARATOR = "\x1f"  # A table of one column uses this, so that its commas need no quotes.
+DECLARED_SEPARATOR = re.compile(r'"?sep=([^"])"?[,;\t ]*\n?', re.IGNORECASE)  # Excel reads such a first line.
 _NAME = re.compile(r"[\w#/ .?%&'-]{0,40}(\([\w ]*\))?")
 
 _PROMPT_COLUMNS = {"prompt", "messages", "turns"}
@@ -41,6 +41,7 @@ Verdict = Literal["header", "either", "prompt"]
 
 class Header(NamedTuple):
     names: list[str]  # They are in lower case, with underscores for spaces. A column without a name has "".
+    titles: list[str]  # These are the names as they are written.
     separator: str
     is_padded: bool  # It has spaces after its separators.
     first_line: int
@@ -54,41 +55,61 @@ class Header(NamedTuple):
         return not _PROMPT_COLUMNS.isdisjoint(self.names) or {"custom_id", "body"}.issubset(self.names)
 
 
+class Dialect(NamedTuple):
+    separator: str
+    quotes_all: bool = False
+    encoding: str = "utf-8"
+    opening: str = ""  # This has any byte order mark, and any line that declares the separator.
+    newline: str = "\n"
+
+    def encode(self, rows: Iterable[Sequence[str]]) -> Iterator[bytes]:
+        """`csv.writer` would leave a cell with a lone CR or LF without quotes, unless `newline` has it."""
+        special = re.compile("" if self.quotes_all else f'["\r\n{re.escape(self.separator)}]|^ ')
+        yield self.opening.encode(self.encoding)
+        for row in rows:
+            cells = ('"' + cell.replace('"', '""') + '"' if special.search(cell) else cell for cell in row)
+            yield (self.separator.join(cells) + self.newline).encode(self.encoding, "replace")
+
+
 class _Row(NamedTuple):
     cells: list[str]
     first_line: int
     last_line: int
 
 
-def _column_name(cell: str) -> str:
+def column_name(cell: str) -> str:
     name = re.sub(r"[\s-]+", "_", cell.strip().casefold())
     return "" if re.fullmatch(r"unnamed:_\d+", name) else name  # This is pandas' name for an unnamed column.
 
 
 def _is_header_row(cells: Sequence[str]) -> bool:
     """Return whether the cells are the prompt column's name and other names that we know, and nothing else."""
-    names = set(map(_column_name, cells)) - {""}
+    names = set(map(column_name, cells)) - {""}
     return names <= _KNOWN_COLUMNS and not _PROMPT_COLUMNS.isdisjoint(names) and len(names) > 1
 
 
-def find_header(lines: Iterable[str], *, is_named_as_table: bool) -> Header | None:
+def find_header(lines: Iterable[str], wanted: frozenset[str], *, is_named_as_table: bool) -> Header | None:
+    """If any columns are `wanted`, they take the place of the prompt's."""
     head, separators = list(islice(lines, _MAX_LINES_TO_HEADER)), _SEPARATORS
-    if declared := _DECLARED_SEPARATOR.fullmatch(next(filter(str.strip, head), "")):
+    if declared := DECLARED_SEPARATOR.fullmatch(next(filter(str.strip, head), "")):
         head[head.index(declared[0])], separators, is_named_as_table = "\n", declared[1], True
     csv.field_size_limit(2**31 - 1)  # The default, 131,072 characters, is less than a long prompt.
-    candidates = (header for each in separators for header in _candidates(head, each, is_named_as_table))
-    return max(candidates, key=_rank, default=None)
+    candidates = (header for each in separators for header in _candidates(head, each, wanted, is_named_as_table))
+    return max(candidates, key=lambda header: _rank(header, wanted), default=None)
 
 
-def _rank(header: Header) -> tuple[bool, bool, int, int, int]:
+def _rank(header: Header, wanted: frozenset[str]) -> tuple[int, bool, int, int, int]:
     """A clear header beats a title such as "Prompt" above it, but no prompt below a header may take its place."""
-    num_known = len(_KNOWN_COLUMNS.intersection(header.names))
+    num_known = len((_KNOWN_COLUMNS | wanted).intersection(header.names))
     may_be_prose = header.is_padded and not _KNOWN_COLUMNS.issuperset(filter(None, header.names))
     is_clear = num_known > 1 and not may_be_prose and not header.is_in_quotes
-    return header.has_prompt_column, is_clear, -header.first_line, num_known, len(header.names)
+    num_wanted = len(wanted.intersection(header.names)) if wanted else header.has_prompt_column
+    return num_wanted, is_clear, -header.first_line, num_known, len(header.names)
 
 
-def _candidates(head: Sequence[str], separator: str, is_named_as_table: bool) -> Iterator[Header]:
+def _candidates(
+    head: Sequence[str], separator: str, wanted: frozenset[str], is_named_as_table: bool
+) -> Iterator[Header]:
     reader = csv.reader(head, delimiter=separator, skipinitialspace=True)
     rows, first_line = [], 1
     for cells in reader:
@@ -97,23 +118,23 @@ def _candidates(head: Sequence[str], separator: str, is_named_as_table: bool) ->
         first_line = reader.line_num + 1
 
     for index, row in enumerate(rows):
-        names = [_column_name(cell) for cell in row.cells]
-        if (_PROMPT_COLUMNS | _USUAL_COLUMNS).isdisjoint(names):
+        names = [column_name(cell) for cell in row.cells]
+        is_last_resort = wanted and is_named_as_table and index == 0  # An error can then list its columns.
+        if (_PROMPT_COLUMNS | _USUAL_COLUMNS | wanted).isdisjoint(names) and not is_last_resort:
             continue
         is_padded = separator + " " in head[row.first_line - 1]
         verdict = "header" if is_named_as_table else _verdict(rows, index, is_padded=is_padded)
         if verdict != "prompt":
-            own_separator = separator if len(names) > 1 else _NO_SEPARATOR
+            own_separator = separator if len(names) > 1 else NO_SEPARATOR
             is_in_quotes = sum(line.count('"') for line in head[: row.first_line - 1]) % 2 == 1
-            yield Header(
-                names, own_separator, is_padded, row.first_line, row.last_line, index, verdict == "either", is_in_quotes
-            )
+            lines = row.first_line, row.last_line
+            yield Header(names, row.cells, own_separator, is_padded, *lines, index, verdict == "either", is_in_quotes)
 
 
 def _verdict(rows: Sequence[_Row], index: int, *, is_padded: bool) -> Verdict:
     """Decide what a row with a known name is, in a file that may be plain text such as "Define token, prompt, seed"."""
     cells = [cell.strip() for cell in rows[index].cells]
-    names, widths_below = {_column_name(cell) for cell in cells}, {len(row.cells) for row in rows[index + 1 :]}
+    names, widths_below = {column_name(cell) for cell in cells}, {len(row.cells) for row in rows[index + 1 :]}
     if len(cells) == 1:
         return "prompt" if names != {"prompt"} or not widths_below else "header" if index == 0 else "either"
     if _is_header_row(cells):
@@ -126,8 +147,8 @@ def _verdict(rows: Sequence[_Row], index: int, *, is_padded: bool) -> Verdict:
     return "either" if is_regular and ("prompt" in names or "id" in names) else "prompt"
 
 
-def csv_entries(lines: Iterable[str], file: str, header: Header) -> Iterator[tuple[str, object]]:
-    """Yield the place and the value of each row below the header. A broken row has its SpecraceError for a value."""
+def csv_rows(lines: Iterable[str], file: str, header: Header) -> Iterator[tuple[str, list[str] | SpecraceError]]:
+    """Yield the place and the cells of each row below the header. A broken row has its error in their place."""
     below = islice(lines, header.last_line, None)
     reader = csv.reader(below, delimiter=header.separator, skipinitialspace=header.is_padded, strict=True)
     while True:
@@ -140,9 +161,7 @@ def csv_entries(lines: Iterable[str], file: str, header: Header) -> Iterator[tup
                 continue
             if _is_another_header(cells, header):
                 break
-            yield f"line {line}", _fields(cells, header)
-        except SpecraceError as error:
-            yield f"line {line}", SpecraceError(f"in line {line} of {file}, {error}")
+            yield f"line {line}", cells
         except csv.Error:
             cause = f"in line {line} of {file}, a cell starts with a quote and does not end with one; {_QUOTING}"
             if header.last_line + reader.line_num > line:  # The start of the next row is unknown.
@@ -155,7 +174,7 @@ def _is_filler(cells: Sequence[str], header: Header) -> bool:
     """Return whether the row is empty, a repeated header from joined files, or Markdown's rule or fence."""
     return (
         not any(map(str.strip, cells))
-        or all(_column_name(cell) == name for cell, name in zip_longest(cells, header.names, fillvalue=""))
+        or all(column_name(cell) == name for cell, name in zip_longest(cells, header.names, fillvalue=""))
         or cells == ["```"]
         or (header.separator == "|" and not "".join(cells).strip("-:+ "))
     )
@@ -163,13 +182,16 @@ def _is_filler(cells: Sequence[str], header: Header) -> bool:
 
 def _is_another_header(cells: Sequence[str], header: Header) -> bool:
     """Such a row must not be skipped, as the cells below it would be read under the wrong names."""
-    names = sorted(filter(None, map(_column_name, cells)))
+    names = sorted(filter(None, map(column_name, cells)))
     return _is_header_row(cells) or names == sorted(filter(None, header.names))
 
 
-def _fields(cells: Sequence[str], header: Header) -> dict[str, object]:
+def fields_of(cells: Sequence[str], header: Header, *, only_id: bool) -> dict[str, object]:
+    """With `only_id`, the other cells are data, whatever their columns are called."""
     fields = {}
     for number, (name, cell) in enumerate(zip_longest(header.names, cells, fillvalue=""), 1):
+        if only_id and name != "id" and any(header.names[number - 1 :]):
+            continue
         if name and (cell if name == "stop" else cell.strip()):
             fields[name] = _value(name, cell)
         # Data frames write their row numbers before the first named column.

@@ -11,13 +11,22 @@ import re
 import reprlib
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import islice, product
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field
 
 from specrace.analysis import NamedPrompt
-from specrace.entrypoints.input_files.csv_entries import Header, csv_entries, find_header
+from specrace.entrypoints.input_files.csv_entries import (
+    DECLARED_SEPARATOR,
+    NO_SEPARATOR,
+    Dialect,
+    Header,
+    csv_rows,
+    fields_of,
+    find_header,
+)
 from specrace.entrypoints.input_files.json_entries import json_entries, looks_like_json
 from specrace.errors import SpecraceError
 from specrace.utils.checks import MustBe, checked, without_nulls
@@ -25,7 +34,7 @@ from specrace.utils.user_files import json_or, read_file_lines, read_text
 
 _log = logging.getLogger("specrace")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 _WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
 _SENTENCE = re.compile(r"""[^,;|\t"]*([.?!\u3002\uff1f]|( [^,;|\t" ]+){3})""")  # No separator, and no quote.
 
@@ -45,29 +54,63 @@ Entry = tuple[str, object]  # A place, such as "line 3", and the value that is t
 class PromptFile:
     """A file whose form has been recognised. Its entries can be read any number of times, without holding them all."""
 
-    def __init__(self, path: str | os.PathLike[str], text: str | None = None, *, prefers_json: bool = False) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        text: str | None = None,
+        *,
+        prefers_json: bool = False,
+        wanted: frozenset[str] = frozenset(),
+    ) -> None:
         """If `text` is given, it is the file's content.
 
         A file whose every line is in quotes is plain text and JSON Lines alike, and `prefers_json` says which it is.
+        With `wanted`, a table is known by those columns, and the values of its entries have only their ids.
         """
         self._name, self._suffix = os.fspath(path), Path(path).suffix.lower()
         if self._suffix in _WORKBOOK_SUFFIXES:
             raise SpecraceError(f'{path} is a workbook; save its sheet as "CSV UTF-8"')
         if text is None and not Path(path).is_file():  # A pipe can be read only once.
             text = read_text(path)
-        self._text = text
-        self.columns: list[str] = []  # If the file is a table, these are the names in its header.
+        self._text, self._wanted = text, wanted
+        self.header: Header | None = None
         self._read = self._choose_reader(prefers_json)
 
-    def entries_and_errors(self) -> Iterator[Entry]:
-        """An entry that cannot be read has its SpecraceError for a value."""
-        return self._read(self._lines(), self._name)
+    def records(self) -> Iterator[tuple[str, object, list[str]]]:
+        """Yield each entry with its cells, if it has any. One that cannot be read has its SpecraceError for a value."""
+        for place, value in self._read(self._lines(), self._name):
+            cells = []
+            if self.header and isinstance(value, list):
+                try:
+                    value = fields_of(cells := value, self.header, only_id=bool(self._wanted))
+                except SpecraceError as error:
+                    value = SpecraceError(f"in {place} of {self._name}, {error}")
+            yield place, value, cells
 
     def entries(self) -> Iterator[Entry]:
-        for place, value in self.entries_and_errors():
+        for place, value, _ in self.records():
             if isinstance(value, SpecraceError):
                 raise value
             yield place, value
+
+    def dialect_for(self, name: str) -> Dialect:
+        """Return this table's dialect, but with another separator if the name of the new table calls for one."""
+        suffix, header = Path(name).suffix.lower(), self.header
+        separator = "," if suffix == ".csv" else "\t"
+        if header is None:
+            return Dialect(separator)
+        if suffix == ".csv" and self._suffix not in (".tsv", ".tab") and header.separator != NO_SEPARATOR:
+            separator = header.separator
+        lines = [line.removesuffix("\n") for line in islice(self._lines(), header.first_line)]
+        quotes_all = lines[-1].startswith('"') and lines[-1].count('"') >= 2 * len(header.names)
+        with Path(self._name).open("rb") as file:
+            start = file.read(4 * len(lines[0]) + 12)
+        encodings = "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8"
+        for encoding, mark, newline in product(encodings, ("\ufeff", ""), ("\r\n", "\n", "\r")):
+            if start.startswith((mark + lines[0] + newline).encode(encoding)):
+                declaration = f"sep={separator}{newline}" if DECLARED_SEPARATOR.fullmatch(lines[0]) else ""
+                return Dialect(separator, quotes_all, encoding, mark + declaration, newline)
+        return Dialect(separator, quotes_all)
 
     def _lines(self) -> Iterator[str]:
         return read_file_lines(self._name) if self._text is None else io.StringIO(self._text)
@@ -76,13 +119,13 @@ class PromptFile:
         return filter(None, map(str.strip, self._lines()))
 
     def _choose_reader(self, prefers_json: bool) -> Callable[[Iterable[str], str], Iterator[Entry]]:
-        first, is_named_as_table = next(self._stripped_lines(), ""), self._suffix in _TABLE_SUFFIXES
+        first, is_named_as_table = next(self._stripped_lines(), ""), self._suffix in TABLE_SUFFIXES
         if self._suffix in _JSON_SUFFIXES or looks_like_json(first):
             return json_entries
-        if header := find_header(self._lines(), is_named_as_table=is_named_as_table):
-            self.columns = [name for name in header.names if name]
+        if header := find_header(self._lines(), self._wanted, is_named_as_table=is_named_as_table):
+            self.header = header
             self._check(header)
-            return partial(csv_entries, header=header)
+            return partial(csv_rows, header=header)
         if any(line == "[" or (line.startswith("{") and looks_like_json(line)) for line in self._stripped_lines()):
             return json_entries
         if not is_named_as_table:
@@ -96,15 +139,16 @@ class PromptFile:
         )
 
     def _check(self, header: Header) -> None:
-        where, names = f"line {header.first_line} of {self._name}", self.columns
+        where, names = f"line {header.first_line} of {self._name}", list(filter(None, header.names))
         if header.is_ambiguous:
             raise SpecraceError(
                 f"{where} could be a table's header or a prompt; "
                 "name the file .csv if it is a table, and otherwise write the prompts as JSON Lines"
             )
-        if not header.has_prompt_column:
+        if not header.has_prompt_column and not self._wanted:
             raise SpecraceError(
-                f'the header in {where} has no column named "prompt", only {reprlib.repr(names)}; rename one'
+                f'the header in {where} has no column named "prompt", only {reprlib.repr(names)}; '
+                "rename one, or give `specrace batch` a --template"
             )
         if repeated := next((name for name in names if names.count(name) > 1), None):
             raise SpecraceError(f"the header in {where} has two columns named {repeated!r}; rename or remove one")

@@ -6,7 +6,7 @@ import click
 
 from specrace.entrypoints.cli import console, interrupts
 from specrace.entrypoints.cli.engine_options import ENGINE_FLAGS, engine_config
-from specrace.entrypoints.cli.flags import Command, Flag, first_given
+from specrace.entrypoints.cli.flags import Command, Flag, first_given, only_value
 from specrace.entrypoints.cli.request_options import PROMPT_FLAGS, REPLY_FLAGS, sampling_flags
 from specrace.errors import SpecraceError
 from specrace.utils.checks import Real, Whole
@@ -15,7 +15,9 @@ from specrace.utils.extras import require_extra
 SOME_ROWS_FAILED = 4  # Unlike after status 1, running the same command again would do nothing.
 _BATCH_FLAGS = [
     click.Argument(["file"]),
-    Flag("--output", "FILE", "JSON Lines. If it exists, the job resumes.", required=True),
+    Flag("--output", "FILE", "JSON Lines, or a .csv or .tsv table. A stopped job resumes.", required=True),
+    Flag("--template", "TEXT", "A prompt with columns in braces, as in {text}, or its file.", pick=only_value),
+    Flag("--n", Whole(1, 128), "Replies to each row.", default=1),
     Flag("--retry-errors", None, "Try the output's error rows again."),
     Flag("--ray", None, "Decode on the Ray cluster at RAY_ADDRESS, or else on a local one.", section="Ray"),
     Flag("--ray-workers", Whole(1), "Copies of the model.", unset="one a node", section="Ray"),
@@ -27,7 +29,8 @@ _BATCH_FLAGS = [
 def batch(file: str, output: str, **flags: Any) -> None:
     """Answer a file of prompts. The same command resumes a job that was stopped.
 
-    FILE is JSON Lines, CSV, TSV or text. A row has "prompt" or "messages", or is a row of OpenAI's Batch API.
+    FILE is JSON Lines, CSV, TSV or text. A row has "prompt" or "messages", or the columns of --template, or is a row of
+    OpenAI's Batch API.
     """
     config = engine_config(flags)
     if flags["ray"]:
@@ -40,6 +43,6 @@ def batch(file: str, output: str, **flags: Any) -> None:
     with interrupts.exiting_at_once():
         from specrace.entrypoints.cli.batch_job import run_job
 
-    if errors := run_job(file, output, config, flags):
-        console.error(f"the first error: {errors[0]}")
+    if first_error := run_job(file, output, config, flags):
+        console.error(f"the first error: {first_error}")
         raise click.exceptions.Exit(SOME_ROWS_FAILED)
