@@ -47,7 +47,7 @@ def test_with_a_template_every_column_is_data(job):
     job.write(["0,7 in [x", "b in c"])
     expected = job.replies_of_a_clean_run()
     job.save_as("in.csv", "Visits\n\nid;Temperature;body;seed;n;prompt\n1;0,7;[x;5;3;p\n1;b;c;5;3;\n")
-    Path("template").write_text("{temperature} in {body}\n", encoding="utf-16")
+    Path("template").write_text("{temperature} in {body}\n \n", encoding="utf-16")
     status, err = job.run("--template", "template")
     assert status == 0 and "known by their numbers" in err and "only data" in err
     assert job.rows()[1]["input"] == dict(id="1", Temperature="0,7", body="[x", seed="5", n="3", prompt="p")  # noqa: C408
@@ -72,9 +72,10 @@ def test_a_bad_template_is_refused_before_the_model_loads(job, text, template, c
 
 
 def test_a_row_without_the_field_fails_alone(job):
-    job.write([{"a": "x"}, {"b": "y"}])
+    job.write([{"a": "x"}, {"b": "y"}, {"a": " "}])
     assert job.run("--template", "{a}", "--output", "out.tsv").status == 4
-    good, bad = table("out.tsv", delimiter="\t")
+    good, bad, empty = table("out.tsv", delimiter="\t")
+    assert "nothing to fill in" in empty["error"]
     assert (good["a"], good["error"], bad["b"], bad["reply"]) == ("x", "", "y", "") and "no field 'a'" in bad["error"]
 
 
@@ -136,6 +137,7 @@ def test_a_table_has_the_inputs_order_and_a_row_for_each_reply(reviews):
         ),
         ("sep=~\r~text\r0~é\r", "utf-16-le", "sep=~\r~text~reply~finish_reason~error\r0~é~"),
         ("text\né, b\n", "utf-8", 'text,reply,finish_reason,error\n"é, b",'),
+        ("text,x\na;=1,b\n", "utf-8", 'text,x,reply,finish_reason,error\n"a;=1",b,'),
         ("text,Reply\na\nb,c,d\n", "utf-8", "text,Reply,reply_reply,finish_reason,error\na,,"),
     ],
 )
@@ -201,6 +203,15 @@ def test_only_our_own_table_is_overwritten(reviews, monkeypatch):
     reviews.output.write_bytes(ours)
     Path("out.csv.jsonl").unlink()
     assert "there is no out.csv.jsonl" in reviews.refusal(*TO_TABLE, seed=2)
+
+
+def test_a_reply_that_is_cut_short_has_its_error_in_the_table(job):
+    pytest.importorskip("llguidance")
+    write_tokenizer(write_model(Path("model")), LETTERS[:-3] + '{}"')
+    Path("schema").write_text('{"type": "object", "properties": {"name": {}}, "required": ["name"]}')
+    flags = "--model", "model", "--response-format", "schema", "--max-tokens", 2, "--n", 2
+    assert job.run(*flags, "--output", "out.csv").status == 4
+    assert [(row["reply"][0], row["name"], "ran out" in row["error"]) for row in table()] == [("{", "", True)] * 10
 
 
 def test_the_documented_example(job, examples):

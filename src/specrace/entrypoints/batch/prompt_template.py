@@ -50,6 +50,8 @@ class PromptTemplate:
             if column not in cells:
                 raise SpecraceError(f"there is no field {column!r} for --template; add it")
             pieces += [cell_text(cells[column]), text]
+        if not "".join(pieces[1::2]).strip():
+            raise SpecraceError(f"--template has nothing to fill in; give {self._columns[0]!r} some text")
         return pieces
 
 

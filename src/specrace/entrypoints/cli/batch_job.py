@@ -1,6 +1,7 @@
 """Runs the job of `specrace batch`, in this process or on Ray, and tells the user how it goes."""
 
 import os
+import re
 import textwrap
 import time
 from collections.abc import Generator
@@ -72,12 +73,12 @@ def run_job(file: str, output: str, config: EngineConfig, flags: Flags) -> str |
 
 
 def _template_text(given: str | None) -> str | None:
-    """A template has a brace, so any other value names a file. An editor adds the file's last newline."""
+    """A template has a brace, so any other value names a file. The file's final blank lines don't count."""
     if given is None or "{" in given:
         return given and console.typed_text(given, "--template")
     if not os.path.exists(given):  # noqa: PTH110, as Path raises for a long name
         raise SpecraceError("--template is no file, and names no column; put one in braces, as in {text}")
-    return read_text(given).removesuffix("\n")
+    return re.sub(r"\n\s*\Z", "", read_text(given))
 
 
 def _as_begun(source: InputFile, target: OutputFile) -> InputFile:

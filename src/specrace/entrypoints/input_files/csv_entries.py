@@ -64,7 +64,8 @@ class Dialect(NamedTuple):
 
     def encode(self, rows: Iterable[Sequence[str]]) -> Iterator[bytes]:
         """`csv.writer` would leave a cell with a lone CR or LF without quotes, unless `newline` has it."""
-        special = re.compile("" if self.quotes_all else f'["\r\n{re.escape(self.separator)}]|^ ')
+        # A spreadsheet may split at other separators too, which must not uncover a formula.
+        special = re.compile("" if self.quotes_all else rf'["\r\n{re.escape(self.separator)}]|^ |[,;\t]\s*[-+=@]')
         yield self.opening.encode(self.encoding)
         for row in rows:
             cells = ('"' + cell.replace('"', '""') + '"' if special.search(cell) else cell for cell in row)
