@@ -9,8 +9,8 @@ import tokenizers
 from support.tiny import EOS, LETTERS, write_model, write_tokenizer
 
 from specrace.engine.core import EngineCore
+from specrace.entrypoints.batch import decoding, output_table
 from specrace.entrypoints.batch import job as job_module
-from specrace.entrypoints.batch import output_table
 from specrace.entrypoints.batch.prompt_template import PromptTemplate
 
 REVIEWS = 'id,Review Text,label\n7,"Cold, and late.",bad\n3,a {label} film,good\n5,"Grüße\nall",good\n'
@@ -212,6 +212,18 @@ def test_a_reply_that_is_cut_short_has_its_error_in_the_table(job):
     flags = "--model", "model", "--response-format", "schema", "--max-tokens", 2, "--n", 2
     assert job.run(*flags, "--output", "out.csv").status == 4
     assert [(row["reply"][0], row["name"], "ran out" in row["error"]) for row in table()] == [("{", "", True)] * 10
+
+
+def test_finished_rows_do_not_pile_up_in_the_cache(job, monkeypatch):
+    job.write(LETTERS[:26])
+    expected, sizes, add = job.replies_of_a_clean_run(), [], EngineCore.add
+    monkeypatch.setattr(decoding, "_MAX_CACHED_TEXTS", 3)
+    monkeypatch.setattr(
+        EngineCore,
+        "add",
+        lambda core, *args: sizes.append(len(core.scheduler.prefix_cache.finished)) or add(core, *args),
+    )
+    assert job.replies_of_a_clean_run("--max-batch", 2) == expected and max(sizes) <= 3
 
 
 def test_the_documented_example(job, examples):

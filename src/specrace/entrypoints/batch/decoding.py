@@ -15,6 +15,8 @@ from specrace.errors import SpecraceError, first_line
 from specrace.outputs import Chunk
 from specrace.utils.checks import Whole, checked
 
+# Finished rows would fill the whole cache budget, though few are of use again. Starting afresh costs a prefill or two.
+_MAX_CACHED_TEXTS = 1000
 _NUM_REPLIES = Annotated[int, Whole(1, 128)]
 _CUT_SHORT = 'the reply ran out of tokens before its JSON or tool call was whole; give the row a larger "max_tokens"'
 
@@ -49,6 +51,8 @@ def decode_rows(core: EngineCore, defaults: RowDefaults, rows: Iterable[Row]) ->
 
     with closing(core.run(map(requests_for, rows))) as steps:
         for outputs in steps:
+            if len(core.scheduler.prefix_cache.finished) > _MAX_CACHED_TEXTS:
+                core.clear_cache(keep_sources=True)
             while refused:
                 yield refused.popleft()
             for request, new_chunks, is_finished in outputs:
