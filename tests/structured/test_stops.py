@@ -42,6 +42,27 @@ def reply(model, variables=None, **fields):
     return done
 
 
+@pytest.mark.parametrize(("family", "opening", "variables"), THOUGHTS)
+def test_a_stop_and_special_tokens_may_be_kept(model_of, family, opening, variables):
+    def parts(**fields):
+        model = model_of(family, says=opening + "Oslo \nQ: Rome")
+        done = reply(model, variables, include_stop_str_in_output=True, **fields)
+        assert done.reasoning == "THOUGHT" and done.text.endswith(done.content)
+        return done.text.removesuffix(done.content), done.content
+
+    assert parts(stop=["Q:", "THOUGHT"])[1] == "Oslo \nQ:"
+    assert parts(stop_token_ids=ids_of(model_of(family), "Q"))[1] == "Oslo \nQ"
+    assert parts(skip_special_tokens=False) == (opening, "Oslo \nQ: Rome<eos>")
+
+
+@pytest.mark.parametrize(("family", "call"), CALLS)
+def test_calls_are_read_among_special_tokens_that_are_kept(model_of, family, call):
+    done = reply(
+        model_of(family, says=call), tools=[tool("f")], skip_special_tokens=False, include_stop_str_in_output=True
+    )
+    assert (done.text, done.content, done.tool_calls) == (call + "<eos>", "", [ToolCall("f", ARGUMENTS)])
+
+
 def ids_of(model, *texts):
     return [token for text in texts for token in model.tokenizer.encode_fragment(text)]
 

@@ -72,7 +72,7 @@ class Request:
         self._spec = spec = output_spec(params, prompt.chat, model.tokenizer)
         self.stop_tokens = set(checked_token_ids(params.stop_token_ids, "stop_token_ids", model))
         stops: Sequence[str] = params.stop
-        if spec.has_fixed_form:  # Its grammar ends it, and a stop could only break it.
+        if not spec.takes_stops:
             stops, self.stop_tokens = (), set()
         self._eos_token_ids = eos_token_ids = model.eos_token_ids if prompt.chat is None else model.chat_eos_token_ids
         if not params.ignore_eos:
@@ -95,6 +95,8 @@ class Request:
             stops,
             continues_prompt=prompt.chat is None or spec.has_prefill,
             min_tokens=params.min_tokens,
+            skips_special=params.skip_special_tokens,
+            includes_stop=params.include_stop_str_in_output,
         )
         self._processor = OutputProcessor(text, spec, model.tokenizer.vocabulary, stops)
         self._num_top = params.logprobs
@@ -119,7 +121,7 @@ class Request:
 
     @property
     def is_cut_short(self) -> bool:
-        """Whether the reply had to be JSON or calls, and ran out of tokens."""
+        """Whether the reply had to fit a format or be calls, and ran out of tokens."""
         return self._spec.has_fixed_form and self.completion is not None and self.completion.finish_reason == "length"
 
     @property
@@ -151,11 +153,13 @@ class Request:
         self.stats.accepted_tokens += source is not None
 
         processor, is_stop_token = self._processor, token in self.stop_tokens
+        is_stop_token |= completes_grammar and token in self._eos_token_ids  # Even with ignore_eos, it adds no text.
         is_end = is_stop_token and (token in self._eos_token_ids or processor.ends_at_once(token))
         processor.push(None if is_end else token, is_stop_token=is_stop_token)
         finish_reason = None
         if is_end or completes_grammar or processor.is_complete or self.num_tokens_left == 0:
-            processor.finish()
+            shows_token = is_end and self.params.include_stop_str_in_output and self._spec.takes_stops
+            processor.finish(token if shows_token else None)
             finish_reason = self._finish_reason(ends_itself=is_end or completes_grammar or processor.is_complete)
         text, parts = processor.latest()
         if self._checker is not None:

@@ -45,12 +45,14 @@ class SamplingParams:
         max_tokens: With None, the reply runs to the end of the text or of the context.
         min_tokens: Until the reply has this many tokens, stop tokens are banned and stop strings are passed over.
         thinking_budget: After this many tokens of thought, a chat's reply closes its thought. None means no limit.
+        include_stop_str_in_output: The text keeps the stop string or the stop token that ended it.
+        skip_special_tokens: If False, the text spells out special tokens.
         logprobs: Report each token's log-probability, with this many of the likeliest tokens at its position.
         prompt_logprobs: Report them for the prompt's tokens too. The prompt is then never taken from the prefix cache.
         prediction: This is text that the output should resemble. Like any draft, it changes only the speed.
         trace: Report each round's tree and outcome.
         response_format, tools, tool_choice, parallel_tool_calls: These take what OpenAI's API takes. A `tool_choice`
-            of None means "auto".
+            of None means "auto". A format may also be {"type": "choice", "choice": [...]}, or a regex or a grammar.
     """
 
     temperature: Annotated[float, Real(0)] | None = None
@@ -68,6 +70,8 @@ class SamplingParams:
     stop: Annotated[str | Sequence[str], ValidateAs(_Stops, tuple)] = ()
     stop_token_ids: Annotated[Sequence[int], ValidateAs(_TokenIds, tuple)] = ()
     ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
     logprobs: Annotated[int, Whole(0)] | None = None
     prompt_logprobs: bool = False
     prediction: str | None = None

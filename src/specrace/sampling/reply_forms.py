@@ -1,4 +1,4 @@
-"""The forms of `response_format`, `tools` and `tool_choice`, which are OpenAI's.
+"""The forms of `response_format`, `tools` and `tool_choice`, which are OpenAI's, with three more types of format.
 
 Each check returns a copy in plain JSON. A tool's keys keep their order, since a chat template prints them. Whether a
 grammar can follow a schema is settled later, in `structured`.
@@ -12,6 +12,8 @@ from pydantic import AfterValidator, Field
 
 from specrace.utils.checks import FAIL_FAST, JsonObject, MustBe, checked, invalid_value, without_nulls
 
+TEXT_FORMS = ("choice", "regex", "grammar")  # A format of such a type has its value under the same name.
+_Text = Annotated[str, Field(min_length=1)]
 _FUNCTION_NAME = Field(pattern=r"^[A-Za-z0-9_./:-]{1,128}$")
 
 
@@ -29,8 +31,11 @@ class _JsonSchema(JsonObject):
 
 
 class _ResponseFormat(JsonObject):
-    type: Literal["text", "json_object", "json_schema"]
+    type: Literal["text", "json_object", "json_schema", "choice", "regex", "grammar"]
     json_schema: _JsonSchema | None = None
+    choice: Annotated[list[_Text], Field(min_length=1), FAIL_FAST] | None = None
+    regex: _Text | None = None
+    grammar: _Text | None = None
 
 
 class _Function(JsonObject, extra="ignore"):
@@ -64,10 +69,13 @@ class _AllowedTools(JsonObject):
 
 def response_format(value: object) -> dict[str, Any]:
     valid = checked(_ResponseFormat, given := _json_copy(value), "response_format")
-    if valid.type == "json_schema" and valid.json_schema is None:
-        raise invalid_value("response_format.json_schema", None, 'an object such as {"schema": ...}')
-    if valid.type != "json_schema" and valid.json_schema is not None:
-        raise invalid_value("response_format.type", valid.type, "json_schema, or the schema would do nothing")
+    for name in ("json_schema", *TEXT_FORMS):
+        if valid.type == name and getattr(valid, name) is None:
+            expected = "given for this type" if name in TEXT_FORMS else 'an object such as {"schema": ...}'
+            raise invalid_value(f"response_format.{name}", None, expected)
+        if valid.type != name and getattr(valid, name) is not None:
+            noun = name.removeprefix("json_")
+            raise invalid_value("response_format.type", valid.type, f"{name}, or the {noun} would do nothing")
     return without_nulls(given)
 
 

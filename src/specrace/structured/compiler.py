@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import json
 import logging
 import os
 import re
@@ -13,7 +14,7 @@ from collections.abc import Collection, Iterable, Sequence
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 from numpy.typing import NDArray
 
 from specrace.backends.base import Backend
@@ -34,13 +35,26 @@ _LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
 _CACHE_SIZE = 16
 _TRIAL_LIMIT_S = 1.0
 _HARMLESS_CHARS = 2000
-_COSTLY_KEYWORDS = ('"pattern', '"multipleOf"')
-_TRIAL_PROGRAM = f"""
+_COSTLY_KEYWORDS = ('"pattern', '"multipleOf')
+_CHILD_PROGRAM = f"""
 import signal, sys
-from llguidance import LLMatcher, LLTokenizer
-grammar = sys.stdin.buffer.read().decode()
+from llguidance import LLMatcher, LLTokenizer, grammar_from
+text = sys.stdin.buffer.read().decode()
 signal.setitimer(signal.ITIMER_PROF, {_TRIAL_LIMIT_S})
-LLMatcher(LLTokenizer("byte"), grammar, log_level=0).compute_bitmask()
+"""
+_TRIAL = 'LLMatcher(LLTokenizer("byte"), text, log_level=0).compute_bitmask()'
+# This prints a fault, a NUL and the Lark. Drafts need a matcher that can go back, which some lexemes prevent.
+_CONVERSION = """
+try:
+    text = grammar_from("grammar", text)
+except ValueError as error:
+    fault = str(error)
+else:
+    matcher = LLMatcher(LLTokenizer("byte"), text, log_level=0)
+    matcher.consume_token(max(matcher.compute_logit_bias().find(200), 0))
+    matcher.rollback(1)
+    fault = "".join(LLMatcher.validate_grammar_with_warnings(text)[1][:1]) or matcher.get_error()
+sys.stdout.buffer.write(f"{fault}\\0{text}".encode())
 """
 _SPECIAL = b"\xff"  # llguidance's mark for a token that is not text. UTF-8 never has this byte.
 
@@ -119,12 +133,14 @@ class Matcher:
     def _raise_if_failed(self) -> None:
         if self._matcher.is_error():
             cause = _cause_of(self._matcher.get_error())
-            raise GrammarError(f"the grammar cannot go on with this reply ({cause}); simplify the schema")
+            raise GrammarError(f"the grammar cannot go on with this reply ({cause}); simplify the schema or grammar")
 
 
 def _cause_of(error: str) -> str:
     """Return llguidance's message in plain words, without its place in a grammar that the user never saw."""
     error = error.replace("NoExtensionBias", "no text fits it").replace("regex parse error:", "a bad regex")
+    error = re.sub(r"(?s)(a bad regex)\n.*?\nerror: ", r"\1, ", error, count=1)
+    error = re.sub(r"no tokenizer - can't validate.*", "it names a token, and may only describe text", error)
     error = re.sub(r"oneOf constraints are not supported.*", "the options of a oneOf may overlap", error)
     return re.sub(r"^at \d+\(\d+\): |failed to compile JSON schema: ", "", error.strip().partition("\n")[0])[:300]
 
@@ -140,17 +156,18 @@ class _Compiler:
         self.warn_once = functools.lru_cache(_CACHE_SIZE)(_log.warning)
 
     def new_matcher(self, spec: OutputSpec) -> Matcher:
-        is_given = {"response_format": spec.schema is not None, "tools": bool(spec.functions)}
+        is_given = {"response_format": spec.has_format, "tools": bool(spec.functions)}
         subject = " or ".join(name for name in is_given if is_given[name])
+        noun = "schema" if spec.text_form is None else spec.text_form["type"]
         grammar, unenforced = _write_grammar(spec)
         if len(grammar) > _MAX_GRAMMAR_CHARS:
             cause = f"its grammar has {len(grammar)} characters, and the limit is {_MAX_GRAMMAR_CHARS}"
-            raise SpecraceError(f"{subject} is too large: {cause}; use a smaller schema")
+            raise SpecraceError(f"{subject} is too large: {cause}; use a smaller {noun}")
         if not _compiles_in_time(_write_grammar(dataclasses.replace(spec, marker_ids={}))[0]):
-            raise SpecraceError(f"{subject} is too complex to compile in time; simplify the schema")
+            raise SpecraceError(f"{subject} is too complex to compile in time; simplify the {noun}")
         compiled = self._compile(grammar)
         if fault := compiled.get_error() or "".join(compiled.get_grammar_warnings()[:1]):
-            raise SpecraceError(f"{subject} is not supported ({_cause_of(fault)}); correct or simplify the schema")
+            raise SpecraceError(f"{subject} is not supported ({_cause_of(fault)}); correct or simplify the {noun}")
         if unenforced:
             listed = ", ".join(map(repr, sorted(unenforced)[:10]))
             self.warn_once(f"In {subject}, the grammar does not enforce {listed}; set strict to refuse such a schema")
@@ -189,22 +206,50 @@ def _write_grammar(spec: OutputSpec) -> tuple[str, set[str]]:
     lark, answers = LarkWriter(checker, spec.marker_ids, must_call=spec.must_call), []
     # In Harmony, the answer follows a header. Its own calls bring theirs, and the fallback's are a part of the answer.
     header = harmony.final_header(lark) if spec.is_harmony and not spec.is_past_header else ""
+    nested = []
     if spec.schema is not None:
         content = lark.content(spec.schema, is_strict=spec.is_strict)
         if spec.is_checked:
             checker.unenforced.clear()
-        if not spec.must_call:
-            answers.append(f"{header} {lark.rule('content', content)}")
+    elif spec.text_form is not None and spec.text_form["type"] == "choice":
+        content = lark.rule("CHOICE", *map(json.dumps, spec.text_form["choice"]))
+    elif spec.text_form is not None:  # As a grammar of its own, it can neither reach our rules nor redefine them.
+        kind = spec.text_form["type"]
+        content, nested = "@content", [{"name": "content", "lark_grammar": _as_lark(kind, spec.text_form[kind])}]
+    if spec.has_format and not spec.must_call:
+        answers.append(f"{header} {lark.rule('content', content)}")
     if spec.functions:
         spec.convention.grammar(lark, spec.functions, one_call=spec.one_call)
-        calls = "calls" if spec.must_call or spec.schema is not None else "text_or_calls"
+        calls = "calls" if spec.has_fixed_form else "text_or_calls"
         if spec.convention is not HARMONY:
             calls = f"{header} {calls}"
         elif spec.is_past_header:
             calls = harmony.after_open_message(lark, calls)
         answers.append(calls)
     lark.rule("start", f"{_thought_rule(lark, spec)} ({' | '.join(answers)})")
-    return str(lark), checker.unenforced
+    grammar = json.dumps({"grammars": [{"lark_grammar": str(lark)}, *nested]}) if nested else str(lark)
+    return grammar, checker.unenforced
+
+
+@functools.lru_cache(64)
+def _as_lark(kind: str, text: str) -> str:
+    """Return a user's regex, or grammar in GBNF or Lark, in Lark."""
+    if len(text) > _MAX_GRAMMAR_CHARS:
+        raise SpecraceError(f"response_format is too large: the limit is {_MAX_GRAMMAR_CHARS} characters; shorten it")
+    if kind == "regex":
+        if (len(text) - len(text.rstrip("\\"))) % 2:
+            raise SpecraceError("response_format is not supported (the regex ends in a lone backslash); correct it")
+        text = f"start: /{regex_to_lark(text, 'd')}/"  # \d stands for ASCII's digits alone.
+    elif "::=" in text:  # The converter drops the zeros of an escape such as \u00e9, so it gets none.
+        text = re.sub(r"\\\\|\\u(0[0-9a-fA-F]{3})", lambda found: _character(found[1]) if found[1] else found[0], text)
+    fault, _, lark = (_run_briefly(_CONVERSION, text) or "it is too complex to compile in time").partition("\0")
+    if fault:
+        raise SpecraceError(f"response_format is not supported ({_cause_of(fault)}); correct or simplify the {kind}")
+    return lark
+
+
+def _character(digits: str) -> str:
+    return rf"\x{digits[2:]}" if int(digits, 16) < 0x80 else chr(int(digits, 16))
 
 
 def _thought_rule(lark: LarkWriter, spec: OutputSpec) -> str:
@@ -235,11 +280,15 @@ def _compiles_in_time(grammar: str) -> bool:
     the trial runs in a process, which can be stopped where a thread cannot. The allowance is processor time, so a busy
     machine refuses no more than an idle one.
     """
-    if len(grammar) <= _HARMLESS_CHARS and not any(keyword in grammar for keyword in _COSTLY_KEYWORDS):
-        return True
+    is_harmless = len(grammar) <= _HARMLESS_CHARS and not any(keyword in grammar for keyword in _COSTLY_KEYWORDS)
+    return is_harmless or _run_briefly(_TRIAL, grammar) is not None
+
+
+def _run_briefly(code: str, text: str) -> str | None:
+    """Return what the code prints about the text in a child process, or None if it ran out of time."""
     trial = subprocess.run(
-        [sys.executable, "-S", "-P", "-c", _TRIAL_PROGRAM],
-        input=grammar.encode(),
+        [sys.executable, "-S", "-P", "-c", _CHILD_PROGRAM + code],
+        input=text.encode(),
         capture_output=True,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         check=False,
@@ -247,7 +296,7 @@ def _compiles_in_time(grammar: str) -> bool:
     if trial.returncode > 0:
         cause = trial.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise SpecraceError(f"the process that tries out a grammar could not run ({cause}); reinstall llguidance")
-    return trial.returncode == 0
+    return trial.stdout.decode() if trial.returncode == 0 else None
 
 
 class _TokenTable:

@@ -33,8 +33,9 @@ class AnswerStops:
     does the asking, about text that it knows to be the answer, and that is still in its buffer.
     """
 
-    def __init__(self, strings: Sequence[str] = ()) -> None:
+    def __init__(self, strings: Sequence[str] = (), *, are_included: bool = False) -> None:
         self.strings = strings
+        self.are_included = are_included  # If so, the answer ends after its stop.
         self.are_active = True  # If not, no stop may start in the text that is received next.
         self.is_at_stop_token = False  # If so, the text that is received next is that of a stop token.
         self.has_stopped = False
@@ -56,11 +57,12 @@ class AnswerStops:
         while self._stop_tokens and self._stop_tokens[0].stop <= offset:
             self._stop_tokens.popleft()
         if self._stop_tokens and (start := max(self._stop_tokens[0].start - offset, 0)) < limit:
-            limit, may_go_on, self.has_stopped = start, False, True
+            limit = min(self._stop_tokens[0].stop - offset, limit) if self.are_included else start
+            may_go_on, self.has_stopped = False, True
         first = min(max(self._first_position - offset, 0), limit)
         index, self.stop_string = find_first(buffer[first:limit], self.strings, is_last=not may_go_on)
         self.has_stopped |= self.stop_string is not None
-        return first + index
+        return first + index + (len(self.stop_string or "") if self.are_included else 0)
 
 
 class OutputParser:
@@ -149,7 +151,8 @@ class OutputParser:
         start, calls, calls_end = self._find_calls(self._read_calls, end)
         may_go_on = calls is None and (tag is None or start < end) and not self._is_last
         limit = self._stops.end_of_answer(self._buffer, start, may_go_on=may_go_on)
-        has_stopped, trims_at_stop = self._stops.has_stopped, self.has_thought and bool(self._stops.strings)
+        has_stopped = self._stops.has_stopped
+        trims_at_stop = self.has_thought and bool(self._stops.strings) and not self._stops.are_included
         if has_stopped:
             is_final = not trims_at_stop
         elif self._spec.functions:
@@ -186,8 +189,8 @@ class OutputParser:
         return limit, None, 0
 
     def _read_calls(self, cursor: Cursor) -> list[ToolCall]:
-        if self._spec.schema is not None and not cursor.starts_answer and not cursor.has_called:
-            raise Mismatch  # The reply is JSON in the response format, and this is a part of it.
+        if self._spec.has_format and not cursor.starts_answer and not cursor.has_called:
+            raise Mismatch  # The reply is in the response format, and this is a part of it.
         return self._spec.convention.read_calls(cursor, self._spec.functions)
 
     def _read_last_calls(self, cursor: Cursor) -> list[ToolCall]:
@@ -251,7 +254,7 @@ class HarmonyParser:
         self._is_last = False
         self._may_decide: Callable[[str], bool] | None = None
         # With functions, a call may follow a prefill.
-        self._channel = "final" if spec.schema is not None and not spec.functions else ""
+        self._channel = "final" if spec.has_format and not spec.functions else ""
         self._part_has_text = {"content": False, "reasoning": False}
         self._message_has_text = False
         self._new = Parts()

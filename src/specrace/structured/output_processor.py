@@ -22,14 +22,14 @@ class OutputProcessor:
     def __init__(self, stream: TextStream, spec: OutputSpec, vocabulary: Vocabulary, stops: Sequence[str]) -> None:
         """`stops` are the stream's stop strings."""
         self._stream, self._spec, self._vocabulary = stream, spec, vocabulary
-        self._stops = AnswerStops(stops)
+        self._stops = AnswerStops(stops, are_included=stream.includes_stop)
         self._parser: OutputParser | HarmonyParser | None = None
         if spec.is_harmony:
             self._parser = HarmonyParser(spec, self._stops)
         elif spec.functions or spec.thinking:
             self._parser = OutputParser(spec, self._stops)
         self._may_stop = bool(stops)  # If so, the text waits for the parser, since a stop may cut it short.
-        self._markers = {token: marker for marker, token in spec.marker_ids.items()}
+        self._markers = {token: marker for marker, token in spec.marker_ids.items() if stream.skips_special}
         self._pending: deque[tuple[int, str]] = deque()  # Markers that await the parser, with their offsets.
         self._num_chars = 0
         self._unshown: deque[_Segment] = deque()
@@ -91,9 +91,17 @@ class OutputProcessor:
         self._parse(self._stream.push(token) + (self._stream.release() if is_hurried else ""), is_last=False)
         self._stops.is_at_stop_token = False
 
-    def finish(self) -> None:
-        """End the reply. Text that was held back counts as the last token's."""
+    def finish(self, stop_token: int | None = None) -> None:
+        """End the reply. Text that was held back counts as the last token's.
+
+        The text of `stop_token` follows unparsed. It is content too, unless it ends a thought or a reply with calls.
+        """
         self._parse(self._stream.flush(), is_last=True)
+        if stop_token is not None and not self._stops.has_stopped:
+            text = self._stream.push(stop_token) + self._stream.flush()
+            self._pieces[-1] += text
+            if self._parser is None or not (self._parser.is_in_thought or self.tool_calls):
+                self._parts[-1] = self._parts[-1].then(Parts(text))
 
     def latest(self) -> tuple[str, Parts]:
         """Return the text and the parts that became certain with the last token."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from specrace.sampling.params import SamplingParams
-from specrace.sampling.reply_forms import chosen_functions
+from specrace.sampling.reply_forms import TEXT_FORMS, chosen_functions
 from specrace.structured.chat_prompt import ChatPrompt
 from specrace.structured.conventions import FALLBACK, HARMONY, Convention
 from specrace.tokenizer import Tokenizer
@@ -44,6 +44,7 @@ class OutputSpec:
     is_past_header: bool = False  # The prompt has written the header of Harmony's final message.
     has_prefill: bool = False  # The reply continues an assistant's message that the caller began.
     schema: Mapping[str, Any] | None = None  # The content must fit this JSON schema.
+    text_form: Mapping[str, Any] | None = None  # Or it must fit this format, whose type is among TEXT_FORMS.
     is_strict: bool = False  # The grammar must enforce all of `schema`, or the request is refused.
     is_checked: bool = False  # The finished content must fit `schema`, or the request fails.
     functions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # The functions that may be called.
@@ -54,9 +55,19 @@ class OutputSpec:
     marker_ids: Mapping[str, int] = field(default_factory=dict)  # The markers that are special tokens.
 
     @property
+    def has_format(self) -> bool:
+        return self.schema is not None or self.text_form is not None
+
+    @property
     def has_fixed_form(self) -> bool:
-        """The reply must be JSON or calls, and is of no use unless it is whole."""
-        return self.schema is not None or self.must_call
+        """The reply must fit a format or be calls, and is of no use unless it is whole."""
+        return self.has_format or self.must_call
+
+    @property
+    def takes_stops(self) -> bool:
+        """A stop could only break JSON, a call or a choice. A regex or a grammar may have no end of its own."""
+        is_open_ended = self.text_form is not None and self.text_form["type"] != "choice" and not self.must_call
+        return is_open_ended or not self.has_fixed_form
 
     @property
     def needs_grammar(self) -> bool:
@@ -67,8 +78,9 @@ def output_spec(params: SamplingParams, chat: ChatPrompt | None, tokenizer: Toke
     """`chat` is None for a raw prompt, whose reply is not split into parts."""
     schema, strict = _schema(params.response_format)
     is_strict, is_checked = strict is True, strict is not False
+    text_form = params.response_format if (params.response_format or {}).get("type") in TEXT_FORMS else None
     if chat is None:
-        return OutputSpec(schema=schema, is_strict=is_strict, is_checked=is_checked)
+        return OutputSpec(schema=schema, text_form=text_form, is_strict=is_strict, is_checked=is_checked)
     choice, is_harmony = params.tool_choice, tokenizer.chat_template.is_harmony
     thinking = None if is_harmony else _thinking_after(chat, tokenizer)
     functions = _chosen(offered_tools(params), choice)
@@ -82,6 +94,7 @@ def output_spec(params: SamplingParams, chat: ChatPrompt | None, tokenizer: Toke
         is_past_header=is_harmony and chat.prefill is not None,
         has_prefill=bool(chat.prefill),
         schema=schema,
+        text_form=text_form,
         is_strict=is_strict,
         is_checked=is_checked,
         functions={tool["function"]["name"]: tool["function"] for tool in functions},
@@ -108,7 +121,7 @@ def _chosen(tools: Sequence[Mapping[str, Any]], choice: str | Mapping[str, Any] 
 
 def _schema(response_format: Mapping[str, Any] | None) -> tuple[Mapping[str, Any] | None, bool | None]:
     """Return the schema, and its `strict`."""
-    if response_format is None or response_format["type"] == "text":
+    if response_format is None or response_format["type"] in ("text", *TEXT_FORMS):
         return None, False
     if response_format["type"] == "json_object":
         return {"type": "object"}, False

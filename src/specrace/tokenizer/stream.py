@@ -27,7 +27,7 @@ class TextStream:
 
     Text that `continues_prompt` keeps a leading space. A chat reply is a text of its own, and SentencePiece
     drops the space that starts one. Stop strings are looked for in the new text only, and only after its first
-    `min_tokens` tokens.
+    `min_tokens` tokens. With `includes_stop`, the cut comes after the stop string.
     """
 
     def __init__(
@@ -38,13 +38,18 @@ class TextStream:
         *,
         continues_prompt: bool,
         min_tokens: int = 0,
+        skips_special: bool = True,
+        includes_stop: bool = False,
     ) -> None:
+        self.skips_special, self.includes_stop = skips_special, includes_stop
         self._vocabulary = tokenizer.vocabulary
-        tokens_before = map(self._vocabulary.visible_token, reversed(prompt_ids) if continues_prompt else ())
+        self.shown_token = self._vocabulary.visible_token if skips_special else self._vocabulary.token
+        tokens_before = map(self.shown_token, reversed(prompt_ids) if continues_prompt else ())
         self._detokenizer: ByteLevelDetokenizer | PieceDetokenizer = ByteLevelDetokenizer()
         if not self._vocabulary.is_byte_level:
             self._detokenizer = PieceDetokenizer(self._vocabulary, next(filter(None, tokens_before), None))
-        self._scanner = StopScanner(stops, self._vocabulary.special_tokens_in(stops))
+        named = self._vocabulary.special_tokens_in(stops)
+        self._scanner = StopScanner(stops, named, skips_special=skips_special, includes_stop=includes_stop)
         self._num_tokens_to_skip = min_tokens
 
     @property
@@ -83,8 +88,8 @@ class TextStream:
         return self._scanner.push(self._detokenizer.flush()) if self.looks_for_stops else self._detokenizer.flush()
 
     def push(self, token_id: int) -> str:
-        """Return the text that this token makes safe to show. Special tokens and unknown ids have none."""
-        token = self._vocabulary.visible_token(token_id)
+        """Return the text that this token makes safe to show. Skipped tokens and unknown ids have none."""
+        token = self.shown_token(token_id)
         if self._num_tokens_to_skip:
             self._num_tokens_to_skip -= 1
             return "" if token is None else self._detokenizer.push(token)
@@ -109,15 +114,25 @@ class StopScanner:
     Text that has been shown can't be taken back, so a tail that may grow into a stop string is held until the next
     pieces decide. That tail is all the state there is, and it is shorter than the longest stop string.
 
-    Special tokens have no text in a reply, but a stop string may name one, as "<|im_end|>" and "\\n<|user|>" do. Each
+    A reply usually skips special tokens, but a stop string may name one, as "<|im_end|>" and "\\n<|user|>" do. Each
     token that is named gets a placeholder character, which the scanner matches like any other and never returns.
     """
 
-    def __init__(self, stops: Sequence[str], special_tokens: Mapping[int, str]) -> None:
+    def __init__(
+        self,
+        stops: Sequence[str],
+        special_tokens: Mapping[int, str],
+        *,
+        skips_special: bool = True,
+        includes_stop: bool = False,
+    ) -> None:
         if "" in stops:
             raise SpecraceError("an empty stop string would end every reply at once; remove it")
         self.placeholders = {token: chr(code) for code, token in enumerate(special_tokens, _FIRST_PLACEHOLDER)}
-        self._without_placeholders = dict.fromkeys(map(ord, self.placeholders.values()))
+        self._without_placeholders = {
+            ord(char): None if skips_special else special_tokens[token] for token, char in self.placeholders.items()
+        }
+        self._includes_stop = includes_stop
         with_placeholders = list(stops)
         for token in sorted(special_tokens, key=lambda token: -len(special_tokens[token])):
             with_placeholders = [
@@ -150,7 +165,7 @@ class StopScanner:
         if found := [(text.index(stop), stop) for stop in self._stops if stop in text]:
             start, stop = min(found)
             self.stop_string, self.held = self._as_written[stop], ""
-            return self._visible(text[:start])
+            return self._visible(text[: start + len(stop) * self._includes_stop])
         cut = min((start_of_partial_match(text, stop) for stop in self._stops), default=len(text))
         self.held = text[cut:]
         return self._visible(text[:cut])

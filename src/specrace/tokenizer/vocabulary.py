@@ -48,9 +48,9 @@ class Vocabulary:
         """Return the same as `token`, except None for a special token."""
         return None if token_id in self.special_tokens else self.token(token_id)
 
-    def token_bytes(self, token_id: int) -> bytes | None:
-        """Return the token's bytes in mid-text, which may be part of a character. A special or unknown one has None."""
-        token = self.visible_token(token_id)
+    def token_bytes(self, token_id: int, *, skip_special: bool = True) -> bytes | None:
+        """Return the token's bytes in mid-text, which may be part of a character. A skipped or unknown one has None."""
+        token = self.visible_token(token_id) if skip_special else self.token(token_id)
         if token is None:
             return None
         if self.is_byte_level:

@@ -173,7 +173,7 @@ def nested(depth):
         ({"temperature": "hot"}, "temperature is 'hot'; it must be a number"),
         ({"max_tokens": 0}, "max_tokens is 0"),
         ({"seed": 2**70}, "seed is"),
-        ({"n": limits.CHOICES + 1}, "n is 17; it must be less than or equal to 16"),
+        ({"n": limits.CHOICES + 1}, "n is 129; it must be less than or equal to 128"),
         ({"stop": ["x"] * (limits.STOPS + 1)}, "at most 64 items"),
         ({"stop": "x" * 1000}, "at most 256 characters"),
         ({"top_logprobs": 2}, "top_logprobs needs logprobs"),

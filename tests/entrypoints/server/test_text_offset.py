@@ -106,3 +106,15 @@ def test_every_whole_token_is_found_at_its_offset(served, echo):
         assert table["text_offset"] == [min(offset, len(text)) for offset in offsets[: len(table["tokens"])]]
         num_cut += len(text) < len(uncut)
     assert num_found > 150 and num_cut > 4
+
+
+def test_special_tokens_and_a_kept_stop_are_found_at_their_offsets(served):
+    server, tokenizer, _ = served
+    size = tokenizer.get_vocab_size()
+    fields = {"prompt": tokenizer.encode("ab<s>é").ids, "seed": 1, "max_tokens": 60, "skip_special_tokens": False}
+    fields["logit_bias"] = {str(token): 6 for token in [1, *range(size - 5, size)]} | {"0": False}
+    uncut, table = text_and_table(server, **fields)
+    offsets = [offset for token, offset in zip(table["tokens"], table["text_offset"], strict=True) if token == "<s>"]
+    assert len(offsets) > 3 and offsets == [index for index in range(len(uncut)) if uncut.startswith("<s>", index)]
+    end = next(offset for offset in offsets if offset > uncut.index("é")) + len("<s>")
+    assert text_and_table(server, **fields, stop="<s>", include_stop_str_in_output=True)[0] == uncut[:end]

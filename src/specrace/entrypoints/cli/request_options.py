@@ -12,6 +12,7 @@ from specrace.entrypoints.cli.console import say, typed_text
 from specrace.entrypoints.cli.flags import Flag, Flags, first_given, last_file, only_value
 from specrace.errors import SpecraceError
 from specrace.sampling.params import SAMPLING_FIELDS, SamplingParams, conversational_sampling
+from specrace.sampling.reply_forms import TEXT_FORMS
 from specrace.utils.checks import check_choice
 from specrace.utils.user_files import read_json, read_text
 
@@ -54,11 +55,16 @@ def sampling_flags(*, is_conversational: bool = False) -> list[Flag]:
         _sampling("--stop", "TEXT", "End before this text. Repeatable.", multiple=True),
         _sampling("--stop-token-ids", "ID,...", "End at any of these tokens.", multiple=True),
         _sampling("--ignore-eos", None, "Go on past the end of the text."),
+        _sampling("--include-stop-str-in-output", None, "Keep the stop that ended the reply."),
+        _sampling("--skip-special-tokens", "yes|no", "Leave special tokens out of the text.", default="yes"),
         _sampling("--repetition-penalty", "X", "Above 1, discourage the tokens seen so far.", unset=_OWN),
         _sampling("--presence-penalty", "X", "Lower the logit of each token in the reply by X.", unset=_OWN),
         _sampling("--frequency-penalty", "X", "Lower it by X for each time that the token occurs.", unset=_OWN),
         _sampling("--logit-bias", "ID=X,...", "Add X to a logit; -inf bans.", multiple=True),
         _sampling("--response-format", "FILE", "A JSON schema for the reply, or json for any object.", pick=last_file),
+        _sampling("--choice", "TEXT", "Reply with one of these texts. Repeatable.", multiple=True),
+        _sampling("--regex", "PATTERN", "Reply with text that matches this regular expression.", pick=only_value),
+        _sampling("--grammar", "FILE", "A grammar for the reply, in GBNF or Lark.", pick=only_value),
         _sampling("--tools", "FILE", "Functions that the model may call, in JSON.", pick=only_value),
         _sampling("--tool-choice", "CHOICE", "auto, none, required or a tool's name."),
         _sampling("--parallel-tool-calls", "yes|no", "Allow several calls in a reply.", default="yes"),
@@ -75,9 +81,21 @@ def sampling_params(flags: Flags) -> SamplingParams:
         "response_format": _response_format,
         "tools": _required_json,
         "tool_choice": _tool_choice,
-        "parallel_tool_calls": lambda word: check_choice("parallel_tool_calls", word, ("yes", "no")) == "yes",
+        "parallel_tool_calls": partial(_is_yes, "parallel_tool_calls"),
+        "skip_special_tokens": partial(_is_yes, "skip_special_tokens"),
     }
-    return SamplingParams(**given | {name: parse(given[name]) for name, parse in parsers.items() if name in given})
+    given |= {name: parse(given[name]) for name, parse in parsers.items() if name in given}
+    for kind in (kind for kind in TEXT_FORMS if flags.get(kind) not in (None, ())):
+        if "response_format" in given:
+            raise SpecraceError("--response-format, --choice, --regex and --grammar each set the format; give only one")
+        read: Any = read_text if kind == "grammar" else partial(typed_text, where=f"--{kind}")
+        value = list(map(read, flags[kind])) if kind == "choice" else read(flags[kind])
+        given["response_format"] = {"type": kind, kind: value}
+    return SamplingParams(**given)
+
+
+def _is_yes(name: str, word: str) -> bool:
+    return check_choice(name, word, ("yes", "no")) == "yes"
 
 
 def _items(values: Sequence[str]) -> list[str]:
@@ -105,7 +123,7 @@ def _response_format(path: str) -> object:
     if path == "json":
         return {"type": "json_object"}
     given = _required_json(path)
-    if isinstance(given, dict) and given.get("type") in ("text", "json_object", "json_schema"):
+    if isinstance(given, dict) and given.get("type") in ("text", "json_object", "json_schema", *TEXT_FORMS):
         return given
     if not isinstance(given, dict):
         raise SpecraceError(f'{path} holds no JSON schema; write an object, such as {{"type": "array"}}')

@@ -18,9 +18,10 @@ from specrace.entrypoints.server.api_errors import ApiError
 from specrace.entrypoints.server.defaults import NO_DEFAULTS, RequestDefaults
 from specrace.entrypoints.server.dialects.chat import plain_chat
 from specrace.entrypoints.server.efforts import effort_variables, is_refused
-from specrace.entrypoints.server.protocol import Body, ChatBody, CompletionBody
+from specrace.entrypoints.server.protocol import Body, ChatBody, CompletionBody, ScoredBody, StructuredOutputs
 from specrace.errors import ContextLengthError, errors_about
 from specrace.sampling.params import SamplingParams
+from specrace.sampling.reply_forms import TEXT_FORMS
 from specrace.speculation.drafters.prediction import Prediction, indexed
 from specrace.structured.output_spec import offered_tools
 from specrace.tokenizer import Tokenizer
@@ -48,8 +49,8 @@ def prompts_of(body: Body) -> list[Prompt]:
     assert isinstance(body, CompletionBody)
     given: Any = body.prompt
     prompts = given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
-    if len(prompts) * body.n > limits.REPLIES:
-        raise ApiError(400, f"the prompts times n are more than {limits.REPLIES}; split the request", param="n")
+    if len(prompts) * body.n > limits.CHOICES:
+        raise ApiError(400, f"the prompts times n are more than {limits.CHOICES}; split the request", param="n")
     return prompts
 
 
@@ -169,6 +170,10 @@ def _sampling_params(
         if not fields["max_tokens"]:  # The engine always writes a token, which a response for none then leaves out.
             fields["max_tokens"] = 1 if body.token_limit == 0 else body.usual_limit
         fields |= {"logprobs": body.logprobs, "prompt_logprobs": body.echo and body.logprobs is not None}
+    if (
+        isinstance(body, ScoredBody) and body.prompt_logprobs is not None
+    ):  # The response drops the surplus alternatives.
+        fields |= {"logprobs": max(fields["logprobs"] or 0, body.prompt_logprobs), "prompt_logprobs": True}
     if body.min_tokens is None and fields["min_tokens"] and fields["max_tokens"]:  # The server's default gives way.
         fields["min_tokens"] = min(fields["min_tokens"], fields["max_tokens"])
     params = SamplingParams(**fields)
@@ -236,27 +241,35 @@ def _logit_bias(body: Body, tokenizer: Tokenizer) -> dict[int, float]:
 
 
 def _response_format(body: Body, strict_by_default: bool) -> dict[str, Any] | None:
-    """Return the schema in OpenAI's form, from whichever field OpenAI, vLLM or llama.cpp would take it."""
-    given = body.response_format or {}
-    schemas = {
-        "json_schema": body.json_schema,
-        "guided_json": body.guided_json,
-        "structured_outputs": body.structured_outputs and body.structured_outputs.json_schema,
+    """Return the format in our own form, from whichever field OpenAI, vLLM or llama.cpp would take it."""
+    given, outputs = body.response_format or {}, body.structured_outputs or StructuredOutputs()
+    forms: dict[str, tuple[str, Any]] = {  # Each field has a type of format and a value.
+        "json_schema": ("json_schema", body.json_schema),
+        "guided_json": ("json_schema", body.guided_json),
+        "grammar": ("grammar", body.grammar or None),
+        "structured_outputs.json": ("json_schema", outputs.json_schema),
+        "structured_outputs.json_object": ("json_schema", {"type": "object"} if outputs.json_object else None),
+        **{f"structured_outputs.{kind}": (kind, getattr(outputs, kind)) for kind in TEXT_FORMS},
+        **{f"guided_{kind}": (kind, getattr(body, f"guided_{kind}")) for kind in TEXT_FORMS},
     }
     if given.keys() == {"type", "schema"} and given["type"] in ("json_object", "json_schema"):
-        schemas["response_format"], given = given["schema"], {}
-    names = [name for name, schema in schemas.items() if schema is not None]
+        forms["response_format"], given = ("json_schema", given["schema"]), {}
+    names = [name for name, (_, value) in forms.items() if value is not None]
     if not names:
+        if body.structured_outputs is not None:
+            cause = "structured_outputs has none of json, json_object, choice, regex and grammar"
+            raise ApiError(400, f"{cause}; add one, or drop it", param="structured_outputs")
         _check_size("response_format", body.response_format)
         if isinstance(inner := given.get("json_schema"), dict) and inner.get("strict") is None:
             return given if strict_by_default else given | {"json_schema": inner | {"strict": False}}
         return body.response_format
-    if given not in ({}, {"type": "text"}, {"type": "json_object"}):
+    (kind, value), param = forms[names[0]], names[0].partition(".")[0]
+    if given not in ({}, {"type": "text"}) and (kind in TEXT_FORMS or given != {"type": "json_object"}):
         names.append("response_format")
     if len(names) > 1:
-        raise ApiError(400, f"{names[0]} and {names[1]} both set the reply's format; send one of them", param=names[0])
-    _check_size(names[0], schemas[names[0]])
-    return {"type": "json_schema", "json_schema": {"schema": schemas[names[0]]}}
+        raise ApiError(400, f"{names[0]} and {names[1]} both set the reply's format; send one of them", param=param)
+    _check_size(param, value)
+    return {"type": kind, kind: value if kind in TEXT_FORMS else {"schema": value}}
 
 
 def _check_size(name: str, value: object, max_bytes: int = limits.SCHEMA_BYTES) -> None:

@@ -68,16 +68,12 @@ _NEUTRAL_VALUES: dict[str, list[Any]] = {
     "return_tokens": [False],
     "n_indent": [0],
     "t_max_predict_ms": [0, -1],
-    "grammar": [""],
     "lora": [[]],
     "reasoning_format": ["auto", "deepseek"],
     # vLLM's fields.
     "use_beam_search": [False],
     "length_penalty": [1],
     "bad_words": [[]],
-    "skip_special_tokens": [True],
-    "include_stop_str_in_output": [False],
-    "return_tokens_as_token_ids": [False],
     "include_reasoning": [True],
     # OpenAI's fields.
     "functions": [[]],
@@ -108,6 +104,7 @@ Count = Annotated[int, Field(ge=1), _WHOLE]
 _Top = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS), _WHOLE]
 ShortText = Annotated[str, Field(max_length=limits.STOP_CHARS)]
 _Tokens = Annotated[list[int], FAIL_FAST]
+_Choices = Annotated[list[str], FAIL_FAST]
 Messages = Annotated[list[Json], Field(min_length=1, max_length=limits.MESSAGES)]
 Tools = Annotated[list[Json], Field(max_length=limits.TOOLS)]
 
@@ -156,7 +153,14 @@ class Prediction(JsonObject):
 
 
 class StructuredOutputs(JsonObject):
-    json_schema: Json = Field(alias="json")
+    hints = ("disable_any_whitespace", "disable_fallback")  # Our JSON has no free white space.
+    neutral_values = {"disable_additional_properties": [False]}
+
+    json_schema: Json | None = Field(default=None, alias="json")
+    json_object: bool = False
+    choice: _Choices | None = None
+    regex: str | None = None
+    grammar: str | None = None
 
 
 class _SamplingFields(JsonObject):
@@ -208,6 +212,11 @@ class Body(GenerationBody):
     return_token_ids: bool = False
     structured_outputs: StructuredOutputs | None = None
     guided_json: Json | None = None
+    guided_choice: _Choices | None = None
+    guided_regex: str | None = None
+    guided_grammar: str | None = None
+    skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = None
     thinking_token_budget: _Limit | None = None
 
     # llama.cpp's fields.
@@ -215,6 +224,7 @@ class Body(GenerationBody):
     repeat_penalty: float | None = None
     repeat_last_n: _Limit = -1
     json_schema: Json | None = None
+    grammar: str = ""
     reasoning_budget_tokens: _Limit | None = None
     thinking_budget_tokens: _Limit | None = None
 
@@ -223,7 +233,8 @@ class Body(GenerationBody):
         budget = _first_limit(
             self.thinking_budget, self.thinking_token_budget, self.reasoning_budget_tokens, self.thinking_budget_tokens
         )
-        return {name: getattr(self, name) for name in _SamplingFields.model_fields} | {"thinking_budget": budget}
+        names = *_SamplingFields.model_fields, "skip_special_tokens", "include_stop_str_in_output"
+        return {name: getattr(self, name) for name in names} | {"thinking_budget": budget}
 
     @property
     def token_limit(self) -> int | None:
@@ -235,8 +246,15 @@ def _first_limit(*given: int | None) -> int | None:
     return next((limit for limit in given if limit not in (None, -1)), None)
 
 
-class CompletionBody(Body):
-    prompt: str | _Tokens | Annotated[list[str | _Tokens], Field(max_length=limits.REPLIES)]
+class ScoredBody(Body):
+    """A chat or a completion, whose response has a place for vLLM's log-probabilities."""
+
+    prompt_logprobs: _Top | None = None
+    return_tokens_as_token_ids: bool = False
+
+
+class CompletionBody(ScoredBody):
+    prompt: str | _Tokens | Annotated[list[str | _Tokens], Field(max_length=limits.CHOICES)]
     logprobs: _Top | None = None
     echo: bool = False
     best_of: _Integer | None = None
@@ -249,7 +267,7 @@ class CompletionBody(Body):
         return 16 if self.n_predict is self.max_completion_tokens is self.max_tokens is None else None
 
 
-class ChatBody(Body):
+class ChatBody(ScoredBody):
     remedies = {"web_search_options": "this server cannot search, so put what the model needs in the messages"}
 
     messages: Messages

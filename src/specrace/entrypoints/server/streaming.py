@@ -13,10 +13,10 @@ from typing import NamedTuple
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from specrace.entrypoints.server.api_errors import ApiError, api_error_for
+from specrace.entrypoints.server.api_errors import JSON_ENCODER, ApiError, api_error_for
 from specrace.entrypoints.server.middleware import DrainDeadline
 from specrace.entrypoints.server.preparation import PreparedRequest
-from specrace.entrypoints.server.protocol import CompletionBody
+from specrace.entrypoints.server.protocol import CompletionBody, ScoredBody
 from specrace.entrypoints.server.replies import Replies, encode_large
 from specrace.entrypoints.server.worker import Job, Worker
 from specrace.outputs import Chunk
@@ -32,10 +32,11 @@ _ECHOED_TOKEN_BYTES = 30
 _LOGPROB_BYTES = 350  # A token has one of these for each alternative, and two for itself.
 _CHAT_LOGPROB_BYTES = 700  # A chat lists each alternative as an object, with its bytes.
 _TRACED_TOKEN_BYTES = 3000
+_SMALL_BYTES = 4 * 2**20  # A response that holds less is encoded in one call, which takes a few milliseconds.
 
 
 class ReplySize(NamedTuple):
-    before_work: int  # The echoed prompts take this much.
+    before_work: int  # The prompts that are echoed or scored take this much.
     per_token: int  # Each new token adds this much.
     least: int  # The response cannot be had with less.
 
@@ -47,7 +48,10 @@ def reply_size(prepared: PreparedRequest) -> ReplySize:
     logprob_bytes = 0 if params.logprobs is None else (params.logprobs + 2) * entry_bytes
     per_token = _TOKEN_BYTES + logprob_bytes + _TRACED_TOKEN_BYTES * body.trace
     echoes = isinstance(body, CompletionBody) and body.echo
-    before_work = echoes * (_ECHOED_TOKEN_BYTES + logprob_bytes) * sum(choice.stats.prompt_tokens for choice in choices)
+    per_prompt_token = echoes * (_ECHOED_TOKEN_BYTES + logprob_bytes) + body.return_token_ids * _ECHOED_TOKEN_BYTES
+    if isinstance(body, ScoredBody) and body.prompt_logprobs is not None:
+        per_prompt_token += ((params.logprobs or 0) + 2) * _CHAT_LOGPROB_BYTES
+    before_work = per_prompt_token * sum(choice.stats.prompt_tokens for choice in choices)
     # A stream is of use to its client however far it gets, so only a whole response must fit to its end.
     may_stop = not params.ignore_eos or params.stop or params.stop_token_ids or params.response_format or params.tools
     num_certain = sum(min(choice.num_tokens_left, params.min_tokens if may_stop else 2**63) for choice in choices)
@@ -206,7 +210,10 @@ class StreamingResponse(Response):
         async for index, chunks in job.steps():
             by_choice[index] += chunks
             self._buffer.hold(self._size.per_token * len(chunks))
-        data = await asyncio.to_thread(lambda: encode_large(replies.whole(by_choice)))
+        encode = (
+            encode_large if self._buffer.num_held > _SMALL_BYTES else lambda json: JSON_ENCODER.encode(json).encode()
+        )
+        data = await asyncio.to_thread(lambda: encode(replies.whole(by_choice)))
         self._buffer.release()
         self._buffer.put(data)
 

@@ -10,13 +10,14 @@ import secrets
 import time
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 
 from specrace.entrypoints.server.dialects.chat import custom_names
 from specrace.entrypoints.server.dialects.entries import custom_input
 from specrace.entrypoints.server.preparation import PreparedRequest
-from specrace.entrypoints.server.protocol import ChatBody, CompletionBody, Json
+from specrace.entrypoints.server.protocol import ChatBody, CompletionBody, Json, ScoredBody
 from specrace.entrypoints.server.replies import Framing, Replies, server_sent_event
 from specrace.entrypoints.server.traces import trace_of
 from specrace.outputs import Chunk, Logprob, ToolCall
@@ -28,6 +29,15 @@ _LEAST_LOGPROB = -9999.0  # OpenAI writes this for minus infinity, which JSON la
 
 def _finite(logprob: Logprob) -> float:
     return max(logprob.logprob, _LEAST_LOGPROB)
+
+
+def _ranked(own: Logprob, num_top: int) -> Json:
+    """Return a position of vLLM's `prompt_logprobs`. Only the likeliest tokens' ranks are known."""
+    ranks = {top.token_id: rank for rank, top in enumerate(own.top, 1)}
+    return {
+        str(token.token_id): {"logprob": _finite(token), "rank": ranks.get(token.token_id), "decoded_token": token.text}
+        for token in (own, *own.top[:num_top])
+    }
 
 
 def _encoded_offsets(text: str, tokenizer: Tokenizer, *, add_special_tokens: bool) -> list[int]:
@@ -44,17 +54,18 @@ def _encoded_offsets(text: str, tokenizer: Tokenizer, *, add_special_tokens: boo
 class _DecodedOffsets:
     """Finds, one token at a time, the offsets of tokens in the text that they decode to after `previous_ids`."""
 
-    def __init__(self, tokenizer: Tokenizer, previous_ids: Sequence[int], start: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, previous_ids: Sequence[int], start: int, *, skips_special: bool) -> None:
         """The text begins at index `start`."""
         self._vocabulary = tokenizer.vocabulary
-        self._stream = TextStream(tokenizer, previous_ids, [], continues_prompt=True)
+        self._stream = TextStream(tokenizer, previous_ids, [], continues_prompt=True, skips_special=skips_special)
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._num_chars = start
         self._waiting: list[bytes] = []  # The bytes of each token whose offset depends on later tokens.
 
     def push(self, token_id: int) -> list[int]:
         """Return the offsets that this token settles: its own and those of waiting tokens, or none yet."""
-        token, data = self._vocabulary.visible_token(token_id), self._vocabulary.token_bytes(token_id) or b""
+        token = self._stream.shown_token(token_id)
+        data = self._vocabulary.token_bytes(token_id, skip_special=self._stream.skips_special) or b""
         piece = self._stream.push(token_id)
         if token is None or self._vocabulary.fallback_byte(token) is not None:
             self._waiting.append(data)
@@ -95,21 +106,21 @@ class _LogprobTable:
     A token's row waits until the text has reached its offset. Until then, a stop string may still cut the text short.
     """
 
-    def __init__(self, finder: _DecodedOffsets, num_chars: int) -> None:
-        self._finder = finder
+    def __init__(self, finder: _DecodedOffsets, num_chars: int, name: Callable[[Logprob], str], num_top: int) -> None:
+        self._finder, self._name, self._num_top = finder, name, num_top
         self._num_chars = num_chars  # The client has been sent this much text.
         self._rows: deque[tuple[str, Logprob | None]] = deque()
         self._offsets: deque[int] = deque()  # The last rows may have none yet.
 
     def add_prompt(self, first_token: str, logprobs: Sequence[Logprob], offsets: Sequence[int]) -> None:
         """A text's first token has no probability."""
-        self._rows.extend([(first_token, None), *((logprob.text, logprob) for logprob in logprobs)])
+        self._rows.extend([(first_token, None), *((self._name(logprob), logprob) for logprob in logprobs)])
         self._offsets.extend(offsets)
 
     def next_part(self, chunks: Sequence[Chunk], *, is_last: bool) -> Json:
         for chunk in chunks:
             assert chunk.logprob is not None
-            self._rows.append((chunk.logprob.text, chunk.logprob))
+            self._rows.append((self._name(chunk.logprob), chunk.logprob))
             self._offsets.extend(self._finder.push(chunk.token_id))
             self._num_chars += len(chunk.text)
         if is_last:
@@ -122,12 +133,16 @@ class _LogprobTable:
             "tokens": [token for token, _ in rows],
             "token_logprobs": [own and _finite(own) for _, own in rows],
             # Tokens that are parts of characters have the same text. The likeliest comes last, and so is kept.
-            "top_logprobs": [own and {top.text: _finite(top) for top in (own, *own.top[::-1])} for _, own in rows],
+            "top_logprobs": [
+                own and {self._name(top): _finite(top) for top in (own, *own.top[: self._num_top][::-1])}
+                for _, own in rows
+            ],
             "text_offset": offsets,
         }
 
 
 class _ChoiceReplies(Replies):
+    body: ScoredBody
     _id_prefix: str
     _objects: tuple[str, str]  # The "object" of a whole response, and that of a piece of a stream.
 
@@ -147,11 +162,13 @@ class _ChoiceReplies(Replies):
 
     def whole(self, chunks_by_choice: Sequence[Sequence[Chunk]]) -> Json:
         choices = [self._choice(index, chunks, is_first=True) for index, chunks in enumerate(chunks_by_choice)]
-        return self._head | {"choices": choices, "usage": self._usage()}
+        return self._head | {"choices": choices, "usage": self._usage()} | self._beside_choices()
 
     def events(self, index: int, chunks: Sequence[Chunk], *, is_first: bool) -> bytes:
         options = self.body.stream_options
         piece = self._head | {"choices": [self._choice(index, chunks, is_first=is_first)]}
+        if is_first and not any(self._num_streamed):
+            piece |= self._beside_choices(index)
         self._num_streamed[index] += len(chunks) if self.body.token_limit != 0 else 0
         if options.include_usage:
             counts = _counts(self._prepared.requests[index].stats.prompt_tokens, self._num_streamed[index])
@@ -175,6 +192,21 @@ class _ChoiceReplies(Replies):
 
     @abstractmethod
     def _fields(self, index: int, chunks: Sequence[Chunk], is_first: bool) -> Json: ...
+
+    def _beside_choices(self, index: int = 0) -> Json:
+        """As in vLLM, a chat tells of its prompt once, and a completion does so in each choice."""
+        return self._about_prompt(index) if isinstance(self.body, ChatBody) else {}
+
+    def _about_prompt(self, index: int) -> Json:
+        request, fields = self._prepared.requests[index], dict[str, object]()
+        if self.body.return_token_ids:
+            fields["prompt_token_ids"] = request.tokens[: request.stats.prompt_tokens]
+        if (num_top := self.body.prompt_logprobs) is not None:
+            fields["prompt_logprobs"] = [None, *(_ranked(own, num_top) for own in request.prompt_logprobs or ())]
+        return fields
+
+    def _name(self, logprob: Logprob) -> str:
+        return f"token_id:{logprob.token_id}" if self.body.return_tokens_as_token_ids else logprob.text
 
     def _usage(self) -> Json:
         _, _, requests, num_predicted, prediction, _ = self._prepared
@@ -208,10 +240,11 @@ class _ChatReplies(_ChoiceReplies):
         if content or is_first:
             message["content"] = content or (None if "tool_calls" in message else "")
 
+        num_top = self.body.top_logprobs or 0
         logprobs = [
-            self._entry(chunk.logprob) | {"top_logprobs": list(map(self._entry, chunk.logprob.top))}
+            self._entry(chunk.logprob) | {"top_logprobs": list(map(self._entry, chunk.logprob.top[:num_top]))}
             for chunk in chunks
-            if chunk.logprob is not None
+            if chunk.logprob is not None and self.body.logprobs
         ]
         return {
             "delta" if self.body.stream else "message": message,
@@ -225,7 +258,7 @@ class _ChatReplies(_ChoiceReplies):
 
     def _entry(self, logprob: Logprob) -> Json:
         data = self._tokenizer.vocabulary.token_bytes(logprob.token_id) or logprob.text.encode()
-        return {"token": logprob.text, "logprob": _finite(logprob), "bytes": list(data)}
+        return {"token": self._name(logprob), "logprob": _finite(logprob), "bytes": list(data)}
 
 
 class _CompletionReplies(_ChoiceReplies):
@@ -237,6 +270,7 @@ class _CompletionReplies(_ChoiceReplies):
         is_last = chunks[-1].completion is not None
         if self.body.token_limit == 0:
             chunks, fields = [], {"finish_reason": "length"} | ({"token_ids": []} if self.body.return_token_ids else {})
+        fields |= self._about_prompt(index) if is_first else {}
         echoed = self._prompt_text(index) if is_first and self.body.echo else ""
         text = "".join(chunk.text for chunk in chunks)
         if self.body.logprobs is None:
@@ -249,21 +283,25 @@ class _CompletionReplies(_ChoiceReplies):
     def _new_table(self, index: int, echoed: str) -> _LogprobTable:
         prompt, request = self._prepared.prompts[index // self.body.n], self._prepared.requests[index]
         prompt_ids = request.tokens[: request.stats.prompt_tokens]
-        table = _LogprobTable(_DecodedOffsets(self._tokenizer, prompt_ids, len(echoed)), len(echoed))
+        new_finder = partial(_DecodedOffsets, self._tokenizer, skips_special=request.params.skip_special_tokens)
+        table = _LogprobTable(new_finder(prompt_ids, len(echoed)), len(echoed), self._name, self.body.logprobs or 0)
         if self.body.echo:
             if isinstance(prompt, str):
                 offsets = _encoded_offsets(prompt, self._tokenizer, add_special_tokens=self.body.add_special_tokens)
             else:
-                finder = _DecodedOffsets(self._tokenizer, [], 0)
+                finder = new_finder([], 0)
                 offsets = [offset for token in prompt_ids for offset in finder.push(token)] + finder.flush()
-            table.add_prompt(self._tokenizer.token_text(prompt_ids[0]), request.prompt_logprobs or [], offsets)
+            first = Logprob(token_id=prompt_ids[0], text=self._tokenizer.token_text(prompt_ids[0]), logprob=0)
+            table.add_prompt(self._name(first), request.prompt_logprobs or [], offsets)
         return table
 
     def _prompt_text(self, index: int) -> str:
         prompt, request = self._prepared.prompts[index // self.body.n], self._prepared.requests[index]
         if isinstance(prompt, str):
             return prompt
-        stream = TextStream(self._tokenizer, [], [], continues_prompt=False)
+        stream = TextStream(
+            self._tokenizer, [], [], continues_prompt=False, skips_special=request.params.skip_special_tokens
+        )
         return "".join(map(stream.push, request.tokens[: request.stats.prompt_tokens])) + stream.flush()
 
 
