@@ -4,6 +4,7 @@ A draft model hands the target bare ids. If the two read them differently, nearl
 draft's tokens are translated into the target's by the bytes that they stand for.
 """
 
+import functools
 import re
 from collections.abc import Sequence
 
@@ -89,6 +90,7 @@ class Vocabulary:
         return {token_id: token for token, token_id in self.backend.get_vocab().items()}
 
 
+@functools.lru_cache(2**14)
 def byte_level_bytes(token: str) -> bytes:
     try:
         return bytes([_BYTE_OF_CHAR[char] for char in token])

@@ -70,7 +70,9 @@ class _DecodedOffsets:
         if token is None or self._vocabulary.fallback_byte(token) is not None:
             self._waiting.append(data)
             return []
-        if self._vocabulary.is_byte_level:
+        if self._vocabulary.is_byte_level and data.isascii() and len(piece) == len(data):
+            num_before = 0  # No character was unfinished, or it would have added one. This case is only for speed.
+        elif self._vocabulary.is_byte_level:
             # The token's first byte either completes the last character that it yields, or starts an unfinished one.
             num_complete = len(self._utf8.decode(data[:1]))
             num_before = num_complete if self._utf8.getstate()[0] else num_complete - 1
