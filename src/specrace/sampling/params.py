@@ -48,7 +48,7 @@ class SamplingParams:
         include_stop_str_in_output: The text keeps the stop string or the stop token that ended it.
         skip_special_tokens: If False, the text spells out special tokens.
         logprobs: Report each token's log-probability, with this many of the likeliest tokens at its position.
-        prompt_logprobs: Report them for the prompt's tokens too. The prompt is then never taken from the prefix cache.
+        prompt_logprobs: Report them for the prompt's tokens too.
         prediction: This is text that the output should resemble. Like any draft, it changes only the speed.
         trace: Report each round's tree and outcome.
         response_format, tools, tool_choice, parallel_tool_calls: These take what OpenAI's API takes. A `tool_choice`
