@@ -195,14 +195,6 @@ class Request:
             )
         )
 
-    def add_prompt_logprobs(self, logits: Logits, start: int, num_rows: int) -> None:
-        """Record the log-probabilities of the prompt, from the logits of its tokens from `start` on."""
-        assert self.prompt_logprobs is not None
-        following = enumerate(self.tokens[start + 1 : start + 1 + num_rows])
-        self.prompt_logprobs[start:] = [
-            self._logprob(token, logits, row, self._num_top or 0) for row, token in following
-        ]
-
     def count_round(
         self, tree: TokenTree, traced: TokenTree, position: int, elapsed_s: float, draft_s: float, target_s: float
     ) -> None:
