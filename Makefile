@@ -32,7 +32,7 @@ PYTEST := OMP_NUM_THREADS=1 .venv/bin/pytest -q -n 2 --dist loadfile
 # These are statistical sweeps, clusters of processes, compilation and larger models.
 LONG_TESTS := $(addprefix tests/, speculation/test_distribution.py speculation/heads/test_engine_with_heads.py \
   analysis/test_audit.py entrypoints/batch/test_ray.py entrypoints/server/test_load.py entrypoints/server/test_retrieval.py \
-  backends/native/test_transformers_real.py \
+  backends/native/test_transformers_real.py structured/test_text_forms.py structured/test_thinking_budget.py \
   $(addprefix backends/transformers/, test_families.py test_gpu_path.py test_real_pairs.py test_tensor_parallel.py))
 GPU_TESTS := tests/backends/gpu tests/test_gpu_check.py
 

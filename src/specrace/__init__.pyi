@@ -9,6 +9,7 @@ from .outputs import Logprob as Logprob
 from .outputs import Stats as Stats
 from .outputs import ToolCall as ToolCall
 from .outputs import TracedRound as TracedRound
+from .outputs import Verification as Verification
 from .sampling.params import SamplingParams as SamplingParams
 from .speculation.drafters.user_drafter import Budget as Budget
 from .speculation.drafters.user_drafter import Drafter as Drafter

@@ -1,9 +1,10 @@
 """What a request gives back. The engine never changes a result after it has handed it out."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "tool_calls"]
+Outcome = Literal["valid", "invalid", "other_model", "other_arithmetic", "other_release", "not_checked"]
 
 
 @dataclass(kw_only=True)
@@ -43,6 +44,7 @@ class Logprob:
     text: str
     logprob: float
     top: tuple["Logprob", ...] = ()  # These are the likeliest tokens at this position.
+    rank: int | None = None  # Only a prompt's own tokens have it. The likeliest token's is 1.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +84,21 @@ class Completion:
     logprobs: list[Logprob] | None = None
     prompt_logprobs: list[Logprob] | None = None  # These start at the prompt's second token.
     trace: list[TracedRound] | None = None
+    receipt: dict[str, Any] | None = None  # It is plain JSON, and `Engine.verify` checks it.
+
+
+@dataclass(frozen=True)
+class Verification:
+    """What checking a receipt found. It is true only if the receipt is valid, and only "invalid" means a forgery."""
+
+    outcome: Outcome
+    message: str
+    index: int | None = None  # This is the place in `token_ids` of the first token that does not follow.
+    prompt: str | None = None  # A valid receipt has its prompt's text, with the special tokens, and its reply.
+    completion: Completion | None = None
+
+    def __bool__(self) -> bool:
+        return self.outcome == "valid"
 
 
 @dataclass(frozen=True, kw_only=True)

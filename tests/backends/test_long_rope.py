@@ -195,3 +195,8 @@ def test_the_work_and_the_memory_at_the_published_threshold(prompt, end, taps):
     expected = [0 if prompt > 4096 else min(end - 1, 4096), 0 if end <= 4096 else end - 1]
     assert [sum(side.rows_per_call) for side in sides] == expected
     assert cache_bytes(size, 1000) == 1000 and cache_bytes(size, 20_000) == 20_000
+
+
+def test_a_receipt_verifies_across_the_threshold(folder):
+    engine = Engine(folder, "none", threads=1, device="cpu")
+    assert engine.verify(engine.generate(TEXT[: THRESHOLD - 10], dataclasses.replace(PARAMS, receipt=True)).receipt)

@@ -140,3 +140,18 @@ def test_a_head_gets_its_hidden_states(tmp_path):
         target, write_head(tmp_path / "head", "eagle3_specforge"), backend="native", tree="chain:3", threads=1
     )
     assert [num_cached(engine, [*CONTEXT[:70], token], scored(max_tokens=8)) for token in (20, 21)] == [0, 62]
+
+
+def test_each_token_of_a_prompt_has_its_rank(target):
+    def scored(num_top):
+        params = SamplingParams(max_tokens=1, prompt_logprobs=True, logprobs=num_top)
+        return engine_of(target).generate("hello there", params).prompt_logprobs
+
+    ranks = [[top.token_id for top in own.top].index(own.token_id) + 1 for own in scored(64)]
+    assert [own.rank for own in scored(0)] == ranks and max(ranks) > 20
+
+
+def test_the_replies_to_a_short_prompt_share_its_prefill(target):
+    requests = core_of(engine := engine_of(target)).make_choices("hello", SamplingParams(max_tokens=2), None, 20)
+    list(core_of(engine).stream(requests))
+    assert sorted(request.stats.cached_tokens for request in requests) == [0] + [4] * 19

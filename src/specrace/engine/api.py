@@ -12,8 +12,9 @@ from specrace.config import EngineConfig
 from specrace.engine.core import EngineCore
 from specrace.engine.prompts import Prompt
 from specrace.engine.request import Request
+from specrace.engine.verification import Receipt, verify
 from specrace.errors import SpecraceError, errors_about
-from specrace.outputs import Chunk, Completion
+from specrace.outputs import Chunk, Completion, Verification
 from specrace.sampling.params import SamplingParams
 from specrace.speculation.drafters.user_drafter import Drafter
 from specrace.speculation.rules.rule import Rule
@@ -119,6 +120,11 @@ class Engine:
         requests = make_requests(self._core, prompts, params, chat_template_kwargs)
         deque(self._core.stream(requests), maxlen=0)
         return [request.completion for request in requests if request.completion is not None]
+
+    def verify(self, receipt: Mapping[str, Any]) -> Verification:
+        """Check that this model gives a receipt's reply. A malformed receipt raises SpecraceError."""
+        ((_, result),) = verify(self._core, [(None, Receipt.read(receipt))])
+        return result
 
     def clear_cache(self) -> None:
         """Forget what earlier requests left in memory. This costs time, and changes no text."""

@@ -22,6 +22,7 @@ from specrace.engine.calibration import calibration
 from specrace.engine.fingerprint import system_fingerprint
 from specrace.engine.loading import load_models, open_disk_cache
 from specrace.engine.prompts import Prompt, encode_prompt
+from specrace.engine.receipts import ModelIdentity, open_receipt
 from specrace.engine.request import Request
 from specrace.engine.scheduler import Caller, Scheduler
 from specrace.engine.step import StepRunner
@@ -56,6 +57,7 @@ class EngineCore:
         self.config = config
         self._models: LoadedModels | None = models  # None once the engine is closed.
         speculative, backend = SpeculativeConfig(config), models.target.backend
+        self.identity = ModelIdentity(config, models.target)
         self.verifier = speculative.verifier
         self.takes_predictions = speculative.takes_predictions(models)
         self.budget = budget = CacheBudget(models, config.cache_gb, as_if_alone=as_if_alone)
@@ -124,11 +126,15 @@ class EngineCore:
         params = params or SamplingParams()
         if params.prediction and not self.takes_predictions:
             raise SpecraceError("a prediction needs lookup; use draft lookup, or draft auto with rule race")
+        if params.receipt and not self.verifier.is_drafter_invariant:
+            raise SpecraceError("a receipt needs rule race, under which the text does not depend on the draft")
         encoded = encode_prompt(prompt, params, self.target, template_kwargs)
         if len(encoded.tokens) >= self.max_length:
             why = " within cache_gb" if self.config.cache_gb else " in its share of the free memory"
             raise ContextLengthError.of(f"{len(encoded.tokens)} tokens", self.max_length, why)
         requests = [Request(encoded, params, self.target, self.max_length, choice) for choice in range(count)]
+        for choice, request in enumerate(requests if params.receipt else ()):
+            request.receipt = open_receipt(self.identity, encoded, request.params, choice)
         if (shape_for := self._shape_for) is not None:
 
             def set_shapes() -> None:

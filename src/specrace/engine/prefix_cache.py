@@ -228,7 +228,7 @@ class PrefixCache:
     def _own_bytes(self, sequence: SequenceState) -> int:
         """Count all that a sequence holds, but for the target's full pages. A cache may have a page to spare."""
         num_bytes = self._bytes_for(len(sequence.target.cache) + 2 * PAGE_TOKENS)
-        num_bytes += sequence.scores.rows.nbytes if sequence.scores else 0
+        num_bytes += sequence.scores.rows.nbytes + sequence.scores.ranks.nbytes if sequence.scores else 0
         return num_bytes - self._page_bytes * len(sequence.pages)
 
 

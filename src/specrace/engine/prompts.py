@@ -43,9 +43,9 @@ def encode_prompt(
     chat, limit = None, model.backend.max_positions
     if is_chat:
         chat = render_chat(model.tokenizer.chat_template, given, offered_tools(params), template_kwargs)
-        tokens = _encode_within(limit, model.tokenizer.encode_escaped, chat.text)
+        tokens = encode_within(limit, model.tokenizer.encode_escaped, chat.text)
     elif isinstance(given, str):
-        tokens = _encode_within(limit, model.tokenizer.encode, given)
+        tokens = encode_within(limit, model.tokenizer.encode, given)
     if not tokens:
         raise SpecraceError("the prompt is empty once tokenised; give some text")
     if len(tokens) >= limit:
@@ -73,7 +73,7 @@ def infill_tokens(infill: Infill, model: Model, *, add_special_tokens: bool = Tr
 
     def encode(text: str) -> list[int]:
         nonlocal num_left
-        tokens = _encode_within(limit, form.encode_text, text)
+        tokens = encode_within(limit, form.encode_text, text)
         if (num_left := num_left - len(tokens)) < 0:
             raise ContextLengthError.of(f"more than {limit} tokens", limit)
         return tokens
@@ -81,7 +81,7 @@ def infill_tokens(infill: Infill, model: Model, *, add_special_tokens: bool = Tr
     return form.tokens(infill, encode, add_special_tokens=add_special_tokens), form.end_ids | model.chat_eos_token_ids
 
 
-def _encode_within(limit: int, encode: Callable[[str], list[int]], text: str) -> list[int]:
+def encode_within(limit: int, encode: Callable[[str], list[int]], text: str) -> list[int]:
     """Tokenising takes over 100 bytes a character, so a long text is refused as soon as its start is too long."""
     num_chars = _CHARS_PER_TOKEN * (limit + _TOKENS_AT_A_CUT)
     while 2 * num_chars < len(text):

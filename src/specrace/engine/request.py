@@ -8,7 +8,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from specrace.backends.base import Logits
 from specrace.backends.model import Model
@@ -59,6 +59,8 @@ class Request:
         self.params = params
         self.shape: Shape | None = None  # If it is set, it replaces the planner's.
         self.trace: list[TracedRound] | None = [] if params.trace else None
+        self.receipt: dict[str, Any] | None = None  # The part of a receipt that is known before the reply.
+        self.claimed: Sequence[int] | None = None  # A receipt's reply. It is the draft, and a difference ends the text.
 
         # The defaults suit the engine's owner. The server's `prepare` sets all four for a client, before any work.
         self.is_speculative = True  # If not, it is decoded plainly, whatever others in its batch do.
@@ -149,6 +151,8 @@ class Request:
         self.tokens.append(token)  # Done first, so that a token without a chunk shows an unfinished call.
         if logprob is not None:
             self._logprobs.append(logprob)
+        if self.claimed is not None and token not in self.claimed[self.stats.new_tokens : self.stats.new_tokens + 1]:
+            self._max_length = len(self.tokens)
         self.stats.new_tokens += 1
         self.stats.accepted_tokens += source is not None
 
@@ -179,6 +183,7 @@ class Request:
                 logprobs=None if logprob is None else self._logprobs,
                 prompt_logprobs=self.prompt_logprobs,
                 trace=self.trace,
+                receipt=self._closed_receipt(finish_reason),
             )
         self._sampling.noise.forget_before(math.inf if self.completion else len(self.tokens))
         self.new_chunks.append(
@@ -221,6 +226,17 @@ class Request:
                     target_s=target_s,
                 )
             )
+
+    def _closed_receipt(self, finish_reason: FinishReason) -> dict[str, Any] | None:
+        if self.receipt is None:
+            return None
+        receipt = self.receipt | {
+            "token_ids": self.output,
+            "text": self._processor.text,
+            "finish_reason": finish_reason,
+        }
+        is_at_engines_limit = finish_reason == "length" and self.stats.new_tokens != self.params.max_tokens
+        return receipt | ({"max_length": self._max_length} if is_at_engines_limit else {})
 
     def _finish_reason(self, *, ends_itself: bool) -> FinishReason:
         if self.stop_string:

@@ -273,7 +273,8 @@ class Scheduler:
                 num_shown = sequence.num_shown(common_prefix_length(other.tokens, request.tokens))
                 if min(num_shown - (scores is not None), len(request.tokens) - 1) <= other.stats.cached_tokens:
                     continue  # What the other found in the cache, this one finds there too.
-                if num_shown > num_computed and num_shown - whole_pages(num_computed) >= _WORTH_WAITING_TOKENS:
+                least = 0 if other.group is request.group else _WORTH_WAITING_TOKENS
+                if num_shown > num_computed and num_shown - whole_pages(num_computed) >= least:
                     self.prefix_cache.expect_fork(sequence.target, num_shown, scores)
                     return other
         return None

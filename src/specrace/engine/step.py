@@ -8,12 +8,14 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 
 import numpy as np
 from numpy.typing import NDArray
 
 from specrace.backends.base import Backend, ForwardInput, ForwardOutput, Logits
 from specrace.backends.head_ops import head_ops_of
+from specrace.backends.token_cache import PREFILL_CHUNK_TOKENS
 from specrace.engine.prefix_cache import SequenceState
 from specrace.engine.request import Request
 from specrace.engine.scheduler import Batch
@@ -53,6 +55,7 @@ class StepRunner:
         # To the planner, the row of a request that wants no drafts is like a prompt's: it is there in any case.
         num_fixed_rows = sum(batch.prefilling.values()) + len(batch.decoding) - len(speculative)
         drafts = self._plan_and_draft(speculative, num_prompt_rows=num_fixed_rows)
+        drafts |= self._claimed_chains([request for request in batch.decoding if request.claimed is not None])
         rounds = [self._round(request, drafts.get(request)) for request in batch.decoding]
         work = prefills + rounds
         drafted_s = time.perf_counter()
@@ -99,6 +102,15 @@ class StepRunner:
             return {}
         return dict(zip(wanted, self._planner.prune(self._drafter.propose(list(wanted.values()))), strict=True))
 
+    def _claimed_chains(self, requests: list[Request]) -> dict[Request, DraftTree]:
+        """The replies of receipts are their own drafts. Together they get as many rows as a chunk of a prompt."""
+        chains = {request: DraftTree(request.tokens[-1]) for request in requests}
+        for request, chain in chains.items():
+            depth = min(PREFILL_CHUNK_TOKENS // len(requests), request.num_tokens_left) - 1
+            guesses = (request.claimed or ())[request.stats.new_tokens :][: max(depth, 0)]
+            chain.add_chain(takewhile(range(self._target.vocab_size).__contains__, guesses))
+        return chains
+
     def _max_depth(self, request: Request) -> int:
         """A round always adds one token of the target's own, so the last token is never worth a guess."""
         if self._verifier.is_drafter_invariant:
@@ -131,7 +143,7 @@ class StepRunner:
                 tree.models = ModelViews(partial(self._drafter.draft_logits, request.view(), sources), self._embeddings)
             for node, token in self._verifier.verify(tree, logits, request.sampling_state()):
                 guess = tree.children[node].get(token)
-                source = None if guess is None else self._drafter.source_of(request.id, tree.path(guess))
+                source = None if guess is None else self._source_of(request, tree, guess)
                 request.emit(token, logits, node, source=source)
                 if request.completion is not None:
                     break
@@ -146,6 +158,9 @@ class StepRunner:
             if len(request.tokens) > num_tokens + num_whole:
                 request.error = SpecraceError("another caller was interrupted in this request's step; send it again")
             raise
+
+    def _source_of(self, request: Request, tree: DraftTree, guess: int) -> str:
+        return "receipt" if request.claimed is not None else self._drafter.source_of(request.id, tree.path(guess))
 
     def _embeddings(self, token_ids: list[int]) -> NDArray[np.float32]:
         ops = head_ops_of(self._target, "stored")

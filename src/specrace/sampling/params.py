@@ -51,6 +51,7 @@ class SamplingParams:
         prompt_logprobs: Report them for the prompt's tokens too.
         prediction: This is text that the output should resemble. Like any draft, it changes only the speed.
         trace: Report each round's tree and outcome.
+        receipt: Report a record from which anybody with the model can check the reply.
         response_format, tools, tool_choice, parallel_tool_calls: These take what OpenAI's API takes. A `tool_choice`
             of None means "auto". A format may also be {"type": "choice", "choice": [...]}, or a regex or a grammar.
     """
@@ -76,6 +77,7 @@ class SamplingParams:
     prompt_logprobs: bool = False
     prediction: str | None = None
     trace: bool = False
+    receipt: bool = False
     response_format: Annotated[_Json | None, PlainValidator(forms.response_format)] = field(default=None, hash=False)
     tools: Annotated[Sequence[_Json] | None, PlainValidator(forms.tools)] = field(default=None, hash=False)
     tool_choice: Annotated[str | _Json | None, PlainValidator(forms.tool_choice)] = field(default=None, hash=False)

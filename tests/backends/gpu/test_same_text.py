@@ -123,3 +123,13 @@ def test_a_prompt_comes_back_from_the_disk(tmp_path, name, first_on_gpu):
     assert num_cached == [0, 256 if name in ("qwen3_5", "lfm2") else 288]
     on_cpu = engine_of(load(path), cache_dir=tmp_path / "cache").generate(PROMPTS[2], PARAMS)
     assert (visible(on_cpu), on_cpu.stats.cached_tokens) == (expected, 0)  # Its pages have another layout.
+
+
+def test_a_receipt_from_the_cpu_verifies_on_the_gpu_and_back(tmp_path):
+    target, draft = write_model(tmp_path / "target"), write_model(tmp_path / "draft", blur=0.1)
+    params = SamplingParams(seed=1, max_tokens=300, ignore_eos=True, receipt=True)
+    on_cpu, on_gpu = Engine(target, draft, device="cpu", threads=1), engine_of(gpu.load_model(target), model=target)
+    receipt = on_cpu.generate_many(["a", "hello"], params)[1].receipt
+    assert on_gpu.verify(receipt) and on_gpu.generate("hello", params).receipt == receipt
+    receipt["token_ids"][250] ^= 1
+    assert on_gpu.verify(receipt).index == 250

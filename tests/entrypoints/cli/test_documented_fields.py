@@ -33,6 +33,7 @@ def written(tmp_path, monkeypatch, capsys):
     write_tokenizer(write_model(Path("tiny")), LETTERS[:-2] + "{}")
     Path("own.py").symlink_to(ROOT / "examples" / "own_rule.py")
     Path("in.jsonl").write_text(f"{json.dumps({'prompt': 'abab'})}\n{json.dumps(CUT_SHORT)}\n")
+    Path("rows.jsonl").write_text(f"{json.dumps({'prompt': 'abab', 'n': 2, 'gold': 1})}\n{json.dumps(CUT_SHORT)}\n")
 
     def written(command):
         run([*command.split(), "--model=tiny", "--threads=1", "--max-tokens=8", "--ignore-eos"])
@@ -48,7 +49,8 @@ def written(tmp_path, monkeypatch, capsys):
         ("generate hi --json", "api.md", "finish_reason", 1),
         ("bench --prompts in.jsonl --json", "cli.md", "expects_identical", 2),
         ("analyze --prompts in.jsonl --draft self --draft own.py:Echo --max-k 2 --json", "study.md", "warning", 1),
-        ("batch in.jsonl --output out.jsonl", "batch.md", "input_digest", 1),
+        ("generate hi --json --receipt r.json --max-model-len 12", "receipts.md", "prompt_token_ids", 1),
+        ("batch rows.jsonl --output out.jsonl", "batch.md", "input_digest", 1),
     ],
 )
 def test_each_field_that_a_page_shows_is_written(written, command, page, one_field, column):

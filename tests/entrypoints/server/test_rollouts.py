@@ -39,7 +39,7 @@ def test_the_prompt_of_a_completion_is_scored(server, plain):
         for position, own in zip(positions, scored, strict=True):
             expected = {
                 str(token.token_id): {"logprob": token.logprob, "rank": rank, "decoded_token": token.text}
-                for rank, token in [(None, own), *enumerate(own.top, 1)]
+                for rank, token in [(own.rank, own), *enumerate(own.top, 1)]
             }
             assert position == expected and next(iter(position)) == str(own.token_id)
         names = [f"token_id:{token}" for token in choice["token_ids"]]

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Annotated, Any, NamedTuple
 
 from specrace.engine.core import EngineCore
-from specrace.engine.prompts import _encode_within
+from specrace.engine.prompts import encode_within
 from specrace.engine.request import Request
 from specrace.entrypoints.batch.input_file import Row
 from specrace.entrypoints.batch.job_settings import RowDefaults
@@ -93,7 +93,7 @@ def _raw_tokens(pieces: Sequence[str], core: EngineCore) -> list[int] | None:
     escaped = [control.escape(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
     marked = [piece if index % 2 else control.mark_whole(piece) for index, piece in enumerate(escaped)]
     text = control.escape_pieced_together("".join(escaped), "".join(marked))
-    tokens = _encode_within(limit, tokenizer.encode_escaped, text)
+    tokens = encode_within(limit, tokenizer.encode_escaped, text)
     if tokens == tokenizer.encode_fragment(plain := "".join(pieces)):
         return None
     start = [is_inserted for _, is_inserted in tokenizer.spans(plain, add_special_tokens=True)].index(False)

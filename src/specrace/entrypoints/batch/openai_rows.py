@@ -24,7 +24,15 @@ _OTHER_NAMES = {
     "max_tokens": ("max_completion_tokens", "n_predict"),
     "repetition_penalty": ("repeat_penalty",),
     "thinking_budget": ("thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens"),
-    "response_format": ("json_schema", "guided_json", "structured_outputs"),
+    "response_format": (
+        "json_schema",
+        "structured_outputs",
+        "grammar",
+        "guided_json",
+        "guided_choice",
+        "guided_regex",
+        "guided_grammar",
+    ),
 }
 
 
@@ -81,6 +89,8 @@ def _flags_as_fields(row: Row, defaults: RowDefaults) -> Json:
     fields: Json = json.loads(json.dumps(defaults.given_for(row.id)))
     if "prediction" in fields:
         fields["prediction"] = {"type": "content", "content": fields["prediction"]}
+    if "prompt_logprobs" in fields:  # In a body it is the number of alternatives.
+        fields["prompt_logprobs"] = fields.get("logprobs", 0)
     return fields | ({"n": defaults.n} if defaults.n > 1 else {})
 
 

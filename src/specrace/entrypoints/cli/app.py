@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import click
 
 from specrace.entrypoints.cli import console
-from specrace.entrypoints.cli.commands import batch, bench, devices, generate, models, serve, study
+from specrace.entrypoints.cli.commands import batch, bench, devices, generate, models, serve, study, verify
 from specrace.errors import SpecraceError
 from specrace.utils.extras import release
 
 _COMMANDS = [generate.run, generate.chat, generate.generate, serve.serve, batch.batch, models.models]
-_COMMANDS += [devices.devices, bench.bench, study.analyze, study.audit]
+_COMMANDS += [verify.verify, devices.devices, bench.bench, study.analyze, study.audit]
 
 
 def _show_version(context: click.Context, flag: click.Parameter, is_wanted: bool) -> None:

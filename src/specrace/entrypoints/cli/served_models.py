@@ -3,12 +3,12 @@
 import os
 from contextlib import nullcontext
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from specrace.backends.loader import load_configs
 from specrace.checkpoints import layout
 from specrace.checkpoints.downloads import task_of
+from specrace.engine.receipts import public_name
 from specrace.entrypoints.cli.config_file import ConfigFile
 from specrace.entrypoints.cli.engine_options import DEFAULT_MODEL, engine_config, with_user_code
 from specrace.entrypoints.cli.flags import Flags
@@ -66,7 +66,7 @@ class ServedModels:
             name = table["model"][-1] if table.get("model") else self._file.beside(key)
         flags = {**self._flags, **table, **self._typed, "model": name}
         entry = self._settings(key, flags)
-        own_name = _public_name(entry.config.model)
+        own_name = public_name(entry.config.model)
         # The flag names the first model, and a table that has a `model` has a name of its own.
         shown = (flags if is_first else table).get("served_model_name") or (table.get("model") and key) or own_name
         others = [*table.get("aliases", ()), *filter(None, [key]), own_name, entry.config.model]
@@ -93,16 +93,3 @@ class ServedModels:
 
 def _place(name: str) -> str:
     return os.path.realpath(path) if (path := layout.expanded(name)).exists() else str(model_name(name))
-
-
-def _public_name(model: str) -> str:
-    """Clients see a hub id as it is, and of a path only its last part."""
-    places = model, model.rpartition(":")[0]  # A folder may be followed by a quantisation.
-    # A path may be missing for now, as on a drive that is not mounted.
-    is_path = (
-        model.startswith(("/", "~", "."))
-        or model.partition(":")[0].count("/") > 1
-        or model.partition(":")[0].endswith(".gguf")
-    )
-    is_path |= any(place and layout.expanded(place).exists() for place in places)
-    return Path(os.path.normpath(layout.expanded(model).absolute())).name if is_path else model

@@ -146,6 +146,7 @@ def _sampling_params(
     """The result always has a seed, which all the body's prompts share and the response reports."""
     fields = body.sampling_fields()
     fields |= _penalties(body, fields, max_length) | {"max_tokens": body.token_limit, "trace": body.trace}
+    fields["receipt"] = body.receipt
     if fields["top_k"] == -1:
         fields["top_k"] = 0
     if is_greedy := fields["top_p"] == 0:  # A top-p of 0 keeps only the likeliest token.
@@ -170,9 +171,7 @@ def _sampling_params(
         if not fields["max_tokens"]:  # The engine always writes a token, which a response for none then leaves out.
             fields["max_tokens"] = 1 if body.token_limit == 0 else body.usual_limit
         fields |= {"logprobs": body.logprobs, "prompt_logprobs": body.echo and body.logprobs is not None}
-    if (
-        isinstance(body, ScoredBody) and body.prompt_logprobs is not None
-    ):  # The response drops the surplus alternatives.
+    if isinstance(body, ScoredBody) and body.prompt_logprobs is not None:  # Surplus alternatives are dropped later.
         fields |= {"logprobs": max(fields["logprobs"] or 0, body.prompt_logprobs), "prompt_logprobs": True}
     if body.min_tokens is None and fields["min_tokens"] and fields["max_tokens"]:  # The server's default gives way.
         fields["min_tokens"] = min(fields["min_tokens"], fields["max_tokens"])

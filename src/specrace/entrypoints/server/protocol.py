@@ -191,6 +191,7 @@ class GenerationBody(_SamplingFields):
     speculative: bool = True
     reuse: bool = True
     trace: bool = False
+    receipt: bool = False
     cache_salt: Annotated[str, Field(min_length=1, max_length=limits.SALT_CHARS)] | None = None  # As in vLLM.
 
 

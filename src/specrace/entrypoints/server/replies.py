@@ -106,8 +106,9 @@ class BlockReplies(Replies):
         assert completion is not None
         return completion
 
-    def _trace_field(self) -> Json:
-        return {"trace": trace_of(self._request, self._chunks, 0, self._tokenizer)} if self.body.trace else {}
+    def _records(self) -> Json:
+        trace = {"trace": trace_of(self._request, self._chunks, 0, self._tokenizer)} if self.body.trace else {}
+        return trace | receipt_field(self._completion)
 
     def _take(self, chunks: Sequence[Chunk]) -> Iterator[Json]:
         self._chunks += chunks
@@ -161,6 +162,10 @@ class Translation(NamedTuple):
     make_replies: Callable[[PreparedRequest, str, Tokenizer], Replies]  # The string is the model's name.
     field_names: Mapping[str, str] = {}  # The dialect's name for each field that it calls otherwise.
     strict_by_default: bool = False  # OpenAI's APIs give a schema a best effort unless it says `strict`.
+
+
+def receipt_field(completion: Completion | None) -> Json:
+    return {"receipt": completion.receipt} if completion and completion.receipt else {}
 
 
 def encode_large(value: Json) -> bytes:

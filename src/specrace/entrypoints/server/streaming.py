@@ -48,10 +48,13 @@ def reply_size(prepared: PreparedRequest) -> ReplySize:
     logprob_bytes = 0 if params.logprobs is None else (params.logprobs + 2) * entry_bytes
     per_token = _TOKEN_BYTES + logprob_bytes + _TRACED_TOKEN_BYTES * body.trace
     echoes = isinstance(body, CompletionBody) and body.echo
-    per_prompt_token = echoes * (_ECHOED_TOKEN_BYTES + logprob_bytes) + body.return_token_ids * _ECHOED_TOKEN_BYTES
+    per_prompt_token = echoes * (_ECHOED_TOKEN_BYTES + logprob_bytes)
+    per_prompt_token += (body.return_token_ids + body.receipt) * _ECHOED_TOKEN_BYTES
     if isinstance(body, ScoredBody) and body.prompt_logprobs is not None:
         per_prompt_token += ((params.logprobs or 0) + 2) * _CHAT_LOGPROB_BYTES
     before_work = per_prompt_token * sum(choice.stats.prompt_tokens for choice in choices)
+    if (receipt := choices[0].receipt) is not None:  # Each choice's has the tools and the grammar.
+        before_work += len(choices) * len(JSON_ENCODER.encode(receipt["settings"]))
     # A stream is of use to its client however far it gets, so only a whole response must fit to its end.
     may_stop = not params.ignore_eos or params.stop or params.stop_token_ids or params.response_format or params.tools
     num_certain = sum(min(choice.num_tokens_left, params.min_tokens if may_stop else 2**63) for choice in choices)

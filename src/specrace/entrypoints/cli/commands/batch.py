@@ -18,6 +18,7 @@ _BATCH_FLAGS = [
     Flag("--output", "FILE", "JSON Lines, or a .csv or .tsv table. A stopped job resumes.", required=True),
     Flag("--template", "TEXT", "A prompt with columns in braces, as in {text}, or its file.", pick=only_value),
     Flag("--n", Whole(1, 128), "Replies to each row.", default=1),
+    Flag("--receipt", None, "Add to each reply a record that `specrace verify` checks."),
     Flag("--retry-errors", None, "Try the output's error rows again."),
     Flag("--ray", None, "Decode on the Ray cluster at RAY_ADDRESS, or else on a local one.", section="Ray"),
     Flag("--ray-workers", Whole(1), "Copies of the model.", unset="one a node", section="Ray"),

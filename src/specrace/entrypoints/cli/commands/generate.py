@@ -1,6 +1,7 @@
 """The commands that answer a user: `generate` answers one prompt, `chat` converses, and `run` does either."""
 
 import errno
+import json
 import os
 import re
 import select
@@ -14,7 +15,7 @@ from typing import Any
 import click
 
 from specrace.config import EngineConfig
-from specrace.entrypoints.cli import console, interrupts
+from specrace.entrypoints.cli import console, interrupts, result_files
 from specrace.entrypoints.cli.console import STDIN
 from specrace.entrypoints.cli.conversation import (
     Conversation,
@@ -42,6 +43,7 @@ _STDIN_PATHS = ("/dev/stdin", "/dev/fd/0", "/proc/self/fd/0")
 _HOW_TO_GIVE_ONE = "give it as an argument, in --prompt-file FILE, or through a pipe"
 _QUIET_WAIT_S = 2.0  # After this long without input, the user is told what we are waiting for.
 _DETAILS = "--logprobs", "--prompt-logprobs", "--trace"
+_INPUT_FILES = "prediction", "response_format", "grammar", "tools", "chat_template"
 _SHOW_DRAFTS = Flag("--show-drafts", None, "Colour the tokens that the drafter guessed.")
 _CHAT_FLAGS = [MODEL_ARGUMENT, *ENGINE_FLAGS, *sampling_flags(is_conversational=True)]
 _ANSWER_FLAGS = [
@@ -50,17 +52,18 @@ _ANSWER_FLAGS = [
     *REPLY_FLAGS,
     Flag("--prompt-file", "FILE", "Read the prompt from a text file.", multiple=True),
     Flag("--json as_json", None, "Print one JSON object instead of the text."),
+    Flag("--receipt receipt_file", "FILE", "Save a record of the reply, which `specrace verify` checks."),
     _SHOW_DRAFTS,
 ]
 
 
 @click.command(cls=Command, params=[*ENGINE_FLAGS, *sampling_flags(), *_ANSWER_FLAGS])
-def generate(prompt: str | None, prompt_file: tuple[str, ...], **flags: Any) -> None:
+def generate(prompt: str | None, **flags: Any) -> None:
     """Answer one prompt.
 
     Without PROMPT or a file, or if PROMPT is -, standard input is read.
     """
-    _answer(engine_config(flags), partial(_single_prompt, prompt, prompt_file), flags)
+    _answer(engine_config(flags), partial(_single_prompt, prompt, flags["prompt_file"]), flags)
 
 
 @click.command(cls=Command, params=[*_CHAT_FLAGS, *TEMPLATE_FLAGS, _SHOW_DRAFTS])
@@ -70,7 +73,7 @@ def chat(**flags: Any) -> None:
 
 
 @click.command(cls=Command, params=[*_CHAT_FLAGS, *_ANSWER_FLAGS])
-def run(prompt: str | None, prompt_file: tuple[str, ...], **flags: Any) -> None:
+def run(prompt: str | None, **flags: Any) -> None:
     """Chat with a model, or answer one prompt.
 
     MODEL is as in --model. Files and piped text are added to PROMPT.
@@ -80,11 +83,11 @@ def run(prompt: str | None, prompt_file: tuple[str, ...], **flags: Any) -> None:
             prompt = flags.pop("model_argument")
         elif len(only_argument.split()) > 2 and not os.path.exists(only_argument):  # noqa: PTH110
             raise click.UsageError("the model comes before the prompt, as in: specrace run MODEL PROMPT")
-    config = engine_config(flags)
+    config, prompt_file = engine_config(flags), flags["prompt_file"]
     if prompt is not None or prompt_file or not sys.stdin.isatty():
-        other_files = [flags[name] for name in ("prediction", "response_format", "tools", "chat_template")]
+        other_files = [flags[name] for name in _INPUT_FILES]
         _answer(config, partial(_joined_prompt, prompt, prompt_file, other_files), flags, is_conversational=True)
-    elif flag := first_given("--json", "--raw", "--prediction", *_DETAILS):
+    elif flag := first_given("--json", "--raw", "--prediction", "--receipt", *_DETAILS):
         raise SpecraceError(f"{flag} is not for a chat; give a prompt after the model")
     else:
         _chat(config, flags)
@@ -98,7 +101,11 @@ def _answer(
         raise SpecraceError("--show-drafts colours the text, which --json replaces; drop one of them")
     if not flags["as_json"] and (flag := first_given(*_DETAILS)):
         raise SpecraceError(f"{flag} shows only in the JSON of a single reply; add --json")
-    form, params = PromptFormat(flags), sampling_params(flags)
+    receipt_file = flags["receipt_file"]
+    in_use = {f"--{name.replace('_', '-')}": flags[name] for name in _INPUT_FILES}
+    for others in in_use, *({"--prompt-file": file} for file in flags["prompt_file"]):
+        result_files.check("--receipt", receipt_file, result_files.JSON, in_use=others)
+    form, params = PromptFormat(flags), sampling_params({**flags, "receipt": receipt_file is not None})
     text = read_prompt(raw=form.raw)
     was_waiting = _point_out_unread_input()
 
@@ -114,6 +121,8 @@ def _answer(
         console.write_json(asdict(completion))
     else:
         ReplyPrinter(core, show_drafts=flags["show_drafts"], raw=form.raw).print(chunks)
+    if receipt_file is not None and request.completion is not None:
+        result_files.save(receipt_file, json.dumps(request.completion.receipt) + "\n")
     if not was_waiting:
         _point_out_unread_input()
     say_outcome(request)

@@ -18,7 +18,7 @@ from specrace.entrypoints.server.dialects.chat import custom_names
 from specrace.entrypoints.server.dialects.entries import custom_input
 from specrace.entrypoints.server.preparation import PreparedRequest
 from specrace.entrypoints.server.protocol import ChatBody, CompletionBody, Json, ScoredBody
-from specrace.entrypoints.server.replies import Framing, Replies, server_sent_event
+from specrace.entrypoints.server.replies import Framing, Replies, receipt_field, server_sent_event
 from specrace.entrypoints.server.traces import trace_of
 from specrace.outputs import Chunk, Logprob, ToolCall
 from specrace.speculation.drafters.prediction import Place, Prediction
@@ -32,10 +32,10 @@ def _finite(logprob: Logprob) -> float:
 
 
 def _ranked(own: Logprob, num_top: int) -> Json:
-    """Return a position of vLLM's `prompt_logprobs`. Only the likeliest tokens' ranks are known."""
-    ranks = {top.token_id: rank for rank, top in enumerate(own.top, 1)}
+    """Return a position of vLLM's `prompt_logprobs`."""
+    ranks = {own.token_id: own.rank} | {top.token_id: rank for rank, top in enumerate(own.top, 1)}
     return {
-        str(token.token_id): {"logprob": _finite(token), "rank": ranks.get(token.token_id), "decoded_token": token.text}
+        str(token.token_id): {"logprob": _finite(token), "rank": ranks[token.token_id], "decoded_token": token.text}
         for token in (own, *own.top[:num_top])
     }
 
@@ -190,7 +190,7 @@ class _ChoiceReplies(Replies):
         if self.body.trace:
             request = self._prepared.requests[index]
             choice["trace"] = trace_of(request, chunks, self._num_streamed[index], self._tokenizer)
-        return choice | self._fields(index, chunks, is_first)
+        return choice | receipt_field(completion) | self._fields(index, chunks, is_first)
 
     @abstractmethod
     def _fields(self, index: int, chunks: Sequence[Chunk], is_first: bool) -> Json: ...

@@ -11,7 +11,7 @@ from pydantic import Field
 from specrace.entrypoints.server import limits
 from specrace.entrypoints.server.preparation import InfillCompletion, PreparedRequest
 from specrace.entrypoints.server.protocol import Body, Json, ShortText
-from specrace.entrypoints.server.replies import Framing, Replies, Translation
+from specrace.entrypoints.server.replies import Framing, Replies, Translation, receipt_field
 from specrace.entrypoints.server.service import Route, Service
 from specrace.entrypoints.server.traces import trace_of
 from specrace.outputs import Chunk, Stats
@@ -124,6 +124,7 @@ class _InfillReplies(Replies):
         result = piece | self._progress(index) | groups | {"model": self._model_name, "truncated": False, "stop": True}
         result |= {"stop_type": "limit" if is_limit else "word" if word else "eos", "stopping_word": word}
         result["tokens_cached"] = len(request.tokens) - 1  # To llama.cpp this is what the cache holds afterwards.
+        result |= receipt_field(request.completion)
         if not given.response_fields:
             return result
         result |= {f"{group}/{name}": value for group, fields in groups.items() for name, value in fields.items()}

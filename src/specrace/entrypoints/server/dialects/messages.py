@@ -330,11 +330,11 @@ class _MessageReplies(BlockReplies):
             "output_tokens": stats.new_tokens,
         }
         ending = {"stop_reason": self._stop_reason(), "stop_sequence": self._request.stop_string, "usage": usage}
-        return self._head | {"content": list(map(self._content, self._blocks))} | ending | self._trace_field()
+        return self._head | {"content": list(map(self._content, self._blocks))} | ending | self._records()
 
     def _last_events(self, response: Json) -> list[Json]:
         delta = {name: response[name] for name in ("stop_reason", "stop_sequence")}
-        last = {name: response[name] for name in ("usage", "trace") if name in response}
+        last = {name: response[name] for name in ("usage", "trace", "receipt") if name in response}
         return [{"type": "message_delta", "delta": delta} | last, {"type": "message_stop"}]
 
     def _content(self, block: Block) -> Json:

@@ -9,7 +9,7 @@ from specrace.entrypoints.server.api_errors import JSON_ENCODER, ApiError
 from specrace.entrypoints.server.dialects.entries import arguments_object
 from specrace.entrypoints.server.preparation import PreparedRequest
 from specrace.entrypoints.server.protocol import Json
-from specrace.entrypoints.server.replies import Framing, Replies
+from specrace.entrypoints.server.replies import Framing, Replies, receipt_field
 from specrace.entrypoints.server.traces import trace_of
 from specrace.outputs import Chunk, Logprob
 from specrace.tokenizer import Tokenizer
@@ -94,6 +94,5 @@ class OllamaReplies(Replies):
         ending |= {"prompt_eval_count": stats.prompt_tokens, "eval_count": stats.new_tokens, "seed": completion.seed}
         # The times are in nanoseconds, and clients divide by them.
         ending |= {f"{name}_duration": max(round(time_s * 1e9), 1) for name, time_s in times_s.items()}
-        return ending | (
-            {"trace": trace_of(self._request, self._chunks, 0, self._tokenizer)} if self.body.trace else {}
-        )
+        trace = {"trace": trace_of(self._request, self._chunks, 0, self._tokenizer)} if self.body.trace else {}
+        return ending | trace | receipt_field(completion)
