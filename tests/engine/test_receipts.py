@@ -1,6 +1,7 @@
 """A receipt verifies wherever the model runs, and any change that changes the text is caught at its first token."""
 
 import copy
+import itertools
 import json
 import math
 import shutil
@@ -13,6 +14,8 @@ from support.native import some_tokens
 from support.tiny import write_model
 
 from specrace import Engine, SamplingParams, SpecraceError, _native
+from specrace.engine.api import core_of
+from specrace.engine.verification import Receipt, verify
 
 CHAT = [{"role": "user", "content": "hello"}]
 PARAMS = SamplingParams(seed=1, temperature=0.9, top_p=0.95, max_tokens=300, ignore_eos=True, receipt=True)
@@ -158,6 +161,21 @@ def test_files_that_were_replaced_after_loading_give_no_receipt(tmp_path):
         engine.generate("a", PARAMS)
 
 
+def test_nor_does_a_link_that_was_moved_to_an_older_model(tmp_path):
+    write_model(tmp_path / "b", seed=1)
+    (link := tmp_path / "current").symlink_to(write_model(tmp_path / "a"))
+    engine = engine_for(link)
+    link.unlink()
+    link.symlink_to(tmp_path / "b")
+    with pytest.raises(SpecraceError, match="have changed since it was loaded"):
+        engine.generate("a", PARAMS)
+
+
+def test_results_come_as_the_receipts_are_read(checker, receipt):
+    endless = itertools.repeat((None, Receipt.read(receipt | {"arithmetic": 1})))
+    assert next(verify(core_of(checker), endless))[1].outcome == "other_arithmetic"
+
+
 def test_a_large_models_digest_is_noted_until_a_file_changes(tmp_path, monkeypatch):
     monkeypatch.setattr("specrace.engine.receipts._WORTH_NOTING_BYTES", 0)
 
@@ -183,12 +201,17 @@ def test_only_races_on_our_own_kernels_give_one(folders):
 def test_no_damage_to_a_field_passes_or_crashes(checker, receipt):
     receipt = through_json(checker.generate(CHAT, replace(PARAMS, max_tokens=20)).receipt)
     places = [(name,) for name in receipt if name != "release"] + [("settings", "temperature"), ("settings", "x")]
+    places.append(("settings", "logit_bias"))
     for *outer, name in places:
-        for value in None, "x", -1, 1.5, [], [10**30], {"x": 1}:
+        for value in None, "x", -1, 1.5, [], [10**30], {"x": 1}, {"9" * 5000: 1}:
             damaged = copy.deepcopy(receipt)
             (damaged[outer[0]] if outer else damaged)[name] = value
             try:
-                assert not checker.verify(damaged) or (name, value) in [("chat", None), ("temperature", None)]
+                assert not checker.verify(damaged) or (name, value) in [
+                    ("chat", None),
+                    ("temperature", None),
+                    ("logit_bias", None),
+                ]
             except SpecraceError as error:
                 assert "receipt" in str(error)
 

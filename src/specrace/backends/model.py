@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from specrace.backends.base import Backend
@@ -36,6 +37,8 @@ class Model:
     other_eos_token_ids: frozenset[int] = frozenset()
     prepare_taps: Callable[[Sequence[int]], None] = lambda taps: None
     gpus: Sequence[str] = ()  # Reports name these beside the processor.
+    files: Sequence[Path] = ()  # Our own back ends say what they read, and give its `file_identity` from before that.
+    file_identity: str = ""
 
     @functools.cached_property
     def chat_eos_token_ids(self) -> frozenset[int]:

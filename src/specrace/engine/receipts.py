@@ -37,6 +37,7 @@ class ModelIdentity:
         self._model, self._tokenizer = (
             name if isinstance(name, str | os.PathLike) else None for name in (config.model, config.tokenizer)
         )
+        self._files_read, self._identity_then = model.files, model.file_identity
         self._template, self._loaded_s = model.tokenizer.chat_template, time.time()
 
     @functools.cached_property
@@ -46,7 +47,8 @@ class ModelIdentity:
         with layout.reporting_unreadable(self._model):
             files = model_files(self._model) + ([] if self._tokenizer is None else _tokenizer_files(self._tokenizer))
             digest = _digest(files)
-            if any(file.stat().st_ctime > self._loaded_s for file in files):
+            is_same = {*self._files_read} <= {*files} and file_identity(self._files_read) == self._identity_then
+            if not is_same or any(file.stat().st_ctime > self._loaded_s for file in files):
                 raise SpecraceError(
                     "the model's files have changed since it was loaded, so load it again for a receipt"
                 )

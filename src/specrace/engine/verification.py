@@ -4,6 +4,7 @@ So the whole reply is scored in chunks, as a prompt is, and each token's race is
 """
 
 import math
+import re
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Annotated, Any, TypeVar
 
@@ -65,7 +66,9 @@ class Receipt(JsonObject):
         settings = dict(self.settings)
         if unknown := settings.keys() - (SAMPLING_FIELDS.keys() - {"seed", *NO_EFFECT_ON_TEXT}):
             raise invalid_value("a key of receipt.settings", min(unknown), "a setting of this release")
-        if isinstance(biases := settings.get("logit_bias"), dict) and all(map(str.isdecimal, biases)):
+        if isinstance(biases := settings.get("logit_bias"), dict) and all(
+            re.fullmatch(r"[0-9]{1,9}", key) for key in biases
+        ):
             settings["logit_bias"] = {
                 int(token): -math.inf if bias is False else bias for token, bias in biases.items()
             }
@@ -89,6 +92,7 @@ def verify(
             except SpecraceError as error:
                 result = Verification("not_checked", str(error))
             settled.append((key, result))
+            yield []  # The results are then handed out as the file is read.
 
     for outputs in core.run(groups()):
         for request in (request for request, _, is_finished in outputs if is_finished):
@@ -152,7 +156,8 @@ def _judged(request: Request, receipt: Receipt, tokenizer: Tokenizer) -> Verific
         cause = f"its tokens follow, but its {wrong[0]} is not theirs"
     else:
         prompt = spelt_out(receipt.prompt_token_ids, tokenizer)
-        return Verification("valid", f"all {len(claimed)} tokens follow", prompt=prompt, completion=completion)
+        cut = ", but a limit on its length cut the reply off" if receipt.finish_reason == "length" else ""
+        return Verification("valid", f"all {len(claimed)} tokens follow{cut}", prompt=prompt, completion=completion)
     outcome: Outcome = "invalid"
     if receipt.release != release():  # A seed's text may change between releases.
         outcome, cause = "other_release", f"{cause}; check it with specrace {receipt.release}, which made it"

@@ -1,10 +1,12 @@
 """`specrace verify`, on the files that the other commands write."""
 
+import csv
 import json
 import shutil
 from pathlib import Path
 
 import pytest
+from support.tiny import SMOL_135M
 
 from specrace.entrypoints.cli.app import run
 
@@ -57,6 +59,8 @@ def test_the_name_in_a_receipt_starts_no_download(cli, verify, target, monkeypat
     status, out = verify("r.json")
     assert status == 1 and "name it with --model" in out
     assert verify("r.json", "--model", target)[0] == 0
+    edit("r.json", '"owner/large"', json.dumps(str(target)))
+    assert "has a path for its name" in verify("r.json")[1]
 
 
 @pytest.mark.parametrize("content", ["", "{}", "hello", '{"text": "a"}', '{"arithmetic": 2}', "[1]"])
@@ -96,3 +100,49 @@ def test_rows_of_the_batch_api_and_rows_without_a_receipt(cli, verify):
     edit("out.jsonl", '"receipt"', '"dropped"')
     status, out = verify("out.jsonl")
     assert status == 1 and "the reply has no receipt" in out and "2 valid, 0 invalid, 1 not checked" in out
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"content": "x"},
+        {"reasoning": "x"},
+        {"tool_calls": [{"name": "f", "arguments": "{}"}]},
+        {"token_ids": [1]},
+        {"finish_reason": "stop"},
+        {"seed": 2},
+        {"text": "x", "reply": 1},
+        {"text": "x", "choices": [{"seed": 1}]},
+    ],
+)
+def test_no_edit_of_a_rows_reply_passes(cli, verify, change):
+    row = json.loads(cli("generate", "hello", "--json", "--receipt=r.json", *SAMPLING).out)
+    Path("rows.jsonl").write_text(f"{json.dumps(row)}\n{json.dumps(row | change)}\n")
+    assert verify("rows.jsonl")[0] == 3
+    Path("rows.jsonl").write_text(f"{json.dumps(row)}\n{json.dumps(change)}\n")
+    assert verify("rows.jsonl")[0] == 1
+
+
+def test_a_call_that_was_added_to_a_chat_completion_is_caught(cli, verify):
+    body = {"messages": [{"role": "user", "content": "a"}], "receipt": True}
+    Path("in.jsonl").write_text(json.dumps({"custom_id": "a", "url": "/v1/chat/completions", "body": body}))
+    cli("batch", "in.jsonl", "--output=out.jsonl", *SAMPLING)
+    edit("out.jsonl", '"role"', '"tool_calls": [{"function": {"name": "f", "arguments": "{}"}}], "role"')
+    assert verify("out.jsonl")[0] == 3
+
+
+def test_every_column_of_ours_is_compared_whatever_the_schema_calls_its_fields(cli, verify):
+    values = {"reply": "=1\0", "Label": "good", "finish_reason": 2}
+    properties = {name: {"const": value} for name, value in values.items()}
+    Path("schema.json").write_text(json.dumps({"type": "object", "properties": properties, "required": list(values)}))
+    Path("in.csv").write_text("text,label\nab,gold\n")
+    flags = f"--model={SMOL_135M}", "--template={text}", "--receipt", "--response-format=schema.json", "--temperature=0"
+    assert cli("batch", "in.csv", "--output=out.csv", *flags).status == 0
+    assert verify("out.csv")[0] == 0
+    header, row = csv.reader(Path("out.csv").read_text().splitlines())
+    assert "good" in row
+    ours = range(2, header.index("receipt"))
+    with Path("edited.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([header, *([*row[:index], "x", *row[index + 1 :]] for index in ours)])
+    status, out = verify("edited.csv")
+    assert status == 3 and out.endswith(f"0 valid, {len(ours)} invalid, 0 not checked\n") and len(ours) >= 5

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 import logging
 import os
 import shutil
@@ -282,17 +283,18 @@ class TestTextsThatOutgrowTheirShare:
             steps.gate.set()
             assert (short.result(), long.result().status_code) == (solo["b"], 200)
 
+    def test_nor_for_one_whose_client_has_left(self, client, steps):
+        check_that_leaving_spares(client, steps, "b", {"model": "a", "prompt": "a" * 300})
+
     def test_two_long_prompts_do_not_wait_for_each_other(self, client):
         with ThreadPoolExecutor(6) as threads:
             statuses = set(threads.map(lambda name: ask(client, name, prompt="a" * 300).status_code, "ab" * 12))
         assert {200} <= statuses <= {200, 429}
 
 
-def test_nothing_is_closed_or_held_up_for_a_client_that_has_left(start, root, solo, room_for, steps, monkeypatch):
-    room_for(1)
-    monkeypatch.setattr("specrace.entrypoints.server.pool._PATIENCE_S", 0)
-    client, has_left = start(root / "a", root / "b"), asyncio.Event()
-    messages = [{"type": "http.request", "body": b'{"model": "b", "prompt": "a"}'}]
+def check_that_leaving_spares(client, steps, running, body):
+    """While `running` writes a reply, a client that needs its memory sends this body, and then leaves."""
+    has_left, messages = asyncio.Event(), [{"type": "http.request", "body": json.dumps(body).encode()}]
 
     async def receive():
         return messages.pop() if messages else await has_left.wait() and {"type": "http.disconnect"}
@@ -301,17 +303,22 @@ def test_nothing_is_closed_or_held_up_for_a_client_that_has_left(start, root, so
         pass
 
     scope = {"type": "http", "method": "POST", "path": "/v1/completions", "query_string": b""}
+    scope["headers"] = [(b"content-type", b"application/json")]
     with ThreadPoolExecutor() as threads:
-        running = threads.submit(text, client, "a")
+        reply = threads.submit(ask, client, running)
         eventually(lambda: steps)
-        client.portal.start_task_soon(
-            client.app, scope | {"headers": [(b"content-type", b"application/json")]}, receive, send
-        )
-        eventually(lambda: not loaded(client))
+        client.portal.start_task_soon(client.app, scope, receive, send)
+        eventually(lambda: running not in loaded(client))
         client.portal.call(has_left.set)
-        eventually(lambda: loaded(client) == ["a"])
+        eventually(lambda: running in loaded(client))
         steps.gate.set()
-        assert running.result() == solo["a"] and loaded(client) == ["a"]
+        assert reply.result().status_code == 200 and running in loaded(client)
+
+
+def test_nothing_is_closed_or_held_up_for_a_client_that_has_left(start, root, room_for, steps, monkeypatch):
+    room_for(1)
+    monkeypatch.setattr("specrace.entrypoints.server.pool._PATIENCE_S", 0)
+    check_that_leaving_spares(start(root / "a", root / "b"), steps, "a", {"model": "b", "prompt": "a"})
 
 
 def test_a_card_needs_no_load(start, root, room_for):

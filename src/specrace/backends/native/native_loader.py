@@ -107,6 +107,8 @@ class NativeLoader:
             checkpoint.generation_config,
             self._eos_token_ids,
             device=device,
+            files=checkpoint.files(),
+            file_identity=self._file_identity,
             other_eos_token_ids=named_eos_token_ids(checkpoint.all_configs),
         )
 

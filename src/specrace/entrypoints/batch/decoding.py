@@ -18,7 +18,7 @@ from specrace.utils.checks import Whole, checked
 # Finished rows would fill the whole cache budget, though few are of use again. Starting afresh costs a prefill or two.
 _MAX_CACHED_TEXTS = 1000
 _NUM_REPLIES = Annotated[int, Whole(1, 128)]
-_CUT_SHORT = 'the reply ran out of tokens before its JSON or tool call was whole; give the row a larger "max_tokens"'
+_CUT_SHORT = 'the reply ran out of tokens before its format or tool call was whole; give the row a larger "max_tokens"'
 
 
 class Result(NamedTuple):

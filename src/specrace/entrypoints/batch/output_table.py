@@ -52,7 +52,7 @@ class OutputTable:
             [*cells, *map(reply.get, first), *map(fields.get, in_json), *map(reply.get, last)]
             for cells, reply, fields in _replies(source, output, response_format)
         )
-        texts = (list(map(_inert, row)) for row in chain[list[Any]]([source.titles + ours], rows))
+        texts = (list(map(inert, row)) for row in chain[list[Any]]([source.titles + ours], rows))
         try:
             os.close(replace_file(self._path, self._recorded(source.file.dialect_for(self.name).encode(texts))))
         except OSError as error:
@@ -91,11 +91,11 @@ def _replies(
         for choice, reply in enumerate(replies_in(stored) or [{}]):
             # A row with several replies fails if one is cut short, but the others are whole.
             error = stored.get("error") if reply.get("finish_reason", "length") == "length" else None
-            fields = _json_fields(row.fields.get("response_format", response_format), reply.get("content", ""))
+            fields = json_fields(row.fields.get("response_format", response_format), reply.get("content", ""))
             yield cells, reply | {"choice": choice, "reply": reply.get("content"), "error": error}, fields
 
 
-def _json_fields(response_format: object, content: str) -> dict[str, Any]:
+def json_fields(response_format: object, content: str) -> dict[str, Any]:
     match response_format:
         case {"json_schema": {"schema": {"properties": Mapping() as properties}}}:
             fields = dict.fromkeys(properties)
@@ -113,7 +113,7 @@ def _free_name(name: str, taken: set[str]) -> str:
     return name
 
 
-def _inert(value: object) -> str:
-    """An apostrophe makes a spreadsheet take the cell as text."""
-    text = cell_text(value)
+def inert(value: object) -> str:
+    """An apostrophe makes a spreadsheet take the cell as text. A NUL would make readers take the file for binary."""
+    text = cell_text(value).replace("\0", "\ufffd")
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from specrace.backends.resources import HOST, RESOURCES, Device, Reservation
 from specrace.checkpoints.downloads import no_downloads
@@ -102,7 +103,7 @@ class ModelPool:
         assert isinstance(slot.model, EngineCore)
         budget = slot.model.budget
         budget.longest_text = max(budget.longest_text, length)
-        if length <= budget.share_length or self._resident() == [slot]:
+        if length <= budget.share_length or not self._rivals(slot):
             return None
         if slot.growing is None or slot.growing.done():
             slot.growing = asyncio.create_task(
@@ -156,9 +157,7 @@ class ModelPool:
         def is_wanted() -> bool:
             return slot.num_users > 0 and not slot.is_leaving
 
-        def others() -> list[_Slot]:
-            return [other for other in self._resident() if other is not slot]
-
+        others = partial(self._rivals, slot)
         while is_wanted() and others() and not await asyncio.to_thread(has_room):
             with suppress(TimeoutError):
                 async with asyncio.timeout(_PATIENCE_S):
@@ -195,6 +194,11 @@ class ModelPool:
 
     def _resident(self) -> list[_Slot]:
         return [slot for slot in list(self._slots.values()) if slot.loading is None]
+
+    def _rivals(self, slot: _Slot) -> list[_Slot]:
+        """Return the models whose closing may give this one memory. Until it is loaded, its device is unknown."""
+        others = (other for other in self._resident() if other is not slot)
+        return [other for other in others if slot.model is None or (slot.device == HOST) == (other.device == HOST)]
 
     def _notify(self) -> None:
         self._changed.set()

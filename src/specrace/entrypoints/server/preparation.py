@@ -168,6 +168,8 @@ def _sampling_params(
     elif isinstance(body, CompletionBody):
         if body.best_of not in (None, 1, body.n):
             raise ApiError(400, "best_of is not supported; ask for n replies with logprobs instead", param="best_of")
+        if body.token_limit == 0 and body.receipt:
+            raise ApiError(400, "receipt needs a reply, and max_tokens is 0; drop one of them", param="receipt")
         if not fields["max_tokens"]:  # The engine always writes a token, which a response for none then leaves out.
             fields["max_tokens"] = 1 if body.token_limit == 0 else body.usual_limit
         fields |= {"logprobs": body.logprobs, "prompt_logprobs": body.echo and body.logprobs is not None}

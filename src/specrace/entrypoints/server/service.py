@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import (
     AbstractAsyncContextManager,
     AsyncExitStack,
@@ -79,7 +79,7 @@ class Service:
                         prepared = await run_in_threadpool(make, translation.body, core, account, entry.defaults)
             async with self._guarded():
                 with self._queued(account, entry, len(prepared.requests)):
-                    await self._make_room_for_prompts(entry, prepared)
+                    await self._make_room_for_prompts(request, entry, prepared)
             request.scope[STATS_KEY] = [choice.stats for choice in prepared.requests]
             replies = translation.make_replies(prepared, entry.name, core.target.tokenizer)
             self._buffers.check_fits(size := reply_size(prepared))
@@ -187,26 +187,29 @@ class Service:
             self._num_waiting[account] -= size
 
     async def _wait_for(self, request: Request, entry: ModelEntry, lease: ExitStack) -> Any:
-        """Wait for a model. Nothing is loaded or closed for a client that has left."""
         if entry.name in self.pool.loaded():
             return await self.pool.use(entry, lease)
-        # With the body read, the next message is the disconnect.
-        tasks = asyncio.ensure_future(self.pool.use(entry, lease)), asyncio.ensure_future(request.receive())
-        try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            if not tasks[0].done():
-                raise ApiError(499, "the client has left")
-            return tasks[0].result()
-        finally:
-            for task in tasks:
-                task.cancel()
+        return await _unless_client_leaves(request, self.pool.use(entry, lease))
 
-    async def _make_room_for_prompts(self, entry: ModelEntry, prepared: PreparedRequest) -> None:
+    async def _make_room_for_prompts(self, request: Request, entry: ModelEntry, prepared: PreparedRequest) -> None:
         length = max(len(choice.tokens) for choice in prepared.requests) + 1
         if (closing := self.pool.make_room_for_text(entry, length)) is not None:
-            await asyncio.shield(closing)
+            await _unless_client_leaves(request, asyncio.shield(closing))
             if self.pool.make_room_for_text(entry, length):
                 raise ApiError.busy("other models have the memory that this prompt needs")
+
+
+async def _unless_client_leaves(request: Request, wait: Awaitable[Any]) -> Any:
+    """No model is loaded or closed for a client that has left. With the body read, its next message says so."""
+    tasks = asyncio.ensure_future(wait), asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        if not tasks[0].done():
+            raise ApiError(499, "the client has left")
+        return tasks[0].result()
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 def _body_of(request: Request, kind: type[_Kind]) -> _Kind:

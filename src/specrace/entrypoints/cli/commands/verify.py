@@ -33,12 +33,12 @@ _FLAGS = [
 def verify(file: str, **flags: Any) -> None:
     """Check that a model gives the replies of some receipts.
 
-    FILE is a receipt, a saved response or a batch job's output. A reply that does not follow exits with 3, and one that
-    cannot be checked here with 1.
+    FILE is a receipt or a batch job's output. A reply that does not follow exits with 3, and one that cannot be checked
+    here with 1.
     """
     with interrupts.exiting_at_once():
         from specrace.engine import verification
-        from specrace.entrypoints.input_files.receipt_files import Claim, claims_in
+        from specrace.entrypoints.cli.receipt_files import Claim, claims_in
     counts, last = Counter[str](), None
 
     def report(place: str, result: Verification) -> None:
@@ -59,10 +59,8 @@ def verify(file: str, **flags: Any) -> None:
     unread = receipts()
     if (first := next(unread, None)) is None:
         raise SpecraceError(f"{file} has no receipt that can be checked; generate --receipt FILE makes one")
-    for claim, last in verification.verify(_engine_for(first[1], flags), chain([first], unread)):
-        if last and (field := claim.misquoted_field(last)):
-            last = Verification("invalid", f"the receipt is valid, but the {field} beside it is not its own")
-        report(claim.place, last)
+    for claim, result in verification.verify(_engine_for(first[1], flags), chain([first], unread)):
+        report(claim.place, last := claim.judged(result))
     if counts.total() == 1 and last and last.completion:
         shown = f"Valid: {last.message}\n\nPrompt:\n{last.prompt}\n\nReply:\n{last.completion.text}\n"
         console.write(console.escape_controls(shown))
@@ -72,9 +70,12 @@ def verify(file: str, **flags: Any) -> None:
 
 
 def _engine_for(receipt: "Receipt", flags: dict[str, Any]) -> "EngineCore":
-    """A receipt may come from anybody, so the name in it starts no download."""
+    """A receipt may come from anybody, so the name in it starts no download, and is not taken for a path."""
     from specrace.checkpoints.downloads import no_downloads
+    from specrace.engine.receipts import public_name
 
+    if not flags["model"] and public_name(receipt.model.name) != receipt.model.name:
+        raise SpecraceError("the receipt's model has a path for its name; name it with --model")
     named = {"model": flags["model"] or receipt.model.name, "weights": flags["weights"] or receipt.model.weights}
     about = None if flags["model"] else "the receipt's model cannot be loaded, so download it or name it with --model"
     with errors_about(about), nullcontext() if flags["model"] else no_downloads():
