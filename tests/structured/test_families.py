@@ -12,6 +12,7 @@ from support.forms import ARGUMENTS, CHAT, SCHEMA, TOOLS, json_format, tool
 from specrace import SamplingParams, SpecraceError, ToolCall
 from specrace.engine.core import EngineCore
 from specrace.entrypoints.cli import app
+from specrace.entrypoints.server.defaults import NO_DEFAULTS
 from specrace.entrypoints.server.preparation import _template_variables
 from specrace.entrypoints.server.protocol import ChatBody
 
@@ -86,7 +87,7 @@ def test_a_harmony_message_can_be_continued(model_of, says, fields, content, num
 @pytest.mark.parametrize(("effort", "shown"), [("none", "low"), ("medium", "medium"), ("xhigh", "high")])
 def test_harmony_gets_the_nearest_effort_that_it_knows(model_of, effort, shown):
     body = ChatBody(model="m", messages=CHAT, reasoning_effort=effort)
-    assert _template_variables(body, model_of("harmony").tokenizer)["reasoning_effort"] == shown
+    assert _template_variables(body, model_of("harmony").tokenizer, NO_DEFAULTS)["reasoning_effort"] == shown
 
 
 def test_gemmas_prompt_may_open_or_close_the_thought(model_of):

@@ -34,18 +34,18 @@ class ModelIdentity:
 
     def __init__(self, config: EngineConfig, model: Model) -> None:
         self.arithmetic, self.weights = model.backend.arithmetic_version, config.weights
-        self._model, self._tokenizer = (
+        self._model, self._tokenizer_name = (
             name if isinstance(name, str | os.PathLike) else None for name in (config.model, config.tokenizer)
         )
         self._files_read, self._identity_then = model.files, model.file_identity
-        self._template, self._loaded_s = model.tokenizer.chat_template, time.time()
+        self._tokenizer, self._loaded_s = model.tokenizer, time.time()
 
     @functools.cached_property
     def fields(self) -> dict[str, str]:
         if self.arithmetic is None or self._model is None:
             raise SpecraceError("a receipt needs the native or the gpu back end, whose bits are the same everywhere")
         with layout.reporting_unreadable(self._model):
-            files = model_files(self._model) + ([] if self._tokenizer is None else _tokenizer_files(self._tokenizer))
+            files = model_files(self._model) + (_tokenizer_files(self._tokenizer_name) if self._tokenizer_name else [])
             digest = _digest(files)
             is_same = {*self._files_read} <= {*files} and file_identity(self._files_read) == self._identity_then
             if not is_same or any(file.stat().st_ctime > self._loaded_s for file in files):
@@ -56,7 +56,7 @@ class ModelIdentity:
 
     @functools.cached_property
     def template_digest(self) -> str:
-        return hashlib.sha256(json.dumps(self._template.sources, sort_keys=True).encode()).hexdigest()
+        return hashlib.sha256(json.dumps(self._tokenizer.chat_template.sources, sort_keys=True).encode()).hexdigest()
 
 
 def open_receipt(identity: ModelIdentity, prompt: EncodedPrompt, params: SamplingParams, choice: int) -> dict[str, Any]:

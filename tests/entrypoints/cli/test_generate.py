@@ -66,7 +66,8 @@ def test_flags_reach_the_engine(cli, requests, tmp_path):
         "--temperature 0.5 --top-k 9 --top-p 0.9 --min-p 0.01 --seed -3 --max-tokens 4 --stop a,b --stop c "
         "--stop-token-ids 1,2 --stop-token-ids 3 --ignore-eos --repetition-penalty 1.1 --presence-penalty 0.2 "
         "--frequency-penalty -0.3 --logit-bias 5=2,6=-inf --logprobs 2 --trace --json "
-        "--tool-choice none --parallel-tool-calls no --min-tokens 2 --thinking-budget 0"
+        "--tool-choice none --parallel-tool-calls no --min-tokens 2 --thinking-budget 0 "
+        f"--include-stop-str-in-output --skip-special-tokens no --receipt {tmp_path / 'r.json'}"
     )
     assert (
         cli("generate", "hello", *flags.split(), "--draft", "lookup", "--prediction", tmp_path / "old.txt").status == 0
@@ -90,6 +91,9 @@ def test_flags_reach_the_engine(cli, requests, tmp_path):
         "frequency_penalty": -0.3,
         "prediction": "one\ntwo\n",
         "trace": True,
+        "receipt": True,
+        "include_stop_str_in_output": True,
+        "skip_special_tokens": False,
         "prompt_logprobs": False,
         "response_format": None,
         "tools": None,

@@ -52,7 +52,7 @@ _ANSWER_FLAGS = [
     *REPLY_FLAGS,
     Flag("--prompt-file", "FILE", "Read the prompt from a text file.", multiple=True),
     Flag("--json as_json", None, "Print one JSON object instead of the text."),
-    Flag("--receipt receipt_file", "FILE", "Save a record of the reply, which `specrace verify` checks."),
+    Flag("--receipt", "FILE", "Save a record of the reply, which `specrace verify` checks."),
     _SHOW_DRAFTS,
 ]
 
@@ -101,7 +101,7 @@ def _answer(
         raise SpecraceError("--show-drafts colours the text, which --json replaces; drop one of them")
     if not flags["as_json"] and (flag := first_given(*_DETAILS)):
         raise SpecraceError(f"{flag} shows only in the JSON of a single reply; add --json")
-    receipt_file = flags["receipt_file"]
+    receipt_file = flags["receipt"]
     in_use = {f"--{name.replace('_', '-')}": flags[name] for name in _INPUT_FILES}
     for others in in_use, *({"--prompt-file": file} for file in flags["prompt_file"]):
         result_files.check("--receipt", receipt_file, result_files.JSON, in_use=others)
