@@ -5,10 +5,14 @@ import importlib.util
 from specrace.errors import SpecraceError
 
 
+def how_to_add(extra: str) -> str:
+    """This needs no clone and compiles nothing, as pip keeps the specrace that it finds installed, from any source."""
+    return f'add the {extra} extra, with pip install "specrace[{extra}]" in the environment that has specrace'
+
+
 def require_extra(feature: str, package: str, extra: str = "analysis") -> None:
     if importlib.util.find_spec(package) is None:
-        remedy = f'add the {extra} extra, with pip install ".[{extra}]" in the clone'
-        raise SpecraceError(f"{feature} needs {package}; {remedy}")
+        raise SpecraceError(f"{feature} needs {package}; {how_to_add(extra)}")
 
 
 def release() -> str:

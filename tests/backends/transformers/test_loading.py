@@ -151,7 +151,7 @@ def test_without_torch_the_extra_is_named_and_native_still_runs(llama, bloom):
     command = [sys.executable, "-c", hide, "generate", "hi", "--max-tokens=2", "--draft=lookup", "--model"]
     assert subprocess.run([*command, llama], capture_output=True).returncode == 0
     refused = subprocess.run([*command, bloom], capture_output=True, text=True)
-    assert refused.returncode == 1 and "'bloom'" in refused.stderr and 'pip install ".[torch]"' in refused.stderr
+    assert refused.returncode == 1 and "'bloom'" in refused.stderr and 'pip install "specrace[torch]"' in refused.stderr
 
 
 @pytest.mark.parametrize("command", ["bench", "analyze", "audit"])

@@ -145,7 +145,8 @@ def test_a_measurement_has_no_flag_that_suits_only_one_reply(cli, command, flag)
 def test_a_missing_extra_is_named(cli, monkeypatch, command):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     status, _, err = cli(command)
-    assert status == 1 and f'{command} needs scipy; add the analysis extra, with pip install ".[analysis]"' in err
+    assert status == 1
+    assert f'{command} needs scipy; add the analysis extra, with pip install "specrace[analysis]"' in err
 
 
 def test_audit_passes_our_rules(cli, draft, prompts):
