@@ -256,7 +256,7 @@ class Request:
 
 def _constraints(spec: OutputSpec, model: Model, eos_token_ids: frozenset[int]) -> tuple[Grammar, "ReplyChecker"]:
     for package in "llguidance", "jsonschema":
-        require_extra("a response_format, or a tool call that is required or strict,", package, "serve")
+        require_extra("a schema, choice, regex or grammar, or a required or strict tool call,", package, "serve")
     from specrace.structured.compiler import compile_spec
     from specrace.structured.validation import ReplyChecker
 

@@ -3,6 +3,7 @@
 import logging
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from support.checking import as_a_new_process, gpu_named, own_verdicts, pretend_machine
@@ -42,7 +43,8 @@ def to_transformers(monkeypatch):
     """The transformers back end takes any device, and tells why it was chosen."""
     pytest.importorskip("transformers")
     monkeypatch.setattr(
-        "specrace.backends.transformers.torch_loader.NamedModelLoader", lambda config, source: config.reason
+        "specrace.backends.transformers.torch_loader.NamedModelLoader",
+        lambda config, source: SimpleNamespace(reason=config.reason, info=SimpleNamespace(checkpoint=None)),
     )
 
 
@@ -126,7 +128,7 @@ def test_without_the_extra_a_named_gpu_asks_for_it_and_cuda_goes_to_transformers
         monkeypatch.setattr(module, "has_extra", lambda: False)
     write_gguf(tmp_path / "model.gguf")
     for source, device in (model, "opencl"), (tmp_path / "model.gguf", "cuda"):
-        with pytest.raises(SpecraceError, match=rf'device {device} needs .*pip install "\.\[gpu\]"'):
+        with pytest.raises(SpecraceError, match=rf'device {device} needs .*pip install "specrace\[gpu\]"'):
             chosen(source, device=device)
     assert chosen(model, device="cuda") == "transformers"
     assert chosen(tmp_path / "model.gguf") == "native" and not machine.calls
@@ -136,7 +138,7 @@ def test_cuda_goes_to_transformers_if_only_that_can_do_it(model, machine, tmp_pa
     def reason(source, **options):
         pending = PendingModel(source, LoadConfig(device="cuda:0", **options))
         assert pending.backend_name == "transformers" and not machine.checked()
-        return pending.loader
+        return pending.loader.reason
 
     assert "dtype" in reason(model, dtype="float16") and "compile" in reason(model, compile=True)
     assert "asked for" in reason(model, backend="transformers")

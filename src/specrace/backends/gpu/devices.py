@@ -20,6 +20,7 @@ from specrace.backends.native.weights import Formats
 from specrace.errors import DeviceError, SpecraceError
 from specrace.models.spec import ModelSpec
 from specrace.utils.checks import invalid_value
+from specrace.utils.extras import how_to_add
 
 _log = logging.getLogger("specrace")
 _NAME = re.compile(rf"({'|'.join(PACKAGES)})(:(0|[1-9][0-9]*))?")
@@ -117,8 +118,7 @@ def _gpus(kind: str, notices: list[str]) -> list[DeviceInfo]:
 def _named(name: str, option: str) -> list[DeviceInfo]:
     kind = name.partition(":")[0]
     if not is_installed(kind):
-        remedy = 'add the gpu extra, with pip install ".[gpu]" in the clone'
-        raise SpecraceError(f"device {name} needs {PACKAGES[kind]}; {remedy}")
+        raise SpecraceError(f"device {name} needs {PACKAGES[kind]}; {how_to_add('gpu')}")
     devices = listed(kind)
     found = _gpus(kind, []) or devices[:1] if name == kind else [device for device in devices if device.name == name]
     if not found:

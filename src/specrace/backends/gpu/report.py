@@ -14,7 +14,7 @@ from specrace.backends.gpu.runtime import DeviceInfo
 from specrace.backends.gpu.tuning import time_cpu
 from specrace.backends.gpu.verdicts import Examiner
 from specrace.errors import DeviceError
-from specrace.utils.extras import release
+from specrace.utils.extras import how_to_add, release
 from specrace.utils.isa import chosen_isa
 from specrace.utils.machine import total_memory_bytes, usable_cores
 
@@ -33,7 +33,7 @@ def report(*, starts_afresh: bool) -> Iterator[str]:
         except DeviceError as error:
             yield from ["", f"{kind}: {error}"]
     if not has_extra():
-        yield from ["", 'To use GPUs, add the gpu extra, with pip install ".[gpu]" in the clone.']
+        yield from ["", f"To use GPUs, {how_to_add('gpu')}."]
 
 
 def _findings(device: DeviceInfo, *, starts_afresh: bool) -> list[tuple[str, str]]:

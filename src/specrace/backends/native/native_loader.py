@@ -33,6 +33,7 @@ from specrace.models.families import UnsupportedModelError, read_spec, text_conf
 from specrace.models.spec import ModelSpec, TensorMap, matrix_sizes, share_read
 from specrace.models.tensor_map import map_tensors, merged_tensors, new_vocab_size, text_model_names
 from specrace.tokenizer import Tokenizer, open_tokenizer
+from specrace.utils.extras import how_to_add
 from specrace.utils.isa import chosen_isa, compresses_bf16
 from specrace.utils.machine import usable_cores
 
@@ -186,4 +187,4 @@ def _has_gpu_driver() -> bool:
 @functools.cache
 def _suggest_gpu_extra() -> None:
     if _has_gpu_driver() and importlib.util.find_spec("pyopencl") is None:
-        _log.info('Running on the CPU; for a GPU, add the gpu extra with pip install ".[gpu]" in the clone')
+        _log.info("Running on the CPU; for a GPU, %s", how_to_add("gpu"))
