@@ -16,6 +16,8 @@ from specrace.checkpoints.downloads import local_models, no_downloads, task_of
 from specrace.config import EngineConfig
 from specrace.engine.core import EngineCore
 from specrace.entrypoints.cli.app import run
+from specrace.entrypoints.server.preparation import prepare
+from specrace.entrypoints.server.protocol import CompletionBody
 
 PLACES = {name: getattr(other_apps, name) for name in ("_OLLAMA_FOLDERS", "_LM_STUDIO_HOMES", "_LM_STUDIO_POINTER")}
 LIBRARY = "registry.ollama.ai/library"
@@ -123,7 +125,24 @@ def test_parameters_are_defaults_that_a_request_overrides(create, weights, caplo
     assert "not applied" not in caplog.text
     create(params={"repeat_penalty": 1.4, "repeat_last_n": 0, "num_predict": 5, "seed": 3, "mirostat": 2})
     assert "repetition_penalty" not in load("tiny:1b").target.generation_config
-    assert "set mirostat, num_predict, seed, which is not applied" in caplog.text
+    assert "set mirostat, which is not applied" in caplog.text
+
+
+def test_its_limit_and_seed_are_defaults_in_the_library_and_the_server(create):
+    create(params={"num_predict": 5, "seed": 3})
+    core = load("tiny:1b")
+    for fields, expected in ({}, (5, 3)), ({"max_tokens": 9, "seed": 1}, (9, 1)):
+        served = prepare(CompletionBody(prompt="a", **fields), core).requests[0]
+        for request in served, core.make_request(HELLO, SamplingParams(**fields)):
+            assert (request.params.max_tokens, request.params.seed) == expected
+
+
+def test_its_receipts_verify_and_its_parameters_are_part_of_the_model(create):
+    create(params={"num_predict": 5, "repeat_penalty": 1.4}, system="Be brief.")
+    receipt = reply("tiny:1b", receipt=True).receipt
+    assert receipt["model"]["name"] == "tiny:1b" and Engine("tiny:1b", "none", threads=1).verify(receipt)
+    create(params={"num_predict": 5, "repeat_penalty": 1.4, "repeat_last_n": 2}, system="Be brief.")
+    assert Engine("tiny:1b", "none", threads=1).verify(receipt).outcome == "other_model"
 
 
 def test_a_stop_that_is_a_control_token_ends_the_turn(create, weights, tmp_path):

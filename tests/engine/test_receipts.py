@@ -1,6 +1,7 @@
 """A receipt verifies wherever the model runs, and any change that changes the text is caught at its first token."""
 
 import copy
+import hashlib
 import itertools
 import json
 import math
@@ -9,9 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from support.adapters import write_adapter
 from support.family_models import write_family
+from support.gguf_models import write_gguf
 from support.native import some_tokens
-from support.tiny import write_model
+from support.tiny import LETTERS, write_model, write_tokenizer
 
 from specrace import Engine, SamplingParams, SpecraceError, _native
 from specrace.engine.api import core_of
@@ -144,6 +147,23 @@ def test_another_model_or_arithmetic_is_no_forgery(folders, checker, receipt, tm
     assert checker.verify(receipt | {"release": "0.1"})
     assert checker.verify(receipt | {"release": "0.1", "seed": 2}).outcome == "other_release"
     assert engine_for(folders["target"], max_model_len=100).verify(receipt).outcome == "not_checked"
+
+
+def test_a_single_file_is_known_by_its_own_digest(tmp_path):
+    write_gguf(file := tmp_path / "m.gguf")
+    receipt = engine_for(file).generate("a", replace(PARAMS, max_tokens=9)).receipt
+    assert receipt["model"]["sha256"] == hashlib.sha256(file.read_bytes()).hexdigest() and engine_for(file).verify(
+        receipt
+    )
+
+
+def test_an_adapter_and_another_tokenizer_are_parts_of_the_model(folders, checker, tmp_path):
+    (tokenizer := tmp_path / "tokenizer").mkdir()
+    write_tokenizer(tokenizer, LETTERS[::-1])
+    adapter = write_adapter(tmp_path / "adapter", folders["target"])
+    for model, options in (adapter, {}), (folders["target"], {"tokenizer": tokenizer}):
+        receipt = engine_for(model, **options).generate("a", replace(PARAMS, max_tokens=9)).receipt
+        assert engine_for(model, **options).verify(receipt) and checker.verify(receipt).outcome == "other_model"
 
 
 def test_one_changed_weight_makes_another_model(folders, receipt, tmp_path):

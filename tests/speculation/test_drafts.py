@@ -75,7 +75,7 @@ def test_a_draft_with_non_finite_logits_costs_only_speed(target, tmp_path, caplo
     assert caplog.text.count("non-finite") == 1
 
 
-def test_auto_goes_on_without_a_draft_model_and_says_how_to_name_one_where_that_could_help(folders, caplog, monkeypatch):
+def test_auto_goes_on_without_a_draft_model_and_advises_one_for_a_large_target(folders, caplog, monkeypatch):
     assert Engine(folders["target"]).draft == "lookup" and caplog.text == ""
     monkeypatch.setattr("specrace.engine.loading._MIN_WEIGHTS_FOR_ADVICE", 1000)
     assert Engine(folders["target"]).draft == "lookup"

@@ -52,7 +52,6 @@ class BaseCheckpoint:
     has_interleaved_heads = False
     is_gguf = False
     opening: Sequence[object] = ()  # Every chat starts with these messages.
-    unapplied_settings: Sequence[str] = ()
 
     def check_type(self, tensor: StoredTensor) -> None:
         if not tensor.has_supported_type:

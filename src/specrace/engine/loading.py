@@ -71,7 +71,7 @@ def load_models(config: EngineConfig, drafts: Sequence[object], progress: Progre
         _limit_context(target, config.max_model_len)
         _ = target.logit_rules  # Reading the rules refuses a bad value now, and not in every request.
         # For a loaded model, `model.generate` refuses or applies the other settings.
-        if not is_loaded(config.model) and (names := _unapplied_settings(pending.info, target)):
+        if not is_loaded(config.model) and (names := unapplied_settings(target.generation_config)):
             _log.warning("The files of %s set %s, which is not applied", target.name, ", ".join(names))
         if target.backend.draft_support == "none" and any(parts != [Keyword.NONE] for parts in all_parts):
             _log.warning("Decoding %s plainly: %s", target.name, target.why_no_trees)
@@ -121,11 +121,6 @@ def open_disk_cache(config: EngineConfig, target: Model) -> DiskCache | None:
     if (disk := target.backend.open_disk_cache(path, (config.cache_dir_gb or _CACHE_DIR_GB) * 1e9)) is None:
         _log.warning("The files of %s changed while it was loading, so %s is not used", target.name, config.cache_dir)
     return disk
-
-
-def _unapplied_settings(info: ModelInfo, model: Model) -> list[str]:
-    others = () if info.checkpoint is None else info.checkpoint.unapplied_settings
-    return [*unapplied_settings(model.generation_config), *others]
 
 
 def _limit_context(model: Model, max_model_len: int | None) -> None:

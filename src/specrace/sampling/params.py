@@ -113,13 +113,19 @@ def conversational_sampling(generation_config: Mapping[str, Any]) -> dict[str, A
     return {} if is_set else dict(_CONVERSATIONAL)
 
 
+def limit_and_seed(generation_config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the `max_tokens` and the `seed` that an Ollama model sets for the requests that have none."""
+    given = generation_config.get("request_defaults")
+    return {name: given[name] for name in ("max_tokens", "seed") if isinstance(given, dict) and name in given}
+
+
 def with_defaults(params: SamplingParams, generation_config: Mapping[str, Any]) -> SamplingParams:
     """Return a copy with a seed, with the fields that a model may set, and with the model's own stop strings."""
     suggested = {name: generation_config[name] for name in _OFF if generation_config.get(name) is not None}
     asks_to_sample = any(getattr(params, name) is not None for name in ("top_k", "top_p", "min_p"))
     if generation_config.get("do_sample") is False and not asks_to_sample:
         suggested["temperature"] = 0.0
-    defaults: dict[str, Any] = _OFF | suggested | {"seed": secrets.randbits(32)}
+    defaults: dict[str, Any] = _OFF | suggested | {"seed": secrets.randbits(32)} | limit_and_seed(generation_config)
     changes = {name: value for name, value in defaults.items() if getattr(params, name) is None}
     try:
         if (own_stops := generation_config.get("stop_strings")) and not params.ignore_eos:

@@ -266,7 +266,13 @@ class TestTextsThatOutgrowTheirShare:
 
     @pytest.mark.parametrize("name", "ab")
     @pytest.mark.parametrize("num_prompt", [2, 300])
-    def test_they_end_where_they_would_alone(self, client, name, num_prompt):
+    def test_they_end_where_they_would_alone(self, client, name, num_prompt, monkeypatch):
+        def run(runner, batch, run=StepRunner.run):
+            if any(len(request.tokens) > 350 for request in batch.decoding):  # It could end before the other is closed.
+                eventually(lambda: len(RESOURCES.reservations(HOST)) == 2)  # The weights and the cache of one model.
+            run(runner, batch)
+
+        monkeypatch.setattr(StepRunner, "run", run)
         assert client.get(f"/v1/models/{name}").json()["max_model_len"] == 404
         assert ask(client, name, prompt="a" * num_prompt, max_tokens=-1).json()["usage"]["total_tokens"] == 404
         eventually(lambda: loaded(client) == [name])

@@ -94,7 +94,10 @@ class GgufCheckpoint(BaseCheckpoint):
         """Parameters such as `num_ctx` only size Ollama's buffers, whereas our cache grows with the text."""
         params, self.opening = blobs.params(), blobs.opening()
         self.generation_config = generation_config(self.metadata, params)
-        self.unapplied_settings = [name for name in ("num_predict", "seed") if params.get(name, -1) != -1]
+        given = {"max_tokens": params.get("num_predict"), "seed": params.get("seed")}  # -1 and -2 stand for none.
+        self.generation_config["request_defaults"] = {
+            name: own for name, own in given.items() if own not in (None, -1, -2)
+        }
         if isinstance(stops := params.get("stop"), list):
             # A control token ends the turn, which clients are told differently from a stop string.
             ids = [control_token_id(self.metadata, stop) for stop in stops]

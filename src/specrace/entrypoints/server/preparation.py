@@ -20,7 +20,7 @@ from specrace.entrypoints.server.dialects.chat import plain_chat
 from specrace.entrypoints.server.efforts import effort_variables, is_refused
 from specrace.entrypoints.server.protocol import Body, ChatBody, CompletionBody, ScoredBody, StructuredOutputs
 from specrace.errors import ContextLengthError, errors_about
-from specrace.sampling.params import SamplingParams
+from specrace.sampling.params import SamplingParams, limit_and_seed
 from specrace.sampling.reply_forms import TEXT_FORMS
 from specrace.speculation.drafters.prediction import Prediction, indexed
 from specrace.structured.output_spec import offered_tools
@@ -70,6 +70,7 @@ def prepare(
     body = _opened_chat(given, defaults) if isinstance(given, ChatBody) else given
     target, prompts = core.target, prompts_of(body)
     tokenizer, max_length = target.tokenizer, target.backend.max_positions
+    defaults = replace(defaults, sampling=limit_and_seed(target.generation_config) | dict(defaults.sampling))
     params = _sampling_params(body, tokenizer, max_length, defaults, strict_by_default=strict_by_default)
     variables = _template_variables(body, tokenizer, defaults)
     predicted = _predicted_tokens(body, tokenizer, max_length)

@@ -122,10 +122,9 @@ class Service:
             return model_card.loaded_card(entry, model)
         if entry.task == "text" and may_read:
             return await run_in_threadpool(model_card.unloaded_card, entry, await self.info(entry))
+        # Agents learn the context from the list of models, so the operator's models are read for it, once.
         if entry.task == "text" and entry in self.catalog.listed and entry.name not in self._cards:
-            self._cards[
-                entry.name
-            ] = {}  # Agents learn the context from the list, so the operator's models are read once.
+            self._cards[entry.name] = {}
             with suppress(ApiError):
                 self._cards[entry.name] = await self.card(entry)
         known = {"max_model_len": model.max_length} if isinstance(model, Encoder) else self._cards.get(entry.name, {})
