@@ -1,4 +1,5 @@
 import dataclasses
+import signal
 
 import pytest
 from support.engines import load
@@ -23,6 +24,14 @@ def no_other_apps():
         for name, nowhere in {"_OLLAMA_FOLDERS": (), "_LM_STUDIO_HOMES": (), "_LM_STUDIO_POINTER": ""}.items():
             patch.setattr(f"specrace.checkpoints.other_apps.{name}", nowhere)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _heeding_ctrl_c():
+    """A shell starts background jobs with Ctrl-C ignored, and our processes would inherit that."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,6 @@ import io
 import os
 import pty
 import select
-import signal
 import subprocess
 import sys
 import time
@@ -17,14 +16,6 @@ from specrace.entrypoints.cli.app import run
 
 Result = namedtuple("Result", "status out err")
 PATIENCE_S = 60  # only a hang takes this long
-
-
-@pytest.fixture(autouse=True)
-def _heeding_ctrl_c():
-    """A shell starts background jobs with Ctrl-C ignored, and our processes would inherit that."""
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture(scope="session")
