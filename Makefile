@@ -55,9 +55,11 @@ lint: .venv/$(READY)
 	.venv/bin/lint-imports --no-logo --no-cache
 
 # The native tests under AddressSanitizer and UndefinedBehaviorSanitizer. Needs Linux and GCC.
+# A fork beside a busy thread may inherit a held lock of the sanitizer's own allocator, so only `make test` tries that.
 sanitize: .venv-sanitize/$(READY)
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 .venv-sanitize/bin/pytest -q --capture=sys \
+	  --deselect 'tests/backends/native/test_thread_pool.py::test_a_forked_child_can_score_and_exit[beside a busy engine]' \
 	  --ignore-glob='*/test_transformers*' tests/backends/native tests/models tests/checkpoints/gguf_files/test_weights.py \
 	  tests/test_known_bits.py tests/engine/test_same_text.py tests/speculation/heads/test_references.py
 
