@@ -19,7 +19,7 @@ from specrace.checkpoints.hub_cache import assets_folder
 from specrace.config import EngineConfig
 from specrace.engine.prompts import EncodedPrompt
 from specrace.errors import SpecraceError
-from specrace.sampling.params import SAMPLING_FIELDS, SamplingParams
+from specrace.sampling.params import SamplingParams, changed_fields
 from specrace.structured.conventions import FALLBACK
 from specrace.utils.extras import release
 from specrace.utils.temporary_files import replace_file
@@ -61,8 +61,7 @@ class ModelIdentity:
 
 def open_receipt(identity: ModelIdentity, prompt: EncodedPrompt, params: SamplingParams, choice: int) -> dict[str, Any]:
     """Return the part of a receipt that is known before the reply. `params` must have been through `with_defaults`."""
-    settings = {name: getattr(params, name) for name in SAMPLING_FIELDS if name not in ("seed", *NO_EFFECT_ON_TEXT)}
-    settings = {name: value for name, value in settings.items() if value != SAMPLING_FIELDS[name].default}
+    settings = {name: own for name, own in changed_fields(params).items() if name not in ("seed", *NO_EFFECT_ON_TEXT)}
     if params.logit_bias:  # JSON has no infinity, and OpenAI's clients write a ban as false.
         settings["logit_bias"] = {token: bias != -math.inf and bias for token, bias in params.logit_bias.items()}
     receipt = {"format_version": FORMAT_VERSION, "release": release(), "arithmetic": identity.arithmetic}

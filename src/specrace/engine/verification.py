@@ -126,7 +126,7 @@ def _request_for(core: EngineCore, receipt: Receipt) -> Request:
     tokens = checked_token_ids(receipt.prompt_token_ids, "receipt.prompt_token_ids", target)
     if receipt.chat is not None:
         own = receipt.chat.own_calls and template_caps(target.tokenizer.chat_template, with_tools=True).convention
-        chat = ChatPrompt(spelt_out(tokens, target.tokenizer), own or FALLBACK, receipt.chat.prefill)
+        chat = ChatPrompt(target.tokenizer.vocabulary.spelt_out(tokens), own or FALLBACK, receipt.chat.prefill)
     # The engine's own limit may lie just where the reply ends. A token that is sampled there is never computed.
     max_length = max(receipt.max_length or length + 1, len(tokens) + 1)
     request = Request(EncodedPrompt(tokens, chat), receipt.params(), target, max_length, receipt.choice)
@@ -155,17 +155,10 @@ def _judged(request: Request, receipt: Receipt, tokenizer: Tokenizer) -> Verific
     elif wrong := [name for name in ("text", "finish_reason") if getattr(completion, name) != getattr(receipt, name)]:
         cause = f"its tokens follow, but its {wrong[0]} is not theirs"
     else:
-        prompt = spelt_out(receipt.prompt_token_ids, tokenizer)
+        prompt = tokenizer.vocabulary.spelt_out(receipt.prompt_token_ids)
         cut = ", but a limit on its length cut the reply off" if receipt.finish_reason == "length" else ""
         return Verification("valid", f"all {len(claimed)} tokens follow{cut}", prompt=prompt, completion=completion)
     outcome: Outcome = "invalid"
     if receipt.release != release():  # A seed's text may change between releases.
         outcome, cause = "other_release", f"{cause}; check it with specrace {receipt.release}, which made it"
     return Verification(outcome, cause, index=index)
-
-
-def spelt_out(tokens: Sequence[int], tokenizer: Tokenizer) -> str:
-    """Return the text of some tokens, with the special ones."""
-    return tokenizer.vocabulary.decode(
-        [token for token in map(tokenizer.vocabulary.token, tokens) if token is not None]
-    )

@@ -106,6 +106,11 @@ MODEL_SET_FIELDS = tuple(_OFF)  # A model's generation config may set these.
 _CONVERSATIONAL: dict[str, Any] = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}  # As in llama.cpp.
 
 
+def changed_fields(params: SamplingParams) -> dict[str, Any]:
+    """Return the fields that do not have their default."""
+    return {name: value for name, value in vars(params).items() if value != SAMPLING_FIELDS[name].default}
+
+
 def conversational_sampling(generation_config: Mapping[str, Any]) -> dict[str, Any]:
     """Return the sampling for a person's chat with a model whose files set none, and an empty dict for any other."""
     is_greedy = generation_config.get("do_sample") is False

@@ -6,7 +6,7 @@ draft's tokens are translated into the target's by the bytes that they stand for
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import tokenizers
 
@@ -48,6 +48,10 @@ class Vocabulary:
     def visible_token(self, token_id: int) -> str | None:
         """Return the same as `token`, except None for a special token."""
         return None if token_id in self.special_tokens else self.token(token_id)
+
+    def spelt_out(self, token_ids: Iterable[int]) -> str:
+        """Return the text of some tokens, with the special ones. An id that only pads the vocabulary has none."""
+        return self.decode([token for token in map(self.token, token_ids) if token is not None])
 
     def token_bytes(self, token_id: int, *, skip_special: bool = True) -> bytes | None:
         """Return the token's bytes in mid-text, which may be part of a character. A skipped or unknown one has None."""

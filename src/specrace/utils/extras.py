@@ -1,5 +1,6 @@
 """What is installed: the release of specrace, and the packages that only some features need."""
 
+import functools
 import importlib.util
 
 from specrace.errors import SpecraceError
@@ -15,6 +16,7 @@ def require_extra(feature: str, package: str, extra: str = "analysis") -> None:
         raise SpecraceError(f"{feature} needs {package}; {how_to_add(extra)}")
 
 
+@functools.cache
 def release() -> str:
     from importlib import metadata  # The import is slow, and few commands need it.
 

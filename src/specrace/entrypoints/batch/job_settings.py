@@ -17,7 +17,7 @@ from specrace.entrypoints.batch.fingerprints import digest, fingerprints, has_ad
 from specrace.entrypoints.batch.input_file import Row
 from specrace.entrypoints.input_files.prompt_files import SOME_TEXT
 from specrace.errors import SpecraceError
-from specrace.sampling.params import SAMPLING_FIELDS, SamplingParams
+from specrace.sampling.params import SAMPLING_FIELDS, SamplingParams, changed_fields
 from specrace.tokenizer.chat_template import read_template
 from specrace.utils.checks import MustBe, checked
 from specrace.utils.user_code import UserCode
@@ -56,7 +56,7 @@ class RowDefaults:
 
     def given(self) -> dict[str, Any]:
         """Return the sampling fields that the flags set."""
-        return {name: value for name, value in vars(self.params).items() if value != SAMPLING_FIELDS[name].default}
+        return changed_fields(self.params)
 
     def given_for(self, row_id: int | str) -> dict[str, Any]:
         """Return the same, with the row's seed in place of the job's."""

@@ -16,7 +16,7 @@ from specrace.entrypoints.cli.request_options import PromptFormat, sampling_para
 from specrace.entrypoints.server.catalog import ModelEntry
 from specrace.entrypoints.server.defaults import RequestDefaults
 from specrace.errors import SpecraceError
-from specrace.sampling.params import SAMPLING_FIELDS
+from specrace.sampling.params import changed_fields
 from specrace.speculation.speculative_config import SpeculativeConfig
 from specrace.tokenizer.chat_template import read_template
 from specrace.utils.hub_urls import model_name
@@ -84,10 +84,9 @@ class ServedModels:
             if config.chat_template is not None:
                 read_template(config.chat_template)
             params, prompts = sampling_params(flags), PromptFormat(flags)
-        chosen = {
-            name: value for name, spec in SAMPLING_FIELDS.items() if (value := getattr(params, name)) != spec.default
-        }
-        defaults = RequestDefaults(sampling=chosen, opening=prompts.opening, variables=prompts.variables)
+        defaults = RequestDefaults(
+            sampling=changed_fields(params), opening=prompts.opening, variables=prompts.variables
+        )
         return ModelEntry(name="", config=config, defaults=defaults)
 
 

@@ -103,7 +103,7 @@ class ModelPool:
         assert isinstance(slot.model, EngineCore)
         budget = slot.model.budget
         budget.longest_text = max(budget.longest_text, length)
-        if length <= budget.share_length or not self._rivals(slot):
+        if not self._rivals(slot) or length <= budget.share_length:
             return None
         if slot.growing is None or slot.growing.done():
             slot.growing = asyncio.create_task(

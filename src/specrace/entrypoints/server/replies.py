@@ -15,10 +15,11 @@ from specrace.entrypoints.server.api_errors import JSON_ENCODER, ApiError
 from specrace.entrypoints.server.preparation import PreparedRequest
 from specrace.entrypoints.server.protocol import Body, Json
 from specrace.entrypoints.server.traces import trace_of
-from specrace.outputs import Chunk, Completion
+from specrace.outputs import Chunk, Completion, Logprob
 from specrace.tokenizer import Tokenizer
 
 BlockKind = Literal["reasoning", "text", "call"]
+_LEAST_LOGPROB = -9999.0  # OpenAI writes this for minus infinity, which JSON lacks.
 
 
 @dataclass
@@ -70,6 +71,16 @@ class Replies(ABC):
     def closing_events(self) -> bytes:
         """Return the events that follow when all choices have ended."""
 
+    def _records(self, chunks: Sequence[Chunk]) -> Json:
+        """Return the trace and the receipt of a response with one reply, as far as they were asked for."""
+        (request,) = self._prepared.requests
+        trace = {"trace": trace_of(request, chunks, 0, self._tokenizer)} if self.body.trace else {}
+        return trace | receipt_field(chunks[-1].completion)
+
+    def _logprob_entry(self, logprob: Logprob) -> Json:
+        data = self._tokenizer.vocabulary.token_bytes(logprob.token_id) or logprob.text.encode()
+        return {"token": logprob.text, "logprob": finite(logprob), "bytes": list(data)}
+
 
 @dataclass
 class Block:
@@ -105,10 +116,6 @@ class BlockReplies(Replies):
         completion = self._chunks[-1].completion
         assert completion is not None
         return completion
-
-    def _records(self) -> Json:
-        trace = {"trace": trace_of(self._request, self._chunks, 0, self._tokenizer)} if self.body.trace else {}
-        return trace | receipt_field(self._completion)
 
     def _take(self, chunks: Sequence[Chunk]) -> Iterator[Json]:
         self._chunks += chunks
@@ -162,6 +169,10 @@ class Translation(NamedTuple):
     make_replies: Callable[[PreparedRequest, str, Tokenizer], Replies]  # The string is the model's name.
     field_names: Mapping[str, str] = {}  # The dialect's name for each field that it calls otherwise.
     strict_by_default: bool = False  # OpenAI's APIs give a schema a best effort unless it says `strict`.
+
+
+def finite(logprob: Logprob) -> float:
+    return max(logprob.logprob, _LEAST_LOGPROB)
 
 
 def receipt_field(completion: Completion | None) -> Json:

@@ -67,9 +67,7 @@ def tokenize(body: TokenizeBody, core: EngineCore, defaults: RequestDefaults) ->
 
 
 def detokenize(body: DetokenizeBody, core: EngineCore, defaults: RequestDefaults) -> Json:
-    vocabulary = core.target.tokenizer.vocabulary
-    tokens = map(vocabulary.token, checked_token_ids(body.tokens, "tokens", core.target))
-    text = vocabulary.decode([token for token in tokens if token is not None])  # Some ids only pad the vocabulary.
+    text = core.target.tokenizer.vocabulary.spelt_out(checked_token_ids(body.tokens, "tokens", core.target))
     return {"prompt": text, "content": text}
 
 

@@ -18,24 +18,18 @@ from specrace.entrypoints.server.dialects.chat import custom_names
 from specrace.entrypoints.server.dialects.entries import custom_input
 from specrace.entrypoints.server.preparation import PreparedRequest
 from specrace.entrypoints.server.protocol import ChatBody, CompletionBody, Json, ScoredBody
-from specrace.entrypoints.server.replies import Framing, Replies, receipt_field, server_sent_event
+from specrace.entrypoints.server.replies import Framing, Replies, finite, receipt_field, server_sent_event
 from specrace.entrypoints.server.traces import trace_of
 from specrace.outputs import Chunk, Logprob, ToolCall
 from specrace.speculation.drafters.prediction import Place, Prediction
 from specrace.tokenizer import TextStream, Tokenizer
-
-_LEAST_LOGPROB = -9999.0  # OpenAI writes this for minus infinity, which JSON lacks.
-
-
-def _finite(logprob: Logprob) -> float:
-    return max(logprob.logprob, _LEAST_LOGPROB)
 
 
 def _ranked(own: Logprob, num_top: int) -> Json:
     """Return a position of vLLM's `prompt_logprobs`."""
     ranks = {own.token_id: own.rank} | {top.token_id: rank for rank, top in enumerate(own.top, 1)}
     return {
-        str(token.token_id): {"logprob": _finite(token), "rank": ranks[token.token_id], "decoded_token": token.text}
+        str(token.token_id): {"logprob": finite(token), "rank": ranks[token.token_id], "decoded_token": token.text}
         for token in (own, *own.top[:num_top])
     }
 
@@ -133,10 +127,10 @@ class _LogprobTable:
         rows = [self._rows.popleft() for _ in offsets]
         return {
             "tokens": [token for token, _ in rows],
-            "token_logprobs": [own and _finite(own) for _, own in rows],
+            "token_logprobs": [own and finite(own) for _, own in rows],
             # Tokens that are parts of characters have the same text. The likeliest comes last, and so is kept.
             "top_logprobs": [
-                own and {self._name(top): _finite(top) for top in (own, *own.top[: self._num_top][::-1])}
+                own and {self._name(top): finite(top) for top in (own, *own.top[: self._num_top][::-1])}
                 for _, own in rows
             ],
             "text_offset": offsets,
@@ -259,8 +253,7 @@ class _ChatReplies(_ChoiceReplies):
         return {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
     def _entry(self, logprob: Logprob) -> Json:
-        data = self._tokenizer.vocabulary.token_bytes(logprob.token_id) or logprob.text.encode()
-        return {"token": self._name(logprob), "logprob": _finite(logprob), "bytes": list(data)}
+        return self._logprob_entry(logprob) | {"token": self._name(logprob)}
 
 
 class _CompletionReplies(_ChoiceReplies):

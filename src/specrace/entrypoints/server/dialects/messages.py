@@ -330,7 +330,7 @@ class _MessageReplies(BlockReplies):
             "output_tokens": stats.new_tokens,
         }
         ending = {"stop_reason": self._stop_reason(), "stop_sequence": self._request.stop_string, "usage": usage}
-        return self._head | {"content": list(map(self._content, self._blocks))} | ending | self._records()
+        return self._head | {"content": list(map(self._content, self._blocks))} | ending | self._records(self._chunks)
 
     def _last_events(self, response: Json) -> list[Json]:
         delta = {name: response[name] for name in ("stop_reason", "stop_sequence")}

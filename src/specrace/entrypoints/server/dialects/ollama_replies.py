@@ -9,12 +9,9 @@ from specrace.entrypoints.server.api_errors import JSON_ENCODER, ApiError
 from specrace.entrypoints.server.dialects.entries import arguments_object
 from specrace.entrypoints.server.preparation import PreparedRequest
 from specrace.entrypoints.server.protocol import Json
-from specrace.entrypoints.server.replies import Framing, Replies, receipt_field
-from specrace.entrypoints.server.traces import trace_of
+from specrace.entrypoints.server.replies import Framing, Replies
 from specrace.outputs import Chunk, Logprob
 from specrace.tokenizer import Tokenizer
-
-_LEAST_LOGPROB = -9999.0  # JSON has no minus infinity.
 
 
 @dataclass(kw_only=True)
@@ -50,7 +47,6 @@ class OllamaReplies(Replies):
         self, prepared: PreparedRequest, model_name: str, tokenizer: Tokenizer, *, is_chat: bool, arrived_s: float
     ) -> None:
         super().__init__(prepared, tokenizer, Lines(model_name=model_name, is_chat=is_chat))
-        (self._request,) = prepared.requests
         self._arrived_s, self._load_s = arrived_s, time.monotonic() - arrived_s
         self._chunks: list[Chunk] = []
         self._num_calls = 0
@@ -80,8 +76,7 @@ class OllamaReplies(Replies):
         )
 
     def _logprob(self, logprob: Logprob) -> Json:
-        data = self._tokenizer.vocabulary.token_bytes(logprob.token_id) or logprob.text.encode()
-        entry = {"token": logprob.text, "logprob": max(logprob.logprob, _LEAST_LOGPROB), "bytes": list(data)}
+        entry = self._logprob_entry(logprob)
         return entry | ({"top_logprobs": list(map(self._logprob, logprob.top))} if logprob.top else {})
 
     def _ending(self) -> Json:
@@ -94,5 +89,4 @@ class OllamaReplies(Replies):
         ending |= {"prompt_eval_count": stats.prompt_tokens, "eval_count": stats.new_tokens, "seed": completion.seed}
         # The times are in nanoseconds, and clients divide by them.
         ending |= {f"{name}_duration": max(round(time_s * 1e9), 1) for name, time_s in times_s.items()}
-        trace = {"trace": trace_of(self._request, self._chunks, 0, self._tokenizer)} if self.body.trace else {}
-        return ending | trace | receipt_field(completion)
+        return ending | self._records(self._chunks)

@@ -108,7 +108,7 @@ class ResponseReplies(BlockReplies):
             response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         if self._keep is not None:
             self._keep(response)
-        return response | self._records()
+        return response | self._records(self._chunks)
 
     def _last_events(self, response: Json) -> list[Json]:
         return [{"type": f"response.{response['status']}", "response": response}]
